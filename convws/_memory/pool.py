@@ -1,0 +1,206 @@
+"""The public face of the pool, and the default pool."""
+
+import math
+import numbers
+from typing import Any, Protocol, Self
+
+from convws._memory.blocks import ALIGNMENT, Allocator, borrow_block, numpy_allocator
+from convws._memory.leases import Lease, Workspace
+from convws._memory.ledger import Ledger, PoolStats
+from convws._memory.segments import align_down, align_up
+
+_MIB = 2**20
+
+
+class _Plan(Protocol):
+    @property
+    def workspace_bytes(self) -> int: ...
+
+
+class WorkspacePool:
+    """Scratch memory that is reused across calls and threads.
+
+    Parameters
+    ----------
+    limit_mb
+        The most that the pool may hold, in MiB, or None for no limit. A request that does not
+        fit waits for other threads; it raises `WorkspaceError` if it can never fit, or if its
+        thread already holds a lease.
+    allocator
+        `allocator(nbytes)` returns a new writable buffer of at least that size, which the pool
+        frees by dropping it. The default takes memory from NumPy.
+    device
+        Where the memory lives: `"cpu"`.
+
+    Examples
+    --------
+    >>> pool = WorkspacePool(limit_mb=16)
+    >>> for _ in range(3):
+    ...     with pool.lease() as space:
+    ...         scratch = space.array((256, 256), "float32")
+    >>> pool.stats().allocations, pool.stats().reuses
+    (1, 2)
+    """
+
+    __slots__ = ("__weakref__", "_device", "_ledger", "_limit_bytes")
+
+    def __init__(
+        self,
+        limit_mb: float | None = None,
+        *,
+        allocator: Allocator | None = None,
+        device: str = "cpu",
+    ) -> None:
+        if allocator is None:
+            allocator = numpy_allocator
+        elif not callable(allocator):
+            raise TypeError(
+                f"allocator must be a function from a size in bytes to a writable buffer, got "
+                f"{type(allocator).__name__}; WorkspacePool.over(buffer) takes a buffer itself"
+            )
+        self._device = _checked_device(device)
+        self._limit_bytes = _limit_in_bytes(limit_mb)
+        self._ledger = Ledger(self._limit_bytes, allocator)
+
+    @classmethod
+    def over(cls, buffer: object) -> Self:
+        """Return a pool that carves up one writable, contiguous buffer and never allocates.
+
+        Its limit is the size of the buffer's 64-byte aligned part.
+
+        >>> pool = WorkspacePool.over(bytearray(2**20))
+        >>> with pool.lease() as space:
+        ...     scratch = space.array((1000,), "float64")
+        >>> pool.stats().allocations
+        0
+        """
+        block = borrow_block(buffer)
+        pool = cls()
+        pool._limit_bytes = block.nbytes
+        pool._ledger = Ledger(block.nbytes, None, (block,))
+        return pool
+
+    def lease(self) -> Lease:
+        """Return a context manager whose `array(shape, dtype)` makes arrays that end with it.
+
+        An array never moves, whatever is asked for after it.
+
+        >>> with WorkspacePool().lease() as space:
+        ...     flags = space.array((4,), bool)
+        ...     flags[:] = [True, False, True, True]
+        ...     values = space.array((int(flags.sum()), 100), "float32")
+        ...     values.shape, flags.tolist()
+        ((3, 100), [True, False, True, True])
+        """
+        return Lease(self._ledger)
+
+    def reserve(self, *plans: _Plan) -> None:
+        """Grow now, so that running these plans one at a time allocates nothing.
+
+        >>> import convws
+        >>> plan = convws.plan_conv((1, 3, 32, 32), (8, 3, 3, 3))
+        >>> pool = WorkspacePool()
+        >>> pool.reserve(plan)
+        >>> pool.stats().held_bytes >= plan.workspace_bytes
+        True
+        """
+        nbytes = max(map(_workspace_bytes, plans), default=0)
+        with self.lease() as place_in_queue:
+            self._ledger.reserve(place_in_queue._ticket, align_up(nbytes, ALIGNMENT))
+
+    def stats(self) -> PoolStats:
+        """Return the pool's figures, in which sizes are rounded up to 64 bytes.
+
+        `held_bytes` is all the pool's memory, `in_use_bytes` the leased part, `peak_bytes` the
+        most that was ever leased at once, and `largest_free_bytes` the largest request that fits
+        without growth. `allocations` counts blocks taken from the allocator, and `reuses`
+        requests served without it.
+
+        >>> pool = WorkspacePool()
+        >>> with pool.lease() as space:
+        ...     scratch = space.array((100,), "uint8")
+        ...     pool.stats().in_use_bytes
+        128
+        """
+        return self._ledger.stats()
+
+    def trim(self) -> None:
+        """Give back every block that no lease is using. A pool made by `over` keeps its buffer.
+
+        >>> pool = WorkspacePool()
+        >>> with pool.lease() as space:
+        ...     scratch = space.array((1000,), "float32")
+        >>> pool.trim()
+        >>> pool.stats().held_bytes
+        0
+        """
+        self._ledger.trim()
+
+    def __repr__(self) -> str:
+        limit = "no limit" if self._limit_bytes == math.inf else f"limit {self._limit_bytes}"
+        return f"<WorkspacePool on {self._device}: {self.stats().held_bytes} bytes held, {limit}>"
+
+    def _workspace(self, nbytes: int) -> Workspace:
+        return Workspace(self._ledger, nbytes)
+
+
+def _checked_device(device: object) -> str:
+    if not isinstance(device, str):
+        raise TypeError(f"device must be the string 'cpu', got {device!r}")
+    if device != "cpu":
+        raise ValueError(f"device must be 'cpu', got {device!r}")
+    return device
+
+
+def _limit_in_bytes(limit_mb: Any) -> float:
+    if limit_mb is None:
+        return math.inf
+    if isinstance(limit_mb, bool) or not isinstance(limit_mb, numbers.Real):
+        raise TypeError(f"limit_mb must be a number of MiB or None, got {limit_mb!r}")
+    nbytes = float(limit_mb) * _MIB
+    if not nbytes >= 0:
+        raise ValueError(f"limit_mb must be >= 0, or None for no limit, got {limit_mb!r}")
+    return nbytes if nbytes == math.inf else align_down(int(nbytes), ALIGNMENT)
+
+
+def _workspace_bytes(plan: object) -> int:
+    nbytes = getattr(plan, "workspace_bytes", None)
+    if not isinstance(nbytes, numbers.Integral):
+        raise TypeError(
+            f"plans must each come from plan_conv, plan_deconv or layer.plan, got "
+            f"{type(plan).__name__}; pass a list as reserve(*plans)"
+        )
+    if int(nbytes) < 0:
+        raise ValueError(f"plans must have workspace_bytes >= 0, got {nbytes}")
+    return int(nbytes)
+
+
+_default_pools = {"cpu": WorkspacePool()}
+
+
+def default_pool(device: str = "cpu") -> WorkspacePool:
+    """Return the pool that calls with `pool=None` use. It starts empty and has no limit.
+
+    >>> default_pool().trim()
+    >>> default_pool().stats().held_bytes
+    0
+    """
+    try:
+        return _default_pools[device]
+    except (KeyError, TypeError):
+        pass
+    return _default_pools[_checked_device(device)]
+
+
+def set_default_pool(pool: WorkspacePool) -> None:
+    """Make `pool` the default for its device, in every thread. Running calls keep the old one.
+
+    >>> previous, limited = default_pool(), WorkspacePool(limit_mb=64)
+    >>> set_default_pool(limited)
+    >>> default_pool() is limited
+    True
+    >>> set_default_pool(previous)
+    """
+    if not isinstance(pool, WorkspacePool):
+        raise TypeError(f"pool must be a WorkspacePool, got {type(pool).__name__}")
+    _default_pools[pool._device] = pool
