@@ -1,0 +1,132 @@
+"""Convolution and its transpose by scipy.signal, sharing no code with convws.
+
+Arrays are batched and channels first, and arguments are taken to be valid. Results are int64
+(exact), float64 or complex128.
+"""
+
+import numpy as np
+from scipy import signal
+
+NUMPY_PAD_MODES = {
+    "zeros": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+    "symmetric": "symmetric",
+}
+
+
+def conv(x, w, bias=None, stride=1, padding=0, dilation=1, groups=1, *, padding_mode="zeros"):
+    rank = w.ndim - 2
+    x, w = widen(x, w)
+    stride = per_axis(stride, rank)
+    w = spread(w, per_axis(dilation, rank))
+    pads = map(conv_pads, per_axis(padding, rank), x.shape[2:], w.shape[2:], stride)
+    x = np.pad(x, [(0, 0), (0, 0), *pads], NUMPY_PAD_MODES[padding_mode])
+
+    # Channels are one more axis, on which "valid" leaves only the sum over all of them.
+    # SciPy conjugates the kernel, so it is conjugated first.
+    dense = [
+        [
+            signal.correlate(channels, kernel.conj(), "valid")[0]
+            for channels, kernels in zip(np.split(sample, groups), np.split(w, groups))
+            for kernel in kernels
+        ]
+        for sample in x
+    ]
+    return add_bias(np.array(dense)[every(stride)], bias)
+
+
+def deconv(
+    x, w, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1, *,
+    output_size=None,
+):  # fmt: skip
+    rank = w.ndim - 2
+    x, w = widen(x, w)
+    stride = per_axis(stride, rank)
+    w = spread(w, per_axis(dilation, rank))
+    windows = list(
+        map(
+            deconv_window,
+            per_axis(padding, rank),
+            x.shape[2:],
+            w.shape[2:],
+            stride,
+            per_axis(output_padding, rank),
+            per_axis(output_size, rank),
+        )
+    )
+    # The margins make "valid" a full convolution in space, while it sums the channels.
+    margins = [(span - 1, span - 1) for span in w.shape[2:]]
+    x = np.pad(spread(x, stride), [(0, 0), (0, 0), *margins])
+
+    # SciPy flips every axis of the kernel, so its channel axis is flipped first.
+    full = np.array(
+        [
+            [
+                signal.convolve(channels, kernel[::-1], "valid")[0]
+                for channels, kernels in zip(np.split(sample, groups), np.split(w, groups))
+                for kernel in kernels.swapaxes(0, 1)
+            ]
+            for sample in x
+        ]
+    )
+    shortfalls = [(0, max(window.stop - n, 0)) for window, n in zip(windows, full.shape[2:])]
+    return add_bias(np.pad(full, [(0, 0), (0, 0), *shortfalls])[(..., *windows)], bias)
+
+
+def conv_pads(padding, size, span, stride):
+    """The cells added before and after one axis."""
+    if padding in ("same", "same_lower"):
+        outputs = -(-size // stride)
+        return halves(max((outputs - 1) * stride + span - size, 0), padding)
+    if isinstance(padding, str):
+        return {"valid": (0, 0), "full": (span - 1, span - 1), "causal": (span - 1, 0)}[padding]
+    return before_and_after(padding)
+
+
+def deconv_window(padding, size, span, stride, output_padding, output_size):
+    """The part of one axis of the full result that is kept. It may run past the end."""
+    full = (size - 1) * stride + span + output_padding
+    if padding in ("same", "same_lower"):
+        kept = size * stride if output_size is None else output_size
+        before, _ = halves(max(full - kept, 0), padding)
+    else:
+        before, after = (0, 0) if padding == "valid" else before_and_after(padding)
+        kept = full - before - after if output_size is None else output_size
+    return slice(before, before + kept)
+
+
+def halves(total, name):
+    smaller, larger = total // 2, total - total // 2
+    return (smaller, larger) if name == "same" else (larger, smaller)
+
+
+def before_and_after(padding):
+    return tuple(padding) if isinstance(padding, tuple | list) else (padding, padding)
+
+
+def per_axis(value, rank):
+    items = list(value) if isinstance(value, tuple | list) else [value]
+    return items * rank if len(items) == 1 else items
+
+
+def every(steps):
+    return (..., *(slice(None, None, step) for step in steps))
+
+
+def spread(array, steps):
+    """Move spatial cells `steps` apart, with zeros between them."""
+    sizes = [(size - 1) * step + 1 for size, step in zip(array.shape[2:], steps)]
+    result = np.zeros((*array.shape[:2], *sizes), array.dtype)
+    result[every(steps)] = array
+    return result
+
+
+def widen(x, w):
+    dtype = np.result_type(x, w, np.int64)
+    return x.astype(dtype), w.astype(dtype)
+
+
+def add_bias(y, bias):
+    return y if bias is None else y + np.reshape(bias, (-1,) + (1,) * (y.ndim - 2))
