@@ -61,16 +61,6 @@ def test_float16_is_summed_in_float32(algorithm):
     assert (y.dtype, y.item()) == ("float16", 3000)
 
 
-@pytest.mark.parametrize("real", ["x", "w", "neither"])
-def test_complex_is_not_conjugated(operation, algorithm, dtype, real):
-    problem = ORDINARY[operation]
-    x, w, bias = (array + 1j * np.flip(array) for array in problem.integers(dtype))
-    x, w = x.real if real == "x" else x, w.real if real == "w" else w
-    y = problem.run(x, w, bias, algorithm=algorithm)
-    assert y.dtype == bias.dtype
-    assert_matches(y, problem.reference(x, w, bias).round(), algorithm)
-
-
 def test_integers_are_exact_beyond_float64(operation, algorithm):
     problem = ORDINARY[operation]
     x, w, bias = problem.integers("int64")

@@ -1,5 +1,6 @@
 """The pool: leases, growth, limits, allocators, threads, interrupts and fork."""
 
+import gc
 import itertools
 import math
 import mmap
@@ -447,6 +448,7 @@ def interrupt_at(step, function, pool):
 
     previous = sys.gettrace()
     sys._getframe().f_trace_opcodes = True  # Python 3.12 wants this before settrace
+    gc.disable()  # or the interrupt could land in some collector callback
     sys.settrace(trace)
     try:
         function(pool)
@@ -454,6 +456,7 @@ def interrupt_at(step, function, pool):
         return True
     finally:
         sys.settrace(previous)
+        gc.enable()
     return False
 
 

@@ -42,6 +42,7 @@ class WorkspacePool:
     (1, 2)
     """
 
+    __module__ = "convws"  # so that pickles name only public things
     __slots__ = ("__weakref__", "_device", "_ledger", "_limit_bytes")
 
     def __init__(
@@ -135,6 +136,13 @@ class WorkspacePool:
         0
         """
         self._ledger.trim()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pool pickles as an empty one with its limit; memory and allocator stay behind."""
+        return {"limit_mb": self._limit_bytes / _MIB, "device": self._device}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        WorkspacePool.__init__(self, **state)
 
     def __repr__(self) -> str:
         limit = "no limit" if self._limit_bytes == math.inf else f"limit {self._limit_bytes}"

@@ -1,0 +1,47 @@
+"""Convolution and transposed convolution, inside a scratch-memory budget that the caller names."""
+
+from convws._explain import plan_conv, plan_deconv
+from convws._functional import (
+    conv,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    deconv,
+    deconv1d,
+    deconv2d,
+    deconv3d,
+)
+from convws._layers import Conv, Deconv
+from convws._memory import WorkspaceError, WorkspacePool, default_pool, set_default_pool
+from convws._plan import Plan
+from convws._threads import get_num_threads, set_num_threads
+from convws._version import __version__
+
+__all__ = [
+    "Conv",
+    "Deconv",
+    "Plan",
+    "WorkspaceError",
+    "WorkspacePool",
+    "__version__",
+    "conv",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "deconv",
+    "deconv1d",
+    "deconv2d",
+    "deconv3d",
+    "default_pool",
+    "get_num_threads",
+    "plan_conv",
+    "plan_deconv",
+    "set_default_pool",
+    "set_num_threads",
+]

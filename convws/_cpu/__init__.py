@@ -1,0 +1,1 @@
+"""The CPU algorithms, one module each, over their shared kernels."""

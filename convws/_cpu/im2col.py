@@ -1,0 +1,157 @@
+"""Classic im2col: build the column matrix of a few samples, and multiply it by the weights.
+
+    convolution:  y[output channel, position] = w @ columns[(input channel, tap), position]
+    transposed:   columns[(output channel, tap), position] = w.T @ x, then col2im adds them to y
+
+The product is the implicit algorithm's own, over a pointwise layer.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+from convws._cpu import columns, implicit, weights
+from convws._cpu.native.team import Operands
+from convws._cpu.schedule import INDEX, Schedule, Scratch, Step, in_turn
+from convws._geometry import Axis, Geometry, Layout, Problem
+
+# Each sample brings a little room for the product's blocks, so that a budget that the columns
+# happen to fill does not leave it one thread and the smallest tiles.
+_BLOCK_SHARE, _BLOCK_BYTES = 32, 512 * 1024
+
+
+def pointwise_twin(problem: Problem) -> Problem:
+    """The matrix product of a convolution, as a layer that reads its columns."""
+    geometry, w = problem.geometry, problem.w
+    twin = geometry._replace(
+        in_channels=geometry.in_channels * geometry.taps,
+        axes=tuple(Axis(axis.output, axis.output) for axis in geometry.axes),
+        padding_mode="zeros",
+    )
+    matrix = Layout(w.dtype, (w.strides[0], *(w.dtype.itemsize for _ in w.strides[1:])))
+    x = Layout.contiguous(problem.dtype, twin.input_shape)
+    return problem._replace(geometry=twin, x=x, w=matrix)
+
+
+def most_samples(batch: int, sample_bytes: int, room: float) -> int:
+    """How many samples' columns fit in `room`, with their share for the product's blocks."""
+    if room == math.inf:
+        return batch
+    with_share = room // (sample_bytes + sample_bytes / _BLOCK_SHARE)
+    return int(min(batch, max(1, with_share, (room - _BLOCK_BYTES) // sample_bytes)))
+
+
+def over_batch(
+    problem: Problem, samples: int, for_samples: Callable[[Problem], Schedule]
+) -> Schedule:
+    """Run the batch `samples` at a time, and then the short tile that is left."""
+    batch = problem.geometry.batch
+    tiles = {
+        size: for_samples(problem._replace(geometry=problem.geometry._replace(batch=size)))
+        for size in (batch % samples, samples)
+        if size
+    }
+
+    def steps(operands: Operands) -> Iterator[Step]:
+        for first in range(0, batch, samples):
+            x = operands.x + first * problem.x.strides[0]
+            y = operands.y + first * problem.y.strides[0]
+            yield from tiles[min(samples, batch - first)].steps(operands._replace(x=x, y=y))
+
+    cycles = tiles[samples].cycles * batch / samples
+    return in_turn(*tiles.values())._replace(batch_tile=samples, cycles=cycles, steps=steps)
+
+
+class _Tile:
+    """The buffers that a batch tile keeps from one launch to the next."""
+
+    def __init__(self, problem: Problem, samples: int) -> None:
+        geometry, dtype = problem.geometry._replace(batch=samples), problem.dtype
+        self.forward: Geometry = geometry.adjoint() if geometry.transposed else geometry
+        self.scratch = scratch = Scratch(1)
+        self.columns = scratch.shared("columns", columns.columns_shape(self.forward), dtype)
+        # col2im adds many times to a cell, and a narrower result must be rounded only once.
+        self.has_sums = geometry.transposed and problem.y.dtype != dtype
+        self.sums = scratch.shared("sums", geometry.output_shape if self.has_sums else (0,), dtype)
+        self.sample_bytes = sum(buffer.nbytes for buffer in scratch.buffers) // samples
+
+        self.packing = None
+        if not problem.w.flattens(geometry.weight_shape, 1):
+            self.packing = weights.packing(problem._replace(geometry=self.forward), threads=1)
+            self.matrix = scratch.shared("weight matrix", geometry.weight_shape, dtype)
+            self.table = scratch.shared("weight offsets", (self.packing.scratch_bytes // 8,), INDEX)
+            w = Layout.contiguous(dtype, geometry.weight_shape)
+            problem = problem._replace(w=w, prepared=False)
+        self.problem = problem
+
+    def product(self, samples: int) -> Problem:
+        problem, forward = self.problem, self.forward._replace(batch=samples)
+        twin = pointwise_twin(problem._replace(geometry=forward))
+        if not problem.geometry.transposed:
+            return twin
+        return twin._replace(geometry=twin.geometry.adjoint(), x=problem.x, y=twin.x)
+
+
+def _convolve(tile: _Tile, problem: Problem, budget: float, threads: int) -> Schedule:
+    unfold = columns.im2col(problem.geometry, problem.x, problem.dtype, budget, threads)
+    product = implicit.schedule(tile.product(problem.geometry.batch), budget, threads)
+
+    def steps(operands: Operands) -> Iterator[Step]:
+        matrix = operands.workspace + tile.columns
+        operands = operands._replace(workspace=operands.workspace + tile.scratch.nbytes)
+        yield from unfold.steps(operands._replace(y=matrix))
+        yield from product.steps(operands._replace(x=matrix))
+
+    return in_turn(unfold, product)._replace(steps=steps)
+
+
+def _deconvolve(tile: _Tile, problem: Problem, budget: float, threads: int) -> Schedule:
+    geometry, dtype = problem.geometry, problem.dtype
+    sums = Layout.contiguous(dtype, geometry.output_shape) if tile.has_sums else problem.y
+    product = implicit.schedule(tile.product(geometry.batch), budget, threads)
+    fill = implicit.fill_with_bias(problem._replace(y=sums), budget, threads)
+    fold = columns.col2im(geometry.adjoint(), sums, dtype, budget, threads)
+    narrow = columns.store(geometry.output_shape, problem.y, dtype, budget, threads)
+
+    def steps(operands: Operands) -> Iterator[Step]:
+        matrix = operands.workspace + tile.columns
+        total = operands.workspace + tile.sums if tile.has_sums else operands.y
+        operands = operands._replace(workspace=operands.workspace + tile.scratch.nbytes)
+        yield from product.steps(operands._replace(y=matrix, bias=0))
+        yield from fill.steps(operands._replace(y=total))
+        yield from fold.steps(operands._replace(x=total, y=matrix))
+        if tile.has_sums:
+            yield from narrow.steps(operands._replace(x=operands.y, y=total))
+
+    return in_turn(*[narrow] * tile.has_sums, fill, fold, product)._replace(steps=steps)
+
+
+def _block_bytes(tile: _Tile) -> int:
+    """The least that the launches of one tile need, beside the columns."""
+    problem = tile.problem
+    fold = columns.col2im(tile.forward, problem.x, problem.dtype, 0, 1)
+    narrow = columns.store(tile.forward.input_shape, problem.y, problem.dtype, 0, 1)
+    return max(implicit.minimum_bytes(tile.product(1)), fold.nbytes, narrow.nbytes)
+
+
+def minimum_bytes(problem: Problem) -> int:
+    tile = _Tile(problem, 1)
+    return tile.scratch.nbytes + _block_bytes(tile)
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
+    one = _Tile(problem, 1)
+    room = budget - minimum_bytes(problem) + one.sample_bytes - 128  # two buffers' alignment
+    samples = most_samples(problem.geometry.batch, one.sample_bytes, room)
+    tile = _Tile(problem, samples)
+    run = _deconvolve if problem.geometry.transposed else _convolve
+    left = budget - tile.scratch.nbytes
+    tiled = over_batch(problem, samples, lambda part: run(tile, part, left, threads))
+
+    def steps(operands: Operands) -> Iterator[Step]:
+        if tile.packing:
+            matrix, table = operands.workspace + tile.matrix, operands.workspace + tile.table
+            yield tile.packing.launch, operands._replace(y=matrix, workspace=table)
+            operands = operands._replace(w=matrix)
+        yield from tiled.steps(operands)
+
+    return tiled._replace(buffers=tile.scratch.buffers + tiled.buffers, steps=steps)

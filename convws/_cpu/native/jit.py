@@ -1,0 +1,74 @@
+"""Compiling kernels: lazily, once per variant, with no Python object and no allocation inside."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast, get_type_hints
+
+import numba
+from numba import types
+from numba.core.ccallback import CFunc
+
+from convws._cpu.native.cache import KernelCache
+from convws._cpu.native.structs import numba_type
+from convws._loading import loading
+
+Variant = ParamSpec("Variant")
+Function = TypeVar("Function", bound=Callable[..., Any])
+Body = Callable[..., None]
+
+# Without Numba's runtime, a kernel that allocates does not compile.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "boundscheck": False}
+
+
+def helper(function: Function) -> Function:
+    """Mark a function that kernels call. It is compiled into them, and has no cache of its own."""
+    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    compiled = numba.njit(**options, **_OPTIONS)(function)
+    # Numba would compile it again for every constant that it is called with.
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda args, kws: template(tuple(map(types.unliteral, args)), kws)
+    return cast(Function, compiled)
+
+
+class Kernel:
+    """One variant of a native function. Asking for its address compiles it, or loads it."""
+
+    def __init__(self, name: str, make_body: Callable[[], Body]) -> None:
+        self.name = name
+        self._make_body = make_body
+        self._compiled: Any = None
+
+    def __index__(self) -> int:
+        if self._compiled is None:
+            with loading:
+                self._compiled = self._compiled or self.compile()
+        return int(self._compiled.address)
+
+    def compile(self, cached: bool = True) -> Any:
+        if numba.config.DISABLE_JIT:
+            raise RuntimeError("convws needs Numba's compiler: unset NUMBA_DISABLE_JIT")
+        body = self._make_body()
+        # Numba names symbols after this, and variants cached by different processes would collide.
+        body.__qualname__ = re.sub(r"\W+", "_", self.name.replace(">", "swapped_"))
+        parameters = [hint for name, hint in get_type_hints(body).items() if name != "return"]
+        signature = tuple(map(numba_type, parameters)), types.void
+        compiled = CFunc(body, signature, locals={}, options=dict(_OPTIONS))
+        if cached:
+            compiled._cache = KernelCache(self.name)
+        compiled.compile()
+        return compiled
+
+
+def kernel(factory: Callable[Variant, Body]) -> Callable[Variant, Kernel]:
+    """Mark a function that returns a kernel's body. Its arguments are the compile-time constants.
+
+    The body's annotations give its signature: integers and structs.
+    """
+
+    @functools.cache
+    def variant(*constants: Any) -> Kernel:
+        name = f"{factory.__module__}.{factory.__name__}{constants}"
+        return Kernel(name, functools.partial(factory, *constants))
+
+    return cast(Callable[Variant, Kernel], functools.wraps(factory)(variant))

@@ -1,0 +1,170 @@
+"""Named tuples that kernels read from memory, so that a job travels as one address.
+
+A struct is a `NamedTuple` class. Every field takes one 64-bit word: an integer, the address of a
+kernel, or a pointer to another struct or to a `Sequence` (a tuple or range), length first.
+"""
+
+import functools
+import operator
+from array import array
+from collections.abc import Sequence
+from typing import Any, get_args, get_origin, get_type_hints
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import (
+    infer_getattr,
+    intrinsic,
+    lower_builtin,
+    lower_getattr_generic,
+    models,
+    register_model,
+    type_callable,
+)
+
+WORD = ir.IntType(64)
+Table = Any  # in a kernel: a pointer to writable 64-bit integers
+
+
+class _Pointer(types.Type):
+    """The address of read-only words."""
+
+
+class _Struct(_Pointer):
+    def __init__(self, layout: type) -> None:
+        self.fields = {name: numba_type(hint) for name, hint in get_type_hints(layout).items()}
+        super().__init__(f"{layout.__module__}.{layout.__name__}")
+
+
+class _Sequence(_Pointer):
+    def __init__(self, item: Any) -> None:
+        self.item = item
+        super().__init__(f"sequence of {item}")
+
+
+@register_model(_Struct)
+@register_model(_Sequence)
+class _PointerModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, pointer: _Pointer) -> None:
+        super().__init__(manager, pointer, WORD)
+
+
+@functools.cache
+def numba_type(hint: Any) -> Any:
+    """The type that a field or a kernel's parameter has in compiled code."""
+    if get_origin(hint) is Sequence:
+        return _Sequence(numba_type(get_args(hint)[0]))
+    return _Struct(hint) if hasattr(hint, "_fields") else types.int64
+
+
+def _word(builder: Any, address: Any, index: Any) -> Any:
+    return builder.load(builder.gep(builder.inttoptr(address, WORD.as_pointer()), [index]))
+
+
+@infer_getattr
+class _FieldTypes(AttributeTemplate):
+    key = _Struct
+
+    def generic_resolve(self, struct: _Struct, name: str) -> Any:
+        return struct.fields.get(name)
+
+
+@lower_getattr_generic(_Struct)
+def _field(context: Any, builder: Any, struct: _Struct, address: Any, name: str) -> Any:
+    return _word(builder, address, WORD(list(struct.fields).index(name)))
+
+
+@type_callable(operator.getitem)
+def _item_type(context: Any) -> Any:
+    return lambda items, index: items.item if isinstance(items, _Sequence) else None
+
+
+@lower_builtin(operator.getitem, _Sequence, types.Integer)
+def _item(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return _word(builder, args[0], builder.add(args[1], WORD(1)))
+
+
+@type_callable(len)
+def _length_type(context: Any) -> Any:
+    return lambda items: types.int64 if isinstance(items, _Sequence) else None
+
+
+@lower_builtin(len, _Sequence)
+def _length(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return _word(builder, args[0], WORD(0))
+
+
+@intrinsic
+def table_at(typing: Any, address: Any) -> Any:
+    """The integers at `address`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], WORD.as_pointer())
+
+    return types.CPointer(types.int64)(types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def local_table(typing: Any, size: Any) -> Any:
+    """A constant number of integers, valid until the calling function returns."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, WORD, size.literal_value)
+
+    return types.CPointer(types.int64)(size), generate
+
+
+@intrinsic
+def opaque(typing: Any, value: Any) -> Any:
+    """`value`, kept in a register of its own instead of being derived again inside a loop."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", args, side_effect=False)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def call(typing: Any, kernel: Any, *arguments: Any) -> Any:
+    """Call the kernel at an address. A named tuple made in compiled code arrives as a struct."""
+    star = types.StarArgTuple.from_types(arguments)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        words = []
+        for value in cgutils.unpack_tuple(builder, args[1]):
+            if value.type != WORD:
+                value = builder.ptrtoint(cgutils.alloca_once_value(builder, value), WORD)
+            words.append(value)
+        function = ir.FunctionType(ir.VoidType(), [WORD] * len(words))
+        builder.call(builder.inttoptr(args[0], function.as_pointer()), words)
+
+    return types.void(types.int64, star), generate
+
+
+class Image:
+    """A struct and all that it points to, written out once; `address` lives as long as this."""
+
+    def __init__(self, struct: tuple[Any, ...]) -> None:
+        self._words = array("q")
+        pointers: list[int] = []
+        start = self._write(struct, pointers)
+        base, _ = self._words.buffer_info()
+        for place in pointers:
+            self._words[place] += base
+        self.address = base + start
+
+    def _write(self, value: Any, pointers: list[int]) -> int:
+        """Append `value` after its children, and return its byte offset."""
+        own, nested = array("q", () if hasattr(value, "_fields") else (len(value),)), []
+        for item in value:
+            if isinstance(item, (tuple, range)):
+                nested.append(len(own))
+                own.append(self._write(item, pointers))
+            else:
+                own.append(int(item))
+        start = len(self._words)
+        pointers += (start + place for place in nested)
+        self._words += own
+        return 8 * start

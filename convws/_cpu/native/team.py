@@ -1,0 +1,262 @@
+"""The package's own thread team. Publishing a job, working on it and waiting are one native call.
+
+Numba's `parallel=True` aborts under concurrent callers or hangs after a fork, depending on the
+threading layer that it finds. Here the caller runs tasks too and waits only for tasks that were
+claimed, so a missing or sleeping worker costs speed and nothing else. A caller that finds the team
+busy runs its job alone. When the call returns no task is running, whatever signal arrived.
+"""
+
+import contextlib
+import ctypes
+import os
+import platform
+import threading
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from convws._cpu.native.jit import Body, helper, kernel
+from convws._cpu.native.structs import WORD, call
+from convws._threads import MAX_THREADS
+
+# Byte offsets in the control block; what different threads write has a cache line of its own.
+_OWNED = 0
+_TICKET = 128  # the thread limit << 32 | the number of unclaimed tasks
+_UNFINISHED = 256
+_TASK, _JOB, _OPERANDS, _STOP = 384, 392, 400, 408
+_SLOTS, _SLOT_BYTES = 512, 128  # each thread's "asleep" flag, then the lock that it sleeps on
+
+_TASK_MASK = 2**32 - 1
+# About 0.1 ms: long enough to catch the next call of a loop, short enough not to burn a core.
+_SPIN_ROUNDS, _SPINS_PER_YIELD = 64, 64
+
+
+class Operands(NamedTuple):
+    """The addresses that change from call to call."""
+
+    x: int
+    w: int
+    bias: int  # 0 for none
+    y: int
+    workspace: int
+
+
+class Request(NamedTuple):
+    """Run `task(job, operands, index, slot)` for each index from `start` to `stop`."""
+
+    team: int
+    task: int
+    job: int
+    start: int
+    stop: int
+    threads: int  # each slot is below this
+
+
+def _pointer(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, WORD.as_pointer())
+
+
+def _external(builder: Any, name: str, result: Any, *args: Any) -> None:
+    function = ir.FunctionType(result, [arg.type for arg in args])
+    builder.call(cgutils.get_or_insert_function(builder.module, function, name), args)
+
+
+@intrinsic
+def _read(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(_pointer(builder, args[0]), "seq_cst", 8)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def _atomic(typing: Any, operation: Any, address: Any, value: Any) -> Any:
+    """Apply "xchg" or "add", and return what was there before."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _pointer(builder, args[1])
+        return builder.atomic_rmw(operation.literal_value, pointer, args[2], "seq_cst")
+
+    return types.int64(operation, types.int64, types.int64), generate
+
+
+@intrinsic
+def _replace(typing: Any, address: Any, old: Any, new: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        outcome = builder.cmpxchg(_pointer(builder, args[0]), *args[1:], "seq_cst", "seq_cst")
+        return builder.extract_value(outcome, 1)
+
+    return types.boolean(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def _pause(typing: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        machine = platform.machine().lower()
+        if machine in ("x86_64", "amd64"):
+            _external(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif machine in ("aarch64", "arm64"):
+            _external(builder, "llvm.aarch64.hint", ir.VoidType(), ir.IntType(32)(1))
+
+    return types.void(), generate
+
+
+@intrinsic
+def _yield_core(typing: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _external(builder, "SwitchToThread" if os.name == "nt" else "sched_yield", ir.IntType(32))
+
+    return types.void(), generate
+
+
+@intrinsic(prefer_literal=True)
+def _lock(typing: Any, action: Any, lock: Any) -> Any:
+    """Acquire or release one of CPython's portable locks, which need no GIL."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer, wait = builder.inttoptr(args[1], cgutils.voidptr_t), ir.IntType(32)(1)
+        if action.literal_value == "acquire":
+            _external(builder, "PyThread_acquire_lock", wait.type, pointer, wait)
+        else:
+            _external(builder, "PyThread_release_lock", ir.VoidType(), pointer)
+
+    return types.void(action, types.int64), generate
+
+
+@helper
+def _wake(team: int, slot: int) -> None:
+    asleep = team + _SLOTS + _SLOT_BYTES * slot
+    if _read(asleep) and _atomic("xchg", asleep, 0):
+        _lock("release", _read(asleep + 8))
+
+
+@helper
+def _is_ready(team: int, slot: int) -> bool:
+    """The caller, in slot 0, waits for the end of its job; a worker, for a task."""
+    if slot == 0:
+        return bool(_read(team + _UNFINISHED) == 0)
+    ticket = _read(team + _TICKET)
+    return bool(ticket & _TASK_MASK != 0 and slot < ticket >> 32)
+
+
+@helper
+def _wait(team: int, slot: int) -> None:
+    for _ in range(_SPIN_ROUNDS):
+        for _ in range(_SPINS_PER_YIELD):
+            if _is_ready(team, slot):
+                return
+            _pause()
+        _yield_core()  # the thread that we wait for may need this core
+    asleep = team + _SLOTS + _SLOT_BYTES * slot
+    _atomic("xchg", asleep, 1)
+    if not (_is_ready(team, slot) and _atomic("xchg", asleep, 0)):
+        _lock("acquire", _read(asleep + 8))
+
+
+@helper
+def _work(team: int, slot: int) -> None:
+    while True:
+        ticket = _read(team + _TICKET)
+        unclaimed = ticket & _TASK_MASK
+        if unclaimed == 0 or slot >= ticket >> 32:
+            return
+        # The job is read only after the claim: it cannot end while one of its tasks is held.
+        if _replace(team + _TICKET, ticket, ticket - 1):
+            index = _read(team + _STOP) - unclaimed
+            call(_read(team + _TASK), _read(team + _JOB), _read(team + _OPERANDS), index, slot)
+            if _atomic("add", team + _UNFINISHED, -1) == 1 and slot != 0:
+                _wake(team, 0)
+
+
+@kernel
+def _serve() -> Body:
+    def serve(team: int, slot: int) -> None:
+        while True:
+            _wait(team, slot)
+            _work(team, slot)
+
+    return serve
+
+
+@kernel
+def launch() -> Body:
+    def launch(request: Request, operands: int) -> None:
+        team, tasks = request.team, request.stop - request.start
+        threads = min(request.threads, tasks)
+        if threads < 2 or not _replace(team + _OWNED, 0, 1):
+            for index in range(request.start, request.stop):
+                call(request.task, request.job, operands, index, 0)
+            return
+        _atomic("xchg", team + _TASK, request.task)
+        _atomic("xchg", team + _JOB, request.job)
+        _atomic("xchg", team + _OPERANDS, operands)
+        _atomic("xchg", team + _STOP, request.stop)
+        _atomic("xchg", team + _UNFINISHED, tasks)
+        _atomic("xchg", team + _TICKET, threads << 32 | tasks)
+        for slot in range(1, threads):
+            _wake(team, slot)
+        _work(team, 0)
+        while not _is_ready(team, 0):
+            _wait(team, 0)
+        _atomic("xchg", team + _OWNED, 0)
+
+    return launch
+
+
+def _python_api(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+_allocate = _python_api("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
+_new_lock = _python_api("PyThread_allocate_lock", ctypes.c_void_p)
+_acquire = _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+
+
+class _Team:
+    """The control block and its workers. The block is never freed: they outlive this module."""
+
+    def __init__(self) -> None:
+        block = _allocate(1, _SLOTS + _SLOT_BYTES * (MAX_THREADS + 1))
+        self.address: int = block + -block % _SLOT_BYTES
+        self.size = 0
+        self._growing = threading.Lock()
+
+    def grow(self, threads: int) -> None:
+        serve = _serve()
+        entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(int(serve))
+        entry.kernel = serve  # type: ignore[attr-defined]  # keeps the code alive through shutdown
+        with self._growing:
+            for slot in range(self.size, threads):
+                lock = _new_lock()
+                _acquire(lock, 1)
+                place = self.address + _SLOTS + _SLOT_BYTES * slot + 8
+                ctypes.c_int64.from_address(place).value = lock
+                self.size = slot + 1  # first, so that an interrupt cannot give a slot two workers
+                if slot == 0:
+                    continue
+                with contextlib.suppress(RuntimeError):  # no thread to be had: the caller does more
+                    threading.Thread(
+                        target=entry, args=(self.address, slot), name=f"convws-{slot}", daemon=True
+                    ).start()
+
+
+_team = _Team()
+
+
+def team_of(threads: int) -> int:
+    """The address of the control block, with workers started for `threads` slots."""
+    if threads > _team.size:
+        _team.grow(threads)
+    return _team.address
+
+
+def _disband() -> None:
+    global _team
+    _team = _Team()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disband)

@@ -1,0 +1,115 @@
+"""The register tile: the one place where products are summed.
+
+    sums[row, column] = start + sum over k of scalars[row, k] * vectors[offsets[k] + column]
+
+A direct convolution has a row per output channel, a column per position and a `k` per (input
+channel, tap). Every tile shape continues one chain of multiply-adds in the order of `k`, so the
+way in which a product is cut never changes its bits.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convws._cpu.native import target
+from convws._cpu.native.jit import Body, Kernel, helper, kernel
+from convws._cpu.native.simd import (
+    Vector,
+    broadcast,
+    load,
+    multiply_add,
+    prefetch,
+    registers,
+    store,
+    zeros,
+)
+from convws._cpu.native.structs import call, local_table, opaque, table_at
+from convws._geometry import DType
+from convws._plan import ALIGNMENT
+
+# Where sums start; any other value is the address of one starting value for each row.
+FROM_ZERO, FROM_SUMS = 0, 1
+
+
+class Product(NamedTuple):
+    """Addresses, and pitches from row to row, in bytes."""
+
+    rows: int
+    columns: int  # computed up to a whole number of tiles
+    depth: int
+    scalars: int
+    scalar_pitch: int
+    vectors: int
+    offsets: int
+    sums: int
+    sum_pitch: int
+    start: int
+
+
+class Tiles(NamedTuple):
+    """Tiles of one width, and of every height up to the tallest."""
+
+    by_height: Sequence[Kernel]
+    columns: int
+
+
+@kernel
+def _tile(dtype: DType, lanes: int, rows: int, vectors: int) -> Body:
+    kind, size, count = Vector(dtype, lanes), dtype.itemsize, rows * vectors
+    vector_bytes = lanes * size
+
+    def tile(product: Product, first_row: int, tiles: int) -> None:
+        offsets, depth, start = table_at(product.offsets), product.depth, product.start
+        scalar_pitch, sum_pitch = product.scalar_pitch, product.sum_pitch
+        sums, scalars = registers(kind, count), local_table(rows)
+        # Columns outermost: their strip of vectors stays in L1 while the scalars stream past.
+        for strips, column in enumerate(range(0, product.columns * size, vectors * vector_bytes)):
+            strip = product.vectors + column
+            for row in range(first_row, first_row + tiles * rows, rows):
+                for r in range(rows):
+                    scalars[r] = opaque(product.scalars + (row + r) * scalar_pitch)
+                    # Each strip fetches one line of the scalars that the next product will want.
+                    prefetch(scalars[r] + depth * size + strips * ALIGNMENT)
+                corner = product.sums + row * sum_pitch + column
+                if start == FROM_ZERO:
+                    for i in range(count):
+                        sums[i] = zeros(kind)
+                elif start == FROM_SUMS:
+                    for r in range(rows):
+                        for v in range(vectors):
+                            place = corner + r * sum_pitch + v * vector_bytes
+                            sums[r * vectors + v] = load(kind, place)
+                else:
+                    for i in range(count):
+                        sums[i] = broadcast(kind, start + (row + i // vectors) * size)
+                k = 0
+                while k < depth:
+                    source = strip + offsets[k]
+                    for r in range(rows):
+                        scalar = broadcast(kind, scalars[r] + k * size)
+                        for v in range(vectors):
+                            vector, i = load(kind, source + v * vector_bytes), r * vectors + v
+                            sums[i] = multiply_add(scalar, vector, sums[i])
+                    k = opaque(k + 1)  # one index for all the rows, not a pointer to step for each
+                for r in range(rows):
+                    for v in range(vectors):
+                        store(corner + r * sum_pitch + v * vector_bytes, sums[r * vectors + v])
+
+    return tile
+
+
+def tiles_for(dtype: DType, rows: int) -> Tiles:
+    """The tiles for a product of `rows` rows: the widest that covers them, or else the tallest."""
+    lanes, shapes = target.current.lanes(dtype), target.current.tiles
+    shape = min((shape for shape in shapes if shape.rows >= rows), default=shapes[0])
+    kernels = (_tile(dtype, lanes, height, shape.vectors) for height in range(1, shape.rows + 1))
+    return Tiles(tuple(kernels), shape.vectors * lanes)
+
+
+@helper
+def multiply(tiles: Tiles, product: Product) -> None:
+    """Cut the rows into tiles whose heights differ by at most one, so that none is left thin."""
+    count = -(-product.rows // len(tiles.by_height))
+    height, taller = divmod(product.rows, count)
+    if taller:
+        call(tiles.by_height[height], product, 0, taller)
+    call(tiles.by_height[height - 1], product, taller * (height + 1), count - taller)

@@ -1,0 +1,130 @@
+"""Packing weights into the rows that the tile reads: `[output channel][phase][input channel][tap]`.
+
+A convolution's weights, if contiguous and of the compute dtype, are in that form already.
+"""
+
+from typing import NamedTuple
+
+from convws._cpu.native.jit import Body, Kernel, kernel
+from convws._cpu.native.simd import Vector, cast, load, store
+from convws._cpu.native.structs import call, table_at
+from convws._cpu.native.team import Operands
+from convws._cpu.schedule import Launch, Packing
+from convws._cpu.taps import TapAxis, Taps, first_taps, list_taps, make_taps
+from convws._geometry import DType, Problem, ceil_div, round_up
+from convws._plan import ALIGNMENT
+
+CYCLES_PER_WEIGHT = 2.0
+_TASK_WEIGHTS = 16_384
+
+
+class Packer(NamedTuple):
+    pack: Kernel
+    taps: Taps
+    group_rows: int
+    group_stride: int
+    row_stride: int
+    chunk: int  # channels packed together, few enough that their lines stay in L1 across rows
+    table_bytes: int
+
+
+class Panel(NamedTuple):
+    """Some output channels, counted over all groups, by some input channels of their group."""
+
+    first_row: int
+    rows: int
+    first_channel: int
+    channels: int
+    address: int
+    row_pitch: int
+
+
+class _Job(NamedTuple):
+    packer: Packer
+    rows: int
+    row_block: int
+    channels: int
+    row_pitch: int
+
+
+def is_packed(problem: Problem) -> bool:
+    geometry, w = problem.geometry, problem.w
+    is_plain = not geometry.transposed and w.dtype == problem.dtype
+    return is_plain and w.flattens(geometry.weight_shape, 1)
+
+
+def weight_strides(problem: Problem) -> tuple[int, int, int]:
+    """The bytes between groups, between output channels, and between input channels."""
+    geometry, (first, second, *_) = problem.geometry, problem.w.strides
+    if geometry.transposed:
+        return first * geometry.group_inputs, second, first
+    return first * geometry.group_outputs, first, second
+
+
+def make_packer(problem: Problem) -> Packer:
+    geometry = problem.geometry
+    group_stride, row_stride, channel_stride = weight_strides(problem)
+    axes = [
+        TapAxis(axis.kernel, first_taps(axis, geometry.transposed), (0,), stride)
+        for axis, stride in zip(geometry.axes, problem.w.strides[2:], strict=True)
+    ]
+    chunk = max(1, min(8, 256 // geometry.taps))
+    return Packer(
+        _pack(problem.w.dtype, problem.dtype),
+        make_taps(axes, channel_stride),
+        geometry.group_outputs,
+        group_stride,
+        row_stride,
+        chunk,
+        round_up(8 * chunk * geometry.taps, ALIGNMENT),
+    )
+
+
+@kernel
+def _pack(stored: DType, dtype: DType) -> Body:
+    source_kind, kind, size = Vector(stored, 1), Vector(dtype, 1), dtype.itemsize
+
+    def pack(packer: Packer, w: int, panel: Panel, table: int) -> None:
+        offsets, chunk = table_at(table), packer.chunk
+        list_taps(packer.taps, chunk, offsets)
+        for channel in range(0, panel.channels, chunk):
+            channels = min(chunk, panel.channels - channel)
+            corner = w + (panel.first_channel + channel) * packer.taps.channel_pitch
+            for row in range(panel.rows):
+                group, place = divmod(panel.first_row + row, packer.group_rows)
+                source = corner + group * packer.group_stride + place * packer.row_stride
+                earlier_taps = 0
+                for phase in range(len(packer.taps.per_phase)):
+                    taps = packer.taps.per_phase[phase]
+                    first = earlier_taps * panel.channels + channel * taps
+                    packed = panel.address + row * panel.row_pitch + first * size
+                    for i in range(channels * taps):
+                        weight = load(source_kind, source + offsets[earlier_taps * chunk + i])
+                        store(packed + i * size, cast(kind, weight))
+                    earlier_taps += taps
+
+    return pack
+
+
+@kernel
+def _pack_rows() -> Body:
+    def pack_rows(job: _Job, operands: Operands, index: int, slot: int) -> None:
+        first = index * job.row_block
+        rows, address = min(job.row_block, job.rows - first), operands.y + first * job.row_pitch
+        panel = Panel(first, rows, 0, job.channels, address, job.row_pitch)
+        table = operands.workspace + slot * job.packer.table_bytes
+        call(job.packer.pack, job.packer, operands.w, panel, table)
+
+    return pack_rows
+
+
+def packing(problem: Problem, threads: int) -> Packing:
+    """The launch that packs all the weights."""
+    geometry, packer = problem.geometry, make_packer(problem)
+    rows, depth = geometry.out_channels, geometry.group_inputs * geometry.taps
+    row_block = round_up(ceil_div(_TASK_WEIGHTS, max(depth, 1)), 16)
+    job = _Job(packer, rows, row_block, geometry.group_inputs, depth * problem.dtype.itemsize)
+    tasks, cycles = ceil_div(rows, row_block), rows * depth * CYCLES_PER_WEIGHT
+    form = ("rows", problem.dtype, tuple(axis.first_taps for axis in packer.taps.axes))
+    launch = Launch(_pack_rows(), job, tasks, threads, cycles)
+    return Packing(form, rows * job.row_pitch, launch, min(threads, tasks) * packer.table_bytes)

@@ -1,0 +1,109 @@
+"""`plan_conv` and `plan_deconv`: the plan of a call, without the call."""
+
+from typing import Any, SupportsIndex
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from convws._dtypes import FLOAT32
+from convws._execute import choose_pool
+from convws._functional import Ints, Padding
+from convws._memory import WorkspacePool
+from convws._operands import as_array, describe_or_imagine
+from convws._plan import Plan
+from convws._planning import plan_call
+from convws._progress import Progress
+from convws._settings import Settings, read_settings
+from convws._threads import get_num_threads
+
+
+def plan_conv(
+    x: ArrayLike,
+    w: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: SupportsIndex = 1,
+    padding_mode: str = "zeros",
+    workspace_mb: float = 1024,
+    channels_last: bool = False,
+    dtype: DTypeLike | None = None,
+    algorithm: str = "auto",
+    out: Any = None,
+    pool: WorkspacePool | None = None,
+    progress: Progress = None,
+    device: str | None = None,
+    stream: Any = None,
+) -> Plan:
+    """Return the plan that `conv` runs when given the same arguments. No data is touched.
+
+    `x` and `w` are arrays, or shapes, which stand for C-contiguous arrays of `dtype` (by default
+    float32).
+
+    >>> plan = convws.plan_conv((8, 64, 56, 56), (64, 64, 3, 3), padding=1, workspace_mb=1)
+    >>> plan.output_shape, plan.workspace_bytes <= 2**20
+    ((8, 64, 56, 56), True)
+    """
+    settings = read_settings(
+        False, stride, padding, dilation, groups, 0, None, padding_mode,
+        workspace_mb, channels_last, dtype, algorithm,
+    )  # fmt: skip
+    return explain(settings, x, w, bias, out, choose_pool(pool, device, stream))
+
+
+def plan_deconv(
+    x: ArrayLike,
+    w: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
+    groups: SupportsIndex = 1,
+    dilation: Ints = 1,
+    output_size: Ints | None = None,
+    workspace_mb: float = 512,
+    channels_last: bool = False,
+    dtype: DTypeLike | None = None,
+    algorithm: str = "auto",
+    out: Any = None,
+    pool: WorkspacePool | None = None,
+    progress: Progress = None,
+    device: str | None = None,
+    stream: Any = None,
+) -> Plan:
+    """Return the plan that `deconv` runs when given the same arguments; see `plan_conv`.
+
+    >>> convws.plan_deconv((2, 16, 8, 8), (16, 4, 4, 4), stride=2, padding=1).output_shape
+    (2, 4, 16, 16)
+    """
+    settings = read_settings(
+        True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
+        workspace_mb, channels_last, dtype, algorithm,
+    )  # fmt: skip
+    return explain(settings, x, w, bias, out, choose_pool(pool, device, stream))
+
+
+def explain(
+    settings: Settings,
+    x: Any,
+    w: Any,
+    bias: Any,
+    out: Any,
+    pool: WorkspacePool,
+    prepared: bool = False,
+) -> Plan:
+    dtype = FLOAT32 if settings.dtype is None else settings.dtype
+    if bias is not None:
+        bias = as_array("bias", bias)
+    return plan_call(
+        settings,
+        describe_or_imagine("x", x, dtype),
+        describe_or_imagine("w", w, dtype),
+        None if bias is None else (bias.shape, bias.dtype),
+        None if out is None else describe_or_imagine("out", out, dtype),
+        pool._limit_bytes,
+        get_num_threads(),
+        prepared,
+    ).plan

@@ -1,0 +1,146 @@
+"""The shape of one convolution or transposed convolution, at any rank.
+
+These are frozen values, checked once by `_settings`; no array and no choice belongs here.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
+MAX_RANK = 30  # with batch and channel, the 32 axes that every NumPy takes
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def even_block(size: int, most: int) -> int:
+    """The smallest block that cuts `size` into as few pieces as a block of `most` does."""
+    return ceil_div(size, ceil_div(size, max(1, most)))
+
+
+class Axis(NamedTuple):
+    """One spatial axis. Tap `t` joins coarse cell `o` to fine `o*stride + t*dilation - before`.
+
+    A convolution reads fine cells and writes coarse ones; its transpose does the opposite.
+    `before` is negative where the output is a part of a larger one.
+    """
+
+    size: int
+    output: int
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    @property
+    def span(self) -> int:
+        """The fine cells from the first tap to the last."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def after(self) -> int:
+        """The cells that a convolution reads past the end of its input."""
+        return (self.output - 1) * self.stride + self.span - self.before - self.size
+
+    @property
+    def period(self) -> int:
+        """Taps this far apart meet the same stride phase of the fine cells."""
+        return self.stride // math.gcd(self.stride, self.dilation)
+
+    @property
+    def phases(self) -> int:
+        """The stride phases that some tap meets."""
+        return min(self.kernel, self.period)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self == Axis(self.size, self.size)
+
+
+class Geometry(NamedTuple):
+    batch: int
+    in_channels: int
+    out_channels: int
+    groups: int
+    axes: tuple[Axis, ...]
+    transposed: bool = False
+    padding_mode: str = "zeros"
+
+    @property
+    def input_shape(self) -> Shape:
+        return (self.batch, self.in_channels, *(axis.size for axis in self.axes))
+
+    @property
+    def output_shape(self) -> Shape:
+        return (self.batch, self.out_channels, *(axis.output for axis in self.axes))
+
+    @property
+    def weight_shape(self) -> Shape:
+        kernel = (axis.kernel for axis in self.axes)
+        if self.transposed:
+            return (self.in_channels, self.group_outputs, *kernel)
+        return (self.out_channels, self.group_inputs, *kernel)
+
+    @property
+    def group_inputs(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.kernel for axis in self.axes)
+
+    @property
+    def positions(self) -> int:
+        """The coarse cells of one sample: the width of its column matrix."""
+        return math.prod(axis.size if self.transposed else axis.output for axis in self.axes)
+
+    def adjoint(self) -> "Geometry":
+        """The operation that takes this one's output gradient to its input gradient."""
+        return self._replace(
+            in_channels=self.out_channels,
+            out_channels=self.in_channels,
+            axes=tuple(axis._replace(size=axis.output, output=axis.size) for axis in self.axes),
+            transposed=not self.transposed,
+        )
+
+
+class Layout(NamedTuple):
+    """How an operand lies in memory: its byte strides, batch first, then channel, then space."""
+
+    dtype: DType
+    strides: Shape
+
+    @classmethod
+    def contiguous(cls, dtype: DType, shape: Shape) -> "Layout":
+        strides = (dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(dtype, tuple(strides))
+
+    def flattens(self, shape: Shape, first: int) -> bool:
+        """Whether the axes from `first` on are one gapless run."""
+        tight = Layout.contiguous(self.dtype, shape).strides
+        return all(shape[i] == 1 or self.strides[i] == tight[i] for i in range(first, len(shape)))
+
+
+class Problem(NamedTuple):
+    """All that an algorithm knows of a call: the geometry, and how its operands are stored."""
+
+    geometry: Geometry
+    dtype: DType  # of the arithmetic
+    x: Layout
+    w: Layout
+    y: Layout
+    prepared: bool = False  # a layer keeps the packed weights, outside the budget

@@ -1,0 +1,214 @@
+"""Prepared layers, which keep their weights in the form that the kernels read."""
+
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from convws._dtypes import check_numeric, result_dtype
+from convws._execute import choose_pool, convolve
+from convws._explain import explain
+from convws._functional import Ints, Padding
+from convws._memory import ALIGNMENT, WorkspacePool
+from convws._operands import Array, address, as_array
+from convws._plan import Plan
+from convws._planning import check_bias
+from convws._progress import Progress
+from convws._settings import (
+    Settings,
+    check_rank,
+    check_settings,
+    count_channels,
+    flag,
+    integers,
+    read_settings,
+)
+
+if TYPE_CHECKING:
+    from convws._cpu.schedule import Packing
+
+_PICKLE_FORMAT = 1
+
+
+def _aligned_bytes(nbytes: int) -> Array:
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return block[-address(block) % ALIGNMENT :][:nbytes]
+
+
+def _snapshot(array: Array) -> Array:
+    copy = np.array(array, order="C")
+    copy.flags.writeable = False
+    return copy
+
+
+class _Layer:
+    def __init__(
+        self, settings: Settings, w: Any, bias: Any, pool: Any, device: Any, stream: Any, copy: Any
+    ) -> None:
+        w, bias = as_array("w", w), None if bias is None else as_array("bias", bias)
+        result_dtype(settings.dtype, w=w.dtype)
+        check_settings(settings, check_rank(w.shape, settings.transposed))
+        _, out_channels, _ = count_channels(settings, w.shape)
+        if bias is not None:
+            check_numeric("bias", bias.dtype)
+            check_bias(bias.shape, out_channels)
+        choose_pool(pool, device, stream)
+        self._settings, self._copy = settings, flag("copy", copy)
+        self._pool, self._device, self._stream = pool, device, stream
+        self._w: Array = _snapshot(w) if copy else w
+        self._bias: Array | None = _snapshot(bias) if copy and bias is not None else bias
+        self._packed: dict[Any, Array] = {}
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the layer owns: its snapshot of the weights, and their packed forms."""
+        owned = [self._w, self._bias, *self._packed.values()] if self._copy else []
+        return sum(array.nbytes for array in owned if array is not None)
+
+    def _run(self, settings: Settings, x: Any, out: Any, progress: Progress) -> Array:
+        pool = choose_pool(self._pool, self._device, self._stream)
+        pack = self._pack if self._copy else None
+        return convolve(settings, x, self._w, self._bias, out, pool, progress, pack)
+
+    def _explain(self, settings: Settings, x: Any) -> Plan:
+        pool = choose_pool(self._pool, self._device, self._stream)
+        return explain(settings, x, self._w, self._bias, None, pool, prepared=self._copy)
+
+    def _pack(self, packing: "Packing") -> Array:
+        """Threads that race here each pack the same bytes, and keep the first to finish."""
+        if packing.form not in self._packed:
+            packed, scratch = _aligned_bytes(packing.nbytes), _aligned_bytes(packing.scratch_bytes)
+            packing.run(address(self._w), address(packed), address(scratch))
+            self._packed.setdefault(packing.form, packed)
+        return self._packed[packing.form]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The constructor's arguments, but for `stream`, which means nothing in another process."""
+        arguments = self._settings._asdict()
+        others = (
+            ("padding_mode",) if arguments.pop("transposed") else ("output_padding", "output_size")
+        )
+        arguments = {name: value for name, value in arguments.items() if name not in others}
+        arguments.update(
+            w=self._w, bias=self._bias, pool=self._pool, device=self._device, copy=self._copy
+        )
+        return {"format": _PICKLE_FORMAT, "arguments": arguments}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _PICKLE_FORMAT:
+            raise ValueError(f"this layer was pickled by a later convws (format {state['format']})")
+        kind = Deconv if isinstance(self, Deconv) else Conv
+        kind.__init__(self, **state["arguments"])  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{n}={getattr(self._settings, n)!r}"
+            for n in ("stride", "padding", "dilation", "groups")
+        )
+        return f"<{type(self).__name__} w={self._w.shape} {self._w.dtype}, {', '.join(shown)}>"
+
+
+class Conv(_Layer):
+    """A convolution whose weights are checked and packed once. Thread-safe, and it pickles.
+
+    The parameters are those of `conv`. The layer takes a snapshot of `w` and `bias`; with
+    `copy=False` it reads them in place on every call instead, and keeps nothing.
+
+    >>> layer = convws.Conv(np.ones((8, 3, 3, 3), np.float32), padding="same", workspace_mb=4)
+    >>> layer(np.ones((2, 3, 16, 16), np.float32)).shape
+    (2, 8, 16, 16)
+    """
+
+    __module__ = "convws"  # so that pickles name only public things
+
+    def __init__(
+        self,
+        w: ArrayLike,
+        bias: ArrayLike | None = None,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: SupportsIndex = 1,
+        *,
+        padding_mode: str = "zeros",
+        workspace_mb: float = 1024,
+        channels_last: bool = False,
+        dtype: DTypeLike | None = None,
+        algorithm: str = "auto",
+        pool: WorkspacePool | None = None,
+        device: str | None = None,
+        stream: Any = None,
+        copy: bool = True,
+    ) -> None:
+        settings = read_settings(
+            False, stride, padding, dilation, groups, 0, None, padding_mode,
+            workspace_mb, channels_last, dtype, algorithm,
+        )  # fmt: skip
+        super().__init__(settings, w, bias, pool, device, stream, copy)
+
+    def __call__(self, x: ArrayLike, out: Any = None, progress: Progress = None) -> Array:
+        """Convolve `x`; `out` and `progress` are as for `conv`."""
+        return self._run(self._settings, x, out, progress)
+
+    def plan(self, x: ArrayLike) -> Plan:
+        """Return the plan of a call on `x`, an array or a shape."""
+        return self._explain(self._settings, x)
+
+
+class Deconv(_Layer):
+    """A transposed convolution whose weights are checked and packed once; see `Conv`.
+
+    The parameters are those of `deconv`.
+
+    >>> layer = convws.Deconv(np.ones((3, 8, 3, 3), np.float32), stride=2, padding=1)
+    >>> layer(np.ones((2, 3, 16, 16), np.float32), output_size=(32, 31)).shape
+    (2, 8, 32, 31)
+    """
+
+    __module__ = "convws"
+
+    def __init__(
+        self,
+        w: ArrayLike,
+        bias: ArrayLike | None = None,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        output_padding: Ints = 0,
+        groups: SupportsIndex = 1,
+        dilation: Ints = 1,
+        *,
+        output_size: Ints | None = None,
+        workspace_mb: float = 512,
+        channels_last: bool = False,
+        dtype: DTypeLike | None = None,
+        algorithm: str = "auto",
+        pool: WorkspacePool | None = None,
+        device: str | None = None,
+        stream: Any = None,
+        copy: bool = True,
+    ) -> None:
+        settings = read_settings(
+            True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
+            workspace_mb, channels_last, dtype, algorithm,
+        )  # fmt: skip
+        super().__init__(settings, w, bias, pool, device, stream, copy)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        out: Any = None,
+        progress: Progress = None,
+        *,
+        output_size: Ints | None = None,
+    ) -> Array:
+        """Apply the layer to `x`; an `output_size` here replaces the layer's own."""
+        return self._run(self._sized(output_size), x, out, progress)
+
+    def plan(self, x: ArrayLike, *, output_size: Ints | None = None) -> Plan:
+        """Return the plan of a call on `x`, an array or a shape."""
+        return self._explain(self._sized(output_size), x)
+
+    def _sized(self, output_size: Ints | None) -> Settings:
+        if output_size is None:
+            return self._settings
+        return self._settings._replace(output_size=integers("output_size", output_size))

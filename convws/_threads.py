@@ -1,0 +1,98 @@
+"""How many threads a call may use."""
+
+import math
+import operator
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+MAX_THREADS = 1024
+_VARIABLES = ("CONVWS_NUM_THREADS", "NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
+
+_chosen = 0  # by set_num_threads
+_detected = 0
+
+
+def set_num_threads(n: int) -> None:
+    """Let each later call use up to `n` threads, the caller's included.
+
+    The setting is process-wide, and never changes a result.
+
+    >>> before = convws.get_num_threads()
+    >>> convws.set_num_threads(1)
+    >>> convws.get_num_threads()
+    1
+    >>> convws.set_num_threads(before)
+    """
+    global _chosen
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"n must be an integer number of threads, got {n!r}")
+    if not 1 <= operator.index(n) <= MAX_THREADS:
+        raise ValueError(f"n must be between 1 and {MAX_THREADS} threads, got {n}")
+    _chosen = operator.index(n)
+
+
+def get_num_threads() -> int:
+    """Return the most threads that a call uses.
+
+    Unless `set_num_threads` was called, that is the first of `CONVWS_NUM_THREADS`,
+    `NUMBA_NUM_THREADS` and `OMP_NUM_THREADS` to be set, or else the cores that this process may
+    run on, within its container's CPU quota.
+
+    >>> convws.get_num_threads() >= 1
+    True
+    """
+    return _chosen or _detected or _detect()
+
+
+def _detect() -> int:
+    global _detected
+    _detected = min(_from_environment() or min([_cores(), *cpu_quotas()]), MAX_THREADS)
+    return _detected
+
+
+def _from_environment() -> int:
+    for variable in _VARIABLES:
+        first = os.environ.get(variable, "").split(",")[0].strip()  # OpenMP allows "4,2"
+        if first.isdecimal() and int(first) > 0:
+            return int(first)
+    return 0
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
+    """Yield the quota, in cores rounded up, of each control group that holds this process."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            if not controllers:
+                words = _read(root / "sys/fs/cgroup" / folder / "cpu.max").split()
+            elif "cpu" in controllers.split(","):
+                files = root / "sys/fs/cgroup/cpu" / folder
+                words = [_read(files / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+            else:
+                break
+            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+                yield math.ceil(int(words[0]) / int(words[1]))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except (OSError, ValueError):
+        return ""
+
+
+def _forget_detected() -> None:
+    global _detected
+    _detected = 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_detected)
