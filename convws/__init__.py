@@ -1,5 +1,6 @@
 """Convolution and transposed convolution, inside a scratch-memory budget that the caller names."""
 
+from convws._backward import Gradients, conv_backward, deconv_backward
 from convws._explain import plan_conv, plan_deconv
 from convws._functional import (
     conv,
@@ -23,6 +24,7 @@ from convws._version import __version__
 __all__ = [
     "Conv",
     "Deconv",
+    "Gradients",
     "Plan",
     "WorkspaceError",
     "WorkspacePool",
@@ -31,6 +33,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_backward",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
@@ -38,6 +41,7 @@ __all__ = [
     "deconv1d",
     "deconv2d",
     "deconv3d",
+    "deconv_backward",
     "default_pool",
     "get_num_threads",
     "plan_conv",

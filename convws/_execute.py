@@ -15,7 +15,7 @@ from convws._settings import Settings
 from convws._threads import get_num_threads
 
 if TYPE_CHECKING:
-    from convws._cpu.schedule import Packing, Schedule
+    from convws._cpu.schedule import Packing
 
 _logger = logging.getLogger("convws")
 
@@ -75,7 +75,7 @@ def _native_bias(bias: Array, call: Call) -> Array:
 
 def run(
     plan: Plan,
-    schedule: "Schedule",
+    schedule: Any,
     operands: tuple[int, ...],
     pool: WorkspacePool,
     progress: Progress,

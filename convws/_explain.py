@@ -1,5 +1,6 @@
 """`plan_conv` and `plan_deconv`: the plan of a call, without the call."""
 
+from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -10,9 +11,9 @@ from convws._functional import Ints, Padding
 from convws._memory import WorkspacePool
 from convws._operands import as_array, describe_or_imagine
 from convws._plan import Plan
-from convws._planning import plan_call
+from convws._planning import plan_backward, plan_call
 from convws._progress import Progress
-from convws._settings import Settings, read_settings
+from convws._settings import Settings, flag, read_needs, read_settings
 from convws._threads import get_num_threads
 
 
@@ -20,6 +21,8 @@ def plan_conv(
     x: ArrayLike,
     w: ArrayLike,
     *,
+    backward: bool = False,
+    needs: Iterable[str] = ("x", "w", "bias"),
     bias: ArrayLike | None = None,
     stride: Ints = 1,
     padding: Padding = 0,
@@ -39,7 +42,8 @@ def plan_conv(
     """Return the plan that `conv` runs when given the same arguments. No data is touched.
 
     `x` and `w` are arrays, or shapes, which stand for C-contiguous arrays of `dtype` (by default
-    float32).
+    float32). With `backward=True` the plan is that of `conv_backward` with these `needs`, for a
+    C-contiguous `grad_output`.
 
     >>> plan = convws.plan_conv((8, 64, 56, 56), (64, 64, 3, 3), padding=1, workspace_mb=1)
     >>> plan.output_shape, plan.workspace_bytes <= 2**20
@@ -49,13 +53,18 @@ def plan_conv(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return explain(settings, x, w, bias, out, choose_pool(pool, device, stream))
+    pool = choose_pool(pool, device, stream)
+    if flag("backward", backward):
+        return _explain_backward(settings, x, w, needs, pool)
+    return explain(settings, x, w, bias, out, pool)
 
 
 def plan_deconv(
     x: ArrayLike,
     w: ArrayLike,
     *,
+    backward: bool = False,
+    needs: Iterable[str] = ("x", "w", "bias"),
     bias: ArrayLike | None = None,
     stride: Ints = 1,
     padding: Padding = 0,
@@ -82,7 +91,10 @@ def plan_deconv(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return explain(settings, x, w, bias, out, choose_pool(pool, device, stream))
+    pool = choose_pool(pool, device, stream)
+    if flag("backward", backward):
+        return _explain_backward(settings, x, w, needs, pool)
+    return explain(settings, x, w, bias, out, pool)
 
 
 def explain(
@@ -107,3 +119,10 @@ def explain(
         get_num_threads(),
         prepared,
     ).plan
+
+
+def _explain_backward(settings: Settings, x: Any, w: Any, needs: Any, pool: WorkspacePool) -> Plan:
+    dtype = FLOAT32 if settings.dtype is None else settings.dtype
+    specs = describe_or_imagine("x", x, dtype), describe_or_imagine("w", w, dtype)
+    limit, threads = pool._limit_bytes, get_num_threads()
+    return plan_backward(settings, None, *specs, read_needs(needs), limit, threads).plan

@@ -135,6 +135,14 @@ class Layout(NamedTuple):
         return all(shape[i] == 1 or self.strides[i] == tight[i] for i in range(first, len(shape)))
 
 
+class Fold(NamedTuple):
+    """An output that is a slab of padding, to be added to the cells that the padding repeats."""
+
+    padding_mode: str
+    starts: Shape  # of the slab, counted from the array's first cell
+    sizes: Shape  # of the array
+
+
 class Problem(NamedTuple):
     """All that an algorithm knows of a call: the geometry, and how its operands are stored."""
 
@@ -144,3 +152,4 @@ class Problem(NamedTuple):
     w: Layout
     y: Layout
     prepared: bool = False  # a layer keeps the packed weights, outside the budget
+    fold: Fold | None = None

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,14 +15,15 @@ from convws._plan import MIB, Buffer, Plan, format_bytes, total_bytes
 from convws._settings import Settings, callers_shape, channels_first, make_geometry
 
 if TYPE_CHECKING:
-    from convws._cpu.schedule import Schedule
+    from convws._select import Selection
 
 _MAX_BYTES = 2**62
 
 
 class Call(NamedTuple):
     plan: Plan
-    schedule: "Schedule"
+    schedule: Any
+    geometry: Geometry
     dtype: DType  # of the result
     compute_dtype: DType
 
@@ -43,15 +44,8 @@ def check_bias(shape: Shape, channels: int) -> None:
         raise ValueError(f"bias must have shape {(channels,)}, one per output channel; got {shape}")
 
 
-def make_plan(
-    output_shape: Shape,
-    algorithm: str,
-    batch_tile: int,
-    buffers: tuple[Buffer, ...],
-    minimum: int,
-    budget: float,
-    limit: float,
-) -> Plan:
+def make_plan(output_shape: Shape, selection: "Selection", budget: float, limit: float) -> Plan:
+    algorithm, batch_tile, buffers, minimum, _ = selection
     if minimum > limit:
         raise WorkspaceError(
             f"this call needs a workspace of at least {format_bytes(minimum)} ({minimum} bytes), "
@@ -98,8 +92,38 @@ def plan_call(
         prepared,
     )
     budget = min(settings.workspace_mb * MIB, limit)
-    name, schedule, minimum = load("convws._select").select(
-        problem, settings.algorithm, budget, threads
+    selection = load("convws._select").select_forward(problem, settings.algorithm, budget, threads)
+    plan = make_plan(shape, selection, budget, limit)
+    return Call(plan, selection.schedule, geometry, dtype, problem.dtype)
+
+
+@functools.lru_cache(maxsize=128)
+def plan_backward(
+    settings: Settings,
+    gradient: Spec | None,
+    x: Spec,
+    w: Spec,
+    needs: frozenset[str],
+    limit: float,
+    threads: int,
+) -> Call:
+    """With no `gradient`, it is taken to be laid out like the forward result."""
+    given = {} if gradient is None else {"grad_output": gradient[1]}
+    dtype = result_dtype(settings.dtype, x=x[1], w=w[1], **given)
+    geometry = make_geometry(settings, x[0], w[0])
+    shape = callers_shape(settings, geometry.output_shape, len(x[0]))
+    if gradient is None:
+        gradient = fresh_spec(shape, dtype)
+    elif gradient[0] != shape:
+        raise ValueError(
+            f"grad_output must have the forward result's shape {shape}, got {gradient[0]}"
+        )
+    x_layout, y_layout, x_result = (
+        layout(settings, spec, geometry) for spec in (x, gradient, fresh_spec(x[0], dtype))
     )
-    plan = make_plan(shape, name, schedule.batch_tile, schedule.buffers, minimum, budget, limit)
-    return Call(plan, schedule, dtype, problem.dtype)
+    forward = Problem(geometry, compute_dtype(dtype), x_layout, Layout(*w[1:]), y_layout)
+    budget = min(settings.workspace_mb * MIB, limit)
+    select = load("convws._select").select_backward
+    selection = select(forward, x_result, needs, settings.algorithm, budget, threads)
+    plan = make_plan(shape, selection, budget, limit)
+    return Call(plan, selection.schedule, geometry, dtype, forward.dtype)

@@ -1,10 +1,12 @@
 """The list of algorithms, and the choice among them under a budget."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
-from convws._cpu import im2col, implicit
-from convws._cpu.schedule import Schedule
-from convws._geometry import Problem
+from convws._cpu import gradients, im2col, im2col_gradient, implicit, weight_gradient
+from convws._cpu.schedule import Schedule, in_turn
+from convws._geometry import DType, Layout, Problem
+from convws._plan import Buffer
 
 
 class Algorithm(Protocol):
@@ -15,30 +17,113 @@ class Algorithm(Protocol):
         """Its best use of `budget`, which is at least the minimum, on up to `threads` threads."""
 
 
-_ALGORITHMS: dict[str, Algorithm] = {"implicit": implicit, "im2col": im2col}
+_FORWARD: dict[str, Algorithm] = {"implicit": implicit, "im2col": im2col}
+_WEIGHT_GRADIENT: dict[str, Algorithm] = {"implicit": weight_gradient, "im2col": im2col_gradient}
 
 # "auto" must not depend on the thread count, or results would. It compares costs at this one.
 _NOMINAL_THREADS = 2
 
 
-def select(
-    problem: Problem, algorithm: str, budget: float, threads: int
-) -> tuple[str, Schedule, int]:
-    """The algorithm's name, its schedule, and the minimum that a smaller budget is raised to."""
-    geometry = problem.geometry
-    names = list(_ALGORITHMS) if algorithm == "auto" else [algorithm]
-    if 0 in geometry.output_shape:
-        return names[0], Schedule(1, (), 0, lambda operands: ()), 0
-    if geometry.in_channels == 0:
-        minimum = implicit.minimum_bytes(problem)
-        return names[0], implicit.fill_with_bias(problem, max(budget, minimum), threads), minimum
+class Selection(NamedTuple):
+    algorithm: str
+    batch_tile: int
+    buffers: tuple[Buffer, ...]
+    minimum: int  # a smaller budget was raised to this
+    schedule: Any
 
-    minimums = {name: _ALGORITHMS[name].minimum_bytes(problem) for name in names}
-    minimum = min(minimums.values())
-    budget = max(budget, minimum)
-    fitting = [name for name in names if minimums[name] <= budget]
-    if len(fitting) > 1:
-        fitting.sort(
-            key=lambda n: _ALGORITHMS[n].schedule(problem, budget, _NOMINAL_THREADS).cycles
-        )
-    return fitting[0], _ALGORITHMS[fitting[0]].schedule(problem, budget, threads), minimum
+
+class _Contest:
+    """The algorithms that may run one problem."""
+
+    def __init__(self, algorithms: dict[str, Algorithm], problem: Problem, choice: str) -> None:
+        self._algorithms, self._problem = algorithms, problem
+        names = list(algorithms) if choice == "auto" else [choice]
+        self._minimums = {name: algorithms[name].minimum_bytes(problem) for name in names}
+        self.minimum = min(self._minimums.values())
+
+    def winner(self, budget: float, threads: int) -> tuple[str, Schedule]:
+        def schedule(name: str, threads: int) -> Schedule:
+            return self._algorithms[name].schedule(self._problem, budget, threads)
+
+        fitting = [name for name, minimum in self._minimums.items() if minimum <= budget]
+        if len(fitting) > 1:
+            fitting.sort(key=lambda name: schedule(name, _NOMINAL_THREADS).cycles)
+        return fitting[0], schedule(fitting[0], threads)
+
+
+def _named(algorithm: str) -> str:
+    """What a plan reports where there is no arithmetic to choose an algorithm for."""
+    return "implicit" if algorithm == "auto" else algorithm
+
+
+def select_forward(problem: Problem, algorithm: str, budget: float, threads: int) -> Selection:
+    geometry, name = problem.geometry, _named(algorithm)
+    if 0 in geometry.output_shape:
+        minimum, schedule = 0, Schedule(1, (), 0, lambda operands: ())
+    elif geometry.in_channels == 0:
+        minimum = implicit.minimum_bytes(problem)
+        schedule = implicit.fill_with_bias(problem, max(budget, minimum), threads)
+    else:
+        contest = _Contest(_FORWARD, problem, algorithm)
+        minimum = contest.minimum
+        name, schedule = contest.winner(max(budget, minimum), threads)
+    return Selection(name, schedule.batch_tile, schedule.buffers, minimum, schedule)
+
+
+# A gradient's minimum, and how to schedule it within a budget on some threads.
+_Part = tuple[int, Callable[[float, int], tuple[str, Schedule]]]
+
+
+def _input_part(forward: Problem, result: Layout, algorithm: str) -> _Part:
+    inside, *slabs = gradients.input_problems(forward, result)
+    contest = _Contest(_FORWARD, inside, algorithm)
+
+    def choose(budget: float, threads: int) -> tuple[str, Schedule]:
+        name, first = contest.winner(budget, threads)
+        # Boxes of padding fold onto the same cells, so one thread takes them in order.
+        folds = [implicit.schedule(slab, budget, 1) for slab in slabs]
+        return name, in_turn(first, *folds)._replace(batch_tile=first.batch_tile)
+
+    return max([contest.minimum, *map(implicit.minimum_bytes, slabs)]), choose
+
+
+def _weight_part(problem: Problem, result: DType, algorithm: str) -> _Part:
+    contest = _Contest(_WEIGHT_GRADIENT, problem, algorithm)
+    narrowing = gradients.Narrowing(problem, result)
+
+    def choose(budget: float, threads: int) -> tuple[str, Schedule]:
+        name, schedule = contest.winner(budget - narrowing.nbytes, threads)
+        return name, narrowing.around(schedule)
+
+    return narrowing.nbytes + max(contest.minimum, narrowing.minimum_bytes), choose
+
+
+def select_backward(
+    forward: Problem,
+    x_result: Layout,
+    needs: frozenset[str],
+    algorithm: str,
+    budget: float,
+    threads: int,
+) -> Selection:
+    """`forward.y` is the output's gradient. The plan is named after the first gradient needed."""
+    geometry, parts = forward.geometry, {}
+    has_products = 0 not in (geometry.batch, geometry.in_channels, geometry.out_channels)
+    if "x" in needs and has_products:
+        parts["x"] = _input_part(forward, x_result, algorithm)
+    if "w" in needs and has_products:
+        parts["w"] = _weight_part(gradients.weight_problem(forward), x_result.dtype, algorithm)
+    if "bias" in needs and 0 not in geometry.output_shape:
+        parts["bias"] = _weight_part(gradients.bias_problem(forward), x_result.dtype, "implicit")
+
+    minimum = max((least for least, _ in parts.values()), default=0)
+    chosen = {need: choose(max(budget, minimum), threads) for need, (_, choose) in parts.items()}
+    schedules = {need: schedule for need, (_, schedule) in chosen.items()}
+    main = [chosen[need] for need in ("x", "w") if need in chosen]
+    return Selection(
+        main[0][0] if main else _named(algorithm),
+        min((schedule.batch_tile for _, schedule in main), default=1),
+        max(schedules.values(), key=lambda schedule: schedule.nbytes).buffers if chosen else (),
+        minimum,
+        gradients.Backward(forward, *map(schedules.get, ("x", "w", "bias"))),
+    )

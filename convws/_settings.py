@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,6 +99,13 @@ def read_megabytes(name: str, value: Any) -> float:
     if value < 0 or value != value:
         raise ValueError(f"{name} must be a number of MiB >= 0, or math.inf; got {value!r}")
     return math.inf if type(value) is int and value > MAX_EXTENT else float(value)
+
+
+def read_needs(needs: Any) -> frozenset[str]:
+    if not isinstance(needs, Iterable):
+        raise TypeError(f"needs must be some of ('x', 'w', 'bias'), got {needs!r}")
+    names = [needs] if isinstance(needs, str) else needs
+    return frozenset(choice("each of needs", name, ("x", "w", "bias")) for name in names)
 
 
 def read_dtype(value: Any) -> DType:

@@ -48,6 +48,20 @@ class Problem:
     def run(self, *arrays, **settings):
         return getattr(convws, self.operation)(*arrays, **self.geometry, **settings)
 
+    def gradient(self, dtype="float32", noise=False):
+        """A gradient for the result, of small integers unless it is to be noise."""
+        rng, shape = np.random.default_rng(1), self.plan().output_shape
+        return (rng.standard_normal(shape) if noise else rng.integers(-3, 4, shape)).astype(dtype)
+
+    @cached_property
+    def expected_gradients(self):
+        """The exact gradients for `gradient()` and `integers()`."""
+        backward = getattr(reference, f"{self.operation}_backward")
+        return backward(self.gradient("int64"), *self.integers("int64")[:2], **self.geometry)
+
+    def backward(self, *arrays, **settings):
+        return getattr(convws, f"{self.operation}_backward")(*arrays, **self.geometry, **settings)
+
     def plan(self, **settings):
         planner = getattr(convws, f"plan_{self.operation}")
         return planner(self.x_shape, self.w_shape, **self.geometry, **settings)

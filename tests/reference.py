@@ -75,6 +75,58 @@ def deconv(
     return add_bias(np.pad(full, [(0, 0), (0, 0), *shortfalls])[(..., *windows)], bias)
 
 
+def conv_backward(grad, x, w, stride=1, padding=0, dilation=1, groups=1, *, padding_mode="zeros"):
+    rank = w.ndim - 2
+    grad, x, w = (array.astype(np.result_type(grad, x, w, np.int64)) for array in (grad, x, w))
+    stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
+    spans = spread(w, dilation).shape[2:]
+    pads = list(map(conv_pads, per_axis(padding, rank), x.shape[2:], spans, stride))
+    padded = np.pad(x, [(0, 0), (0, 0), *pads], NUMPY_PAD_MODES[padding_mode])
+
+    grad_x = deconv(
+        grad, w.conj(), None, stride, 0, 0, groups, dilation, output_size=padded.shape[2:]
+    )
+    for axis, pad in enumerate(pads, 2):
+        cells = np.arange(1, x.shape[axis] + 1)
+        folded = np.zeros((1 + len(cells), *np.delete(grad_x.shape, axis)), grad_x.dtype)
+        sources = np.pad(cells, pad, NUMPY_PAD_MODES[padding_mode])  # 0 for a zero
+        np.add.at(folded, sources, np.moveaxis(grad_x, axis, 0))
+        grad_x = np.moveaxis(folded[1:], 0, axis)
+    grad_w = correlate_channels(padded.conj(), grad, stride, dilation, groups, w.shape)
+    return grad_x, grad_w, grad.sum((0, *range(2, grad.ndim)))
+
+
+def deconv_backward(
+    grad, x, w, stride=1, padding=0, output_padding=0, groups=1, dilation=1, *, output_size=None
+):
+    rank = w.ndim - 2
+    grad, x, w = (array.astype(np.result_type(grad, x, w, np.int64)) for array in (grad, x, w))
+    stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
+    spans = spread(w, dilation).shape[2:]
+    sizing = per_axis(output_padding, rank), per_axis(output_size, rank)
+    windows = list(map(deconv_window, per_axis(padding, rank), x.shape[2:], spans, stride, *sizing))
+    sizes = [(n - 1) * step + span for n, step, span in zip(x.shape[2:], stride, spans)]
+    pads = [(window.start, max(size - window.stop, 0)) for window, size in zip(windows, sizes)]
+    full = np.pad(grad, [(0, 0), (0, 0), *pads])[(..., *map(slice, sizes))]
+
+    grad_x = conv(full, w.conj(), None, stride, 0, dilation, groups)
+    grad_w = correlate_channels(full, x.conj(), stride, dilation, groups, w.shape)
+    return grad_x, grad_w, grad.sum((0, *range(2, grad.ndim)))
+
+
+def correlate_channels(fine, coarse, stride, dilation, groups, w_shape):
+    """Each channel of `coarse` slid over those of `fine` in its group, summed over the batch."""
+    dense = [
+        [signal.correlate(channel, slider.conj(), "valid")[0] for channel in channels]
+        for channels, sliders in zip(
+            np.split(fine.swapaxes(0, 1), groups),
+            np.split(spread(coarse, stride).swapaxes(0, 1), groups),
+        )
+        for slider in sliders
+    ]
+    return np.array(dense)[every(dilation)][tuple(map(slice, w_shape))]
+
+
 def conv_pads(padding, size, span, stride):
     """The cells added before and after one axis."""
     if padding in ("same", "same_lower"):

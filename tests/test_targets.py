@@ -8,7 +8,7 @@ import pytest
 
 from algorithms import assert_matches, assert_same_bits
 from convws import _planning
-from convws._cpu import implicit, tile
+from convws._cpu import dots, implicit, tile
 from convws._cpu.native import target
 from problems import NAMED
 
@@ -24,6 +24,7 @@ LAYERS = ("padded-3x3", "unet-block", "depthwise", "long-signal", "pix2pix-up", 
 
 def forget_plans():
     _planning.plan_call.cache_clear()
+    _planning.plan_backward.cache_clear()
     implicit.minimum_bytes.cache_clear()
 
 
@@ -46,6 +47,10 @@ def test_forced_shapes_give_the_same_bits(force_target, name):
         assert_same_bits(problem.run(*problem.noise(), algorithm="implicit"), expected)
         tight = problem.run(*problem.integers(), algorithm="implicit", workspace_mb=0)
         assert_matches(tight, problem.expected, "implicit")
+    problem = NAMED["unet-block"]
+    gradients = problem.backward(problem.gradient(), *problem.integers()[:2], algorithm="implicit")
+    for gradient, expected in zip(gradients, problem.expected_gradients):
+        assert_matches(gradient, expected, "implicit")
 
 
 def innermost_loops(kernel, name):
@@ -76,8 +81,8 @@ def vector_spills(loop):
 @pytest.mark.parametrize("name", target.TARGETS)
 def test_tiles_stay_in_registers(name, dtype):
     chosen, dtype = target.TARGETS[name], np.dtype(dtype)
-    for shape in chosen.tiles:
-        loops = innermost_loops(tile._tile(dtype, chosen.lanes(dtype), *shape), name)
+    for factory, shape in [(dots._dots, chosen.dot_tile), *((tile._tile, s) for s in chosen.tiles)]:
+        loops = innermost_loops(factory(dtype, chosen.lanes(dtype), *shape), name)
         assert loops
         assert [spill for loop in loops for spill in vector_spills(loop)] == [], shape
 

@@ -36,6 +36,14 @@ def find_box(grid: Grid, index: int, box: Box) -> None:
         box.extents[axis] = min(extent, size - place * extent)
 
 
+@helper
+def is_whole(grid: Grid, box: Box) -> bool:
+    shortfall = 0
+    for axis in range(len(grid.sizes)):
+        shortfall += grid.extents[axis] - box.extents[axis]
+    return shortfall == 0
+
+
 def fit_extents(sizes: Shape, halos: Shape, positions: int, long_row: int = 1) -> Shape:
     """A box of at most `positions`, filled from the last axis outwards.
 

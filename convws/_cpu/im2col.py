@@ -13,6 +13,7 @@ from convws._cpu import columns, implicit, weights
 from convws._cpu.native.team import Operands
 from convws._cpu.schedule import INDEX, Schedule, Scratch, Step, in_turn
 from convws._geometry import Axis, Geometry, Layout, Problem
+from convws._plan import ALIGNMENT
 
 # Each sample brings a little room for the product's blocks, so that a budget that the columns
 # happen to fill does not leave it one thread and the smallest tiles.
@@ -32,10 +33,11 @@ def pointwise_twin(problem: Problem) -> Problem:
     return problem._replace(geometry=twin, x=x, w=matrix)
 
 
-def most_samples(batch: int, sample_bytes: int, room: float) -> int:
-    """How many samples' columns fit in `room`, with their share for the product's blocks."""
-    if room == math.inf:
+def most_samples(batch: int, sample_bytes: int, above_minimum: float) -> int:
+    """How many samples' columns fit, with their share for the product's blocks."""
+    if above_minimum == math.inf:
         return batch
+    room = above_minimum + sample_bytes - 2 * ALIGNMENT
     with_share = room // (sample_bytes + sample_bytes / _BLOCK_SHARE)
     return int(min(batch, max(1, with_share, (room - _BLOCK_BYTES) // sample_bytes)))
 
@@ -139,9 +141,8 @@ def minimum_bytes(problem: Problem) -> int:
 
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
-    one = _Tile(problem, 1)
-    room = budget - minimum_bytes(problem) + one.sample_bytes - 128  # two buffers' alignment
-    samples = most_samples(problem.geometry.batch, one.sample_bytes, room)
+    above_minimum = budget - minimum_bytes(problem)
+    samples = most_samples(problem.geometry.batch, _Tile(problem, 1).sample_bytes, above_minimum)
     tile = _Tile(problem, samples)
     run = _deconvolve if problem.geometry.transposed else _convolve
     left = budget - tile.scratch.nbytes

@@ -33,6 +33,8 @@ from convws._cpu.staging import (
     CYCLES_PER_ROW,
     Positions,
     Staging,
+    count_columns,
+    endless,
     flatten_pointwise,
 )
 from convws._cpu.taps import Taps, list_taps
@@ -76,15 +78,6 @@ class _Job(NamedTuple):
 
 
 @helper
-def _count_columns(job: _Job, box: Box) -> int:
-    """From the box's first position to its last, junk included."""
-    last = 0
-    for axis in range(len(job.source.axes)):
-        last += (box.extents[axis] - 1) * job.source.axes[axis].pitch
-    return last // job.item_size + 1
-
-
-@helper
 def _accumulate(
     job: _Job, operands: Operands, slot: int, block: weights.Panel, offsets: int, columns: int
 ) -> None:
@@ -125,7 +118,7 @@ def _convolve_box() -> Body:
         index, group_index = divmod(index, -(-job.groups // job.group_block))
         box = Box(local_table(MAX_AXES), local_table(MAX_AXES))
         find_box(job.grid, index, box)
-        columns = _count_columns(job, box)
+        columns = count_columns(job.source, box)
 
         staged, tables = locate(job.staged, operands, slot), locate(job.tables, operands, slot)
         source = plot_route(job.source, box, tables)
@@ -245,8 +238,7 @@ class _LeastTiling(_Tiling):
         super().__init__(positions, columns, target.current.tiles[0].rows, 16)
 
     def _fit_extents(self) -> Shape:
-        *outer, last = self.positions.sizes
-        return (*(1 for _ in outer), min(last, self.most_positions))
+        return self.positions.part_of_a_row(self.most_positions)
 
     def _stage(self) -> Staging:
         return Staging(self.positions, self.extents, self.positions.smallest(self.extents))
@@ -254,16 +246,7 @@ class _LeastTiling(_Tiling):
 
 @functools.lru_cache(maxsize=16)
 def minimum_bytes(problem: Problem) -> int:
-    """The least tiling of a problem with this kernel and endless channels and cells."""
-    endless = 2**20 * math.factorial(8)  # so that blocks of any usual size cut it evenly
-    axes = tuple(
-        axis._replace(size=axis.size + endless * axis.stride, output=axis.output + endless)
-        for axis in problem.geometry.axes
-    )
-    geometry = problem.geometry._replace(
-        batch=1, in_channels=endless, out_channels=endless, groups=1, axes=axes
-    )
-    problem = problem._replace(geometry=geometry)
+    problem = endless(problem)
     return _LeastTiling(Positions(problem)).thread_bytes(weights.make_packer(problem), packs=True)
 
 
@@ -391,6 +374,7 @@ def fill_with_bias(problem: Problem, budget: float, threads: int) -> Schedule:
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     geometry = problem.geometry
     product = _convolve(flatten_pointwise(problem), budget, threads)
-    if not geometry.transposed or all(axis.phases == axis.stride for axis in geometry.axes):
+    has_gaps = geometry.transposed and any(axis.phases < axis.stride for axis in geometry.axes)
+    if not has_gaps or problem.fold:
         return product
     return in_turn(fill_with_bias(problem, budget, threads), product)  # no tap meets some phases

@@ -73,9 +73,7 @@ class Packing(NamedTuple):
     scratch_bytes: int
 
     def run(self, w: int, packed: int, workspace: int) -> None:
-        start = 0
-        while start < self.launch.tasks:
-            start = self.launch.run_from(start, Operands(0, w, 0, packed, workspace))
+        run_steps(lambda: [(self.launch, Operands(0, w, 0, packed, workspace))])
 
 
 class Schedule(NamedTuple):
@@ -90,18 +88,22 @@ class Schedule(NamedTuple):
         return total_bytes(self.buffers)
 
     def run(self, *addresses: int, report: Report | None = None) -> None:
-        """Run every launch over these `Operands`, in parts short enough for Ctrl-C."""
-        operands, done = Operands._make(addresses), 0
-        total = sum(launch.tasks for launch, _ in self.steps(operands)) if report else 0
-        for launch, bound in self.steps(operands):
-            start = 0
-            while start < launch.tasks:
-                start = launch.run_from(start, bound)
-                if report:
-                    report(done + start, total)
-            done += start
-        if report and total == 0:
-            report(1, 1)
+        """Run over these `Operands`."""
+        run_steps(lambda: self.steps(Operands._make(addresses)), report)
+
+
+def run_steps(steps: Callable[[], Iterable[Step]], report: Report | None = None) -> None:
+    """Run every launch, in parts short enough for Ctrl-C."""
+    done, total = 0, sum(launch.tasks for launch, _ in steps()) if report else 0
+    for launch, operands in steps():
+        start = 0
+        while start < launch.tasks:
+            start = launch.run_from(start, operands)
+            if report:
+                report(done + start, total)
+        done += start
+    if report and total == 0:
+        report(1, 1)
 
 
 class Slab(NamedTuple):

@@ -11,9 +11,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from convws._cpu.grid import Box
+from convws._cpu.native.jit import helper
 from convws._cpu.schedule import spread
 from convws._cpu.taps import TapAxis, Taps, first_taps, make_taps, output_phase
-from convws._cpu.window import Copies, Window, make_window, window_axis
+from convws._cpu.window import Copies, Window, folded, make_window, window_axis
 from convws._geometry import Axis, Layout, Problem, Shape, ceil_div, round_up
 from convws._plan import ALIGNMENT
 
@@ -68,7 +70,7 @@ def in_box_order(batch: Item, spatial: Sequence[Item]) -> tuple[Item, ...]:
 
 def flatten_pointwise(problem: Problem) -> Problem:
     """Merge trailing axes that no tap spans, where memory allows: longer rows move faster."""
-    while len(problem.geometry.axes) > 1:
+    while len(problem.geometry.axes) > 1 and not problem.fold:
         *outer, first, second = problem.geometry.axes
         is_joined = all(
             a.strides[-2] == a.strides[-1] * second.size for a in (problem.x, problem.y)
@@ -85,6 +87,28 @@ def flatten_pointwise(problem: Problem) -> Problem:
     return problem
 
 
+def endless(problem: Problem) -> Problem:
+    """The same kernel over so many channels and cells that they limit no block."""
+    count = 2**20 * math.factorial(8)  # blocks of any usual size cut it evenly
+    axes = tuple(
+        axis._replace(size=axis.size + count * axis.stride, output=axis.output + count)
+        for axis in problem.geometry.axes
+    )
+    geometry = problem.geometry._replace(
+        batch=1, in_channels=count, out_channels=count, groups=1, axes=axes
+    )
+    return problem._replace(geometry=geometry)
+
+
+@helper
+def count_columns(staged: Window, box: Box) -> int:
+    """From the box's first position to its last, junk included."""
+    last = 0
+    for axis in range(len(staged.axes)):
+        last += (box.extents[axis] - 1) * staged.axes[axis].pitch
+    return last // staged.axes[len(staged.axes) - 1].pitch + 1
+
+
 class Positions:
     """The grid of positions of a problem, and the two ways to stage each of its axes."""
 
@@ -98,6 +122,9 @@ class Positions:
         self.choices = [(compact(a, transposed), expanded(a, transposed)) for a in self.axes]
         self.halos = tuple(reach.copies.halo for reach, _ in self.choices)
         self.batch_axis = min(1, len(geometry.axes) - 1)
+
+    def part_of_a_row(self, positions: int) -> Shape:
+        return (*(1 for _ in self.sizes[1:]), min(self.sizes[-1], positions))
 
     def smallest(self, extents: Shape) -> list[Reach]:
         return [
@@ -122,7 +149,9 @@ class Positions:
 class Staging:
     """The layout of one channel's block, `[copies of each axis][cells of each axis]`."""
 
-    def __init__(self, positions: Positions, extents: Shape, reaches: Sequence[Reach]) -> None:
+    def __init__(
+        self, positions: Positions, extents: Shape, reaches: Sequence[Reach], slack: int = 0
+    ) -> None:
         self.positions, self.extents, self.reaches = positions, extents, reaches
         size = positions.problem.dtype.itemsize
         cells = [extent + r.copies.halo for extent, r in zip(extents, reaches, strict=True)]
@@ -132,7 +161,7 @@ class Staging:
         self.columns = (
             1 + sum((e - 1) * p for e, p in zip(extents, self.pitches, strict=True)) // size
         )
-        plane = round_up((math.prod(cells) + shared) * size, ALIGNMENT)
+        plane = round_up((math.prod(cells) + shared) * size + slack, ALIGNMENT)
         copies = [len(reach.copies.origins) for reach in reaches]
         self.copy_pitches = _pitches(copies, spread(plane))
         self.channel_pitch = spread(math.prod(copies) * spread(plane))
@@ -180,6 +209,11 @@ class Staging:
                 positions.axes, strides, phases, self.pitches, phase_pitches, strict=True
             )
         ]
+        if fold := positions.problem.fold:
+            starts = in_box_order(0, fold.starts)
+            sizes = in_box_order(positions.problem.geometry.batch, fold.sizes)
+            places = zip(axes, starts, sizes, strict=True)
+            action, axes = "add", [folded(a, fold.padding_mode, *place) for a, *place in places]
         channel_pitch = spread(positions.phases * phase_pitch)
         return make_window(action, y, positions.problem.dtype, axes, self.extents, channel_pitch)
 

@@ -74,6 +74,13 @@ def window_axis(
     )
 
 
+def folded(slab: WindowAxis, mode: str, start: int, size: int) -> WindowAxis:
+    """Place `slab` at `start` in the padding of an axis of `size` cells."""
+    origins = tuple(origin + start for origin in slab.origins)
+    code, high = PADDING_MODES.index(mode), start + slab.size
+    return slab._replace(size=size, mode=code, low=start, high=high, origins=origins)
+
+
 def make_window(
     action: str,
     array: Layout,
@@ -87,7 +94,8 @@ def make_window(
     fills_rows = len(last.origins) == last.step and last.stride == array.dtype.itemsize
     weave = last.step if action == "store" and fills_rows and last.step in WEAVES else 1
     rows = math.prod(len(a.origins) * (e + a.halo) for a, e in zip(outer, extents, strict=False))
-    runs = len(last.origins) * min(extents[-1] + last.halo, last.high - last.low - last.size + 1)
+    padding = max(0, -last.low) + max(0, last.high - last.size)
+    runs = len(last.origins) * min(extents[-1] + last.halo, padding + 1)
     kernel = mover(action, array.dtype, dtype, last.stride * last.step, weave)
     table_bytes = 8 * (2 * rows + 3 * runs)
     return Window(tuple(axes), array.strides[1], channel_pitch, weave, kernel, rows, table_bytes)
@@ -97,10 +105,10 @@ def make_window(
 def _resolve(axis: WindowAxis, cell: int) -> int:
     """The cell of the array that stands for `cell`, or -1 for a zero."""
     size = axis.size
-    if 0 <= cell < size:
-        return cell
     if not axis.low <= cell < axis.high:
         return -1
+    if 0 <= cell < size:
+        return cell
     if axis.mode == _REPLICATE or size == 1:
         return 0 if cell < 0 else size - 1
     if axis.mode == _CIRCULAR:
@@ -145,9 +153,9 @@ def _list_runs(window: Window, box: Box, table: Table) -> tuple[int, bool]:
     cells, step = (box.extents[last] + axis.halo) * window.weave, axis.step // window.weave
     for copy in range(len(axis.origins) // window.weave):
         origin = box.starts[last] * axis.step + axis.origins[copy]
-        inside = min(cells, -((origin - axis.size) // step))
         i = max(0, -((origin - axis.low) // step))
         stop = min(cells, -((origin - axis.high) // step))
+        inside = min(stop, -((origin - axis.size) // step))
         is_padded |= i > 0 or stop < cells
         while i < stop:
             cell = origin + i * step

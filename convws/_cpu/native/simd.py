@@ -149,6 +149,32 @@ def multiply_add(typing: Any, first: Any, second: Any, addend: Any) -> Any:
 
 
 @intrinsic
+def sum_lanes(typing: Any, vector: Any) -> Any:
+    """A vector of one lane, made by adding halves."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        add = builder.fadd if vector.element.kind == "f" else builder.add
+        while (half := value.type.count // 2) > 0:
+            value = add(*(_shuffle(builder, value, value, range(i, i + half)) for i in (0, half)))
+        return value
+
+    return _emits(Vector(vector.element, 1)(vector), emit)
+
+
+@intrinsic
+def is_nan(typing: Any, vector: Any) -> Any:
+    """Whether the first lane is NaN."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        if vector.element.kind != "f":
+            return cgutils.false_bit
+        first = builder.extract_element(value, _INDEX(0))
+        return builder.fcmp_unordered("uno", first, first)
+
+    return _emits(types.boolean(vector), emit)
+
+
+@intrinsic
 def interleave(typing: Any, first: Any, second: Any) -> Any:
     """The lanes of two vectors taken in turn, as a pair of vectors."""
     lanes = first.lanes

@@ -19,6 +19,7 @@ class Target(NamedTuple):
     vector_bytes: int
     # Tallest first. A product of few rows takes a wider tile, to keep enough sums in flight.
     tiles: tuple[TileShape, ...]
+    dot_tile: tuple[int, int] = (4, 3)  # rows and taps
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -27,10 +28,10 @@ class Target(NamedTuple):
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", 64, (TileShape(8, 2), TileShape(4, 4), TileShape(1, 8))),
+        Target("avx512", 64, (TileShape(8, 2), TileShape(4, 4), TileShape(1, 8)), (4, 5)),
         Target("avx2", 32, (TileShape(6, 2), TileShape(3, 3), TileShape(1, 8))),
-        Target("sse2", 16, (TileShape(4, 2), TileShape(2, 4), TileShape(1, 8))),
-        Target("neon", 16, (TileShape(5, 4), TileShape(2, 8))),
+        Target("sse2", 16, (TileShape(4, 2), TileShape(2, 4), TileShape(1, 8)), (3, 3)),
+        Target("neon", 16, (TileShape(5, 4), TileShape(2, 8)), (4, 5)),
     )
 }
 

@@ -1,0 +1,98 @@
+"""The weight gradient's register tile: dot products along positions.
+
+    sums[row, k] += sum over columns of gradient[row, column] * staged[offsets[k] + column]
+
+Each dot product has an accumulator to itself, so the tile's shape never changes its bits.
+"""
+
+from typing import NamedTuple
+
+from convws._cpu.native import target
+from convws._cpu.native.jit import Body, Kernel, helper, kernel
+from convws._cpu.native.simd import (
+    Lanes,
+    Vector,
+    is_nan,
+    load,
+    multiply_add,
+    registers,
+    store,
+    sum_lanes,
+    zeros,
+)
+from convws._cpu.native.structs import local_table, opaque, table_at
+from convws._geometry import DType
+
+
+class Dots(NamedTuple):
+    """Addresses, and pitches from row to row, in bytes."""
+
+    rows: int
+    columns: int  # computed up to a whole vector; the gradient is zero in junk columns
+    depth: int
+    gradient: int
+    gradient_pitch: int
+    staged: int
+    offsets: int
+    sums: int
+    sum_pitch: int
+    is_first: int  # the sums hold nothing yet
+    real_rows: int  # the gradient's route, whose block offsets tell real columns from junk
+    real_row_count: int
+    real_row_length: int
+
+
+@kernel
+def _dots(dtype: DType, lanes: int, rows: int, taps: int) -> Body:
+    kind, cell, size, count = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize, rows * taps
+
+    def dots(job: Dots) -> None:
+        offsets, stop = table_at(job.offsets), job.columns * size
+        sums, totals = registers(kind, count), registers(cell, count)
+        gradients, inputs = local_table(rows), local_table(taps)
+        for row in range(0, job.rows, rows):
+            for r in range(rows):  # a short tile repeats its last row, and below, its last tap
+                gradients[r] = job.gradient + min(row + r, job.rows - 1) * job.gradient_pitch
+            for k in range(0, job.depth, taps):
+                for t in range(taps):
+                    inputs[t] = job.staged + offsets[min(k + t, job.depth - 1)]
+                for i in range(count):
+                    sums[i] = zeros(kind)
+                column = 0
+                while column < stop:
+                    for r in range(rows):
+                        gradient = load(kind, gradients[r] + column)
+                        for t in range(taps):
+                            vector, i = load(kind, inputs[t] + column), r * taps + t
+                            sums[i] = multiply_add(gradient, vector, sums[i])
+                    column = opaque(column + lanes * size)
+                for i in range(count):
+                    totals[i] = sum_lanes(sums[i])
+
+                for r in range(min(rows, job.rows - row)):
+                    for t in range(min(taps, job.depth - k)):
+                        total = totals[r * taps + t]
+                        if is_nan(total):  # perhaps only zero times infinity, in a junk column
+                            source = job.gradient + (row + r) * job.gradient_pitch
+                            total = real_dot(job, source, job.staged + offsets[k + t])
+                        place = job.sums + (row + r) * job.sum_pitch + (k + t) * size
+                        store(place, total if job.is_first else total + load(cell, place))
+
+    @helper
+    def real_dot(job: Dots, gradient: int, staged: int) -> Lanes:
+        total, starts = zeros(cell), table_at(job.real_rows)
+        for row in range(job.real_row_count):
+            start = starts[2 * row + 1]
+            for at in range(start, start + job.real_row_length * size, size):
+                total = multiply_add(load(cell, gradient + at), load(cell, staged + at), total)
+                if is_nan(total):
+                    return total
+        return total
+
+    return dots
+
+
+def dots_for(dtype: DType, rows: int) -> tuple[Kernel, int, int]:
+    """The tile for `rows` output channels, and its rows and taps. Nine taps suit a 3x3 kernel."""
+    shape = {1: (1, 9), 2: (2, 5), 3: (3, 3)}.get(rows, target.current.dot_tile)
+    return _dots(dtype, target.current.lanes(dtype), *shape), *shape
