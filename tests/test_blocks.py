@@ -1,0 +1,104 @@
+"""Boxes and their windows add up to the whole job."""
+
+import numpy as np
+import pytest
+
+import reference
+from convws import _blocks
+from convws._geometry import Axis, Geometry
+
+
+class FileLike:
+    """Takes only what HDF5 does: slices that run forwards, inside the array."""
+
+    def __init__(self, array):
+        self._array, self.shape = array, array.shape
+
+    def __getitem__(self, index):
+        for part, size in zip(index, self.shape, strict=True):
+            assert part.step is None
+            assert 0 <= part.start < part.stop <= size
+        return self._array[index]
+
+
+@pytest.mark.parametrize("mode", reference.NUMPY_PAD_MODES)
+@pytest.mark.parametrize("shape", [(1, 2), (3, 5)])
+def test_gather_pads_as_numpy_does_and_scatter_add_is_its_adjoint(mode, shape):
+    rng = np.random.default_rng(0)
+    array = rng.integers(1, 100, shape)
+    padded = np.pad(array, 12, reference.NUMPY_PAD_MODES[mode])
+    for _ in range(100):
+        bounds = [np.sort(rng.choice(size, 2, replace=False)) for size in padded.shape]
+        region = tuple(range(start - 12, stop - 12) for start, stop in bounds)
+        window = np.full(tuple(map(len, region)), -1)
+        _blocks.gather(FileLike(array), region, mode, window)
+        assert np.array_equal(window, padded[tuple(slice(*pair) for pair in bounds)])
+
+        values, folded = rng.integers(1, 100, window.shape), np.zeros_like(array)
+        _blocks.scatter_add(values, region, mode, folded)
+        assert (folded * array).sum() == (values * window).sum()
+
+
+def by_definition(geometry, x, w):
+    """`Axis`'s own rule, on one channel and two axes."""
+    y = np.zeros(geometry.output_shape, int)
+    coarse = geometry.input_shape if geometry.transposed else geometry.output_shape
+    for taps in np.ndindex(w.shape):
+        for cell in np.ndindex(coarse[2:]):
+            fine = [
+                o * a.stride + t * a.dilation - a.before
+                for o, t, a in zip(cell, taps, geometry.axes)
+            ]
+            source, target = (cell, fine) if geometry.transposed else (fine, cell)
+            if geometry.padding_mode == "circular":
+                source = [at % axis.size for at, axis in zip(source, geometry.axes)]
+            if all(0 <= at < n for at, n in zip((*source, *target), x.shape[2:] + y.shape[2:])):
+                y[(..., *target)] += w[taps] * x[(..., *source)]
+    return y
+
+
+@pytest.mark.parametrize(
+    ("transposed", "mode"), [(False, "zeros"), (False, "circular"), (True, "zeros")]
+)
+def test_boxes_tile_the_output(transposed, mode):
+    rng = np.random.default_rng(0)
+    for _ in range(25):
+        axes = tuple(
+            Axis(*rng.integers((1, 1, 1, 1, 1, 0), (8, 12, 4, 5, 3, 5)).tolist()) for _ in "hw"
+        )
+        geometry = Geometry(3, 1, 1, 1, axes, transposed, mode)
+        x, w = (
+            rng.integers(1, 9, geometry.input_shape),
+            rng.integers(1, 9, geometry.weight_shape[2:]),
+        )
+        expected = by_definition(geometry, x, w)
+        for cut in [
+            _blocks.Cut.between_samples(geometry, 2),
+            *_blocks.cuts_of_a_sample(geometry, 4),
+        ]:
+            boxes, y = list(cut.boxes()), np.zeros_like(expected)
+            assert len(boxes) == cut.total
+            assert {box.geometry for box in boxes} == set(cut.geometries())
+            for box in boxes:
+                window = np.empty(box.geometry.input_shape, int)
+                _blocks.gather(x, box.window, mode, window)
+                y[_blocks.slices(box.output)] += by_definition(box.geometry, window, w)
+            assert np.array_equal(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("room", "samples", "cells"),
+    [(10**6, 10, (8, 6)), (150, 3, (8, 6)), (47, 1, (4, 6)), (12, 1, (4, 3))],
+)
+def test_the_batch_is_cut_before_a_sample(room, samples, cells):
+    geometry = Geometry(10, 1, 1, 1, (Axis(8, 8), Axis(6, 6)))
+    cut = _blocks.largest_cut(geometry, 1, lambda cut: cut.samples * np.prod(cut.cells) <= room)
+    assert (cut.samples, cut.cells) == (samples, cells)
+
+
+@pytest.mark.parametrize("most", [1, 4, 5, 11, 20, 45, 1000])
+def test_pieces_follow_one_another(most):
+    array, region = np.arange(210).reshape(5, 6, 7), (range(1, 4), range(2, 6), range(5))
+    parts = [array[_blocks.slices(piece)].ravel() for piece in _blocks.pieces(region, most)]
+    assert max(map(len, parts)) <= most
+    assert np.array_equal(np.concatenate(parts), array[1:4, 2:6, :5].ravel())
