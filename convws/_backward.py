@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from convws._execute import choose_pool, run
+from convws._execute import choose_pool, gpu_calls, run, runs_on_gpu
 from convws._functional import Ints, Padding
 from convws._memory import WorkspacePool
 from convws._operands import Array, address, as_array, describe, describe_or_imagine, is_shape
@@ -75,8 +75,7 @@ def conv_backward(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    pool = choose_pool(pool, device, stream)
-    return _differentiate(settings, grad_output, x, w, read_needs(needs), pool, progress)
+    return _differentiate(settings, grad_output, x, w, needs, pool, device, stream, progress)
 
 
 def deconv_backward(
@@ -110,8 +109,7 @@ def deconv_backward(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    pool = choose_pool(pool, device, stream)
-    return _differentiate(settings, grad_output, x, w, read_needs(needs), pool, progress)
+    return _differentiate(settings, grad_output, x, w, needs, pool, device, stream, progress)
 
 
 def _differentiate(
@@ -119,18 +117,27 @@ def _differentiate(
     gradient: Any,
     x: Any,
     w: Any,
-    needs: frozenset[str],
-    pool: WorkspacePool,
+    needs: Any,
+    pool: Any,
+    device: Any,
+    stream: Any,
     progress: Progress,
 ) -> Gradients:
-    gradient, w = as_array("grad_output", gradient), as_array("w", w)
-    if not is_shape(x):
-        x = as_array("x", x)
-    elif "w" in needs:
+    needs, x_is_shape = read_needs(needs), is_shape(x)
+    if x_is_shape and "w" in needs:
         raise ValueError(
             f"the gradient of w needs the values of x, but x is the shape {x}; "
             "pass the array, or leave 'w' out of needs"
         )
+    if (type(gradient) is not np.ndarray or device is not None) and runs_on_gpu(device, gradient):
+        differentiate = gpu_calls().differentiate
+        return Gradients(
+            *differentiate(settings, gradient, x, w, needs, pool, device, stream, progress)
+        )
+    pool = choose_pool(pool, stream)
+    gradient, w = as_array("grad_output", gradient), as_array("w", w)
+    if not x_is_shape:
+        x = as_array("x", x)
     x_spec = describe_or_imagine("x", x, w.dtype)
     call = plan_backward(
         settings,

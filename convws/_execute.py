@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from convws._memory import WorkspacePool, default_pool
+from convws._loading import load
+from convws._memory import WorkspacePool, default_pool, is_on_gpu, read_device
 from convws._operands import Array, address, as_array, check_writable, describe
 from convws._plan import Plan, format_bytes
 from convws._planning import Call, plan_call
@@ -20,17 +21,31 @@ if TYPE_CHECKING:
 _logger = logging.getLogger("convws")
 
 
-def choose_pool(pool: Any, device: Any, stream: Any) -> WorkspacePool:
-    if device is not None and device != "cpu":
-        error = ValueError if isinstance(device, str) else TypeError
-        raise error(f"device must be None or 'cpu', got {device!r}")
+def runs_on_gpu(device: Any, *operands: Any) -> bool:
+    return (device is not None and read_device(device) is not None) or any(map(is_on_gpu, operands))
+
+
+def gpu_calls() -> Any:
+    return load("convws._gpu_calls")
+
+
+def check_pool(pool: Any) -> WorkspacePool:
+    if not isinstance(pool, WorkspacePool):
+        raise TypeError(f"pool must be a WorkspacePool or None, got {type(pool).__name__}")
+    return pool
+
+
+def choose_pool(pool: Any, stream: Any) -> WorkspacePool:
+    """The pool of a call on the CPU."""
     if stream is not None:
         raise ValueError(f"stream is for CUDA only, but this call runs on the CPU; got {stream!r}")
     if pool is None:
         return default_pool()
-    if not isinstance(pool, WorkspacePool):
-        raise TypeError(f"pool must be a WorkspacePool or None, got {type(pool).__name__}")
-    return pool
+    if check_pool(pool)._device != "cpu":
+        raise ValueError(
+            f"pool is on {pool._device}, but this call runs on the CPU; pass device='cuda'"
+        )
+    return pool  # type: ignore[no-any-return]
 
 
 def convolve(
@@ -39,11 +54,19 @@ def convolve(
     w: Any,
     bias: Any,
     out: Any,
-    pool: WorkspacePool,
+    pool: Any,
+    device: Any,
+    stream: Any,
     progress: Progress,
     packed_weights: "Callable[[Packing], Array] | None" = None,
 ) -> Array:
     """A forward call. A layer passes the function that keeps its `packed_weights`."""
+    if (type(x) is not np.ndarray or device is not None) and runs_on_gpu(device, x):
+        result: Array = gpu_calls().convolve(
+            settings, x, w, bias, out, pool, device, stream, progress
+        )
+        return result
+    pool = choose_pool(pool, stream)
     x, w = as_array("x", x), as_array("w", w)
     if bias is not None:
         bias = as_array("bias", bias)
@@ -73,6 +96,14 @@ def _native_bias(bias: Array, call: Call) -> Array:
     return np.ascontiguousarray(bias.astype(call.dtype, copy=False), call.compute_dtype)
 
 
+def log_enlargement(plan: Plan) -> None:
+    _logger.info(
+        "workspace enlarged to %s, the least that %s needs at batch size 1",
+        format_bytes(plan.minimum_bytes),
+        plan.algorithm,
+    )
+
+
 def run(
     plan: Plan,
     schedule: Any,
@@ -82,11 +113,7 @@ def run(
 ) -> None:
     """The caller keeps the arrays behind `operands` alive."""
     if plan.enlarged:
-        _logger.info(
-            "workspace enlarged to %s, the least that %s needs at batch size 1",
-            format_bytes(plan.minimum_bytes),
-            plan.algorithm,
-        )
+        log_enlargement(plan)
     if progress is None:
         with pool._workspace(plan.workspace_bytes) as workspace:
             schedule.run(*operands, workspace.address)

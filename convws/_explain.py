@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex
 from numpy.typing import ArrayLike, DTypeLike
 
 from convws._dtypes import FLOAT32
-from convws._execute import choose_pool
+from convws._execute import choose_pool, gpu_calls, runs_on_gpu
 from convws._functional import Ints, Padding
 from convws._memory import WorkspacePool
 from convws._operands import as_array, describe_or_imagine
@@ -53,10 +53,9 @@ def plan_conv(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    pool = choose_pool(pool, device, stream)
     if flag("backward", backward):
-        return _explain_backward(settings, x, w, needs, pool)
-    return explain(settings, x, w, bias, out, pool)
+        return _explain_backward(settings, x, w, needs, pool, device, stream)
+    return explain(settings, x, w, bias, out, pool, device, stream)
 
 
 def plan_deconv(
@@ -91,10 +90,9 @@ def plan_deconv(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    pool = choose_pool(pool, device, stream)
     if flag("backward", backward):
-        return _explain_backward(settings, x, w, needs, pool)
-    return explain(settings, x, w, bias, out, pool)
+        return _explain_backward(settings, x, w, needs, pool, device, stream)
+    return explain(settings, x, w, bias, out, pool, device, stream)
 
 
 def explain(
@@ -103,9 +101,15 @@ def explain(
     w: Any,
     bias: Any,
     out: Any,
-    pool: WorkspacePool,
+    pool: Any,
+    device: Any,
+    stream: Any,
     prepared: bool = False,
 ) -> Plan:
+    if runs_on_gpu(device, x, w):
+        plan: Plan = gpu_calls().explain(settings, x, w, bias, out, pool, device, stream)
+        return plan
+    pool = choose_pool(pool, stream)
     dtype = FLOAT32 if settings.dtype is None else settings.dtype
     if bias is not None:
         bias = as_array("bias", bias)
@@ -121,7 +125,14 @@ def explain(
     ).plan
 
 
-def _explain_backward(settings: Settings, x: Any, w: Any, needs: Any, pool: WorkspacePool) -> Plan:
+def _explain_backward(
+    settings: Settings, x: Any, w: Any, needs: Any, pool: Any, device: Any, stream: Any
+) -> Plan:
+    if runs_on_gpu(device, x, w):
+        explain_on_gpu = gpu_calls().explain_backward
+        plan: Plan = explain_on_gpu(settings, x, w, read_needs(needs), pool, device, stream)
+        return plan
+    pool = choose_pool(pool, stream)
     dtype = FLOAT32 if settings.dtype is None else settings.dtype
     specs = describe_or_imagine("x", x, dtype), describe_or_imagine("w", w, dtype)
     limit, threads = pool._limit_bytes, get_num_threads()

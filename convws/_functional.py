@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, SupportsIndex
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from convws._execute import choose_pool, convolve
+from convws._execute import convolve
 from convws._memory import WorkspacePool
 from convws._operands import Array, as_array
 from convws._progress import Progress
@@ -72,7 +72,8 @@ def conv(
     progress
         Called as `progress(done, total)` between the parts of the job; True draws a tqdm bar.
     device, stream
-        Where to run; by default where `x` is.
+        Where to run; by default where `x` is, and for a device array on its stream. "cuda" or
+        "cuda:N" streams host arrays through that GPU, and returns a host array.
 
     Examples
     --------
@@ -83,7 +84,7 @@ def conv(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return convolve(settings, x, w, bias, out, choose_pool(pool, device, stream), progress)
+    return convolve(settings, x, w, bias, out, pool, device, stream, progress)
 
 
 def deconv(
@@ -133,7 +134,7 @@ def deconv(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return convolve(settings, x, w, bias, out, choose_pool(pool, device, stream), progress)
+    return convolve(settings, x, w, bias, out, pool, device, stream, progress)
 
 
 def _with_rank(function: Callable[Arguments, Array], rank: int) -> Callable[Arguments, Array]:

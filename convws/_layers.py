@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from convws._dtypes import check_numeric, result_dtype
-from convws._execute import choose_pool, convolve
+from convws._execute import choose_pool, convolve, gpu_calls, runs_on_gpu
 from convws._explain import explain
 from convws._functional import Ints, Padding
-from convws._memory import ALIGNMENT, WorkspacePool
+from convws._memory import ALIGNMENT, WorkspacePool, is_on_gpu
 from convws._operands import Array, address, as_array
 from convws._plan import Plan
 from convws._planning import check_bias
@@ -45,19 +45,27 @@ class _Layer:
     def __init__(
         self, settings: Settings, w: Any, bias: Any, pool: Any, device: Any, stream: Any, copy: Any
     ) -> None:
-        w, bias = as_array("w", w), None if bias is None else as_array("bias", bias)
+        self._settings, self._copy = settings, flag("copy", copy)
+        self._pool, self._device, self._stream = pool, device, stream
+        if runs_on_gpu(device, w):
+            w, bias = gpu_calls().read_weights(settings, w, bias, pool, device, stream)
+        else:
+            choose_pool(pool, stream)
+            w, bias = as_array("w", w), None if bias is None else as_array("bias", bias)
         result_dtype(settings.dtype, w=w.dtype)
         check_settings(settings, check_rank(w.shape, settings.transposed))
         _, out_channels, _ = count_channels(settings, w.shape)
         if bias is not None:
             check_numeric("bias", bias.dtype)
             check_bias(bias.shape, out_channels)
-        choose_pool(pool, device, stream)
-        self._settings, self._copy = settings, flag("copy", copy)
-        self._pool, self._device, self._stream = pool, device, stream
-        self._w: Array = _snapshot(w) if copy else w
-        self._bias: Array | None = _snapshot(bias) if copy and bias is not None else bias
+        self._description = f"w={w.shape} {w.dtype}"
+        self._w, self._bias = self._keep(w), self._keep(bias)
         self._packed: dict[Any, Array] = {}
+
+    def _keep(self, array: Any) -> Any:
+        if array is None or isinstance(array, np.ndarray):
+            return _snapshot(array) if self._copy and array is not None else array
+        return gpu_calls().snapshot(array, self._stream) if self._copy else array.owner
 
     @property
     def nbytes(self) -> int:
@@ -66,13 +74,13 @@ class _Layer:
         return sum(array.nbytes for array in owned if array is not None)
 
     def _run(self, settings: Settings, x: Any, out: Any, progress: Progress) -> Array:
-        pool = choose_pool(self._pool, self._device, self._stream)
+        where = self._pool, self._device, self._stream
         pack = self._pack if self._copy else None
-        return convolve(settings, x, self._w, self._bias, out, pool, progress, pack)
+        return convolve(settings, x, self._w, self._bias, out, *where, progress, pack)
 
     def _explain(self, settings: Settings, x: Any) -> Plan:
-        pool = choose_pool(self._pool, self._device, self._stream)
-        return explain(settings, x, self._w, self._bias, None, pool, prepared=self._copy)
+        where = self._pool, self._device, self._stream
+        return explain(settings, x, self._w, self._bias, None, *where, prepared=self._copy)
 
     def _pack(self, packing: "Packing") -> Array:
         """Threads that race here each pack the same bytes, and keep the first to finish."""
@@ -92,27 +100,36 @@ class _Layer:
         arguments.update(
             w=self._w, bias=self._bias, pool=self._pool, device=self._device, copy=self._copy
         )
-        return {"format": _PICKLE_FORMAT, "arguments": arguments}
+        state = {"format": _PICKLE_FORMAT, "arguments": arguments}
+        if is_on_gpu(self._w):
+            state["weights_on"], weights = gpu_calls().to_host(w=self._w, bias=self._bias)
+            arguments.update(weights)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > _PICKLE_FORMAT:
             raise ValueError(f"this layer was pickled by a later convws (format {state['format']})")
+        arguments = state["arguments"]
+        if device := state.get("weights_on"):
+            weights = gpu_calls().to_device(device, w=arguments["w"], bias=arguments["bias"])
+            arguments = {**arguments, **weights}
         kind = Deconv if isinstance(self, Deconv) else Conv
-        kind.__init__(self, **state["arguments"])  # type: ignore[arg-type]
+        kind.__init__(self, **arguments)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         shown = (
             f"{n}={getattr(self._settings, n)!r}"
             for n in ("stride", "padding", "dilation", "groups")
         )
-        return f"<{type(self).__name__} w={self._w.shape} {self._w.dtype}, {', '.join(shown)}>"
+        return f"<{type(self).__name__} {self._description}, {', '.join(shown)}>"
 
 
 class Conv(_Layer):
     """A convolution whose weights are checked and packed once. Thread-safe, and it pickles.
 
     The parameters are those of `conv`. The layer takes a snapshot of `w` and `bias`; with
-    `copy=False` it reads them in place on every call instead, and keeps nothing.
+    `copy=False` it reads them in place on every call instead, and keeps nothing. Device
+    weights stay on their GPU.
 
     >>> layer = convws.Conv(np.ones((8, 3, 3, 3), np.float32), padding="same", workspace_mb=4)
     >>> layer(np.ones((2, 3, 16, 16), np.float32)).shape

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convws._geometry import DType, Layout, Shape
+from convws._memory import is_on_gpu
 from convws._settings import integers
 
 Array = NDArray[Any]
@@ -29,10 +30,19 @@ def as_array(name: str, value: Any) -> Array:
             f"{name} is a masked array, whose mask would be ignored; "
             f"pass {name}.filled(0) or {name}.filled(np.nan)"
         )
+    if is_on_gpu(value):  # NumPy would copy it to the host without a word
+        raise different_devices(name)
     try:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array: {error}") from None
+
+
+def different_devices(name: str) -> ValueError:
+    return ValueError(
+        f"{name} is on a GPU, but other operands are on the host; pass all of them as device "
+        "arrays, or all as host arrays (device='cuda' streams those through the GPU)"
+    )
 
 
 def describe(array: Array) -> Spec:
@@ -55,6 +65,8 @@ def is_shape(value: Any) -> bool:
 
 def check_writable(out: Any, **inputs: Array | None) -> None:
     if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
+        if is_on_gpu(out):
+            raise different_devices("out")
         raise TypeError(f"out must be a NumPy array with no mask, got {type(out).__name__}")
     if not out.flags.writeable:
         raise ValueError("out must be writable, but it is read-only")

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,6 @@ from convws._memory import WorkspaceError
 from convws._operands import Spec
 from convws._plan import MIB, Buffer, Plan, format_bytes, total_bytes
 from convws._settings import Settings, callers_shape, channels_first, make_geometry
-
-if TYPE_CHECKING:
-    from convws._select import Selection
 
 _MAX_BYTES = 2**62
 
@@ -44,7 +42,13 @@ def check_bias(shape: Shape, channels: int) -> None:
         raise ValueError(f"bias must have shape {(channels,)}, one per output channel; got {shape}")
 
 
-def make_plan(output_shape: Shape, selection: "Selection", budget: float, limit: float) -> Plan:
+def make_plan(
+    output_shape: Shape,
+    selection: tuple[str, int, tuple[Buffer, ...], int, Any],
+    budget: float,
+    limit: float,
+    measure: Callable[[Iterable[Buffer]], int] = total_bytes,
+) -> Plan:
     algorithm, batch_tile, buffers, minimum, _ = selection
     if minimum > limit:
         raise WorkspaceError(
@@ -52,25 +56,22 @@ def make_plan(output_shape: Shape, selection: "Selection", budget: float, limit:
             f"above the pool's limit_mb of {limit / MIB:g}; raise the limit"
             + (", or use algorithm='auto'" if algorithm != "implicit" else "")
         )
-    if (spare := minimum - total_bytes(buffers)) > 0:
+    if (spare := minimum - measure(buffers)) > 0:
         # A minimum holds for inputs of every size, so a small one may leave some of it unused.
         buffers += (Buffer("spare", (spare,), np.dtype(np.uint8)),)
-    nbytes = total_bytes(buffers)
+    nbytes = measure(buffers)
     return Plan(output_shape, algorithm, batch_tile, buffers, nbytes, minimum, minimum > budget)
 
 
-@functools.lru_cache(maxsize=128)
-def plan_call(
+def forward_problem(
     settings: Settings,
     x: Spec,
     w: Spec,
     bias: tuple[Shape, DType] | None,
     out: Spec | None,
-    limit: float,
-    threads: int,
-    prepared: bool,
-) -> Call:
-    """Check everything that descriptions can tell, and choose how to run."""
+    prepared: bool = False,
+) -> tuple[Problem, Shape, DType]:
+    """Check everything that descriptions can tell. The shape and dtype are the result's."""
     dtype = result_dtype(settings.dtype, x=x[1], w=w[1])
     geometry = make_geometry(settings, x[0], w[0])
     shape = callers_shape(settings, geometry.output_shape, len(x[0]))
@@ -91,23 +92,16 @@ def plan_call(
         layout(settings, out, geometry),
         prepared,
     )
-    budget = min(settings.workspace_mb * MIB, limit)
-    selection = load("convws._select").select_forward(problem, settings.algorithm, budget, threads)
-    plan = make_plan(shape, selection, budget, limit)
-    return Call(plan, selection.schedule, geometry, dtype, problem.dtype)
+    return problem, shape, dtype
 
 
-@functools.lru_cache(maxsize=128)
-def plan_backward(
-    settings: Settings,
-    gradient: Spec | None,
-    x: Spec,
-    w: Spec,
-    needs: frozenset[str],
-    limit: float,
-    threads: int,
-) -> Call:
-    """With no `gradient`, it is taken to be laid out like the forward result."""
+def backward_problem(
+    settings: Settings, gradient: Spec | None, x: Spec, w: Spec
+) -> tuple[Problem, Shape, Layout]:
+    """The forward problem, its result's shape, and the layout of x's gradient.
+
+    With no `gradient`, it is taken to be laid out like the forward result.
+    """
     given = {} if gradient is None else {"grad_output": gradient[1]}
     dtype = result_dtype(settings.dtype, x=x[1], w=w[1], **given)
     geometry = make_geometry(settings, x[0], w[0])
@@ -122,8 +116,40 @@ def plan_backward(
         layout(settings, spec, geometry) for spec in (x, gradient, fresh_spec(x[0], dtype))
     )
     forward = Problem(geometry, compute_dtype(dtype), x_layout, Layout(*w[1:]), y_layout)
+    return forward, shape, x_result
+
+
+@functools.lru_cache(maxsize=128)
+def plan_call(
+    settings: Settings,
+    x: Spec,
+    w: Spec,
+    bias: tuple[Shape, DType] | None,
+    out: Spec | None,
+    limit: float,
+    threads: int,
+    prepared: bool,
+) -> Call:
+    problem, shape, dtype = forward_problem(settings, x, w, bias, out, prepared)
+    budget = min(settings.workspace_mb * MIB, limit)
+    selection = load("convws._select").select_forward(problem, settings.algorithm, budget, threads)
+    plan = make_plan(shape, selection, budget, limit)
+    return Call(plan, selection.schedule, problem.geometry, dtype, problem.dtype)
+
+
+@functools.lru_cache(maxsize=128)
+def plan_backward(
+    settings: Settings,
+    gradient: Spec | None,
+    x: Spec,
+    w: Spec,
+    needs: frozenset[str],
+    limit: float,
+    threads: int,
+) -> Call:
+    forward, shape, x_result = backward_problem(settings, gradient, x, w)
     budget = min(settings.workspace_mb * MIB, limit)
     select = load("convws._select").select_backward
     selection = select(forward, x_result, needs, settings.algorithm, budget, threads)
     plan = make_plan(shape, selection, budget, limit)
-    return Call(plan, selection.schedule, geometry, dtype, forward.dtype)
+    return Call(plan, selection.schedule, forward.geometry, x_result.dtype, forward.dtype)

@@ -25,6 +25,7 @@ PAGES = [
     ROOT / "README.md",
     *(page for page in sorted(ROOT.glob("docs/*.md")) if python_blocks(page)),
 ]
+PAGES.remove(ROOT / "docs/cuda.md")  # cuda/simulated.py runs it, under the simulator
 
 
 @pytest.fixture(autouse=True)

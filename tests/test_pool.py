@@ -265,7 +265,8 @@ class TestArguments:
             ("limit_mb", "1", TypeError),
             ("limit_mb", True, TypeError),
             ("allocator", bytearray(8), TypeError),
-            ("device", "cuda", ValueError),
+            ("device", "gpu", ValueError),
+            ("device", "cuda:-1", ValueError),
             ("device", 0, TypeError),
         ],
     )
@@ -282,8 +283,8 @@ class TestArguments:
             set_default_pool(previous)
         with pytest.raises(TypeError, match=r"pool must.*NoneType"):
             set_default_pool(None)
-        with pytest.raises(ValueError, match=r"device must.*'cuda'"):
-            default_pool("cuda")
+        with pytest.raises(ValueError, match=r"device must.*got 'gpu'"):
+            default_pool("gpu")
 
 
 BAD_BUFFERS = [

@@ -17,15 +17,22 @@ Allocator = Callable[[int], Any]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Block:
-    """A run of bytes whose address and size are multiples of `ALIGNMENT`."""
+    """A run of bytes whose address and size are multiples of its pool's alignment."""
 
-    memory: NDArray[np.uint8]
+    memory: Any  # keeps the bytes alive; on the host, an array of them
     address: int
     nbytes: int
     copied_by_fork: bool
 
     def overlaps(self, other: "Block") -> bool:
         return -self.nbytes < self.address - other.address < other.nbytes
+
+
+def is_on_gpu(value: Any) -> bool:
+    # A tensor that requires a gradient raises when asked for its interface.
+    if isinstance(answer := getattr(value, "is_cuda", None), bool):
+        return answer
+    return hasattr(value, "__cuda_ndarray__") or hasattr(value, "__cuda_array_interface__")
 
 
 def numpy_allocator(nbytes: int) -> NDArray[np.uint8]:

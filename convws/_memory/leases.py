@@ -46,9 +46,11 @@ class Lease:
             raise ValueError(
                 "this lease is not open: call array() inside `with pool.lease() as space:`"
             )
-        sizes, item, nbytes = _checked_layout(shape, dtype)
+        return self._new_array(*_checked_layout(shape, dtype))
+
+    def _new_array(self, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> NDArray[Any]:
         block, start, _ = self._ledger.take(self._ticket, align_up(nbytes, ALIGNMENT))
-        return np.ndarray(sizes, item, block.memory, start)
+        return np.ndarray(shape, dtype, block.memory, start)
 
 
 class Workspace:

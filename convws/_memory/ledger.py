@@ -18,7 +18,7 @@ from queue import Empty, SimpleQueue
 from threading import RLock, get_ident
 from typing import Any, TypeVar
 
-from convws._memory.blocks import ALIGNMENT, EMPTY_BLOCK, Allocator, Block, allocate_block
+from convws._memory.blocks import ALIGNMENT, EMPTY_BLOCK, Block
 from convws._memory.segments import Occupancy, Span, best_fit, gaps
 
 # Waiters are woken when a lease ends. They also look for themselves this often, because a
@@ -63,9 +63,14 @@ class Ledger:
     """The state behind one pool. Without an allocator, it keeps the blocks it was given."""
 
     def __init__(
-        self, limit_bytes: float, allocator: Allocator | None, blocks: tuple[Block, ...] = ()
+        self,
+        limit_bytes: float,
+        allocator: Callable[[int], Block] | None,
+        blocks: tuple[Block, ...] = (),
+        alignment: int = ALIGNMENT,
     ) -> None:
-        self._limit_bytes = min(limit_bytes, sys.maxsize - ALIGNMENT)
+        self._limit_bytes = min(limit_bytes, sys.maxsize - alignment)
+        self.alignment = alignment
         self._allocator = allocator
         self._blocks = blocks  # smallest first
         self._leases: dict[Ticket, tuple[int, list[Segment]]] = {}  # with the opening thread
@@ -88,7 +93,7 @@ class Ledger:
             self._wake_first_waiter()
 
     def take(self, ticket: Ticket, nbytes: int) -> Segment:
-        """Add `nbytes`, a multiple of `ALIGNMENT`, to an open lease, waiting if need be."""
+        """Add `nbytes`, a multiple of `alignment`, to an open lease, waiting if need be."""
         if not nbytes:
             return EMPTY_BLOCK, 0, 0
         segment = self._with_lock(self._try_take, ticket, nbytes)
@@ -196,7 +201,7 @@ class Ledger:
             ) from error
 
     def _fit(self, nbytes: int) -> Segment | None:
-        found = best_fit(self._occupancy(), nbytes, ALIGNMENT)
+        found = best_fit(self._occupancy(), nbytes, self.alignment)
         if found is None:
             return None
         index, start = found
@@ -213,7 +218,7 @@ class Ledger:
         if sum(block.nbytes for block in kept) + nbytes > self._limit_bytes:
             return None
         self._blocks = kept  # free first, so that old and new never exist together
-        new = allocate_block(self._allocator, nbytes)
+        new = self._allocator(nbytes)
         if any(new.overlaps(block) for block in kept):
             raise ValueError(
                 "allocator must return new memory on each call, got a buffer that is still in "
@@ -258,7 +263,7 @@ class Ledger:
 
     def _measure(self) -> PoolStats:
         blocks = self._occupancy()
-        free = [stop - start for block in blocks for start, stop in gaps(*block, ALIGNMENT)]
+        free = [stop - start for block in blocks for start, stop in gaps(*block, self.alignment)]
         held_bytes = sum(capacity for capacity, _ in blocks)
         return PoolStats(
             held_bytes=held_bytes,

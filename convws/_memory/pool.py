@@ -2,19 +2,48 @@
 
 import math
 import numbers
+import re
 from typing import Any, Protocol, Self
 
-from convws._memory.blocks import ALIGNMENT, Allocator, borrow_block, numpy_allocator
+from convws._loading import load
+from convws._memory.blocks import (
+    ALIGNMENT,
+    Allocator,
+    Block,
+    allocate_block,
+    borrow_block,
+    is_on_gpu,
+    numpy_allocator,
+)
 from convws._memory.leases import Lease, Workspace
 from convws._memory.ledger import Ledger, PoolStats
 from convws._memory.segments import align_down, align_up
 
 _MIB = 2**20
+_DEVICE = re.compile(r"cpu|cuda(?::([0-9]+))?")
 
 
 class _Plan(Protocol):
     @property
     def workspace_bytes(self) -> int: ...
+
+
+class _HostSource:
+    """Where a pool gets its blocks and leases. `convws._cuda.memory` has the one for GPUs."""
+
+    device, alignment = "cpu", ALIGNMENT
+
+    def __init__(self, allocator: Allocator | None) -> None:
+        self._allocator = numpy_allocator if allocator is None else allocator
+
+    def allocate(self, nbytes: int) -> Block:
+        return allocate_block(self._allocator, nbytes)
+
+    def lease(self, ledger: Ledger) -> Lease:
+        return Lease(ledger)
+
+    def after_trim(self) -> None:
+        """Host memory is free as soon as it is dropped."""
 
 
 class WorkspacePool:
@@ -28,9 +57,10 @@ class WorkspacePool:
         thread already holds a lease.
     allocator
         `allocator(nbytes)` returns a new writable buffer of at least that size, which the pool
-        frees by dropping it. The default takes memory from NumPy.
+        frees by dropping it. The default takes memory from NumPy. On a GPU it returns a device
+        array, and the default takes memory from Numba.
     device
-        Where the memory lives: `"cpu"`.
+        Where the memory lives: `"cpu"`, `"cuda:N"`, or `"cuda"`, which is `"cuda:0"`.
 
     Examples
     --------
@@ -43,7 +73,7 @@ class WorkspacePool:
     """
 
     __module__ = "convws"  # so that pickles name only public things
-    __slots__ = ("__weakref__", "_device", "_ledger", "_limit_bytes")
+    __slots__ = ("__weakref__", "_device", "_ledger", "_limit_bytes", "_source")
 
     def __init__(
         self,
@@ -52,22 +82,25 @@ class WorkspacePool:
         allocator: Allocator | None = None,
         device: str = "cpu",
     ) -> None:
-        if allocator is None:
-            allocator = numpy_allocator
-        elif not callable(allocator):
+        if allocator is not None and not callable(allocator):
             raise TypeError(
                 f"allocator must be a function from a size in bytes to a writable buffer, got "
                 f"{type(allocator).__name__}; WorkspacePool.over(buffer) takes a buffer itself"
             )
-        self._device = _checked_device(device)
-        self._limit_bytes = _limit_in_bytes(limit_mb)
-        self._ledger = Ledger(self._limit_bytes, allocator)
+        if (ordinal := read_device(device)) is None:
+            source = _HostSource(allocator)
+        else:
+            source = load("convws._cuda.memory").DeviceSource(ordinal, allocator)
+        self._source, self._device = source, source.device
+        self._limit_bytes = _limit_in_bytes(limit_mb, source.alignment)
+        self._ledger = Ledger(self._limit_bytes, source.allocate, (), source.alignment)
 
     @classmethod
     def over(cls, buffer: object) -> Self:
         """Return a pool that carves up one writable, contiguous buffer and never allocates.
 
-        Its limit is the size of the buffer's 64-byte aligned part.
+        Its limit is the size of the buffer's 64-byte aligned part. A device array makes a pool on
+        its GPU, aligned to 256 bytes.
 
         >>> pool = WorkspacePool.over(bytearray(2**20))
         >>> with pool.lease() as space:
@@ -75,16 +108,20 @@ class WorkspacePool:
         >>> pool.stats().allocations
         0
         """
-        block = borrow_block(buffer)
-        pool = cls()
+        if is_on_gpu(buffer):
+            device, block = load("convws._cuda.memory").borrow_block(buffer)
+        else:
+            device, block = "cpu", borrow_block(buffer)
+        pool = cls(device=device)
         pool._limit_bytes = block.nbytes
-        pool._ledger = Ledger(block.nbytes, None, (block,))
+        pool._ledger = Ledger(block.nbytes, None, (block,), pool._source.alignment)
         return pool
 
     def lease(self) -> Lease:
         """Return a context manager whose `array(shape, dtype)` makes arrays that end with it.
 
-        An array never moves, whatever is asked for after it.
+        An array never moves, whatever is asked for after it. On a GPU the arrays are Numba device
+        arrays, for use on the default stream.
 
         >>> with WorkspacePool().lease() as space:
         ...     flags = space.array((4,), bool)
@@ -93,7 +130,7 @@ class WorkspacePool:
         ...     values.shape, flags.tolist()
         ((3, 100), [True, False, True, True])
         """
-        return Lease(self._ledger)
+        return self._source.lease(self._ledger)
 
     def reserve(self, *plans: _Plan) -> None:
         """Grow now, so that running these plans one at a time allocates nothing.
@@ -107,10 +144,10 @@ class WorkspacePool:
         """
         nbytes = max(map(_workspace_bytes, plans), default=0)
         with self.lease() as place_in_queue:
-            self._ledger.reserve(place_in_queue._ticket, align_up(nbytes, ALIGNMENT))
+            self._ledger.reserve(place_in_queue._ticket, align_up(nbytes, self._ledger.alignment))
 
     def stats(self) -> PoolStats:
-        """Return the pool's figures, in which sizes are rounded up to 64 bytes.
+        """Return the pool's figures, in which sizes are rounded up to 64 bytes (256 on a GPU).
 
         `held_bytes` is all the pool's memory, `in_use_bytes` the leased part, `peak_bytes` the
         most that was ever leased at once, and `largest_free_bytes` the largest request that fits
@@ -136,6 +173,7 @@ class WorkspacePool:
         0
         """
         self._ledger.trim()
+        self._source.after_trim()
 
     def __getstate__(self) -> dict[str, Any]:
         """A pool pickles as an empty one with its limit; memory and allocator stay behind."""
@@ -152,15 +190,15 @@ class WorkspacePool:
         return Workspace(self._ledger, nbytes)
 
 
-def _checked_device(device: object) -> str:
-    if not isinstance(device, str):
-        raise TypeError(f"device must be the string 'cpu', got {device!r}")
-    if device != "cpu":
-        raise ValueError(f"device must be 'cpu', got {device!r}")
-    return device
+def read_device(device: object) -> int | None:
+    """The ordinal of a GPU, or None for the CPU."""
+    if not isinstance(device, str) or not (match := _DEVICE.fullmatch(device)):
+        error = ValueError if isinstance(device, str) else TypeError
+        raise error(f"device must be the string 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+    return None if device == "cpu" else int(match[1] or 0)
 
 
-def _limit_in_bytes(limit_mb: Any) -> float:
+def _limit_in_bytes(limit_mb: Any, alignment: int) -> float:
     if limit_mb is None:
         return math.inf
     if isinstance(limit_mb, bool) or not isinstance(limit_mb, numbers.Real):
@@ -168,7 +206,7 @@ def _limit_in_bytes(limit_mb: Any) -> float:
     nbytes = float(limit_mb) * _MIB
     if not nbytes >= 0:
         raise ValueError(f"limit_mb must be >= 0, or None for no limit, got {limit_mb!r}")
-    return nbytes if nbytes == math.inf else align_down(int(nbytes), ALIGNMENT)
+    return nbytes if nbytes == math.inf else align_down(int(nbytes), alignment)
 
 
 def _workspace_bytes(plan: object) -> int:
@@ -189,6 +227,8 @@ _default_pools = {"cpu": WorkspacePool()}
 def default_pool(device: str = "cpu") -> WorkspacePool:
     """Return the pool that calls with `pool=None` use. It starts empty and has no limit.
 
+    Each GPU has one of its own.
+
     >>> default_pool().trim()
     >>> default_pool().stats().held_bytes
     0
@@ -197,7 +237,13 @@ def default_pool(device: str = "cpu") -> WorkspacePool:
         return _default_pools[device]
     except (KeyError, TypeError):
         pass
-    return _default_pools[_checked_device(device)]
+    pool = WorkspacePool(device=device)
+    return _default_pools.setdefault(pool._device, pool)
+
+
+def some_default_gpu_pool_is_limited() -> bool:
+    pools = list(_default_pools.values())
+    return any(pool._device != "cpu" and pool._limit_bytes < math.inf for pool in pools)
 
 
 def set_default_pool(pool: WorkspacePool) -> None:

@@ -1,0 +1,296 @@
+"""Streams, launches and device memory, over `fake_driver`. `test_host_side.py` runs this."""
+
+import gc
+import pickle
+import sys
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from fake_driver import GPU_BYTES, FakeDriver
+from numba import cuda
+
+import convws
+
+X, W, Y = (2, 2, 9), (3, 2, 2), (2, 3, 8)
+A, B, C = 11, 12, 13  # stream handles
+MIB = 2**20
+
+driver = FakeDriver().install()
+
+
+class Foreign:
+    """An array as CuPy exports it."""
+
+    def __init__(self, shape, address, stream, dtype="<f4", strides=None):
+        self.shape, self.address = shape, address
+        self.__cuda_array_interface__ = {
+            "version": 3, "shape": shape, "typestr": dtype, "data": (address, False),
+            "strides": strides, "stream": stream,
+        }  # fmt: skip
+
+
+def operands(x=None, w=None, out=None, gpu=0):
+    """Keywords for `conv`, with the stream that each array names."""
+    base = gpu * GPU_BYTES + MIB
+    return {
+        "x": Foreign(X, base, x),
+        "w": Foreign(W, 2 * MIB + base, w),
+        "out": Foreign(Y, 4 * MIB + base, out),
+    }
+
+
+def work_of(function, *arguments, **keywords):
+    start = len(driver.work)
+    function(*arguments, **keywords)
+    assert driver.work[start:]
+    return driver.work[start:]
+
+
+def conv(**keywords):
+    return work_of(convws.conv, **keywords)
+
+
+@pytest.fixture
+def pool():
+    driver.finish()
+    gc.collect()
+    pool = convws.WorkspacePool(device="cuda")
+    pool.reserve(SimpleNamespace(workspace_bytes=256))
+    pool.trim()
+    driver.capacity = GPU_BYTES
+    driver.host_waits.clear()
+    return pool
+
+
+@pytest.mark.parametrize(
+    ("stream", "named", "expected"),
+    [
+        (None, (None, None, None), 1),
+        (None, (0, None, None), 1),
+        (None, (A, B, C), A),
+        (None, (None, None, C), C),
+        (0, (A, A, A), 1),
+        (2, (A, A, A), 2),
+        (SimpleNamespace(ptr=B), (A, A, A), B),
+        (SimpleNamespace(cuda_stream=B), (A, A, A), B),
+        (SimpleNamespace(__cuda_stream__=lambda: (0, B)), (A, A, A), B),
+    ],
+)
+def test_a_call_is_ordered_with_every_stream_that_its_arrays_name(pool, stream, named, expected):
+    others = {handle or 1 for handle in named if handle is not None}
+    before = [driver.queue(handle) for handle in others]
+    work = conv(**operands(*named), stream=stream, pool=pool)
+    assert {(each.kind, each.stream) for each in work} == {("kernel", expected)}
+    assert all(work[0].follows(each) for each in before)
+    assert all(driver.queue(handle).follows(work[-1]) for handle in others)
+    assert not driver.host_waits
+
+
+def test_a_result_names_the_calls_stream_and_keeps_it_alive(pool):
+    stream = cuda.stream()
+    handle, alive = int(stream.handle), weakref.ref(stream)
+    x, w = cuda.device_array(X, "float32", stream=stream), cuda.device_array(W, "float32")
+    y = convws.conv(x, w, pool=pool)
+    assert (y.shape, y.__cuda_array_interface__["stream"]) == (Y, handle)
+    assert driver.work[-1].stream == handle
+    assert y.__cuda_array_interface__["data"][0] in driver.work[-1].arguments
+    del x, stream
+    assert alive() is not None
+
+
+def test_tensors_run_on_torchs_current_stream(pool, monkeypatch):
+    class Tensor:
+        is_cuda, device = True, "cuda:0"
+
+        def __init__(self, array, requires_grad=True):
+            self.array, self.requires_grad = array, requires_grad
+
+        def detach(self):
+            return Tensor(self.array, False)
+
+        @property
+        def __cuda_array_interface__(self):
+            if self.requires_grad:
+                raise RuntimeError("Can't get __cuda_array_interface__")
+            return self.array.__cuda_array_interface__
+
+    streams = SimpleNamespace(current_stream=lambda device: SimpleNamespace(cuda_stream=C))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, cuda=streams))
+    x, w, out = map(Tensor, operands().values())
+    assert {each.stream for each in conv(x=x, w=w, out=out.detach(), pool=pool)} == {C}
+    with pytest.raises(ValueError, match="out must be writable"):
+        convws.conv(x, w, out=out, pool=pool)
+
+
+def test_negative_strides_reach_the_kernel_as_a_view_from_the_lowest_address(pool):
+    x = Foreign(X, MIB + 32, A, strides=(72, 36, -4))
+    arguments = conv(**{**operands(), "x": x}, pool=pool)[-1].arguments
+    at = arguments.index(MIB)
+    assert arguments[at - 2 : at] == (36, 4)  # elements, and their size
+
+
+def test_a_workspace_is_reused_on_another_stream_only_after_its_work(pool):
+    first = conv(**operands(A, A, A), pool=pool)
+    events = len(driver.events)
+    second = conv(**operands(B, B, B), pool=pool)
+    assert (pool.stats().allocations, pool.stats().reuses) == (2, 1)  # one is the fixture's
+    assert second[0].follows(first[-1])
+    assert len(driver.events) == events
+    assert not driver.host_waits
+    apart = conv(**operands(C + 1, C + 1, C + 1), pool=convws.WorkspacePool(device="cuda"))
+    assert not apart[-1].follows(second[0])
+
+
+def test_reuse_follows_every_lease_that_shared_the_block(pool):
+    pool.reserve(SimpleNamespace(workspace_bytes=MIB))
+    with pool.lease() as space:
+        assert space.array(4, "float32").__cuda_array_interface__["stream"] == 1
+        inner = conv(**operands(A, A, A), pool=pool)
+        own = driver.queue(1)
+    last = conv(**operands(B, B, B), pool=pool)
+    assert last[0].follows(inner[-1])
+    assert last[0].follows(own)
+
+
+def test_reuse_follows_an_interrupted_call_and_an_abandoned_lease(pool):
+    pool.reserve(SimpleNamespace(workspace_bytes=MIB))
+    with pytest.raises(ZeroDivisionError):
+        convws.conv(**operands(A, A, A), pool=pool, progress=lambda *_: 1 / 0)
+    interrupted = driver.work[-1]
+    assert conv(**operands(B, B, B), pool=pool)[0].follows(interrupted)
+    pool.lease().__enter__().array(4, "float32")
+    abandoned = driver.queue(1)
+    assert conv(**operands(B, B, B), pool=pool)[0].follows(abandoned)
+
+
+def test_an_array_that_names_no_stream_lives_until_its_kernels_finish(pool):
+    arrays = operands(None, A, A)
+    alive = weakref.ref(arrays["x"])
+    conv(**arrays, pool=pool)
+    del arrays
+    conv(**operands(A, A, A), pool=pool)
+    gc.collect()
+    assert alive() is not None
+    driver.finish()
+    conv(**operands(A, A, A), pool=pool)
+    gc.collect()
+    assert alive() is None
+
+
+def test_trim_waits_for_the_blocks_work_and_frees_it(pool):
+    before = set(driver.allocations)
+    work = conv(**operands(A, A, A), pool=pool)
+    assert set(driver.allocations) > before
+    pool.trim()
+    assert set(driver.allocations) == before
+    assert driver.finished >= work[-1].clock
+
+
+def test_growth_frees_first_and_running_out_is_a_workspace_error(pool):
+    driver.capacity = sum(driver.allocations.values()) + 3 * MIB
+    for nbytes in (2 * MIB, 5 * MIB // 2):
+        pool.reserve(SimpleNamespace(workspace_bytes=nbytes))
+    with pytest.raises(convws.WorkspaceError, match="idle memory freed"):
+        pool.reserve(SimpleNamespace(workspace_bytes=4 * MIB))
+    conv(**operands(), pool=pool)
+
+
+def test_a_result_that_does_not_fit_takes_the_pools_idle_memory(pool):
+    pool.reserve(SimpleNamespace(workspace_bytes=4 * MIB))
+    driver.capacity = sum(driver.allocations.values())
+    arrays = {"x": Foreign((2, 2, 10**5), 8 * MIB, A), "w": operands()["w"]}
+    assert convws.conv(**arrays, pool=pool, workspace_mb=0.5).shape == (2, 3, 10**5 - 1)
+    assert pool.stats().held_bytes < MIB
+    with pytest.raises(MemoryError, match="no room"):
+        convws.conv(Foreign((2, 2, 10**6), 8 * MIB, A), arrays["w"], pool=pool)
+
+
+def test_a_callers_buffer_is_aligned_and_its_pending_work_is_awaited():
+    pending = driver.queue(C)
+    pool = convws.WorkspacePool.over(Foreign((MIB,), 64 * MIB + 8, C, "|u1"))
+    assert pool.stats().held_bytes == MIB - 256
+    assert conv(**operands(A, A, A), pool=pool)[0].follows(pending)
+    with pool.lease() as space:
+        assert space.array(1, "u1").__cuda_array_interface__["data"][0] == 64 * MIB + 256
+
+
+@pytest.mark.parametrize(
+    ("buffer", "error", "message"),
+    [
+        (bytearray(MIB), TypeError, "must be a device array"),
+        (Foreign((8,), MIB, None), ValueError, "must have at least"),
+        (Foreign((MIB,), MIB, None, strides=(8,)), ValueError, "must be contiguous"),
+        (Foreign((MIB,), GPU_BYTES + MIB, None), ValueError, "must be on cuda:0"),
+    ],
+)
+def test_bad_allocators(buffer, error, message):
+    pool = convws.WorkspacePool(allocator=lambda nbytes: buffer, device="cuda")
+    with pytest.raises(error, match=message), pool.lease() as space:
+        space.array(1000, "u1")
+
+
+def test_each_gpu_has_its_own_default_pool_and_the_callers_device_is_restored(pool):
+    contexts = list(driver.contexts)
+    assert {each.gpu for each in conv(**operands(gpu=1))} == {1}
+    assert driver.contexts == contexts
+    assert convws.default_pool("cuda:1").stats().held_bytes > 0
+    assert convws.default_pool("cuda") is convws.default_pool("cuda:0")
+    with pytest.raises(ValueError, match="x is cuda:1, w is cuda:0"):
+        convws.conv(operands(gpu=1)["x"], operands()["w"])
+    with pytest.raises(ValueError, match="pool is cuda:0, x is cuda:1"):
+        convws.conv(**operands(gpu=1), pool=pool)
+    with pytest.raises(ValueError, match="one of the 2 visible GPUs"):
+        convws.conv(np.ones(X), np.ones(W), device="cuda:2")
+
+
+def test_a_plan_takes_the_limit_of_its_gpus_default_pool():
+    previous = convws.default_pool("cuda:1")
+    convws.set_default_pool(convws.WorkspacePool(0, device="cuda:1"))
+    try:
+        assert convws.plan_conv(**operands()).workspace_bytes > 0
+        with pytest.raises(convws.WorkspaceError):
+            convws.plan_conv(**operands(gpu=1))
+    finally:
+        convws.set_default_pool(previous)
+
+
+def test_an_empty_call_launches_nothing(pool):
+    count = len(driver.work)
+    assert convws.conv(Foreign((0, 2, 9), 0, A), operands()["w"], pool=pool).shape == (0, 3, 8)
+    assert len(driver.work) == count
+
+
+def test_gradients_stay_on_the_stream(pool):
+    x, w, gradient = operands(A, A, A).values()
+    work = work_of(convws.conv_backward, gradient, x, w, pool=pool)
+    assert {(each.kind, each.stream) for each in work} == {("kernel", A)}
+    assert not driver.host_waits
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["as-it-lies", "staged"])
+def test_streaming_stays_inside_its_workspace_and_finishes(pool, step):
+    x = np.ones((3, 2, 900 * step), "float32")[..., ::step]
+    x.flags.writeable = False
+    w, bias = np.ones((1, 2, 2), "float32"), np.ones(1, "float32")
+    before = set(driver.allocations)
+    work = conv(x=x, w=w, bias=bias, device="cuda", stream=A, pool=pool, workspace_mb=0.03)
+    (start,) = set(driver.allocations) - before
+    copies = [each.arguments for each in work if each.kind != "kernel"]
+    assert all(start <= at <= start + pool.stats().peak_bytes - size for at, size in copies)
+    assert sum(size for _, size in copies) == x.nbytes + w.nbytes + 4 + 3 * 899 * 4
+    assert {each.stream for each in work} == {A}
+    assert driver.finished >= work[-1].clock
+
+
+def test_a_layers_snapshot_is_complete_and_returns_to_its_gpu(pool):
+    x, w, out = operands(A, B, A, gpu=1).values()
+    written = driver.queue(B)
+    layer = convws.Conv(w)
+    assert driver.work[-1].follows(written)
+    assert driver.finished >= driver.work[-1].clock
+    for each in (layer, pickle.loads(pickle.dumps(layer))):
+        last = work_of(each, x, out=out)[-1]
+        assert (last.gpu, last.stream) == (1, A)
+        assert w.address not in last.arguments

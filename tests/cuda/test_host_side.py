@@ -1,0 +1,195 @@
+"""The CUDA host side. The simulator and the fake driver each take over a process of their own."""
+
+import math
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+from offline import assemble, needs_toolkit, ptx_of
+
+import convws
+from convws._cuda.resident import copy_launches
+from convws._cuda.schedule import Operand
+from convws._geometry import Layout
+from problems import MIB, NAMED
+
+ROOT = Path(__file__).resolve().parents[2]
+needs_numba_cuda = pytest.mark.skipif(
+    find_spec("numba_cuda") is None and os.environ.get("CI") != "true", reason="needs numba-cuda"
+)
+
+
+def run_python(*arguments, **environment):
+    process = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=os.environ | {"NUMBA_ENABLE_CUDASIM": "0"} | environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+@needs_numba_cuda
+def test_under_the_simulator():
+    run_python("-m", "pytest", "-q", "tests/cuda/simulated.py", NUMBA_ENABLE_CUDASIM="1")
+
+
+@needs_toolkit
+def test_over_a_fake_driver():
+    run_python("-m", "pytest", "-q", "tests/cuda/faked.py")
+
+
+TRY_A_CALL = """
+import sys, numpy as np, convws
+{}
+x = np.ones((1, 1, 4), "float32")
+convws.plan_conv(x, x, device="cuda", pool=convws.WorkspacePool(1, device="cuda:3"))
+assert "numba.cuda" not in sys.modules
+try:
+    convws.conv(x, x, device="cuda")
+except Exception as error:
+    print(type(error).__name__, error)
+"""
+
+
+def test_without_numba_cuda_plans_work_and_calls_name_the_extra():
+    printed = run_python("-c", TRY_A_CALL.format("sys.modules['numba_cuda'] = None"))
+    assert printed.startswith("ImportError")
+    assert "convws[cuda13]" in printed
+
+
+@needs_numba_cuda
+def test_without_a_driver_nothing_falls_back():
+    printed = run_python("-c", TRY_A_CALL.format(""), NUMBA_DISABLE_CUDA="1")
+    assert printed.startswith("RuntimeError this call needs an NVIDIA GPU")
+
+
+def test_cpu_users_import_no_cuda():
+    script = """
+import sys, numpy as np, convws
+x = np.ones((1, 1, 4), "float32")
+convws.Conv(x, device="cpu")(x.tolist()), convws.plan_conv(x, x), convws.default_pool().trim()
+print([name for name in sys.modules if name.startswith(("numba.cuda", "convws._cuda"))])
+"""
+    assert run_python("-c", script).strip() == "[]"
+
+
+@needs_toolkit
+@pytest.mark.parametrize(("source", "cc"), [("float32", (7, 5)), ("int16", (9, 0))])
+def test_the_copying_kernel_assembles(source, cc):
+    array = np.zeros(6, source)
+    layout = Layout.contiguous(array.dtype, (2, 3))
+    (launch,) = copy_launches(Operand(array), (2, 3), layout, np.zeros(6, "float32"))
+    ptx = ptx_of(launch.kernel.function(), launch.args, cc)
+    assert ".f64" not in ptx
+    assembly = assemble(ptx, cc)
+    assert (assembly.stack_bytes, assembly.spill_bytes) == (0, 0)
+
+
+class TestStreamedPlans:
+    @pytest.mark.parametrize("name", NAMED)
+    @pytest.mark.parametrize("algorithm", ["auto", "im2col"])
+    @pytest.mark.parametrize("backward", [False, True])
+    def test_the_budget_holds_or_is_enlarged_to_the_minimum(self, name, algorithm, backward):
+        settings = {"device": "cuda", "algorithm": algorithm, "backward": backward}
+        minimum = NAMED[name].plan(workspace_mb=0, **settings).minimum_bytes
+        for budget in (0, minimum - 1, minimum, 1.5 * minimum, 7 * minimum, math.inf):
+            plan = NAMED[name].plan(workspace_mb=budget / MIB, **settings)
+            assert (plan.minimum_bytes, plan.enlarged) == (minimum, budget < minimum)
+            assert sum(buffer.nbytes for buffer in plan.buffers) <= plan.workspace_bytes
+            assert plan.workspace_bytes <= max(budget, minimum)
+        assert plan.batch_tile == NAMED[name].x_shape[0]
+
+    def test_device_copies_are_counted(self):
+        plan = convws.plan_conv((100, 4, 256, 256), (8, 4, 1, 1), device="cuda", workspace_mb=32)
+        assert 8 <= plan.batch_tile <= 10  # a sample and its result take 3 MiB
+        assert plan.workspace_bytes >= plan.batch_tile * 3 * MIB
+
+    def test_a_sample_larger_than_any_card_needs_a_small_workspace(self):
+        plan = convws.plan_conv((1, 3, 10**6, 10**6), (8, 3, 3, 3), device="cuda", workspace_mb=8)
+        assert plan.minimum_bytes < MIB < plan.workspace_bytes <= 8 * MIB
+
+    def test_the_pools_limit_is_hard(self):
+        pool = convws.WorkspacePool(1, device="cuda")
+        with pytest.raises(convws.WorkspaceError, match="limit_mb"):
+            convws.plan_conv((1, 512, 8, 8), (512, 512, 3, 3), device="cuda", pool=pool)
+
+
+class OnGpu:
+    """Has a device array's interface, and no memory behind it."""
+
+    def __init__(self, shape, dtype="float32", address=2**40, readonly=False, **more):
+        self.shape, self.__cuda_array_interface__ = shape, {
+            "version": 3, "shape": shape, "typestr": np.dtype(dtype).str,
+            "data": (address, readonly), **more,
+        }  # fmt: skip
+
+
+X, W, Y = (1, 2, 5), (3, 2, 2), (1, 3, 4)
+HOST = {"x": np.ones(X, "float32"), "w": np.ones(W, "float32")}
+MISTAKES = [
+    ({"x": HOST["x"]}, ValueError, "w is on a GPU, but other"),
+    ({"w": HOST["w"]}, ValueError, "x is on a GPU, but other"),
+    ({"x": HOST["x"], "device": "cuda"}, ValueError, "w is on a GPU, but other"),
+    ({"bias": np.ones(3)}, ValueError, "x is on a GPU, but other"),
+    ({"out": np.ones(Y, "float32")}, ValueError, "x is on a GPU, but other"),
+    ({**HOST, "out": OnGpu(Y)}, ValueError, "out is on a GPU, but other"),
+    ({"device": "cpu"}, ValueError, "device is 'cpu', but x is on a GPU"),
+    ({**HOST, "device": "gpu"}, ValueError, "device must be.*'cuda:N'"),
+    ({**HOST, "device": 0}, TypeError, "device must be"),
+    ({"pool": convws.WorkspacePool()}, ValueError, "pool holds host memory"),
+    ({"pool": 3}, TypeError, "pool must be"),
+    ({**HOST, "pool": convws.WorkspacePool(device="cuda")}, ValueError, "pass device='cuda'"),
+    (
+        {**HOST, "device": "cuda:1", "pool": convws.WorkspacePool(device="cuda")},
+        ValueError,
+        "device is cuda:1, pool is cuda:0",
+    ),
+    ({**HOST, "stream": 5}, ValueError, "stream is for CUDA only"),
+    ({"stream": "default"}, TypeError, "stream must be"),
+    ({"stream": -1}, ValueError, "stream must be"),
+    ({"algorithm": "winograd"}, ValueError, "algorithm must be one of"),
+    ({"x": OnGpu(X, "float16"), "w": OnGpu(W, "float16")}, TypeError, "float32 or float64"),
+    ({**HOST, "device": "cuda", "dtype": "float16"}, TypeError, "float32 or float64"),
+    ({"x": np.ones(X, int), "w": np.ones(W, int), "device": "cuda"}, TypeError, "pass dtype="),
+    ({"w": OnGpu(W, "float64")}, TypeError, "x must have the result's dtype float64"),
+    ({"out": OnGpu(Y, "float64", 2**41)}, TypeError, "out must have the result's dtype"),
+    ({"out": OnGpu(X, address=2**41)}, ValueError, "out must have the result's shape"),
+    ({"out": OnGpu(Y, address=2**40 + 36)}, ValueError, "out overlaps x"),
+    ({"out": OnGpu(Y, address=2**41, readonly=True)}, ValueError, "out must be writable"),
+    ({"out": OnGpu(Y, address=2**41, strides=(0, 4, 4))}, ValueError, "overlap one another"),
+    ({"x": OnGpu(X, address=2**40 + 2)}, ValueError, "x must be aligned"),
+    ({"x": OnGpu(X, mask=OnGpu(X))}, TypeError, "masked"),
+]
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), MISTAKES)
+def test_mistakes_are_refused_before_any_gpu_is_needed(changes, error, message):
+    with pytest.raises(error, match=message):
+        convws.conv1d(**{"x": OnGpu(X), "w": OnGpu(W), **changes})
+
+
+def test_gradients_and_layers_refuse_mixed_devices():
+    with pytest.raises(ValueError, match="w is on a GPU"):
+        convws.conv_backward(np.ones(Y), X, OnGpu(W), needs=("x",))
+    with pytest.raises(ValueError, match="grad_output is on a GPU"):
+        convws.conv_backward(OnGpu(Y), HOST["x"], OnGpu(W))
+    with pytest.raises(ValueError, match="x is on a GPU"):
+        convws.Conv(HOST["w"])(OnGpu(X))
+    with pytest.raises(ValueError, match="bias is on a GPU"):
+        convws.Conv(HOST["w"], OnGpu((3,)))
+
+
+def test_plans_on_device_arrays_have_no_copies():
+    shape, w = (8, 2, 10**6), OnGpu(W)
+    plan = convws.plan_conv(OnGpu(shape), w, workspace_mb=0)
+    assert plan == convws.plan_conv(shape, w, workspace_mb=0)
+    assert (plan.output_shape, plan.batch_tile) == ((8, 3, 10**6 - 1), 8)
+    assert plan.workspace_bytes < MIB
