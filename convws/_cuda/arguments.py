@@ -1,0 +1,86 @@
+"""The records that kernels take, beside their arrays.
+
+Every kernel with arithmetic computes, for each group,
+
+    result[row, column] = sum over depth of left[row, depth] * right[depth, column]
+
+where a column and a step of depth are each a pair (outer, inner). An outer index has a stride. An
+inner index is a tap or a position, and its offset is looked up in a table:
+
+                       left      right   result    row      column            depth
+    convolution        weights   input   output    output   sample, position  input, tap
+    weight gradient    output    input   weights   output   input, tap        sample, position
+
+The input's offset depends on both inner indices, and is `cells[tap, position]`. That table holds
+all there is to know of rank, stride, dilation and padding, so no other kernel depends on them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from convws._geometry import PADDING_MODES
+
+INDEX = np.int32
+OUTSIDE = -(2**31)  # in `cells`: a zero of the padding
+ZEROS, REFLECT, REPLICATE, CIRCULAR, SYMMETRIC = (
+    PADDING_MODES.index(mode) for mode in ("zeros", "reflect", "replicate", "circular", "symmetric")
+)
+
+
+class Sizes(NamedTuple):
+    groups: int
+    rows: int
+    column_outer: int
+    column_inner: int
+    depth_outer: int
+    depth_inner: int
+    column_pitch: int  # of `cells`, from one inner column to the next
+    depth_pitch: int
+    part_depth: int  # of one partial sum
+
+
+class Strides(NamedTuple):
+    """In elements. Those of column and depth are for the outer index."""
+
+    start: int
+    group: int
+    row: int
+    column: int
+    depth: int  # in the result of a product: from one partial sum to the next
+
+
+class Options(NamedTuple):
+    accumulate: int  # add to the result
+    has_bias: int
+    bias_start: int
+    bias_group: int
+    # What neighbouring threads should differ in, so that they read neighbouring addresses.
+    left_along_depth: int
+    right_along_depth: int
+    along_groups: int
+
+
+class TableAxis(NamedTuple):
+    """One spatial axis of the tables. A tap meets cell `origin + position*step + tap*tap_step`."""
+
+    positions: int
+    position_pitch: int  # the positions of all later axes
+    taps: int
+    tap_pitch: int
+    origin: int
+    step: int
+    tap_step: int
+    size: int
+    anchor: int  # the cell at offset 0
+    cell_stride: int
+    cell_tap_stride: int  # in a column matrix, where each tap has cells of its own
+    position_stride: int
+    tap_stride: int
+
+
+class TableSizes(NamedTuple):
+    taps: int
+    positions: int
+    padding_mode: int
+    accumulate: int  # earlier axes are in the tables already

@@ -1,0 +1,202 @@
+"""Every geometry as plain correlations, each a nest of loops with strides in elements.
+
+    for sample, group, output, position:
+        target[...] = bias[...] + sum over input, tap of weight[...] * source[..., cell]
+
+A transposed convolution is one nest for each stride phase, with only the taps that meet that phase.
+A weight gradient runs the same nest, summing over samples and positions into the weights.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from convws._geometry import Axis, Geometry, Layout, Shape, ceil_div
+
+
+class Loop(NamedTuple):
+    """`size` turns from `start` on, and what one turn adds to each operand's offset."""
+
+    size: int
+    source: int = 0
+    weight: int = 0
+    target: int = 0
+    bias: int = 0
+    cell: int = 0  # and to the cell of its axis
+    start: int = 0
+
+
+class Cells(NamedTuple):
+    """One spatial axis of the source."""
+
+    size: int
+    stride: int
+    origin: int = 0  # the cell where tap 0 meets position 0
+
+
+class Walk(NamedTuple):
+    """The loops over one spatial axis."""
+
+    positions: Loop
+    taps: Loop
+    cells: Cells
+
+
+class Nest(NamedTuple):
+    samples: Loop
+    groups: Loop
+    outputs: Loop
+    inputs: Loop
+    walks: tuple[Walk, ...]
+    padding_mode: str = "zeros"
+    source: int = 0  # the offsets at turn 0 of every loop
+    weight: int = 0
+    target: int = 0
+    accumulate: bool = False  # add to the target, and leave out the bias
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        spatial = (loop for walk in self.walks for loop in (walk.positions, walk.taps))
+        return (self.samples, self.groups, self.outputs, self.inputs, *spatial)
+
+    def with_loops(self, loops: Iterable[Loop]) -> "Nest":
+        samples, groups, outputs, inputs, *spatial = loops
+        walks = map(Walk, spatial[::2], spatial[1::2], (walk.cells for walk in self.walks))
+        return self._replace(
+            samples=samples, groups=groups, outputs=outputs, inputs=inputs, walks=tuple(walks)
+        )
+
+    @property
+    def positions(self) -> int:
+        return math.prod(walk.positions.size for walk in self.walks)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(walk.taps.size for walk in self.walks)
+
+
+class Run(NamedTuple):
+    """Consecutive cells of a padded axis that repeat distinct, evenly spaced cells of the array."""
+
+    start: int
+    size: int
+    first: int  # the cell that `start` repeats
+    direction: int
+
+
+def runs(mode: str, size: int, start: int, stop: int) -> Iterator[Run]:
+    """The cells from `start` to `stop` of an axis that is padded with copies of its own."""
+    while start < stop:
+        if 0 <= start < size:
+            run = Run(start, size - start, start, 1)
+        elif mode == "replicate" or size == 1:
+            run = Run(start, 1, 0 if start < 0 else size - 1, 1)
+        else:
+            period = {"circular": size, "reflect": 2 * size - 2, "symmetric": 2 * size}[mode]
+            cell = start % period
+            if cell < size:
+                run = Run(start, size - cell, cell, 1)
+            else:
+                run = Run(start, period - cell, period - cell - (mode == "symmetric"), -1)
+        yield run._replace(size=min(run.size, stop - start))
+        start += run.size
+
+
+def element_strides(layout: Layout) -> Shape:
+    return tuple(stride // layout.dtype.itemsize for stride in layout.strides)
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _over_channels(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Nest:
+    inputs, outputs = geometry.group_inputs, geometry.group_outputs
+    w_input, w_output = (w[0], w[1]) if geometry.transposed else (w[1], w[0])
+    w_group = w[0] * (inputs if geometry.transposed else outputs)
+    return Nest(
+        samples=Loop(geometry.batch, source=x[0], target=y[0]),
+        groups=Loop(geometry.groups, x[1] * inputs, w_group, y[1] * outputs, bias=outputs),
+        outputs=Loop(outputs, weight=w_output, target=y[1], bias=1),
+        inputs=Loop(inputs, source=x[1], weight=w_input),
+        walks=(),
+    )
+
+
+def convolution(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Nest:
+    """Here and below, `x`, `w` and `y` are the operands' strides."""
+    walks = tuple(
+        Walk(
+            Loop(axis.output, target=y[a], cell=axis.stride),
+            Loop(axis.kernel, weight=w[a], cell=axis.dilation),
+            Cells(axis.size, x[a], -axis.before),
+        )
+        for a, axis in enumerate(geometry.axes, 2)
+    )
+    nest = _over_channels(geometry, x, w, y)
+    return nest._replace(walks=walks, padding_mode=geometry.padding_mode)
+
+
+def bias_only(shape: Shape, y: Shape) -> Nest:
+    """A nest with nothing to sum."""
+    batch, channels, *sizes = shape
+    geometry = Geometry(batch, channels, channels, channels, tuple(Axis(n, n) for n in sizes))
+    unread = (0,) * len(shape)
+    return convolution(geometry, unread, unread, y)._replace(inputs=Loop(0))
+
+
+class _Phase(NamedTuple):
+    walk: Walk
+    weight: int  # the offset of its first tap
+    target: int  # and of its first position
+    in_padding: bool
+
+
+def _phases(axis: Axis, run: Run, x: int, w: int, y: int) -> Iterator[_Phase]:
+    """The stride phases of a run of fine cells. Those that no tap meets are left out."""
+    stride, period = axis.stride, axis.period
+    for tap in range(axis.phases):
+        skipped = (tap * axis.dilation - axis.before - run.start) % stride
+        if skipped < run.size:
+            origin = (run.start + skipped + axis.before - tap * axis.dilation) // stride
+            back = period * axis.dilation // stride
+            walk = Walk(
+                Loop(
+                    ceil_div(run.size - skipped, stride), target=run.direction * stride * y, cell=1
+                ),
+                Loop(ceil_div(axis.kernel - tap, period), weight=period * w, cell=-back),
+                Cells(axis.size, x, origin),
+            )
+            first = run.first + run.direction * skipped
+            yield _Phase(walk, tap * w, first * y, not 0 <= run.start < axis.output)
+
+
+def transposition(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Iterator[Nest]:
+    """With a padding mode, what falls on the padding is added to the cells that it repeats.
+
+    No nest writes a cell twice, and those for the padding come last, so none needs atomics.
+    """
+    by_axis, has_gaps = [], False
+    for a, axis in enumerate(geometry.axes, 2):
+        phases = list(_phases(axis, Run(0, axis.output, 0, 1), x[a], w[a], y[a]))
+        has_gaps |= len(phases) < min(axis.stride, axis.output)
+        if geometry.padding_mode != "zeros":
+            start, stop = -axis.before, (axis.size - 1) * axis.stride + axis.span - axis.before
+            for edge in ((start, min(stop, 0)), (max(start, axis.output), stop)):
+                for run in runs(geometry.padding_mode, axis.output, *edge):
+                    phases += _phases(axis, run, x[a], w[a], y[a])
+        by_axis.append(phases)
+
+    if has_gaps:
+        yield bias_only(geometry.output_shape, y)
+    nest = _over_channels(geometry, x, w, y)
+    for in_padding in (False, True):
+        for box in itertools.product(*by_axis):
+            if any(phase.in_padding for phase in box) == in_padding:
+                yield nest._replace(
+                    walks=tuple(phase.walk for phase in box),
+                    weight=sum(phase.weight for phase in box),
+                    target=sum(phase.target for phase in box),
+                    accumulate=in_padding,
+                )

@@ -1,0 +1,76 @@
+"""The scratch buffers that all algorithms share, and how a budget is divided among them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from convws._cuda.arguments import INDEX
+from convws._cuda.schedule import ALIGNMENT, DeviceArray, scratch_bytes
+from convws._geometry import DType
+from convws._plan import Buffer
+
+MOST_TAPS = 2048  # in the tables at a time, which keeps the minimum near half a MiB at worst
+FEWEST_POSITIONS = 64
+MOST_CELLS = 2**22  # 16 MiB: a larger table would save few launches, and fall out of the L2 cache
+
+_INDEX = np.dtype(INDEX)
+
+
+class Room(NamedTuple):
+    """How many elements of each kind the scratch holds."""
+
+    dtype: DType
+    taps: int
+    positions: int
+    partials: int = 0
+    columns: int = 0
+
+    def _all_buffers(self) -> tuple[Buffer, ...]:
+        return (
+            Buffer("cell offsets", (self.taps, self.positions), _INDEX),
+            Buffer("tap offsets", (self.taps,), _INDEX),
+            Buffer("position offsets", (self.positions,), _INDEX),
+            Buffer("partial sums", (self.partials,), self.dtype),
+            Buffer("columns", (self.columns,), self.dtype),
+        )
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for buffer in self._all_buffers() if buffer.nbytes)
+
+    @property
+    def nbytes(self) -> int:
+        return scratch_bytes(self.buffers)
+
+    def filled(self, arrays: Sequence[DeviceArray]) -> "Scratch":
+        given = iter(arrays)
+        return Scratch(self, *(next(given) if b.nbytes else None for b in self._all_buffers()))
+
+    def with_positions(self, wanted: int, budget: float) -> "Room":
+        """Widen the tables as far as the budget allows."""
+        wide = self._replace(positions=max(self.positions, min(wanted, MOST_CELLS // self.taps)))
+        if wide.nbytes <= budget:
+            return wide
+        # Two buffers grow, and each may be rounded up.
+        more = (budget - self.nbytes - 2 * ALIGNMENT) // ((self.taps + 1) * _INDEX.itemsize)
+        return self._replace(positions=self.positions + max(0, int(more)))
+
+    def with_partials(self, wanted: Sequence[tuple[int, int]], budget: float) -> "Room":
+        """Make room for as many as fit of the (parts, size) that each gradient would like."""
+        most = (budget - self.nbytes - ALIGNMENT) / self.dtype.itemsize
+        fitting = ((int(min(parts, most / size)), size) for parts, size in wanted)
+        return self._replace(partials=max((n * size for n, size in fitting if n > 1), default=0))
+
+
+class Scratch(NamedTuple):
+    room: Room
+    cells: DeviceArray
+    tap_offsets: DeviceArray
+    position_offsets: DeviceArray
+    partials: DeviceArray
+    columns: DeviceArray
+
+
+def least_room(dtype: DType, taps: int) -> Room:
+    return Room(dtype, min(taps, MOST_TAPS), FEWEST_POSITIONS)
