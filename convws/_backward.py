@@ -10,10 +10,11 @@ from convws._execute import choose_pool, gpu_calls, run, runs_on_gpu
 from convws._functional import Ints, Padding
 from convws._memory import WorkspacePool
 from convws._operands import Array, address, as_array, describe, describe_or_imagine, is_shape
-from convws._planning import plan_backward
+from convws._planning import Call, plan_backward
 from convws._progress import Progress
 from convws._settings import Settings, read_needs, read_settings
 from convws._threads import get_num_threads
+from convws._tuning import UntunedError
 
 
 class Gradients(NamedTuple):
@@ -139,22 +140,22 @@ def _differentiate(
     if not x_is_shape:
         x = as_array("x", x)
     x_spec = describe_or_imagine("x", x, w.dtype)
-    call = plan_backward(
-        settings,
-        describe(gradient),
-        x_spec,
-        describe(w),
-        needs,
-        pool._limit_bytes,
-        get_num_threads(),
-    )
-    new_input = np.empty if gradient.size else np.zeros
-    results = Gradients(
-        new_input(x_spec[0], call.dtype) if "x" in needs else None,
-        np.zeros(w.shape, call.dtype) if "w" in needs else None,
-        np.zeros(call.geometry.out_channels, call.dtype) if "bias" in needs else None,
-    )
-    arrays = (gradient, x if "w" in needs else None, w, *results)
-    operands = tuple(0 if array is None else address(array) for array in arrays)
-    run(call.plan, call.schedule, operands, pool, progress)
-    return results
+
+    def attempt(call: Call, progress: Progress = None) -> Gradients:
+        new_input = np.empty if gradient.size else np.zeros
+        results = Gradients(
+            new_input(x_spec[0], call.dtype) if "x" in needs else None,
+            np.zeros(w.shape, call.dtype) if "w" in needs else None,
+            np.zeros(call.geometry.out_channels, call.dtype) if "bias" in needs else None,
+        )
+        arrays = (gradient, x if "w" in needs else None, w, *results)
+        operands = tuple(0 if array is None else address(array) for array in arrays)
+        run(call.plan, call.schedule, operands, pool, progress)
+        return results
+
+    specs = describe(gradient), x_spec, describe(w)
+    try:
+        call = plan_backward(settings, *specs, needs, pool._limit_bytes, get_num_threads())
+    except UntunedError as untuned:
+        call = untuned.race(attempt)
+    return attempt(call, progress)

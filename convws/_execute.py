@@ -1,19 +1,19 @@
 """Running a plan: one lease from the pool, then its launches in turn."""
 
 import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from convws._loading import load
 from convws._memory import WorkspacePool, default_pool, is_on_gpu, read_device
-from convws._operands import Array, address, as_array, check_writable, describe
+from convws._operands import Array, address, aligned_bytes, as_array, check_writable, describe
 from convws._plan import Plan, format_bytes
 from convws._planning import Call, plan_call
 from convws._progress import Progress, reporter
 from convws._settings import Settings
 from convws._threads import get_num_threads
+from convws._tuning import UntunedError
 
 if TYPE_CHECKING:
     from convws._cpu.schedule import Packing
@@ -58,9 +58,9 @@ def convolve(
     device: Any,
     stream: Any,
     progress: Progress,
-    packed_weights: "Callable[[Packing], Array] | None" = None,
+    packed: dict[Any, Array] | None = None,
 ) -> Array:
-    """A forward call. A layer passes the function that keeps its `packed_weights`."""
+    """A forward call. A layer passes the dictionary in which it keeps its `packed` weights."""
     if (type(x) is not np.ndarray or device is not None) and runs_on_gpu(device, x):
         result: Array = gpu_calls().convolve(
             settings, x, w, bias, out, pool, device, stream, progress
@@ -72,28 +72,54 @@ def convolve(
         bias = as_array("bias", bias)
     if out is not None:
         check_writable(out, x=x, w=w, bias=bias)
-    call = plan_call(
-        settings,
-        describe(x),
-        describe(w),
-        None if bias is None else (bias.shape, bias.dtype),
-        None if out is None else describe(out),
-        pool._limit_bytes,
-        get_num_threads(),
-        packed_weights is not None,
-    )
-    if packed_weights and call.schedule.packing:
-        w = packed_weights(call.schedule.packing)
+    try:
+        call = plan_call(
+            settings,
+            (x.shape, x.dtype, x.strides),
+            (w.shape, w.dtype, w.strides),
+            None if bias is None else (bias.shape, bias.dtype),
+            None if out is None else describe(out),
+            pool._limit_bytes,
+            get_num_threads(),
+            packed is not None,
+        )
+    except UntunedError as untuned:
+        trial: dict[Any, Array] = {}  # so that a layer does not keep the losers' packed weights
+        call = untuned.race(lambda call: _forward(call, x, w, bias, out, pool, None, trial))
+    return _forward(call, x, w, bias, out, pool, progress, packed)
+
+
+def _forward(
+    call: Call,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    out: Array | None,
+    pool: WorkspacePool,
+    progress: Progress,
+    packed: dict[Any, Array] | None,
+) -> Array:
+    packing = call.schedule.packing
+    weights = address(packed_weights(packing, w, packed)) if packing and packed is not None else 0
     if bias is not None:
-        bias = _native_bias(bias, call)
-    y: Array = np.empty(call.plan.output_shape, call.dtype) if out is None else out
-    operands = (address(x), address(w), 0 if bias is None else address(bias), address(y))
+        bias = native_bias(bias, call)
+    y = np.empty(call.plan.output_shape, call.dtype) if out is None else out
+    operands = (address(x), address(w), 0 if bias is None else address(bias), address(y), weights)
     run(call.plan, call.schedule, operands, pool, progress)
     return y
 
 
-def _native_bias(bias: Array, call: Call) -> Array:
+def native_bias(bias: Array, call: Call) -> Array:
     return np.ascontiguousarray(bias.astype(call.dtype, copy=False), call.compute_dtype)
+
+
+def packed_weights(packing: "Packing", w: Array, kept: dict[Any, Array]) -> Array:
+    """Threads that race here each pack the same bytes, and keep the first to finish."""
+    if (packed := kept.get(packing.form)) is None:
+        packed, scratch = map(aligned_bytes, (packing.buffer.nbytes, packing.schedule.nbytes))
+        packing.schedule.run((0, address(w), 0, 0, address(packed), address(scratch)))
+        packed = kept.setdefault(packing.form, packed)
+    return packed
 
 
 def log_enlargement(plan: Plan) -> None:
@@ -116,7 +142,7 @@ def run(
         log_enlargement(plan)
     if progress is None:
         with pool._workspace(plan.workspace_bytes) as workspace:
-            schedule.run(*operands, workspace.address)
+            schedule.run((*operands, workspace.address))
     else:
         with reporter(progress) as report, pool._workspace(plan.workspace_bytes) as workspace:
-            schedule.run(*operands, workspace.address, report=report)
+            schedule.run((*operands, workspace.address), report)

@@ -64,7 +64,7 @@ def conv(
     dtype
         The dtype to compute in and return; by default `np.result_type(x, w)`, or int64.
     algorithm
-        "auto", "implicit" or "im2col".
+        "auto", "implicit", "im2col", "winograd", "fft" or "tune".
     out
         A writable array of the result's shape, which is filled and returned.
     pool

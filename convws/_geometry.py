@@ -108,6 +108,11 @@ class Geometry(NamedTuple):
         """The coarse cells of one sample: the width of its column matrix."""
         return math.prod(axis.size if self.transposed else axis.output for axis in self.axes)
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some stride phases of the output meet no tap, and hold only the bias."""
+        return self.transposed and any(axis.phases < axis.stride for axis in self.axes)
+
     def adjoint(self) -> "Geometry":
         """The operation that takes this one's output gradient to its input gradient."""
         return self._replace(

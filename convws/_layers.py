@@ -1,6 +1,6 @@
 """Prepared layers, which keep their weights in the form that the kernels read."""
 
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -9,8 +9,8 @@ from convws._dtypes import check_numeric, result_dtype
 from convws._execute import choose_pool, convolve, gpu_calls, runs_on_gpu
 from convws._explain import explain
 from convws._functional import Ints, Padding
-from convws._memory import ALIGNMENT, WorkspacePool, is_on_gpu
-from convws._operands import Array, address, as_array
+from convws._memory import WorkspacePool, is_on_gpu
+from convws._operands import Array, as_array
 from convws._plan import Plan
 from convws._planning import check_bias
 from convws._progress import Progress
@@ -24,15 +24,7 @@ from convws._settings import (
     read_settings,
 )
 
-if TYPE_CHECKING:
-    from convws._cpu.schedule import Packing
-
 _PICKLE_FORMAT = 1
-
-
-def _aligned_bytes(nbytes: int) -> Array:
-    block = np.empty(nbytes + ALIGNMENT, np.uint8)
-    return block[-address(block) % ALIGNMENT :][:nbytes]
 
 
 def _snapshot(array: Array) -> Array:
@@ -74,21 +66,15 @@ class _Layer:
         return sum(array.nbytes for array in owned if array is not None)
 
     def _run(self, settings: Settings, x: Any, out: Any, progress: Progress) -> Array:
-        where = self._pool, self._device, self._stream
-        pack = self._pack if self._copy else None
-        return convolve(settings, x, self._w, self._bias, out, *where, progress, pack)
+        packed = self._packed if self._copy else None
+        return convolve(
+            settings, x, self._w, self._bias, out,
+            self._pool, self._device, self._stream, progress, packed,
+        )  # fmt: skip
 
     def _explain(self, settings: Settings, x: Any) -> Plan:
         where = self._pool, self._device, self._stream
         return explain(settings, x, self._w, self._bias, None, *where, prepared=self._copy)
-
-    def _pack(self, packing: "Packing") -> Array:
-        """Threads that race here each pack the same bytes, and keep the first to finish."""
-        if packing.form not in self._packed:
-            packed, scratch = _aligned_bytes(packing.nbytes), _aligned_bytes(packing.scratch_bytes)
-            packing.run(address(self._w), address(packed), address(scratch))
-            self._packed.setdefault(packing.form, packed)
-        return self._packed[packing.form]
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, but for `stream`, which means nothing in another process."""

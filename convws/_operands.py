@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convws._geometry import DType, Layout, Shape
-from convws._memory import is_on_gpu
+from convws._memory import ALIGNMENT, is_on_gpu
 from convws._settings import integers
 
 Array = NDArray[Any]
@@ -20,6 +20,11 @@ _pointer_at = ctypes.c_int64.from_address
 def address(array: Array) -> int:
     """`array.ctypes.data`, at a tenth of the cost."""
     return _pointer_at(id(array) + _DATA_OFFSET).value
+
+
+def aligned_bytes(nbytes: int) -> Array:
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return block[-address(block) % ALIGNMENT :][:nbytes]
 
 
 def as_array(name: str, value: Any) -> Array:

@@ -1,8 +1,9 @@
 """From settings and the operands' descriptions to a plan that is ready to run."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from convws._loading import load
 from convws._memory import WorkspaceError
 from convws._operands import Spec
 from convws._plan import MIB, Buffer, Plan, format_bytes, total_bytes
-from convws._settings import Settings, callers_shape, channels_first, make_geometry
+from convws._settings import ALGORITHMS, Settings, callers_shape, channels_first, make_geometry
+from convws._tuning import HOPELESS, UntunedError, winners
 
 _MAX_BYTES = 2**62
 
@@ -119,6 +121,30 @@ def backward_problem(
     return forward, shape, x_result
 
 
+def _choose(
+    settings: Settings,
+    key: Hashable,
+    limit: float,
+    select: Callable[[str, float], Any],
+    finish: Callable[[Any, float], Call],
+) -> Call:
+    """`select(algorithm, budget)` gives a selection, which `finish` makes into a call."""
+    budget = min(settings.workspace_mb * MIB, limit)
+    if settings.algorithm != "tune":
+        return finish(select(settings.algorithm, budget), budget)
+    auto = select("auto", budget)
+    room, key = max(budget, auto.minimum), (key, budget)
+    if winner := winners.get(key):
+        return finish(select(winner, room)._replace(minimum=auto.minimum), budget)
+    candidates = {"auto": finish(auto, budget)}
+    for name in set(ALGORITHMS) - {"auto", "tune", auto.algorithm}:
+        with contextlib.suppress(ValueError):  # it does not cover this case
+            rival = select(name, room)
+            if rival.minimum <= room and rival.schedule.cycles < HOPELESS * auto.schedule.cycles:
+                candidates[name] = finish(rival._replace(minimum=auto.minimum), budget)
+    raise UntunedError(key, candidates)
+
+
 @functools.lru_cache(maxsize=128)
 def plan_call(
     settings: Settings,
@@ -131,10 +157,13 @@ def plan_call(
     prepared: bool,
 ) -> Call:
     problem, shape, dtype = forward_problem(settings, x, w, bias, out, prepared)
-    budget = min(settings.workspace_mb * MIB, limit)
-    selection = load("convws._select").select_forward(problem, settings.algorithm, budget, threads)
-    plan = make_plan(shape, selection, budget, limit)
-    return Call(plan, selection.schedule, problem.geometry, dtype, problem.dtype)
+
+    def finish(selection: Any, budget: float) -> Call:
+        plan = make_plan(shape, selection, budget, limit)
+        return Call(plan, selection.schedule, problem.geometry, dtype, problem.dtype)
+
+    select = functools.partial(load("convws._select").select_forward, problem, threads=threads)
+    return _choose(settings, problem, limit, select, finish)
 
 
 @functools.lru_cache(maxsize=128)
@@ -148,8 +177,11 @@ def plan_backward(
     threads: int,
 ) -> Call:
     forward, shape, x_result = backward_problem(settings, gradient, x, w)
-    budget = min(settings.workspace_mb * MIB, limit)
+
+    def finish(selection: Any, budget: float) -> Call:
+        plan = make_plan(shape, selection, budget, limit)
+        return Call(plan, selection.schedule, forward.geometry, x_result.dtype, forward.dtype)
+
     select = load("convws._select").select_backward
-    selection = select(forward, x_result, needs, settings.algorithm, budget, threads)
-    plan = make_plan(shape, selection, budget, limit)
-    return Call(plan, selection.schedule, forward.geometry, x_result.dtype, forward.dtype)
+    select = functools.partial(select, forward, x_result, needs, threads=threads)
+    return _choose(settings, (forward, x_result, needs), limit, select, finish)

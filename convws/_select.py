@@ -1,15 +1,26 @@
 """The list of algorithms, and the choice among them under a budget."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from convws._cpu import gradients, im2col, im2col_gradient, implicit, weight_gradient
-from convws._cpu.schedule import Schedule, in_turn
+from convws._cpu.fft import planning as fft
+from convws._cpu.schedule import NOMINAL_THREADS, Schedule, in_turn
+from convws._cpu.winograd import gradient as winograd_gradient
+from convws._cpu.winograd import planning as winograd
 from convws._geometry import DType, Layout, Problem
 from convws._plan import Buffer
 
 
 class Algorithm(Protocol):
+    def refusal(self, problem: Problem) -> str | None:
+        """Why it does not cover this problem, if it does not."""
+
+    def floors(self, problem: Problem) -> tuple[float, float]:
+        """Quick lower bounds on its bytes and its cycles, to spare planning a sure loser."""
+
     def minimum_bytes(self, problem: Problem) -> int:
         """The least workspace that it can run in."""
 
@@ -17,11 +28,17 @@ class Algorithm(Protocol):
         """Its best use of `budget`, which is at least the minimum, on up to `threads` threads."""
 
 
-_FORWARD: dict[str, Algorithm] = {"implicit": implicit, "im2col": im2col}
-_WEIGHT_GRADIENT: dict[str, Algorithm] = {"implicit": weight_gradient, "im2col": im2col_gradient}
-
-# "auto" must not depend on the thread count, or results would. It compares costs at this one.
-_NOMINAL_THREADS = 2
+_FORWARD: dict[str, Algorithm] = {
+    "implicit": implicit,
+    "im2col": im2col,
+    "winograd": winograd,
+    "fft": fft,
+}
+_WEIGHT_GRADIENT: dict[str, Algorithm] = {
+    "implicit": weight_gradient,
+    "im2col": im2col_gradient,
+    "winograd": winograd_gradient,
+}
 
 
 class Selection(NamedTuple):
@@ -36,19 +53,37 @@ class _Contest:
     """The algorithms that may run one problem."""
 
     def __init__(self, algorithms: dict[str, Algorithm], problem: Problem, choice: str) -> None:
+        if choice != "auto":
+            choice = choice if choice in algorithms else "implicit"
+            algorithms = {choice: algorithms[choice]}
+            if reason := algorithms[choice].refusal(problem):
+                raise ValueError(
+                    f"algorithm {choice!r} does not cover this case: {reason}; use 'auto'"
+                )
         self._algorithms, self._problem = algorithms, problem
-        names = list(algorithms) if choice == "auto" else [choice]
-        self._minimums = {name: algorithms[name].minimum_bytes(problem) for name in names}
-        self.minimum = min(self._minimums.values())
+        self._floors = {
+            n: a.floors(problem) for n, a in algorithms.items() if not a.refusal(problem)
+        }
+        self._minimum = functools.cache(lambda name: algorithms[name].minimum_bytes(problem))
+        first, *others = self._floors
+        self.minimum = self._minimum(first)
+        for name in others:
+            if self._floors[name][0] < self.minimum:
+                self.minimum = min(self.minimum, self._minimum(name))
 
     def winner(self, budget: float, threads: int) -> tuple[str, Schedule]:
-        def schedule(name: str, threads: int) -> Schedule:
-            return self._algorithms[name].schedule(self._problem, budget, threads)
-
-        fitting = [name for name, minimum in self._minimums.items() if minimum <= budget]
-        if len(fitting) > 1:
-            fitting.sort(key=lambda name: schedule(name, _NOMINAL_THREADS).cycles)
-        return fitting[0], schedule(fitting[0], threads)
+        alone = len(self._floors) == 1
+        best: dict[str, Schedule] = {}
+        for name, (least_bytes, least_cycles) in self._floors.items():
+            to_beat = min((schedule.cycles for schedule in best.values()), default=math.inf)
+            may_win = least_bytes <= budget and least_cycles / NOMINAL_THREADS < to_beat
+            if may_win and self._minimum(name) <= budget:
+                count = threads if alone else NOMINAL_THREADS
+                best[name] = self._algorithms[name].schedule(self._problem, budget, count)
+        name = min(best, key=lambda name: best[name].cycles)
+        if alone or threads == NOMINAL_THREADS:
+            return name, best[name]
+        return name, self._algorithms[name].schedule(self._problem, budget, threads)
 
 
 def _named(algorithm: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from convws._geometry import MAX_RANK, PADDING_MODES, Axis, DType, Geometry, Shape, ceil_div
 
-ALGORITHMS = ("auto", "implicit", "im2col")
+ALGORITHMS = ("auto", "implicit", "im2col", "winograd", "fft", "tune")
 MAX_EXTENT = 2**40  # products of strides and offsets then stay far inside 64 bits
 
 _CONV_PADDINGS = ("valid", "same", "same_lower", "full", "causal")
@@ -54,10 +54,14 @@ def read_settings(
     return Settings(
         transposed,
         stride if type(stride) is int else integers("stride", stride),
-        padding if isinstance(padding, str) else integers("padding", padding),
+        padding
+        if type(padding) is int or isinstance(padding, str)
+        else integers("padding", padding),
         dilation if type(dilation) is int else integers("dilation", dilation),
         groups if type(groups) is int else integers("groups", groups),
-        integers("output_padding", output_padding),
+        output_padding
+        if type(output_padding) is int
+        else integers("output_padding", output_padding),
         None if output_size is None else integers("output_size", output_size),
         choice("padding_mode", padding_mode, PADDING_MODES),
         read_megabytes("workspace_mb", workspace_mb),

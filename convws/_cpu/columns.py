@@ -11,11 +11,12 @@ from convws._cpu.grid import MAX_AXES, Box, Grid, find_box, fit_extents
 from convws._cpu.native.jit import Body, kernel
 from convws._cpu.native.structs import local_table
 from convws._cpu.native.team import Operands
-from convws._cpu.schedule import INDEX, Launch, Schedule, Scratch, Slab, busiest, locate
-from convws._cpu.staging import CYCLES_PER_BYTE, CYCLES_PER_ROW, expanded
+from convws._cpu.schedule import INDEX, Launch, Schedule, Scratch, Slab, locate, single
+from convws._cpu.staging import CYCLES_PER_ROW, expanded
 from convws._cpu.window import Window, clear, make_window, move, plot_route, window_axis
 from convws._geometry import Axis, DType, Geometry, Layout, Shape, ceil_div, even_block
 
+CYCLES_PER_COLUMN_BYTE = 0.5  # written out and read back, beyond the caches
 _BOX_ROWS = 256  # over all taps; bounds the table of rows
 _BOX_CELLS = 32_768  # over all taps; what a task writes stays in L2 between clearing and copying
 
@@ -115,14 +116,9 @@ def _schedule(
         geometry.taps if action == "load" else 0,
         scratch.per_thread("offsets", window.table_bytes, INDEX),
     )
-    cell_cycles = 8 * CYCLES_PER_BYTE * dtype.itemsize + CYCLES_PER_ROW / row  # beyond the caches
+    cell_cycles = CYCLES_PER_COLUMN_BYTE * dtype.itemsize + CYCLES_PER_ROW / row
     cycles = math.prod(columns_shape(geometry)) * cell_cycles
     launch = Launch(
         _move_columns(), job, tasks, scratch.threads, cycles, wave if action == "add" else 0
     )
-    return Schedule(
-        geometry.batch,
-        scratch.buffers,
-        busiest(cycles, tasks, scratch.threads),
-        lambda operands: ((launch, operands),),
-    )
+    return single(launch, scratch, geometry.batch)

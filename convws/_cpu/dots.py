@@ -13,11 +13,11 @@ from convws._cpu.native.simd import (
     Lanes,
     Vector,
     is_nan,
+    lane_sums,
     load,
     multiply_add,
     registers,
     store,
-    sum_lanes,
     zeros,
 )
 from convws._cpu.native.structs import local_table, opaque, table_at
@@ -46,10 +46,17 @@ class Dots(NamedTuple):
 def _dots(dtype: DType, lanes: int, rows: int, taps: int) -> Body:
     kind, cell, size, count = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize, rows * taps
 
+    add_up_lanes = lane_sums(count)
+
     def dots(job: Dots) -> None:
         offsets, stop = table_at(job.offsets), job.columns * size
         sums, totals = registers(kind, count), registers(cell, count)
         gradients, inputs = local_table(rows), local_table(taps)
+        sum_pitch, is_first = job.sum_pitch, job.is_first
+
+        def add_to(place: int, total: Lanes) -> None:
+            store(place, total if is_first else total + load(cell, place))
+
         for row in range(0, job.rows, rows):
             for r in range(rows):  # a short tile repeats its last row, and below, its last tap
                 gradients[r] = job.gradient + min(row + r, job.rows - 1) * job.gradient_pitch
@@ -66,17 +73,18 @@ def _dots(dtype: DType, lanes: int, rows: int, taps: int) -> Body:
                             vector, i = load(kind, inputs[t] + column), r * taps + t
                             sums[i] = multiply_add(gradient, vector, sums[i])
                     column = opaque(column + lanes * size)
-                for i in range(count):
-                    totals[i] = sum_lanes(sums[i])
-
+                corner, total = job.sums + row * sum_pitch + k * size, add_up_lanes(sums, totals)
+                if row + rows <= job.rows and k + taps <= job.depth and not is_nan(total):
+                    for i in range(count):
+                        add_to(corner + i // taps * sum_pitch + i % taps * size, totals[i])
+                    continue
                 for r in range(min(rows, job.rows - row)):
                     for t in range(min(taps, job.depth - k)):
                         total = totals[r * taps + t]
                         if is_nan(total):  # perhaps only zero times infinity, in a junk column
                             source = job.gradient + (row + r) * job.gradient_pitch
                             total = real_dot(job, source, job.staged + offsets[k + t])
-                        place = job.sums + (row + r) * job.sum_pitch + (k + t) * size
-                        store(place, total if job.is_first else total + load(cell, place))
+                        add_to(corner + r * sum_pitch + t * size, total)
 
     @helper
     def real_dot(job: Dots, gradient: int, staged: int) -> Lanes:

@@ -104,7 +104,11 @@ class Backward(NamedTuple):
     w: Schedule | None
     bias: Schedule | None
 
-    def run(self, *addresses: int, report: Report | None = None) -> None:
+    @property
+    def cycles(self) -> float:
+        return sum(schedule.cycles for schedule in (self.x, self.w, self.bias) if schedule)
+
+    def run(self, addresses: tuple[int, ...], report: Report | None = None) -> None:
         """The gradients of `w` and `bias` must hold zeros."""
         gradient, x, w, x_result, w_result, bias_result, workspace = addresses
         fine, coarse = (gradient, x) if self.forward.geometry.transposed else (x, gradient)
@@ -112,10 +116,10 @@ class Backward(NamedTuple):
 
         def steps() -> Iterator[Step]:
             if self.x:
-                yield from self.x.steps(Operands(gradient, w, 0, x_result, workspace))
+                yield from self.x.steps(Operands(gradient, w, 0, x_result, 0, workspace))
             if self.w:
-                yield from self.w.steps(Operands(fine, w_result, 0, coarse, workspace))
+                yield from self.w.steps(Operands(fine, w_result, 0, coarse, 0, workspace))
             if self.bias:
-                yield from self.bias.steps(Operands(gradient, bias_result, 0, one, workspace))
+                yield from self.bias.steps(Operands(gradient, bias_result, 0, one, 0, workspace))
 
         run_steps(steps, report)

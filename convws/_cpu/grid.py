@@ -44,7 +44,9 @@ def is_whole(grid: Grid, box: Box) -> bool:
     return shortfall == 0
 
 
-def fit_extents(sizes: Shape, halos: Shape, positions: int, long_row: int = 1) -> Shape:
+def fit_extents(
+    sizes: Sequence[int], halos: Sequence[int], positions: int, long_row: int = 1
+) -> Shape:
     """A box of at most `positions`, filled from the last axis outwards.
 
     Outer axes are left four times their halo, so that few cells are staged twice, unless that

@@ -11,13 +11,23 @@ from collections.abc import Callable, Iterator
 
 from convws._cpu import columns, implicit, weights
 from convws._cpu.native.team import Operands
-from convws._cpu.schedule import INDEX, Schedule, Scratch, Step, in_turn
+from convws._cpu.schedule import INDEX, Schedule, Scratch, Step, covers_all, in_turn, product_cycles
 from convws._geometry import Axis, Geometry, Layout, Problem
 from convws._plan import ALIGNMENT
 
 # Each sample brings a little room for the product's blocks, so that a budget that the columns
 # happen to fill does not leave it one thread and the smallest tiles.
 _BLOCK_SHARE, _BLOCK_BYTES = 32, 512 * 1024
+
+refusal = covers_all
+
+
+def floors(problem: Problem) -> tuple[float, float]:
+    geometry = problem.geometry.adjoint() if problem.geometry.transposed else problem.geometry
+    nbytes = math.prod(columns.columns_shape(geometry)[1:]) * problem.dtype.itemsize
+    return nbytes, 1.06 * product_cycles(
+        problem
+    ) + geometry.batch * nbytes * columns.CYCLES_PER_COLUMN_BYTE
 
 
 def pointwise_twin(problem: Problem) -> Problem:
@@ -80,7 +90,9 @@ class _Tile:
         if not problem.w.flattens(geometry.weight_shape, 1):
             self.packing = weights.packing(problem._replace(geometry=self.forward), threads=1)
             self.matrix = scratch.shared("weight matrix", geometry.weight_shape, dtype)
-            self.table = scratch.shared("weight offsets", (self.packing.scratch_bytes // 8,), INDEX)
+            self.table = scratch.shared(
+                "weight offsets", (self.packing.schedule.nbytes // 8,), INDEX
+            )
             w = Layout.contiguous(dtype, geometry.weight_shape)
             problem = problem._replace(w=w, prepared=False)
         self.problem = problem
@@ -151,7 +163,9 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     def steps(operands: Operands) -> Iterator[Step]:
         if tile.packing:
             matrix, table = operands.workspace + tile.matrix, operands.workspace + tile.table
-            yield tile.packing.launch, operands._replace(y=matrix, workspace=table)
+            yield from tile.packing.schedule.steps(
+                operands._replace(packed=matrix, workspace=table)
+            )
             operands = operands._replace(w=matrix)
         yield from tiled.steps(operands)
 

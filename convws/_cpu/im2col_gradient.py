@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from convws._cpu import columns, weight_gradient
+from convws._cpu import columns, im2col, weight_gradient
 from convws._cpu.im2col import most_samples, over_batch, pointwise_twin
 from convws._cpu.native.team import Operands
 from convws._cpu.schedule import Schedule, Scratch, Step, in_turn
 from convws._geometry import Problem
+
+refusal, floors = im2col.refusal, im2col.floors
 
 
 def _columns(problem: Problem, samples: int) -> Scratch:

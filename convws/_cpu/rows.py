@@ -29,6 +29,7 @@ class Move(NamedTuple):
     channel_stride: int
     channel_pitch: int
     cell_stride: int
+    cell_pitch: int
     phase_pitch: int  # between the block's rows that are woven into one of the array
 
 
@@ -89,7 +90,7 @@ def _weave_piece(stored: DType, dtype: DType, phases: int, cells: int) -> Piece:
             rows[p] = load(kind, block + p * phase_pitch + first // phases * size)
         for _ in range(rounds):  # perfect shuffles
             for p in range(half):
-                woven[2 * p], woven[2 * p + 1] = interleave(rows[p], rows[half + p])
+                woven[2 * p], woven[2 * p + 1] = interleave(rows[p], rows[half + p], lanes)
             for p in range(phases):
                 rows[p] = woven[p]
         for p in range(phases):

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from convws._cpu.grid import Box
+from convws._cpu.grid import Box, fit_extents
 from convws._cpu.native.jit import helper
 from convws._cpu.schedule import spread
 from convws._cpu.taps import TapAxis, Taps, first_taps, make_taps, output_phase
@@ -123,6 +123,17 @@ class Positions:
         self.halos = tuple(reach.copies.halo for reach, _ in self.choices)
         self.batch_axis = min(1, len(geometry.axes) - 1)
 
+    def box_of(self, positions: int, long_row: int) -> Shape:
+        """At most `positions`. The samples that a last box lacks are junk, so few are left over."""
+        sizes, halos = (
+            [n for a, n in enumerate(each) if a != self.batch_axis]
+            for each in (self.sizes, self.halos)
+        )
+        extents, batch = fit_extents(sizes, halos, positions, long_row), self.sizes[self.batch_axis]
+        most = min(batch, positions // math.prod(extents))
+        samples = min(range(most, max(most // 2, most - 16), -1), key=lambda n: round_up(batch, n))
+        return in_box_order(samples, extents)
+
     def part_of_a_row(self, positions: int) -> Shape:
         return (*(1 for _ in self.sizes[1:]), min(self.sizes[-1], positions))
 
@@ -147,13 +158,21 @@ class Positions:
 
 
 class Staging:
-    """The layout of one channel's block, `[copies of each axis][cells of each axis]`."""
+    """The layout of one channel's block, `[copies of each axis][cells of each axis]`.
+
+    With `lanes`, each cell is instead a pixel of that many channels.
+    """
 
     def __init__(
-        self, positions: Positions, extents: Shape, reaches: Sequence[Reach], slack: int = 0
+        self,
+        positions: Positions,
+        extents: Shape,
+        reaches: Sequence[Reach],
+        slack: int = 0,
+        lanes: int = 0,
     ) -> None:
-        self.positions, self.extents, self.reaches = positions, extents, reaches
-        size = positions.problem.dtype.itemsize
+        self.positions, self.extents, self.reaches, self.lanes = positions, extents, reaches, lanes
+        size = positions.problem.dtype.itemsize * (lanes or 1)
         cells = [extent + r.copies.halo for extent, r in zip(extents, reaches, strict=True)]
         shared = self._shared_padding()
         cells[-1] -= shared
@@ -190,6 +209,10 @@ class Staging:
                 strict=True,
             )
         ]
+        if self.lanes:
+            return make_window(
+                "gather", x, problem.dtype, axes, self.extents, problem.dtype.itemsize
+            )
         return make_window("load", x, problem.dtype, axes, self.extents, self.channel_pitch)
 
     def output_window(self, action: str, phase_pitch: int) -> Window:

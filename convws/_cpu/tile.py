@@ -28,6 +28,7 @@ from convws._plan import ALIGNMENT
 
 # Where sums start; any other value is the address of one starting value for each row.
 FROM_ZERO, FROM_SUMS = 0, 1
+_ROW_LINES = 6  # fetched for each row of a tile; more would fill the queue of misses and stall it
 
 
 class Product(NamedTuple):
@@ -43,6 +44,7 @@ class Product(NamedTuple):
     sums: int
     sum_pitch: int
     start: int
+    coming: int  # a contiguous strip of vectors to fetch for the next product, or 0
 
 
 class Tiles(NamedTuple):
@@ -53,55 +55,70 @@ class Tiles(NamedTuple):
 
 
 @kernel
-def _tile(dtype: DType, lanes: int, rows: int, vectors: int) -> Body:
+def _tile(dtype: DType, lanes: int, rows: int, vectors: int, transposed: bool = False) -> Body:
+    """If `transposed`, the scalars are `[k, row]`, and their pitch is between values of `k`."""
     kind, size, count = Vector(dtype, lanes), dtype.itemsize, rows * vectors
     vector_bytes = lanes * size
 
-    def tile(product: Product, first_row: int, tiles: int) -> None:
+    def tile(product: Product, first_row: int, tiles: int, height: int) -> None:
         offsets, depth, start = table_at(product.offsets), product.depth, product.start
-        scalar_pitch, sum_pitch = product.scalar_pitch, product.sum_pitch
-        sums, scalars = registers(kind, count), local_table(rows)
+        sum_pitch, pitch = product.sum_pitch, product.scalar_pitch
+        row_pitch, step = (size, pitch) if transposed else (pitch, size)
+        sums, scalars, places = registers(kind, count), local_table(rows), local_table(rows)
+        row_lines = min(
+            _ROW_LINES, -(-depth * vectors * vector_bytes // (ALIGNMENT * product.rows))
+        )
         # Columns outermost: their strip of vectors stays in L1 while the scalars stream past.
         for strips, column in enumerate(range(0, product.columns * size, vectors * vector_bytes)):
             strip = product.vectors + column
-            for row in range(first_row, first_row + tiles * rows, rows):
+            for row in range(first_row, first_row + tiles * height, height):
                 for r in range(rows):
-                    scalars[r] = opaque(product.scalars + (row + r) * scalar_pitch)
+                    places[r] = row + min(r, height - 1)  # a shorter tile repeats its last row
+                    scalars[r] = opaque(product.scalars + places[r] * row_pitch)
                     # Each strip fetches one line of the scalars that the next product will want.
                     prefetch(scalars[r] + depth * size + strips * ALIGNMENT)
-                corner = product.sums + row * sum_pitch + column
+                if product.coming:  # each tile fetches its share, so that none waits for it
+                    line, stop = row_lines * row, row_lines * (row + height)
+                    while line < stop:
+                        prefetch(product.coming + line * ALIGNMENT)
+                        line = opaque(line + 1)
+                corner = product.sums + column
                 if start == FROM_ZERO:
                     for i in range(count):
                         sums[i] = zeros(kind)
                 elif start == FROM_SUMS:
                     for r in range(rows):
                         for v in range(vectors):
-                            place = corner + r * sum_pitch + v * vector_bytes
+                            place = corner + places[r] * sum_pitch + v * vector_bytes
                             sums[r * vectors + v] = load(kind, place)
                 else:
                     for i in range(count):
-                        sums[i] = broadcast(kind, start + (row + i // vectors) * size)
+                        sums[i] = broadcast(kind, start + places[i // vectors] * size)
                 k = 0
                 while k < depth:
                     source = strip + offsets[k]
                     for r in range(rows):
-                        scalar = broadcast(kind, scalars[r] + k * size)
+                        scalar = broadcast(kind, scalars[r] + k * step)
                         for v in range(vectors):
                             vector, i = load(kind, source + v * vector_bytes), r * vectors + v
                             sums[i] = multiply_add(scalar, vector, sums[i])
                     k = opaque(k + 1)  # one index for all the rows, not a pointer to step for each
                 for r in range(rows):
                     for v in range(vectors):
-                        store(corner + r * sum_pitch + v * vector_bytes, sums[r * vectors + v])
+                        store(
+                            corner + places[r] * sum_pitch + v * vector_bytes, sums[r * vectors + v]
+                        )
 
     return tile
 
 
-def tiles_for(dtype: DType, rows: int) -> Tiles:
+def tiles_for(dtype: DType, rows: int, transposed: bool = False) -> Tiles:
     """The tiles for a product of `rows` rows: the widest that covers them, or else the tallest."""
     lanes, shapes = target.current.lanes(dtype), target.current.tiles
     shape = min((shape for shape in shapes if shape.rows >= rows), default=shapes[0])
-    kernels = (_tile(dtype, lanes, height, shape.vectors) for height in range(1, shape.rows + 1))
+    # Tiles of under half the height would wait for their own results, and are not worth compiling.
+    heights = (max(height, shape.rows // 2 + 1) for height in range(1, shape.rows + 1))
+    kernels = (_tile(dtype, lanes, height, shape.vectors, transposed) for height in heights)
     return Tiles(tuple(kernels), shape.vectors * lanes)
 
 
@@ -111,5 +128,12 @@ def multiply(tiles: Tiles, product: Product) -> None:
     count = -(-product.rows // len(tiles.by_height))
     height, taller = divmod(product.rows, count)
     if taller:
-        call(tiles.by_height[height], product, 0, taller)
-    call(tiles.by_height[height - 1], product, taller * (height + 1), count - taller)
+        call(tiles.by_height[height], product, 0, taller, height + 1)
+    call(tiles.by_height[height - 1], product, taller * (height + 1), count - taller, height)
+
+
+@helper
+def list_offsets(table: int, depth: int, pitch: int) -> None:
+    """For vectors that are evenly spaced."""
+    for k in range(depth):
+        table_at(table)[k] = k * pitch

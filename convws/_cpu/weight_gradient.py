@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convws._cpu.dots import Dots, dots_for
-from convws._cpu.grid import MAX_AXES, Box, Grid, find_box, fit_extents, is_whole
+from convws._cpu.grid import MAX_AXES, Box, Grid, find_box, is_whole
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, kernel
 from convws._cpu.native.simd import Vector, load, store
@@ -28,7 +28,9 @@ from convws._cpu.schedule import (
     Slab,
     Step,
     busiest,
+    covers_all,
     locate,
+    no_floors,
 )
 from convws._cpu.staging import (
     CYCLES_PER_BYTE,
@@ -45,9 +47,11 @@ from convws._plan import ALIGNMENT
 
 _ROWS, _STAGED_BYTES = 64, 96 * 1024  # the gradient's rows and the input stay in a 512 KiB L2
 # A tile's rows of the gradient stay in L1, yet are long enough to hide adding up their lanes.
-_ROW_BYTES, _THIN_ROW_BYTES = 3584, 8192
+_ROW_BYTES, _THIN_ROW_BYTES = 3584, 16384
 _PARTIAL_BYTES, _MOST_PARTIALS = 1024 * 1024, 64
 _SUM_BYTES = 16 * 1024  # of the result, for each task that adds up partial sums
+
+refusal, floors = covers_all, no_floors
 
 
 class _Job(NamedTuple):
@@ -68,8 +72,7 @@ class _Job(NamedTuple):
     channel_block: int  # of one task
     staged_channels: int  # at a time
     kernel_size: int
-    result_bytes: int
-    partial_sums: int  # offset in the workspace
+    result_bytes: int  # partial sums of this size begin the workspace
     tables: Slab
     staged: Slab
     gradients: Slab
@@ -91,7 +94,7 @@ def _correlate_boxes() -> Body:
         tap_bytes = job.kernel_size * job.item_size
         result = operands.w
         if job.partials > 1:
-            result = operands.workspace + job.partial_sums + partial * job.result_bytes
+            result = operands.workspace + partial * job.result_bytes
 
         staged, gradients = (
             locate(job.staged, operands, slot),
@@ -143,7 +146,6 @@ def _correlate_boxes() -> Body:
 class _Partials(NamedTuple):
     number: int
     nbytes: int
-    offset: int
 
 
 @kernel
@@ -153,11 +155,17 @@ def _add_partials(dtype: DType) -> Body:
     def add_partials(partials: _Partials, operands: Operands, index: int, slot: int) -> None:
         start, result = index * _SUM_BYTES, operands.w
         for partial in range(partials.number):
-            source = operands.workspace + partials.offset + partial * partials.nbytes
+            source = operands.workspace + partial * partials.nbytes
             for at in range(start, min(start + _SUM_BYTES, partials.nbytes), size):
                 store(result + at, load(cell, result + at) + load(cell, source + at))
 
     return add_partials
+
+
+def add_partials(dtype: DType, number: int, nbytes: int, threads: int) -> Launch:
+    """Adds the partial sums that begin the workspace to operand `w`, in order."""
+    tasks, cells = ceil_div(nbytes, _SUM_BYTES), number * nbytes / dtype.itemsize
+    return Launch(_add_partials(dtype), _Partials(number, nbytes), tasks, threads, cells)
 
 
 class _Blocks:
@@ -172,7 +180,7 @@ class _Blocks:
         self.dots, self.tile_rows, self.tile_taps = dots_for(problem.dtype, geometry.group_outputs)
         self.rows = min(geometry.group_outputs, most_rows)
         if staged_bytes:
-            extents = fit_extents(positions.sizes, positions.halos, most_positions, 32 * self.lanes)
+            extents = positions.box_of(most_positions, 32 * self.lanes)
             reaches = positions.fastest(extents, geometry.taps * self.rows / (2 * self.lanes))
         else:
             extents = positions.part_of_a_row(most_positions)
@@ -267,7 +275,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
 
     scratch = Scratch(threads)
     shape = (partials, *geometry.weight_shape) if partials > 1 else (0,)
-    partial_sums = scratch.shared("partial sums", shape, dtype)
+    scratch.shared("partial sums", shape, dtype)
     threads = int(min(threads, (budget - scratch.nbytes) / blocks.nbytes))
     groups, rows, channels = _share_out(blocks, partials, threads)
     wave = partials * ceil_div(geometry.groups, groups) * ceil_div(geometry.group_outputs, rows)
@@ -295,18 +303,12 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
         min(channels, blocks.channels),
         geometry.taps,
         result_bytes,
-        partial_sums,
         *blocks.reserve(scratch),
     )
     tasks, cycles = wave * ceil_div(turns, box_block), wave * turns * box_cycles
     launches = [Launch(_correlate_boxes(), job, tasks, threads, cycles, wave)]
     if partials > 1:
-        sums, tasks = (
-            _Partials(partials, result_bytes, partial_sums),
-            ceil_div(result_bytes, _SUM_BYTES),
-        )
-        cells = partials * result_bytes / dtype.itemsize
-        launches.append(Launch(_add_partials(dtype), sums, tasks, threads, cells))
+        launches.append(add_partials(dtype, partials, result_bytes, threads))
 
     def steps(operands: Operands) -> Iterator[Step]:
         return ((launch, operands) for launch in launches)

@@ -9,10 +9,10 @@ from convws._cpu.native.jit import Body, Kernel, kernel
 from convws._cpu.native.simd import Vector, cast, load, store
 from convws._cpu.native.structs import call, table_at
 from convws._cpu.native.team import Operands
-from convws._cpu.schedule import Launch, Packing
+from convws._cpu.schedule import INDEX, Launch, Packing, Scratch, single
 from convws._cpu.taps import TapAxis, Taps, first_taps, list_taps, make_taps
 from convws._geometry import DType, Problem, ceil_div, round_up
-from convws._plan import ALIGNMENT
+from convws._plan import ALIGNMENT, Buffer
 
 CYCLES_PER_WEIGHT = 2.0
 _TASK_WEIGHTS = 16_384
@@ -68,7 +68,7 @@ def make_packer(problem: Problem) -> Packer:
         TapAxis(axis.kernel, first_taps(axis, geometry.transposed), (0,), stride)
         for axis, stride in zip(geometry.axes, problem.w.strides[2:], strict=True)
     ]
-    chunk = max(1, min(8, 256 // geometry.taps))
+    chunk = max(1, min(max(8, 16 // geometry.taps), 256 // geometry.taps))
     return Packer(
         _pack(problem.w.dtype, problem.dtype),
         make_taps(axes, channel_stride),
@@ -90,9 +90,12 @@ def _pack(stored: DType, dtype: DType) -> Body:
         for channel in range(0, panel.channels, chunk):
             channels = min(chunk, panel.channels - channel)
             corner = w + (panel.first_channel + channel) * packer.taps.channel_pitch
+            group, place = divmod(panel.first_row, packer.group_rows)
             for row in range(panel.rows):
-                group, place = divmod(panel.first_row + row, packer.group_rows)
                 source = corner + group * packer.group_stride + place * packer.row_stride
+                group, place = (
+                    (group + 1, 0) if place + 1 == packer.group_rows else (group, place + 1)
+                )
                 earlier_taps = 0
                 for phase in range(len(packer.taps.per_phase)):
                     taps = packer.taps.per_phase[phase]
@@ -110,7 +113,10 @@ def _pack(stored: DType, dtype: DType) -> Body:
 def _pack_rows() -> Body:
     def pack_rows(job: _Job, operands: Operands, index: int, slot: int) -> None:
         first = index * job.row_block
-        rows, address = min(job.row_block, job.rows - first), operands.y + first * job.row_pitch
+        rows, address = (
+            min(job.row_block, job.rows - first),
+            operands.packed + first * job.row_pitch,
+        )
         panel = Panel(first, rows, 0, job.channels, address, job.row_pitch)
         table = operands.workspace + slot * job.packer.table_bytes
         call(job.packer.pack, job.packer, operands.w, panel, table)
@@ -126,5 +132,9 @@ def packing(problem: Problem, threads: int) -> Packing:
     job = _Job(packer, rows, row_block, geometry.group_inputs, depth * problem.dtype.itemsize)
     tasks, cycles = ceil_div(rows, row_block), rows * depth * CYCLES_PER_WEIGHT
     form = ("rows", problem.dtype, tuple(axis.first_taps for axis in packer.taps.axes))
-    launch = Launch(_pack_rows(), job, tasks, threads, cycles)
-    return Packing(form, rows * job.row_pitch, launch, min(threads, tasks) * packer.table_bytes)
+    scratch = Scratch(min(threads, tasks))
+    scratch.per_thread("weight offsets", packer.table_bytes, INDEX)
+    launch = Launch(_pack_rows(), job, tasks, scratch.threads, cycles)
+    return Packing(
+        form, Buffer("packed weights", (rows, depth), problem.dtype), single(launch, scratch)
+    )

@@ -16,6 +16,7 @@ from convws._cpu.grid import Box
 from convws._cpu.native.jit import Kernel, helper
 from convws._cpu.native.simd import Vector, store, zeros
 from convws._cpu.native.structs import Table, call, table_at
+from convws._cpu.pixels import pixel_mover
 from convws._cpu.rows import WEAVES, Move, mover
 from convws._geometry import PADDING_MODES, Axis, DType, Layout, Shape
 
@@ -29,6 +30,7 @@ class WindowAxis(NamedTuple):
     mode: int
     low: int  # cells outside [low, high) are zero under every mode
     high: int
+    scale: int  # cells from one start to the next: `step`, unless boxes skip positions
     step: int
     origins: Sequence[int]
     halo: int  # cells beyond one for each position
@@ -69,9 +71,8 @@ def window_axis(
     """A window on the input side of `axis`."""
     low, high = (0, axis.size) if mode == "zeros" else (-axis.before, axis.size + axis.after)
     code = PADDING_MODES.index(mode)
-    return WindowAxis(
-        axis.size, stride, code, min(low, 0), max(high, axis.size), *copies, pitch, copy_pitch
-    )
+    low, high = min(low, 0), max(high, axis.size)
+    return WindowAxis(axis.size, stride, code, low, high, copies.step, *copies, pitch, copy_pitch)
 
 
 def folded(slab: WindowAxis, mode: str, start: int, size: int) -> WindowAxis:
@@ -89,14 +90,21 @@ def make_window(
     extents: Shape,
     channel_pitch: int,
 ) -> Window:
-    """A window for boxes of up to `extents`; `action` is "load", "store" or "add"."""
+    """A window for boxes of up to `extents`; `action` is "load", "store" or "add".
+
+    "gather" and "scatter" load and store a block that has its channels last.
+    """
     *outer, last = axes
     fills_rows = len(last.origins) == last.step and last.stride == array.dtype.itemsize
     weave = last.step if action == "store" and fills_rows and last.step in WEAVES else 1
     rows = math.prod(len(a.origins) * (e + a.halo) for a, e in zip(outer, extents, strict=False))
     padding = max(0, -last.low) + max(0, last.high - last.size)
     runs = len(last.origins) * min(extents[-1] + last.halo, padding + 1)
-    kernel = mover(action, array.dtype, dtype, last.stride * last.step, weave)
+    cell_stride = last.stride * last.step
+    if action in ("gather", "scatter"):
+        kernel = pixel_mover(action, array.dtype, dtype, cell_stride, array.strides[1])
+    else:
+        kernel = mover(action, array.dtype, dtype, cell_stride, weave)
     table_bytes = 8 * (2 * rows + 3 * runs)
     return Window(tuple(axes), array.strides[1], channel_pitch, weave, kernel, rows, table_bytes)
 
@@ -126,10 +134,10 @@ def _list_rows(window: Window, box: Box, table: Table) -> tuple[int, bool]:
     rows, is_padded = 1, False
     for a in range(len(window.axes) - 2, -1, -1):
         axis, live = window.axes[a], 0
-        array_base = block_base = 0
+        start, array_base, block_base = box.starts[a] * axis.scale, 0, 0
         for i in range(box.extents[a] + axis.halo):
             for copy in range(len(axis.origins)):
-                cell = _resolve(axis, (box.starts[a] + i) * axis.step + axis.origins[copy])
+                cell = _resolve(axis, start + i * axis.step + axis.origins[copy])
                 if cell < 0:
                     is_padded = True
                     continue
@@ -152,7 +160,7 @@ def _list_runs(window: Window, box: Box, table: Table) -> tuple[int, bool]:
     axis, runs, is_padded = window.axes[last], 0, False
     cells, step = (box.extents[last] + axis.halo) * window.weave, axis.step // window.weave
     for copy in range(len(axis.origins) // window.weave):
-        origin = box.starts[last] * axis.step + axis.origins[copy]
+        origin = box.starts[last] * axis.scale + axis.origins[copy]
         i = max(0, -((origin - axis.low) // step))
         stop = min(cells, -((origin - axis.high) // step))
         inside = min(stop, -((origin - axis.size) // step))
@@ -190,6 +198,7 @@ def move(window: Window, route: Route, array: int, first: int, channels: int, bl
         window.channel_stride,
         window.channel_pitch,
         last.stride * (last.step // window.weave),
+        last.pitch,
         last.copy_pitch,
     )
     call(window.mover, request)
@@ -203,3 +212,9 @@ def clear(address: int, nbytes: int) -> None:
         store(address + offset, zeros(_LINE))
     for offset in range(whole, nbytes):
         store(address + offset, zeros(_BYTE))
+
+
+@helper
+def first_cell(window: Window, route: Route, array: int, channel: int) -> int:
+    rows, runs = table_at(route.table), table_at(route.table + 16 * window.row_capacity)
+    return int(array + channel * window.channel_stride + rows[0] + runs[0])

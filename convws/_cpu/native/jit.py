@@ -1,8 +1,10 @@
 """Compiling kernels: lazily, once per variant, with no Python object and no allocation inside."""
 
+import contextlib
 import functools
+import gc
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar, cast, get_type_hints
 
 import numba
@@ -31,6 +33,18 @@ def helper(function: Function) -> Function:
     return cast(Function, compiled)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The compiler makes so many objects that collecting cycles takes a sixth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Kernel:
     """One variant of a native function. Asking for its address compiles it, or loads it."""
 
@@ -56,7 +70,8 @@ class Kernel:
         compiled = CFunc(body, signature, locals={}, options=dict(_OPTIONS))
         if cached:
             compiled._cache = KernelCache(self.name)
-        compiled.compile()
+        with _collector_paused():
+            compiled.compile()
         return compiled
 
 

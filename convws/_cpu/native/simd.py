@@ -5,10 +5,12 @@ reached by byte address and needs no alignment. Keep lane counts to powers of tw
 those into registers, and spills others. Arithmetic is never reassociated.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -18,6 +20,7 @@ from convws._cpu.native.convert import convert, element_type
 from convws._geometry import DType
 
 Lanes = Any  # in a kernel: a value of some Vector type
+SHUFFLE_BYTES = 16  # shuffles are cheap within this much of a vector
 _INDEX = ir.IntType(32)
 
 
@@ -50,6 +53,28 @@ def _load(builder: Any, vector: Any, address: Any) -> Any:
 def _shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
     order = ir.Constant(ir.VectorType(_INDEX, len(lanes)), list(lanes))
     return builder.shuffle_vector(first, second, order)
+
+
+def _interleave(builder: Any, first: Any, second: Any, lanes: int, group: int) -> list[Any]:
+    low = [i - i % group + i % group // 2 + i % 2 * lanes for i in range(lanes)]
+    high = [
+        i - i % group + (group + i % group) // 2 + (group + i) % 2 * lanes for i in range(lanes)
+    ]
+    return [_shuffle(builder, first, second, half) for half in (low, high)]
+
+
+def _fold_lanes(
+    builder: Any, value: Any, combine: Callable[[Any, Any], Any], lanes: int = 1
+) -> Any:
+    while (half := value.type.count // 2) >= lanes:
+        value = combine(*(_shuffle(builder, value, value, range(i, i + half)) for i in (0, half)))
+    return value
+
+
+def _allocate(builder: Any, vector: Vector, count: int) -> Any:
+    array = cgutils.alloca_once(builder, vector.llvm, count)
+    array.align = 64  # enough for any `regroup`
+    return array
 
 
 def _llvm_call(builder: Any, name: str, *args: Any) -> Any:
@@ -132,8 +157,31 @@ def registers(typing: Any, kind: Any, count: Any) -> Any:
     vector = kind.instance_type
     return _emits(
         types.CPointer(vector)(kind, count),
-        lambda b, *_: cgutils.alloca_once(b, vector.llvm, count.literal_value),
+        lambda b, *_: _allocate(b, vector, count.literal_value),
     )
+
+
+@intrinsic
+def regroup(typing: Any, kind: Any, array: Any) -> Any:
+    """The same `registers`, seen as vectors of another width."""
+    vector = kind.instance_type
+    return _emits(
+        types.CPointer(vector)(kind, array),
+        lambda b, _, at: b.bitcast(at, vector.llvm.as_pointer()),
+    )
+
+
+@intrinsic
+def splat(typing: Any, kind: Any, number: Any) -> Any:
+    """A float64, rounded, in every lane."""
+    vector = kind.instance_type
+
+    def emit(builder: Any, _: Any, value: Any) -> Any:
+        one = builder.bitcast(value, ir.VectorType(value.type, 1))
+        one = convert(builder, one, np.dtype(float), vector.element)
+        return _shuffle(builder, one, one, [0] * vector.lanes)
+
+    return _emits(vector(kind, types.float64), emit)
 
 
 @intrinsic
@@ -148,17 +196,33 @@ def multiply_add(typing: Any, first: Any, second: Any, addend: Any) -> Any:
     return _emits(first(first, first, first), emit)
 
 
-@intrinsic
-def sum_lanes(typing: Any, vector: Any) -> Any:
-    """A vector of one lane, made by adding halves."""
+def lane_sums(count: int) -> Any:
+    """A function that adds up the lanes of each of `count` registers, and returns their total.
 
-    def emit(builder: Any, value: Any) -> Any:
-        add = builder.fadd if vector.element.kind == "f" else builder.add
-        while (half := value.type.count // 2) > 0:
-            value = add(*(_shuffle(builder, value, value, range(i, i + half)) for i in (0, half)))
-        return value
+    Pairs of registers share their shuffles. Every sum is taken in the same order.
+    """
 
-    return _emits(Vector(vector.element, 1)(vector), emit)
+    def typing(context: Any, vectors: Any, sums: Any) -> Any:
+        lanes, side = vectors.dtype.lanes, SHUFFLE_BYTES // vectors.dtype.element.itemsize
+
+        def emit(builder: Any, vectors_at: Any, sums_at: Any) -> Any:
+            add = builder.fadd if vectors.dtype.element.kind == "f" else builder.add
+            values = [builder.load(builder.gep(vectors_at, [_INDEX(i)])) for i in range(count)]
+            totals = []
+            for first in range(0, count, side):
+                group = [values[min(first + i, count - 1)] for i in range(side)]
+                while half := len(group) // 2:
+                    pairs = zip(group[:half], group[half:], strict=True)
+                    group = [add(*_interleave(builder, a, b, lanes, side)) for a, b in pairs]
+                totals.append(_fold_lanes(builder, group[0], add, side))
+            for i in range(count):
+                one = _shuffle(builder, totals[i // side], totals[i // side], [i % side])
+                builder.store(one, builder.gep(sums_at, [_INDEX(i)]))
+            return _fold_lanes(builder, functools.reduce(add, totals), add)
+
+        return _emits(sums.dtype(vectors, sums), emit)
+
+    return intrinsic(typing)
 
 
 @intrinsic
@@ -175,16 +239,71 @@ def is_nan(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def interleave(typing: Any, first: Any, second: Any) -> Any:
-    """The lanes of two vectors taken in turn, as a pair of vectors."""
-    lanes = first.lanes
-    order = [i // 2 + i % 2 * lanes for i in range(2 * lanes)]
+def magnitude(typing: Any, vector: Any) -> Any:
+    """Integers that sort as the absolute values do, with NaN above infinity."""
+    bits = Vector(np.dtype(f"i{vector.element.itemsize}"), vector.lanes)
+    mask = ir.Constant(bits.llvm, [np.iinfo(bits.element).max] * bits.lanes)
+    return _emits(bits(vector), lambda b, value: b.and_(b.bitcast(value, bits.llvm), mask))
 
-    def emit(builder: Any, a: Any, b: Any) -> Any:
-        halves = [_shuffle(builder, a, b, half) for half in (order[:lanes], order[lanes:])]
-        return cgutils.pack_array(builder, halves)
 
-    return _emits(types.UniTuple(first, 2)(first, first), emit)
+def _larger(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.icmp_signed(">", first, second), first, second)
+
+
+@intrinsic
+def larger(typing: Any, first: Any, second: Any) -> Any:
+    """Lane by lane, of integers."""
+    return _emits(first(first, first), _larger)
+
+
+@intrinsic
+def largest_lane(typing: Any, vector: Any) -> Any:
+    """Of integers, as a plain integer."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        largest = _fold_lanes(builder, value, functools.partial(_larger, builder))
+        return builder.sext(builder.extract_element(largest, _INDEX(0)), ir.IntType(64))
+
+    return _emits(types.int64(vector), emit)
+
+
+@intrinsic(prefer_literal=True)
+def interleave(typing: Any, first: Any, second: Any, group: Any) -> Any:
+    """Within each `group` lanes, those of two vectors taken in turn, as a pair of vectors."""
+
+    def emit(builder: Any, a: Any, b: Any, _: Any) -> Any:
+        return cgutils.pack_array(
+            builder, _interleave(builder, a, b, first.lanes, group.literal_value)
+        )
+
+    return _emits(types.UniTuple(first, 2)(first, first, group), emit)
+
+
+def linear_map(steps: Sequence[Sequence[tuple[float, int]]], inputs: int, outputs: int) -> Any:
+    """A function that appends to its input registers one sum of (factor, register) for each step.
+
+    The last `outputs` sums replace the first registers. It is straight-line code, in which a
+    factor of 1 or -1 costs no multiplication.
+    """
+
+    def emit(builder: Any, array: Any) -> None:
+        values = [builder.load(builder.gep(array, [_INDEX(i)])) for i in range(inputs)]
+        for terms in steps:
+            total = None
+            for factor, index in sorted(terms, key=lambda term: term[0] != 1):
+                value = values[index]
+                scale = ir.Constant(value.type, [factor] * value.type.count)
+                if total is None:
+                    total = value if factor == 1 else builder.fmul(scale, value)
+                elif abs(factor) == 1:
+                    total = (builder.fadd if factor > 0 else builder.fsub)(total, value)
+                else:
+                    total = _llvm_call(builder, "fmuladd", scale, value, total)
+            values.append(total or ir.Constant(values[0].type, None))
+        for i, value in enumerate(values[-outputs:]):
+            builder.store(value, builder.gep(array, [_INDEX(i)]))
+
+    return intrinsic(lambda typing, array: _emits(types.void(array), emit))
 
 
 def _define_operator(operation: Any, instruction: str) -> None:
@@ -201,3 +320,8 @@ def _define_operator(operation: Any, instruction: str) -> None:
 _define_operator(operator.add, "add")
 _define_operator(operator.sub, "sub")
 _define_operator(operator.mul, "mul")
+
+
+@intrinsic
+def negative(typing: Any, vector: Any) -> Any:
+    return _emits(vector(vector), lambda builder, value: builder.fneg(value))

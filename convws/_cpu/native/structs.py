@@ -106,6 +106,14 @@ def table_at(typing: Any, address: Any) -> Any:
     return types.CPointer(types.int64)(types.int64), generate
 
 
+@intrinsic
+def table_address(typing: Any, table: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(args[0], WORD)
+
+    return types.int64(table), generate
+
+
 @intrinsic(prefer_literal=True)
 def local_table(typing: Any, size: Any) -> Any:
     """A constant number of integers, valid until the calling function returns."""

@@ -41,6 +41,7 @@ class Operands(NamedTuple):
     w: int
     bias: int  # 0 for none
     y: int
+    packed: int  # the weights, in the form that the algorithm asked for
     workspace: int
 
 

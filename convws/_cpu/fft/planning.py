@@ -1,0 +1,256 @@
+"""Choosing the FFT's block."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+from convws._cpu.fft import forward
+from convws._cpu.fft.fourier import fill_tables, make_fourier
+from convws._cpu.grid import Grid
+from convws._cpu.native import target
+from convws._cpu.outliers import make_limits
+from convws._cpu.phases import split_phases
+from convws._cpu.schedule import (
+    INDEX,
+    NOMINAL_THREADS,
+    PART_CYCLES,
+    Launch,
+    Packing,
+    Schedule,
+    Scratch,
+    busiest,
+    in_turn,
+    single,
+    with_packing,
+)
+from convws._cpu.tile import tiles_for
+from convws._cpu.weights import weight_strides
+from convws._cpu.window import Copies, Window, make_window, window_axis
+from convws._geometry import Axis, Layout, Problem, Shape, ceil_div, even_block, round_up
+from convws._plan import Buffer, total_bytes
+
+_MOST_AXES = 3
+_MOST_CELLS = 2**24  # of the smallest block
+_L1_BYTES, _L2_BYTES = 32 * 1024, 512 * 1024
+_LOST_DIGITS = 0  # its errors are those of a few roundings, spread over the whole block
+
+
+def refusal(problem: Problem) -> str | None:
+    axes = problem.geometry.axes
+    if problem.dtype.kind != "f":
+        return "it rounds, so it takes no integers"
+    if any(axis.stride > 1 or axis.dilation > 1 for axis in axes):
+        return "it takes no stride and no dilation"
+    if len(axes) > _MOST_AXES or math.prod(_smallest_block(problem)) > _MOST_CELLS:
+        return f"it takes at most {_MOST_AXES} spatial axes, and blocks of {_MOST_CELLS} cells"
+    return None
+
+
+def floors(problem: Problem) -> tuple[float, float]:
+    geometry, cells = problem.geometry, math.prod(_smallest_block(problem))
+    least_bytes = 2 * (3 + geometry.group_inputs) * cells * problem.dtype.itemsize
+    vectors = math.prod(geometry.output_shape) / target.current.lanes(problem.dtype)
+    return least_bytes, vectors * (16 + 2.5 * geometry.group_inputs)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _smallest_block(problem: Problem) -> Shape:
+    """A quarter longer than the kernel, and with whole vectors in both directions."""
+    lanes = target.current.lanes(problem.dtype)
+    *outer, last = (_power_of_two(axis.kernel + axis.kernel // 4) for axis in problem.geometry.axes)
+    if not outer:
+        return (max(last, lanes * lanes),)
+    outer[-1] *= max(1, lanes // math.prod(outer))
+    return (*outer, max(last, lanes))
+
+
+def _blocks(problem: Problem) -> Iterator[Shape]:
+    """Up to a few doublings of each axis, while it is shorter than the input."""
+    axes = problem.geometry.axes
+    doublings = range({1: 7, 2: 5, 3: 3}[len(axes)])
+    return product(
+        *(
+            [
+                least << d
+                for d in doublings
+                if d == 0 or least << d < 2 * (axis.output + axis.kernel)
+            ]
+            for axis, least in zip(axes, _smallest_block(problem), strict=True)
+        )
+    )
+
+
+def _cycles(
+    problem: Problem, lengths: Shape, row_blocks: int, has_spectra: bool, threads: int
+) -> float:
+    geometry, size = problem.geometry, problem.dtype.itemsize
+    cells = math.prod(lengths)
+    boxes = geometry.batch * math.prod(
+        ceil_div(axis.output, length - axis.kernel + 1)
+        for axis, length in zip(geometry.axes, lengths)
+    )
+    vectors, nbytes = cells / target.current.lanes(problem.dtype), 4 * cells * size
+    distance = 1.0 if nbytes <= _L1_BYTES else 1.2 if nbytes <= _L2_BYTES else 1.7
+    fourier = distance * vectors * (2.0 * math.log2(cells) + (12 if len(lengths) == 1 else 6)) + 600
+    moves = distance * 8 * vectors + 10 * cells / lengths[-1] + 300
+    pairs, kernels = ceil_div(boxes, 2), geometry.group_outputs * geometry.group_inputs
+    per_kernel = vectors * (5 if kernels * nbytes < 2**24 else 15) + (not has_spectra) * fourier
+    ends = geometry.group_outputs + row_blocks * geometry.group_inputs
+    main = geometry.groups * pairs * (ends * (fourier + moves) + kernels * per_kernel)
+    cycles = busiest(main, pairs * geometry.groups * row_blocks, threads) + 10_000
+    if not problem.prepared:
+        kernels *= geometry.groups * has_spectra
+        cycles += ceil_div(kernels, threads) * (fourier + moves) + 20 * cells * (len(lengths) == 1)
+    return cycles
+
+
+class _Layout:
+    def __init__(self, problem: Problem, lengths: Shape) -> None:
+        self.problem, self.lengths = problem, lengths
+        geometry, dtype = problem.geometry, problem.dtype
+        (self.phase,) = split_phases(problem)
+        axes = self.phase.axes
+        self.fourier = make_fourier(dtype, lengths)
+        rows = [
+            self.fourier.row_pitch * math.prod(lengths[a + 1 : -1]) for a in range(len(axes) - 1)
+        ]
+        self.pitches = (*rows, dtype.itemsize)
+        self.extents = tuple(min(a.output, n - a.kernel + 1) for a, n in zip(axes, lengths))
+        self.grid = Grid(geometry.output_shape[:1] + geometry.output_shape[2:], (1, *self.extents))
+
+        batch, outputs = (
+            Axis(geometry.batch, geometry.batch),
+            [Axis(a.output, a.output) for a in axes],
+        )
+        self.source = self._window(
+            "load", problem.x, (batch, *axes), self.grid, geometry.padding_mode
+        )
+        self.result = self._window("store", problem.y, (batch, *outputs), self.grid)
+        self.weights = self._weights()
+        kernels = geometry.out_channels * geometry.group_inputs
+        self.spectra_bytes = kernels * 2 * self.fourier.plane_bytes
+
+    def _window(
+        self, action: str, array: Layout, axes: tuple[Axis, ...], grid: Grid, mode: str = "zeros"
+    ) -> Window:
+        strides = (array.strides[0], *array.strides[2:])
+        made = [
+            window_axis(axis, mode, stride, Copies(1, (-axis.before,), axis.kernel - 1), pitch, 0)
+            for axis, stride, pitch in zip(axes, strides, (0, *self.pitches), strict=True)
+        ]
+        dtype, block_bytes = self.problem.dtype, 2 * self.fourier.plane_bytes
+        return make_window(action, array, dtype, made, tuple(grid.extents), block_bytes)
+
+    def _weights(self) -> forward.Weights:
+        w, kernel = self.problem.w, (1, *self.problem.geometry.weight_shape[2:])
+        group_stride, row_stride, channel_stride = weight_strides(self.problem)
+        taps = list(zip(self.phase.taps, w.strides[2:], strict=True))
+        array = Layout(w.dtype, (0, channel_stride, *(t.step * stride for t, stride in taps)))
+        grid, offset = Grid(kernel, kernel), sum(t[0] * stride for t, stride in taps)
+        window = self._window("load", array, tuple(Axis(n, n) for n in kernel), grid)
+        return forward.Weights(window, grid, offset, group_stride, row_stride, kernel[-1])
+
+    def _cells(self) -> forward.Cells:
+        dtype, fourier, kernel = self.problem.dtype, self.fourier, self.weights.grid.sizes
+        lanes = target.current.lanes(dtype)
+        return forward.Cells(
+            forward.measure(dtype, lanes),
+            make_limits(dtype, _LOST_DIGITS),
+            math.prod(self.lengths[:-1]),
+            fourier.row_pitch,
+            self.lengths[-1] * dtype.itemsize,
+            ceil_div(kernel[-2], 2),
+            round_up(ceil_div(kernel[-1], 2), lanes) * dtype.itemsize,
+        )
+
+    def job(self, scratch: Scratch, row_block: int, has_spectra: bool) -> forward.Job:
+        geometry, dtype = self.problem.geometry, self.problem.dtype
+        blocks = (3 + geometry.group_inputs) * 2 * self.fourier.plane_bytes
+        tables = max(self.source.table_bytes, self.result.table_bytes, 8 * self.weights.row_taps)
+        return forward.Job(
+            self.fourier,
+            self.grid,
+            self.grid.boxes,
+            self.source,
+            self.result,
+            self.weights,
+            self._cells(),
+            tiles_for(dtype, 1),
+            forward.add_bias(dtype, target.current.lanes(dtype)),
+            geometry.groups,
+            geometry.group_outputs,
+            row_block,
+            geometry.group_inputs,
+            dtype.itemsize + sum((e - 1) * p for e, p in zip(self.extents, self.pitches)),
+            self.fourier.table_bytes * has_spectra,
+            scratch.per_thread("spectra", blocks, dtype),
+            scratch.per_thread("offsets", self.weights.window.table_bytes + tables, INDEX),
+        )
+
+    @property
+    def thread_bytes(self) -> int:
+        scratch = Scratch(1)
+        self.job(scratch, 1, False)
+        return scratch.nbytes
+
+    def schedule(self, budget: float, threads: int) -> Schedule:
+        problem, geometry, size = self.problem, self.problem.geometry, self.problem.dtype.itemsize
+        pairs, thread_bytes = ceil_div(self.grid.boxes, 2), self.thread_bytes
+        packed_bytes = self.fourier.table_bytes + self.spectra_bytes
+        has_spectra = problem.prepared or (
+            pairs > 1 and packed_bytes + min(threads, 2) * thread_bytes <= budget
+        )
+        packed_bytes -= self.spectra_bytes * (not has_spectra)
+        buffer = Buffer(
+            "weight spectra" if has_spectra else "roots", (packed_bytes // size,), problem.dtype
+        )
+        left = budget if problem.prepared else budget - total_bytes([buffer])
+        threads, rows = int(min(threads, left / thread_bytes)), geometry.group_outputs
+
+        def cycles(row_block: int) -> float:
+            return _cycles(problem, self.lengths, ceil_div(rows, row_block), has_spectra, threads)
+
+        longest = max(
+            1, int(rows * pairs * geometry.groups * PART_CYCLES / (threads * cycles(rows)))
+        )
+        row_block = min({even_block(rows, min(longest, rows) >> n) for n in range(8)}, key=cycles)
+        tasks = pairs * geometry.groups * ceil_div(rows, row_block)
+        scratch = Scratch(min(threads, tasks))
+        job, total = self.job(scratch, row_block, has_spectra), cycles(row_block)
+
+        kernels, spent = geometry.out_channels * geometry.group_inputs, total * scratch.threads
+        launches = [
+            Launch(fill_tables(problem.dtype), self.fourier, 1, 1, spent / tasks),
+            Launch(forward.transform_weights(), job, kernels, scratch.threads, spent / pairs),
+        ][: 1 + has_spectra]
+        prepare = in_turn(*(single(launch, scratch) for launch in launches))._replace(cycles=0)
+        packing = Packing(("fft", problem.dtype, self.lengths), buffer, prepare)
+        main = single(Launch(forward.convolve_pair(), job, tasks, scratch.threads, spent), scratch)
+        return with_packing(packing, main._replace(cycles=total), problem.prepared)
+
+    @property
+    def minimum_bytes(self) -> int:
+        return self.fourier.table_bytes + self.thread_bytes
+
+
+def minimum_bytes(problem: Problem) -> int:
+    return _Layout(problem, _smallest_block(problem)).minimum_bytes
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
+    """The block decides the bits, so it is chosen without regard to the threads."""
+    geometry = problem.geometry
+
+    def rough_cycles(lengths: Shape) -> float:
+        block_bytes = 2.2 * math.prod(lengths) * problem.dtype.itemsize
+        thread_bytes = (3 + geometry.group_inputs) * block_bytes
+        fitting = int(max(1, min(NOMINAL_THREADS, budget / thread_bytes)))
+        spectra_bytes = geometry.out_channels * geometry.group_inputs * block_bytes
+        has_spectra = problem.prepared or spectra_bytes + fitting * thread_bytes <= budget
+        return _cycles(problem, lengths, min(fitting, geometry.group_outputs), has_spectra, fitting)
+
+    layouts = (_Layout(problem, lengths) for lengths in sorted(_blocks(problem), key=rough_cycles))
+    return next(a for a in layouts if a.minimum_bytes <= budget).schedule(budget, threads)

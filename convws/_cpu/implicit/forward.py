@@ -1,0 +1,131 @@
+"""The kernel. A task owns one box of positions for some output channels.
+
+It stages the input a few channels at a time, lets the tile add their products to its sums, and
+stores the sums.
+"""
+
+from typing import NamedTuple
+
+from convws._cpu import weights
+from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
+from convws._cpu.native.jit import Body, helper, kernel
+from convws._cpu.native.structs import call, local_table, table_at
+from convws._cpu.native.team import Operands
+from convws._cpu.schedule import (
+    Slab,
+    locate,
+)
+from convws._cpu.staging import (
+    count_columns,
+)
+from convws._cpu.taps import Taps, list_taps
+from convws._cpu.tile import FROM_SUMS, FROM_ZERO, Product, Tiles, list_offsets, multiply
+from convws._cpu.window import Window, clear, first_cell, move, plot_route
+
+
+class Job(NamedTuple):
+    grid: Grid
+    source: Window
+    result: Window
+    taps: Taps
+    tiles: Tiles
+    item_size: int
+    groups: int
+    group_block: int
+    rows: int  # output channels of a group
+    row_block: int
+    channels: int  # input channels of a group
+    channel_block: int
+    kernel_size: int
+    phase_pitch: int
+    weight_pitch: int  # between packed rows; 0 if each task packs a panel for itself
+    packer: weights.Packer
+    staged: Slab
+    staged_bytes: int
+    sums: Slab
+    tables: Slab  # the two routes, the offsets, and the packer's
+    panel: Slab
+    may_skip_staging: int  # the input is its own column matrix
+
+
+@helper
+def _accumulate(
+    job: Job,
+    operands: Operands,
+    slot: int,
+    block: weights.Panel,
+    offsets: int,
+    columns: int,
+    vectors: int,
+) -> None:
+    """Add the staged channels' products to the sums of every phase."""
+    size, start = job.item_size, FROM_SUMS
+    if block.first_channel == 0:
+        start = operands.bias + block.first_row * size if operands.bias else FROM_ZERO
+    if job.weight_pitch:
+        pitch, packed_channels, skipped = job.weight_pitch, job.channels, block.first_channel
+        packed = operands.w + block.first_row * pitch
+    else:
+        pitch, packed_channels, skipped, packed = block.row_pitch, block.channels, 0, block.address
+        table = offsets + 8 * job.channel_block * job.kernel_size
+        call(job.packer.pack, job.packer, operands.w, block, table)
+    earlier_taps = 0
+    for phase in range(len(job.taps.per_phase)):
+        taps = job.taps.per_phase[phase]
+        product = Product(
+            block.rows,
+            columns,
+            block.channels * taps,
+            packed + (earlier_taps * packed_channels + skipped * taps) * size,
+            pitch,
+            vectors,
+            offsets + 8 * earlier_taps * job.channel_block,
+            locate(job.sums, operands, slot) + phase * job.phase_pitch,
+            job.result.channel_pitch,
+            start,
+            0,
+        )
+        multiply(job.tiles, product)
+        earlier_taps += taps
+
+
+@kernel
+def convolve_box() -> Body:
+    def convolve_box(job: Job, operands: Operands, index: int, slot: int) -> None:
+        index, row_index = divmod(index, -(-job.rows // job.row_block))
+        index, group_index = divmod(index, -(-job.groups // job.group_block))
+        box = Box(local_table(MAX_AXES), local_table(MAX_AXES))
+        find_box(job.grid, index, box)
+        columns = count_columns(job.source, box)
+
+        staged, tables = locate(job.staged, operands, slot), locate(job.tables, operands, slot)
+        source = plot_route(job.source, box, tables)
+        result = plot_route(job.result, box, tables + job.source.table_bytes)
+        offsets = tables + job.source.table_bytes + job.result.table_bytes
+        is_one_run = source.rows == 1 and columns % job.tiles.columns == 0  # so no tile overruns it
+        in_place = job.may_skip_staging and is_one_run
+        if in_place:
+            list_offsets(offsets, job.channel_block, job.source.channel_stride)
+        else:
+            list_taps(job.taps, job.channel_block, table_at(offsets))
+            clear(staged, job.staged_bytes)  # junk columns too: stale subnormals would be slow
+
+        rows = min(job.row_block, job.rows - row_index * job.row_block)
+        panel = locate(job.panel, operands, slot)
+        panel_pitch = job.channel_block * job.kernel_size * job.item_size
+        first_group = group_index * job.group_block
+        for group in range(first_group, min(first_group + job.group_block, job.groups)):
+            first_row = group * job.rows + row_index * job.row_block
+            # At least once: with no input channels, the sums are the bias.
+            for channel in range(0, max(job.channels, 1), job.channel_block):
+                first = group * job.channels + channel
+                channels, vectors = min(job.channel_block, job.channels - channel), staged
+                if in_place:
+                    vectors = first_cell(job.source, source, operands.x, first)
+                else:
+                    move(job.source, source, operands.x, first, channels, staged)
+                block = weights.Panel(first_row, rows, channel, channels, panel, panel_pitch)
+                _accumulate(job, operands, slot, block, offsets, columns, vectors)
+            move(job.result, result, operands.y, first_row, rows, locate(job.sums, operands, slot))
+
+    return convolve_box

@@ -1,0 +1,119 @@
+"""Choosing how the weights are read, and putting the launches together."""
+
+from convws._cpu import weights
+from convws._cpu.implicit import depthwise
+from convws._cpu.implicit.forward import Job, convolve_box
+from convws._cpu.implicit.tiling import SUMS_BYTES, choose_tiling, minimum_bytes
+from convws._cpu.schedule import (
+    TASK_CYCLES,
+    Launch,
+    Schedule,
+    Scratch,
+    in_turn,
+    single,
+    with_packing,
+)
+from convws._cpu.staging import (
+    Positions,
+    flatten_pointwise,
+)
+from convws._geometry import Axis, Problem, ceil_div, even_block
+from convws._plan import total_bytes
+
+_THREAD_BYTES = 32 * 1024  # with less than this, another thread does not make up for tiny blocks
+_UNSTAGED_ROWS = 32  # with more output channels, a staged copy repays itself in aligned loads
+
+
+def _may_skip_staging(problem: Problem) -> bool:
+    geometry, x = problem.geometry, problem.x
+    is_native = x.dtype == problem.dtype and x.strides[-1] == x.dtype.itemsize
+    crowds_cache = x.strides[1] % 512 == 0  # the channels would share a few cache sets
+    is_thin = geometry.group_outputs <= _UNSTAGED_ROWS
+    return is_native and is_thin and not crowds_cache and all(a.is_pointwise for a in geometry.axes)
+
+
+def _launch(problem: Problem, weight_pitch: int, budget: float, threads: int) -> Schedule:
+    """One launch over weights that are packed at `weight_pitch`, or, if that is 0, not packed."""
+    geometry, positions = problem.geometry, Positions(problem)
+    packer, packs = weights.make_packer(problem), weight_pitch == 0
+    if budget < threads * _THREAD_BYTES:
+        threads = max(1, int(budget // _THREAD_BYTES))
+    tiling = choose_tiling(positions, packer, packs, budget / threads, threads)
+
+    block_cycles = tiling.block_cycles
+    if packs:
+        depth = geometry.group_inputs * geometry.taps
+        block_cycles += tiling.rows * depth * weights.CYCLES_PER_WEIGHT
+    # Groups of one task share its tables, but leave enough tasks to even out the threads.
+    most_groups = min(geometry.groups * tiling.blocks / (8 * threads), 500_000 / block_cycles)
+    group_block = even_block(geometry.groups, int(max(most_groups, TASK_CYCLES / block_cycles)))
+    tasks = tiling.blocks * ceil_div(geometry.groups, group_block)
+    cycles = block_cycles * tiling.blocks * geometry.groups
+
+    threads = int(min(threads, tasks, budget / tiling.thread_bytes(packer, packs)))
+    scratch = Scratch(threads)
+    tables, staged, sums, panel = tiling.reserve(scratch, packer, packs)
+    job = Job(
+        tiling.grid,
+        tiling.source,
+        tiling.result,
+        tiling.staging.taps(),
+        tiling.tiles,
+        problem.dtype.itemsize,
+        geometry.groups,
+        group_block,
+        geometry.group_outputs,
+        tiling.rows,
+        geometry.group_inputs,
+        tiling.channels,
+        geometry.taps,
+        tiling.phase_pitch,
+        weight_pitch,
+        packer if packs else packer._replace(pack=0),  # type: ignore[arg-type]  # not compiled
+        staged,
+        tiling.staged_bytes,
+        sums,
+        tables,
+        panel,
+        _may_skip_staging(problem),
+    )
+    launch = Launch(convolve_box(), job, tasks, threads, cycles)
+    return single(launch, scratch, tiling.extents[positions.batch_axis])
+
+
+def _convolve(problem: Problem, budget: float, threads: int) -> Schedule:
+    """Use the weights where they lie, or pack them once if there is room, or panel by panel."""
+    geometry, dtype = problem.geometry, problem.dtype
+    depth = geometry.group_inputs * geometry.taps
+    if depth == 0 or (weights.is_packed(problem) and problem.w.strides[0]):
+        return _launch(problem, problem.w.strides[0] or 1, budget, threads)
+    packing = weights.packing(problem, threads)
+    left = budget if problem.prepared else budget - total_bytes([packing.buffer])
+    least = max(
+        minimum_bytes(problem), packing.schedule.nbytes, min(budget / 2, threads * SUMS_BYTES)
+    )
+    if left < least and not problem.prepared:
+        return _launch(problem, 0, budget, threads)
+    product = _launch(problem, depth * dtype.itemsize, left, threads)
+    in_place = product._replace(steps=lambda ops: product.steps(ops._replace(w=ops.packed)))
+    return with_packing(packing, in_place, problem.prepared)
+
+
+def fill_with_bias(problem: Problem, budget: float, threads: int) -> Schedule:
+    """A pointwise convolution of no input channels."""
+    axes = tuple(Axis(axis.output, axis.output) for axis in problem.geometry.axes)
+    geometry = problem.geometry._replace(
+        in_channels=0, groups=1, axes=axes, transposed=False, padding_mode="zeros"
+    )
+    return _convolve(flatten_pointwise(problem._replace(geometry=geometry)), budget, threads)
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
+    geometry = problem.geometry
+    flat = flatten_pointwise(problem)
+    product = _convolve(flat, budget, threads)
+    if across_channels := depthwise.schedule(flat, budget, threads):  # the same bits either way
+        product = min(product, across_channels, key=lambda schedule: schedule.cycles)
+    if not geometry.has_gaps or problem.fold:
+        return product
+    return in_turn(fill_with_bias(problem, budget, threads), product)  # no tap meets some phases

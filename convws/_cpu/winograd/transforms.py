@@ -1,0 +1,148 @@
+"""The one-dimensional transforms of F(outputs, taps), derived from their interpolation points.
+
+    y = A' ((G w) * (B' x))
+
+Points are 0, some pairs of opposite sign, and infinity. A pair shares its even and its odd terms,
+which halves the arithmetic.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
+
+from convws._cpu.native import target
+from convws._cpu.native.jit import Body, Kernel, kernel
+from convws._cpu.native.simd import Vector, linear_map, load, registers, store
+from convws._cpu.native.structs import opaque
+from convws._geometry import DType
+
+# Exact in binary, and close to the points that make `error_growth` least.
+_PAIRS = {4: (1.0,), 6: (0.6875, 1.5), 8: (1.0, 0.5, 2.0)}
+POINT_COUNTS = tuple(_PAIRS)
+
+Matrix = np.ndarray
+Steps = list[list[tuple[float, int]]]
+
+
+def _finite_points(count: int) -> list[float]:
+    return [0.0, *(sign * point for point in _PAIRS[count] for sign in (1, -1))]
+
+
+def _evaluation(count: int, terms: int) -> Matrix:
+    """A polynomial's values at the points; at infinity, its leading coefficient."""
+    powers = np.vander(_finite_points(count), terms, increasing=True)
+    return np.vstack([powers, np.eye(terms)[-1]])
+
+
+def matrix(role: str, count: int, taps: int) -> Matrix:
+    """B' for the "input", G for the "weights", and A' for the "output"."""
+    if count == 1:
+        return np.ones((1, 1))
+    if role == "output":
+        return _evaluation(count, count - taps + 1).T
+    points = _finite_points(count)
+    others = [polyfromroots(points[:i] + points[i + 1 :]) for i in range(len(points))]
+    if role == "input":
+        return np.array([*(np.append(other, 0) for other in others), polyfromroots(points)])
+    scales = [*map(polyval, points, others), 1]
+    return _evaluation(count, taps) / np.array(scales)[:, None]  # type: ignore[no-any-return]
+
+
+@functools.cache
+def error_growth(count: int, taps: int, is_gradient: bool) -> float:
+    """How much larger the terms of the worst result are than the result, on random data."""
+    x, w, y = (matrix(role, count, taps) ** 2 for role in ("input", "weights", "output"))
+    back, other = (w.T, y.T) if is_gradient else (y, w)
+    return float(np.sqrt((back @ (x.sum(1) * other.sum(1))).max() / other.shape[1]))
+
+
+def _terms(row: Sequence[float], registers: Sequence[int]) -> list[tuple[float, int]]:
+    return [(float(factor), index) for factor, index in zip(row, registers) if factor]
+
+
+def _to_points(rows: Matrix) -> Steps:
+    """The rows of a pair are the sum and the difference of two halves."""
+    inputs = range(rows.shape[1])
+    halves: Steps = []
+    results = [_terms(row, inputs) for row in rows]
+    for plus in range(1, len(rows) - 1, 2):
+        even = len(inputs) + len(halves)
+        halves += [_terms((rows[plus] + s * rows[plus + 1]) / 2, inputs) for s in (1, -1)]
+        results[plus : plus + 2] = [[(1.0, even), (s, even + 1)] for s in (1.0, -1.0)]
+    return halves + results
+
+
+def _from_points(rows: Matrix) -> Steps:
+    """The columns of a pair are only ever used as their sum or their difference."""
+    count, rows = rows.shape[1], rows.copy()
+    pairs = range(1, count - 1, 2)
+    for plus in pairs:
+        rows[:, plus : plus + 2] = rows[:, plus : plus + 2] @ [[0.5, 0.5], [0.5, -0.5]]
+    combined = [[(1.0, plus), (sign, plus + 1)] for plus in pairs for sign in (1.0, -1.0)]
+    places = [0, *range(count, count + len(combined)), count - 1]
+    return combined + [_terms(row, places) for row in rows]
+
+
+class Sweep(NamedTuple):
+    """A transform applied to `outer x inner` runs of `run_bytes`. Pitches are in bytes."""
+
+    source: int
+    source_pitch: int  # between the values that one transform reads
+    source_outer: int
+    source_inner: int
+    result: int
+    result_pitch: int
+    result_outer: int
+    result_inner: int
+    outer: int
+    inner: int
+    run_bytes: int
+
+
+@kernel
+def _transform(
+    dtype: DType, lanes: int, role: str, count: int, taps: int, used: int, adjoint: bool
+) -> Body:
+    rows = matrix(role, count, taps)[:, :used]
+    rows = rows.T if adjoint else rows
+    outputs, inputs = rows.shape
+    steps = _from_points(rows) if (role == "output") != adjoint else _to_points(rows)
+    apply, kind, vector_bytes = (
+        linear_map(steps, inputs, outputs),
+        Vector(dtype, lanes),
+        lanes * dtype.itemsize,
+    )
+
+    def transform(sweep: Sweep) -> None:
+        values, source_pitch, result_pitch = (
+            registers(kind, count),
+            sweep.source_pitch,
+            sweep.result_pitch,
+        )
+        for outer in range(sweep.outer):
+            for inner in range(sweep.inner):
+                source = sweep.source + outer * sweep.source_outer + inner * sweep.source_inner
+                result = sweep.result + outer * sweep.result_outer + inner * sweep.result_inner
+                stop = source + sweep.run_bytes
+                while source < stop:
+                    for i in range(inputs):
+                        values[i] = load(kind, source + i * source_pitch)
+                    apply(values)
+                    for i in range(outputs):
+                        store(result + i * result_pitch, values[i])
+                    source, result = opaque(source + vector_bytes), opaque(result + vector_bytes)
+
+    return transform
+
+
+def transform(
+    dtype: DType, role: str, count: int, taps: int, used: int = 0, adjoint: bool = False
+) -> Kernel:
+    """Weights may have only `used` of their taps, the rest being zero."""
+    lanes = target.current.lanes(dtype)
+    if count == 1 or role == "input":  # one kernel serves them all
+        return _transform(dtype, lanes, "input", count, 1, count, False)
+    return _transform(dtype, lanes, role, count, taps, used or count, adjoint)
