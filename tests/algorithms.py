@@ -6,8 +6,14 @@ import numpy as np
 EXACT_ALGORITHMS = ("im2col", "implicit")
 ALGORITHMS = (*EXACT_ALGORITHMS, "auto")
 
-# Fast transforms err in proportion to the largest value, by some tens of roundings.
-TRANSFORM_ROUNDINGS = 200
+# The error that fast transforms promise to stay under, as a share of the largest output.
+TRANSFORM_TOLERANCES = {"float32": 5e-5, "float64": 1e-12}
+
+
+def transform_tolerance(dtype):
+    """Complex numbers go by their parts; float16 is computed in float32 and rounded once."""
+    info = np.finfo(dtype)
+    return max(TRANSFORM_TOLERANCES["float64" if info.bits > 32 else "float32"], float(info.eps))
 
 
 def assert_matches(result, expected, algorithm="auto"):
@@ -17,10 +23,8 @@ def assert_matches(result, expected, algorithm="auto"):
     if algorithm in EXACT_ALGORITHMS:
         np.testing.assert_array_equal(result, expected)
     else:
-        rounding = float(np.finfo(result.dtype).eps) * np.abs(expected).max(initial=1)
-        np.testing.assert_allclose(
-            result, expected, rtol=0, atol=TRANSFORM_ROUNDINGS * rounding, equal_nan=False
-        )
+        tolerance = transform_tolerance(result.dtype) * np.abs(expected).max(initial=1)
+        np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, equal_nan=False)
 
 
 def assert_same_bits(result, expected):
