@@ -1,1 +1,1 @@
-"""The asv suite. docs/benchmarks.md says how to run it."""
+"""The asv suite and the comparisons. docs/benchmarks.md says how to run them."""

@@ -1,8 +1,6 @@
 """Time and workspace of each layer at the default budget."""
 
-import convws
-
-from .workloads import WORKLOADS
+from .workloads import ALL_WORKLOADS, WORKLOADS, conv
 
 ALGORITHMS = ["im2col", "implicit", "auto"]
 
@@ -16,6 +14,44 @@ class Function:
 
     def time_call(self, name, algorithm):
         self.call()
+
+
+class Winograd:
+    params = ["resnet-56", "resnet-7", "f64-resnet-56", "grad-resnet-56"]
+    param_names = ["layer"]
+
+    def setup(self, name):
+        self.call = ALL_WORKLOADS[name].warm_call(algorithm="winograd")
+
+    def time_call(self, name):
+        self.call()
+
+
+class FFT:
+    params = ["gabor-bank", "psf-63", "fir-1025"]
+    param_names = ["layer"]
+
+    def setup(self, name):
+        self.call = ALL_WORKLOADS[name].warm_call(algorithm="fft")
+
+    def time_call(self, name):
+        self.call()
+
+
+class TinyCall:
+    """Next to no arithmetic, so this is the fixed cost of a call."""
+
+    def setup(self):
+        workload = conv((1, 1, 4, 4), (1, 1, 3, 3))
+        self.x, w = workload.arrays()
+        self.call, self.layer = workload.warm_call(), workload.layer(w)
+        self.layer(self.x)
+
+    def time_function(self):
+        self.call()
+
+    def time_layer(self):
+        self.layer(self.x)
 
 
 class Float64:
@@ -36,7 +72,7 @@ class Prepared:
     def setup(self, name):
         workload = WORKLOADS[name]
         self.x, w = workload.arrays()
-        self.layer = getattr(convws, workload.operation.title())(w, **workload.geometry)
+        self.layer = workload.layer(w)
         self.layer(self.x)
 
     def time_call(self, name):

@@ -2,7 +2,7 @@
 
 import convws
 
-from .workloads import WORKLOADS, conv, deconv
+from .workloads import ALL_WORKLOADS, conv, deconv
 
 
 class BigBlur:
@@ -34,12 +34,18 @@ class GroupedDeconv:
 
 
 class Threads:
-    params = [1, 2]
-    param_names = ["threads"]
+    """The layers at batch 1 show whether the work splits within a sample."""
 
-    def setup(self, threads):
-        convws.set_num_threads(threads)
-        self.call = WORKLOADS["resnet-56"].warm_call()
+    params = [["resnet-56", "mobilenet-dw", "pix2pix-up", "psf-63"], ["one", "all"]]
+    param_names = ["layer", "threads"]
 
-    def time_call(self, threads):
+    def setup(self, name, threads):
+        self.all_threads = convws.get_num_threads()
+        convws.set_num_threads(1 if threads == "one" else self.all_threads)
+        self.call = ALL_WORKLOADS[name].warm_call()
+
+    def teardown(self, name, threads):
+        convws.set_num_threads(self.all_threads)
+
+    def time_call(self, name, threads):
         self.call()

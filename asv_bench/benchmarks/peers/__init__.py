@@ -1,0 +1,1 @@
+"""convws against other libraries: `python -m benchmarks.peers`."""
