@@ -7,7 +7,15 @@ import numpy as np
 
 from convws._loading import load
 from convws._memory import WorkspacePool, default_pool, is_on_gpu, read_device
-from convws._operands import Array, address, aligned_bytes, as_array, check_writable, describe
+from convws._operands import (
+    Array,
+    address,
+    aligned_bytes,
+    as_array,
+    check_writable,
+    describe,
+    is_dask,
+)
 from convws._plan import Plan, format_bytes
 from convws._planning import Call, plan_call
 from convws._progress import Progress, reporter
@@ -61,11 +69,12 @@ def convolve(
     packed: dict[Any, Array] | None = None,
 ) -> Array:
     """A forward call. A layer passes the dictionary in which it keeps its `packed` weights."""
-    if (type(x) is not np.ndarray or device is not None) and runs_on_gpu(device, x):
-        result: Array = gpu_calls().convolve(
-            settings, x, w, bias, out, pool, device, stream, progress
-        )
-        return result
+    if type(x) is not np.ndarray or device is not None:
+        arguments = settings, x, w, bias, out, pool, device, stream, progress
+        if is_dask(x):
+            return load("convws._dask").convolve_lazily(*arguments)  # type: ignore[no-any-return]
+        if runs_on_gpu(device, x):
+            return gpu_calls().convolve(*arguments)  # type: ignore[no-any-return]
     pool = choose_pool(pool, stream)
     x, w = as_array("x", x), as_array("w", w)
     if bias is not None:

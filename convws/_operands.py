@@ -1,6 +1,7 @@
 """A caller's arrays: taking them in, describing them to the planner, and finding their memory."""
 
 import ctypes
+import sys
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,11 @@ def address(array: Array) -> int:
 def aligned_bytes(nbytes: int) -> Array:
     block = np.empty(nbytes + ALIGNMENT, np.uint8)
     return block[-address(block) % ALIGNMENT :][:nbytes]
+
+
+def is_dask(value: Any) -> bool:
+    """Whoever holds a Dask array has imported Dask, so this need not."""
+    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
 def as_array(name: str, value: Any) -> Array:
