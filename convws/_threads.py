@@ -1,8 +1,10 @@
 """How many threads a call may use."""
 
+import contextlib
 import math
 import operator
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +13,13 @@ _VARIABLES = ("CONVWS_NUM_THREADS", "NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
 
 _chosen = 0  # by set_num_threads
 _detected = 0
+
+
+class _ThisThread(threading.local):
+    alone = False
+
+
+_this_thread = _ThisThread()
 
 
 def set_num_threads(n: int) -> None:
@@ -42,7 +51,17 @@ def get_num_threads() -> int:
     >>> convws.get_num_threads() >= 1
     True
     """
-    return _chosen or _detected or _detect()
+    return 1 if _this_thread.alone else _chosen or _detected or _detect()
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Keep this thread's calls from using any other thread."""
+    before, _this_thread.alone = _this_thread.alone, True
+    try:
+        yield
+    finally:
+        _this_thread.alone = before
 
 
 def _detect() -> int:
