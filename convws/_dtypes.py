@@ -5,17 +5,41 @@ import numpy as np
 from convws._geometry import DType
 
 INT64, FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
-_RESULTS = tuple(map(np.dtype, ("float16", "float32", "float64", "int64")))
+_RESULTS = tuple(
+    map(np.dtype, ("float16", "float32", "float64", "complex64", "complex128", "int64"))
+)
+_READ_IN_BLOCKS = ("x", "grad_output")
+
+
+def real_dtype(dtype: DType) -> DType:
+    """The dtype of each part of a complex number, in the same byte order; or a real `dtype`."""
+    return np.empty(0, dtype).real.dtype if dtype.kind == "c" else dtype
+
+
+def is_extended(dtype: DType) -> bool:
+    return dtype.kind in "fc" and real_dtype(dtype).itemsize > 8
+
+
+def kernels_take(dtype: DType) -> bool:
+    return dtype.kind != "c" and not is_extended(dtype)
 
 
 def check_numeric(name: str, dtype: DType) -> None:
-    if dtype.kind not in "biuf" or dtype.itemsize > 8:
-        raise TypeError(f"{name} must hold numbers (bool, integer or float), got dtype {dtype}")
+    if dtype.kind not in "biufc":
+        raise TypeError(
+            f"{name} must hold numbers (bool, integer, float or complex), got dtype {dtype}"
+        )
+    if is_extended(dtype):
+        double = "complex128" if dtype.kind == "c" else "float64"
+        hint = f"pass dtype='{double}'" if name in _READ_IN_BLOCKS else f"use {double}"
+        raise TypeError(f"{name} has dtype {dtype}, but long double is not supported; {hint}")
 
 
 def result_dtype(requested: DType | None, **operands: DType) -> DType:
     for name, dtype in operands.items():
-        check_numeric(name, dtype)
+        if requested is not None and name in _READ_IN_BLOCKS and is_extended(dtype):
+            operands[name] = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+        check_numeric(name, operands[name])
     if requested is None:
         if all(dtype.kind in "biu" for dtype in operands.values()):
             return INT64
@@ -43,5 +67,5 @@ def check_cast(name: str, dtype: DType, result: DType) -> None:
 def check_out(out: DType, result: DType) -> None:
     check_numeric("out", out)
     if not np.can_cast(result, out, "same_kind") or (out.kind == "i" and out.itemsize != 8):
-        fitting = "int64 or a float" if result == INT64 else "a float"
+        fitting = {"i": "int64 or a float", "f": "a float", "c": "complex"}[result.kind]
         raise TypeError(f"out must be {fitting} to hold a {result} result, got dtype {out}")

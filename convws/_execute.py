@@ -1,6 +1,7 @@
 """Running a plan: one lease from the pool, then its launches in turn."""
 
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,14 +13,15 @@ from convws._operands import (
     address,
     aligned_bytes,
     as_array,
-    check_writable,
+    as_source,
+    as_target,
     describe,
-    is_dask,
 )
 from convws._plan import Plan, format_bytes
 from convws._planning import Call, plan_call
 from convws._progress import Progress, reporter
 from convws._settings import Settings
+from convws._stored import is_dask, refuse_on_gpu
 from convws._threads import get_num_threads
 from convws._tuning import UntunedError
 
@@ -74,45 +76,49 @@ def convolve(
         if is_dask(x):
             return load("convws._dask").convolve_lazily(*arguments)  # type: ignore[no-any-return]
         if runs_on_gpu(device, x):
+            refuse_on_gpu(x=x, out=out)
             return gpu_calls().convolve(*arguments)  # type: ignore[no-any-return]
     pool = choose_pool(pool, stream)
-    x, w = as_array("x", x), as_array("w", w)
+    x, w = as_source("x", x), as_array("w", w)
     if bias is not None:
         bias = as_array("bias", bias)
-    if out is not None:
-        check_writable(out, x=x, w=w, bias=bias)
+    target = None if out is None else as_target(out, x, w, bias)
     try:
         call = plan_call(
             settings,
             (x.shape, x.dtype, x.strides),
             (w.shape, w.dtype, w.strides),
             None if bias is None else (bias.shape, bias.dtype),
-            None if out is None else describe(out),
+            None if target is None else describe(target),
             pool._limit_bytes,
             get_num_threads(),
             packed is not None,
         )
     except UntunedError as untuned:
         trial: dict[Any, Array] = {}  # so that a layer does not keep the losers' packed weights
-        call = untuned.race(lambda call: _forward(call, x, w, bias, out, pool, None, trial))
-    return _forward(call, x, w, bias, out, pool, progress, packed)
+        call = untuned.race(lambda call: _forward(call, x, w, bias, target, pool, None, trial))
+    y = _forward(call, x, w, bias, target, pool, progress, packed)
+    return y if out is None else out
 
 
 def _forward(
     call: Call,
-    x: Array,
+    x: Any,
     w: Array,
     bias: Array | None,
-    out: Array | None,
+    out: Any,
     pool: WorkspacePool,
     progress: Progress,
     packed: dict[Any, Array] | None,
 ) -> Array:
-    packing = call.schedule.packing
-    weights = address(packed_weights(packing, w, packed)) if packing and packed is not None else 0
     if bias is not None:
         bias = native_bias(bias, call)
-    y = np.empty(call.plan.output_shape, call.dtype) if out is None else out
+    y: Array = np.empty(call.plan.output_shape, call.dtype) if out is None else out
+    if call.in_blocks:
+        run_in_blocks(call.plan, call.schedule.forward, (x, w, bias, y), pool, progress)
+        return y
+    packing = call.schedule.packing
+    weights = address(packed_weights(packing, w, packed)) if packing and packed is not None else 0
     operands = (address(x), address(w), 0 if bias is None else address(bias), address(y), weights)
     run(call.plan, call.schedule, operands, pool, progress)
     return y
@@ -155,3 +161,16 @@ def run(
     else:
         with reporter(progress) as report, pool._workspace(plan.workspace_bytes) as workspace:
             schedule.run((*operands, workspace.address), report)
+
+
+def run_in_blocks(
+    plan: Plan,
+    job: Callable[..., None],
+    operands: tuple[Any, ...],
+    pool: WorkspacePool,
+    progress: Progress,
+) -> None:
+    if plan.enlarged:
+        log_enlargement(plan)
+    with reporter(progress) as report, pool._workspace(plan.workspace_bytes) as workspace:
+        job(workspace, report, *operands)

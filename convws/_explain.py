@@ -9,11 +9,12 @@ from convws._dtypes import FLOAT32
 from convws._execute import choose_pool, gpu_calls, runs_on_gpu
 from convws._functional import Ints, Padding
 from convws._memory import WorkspacePool
-from convws._operands import as_array, describe_or_imagine
+from convws._operands import as_source, describe_or_imagine
 from convws._plan import Plan
 from convws._planning import plan_backward, plan_call
 from convws._progress import Progress
 from convws._settings import Settings, flag, read_needs, read_settings
+from convws._stored import refuse_on_gpu
 from convws._threads import get_num_threads
 
 
@@ -107,12 +108,13 @@ def explain(
     prepared: bool = False,
 ) -> Plan:
     if runs_on_gpu(device, x, w):
+        refuse_on_gpu(x=x, out=out)
         plan: Plan = gpu_calls().explain(settings, x, w, bias, out, pool, device, stream)
         return plan
     pool = choose_pool(pool, stream)
     dtype = FLOAT32 if settings.dtype is None else settings.dtype
     if bias is not None:
-        bias = as_array("bias", bias)
+        bias = as_source("bias", bias)
     return plan_call(
         settings,
         describe_or_imagine("x", x, dtype),
@@ -129,6 +131,7 @@ def _explain_backward(
     settings: Settings, x: Any, w: Any, needs: Any, pool: Any, device: Any, stream: Any
 ) -> Plan:
     if runs_on_gpu(device, x, w):
+        refuse_on_gpu(x=x)
         explain_on_gpu = gpu_calls().explain_backward
         plan: Plan = explain_on_gpu(settings, x, w, read_needs(needs), pool, device, stream)
         return plan

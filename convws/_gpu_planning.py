@@ -29,6 +29,12 @@ def check_algorithm(algorithm: str) -> None:
 
 
 def check_dtypes(result: DType, resident: bool, **operands: Spec | None) -> None:
+    for name, spec in operands.items():
+        if spec is not None and spec[1].kind == "c":
+            raise TypeError(
+                f"{name} has dtype {spec[1]}, but CUDA takes float32 or float64; "
+                "complex numbers run on the CPU only"
+            )
     if result not in _DTYPES:
         hint = "convert the arrays" if resident else "pass dtype='float32', or run on the CPU"
         raise TypeError(

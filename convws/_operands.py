@@ -1,7 +1,6 @@
 """A caller's arrays: taking them in, describing them to the planner, and finding their memory."""
 
 import ctypes
-import sys
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from convws._geometry import DType, Layout, Shape
 from convws._memory import ALIGNMENT, is_on_gpu
 from convws._settings import integers
+from convws._stored import Stored, is_stored
 
 Array = NDArray[Any]
 Spec = tuple[Shape, DType, Shape]  # shape, dtype and strides: all that planning may depend on
@@ -28,9 +28,11 @@ def aligned_bytes(nbytes: int) -> Array:
     return block[-address(block) % ALIGNMENT :][:nbytes]
 
 
-def is_dask(value: Any) -> bool:
-    """Whoever holds a Dask array has imported Dask, so this need not."""
-    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
+def as_source(name: str, value: Any) -> Array | Stored:
+    """An operand that may be too large to read whole."""
+    if type(value) is np.ndarray:
+        return value
+    return Stored(name, value) if is_stored(value) else as_array(name, value)
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -43,10 +45,36 @@ def as_array(name: str, value: Any) -> Array:
         )
     if is_on_gpu(value):  # NumPy would copy it to the host without a word
         raise different_devices(name)
+    if is_stored(value):
+        stored = Stored(name, value)
+        return np.asarray(stored[(slice(None),) * len(stored.shape)], order="C")
+    if _is_tensor(value):
+        return _view_of_tensor(name, value)
     try:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array: {error}") from None
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+
+
+def _view_of_tensor(name: str, tensor: Any) -> Array:
+    if getattr(tensor, "requires_grad", False):
+        if name == "out":
+            raise ValueError("out requires grad, but autograd would not see the write; detach it")
+        tensor = tensor.detach()
+    for lazy in ("conj", "neg"):  # flags that DLPack cannot carry
+        if hasattr(tensor, f"is_{lazy}") and getattr(tensor, f"is_{lazy}")():
+            raise TypeError(f"{name} is a lazy view; pass {name}.resolve_{lazy}()")
+    try:
+        return np.from_dlpack(tensor)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a dense CPU tensor of a dtype that NumPy has, such as float32; "
+            f"got one of {getattr(tensor, 'dtype', 'unknown dtype')} ({error})"
+        ) from None
 
 
 def different_devices(name: str) -> ValueError:
@@ -56,14 +84,17 @@ def different_devices(name: str) -> ValueError:
     )
 
 
-def describe(array: Array) -> Spec:
+def describe(array: Array | Stored) -> Spec:
     return array.shape, array.dtype, array.strides
 
 
 def describe_or_imagine(name: str, value: Any, dtype: DType) -> Spec:
     """A shape stands for a C-contiguous array of `dtype`."""
     if not is_shape(value):
-        return describe(as_array(name, value))
+        source = as_source(name, value)
+        if isinstance(source, Stored) and name in ("w", "bias"):  # the call reads these whole
+            return source.shape, *Layout.contiguous(source.dtype, source.shape)
+        return describe(source)
     shape: Any = integers(f"the shape of {name}", value)
     if min(shape, default=0) < 0:
         raise ValueError(f"the shape of {name} must not be negative, got {shape}")
@@ -72,6 +103,19 @@ def describe_or_imagine(name: str, value: Any, dtype: DType) -> Spec:
 
 def is_shape(value: Any) -> bool:
     return isinstance(value, (tuple, list)) and all(np.ndim(item) == 0 for item in value)
+
+
+def as_target(out: Any, x: Array | Stored, w: Array, bias: Array | None) -> Array | Stored:
+    """`out`, once it is known to be safe to write."""
+    if type(out) is not np.ndarray:
+        if is_stored(out):
+            stored = Stored("out", out)
+            stored.check_writable(x)
+            return stored
+        if _is_tensor(out):
+            out = as_array("out", out)
+    check_writable(out, x=None if isinstance(x, Stored) else x, w=w, bias=bias)
+    return np.asarray(out)
 
 
 def check_writable(out: Any, **inputs: Array | None) -> None:

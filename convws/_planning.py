@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._dtypes import check_cast, check_out, compute_dtype, result_dtype
+from convws._dtypes import check_cast, check_out, compute_dtype, kernels_take, result_dtype
 from convws._geometry import DType, Geometry, Layout, Problem, Shape
 from convws._loading import load
 from convws._memory import WorkspaceError
 from convws._operands import Spec
 from convws._plan import MIB, Buffer, Plan, format_bytes, total_bytes
 from convws._settings import ALGORITHMS, Settings, callers_shape, channels_first, make_geometry
+from convws._stored import Chunks
 from convws._tuning import HOPELESS, UntunedError, winners
 
 _MAX_BYTES = 2**62
@@ -26,6 +27,7 @@ class Call(NamedTuple):
     geometry: Geometry
     dtype: DType  # of the result
     compute_dtype: DType
+    in_blocks: bool = False  # if so, the schedule is a `Blockwise`, and takes arrays
 
 
 def layout(settings: Settings, spec: Spec, geometry: Geometry) -> Layout:
@@ -145,6 +147,29 @@ def _choose(
     raise UntunedError(key, candidates)
 
 
+def _kernels_reach(*operands: Spec) -> bool:
+    return all(kernels_take(dtype) and not isinstance(at, Chunks) for _, dtype, at in operands)
+
+
+def _plan_in_blocks(
+    settings: Settings,
+    whole: Problem,
+    dtype: DType,
+    x: Spec,
+    y: Spec,
+    needs: frozenset[str] | None,
+    limit: float,
+    threads: int,
+) -> Call:
+    job = load("convws._block_planning").BlockJob(settings, whole, dtype, x, y, needs)
+    budget = min(settings.workspace_mb * MIB, limit)
+    # A race would read and write a whole file several times over.
+    algorithm = "auto" if settings.algorithm == "tune" else settings.algorithm
+    selection = job.select(algorithm, budget, threads)
+    plan = make_plan(y[0], selection, budget, limit)
+    return Call(plan, selection.schedule, whole.geometry, dtype, whole.dtype, in_blocks=True)
+
+
 @functools.lru_cache(maxsize=128)
 def plan_call(
     settings: Settings,
@@ -157,6 +182,9 @@ def plan_call(
     prepared: bool,
 ) -> Call:
     problem, shape, dtype = forward_problem(settings, x, w, bias, out, prepared)
+    y = out or fresh_spec(shape, dtype)
+    if not _kernels_reach(x, y):  # a complex result has a complex `y`
+        return _plan_in_blocks(settings, problem, dtype, x, y, None, limit, threads)
 
     def finish(selection: Any, budget: float) -> Call:
         plan = make_plan(shape, selection, budget, limit)
@@ -177,6 +205,12 @@ def plan_backward(
     threads: int,
 ) -> Call:
     forward, shape, x_result = backward_problem(settings, gradient, x, w)
+    dtype = x_result.dtype
+    gradient = gradient or fresh_spec(shape, dtype)
+    if "w" not in needs:
+        x = fresh_spec(x[0], dtype)  # it is not read, so it does not matter where it is
+    if not (kernels_take(dtype) and _kernels_reach(x, gradient)):
+        return _plan_in_blocks(settings, forward, dtype, x, gradient, needs, limit, threads)
 
     def finish(selection: Any, budget: float) -> Call:
         plan = make_plan(shape, selection, budget, limit)

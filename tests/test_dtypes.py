@@ -67,3 +67,13 @@ def test_integers_are_exact_beyond_float64(operation, algorithm):
     x = x * 2**53 + 1
     y = problem.run(x, w, bias, algorithm=algorithm)
     np.testing.assert_array_equal(y, problem.reference(x, w, bias), strict=True)
+
+
+@pytest.mark.parametrize("real", ["x", "w", "neither"])
+def test_complex_is_not_conjugated(operation, algorithm, dtype, real):
+    problem = ORDINARY[operation]
+    x, w, bias = (array + 1j * np.flip(array) for array in problem.integers(dtype))
+    x, w = x.real if real == "x" else x, w.real if real == "w" else w
+    y = problem.run(x, w, bias, algorithm=algorithm)
+    assert y.dtype == bias.dtype
+    assert_matches(y, problem.reference(x, w, bias).round(), algorithm)
