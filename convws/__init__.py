@@ -18,6 +18,7 @@ from convws._functional import (
 from convws._layers import Conv, Deconv
 from convws._memory import WorkspaceError, WorkspacePool, default_pool, set_default_pool
 from convws._plan import Plan
+from convws._threadpoolctl import register_with_threadpoolctl as _register_with_threadpoolctl
 from convws._threads import get_num_threads, set_num_threads
 from convws._version import __version__
 
@@ -49,3 +50,5 @@ __all__ = [
     "set_default_pool",
     "set_num_threads",
 ]
+
+_register_with_threadpoolctl()

@@ -3,16 +3,22 @@
 Whatever could abort or hang runs in a process of its own, from the scripts folder.
 """
 
+import importlib.util
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
+import threadpoolctl
 
 import convws
+from convws._threads import cpu_quotas
 
 SCRIPTS = Path(__file__).parent / "scripts"
 # Only there to turn a hang into a failure, so far above any cold start.
@@ -63,7 +69,15 @@ def cache_copy(warm_cache, tmp_path):
 @pytest.mark.usefixtures("warm_cache")
 @pytest.mark.parametrize(
     "script",
-    ["concurrent_callers", "fork_after_calls", "fork_during_calls", "call_at_exit", "interrupts"],
+    [
+        "concurrent_callers",
+        "capped_pool",
+        "fork_after_calls",
+        "fork_during_calls",
+        "spawn_and_joblib",
+        "call_at_exit",
+        "interrupts",
+    ],
 )
 def test_host(script):
     assert run_python(f"{script}.py") == "ok"
@@ -102,3 +116,76 @@ def test_unwritable_cache(tmp_path):
     # Permissions would not stop root, but nobody can make a folder inside a file.
     (tmp_path / "file").touch()
     assert run_python("workload.py", CONVWS_CACHE_DIR=str(tmp_path / "file" / "cache")) == "ok"
+
+
+def test_processes_fill_one_cache_at_once(cache_copy):
+    run = partial(run_python, "workload.py", CONVWS_CACHE_DIR=str(cache_copy))
+    for path in cache_files(cache_copy):
+        if b"_cpu.rows" in path.read_bytes():  # a few kernels, which all will then write
+            path.unlink()
+    before = len(cache_files(cache_copy))
+    with ThreadPoolExecutor(2) as executor:
+        assert list(executor.map(lambda _: run(), range(2))) == ["ok"] * 2
+    filled = cache_files(cache_copy)
+    assert len(filled) > before
+    assert run() == "ok"
+    assert cache_files(cache_copy) == filled
+
+
+def test_nothing_is_written_into_the_install(warm_cache, tmp_path):
+    package = Path(convws.__file__).parent
+    shutil.copytree(package, tmp_path / "convws", ignore=shutil.ignore_patterns("__pycache__"))
+    before = sorted(tmp_path.rglob("*"))
+    program = "import convws, workload; workload.check(); print(convws.__file__)"
+    assert run_python("-B", "-c", program, PYTHONPATH=str(tmp_path)).startswith(str(tmp_path))
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+@pytest.mark.usefixtures("warm_cache")
+def test_beside_torch():
+    assert run_python("beside_torch.py") == "ok"
+
+
+def test_threadpoolctl_limits_and_restores():
+    convws.set_num_threads(3)
+    with threadpoolctl.threadpool_limits(1):
+        assert convws.get_num_threads() == 1
+    with threadpoolctl.threadpool_limits(1, user_api="blas"):
+        assert convws.get_num_threads() == 3
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "quotas"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, [2]),
+        ("0::/", {"cpu.max": "20000 100000"}, [1]),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "300", "cpu/cpu.cfs_period_us": "100"}, [3]),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, []),
+    ],
+)
+def test_container_quotas(tmp_path, groups, files, quotas):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(cpu_quotas(tmp_path)) == quotas
+
+
+def test_an_allocator_that_fails_midway():
+    def allocator(nbytes):
+        if is_broken:
+            raise MemoryError
+        return bytearray(nbytes)
+
+    pool, is_broken = convws.WorkspacePool(allocator=allocator), False
+    x, w = np.ones((1, 8, 64, 64), "float32"), np.ones((8, 8, 3, 3), "float32")
+    call = partial(convws.conv, x, w, algorithm="implicit", pool=pool)
+    out, is_broken = call(workspace_mb=0), True
+    out[...] = -1
+    with pytest.raises(MemoryError):
+        call(out=out)
+    assert (out == -1).all()
+    assert pool.stats().in_use_bytes == 0
+    is_broken = False
+    assert (call(out=out) == 72).all()
