@@ -1,5 +1,6 @@
 """Convolution and transposed convolution, inside a scratch-memory budget that the caller names."""
 
+from convws import arena, nn
 from convws._backward import Gradients, conv_backward, deconv_backward
 from convws._explain import plan_conv, plan_deconv
 from convws._functional import (
@@ -17,6 +18,7 @@ from convws._functional import (
 )
 from convws._layers import Conv, Deconv
 from convws._memory import WorkspaceError, WorkspacePool, default_pool, set_default_pool
+from convws._network import Network
 from convws._plan import Plan
 from convws._threadpoolctl import register_with_threadpoolctl as _register_with_threadpoolctl
 from convws._threads import get_num_threads, set_num_threads
@@ -26,10 +28,12 @@ __all__ = [
     "Conv",
     "Deconv",
     "Gradients",
+    "Network",
     "Plan",
     "WorkspaceError",
     "WorkspacePool",
     "__version__",
+    "arena",
     "conv",
     "conv1d",
     "conv2d",
@@ -45,6 +49,7 @@ __all__ = [
     "deconv_backward",
     "default_pool",
     "get_num_threads",
+    "nn",
     "plan_conv",
     "plan_deconv",
     "set_default_pool",

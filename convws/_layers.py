@@ -66,6 +66,9 @@ class _Layer:
         return sum(array.nbytes for array in owned if array is not None)
 
     def _run(self, settings: Settings, x: Any, out: Any, progress: Progress) -> Array:
+        if type(x) is not np.ndarray and hasattr(type(x), "_through_layer"):  # a network's stand-in
+            traced: Array = x._through_layer(self, settings, out)
+            return traced
         packed = self._packed if self._copy else None
         return convolve(
             settings, x, self._w, self._bias, out,

@@ -10,10 +10,10 @@ from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.simd import (
     Vector,
     broadcast,
-    larger,
     largest_lane,
     load,
     magnitude,
+    maximum,
     store,
     zeros,
 )
@@ -82,7 +82,7 @@ def measure(dtype: DType, lanes: int) -> Body:
                     at = plane + row * cells.row_pitch + left
                     stop = at + min(cells.width_bytes, cells.row_bytes - left)
                     while at < stop:
-                        largest = larger(largest, magnitude(load(kind, at)))
+                        largest = maximum(largest, magnitude(load(kind, at)))
                         at = opaque(at + vector_bytes)
                 local = largest_lane(largest)
                 found[0] = min(found[0], local if local else cells.limits.zero)

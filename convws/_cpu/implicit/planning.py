@@ -17,6 +17,7 @@ from convws._cpu.staging import (
     Positions,
     flatten_pointwise,
 )
+from convws._cpu.tile import Tiles
 from convws._geometry import Axis, Problem, ceil_div, even_block
 from convws._plan import total_bytes
 
@@ -32,7 +33,9 @@ def _may_skip_staging(problem: Problem) -> bool:
     return is_native and is_thin and not crowds_cache and all(a.is_pointwise for a in geometry.axes)
 
 
-def _launch(problem: Problem, weight_pitch: int, budget: float, threads: int) -> Schedule:
+def _launch(
+    problem: Problem, weight_pitch: int, budget: float, threads: int, tiles: Tiles | None = None
+) -> Schedule:
     """One launch over weights that are packed at `weight_pitch`, or, if that is 0, not packed."""
     geometry, positions = problem.geometry, Positions(problem)
     packer, packs = weights.make_packer(problem), weight_pitch == 0
@@ -58,7 +61,7 @@ def _launch(problem: Problem, weight_pitch: int, budget: float, threads: int) ->
         tiling.source,
         tiling.result,
         tiling.staging.taps(),
-        tiling.tiles,
+        tiles or tiling.tiles,
         problem.dtype.itemsize,
         geometry.groups,
         group_block,
@@ -106,6 +109,11 @@ def fill_with_bias(problem: Problem, budget: float, threads: int) -> Schedule:
         in_channels=0, groups=1, axes=axes, transposed=False, padding_mode="zeros"
     )
     return _convolve(flatten_pointwise(problem._replace(geometry=geometry)), budget, threads)
+
+
+def with_tiles(problem: Problem, tiles: Tiles, budget: float, threads: int) -> Schedule:
+    """For tiles that read no weights, and are as wide as the usual ones."""
+    return _launch(problem, 1, budget, threads, tiles)
 
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:

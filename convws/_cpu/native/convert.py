@@ -45,6 +45,8 @@ def convert(builder: Any, value: Any, source: DType, target: DType) -> Any:
         return resize(value, result)
     if target.kind == "f":
         return (builder.sitofp if source.kind == "i" else builder.uitofp)(value, result)
+    if target.itemsize < source.itemsize:
+        return builder.trunc(value, result)
     return (builder.sext if source.kind == "i" else builder.zext)(value, result)
 
 

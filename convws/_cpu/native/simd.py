@@ -251,12 +251,6 @@ def _larger(builder: Any, first: Any, second: Any) -> Any:
 
 
 @intrinsic
-def larger(typing: Any, first: Any, second: Any) -> Any:
-    """Lane by lane, of integers."""
-    return _emits(first(first, first), _larger)
-
-
-@intrinsic
 def largest_lane(typing: Any, vector: Any) -> Any:
     """Of integers, as a plain integer."""
 
@@ -320,8 +314,45 @@ def _define_operator(operation: Any, instruction: str) -> None:
 _define_operator(operator.add, "add")
 _define_operator(operator.sub, "sub")
 _define_operator(operator.mul, "mul")
+_define_operator(operator.truediv, "div")  # of floats
 
 
 @intrinsic
 def negative(typing: Any, vector: Any) -> Any:
     return _emits(vector(vector), lambda builder, value: builder.fneg(value))
+
+
+def _is_less(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
+    compare = builder.fcmp_ordered if vector.element.kind == "f" else builder.icmp_signed
+    return compare("<", first, second)
+
+
+@intrinsic
+def where_less(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) -> Any:
+    """Lane by lane, `then if first < second else otherwise`."""
+    return _emits(
+        first(first, first, first, first),
+        lambda builder, a, b, *choices: builder.select(_is_less(builder, first, a, b), *choices),
+    )
+
+
+@intrinsic
+def maximum(typing: Any, first: Any, second: Any) -> Any:
+    """Lane by lane; NaN if either is."""
+
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        largest = builder.select(_is_less(builder, first, a, b), b, a)
+        if first.element.kind != "f":
+            return largest
+        return builder.select(builder.fcmp_unordered("uno", b, b), b, largest)
+
+    return _emits(first(first, first), emit)
+
+
+@intrinsic
+def to_exponent(typing: Any, vector: Any) -> Any:
+    """The power of two whose biased exponent is in each lane's lowest bits."""
+    info = np.finfo(vector.element)
+    bits = ir.VectorType(ir.IntType(info.bits), vector.lanes)
+    shift = ir.Constant(bits, [info.nmant] * vector.lanes)
+    return _emits(vector(vector), lambda b, v: b.bitcast(b.shl(b.bitcast(v, bits), shift), v.type))

@@ -125,6 +125,16 @@ def local_table(typing: Any, size: Any) -> Any:
 
 
 @intrinsic
+def as_float(typing: Any, word: Any) -> Any:
+    """The float64 whose bits a field holds."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], ir.DoubleType())
+
+    return types.float64(types.int64), generate
+
+
+@intrinsic
 def opaque(typing: Any, value: Any) -> Any:
     """`value`, kept in a register of its own instead of being derived again inside a loop."""
 

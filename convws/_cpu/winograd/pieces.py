@@ -13,7 +13,7 @@ import numpy as np
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, helper, kernel
-from convws._cpu.native.simd import Vector, larger, largest_lane, load, magnitude, store
+from convws._cpu.native.simd import Vector, largest_lane, load, magnitude, maximum, store
 from convws._cpu.native.structs import call, local_table, opaque, table_at
 from convws._cpu.outliers import Limits, is_swamped, make_limits
 from convws._cpu.phases import Phase
@@ -259,7 +259,7 @@ def _note(dtype: DType, lanes: int) -> Body:
             for _ in range(width):
                 largest, stop = load(bits, magnitudes), pixel + pixel_bytes
                 while pixel < stop:
-                    largest = larger(largest, magnitude(load(kind, pixel)))
+                    largest = maximum(largest, magnitude(load(kind, pixel)))
                     pixel = opaque(pixel + vector_bytes)
                 store(magnitudes, largest)
                 magnitudes += vector_bytes

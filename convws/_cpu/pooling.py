@@ -1,0 +1,142 @@
+"""The two poolings that are not convolutions: the maximum, and the mean of whole planes."""
+
+import math
+from typing import NamedTuple
+
+from convws._cpu import implicit
+from convws._cpu.elementwise import MINIMUM_BYTES, box_window, contiguous_boxes, merge_axes
+from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
+from convws._cpu.native import target
+from convws._cpu.native.jit import Body, kernel
+from convws._cpu.native.simd import (
+    Vector,
+    lane_sums,
+    load,
+    maximum,
+    registers,
+    splat,
+    store,
+    zeros,
+)
+from convws._cpu.native.structs import local_table, opaque, table_at
+from convws._cpu.native.team import Operands
+from convws._cpu.schedule import INDEX, Launch, Schedule, Scratch, Slab, locate, single, spread
+from convws._cpu.staging import count_columns
+from convws._cpu.tile import Product, Tiles, tiles_for
+from convws._cpu.window import Window, clear, move, plot_route
+from convws._geometry import DType, Layout, Problem, Shape, ceil_div
+
+_PLANE_BYTES, _PLANES_BYTES = 8 * 1024, 14 * 1024
+
+
+@kernel
+def _maximum_tile(dtype: DType, lanes: int, vectors: int) -> Body:
+    kind, size, vector_bytes = Vector(dtype, lanes), dtype.itemsize, lanes * dtype.itemsize
+
+    def maximum_tile(product: Product, first_row: int, tiles: int, height: int) -> None:
+        offsets, largest = table_at(product.offsets), registers(kind, vectors)
+        for column in range(0, product.columns * size, vectors * vector_bytes):
+            for v in range(vectors):
+                largest[v] = load(kind, product.vectors + column + offsets[0] + v * vector_bytes)
+            for k in range(1, product.depth):
+                source = product.vectors + column + offsets[k]
+                for v in range(vectors):
+                    largest[v] = maximum(largest[v], load(kind, source + v * vector_bytes))
+            for v in range(vectors):
+                store(product.sums + column + v * vector_bytes, largest[v])
+
+    return maximum_tile
+
+
+def maxima(problem: Problem, budget: float, threads: int) -> Schedule:
+    """A depthwise layer that takes its taps' maximum. Replicated padding never changes one."""
+    lanes, columns = target.current.lanes(problem.dtype), tiles_for(problem.dtype, 1).columns
+    tiles = Tiles((_maximum_tile(problem.dtype, lanes, columns // lanes),), columns)
+    return implicit.with_tiles(problem, tiles, budget, threads)
+
+
+class _MeanJob(NamedTuple):
+    grid: Grid  # over one plane
+    boxes: int
+    cells: int
+    source: Window
+    result: Window
+    channels: int
+    channel_block: int
+    sample_stride: int
+    result_sample_stride: int
+    blocks: Slab
+    means: Slab
+    table: Slab
+
+
+@kernel
+def _average_planes(dtype: DType, lanes: int) -> Body:
+    kind, cell, size, add_up = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize, lane_sums(1)
+
+    def average_planes(job: _MeanJob, operands: Operands, index: int, slot: int) -> None:
+        sample, channel_index = divmod(index, -(-job.channels // job.channel_block))
+        first, pitch = channel_index * job.channel_block, job.source.channel_pitch
+        channels, x = (
+            min(job.channel_block, job.channels - first),
+            operands.x + sample * job.sample_stride,
+        )
+        blocks, means = locate(job.blocks, operands, slot), locate(job.means, operands, slot)
+        box, table = (
+            Box(local_table(MAX_AXES), local_table(MAX_AXES)),
+            locate(job.table, operands, slot),
+        )
+        total, part = registers(kind, 1), registers(cell, 1)
+        clear(means, channels * size)
+        for box_index in range(job.boxes):
+            find_box(job.grid, box_index, box)
+            nbytes = count_columns(job.source, box) * size
+            move(job.source, plot_route(job.source, box, table), x, first, channels, blocks)
+            for channel in range(channels):
+                at, total[0] = blocks + channel * pitch, zeros(kind)
+                stop = at + nbytes
+                store(stop, total[0])  # fills the last vector
+                while at < stop:
+                    total[0], at = total[0] + load(kind, at), opaque(at + lanes * size)
+                add_up(total, part)
+                store(means + channel * size, load(cell, means + channel * size) + part[0])
+        for at in range(means, means + channels * size, size):
+            store(at, load(cell, at) / splat(cell, job.cells))
+        box.starts[0], box.extents[0] = first, channels
+        y = operands.y + sample * job.result_sample_stride
+        move(job.result, plot_route(job.result, box, table), y, 0, 1, means)
+
+    return average_planes
+
+
+def means(
+    shape: Shape, x: Layout, y: Layout, dtype: DType, budget: float, threads: int
+) -> Schedule:
+    """Of each plane of `x`. It needs no more scratch than an elementwise operation."""
+    batch, channels, size = *shape[:2], dtype.itemsize
+    sizes, (planes,) = merge_axes(shape[2:], [Layout(x.dtype, x.strides[2:])])
+    grid = contiguous_boxes(sizes, _PLANE_BYTES // size)
+    pitch = spread(math.prod(grid.extents) * size + target.current.vector_bytes)
+    block = min(channels, _PLANES_BYTES // pitch)
+    source = box_window("load", planes, dtype, grid, x.strides[1], pitch)
+    tasks = batch * ceil_div(channels, block)
+    scratch = Scratch(int(max(1, min(threads, tasks, budget / MINIMUM_BYTES))))
+    job = _MeanJob(
+        grid,
+        grid.boxes,
+        math.prod(sizes),
+        source,
+        box_window("store", Layout(y.dtype, y.strides[1:2]), dtype, Grid((channels,), (block,))),
+        channels,
+        block,
+        x.strides[0],
+        y.strides[0],
+        scratch.per_thread("planes", block * pitch, dtype),
+        scratch.per_thread("means", block * size, dtype),
+        scratch.per_thread("offsets", source.table_bytes, INDEX),
+    )
+    task, cycles = (
+        _average_planes(dtype, target.current.lanes(dtype)),
+        0.2 * math.prod(shape) * size,
+    )
+    return single(Launch(task, job, tasks, scratch.threads, cycles), scratch)

@@ -1,0 +1,46 @@
+"""What `print(net)` shows."""
+
+import string
+
+from convws._network.blueprint import Blueprint, live_bytes
+from convws._network.graph import Graph
+from convws._plan import format_bytes
+
+_WIDTH = 40
+
+
+def _picture(blueprint: Blueprint, step: int) -> str:
+    """The arena during one step: a letter for each tensor, `#` for scratch."""
+    cells, scale = ["."] * _WIDTH, _WIDTH / max(blueprint.arena_bytes, 1)
+    for slot in reversed(range(len(blueprint.slots))):  # tensors are drawn over scratch
+        (nbytes, start, stop), offset = blueprint.slots[slot], blueprint.offsets[slot]
+        if offset is not None and nbytes and start <= step < stop:
+            mark = "#" if slot >= blueprint.scratch_slot(0) else string.ascii_letters[slot % 52]
+            first = int(offset * scale)
+            count = max(1, round((offset + nbytes) * scale) - first)
+            cells[first : first + count] = mark * count
+    return "".join(cells)
+
+
+def describe_network(graph: Graph, blueprint: Blueprint, enlarged: bool) -> str:
+    count = len(graph.steps)
+    live, spilled = live_bytes(blueprint.slots, count), live_bytes(blueprint.spilled, count)
+    rows = [("step", "operation", "algorithm", "shape", "live", "arena (# is scratch)")]
+    for i, step in enumerate(graph.steps):
+        shape = str(step.result.spec(blueprint.samples)[0])
+        picture = _picture(blueprint, i) + f" +{format_bytes(spilled[i])} spilled" * (
+            spilled[i] > 0
+        )
+        algorithm = blueprint.algorithms[i] or "-"
+        rows.append((str(i), step.operation.name, algorithm, shape, format_bytes(live[i]), picture))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        [
+            f"batch tile {blueprint.samples}{' (enlarged)' * enlarged}, "
+            f"arena {format_bytes(blueprint.arena_bytes)}, "
+            f"lower bound {format_bytes(blueprint.lower_bound_bytes)}",
+            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+            f"spilled {format_bytes(sum(slot[0] for slot in blueprint.spilled))}, of which "
+            f"{format_bytes(blueprint.fragmented_bytes)} only through fragmentation",
+        ]
+    )
