@@ -91,6 +91,7 @@ def _named(algorithm: str) -> str:
     return "implicit" if algorithm == "auto" else algorithm
 
 
+@functools.lru_cache(maxsize=64)  # calls that differ only in a bias, or in passing `out`, share it
 def select_forward(problem: Problem, algorithm: str, budget: float, threads: int) -> Selection:
     geometry, name = problem.geometry, _named(algorithm)
     if 0 in geometry.output_shape:

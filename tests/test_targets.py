@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from algorithms import assert_matches, assert_same_bits
-from convws import _planning
+from convws import _planning, _select
 from convws._cpu import dots, implicit, tile
 from convws._cpu.native import target
+from convws._cpu.winograd import planning as winograd
 from problems import NAMED
 
 # The triple, a CPU, and the registers that its multiplications must use.
@@ -25,7 +26,9 @@ LAYERS = ("padded-3x3", "unet-block", "depthwise", "long-signal", "pix2pix-up", 
 def forget_plans():
     _planning.plan_call.cache_clear()
     _planning.plan_backward.cache_clear()
+    _select.select_forward.cache_clear()
     implicit.minimum_bytes.cache_clear()
+    winograd.minimum_bytes.cache_clear()
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Iterable
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from convws._progress import Report
 INDEX = np.dtype(np.int64)
 
 # Python answers Ctrl-C only between native calls, so each is kept to about 20 ms.
-PART_CYCLES = 60_000_000
+PART_CYCLES, _PART_SECONDS = 60_000_000, 0.02
 # Below about 5 microseconds, a task costs more to hand to another core than to run.
 TASK_CYCLES = 15_000
 # Beside a busy Python thread, getting the GIL back takes 5 ms; a job this short keeps it.
@@ -48,7 +49,7 @@ class Launch:
         self._threads = max(1, min(threads, wave or tasks, int(cycles / TASK_CYCLES)))
         part = self._threads * max(1, int(PART_CYCLES * tasks / max(cycles, 1)))
         self._wave = wave or max(tasks, 1)
-        self._part = min(part, self._wave)
+        self._part = self._longest_part = min(part, self._wave)
         self._native: tuple[Callable[[bytes, bytes], None], int, Image] | None = None
 
     def _compile(self) -> tuple[Callable[[bytes, bytes], None], int, Image]:
@@ -76,7 +77,13 @@ class Launch:
         request = _pack_request(
             control, task, job.address, first + start, first + stop, self._threads
         )
+        began = perf_counter()
         entry(request, _pack_operands(*operands))
+        # Estimates know nothing of a memory map's disk, so the length of a part follows the clock.
+        if (seconds := perf_counter() - began) > 2 * _PART_SECONDS:
+            self._part = max(self._threads, int((stop - start) * _PART_SECONDS / seconds))
+        elif self._part < self._longest_part and seconds < _PART_SECONDS / 2:
+            self._part = min(2 * self._part, self._longest_part)
         return stop
 
 

@@ -32,6 +32,7 @@ from convws._plan import Buffer, total_bytes
 _MOST_AXES = 3
 _MOST_CELLS = 2**24  # of the smallest block
 _L1_BYTES, _L2_BYTES = 32 * 1024, 512 * 1024
+_PLAIN_MARGIN = 4  # wild blocks take far longer than estimated, and Ctrl-C waits for a whole part
 _LOST_DIGITS = 0  # its errors are those of a few roundings, spread over the whole block
 
 
@@ -228,7 +229,10 @@ class _Layout:
         ][: 1 + has_spectra]
         prepare = in_turn(*(single(launch, scratch) for launch in launches))._replace(cycles=0)
         packing = Packing(("fft", problem.dtype, self.lengths), buffer, prepare)
-        main = single(Launch(forward.convolve_pair(), job, tasks, scratch.threads, spent), scratch)
+        main = single(
+            Launch(forward.convolve_pair(), job, tasks, scratch.threads, _PLAIN_MARGIN * spent),
+            scratch,
+        )
         return with_packing(packing, main._replace(cycles=total), problem.prepared)
 
     @property

@@ -1,5 +1,6 @@
 """Choosing Winograd's tile sizes and blocks."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -219,6 +220,7 @@ class _Layout:
         return single(launch, scratch)._replace(cycles=0)  # `Costs` counts it
 
 
+@functools.lru_cache(maxsize=16)
 def minimum_bytes(problem: Problem) -> int:
     """The smallest tile, one piece at a time, transforming weights as it goes."""
     smallest = [candidates(problem, phase)[0] for phase in split_phases(problem)]
@@ -253,6 +255,11 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     gaps = [implicit.fill_with_bias(problem, budget, threads)] if problem.geometry.has_gaps else []
     if not layouts:
         return gaps[0]
+    if budget <= minimum_bytes(problem):
+        least = (
+            min(a.cuts(False, a.thread_bytes(1, False), 1), key=lambda c: c[1:]) for a in layouts
+        )
+        return in_turn(*gaps, *(a.launch(cut, -1) for a, cut in zip(layouts, least)))
     unpacked = [min(layout.cuts(False, budget, threads)) for layout in layouts]
     *offsets, nbytes = (sum(a.packed_bytes for a in layouts[:i]) for i in range(len(layouts) + 1))
     buffer = Buffer("transformed weights", (nbytes // problem.dtype.itemsize,), problem.dtype)
