@@ -63,7 +63,7 @@ class Graph(NamedTuple):
 def simplify(
     source: Tensor, steps: Sequence[Step], returned: Sequence[View], returns_tuple: bool
 ) -> Graph:
-    """Drop what no output needs, join each sum to its activation, and give outputs their own steps."""
+    """Drop what no output needs, join sums to their activations, and give outputs their steps."""
     needed, kept = {view.tensor for view in returned}, []
     for step in reversed(steps):
         if step.result in needed:

@@ -99,8 +99,8 @@ class Network:
         self._blueprint = make_blueprint(self._graph, batch, self._budget, room, get_num_threads())
         if (needed := self._blueprint.total_bytes) > limit:
             raise WorkspaceError(
-                f"this network needs {format_bytes(needed)} at batch size 1, above the pools' limit "
-                f"of {format_bytes(int(limit))}; raise limit_mb, or pass arena_mb and a spill_pool"
+                f"this network needs {format_bytes(needed)} at batch size 1, above the pools' "
+                f"limit of {format_bytes(int(limit))}; raise limit_mb, or spill with arena_mb"
             )
         self._bind = functools.lru_cache(maxsize=16)(self._bind_steps)
 
@@ -188,7 +188,9 @@ class Network:
         """The slots are the blueprint's, then the input, the outputs, and one at address 0."""
         graph, blueprint = self._graph, self._blueprint
         ends = (graph.source, *graph.outputs)
-        given: dict[Tensor, Spec] = {t: (t.spec(samples)[0], *at) for t, at in zip(ends, layouts)}
+        given: dict[Tensor, Spec] = {
+            t: (t.spec(samples)[0], dtype, strides) for t, (dtype, strides) in zip(ends, layouts)
+        }
         slot_of = blueprint.slot_of | {t: i for i, t in enumerate(ends, len(blueprint.slots))}
         spilled = [slot for slot, offset in enumerate(blueprint.offsets) if offset is None]
 

@@ -5,7 +5,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -31,7 +31,7 @@ class Scheduled(NamedTuple):
     run: Run
 
 
-class Operation(Protocol):
+class Operation(Hashable, Protocol):
     @property
     def name(self) -> str: ...
 
@@ -216,7 +216,7 @@ class Pool:
         starts = np.arange(axis.output) * axis.stride - axis.before
         margin = axis.before * self.count_include_pad
         ends = np.minimum(starts + axis.kernel, axis.size + margin)
-        return ends - np.maximum(starts, -margin)  # type: ignore[no-any-return]
+        return ends - np.maximum(starts, -margin)
 
     def schedule(
         self, inputs: Sequence[Spec], result: Spec, budget: float, threads: int
@@ -226,7 +226,7 @@ class Pool:
             problem = _depthwise(inputs[0], result, axes, dtype, mode="replicate")
             minimum = load("convws._cpu.implicit").minimum_bytes(problem)
             kernels = load("convws._cpu.pooling").maxima(problem, max(budget, minimum), threads)
-            return Scheduled("", max(minimum, kernels.nbytes), _from_one_input(kernels))
+            return Scheduled("", max(minimum, _with_room(kernels)), _from_one_input(kernels))
 
         problem = _depthwise(inputs[0], result, axes, dtype)
         means = _uniform_layer(problem, 1 / math.prod(self.kernel), budget, threads)
