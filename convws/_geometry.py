@@ -158,3 +158,11 @@ class Problem(NamedTuple):
     y: Layout
     prepared: bool = False  # a layer keeps the packed weights, outside the budget
     fold: Fold | None = None
+
+    def for_weight_gradient(self) -> "Problem":
+        """A convolution whose weight gradient, contiguous, is this one's."""
+        geometry = self.geometry
+        problem = self._replace(w=Layout.contiguous(self.dtype, geometry.weight_shape))
+        if geometry.transposed:
+            return problem._replace(geometry=geometry.adjoint(), x=self.y, y=self.x)
+        return problem

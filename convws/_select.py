@@ -148,7 +148,7 @@ def select_backward(
     if "x" in needs and has_products:
         parts["x"] = _input_part(forward, x_result, algorithm)
     if "w" in needs and has_products:
-        parts["w"] = _weight_part(gradients.weight_problem(forward), x_result.dtype, algorithm)
+        parts["w"] = _weight_part(forward.for_weight_gradient(), x_result.dtype, algorithm)
     if "bias" in needs and 0 not in geometry.output_shape:
         parts["bias"] = _weight_part(gradients.bias_problem(forward), x_result.dtype, "implicit")
 

@@ -41,15 +41,6 @@ def input_problems(forward: Problem, result: Layout) -> list[Problem]:
     return problems
 
 
-def weight_problem(forward: Problem) -> Problem:
-    """A convolution whose weight gradient is `forward`'s."""
-    geometry = forward.geometry
-    forward = forward._replace(w=Layout.contiguous(forward.dtype, geometry.weight_shape))
-    if geometry.transposed:
-        return forward._replace(geometry=geometry.adjoint(), x=forward.y, y=forward.x)
-    return forward
-
-
 def bias_problem(forward: Problem) -> Problem:
     """A sum is a dot product with ones: the weight gradient of a pointwise layer of one row."""
     geometry, dtype = forward.geometry, forward.dtype

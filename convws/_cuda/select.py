@@ -142,15 +142,6 @@ def select_forward(problem: Problem, algorithm: str, budget: float) -> Selection
     return _fit(problem, name, budget, run, multiplies=multiplies, positions=positions)
 
 
-def _weight_problem(forward: Problem) -> Problem:
-    """A convolution whose weight gradient is `forward`'s."""
-    geometry = forward.geometry
-    forward = forward._replace(w=Layout.contiguous(forward.dtype, geometry.weight_shape))
-    if geometry.transposed:
-        return forward._replace(geometry=geometry.adjoint(), x=forward.y, y=forward.x)
-    return forward
-
-
 def _channel_sums(forward: Problem) -> Nest:
     """The bias gradient, as that of a depthwise layer of one tap whose input is all ones."""
     nest = nests.bias_only(forward.geometry.output_shape, nests.element_strides(forward.y))
@@ -171,7 +162,7 @@ def select_backward(
     """
     name, geometry, dtype = _named(algorithm), forward.geometry, forward.dtype
     adjoint = forward._replace(geometry=geometry.adjoint(), x=forward.y, y=x_result)
-    weights = _weight_problem(forward)
+    weights = forward.for_weight_gradient()
     sums_weights = "w" in needs and _has_products(geometry)
     sums_bias = "bias" in needs and 0 not in geometry.output_shape
 
