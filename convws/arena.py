@@ -1,7 +1,8 @@
 """Fixed offsets in one arena for buffers whose lifetimes are known."""
 
+import math
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from operator import index
 
@@ -10,7 +11,11 @@ import numpy as np
 __all__ = ["Placement", "place"]
 
 # Counted in neighbours visited, not in seconds, so that every machine gives the same answer.
-_MAX_WORK = 8_000_000
+_MAX_WORK = 1_000_000
+# Array elements visited by the skyline search, which is far cheaper for each.
+_MAX_SKYLINE_WORK = 2_000_000_000
+# Rankings tried side by side, to spread the cost of a NumPy call.
+_BROOD = 32
 
 
 @dataclass(frozen=True)
@@ -133,9 +138,7 @@ class _Problem:
         """Start largest first, and keep promoting the buffers that stick out or are left out."""
         count = len(self.sizes)
         work = sum(len(others) + 8 for others in self.neighbours) + 1
-        rounds = (
-            min(4 * count, _MAX_WORK // work) if capacity is None else min(20, _MAX_WORK // work)
-        )
+        rounds = min(30, _MAX_WORK // work)
         enough = self.target + (self.target // 100 if count > 8 else 0) if capacity is None else 0
         generator = random.Random(0)
         order = sorted(range(count), key=lambda i: -self.sizes[i])
@@ -156,4 +159,65 @@ class _Problem:
                     position[i] *= generator.random()
             order.sort(key=position.__getitem__)
         assert best is not None
+        # Within 4%, the little left to gain is not worth the long search.
+        enough = self.target + self.target // 25
+        if capacity is None and best[0] > enough:
+            for order in self.skyline_orders():
+                offsets = self.first_fit(order, None)
+                if self.height(offsets) < best[0]:
+                    best = self.height(offsets), offsets
+                if best[0] <= enough:
+                    break
         return best[1]
+
+    def skyline_orders(self) -> Iterator[list[int]]:
+        """Yield ever better orders that fill the arena from the bottom up.
+
+        The buffer that can lie lowest goes next. A ranking breaks the ties, and is evolved.
+        """
+        count = len(self.sizes)
+        rounds = min(count**2 // 40 + 4, _MAX_SKYLINE_WORK // (_BROOD * count * (count + 200)))
+        if not rounds:
+            return
+        # A key is floor * count + rank in 32 bits. Rounded sizes do, since only the order is kept.
+        unit = max(math.gcd(*self.padded), sum(self.padded) * count // 2**30 + 1)
+        sizes = np.array([-(-n // unit) * count for n in self.padded], np.int32)
+        target = self.target // unit * count
+        overlap = np.zeros((count, count), np.int32)
+        for i, others in enumerate(self.neighbours):
+            overlap[i, others] = 1
+        lengths = np.array([life.stop - life.start for life in self.lives])
+        generator = np.random.default_rng(0)
+        rows = np.arange(_BROOD)
+        shape = (_BROOD, count)
+        scores = -(lengths + generator.random((_BROOD, 1)) * lengths * sizes / sizes.mean())
+        lowest, parent_cost = math.inf, math.inf
+        for _ in range(rounds):
+            ranks = scores.argsort(kind="stable").argsort().astype(np.int32)
+            keys, tops = ranks.copy(), np.empty(shape, np.int64)
+            for _ in range(count):
+                chosen = keys.argmin(1)
+                top = keys[rows, chosen] // count * count + sizes[chosen]
+                tops[rows, chosen] = top
+                raised = overlap[chosen]
+                raised *= top[:, None]
+                raised += ranks
+                np.maximum(keys, raised, out=keys)
+                keys[rows, chosen] = 2**31 - 1
+            heights = tops.max(1)
+            if heights.min() < lowest:
+                lowest = heights.min()
+                yield (tops[heights.argmin()] - sizes).argsort(kind="stable").tolist()
+            # The height alone is flat almost everywhere; all that sticks out gives a slope.
+            excess = np.maximum(tops - target, 0) // count
+            costs = (excess**2 * lengths.astype(float)).sum(1)
+            winner = costs.argmin()
+            if costs[winner] <= parent_cost:
+                parent, parent_cost, high = ranks[winner], costs[winner], excess[winner] > 0
+            # A slowly rising bar lets the search leave a local minimum.
+            parent_cost *= 1.02
+            chance = generator.random((_BROOD, 1)) * (4 / count + high * 3 / (high.sum() + 1))
+            moved = generator.random(shape) < chance
+            scores = np.where(
+                moved, generator.random(shape) * np.where(high, parent, count), parent
+            )
