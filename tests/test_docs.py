@@ -35,7 +35,8 @@ def in_a_temporary_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_example(example, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [str(example)])
+    options = ["--random"] if example.name == "resnet18.py" else []  # tests download nothing
+    monkeypatch.setattr(sys, "argv", [str(example), *options])
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out
 
