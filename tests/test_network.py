@@ -1,10 +1,14 @@
 """A network gives what its model gives, in the memory that it declares."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import convws
+from allocation import peak_bytes
 from convws import nn
+from models import MODELS
 
 SHAPE = (4, 8, 32, 32)
 LAYER = convws.Conv(np.random.default_rng(0).standard_normal((8, 8, 3, 3), "f") / 8, padding=1)
@@ -19,8 +23,7 @@ def residual(x):
 @pytest.mark.parametrize("batch", [0, 1, 5])
 @pytest.mark.parametrize("workspace_mb", [0, 1024])
 def test_any_batch_and_budget_in_a_pool_of_junk(batch, workspace_mb):
-    pool = convws.WorkspacePool(allocator=lambda nbytes: np.full(nbytes, 255, "uint8"))
-    net = convws.Network(residual, SHAPE, workspace_mb=workspace_mb, pool=pool)
+    net = convws.Network(residual, SHAPE, workspace_mb=workspace_mb, pool=junk_pool())
     assert (net.batch_tile, net.enlarged) == ((4, False) if workspace_mb else (1, True))
     x = np.resize(X, (batch, *SHAPE[1:]))
     expected = residual(x.copy())
@@ -44,3 +47,124 @@ def test_leases_return_after_an_exception_from_progress():
 def test_a_shape_mismatch_names_the_step():
     with pytest.raises(ValueError, match=r"step \d+"):
         convws.Network(lambda x: LAYER(x) + x[:, :3], SHAPE)
+
+
+def junk_pool():
+    return convws.WorkspacePool(allocator=lambda nbytes: np.full(nbytes, 255, "uint8"))
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request):
+    return MODELS[request.param]()
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"workspace_mb": 1}, {"workspace_mb": 0}, {"arena_mb": 0.3}]
+)
+def test_real_shapes_of_network(model, settings):
+    x, pool = np.random.default_rng(0).standard_normal((5, 3, 56, 64), "f"), junk_pool()
+    net, expected = convws.Network(model, x.shape, pool=pool, **settings), model(x)
+    np.testing.assert_allclose(net(x), expected, atol=1e-4 * np.abs(expected).max())
+    assert net.enlarged or pool.stats().peak_bytes <= settings.get("workspace_mb", 1024) * 2**20
+    assert net.arena_bytes <= settings.get("arena_mb", 1024) * 2**20
+    assert (net.spilled_bytes > 0) == ("arena_mb" in settings)
+
+
+@pytest.mark.parametrize("workspace_mb", [16, 1024])
+def test_placement_is_near_the_lower_bound(model, workspace_mb):
+    net = convws.Network(model, (8, 3, 224, 224), workspace_mb=workspace_mb)
+    assert net.lower_bound_bytes <= net.arena_bytes <= 1.05 * net.lower_bound_bytes
+    assert net.arena_bytes <= workspace_mb * 2**20
+    assert (net.batch_tile == 8) == (workspace_mb == 1024)
+
+
+def rebinds(x):
+    y = alias = LAYER(x)
+    y += 1
+    return alias
+
+
+SMALL_MODELS = {
+    "the input": lambda x: x,
+    "a tuple with a repeat": lambda x: (y := LAYER(x), nn.relu(y), y),
+    "views": lambda x: (LAYER(x[..., ::-1, 1:])[:, 2:5, ::2], LAYER(x)[:, 0]),
+    "a sum that is read twice": lambda x: nn.relu(total := LAYER(x) + x) + total,
+    "a tensor and its mirror": lambda x: LAYER((y := LAYER(x)) + y[..., ::-1]),
+    "scalars and constants": lambda x: X[0, :, :1] + (2 + LAYER(x)) + 0.5,
+    "broadcasting": lambda x: nn.sigmoid(nn.global_avg_pool(y := LAYER(x)) + y),
+    "a wider constant": lambda x: nn.relu(x + np.ones(1)),
+    "pooling": lambda x: nn.upsample(nn.avg_pool(x, 3, 2, 1, count_include_pad=False), 2),
+    "+=": rebinds,
+}
+
+
+@pytest.mark.parametrize("name", SMALL_MODELS)
+def test_small_model(name):
+    small = SMALL_MODELS[name]
+    found, expected = convws.Network(small, (3, *SHAPE[1:]), pool=junk_pool())(X), small(X)
+    if not isinstance(expected, tuple):
+        found, expected = [found], [expected]
+    for result, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, atol=1e-4, strict=True)
+        assert not np.shares_memory(result, X)
+
+
+def test_other_layouts_and_dtypes_of_x_and_out():
+    x = np.asfortranarray((40 * np.abs(X)).astype("uint8"))
+    out = np.empty((*SHAPE[:3], 64))[..., ::2]
+    assert convws.Network(residual, SHAPE)(x, out=out) is out
+    np.testing.assert_allclose(out, residual(x.astype("f")), atol=0.02)
+
+
+def test_warm_calls_on_a_shared_pool_allocate_nothing():
+    pool, out = convws.WorkspacePool(), np.empty(SHAPE, "f")
+    nets = [convws.Network(each, SHAPE, pool=pool) for each in (residual, LAYER)]
+    for net in nets:
+        net(X, out=out)
+    allocations = pool.stats().allocations
+    assert peak_bytes(lambda: [net(X, out=out) for net in nets]) < X[0].nbytes
+    assert pool.stats().allocations == allocations
+    assert pool.stats().held_bytes == max(net.arena_bytes for net in nets)
+
+
+def test_threads_share_a_network():
+    net, inputs = convws.Network(residual, SHAPE), [X * scale for scale in range(12)]
+    with ThreadPoolExecutor(4) as executor:
+        for found, x in zip(executor.map(net, inputs), inputs):
+            np.testing.assert_array_equal(found, net(x))
+
+
+def test_print_has_a_row_for_each_step():
+    rows = str(convws.Network(residual, SHAPE)).splitlines()[2:-1]
+    assert [row.split()[1] for row in rows] == ["relu", "conv", "relu", "conv", "add+relu", "add"]
+    assert all(str(SHAPE) in row for row in rows)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda y: y * 2,
+        lambda y: y.reshape(4, -1),
+        lambda y: np.tanh(y),
+        lambda y: np.concatenate([y, y]),
+        lambda y: convws.conv2d(y, np.ones((1, 8, 1, 1))),
+        lambda y: y[:1],
+        lambda y: y[:, [0, 1]],
+        lambda y: y if y else None,
+        lambda y: 3,
+    ],
+)
+def test_an_unsupported_operation_names_the_step(wrong):
+    with pytest.raises(TypeError, match=r"step 1 "):
+        convws.Network(lambda x: wrong(LAYER(x)), SHAPE)
+
+
+@pytest.mark.parametrize("wrong", [lambda x: nn.concat([x, x], 0), lambda x: x + X])
+def test_the_batch_axis_must_stay_free(wrong):
+    with pytest.raises(ValueError, match="step 0 "):
+        convws.Network(wrong, SHAPE)
+
+
+def test_a_wrong_input_size_states_the_right_one():
+    with pytest.raises(ValueError, match=r"\(N, 8, 32, 32\)"):
+        convws.Network(residual, SHAPE)(X[..., 1:])

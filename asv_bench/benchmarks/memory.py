@@ -48,12 +48,12 @@ def large_row(name):
     with new_process() as process:
         growth = process.submit(resident_growth, name).result()
     batch, channels, first, *others = whole.x_shape
-    plans, calls = [], []
-    for size in (first // 5, first // 5 * 10):
+    tenfold = whole._replace(x_shape=(batch, channels, 10 * first, *others))
+    plans, calls = [w.plan(dtype=dtype, workspace_mb=BUDGET_MB) for w in (whole, tenfold)], []
+    for size in (first // 5, first // 5 * 10):  # small enough for a laptop
         workload = whole._replace(x_shape=(batch, channels, size, *others))
         call = workload.warm_call(dtype, workspace_mb=BUDGET_MB)
         calls.append(partial(call, out=call()))
-        plans.append(workload.plan(dtype=dtype, workspace_mb=BUDGET_MB))
     small, large = best_seconds(calls, 4)
 
     stamps = [perf_counter()]
@@ -61,7 +61,7 @@ def large_row(name):
     scratch = " and ".join(f"{plan.workspace_bytes / 2**20:.2f}" for plan in plans)
     return (
         f"{name}, {'x'.join(map(str, whole.x_shape))}",
-        plans[1].algorithm,
+        plans[0].algorithm,
         f"{growth / 2**20:.1f}",
         f"{large / small:.1f}",
         scratch,
@@ -94,8 +94,8 @@ def main():
         f"case, at {BUDGET_MB} MiB",
         "algorithm",
         "resident growth, MiB",
-        "time at 10 times the size",
-        "scratch at both sizes, MiB",
+        "time, twice the size over a fifth",
+        "scratch, and at 10 times the size, MiB",
         "longest part, ms",
     )
     print(markdown_table(header, map(large_row, LARGE)), end="\n\n")

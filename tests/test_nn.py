@@ -1,0 +1,104 @@
+"""The operations between layers, against NumPy."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from convws import nn
+from layouts import LAYOUTS
+
+X = np.random.default_rng(0).standard_normal((2, 5, 37, 41), "f")
+
+
+def pool(x, kernel, stride, padding, ceil_mode, reduce):
+    """`reduce(window's real cells, its cells with padding)`, window by window."""
+    starts = []
+    for size, k, s, p in zip(x.shape[2:], kernel, stride, padding):
+        stop = size + p - k + 1 + (s - 1) * ceil_mode
+        starts.append(range(-p, min(stop, size), s))
+    results = []
+    for corner in itertools.product(*starts):
+        window = x[(..., *(slice(max(at, 0), at + k) for at, k in zip(corner, kernel)))]
+        sides = [min(k, n + p - at) for at, k, n, p in zip(corner, kernel, x.shape[2:], padding)]
+        results.append(reduce(window.reshape(*x.shape[:2], -1), np.prod(sides)))
+    return np.stack(results, -1).reshape(*x.shape[:2], *map(len, starts))
+
+
+@st.composite
+def poolings(draw):
+    rank = draw(st.integers(1, 3))
+    kernel, stride = (draw(st.tuples(*[st.integers(1, 4)] * rank)) for _ in range(2))
+    padding = tuple(draw(st.integers(0, k // 2)) for k in kernel)
+    sizes = [k + draw(st.integers(0, 80 // rank**3 + 3)) for k in kernel]
+    x = np.random.default_rng(0).standard_normal((2, draw(st.integers(1, 9)), *sizes), "f") - 2
+    return x, kernel, stride, padding, draw(st.booleans())
+
+
+@given(poolings())
+def test_max_pool(case):
+    case[0].flat[::29] = np.nan
+    expected = pool(*case, lambda cells, _: cells.max(-1))
+    np.testing.assert_array_equal(nn.max_pool(*case[:4], ceil_mode=case[4]), expected, strict=True)
+
+
+@given(poolings(), st.booleans())
+def test_avg_pool(case, include):
+    expected = pool(
+        *case, lambda cells, padded: cells.sum(-1) / padded if include else cells.mean(-1)
+    )
+    found = nn.avg_pool(*case[:4], ceil_mode=case[4], count_include_pad=include)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_activations(dtype):
+    x = np.append(np.linspace(-80, 80, 4001), [np.nan, np.inf, -np.inf, -1e30]).astype(dtype)
+    np.testing.assert_array_equal(nn.relu(x), np.maximum(x, 0), strict=True)
+    np.testing.assert_array_equal(nn.leaky_relu(x, 0.25), np.where(x < 0, x / 4, x), strict=True)
+    with np.errstate(over="ignore"):
+        expected = 1 / (1 + np.exp(-x.astype("float64")))
+    np.testing.assert_allclose(nn.sigmoid(x), expected, rtol=4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(layout):
+    x = LAYOUTS[layout](X)
+    np.testing.assert_array_equal(nn.relu(x), np.maximum(X, 0))
+    np.testing.assert_array_equal(nn.upsample(x, (3, 2)), X.repeat(3, 2).repeat(2, 3))
+    np.testing.assert_allclose(nn.global_avg_pool(x), X.mean((2, 3), keepdims=True), atol=1e-6)
+    for axis in (0, 1, -1):
+        np.testing.assert_array_equal(nn.concat([x, -X], axis), np.concatenate([X, -X], axis))
+
+
+def test_the_mean_of_planes_larger_than_a_block():
+    x = np.random.default_rng(0).random((2, 3, 131, 67))
+    np.testing.assert_allclose(nn.global_avg_pool(x), x.mean((2, 3), keepdims=True))
+
+
+def test_integers_keep_their_dtype():
+    x = np.array([[[-3, 100, -128, 7]]], np.int8)
+    np.testing.assert_array_equal(nn.relu(x), np.maximum(x, 0), strict=True)
+    np.testing.assert_array_equal(nn.max_pool(x, 2), x[..., 1::2], strict=True)
+
+
+def test_an_empty_batch():
+    assert nn.max_pool(nn.relu(X[:0]), 2).shape == (0, 5, 18, 20)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: nn.max_pool(X, 3, padding=2), ValueError, "at most half"),
+        (lambda: nn.avg_pool(X, 99), ValueError, "does not fit"),
+        (lambda: nn.max_pool(X[0, 0], 2), ValueError, r"\(N, C"),
+        (lambda: nn.upsample(X, 1.5), TypeError, "scale"),
+        (lambda: nn.concat([X, X[..., 1:]]), ValueError, "must match"),
+        (lambda: nn.concat([X], 4), ValueError, "axis"),
+        (lambda: nn.relu(X * 1j), TypeError, "real numbers"),
+    ],
+)
+def test_errors(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
