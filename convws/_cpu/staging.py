@@ -24,6 +24,7 @@ Item = TypeVar("Item")
 # Measured costs of moving data in cache, in cycles.
 CYCLES_PER_BYTE, CYCLES_PER_ROW = 0.05, 4.0
 _EXPANSION_LOSS = 0.04  # copies crowd L1, which makes products shallower and this much slower
+_EXPANDED_BYTES = 256 * 1024  # of one channel: more would fall out of L2
 
 
 class Reach(NamedTuple):
@@ -152,7 +153,11 @@ class Positions:
                 cells = math.prod(map(Reach.cells, reaches, extents)) / math.prod(extents)
                 growth = self.choices[a][1].cells(extents[a]) / reaches[a].cells(extents[a]) - 1
                 junk = reaches[a].copies.halo / extents[a]
-                if growth * cells * cell_cycles < (junk - _EXPANSION_LOSS) * product_cycles:
+                nbytes = (1 + growth) * cells * math.prod(extents) * self.problem.dtype.itemsize
+                if (
+                    nbytes <= _EXPANDED_BYTES
+                    and growth * cells * cell_cycles < (junk - _EXPANSION_LOSS) * product_cycles
+                ):
                     reaches[a] = self.choices[a][1]
         return reaches
 
