@@ -129,3 +129,15 @@ def test_input_with_other_channels_is_refused(operation):
     x, w, _ = problem.integers()
     with pytest.raises(ValueError, match="channel"):
         problem.layer(w)(x[:, :4])
+
+
+def test_one_layer_may_pack_its_weights_for_two_algorithms():
+    """On one cell "auto" takes im2col, whose matrix is not the implicit algorithm's."""
+    rng = np.random.default_rng(0)
+    w = rng.integers(-3, 4, (64, 3, 9)).astype("float32")
+    layer, algorithms = convws.Deconv(w), set()
+    for shape in [(256, 64, 1), (1, 64, 100)]:
+        x = rng.integers(-3, 4, shape).astype("float32")
+        algorithms.add(layer.plan(x).algorithm)
+        np.testing.assert_array_equal(layer(x), convws.deconv(x, w, algorithm="implicit"))
+    assert algorithms == {"im2col", "implicit"}

@@ -131,7 +131,7 @@ def packing(problem: Problem, threads: int) -> Packing:
     row_block = round_up(ceil_div(_TASK_WEIGHTS, max(depth, 1)), 16)
     job = _Job(packer, rows, row_block, geometry.group_inputs, depth * problem.dtype.itemsize)
     tasks, cycles = ceil_div(rows, row_block), rows * depth * CYCLES_PER_WEIGHT
-    form = ("rows", problem.dtype, tuple(axis.first_taps for axis in packer.taps.axes))
+    form = ("rows", rows, problem.dtype, tuple(axis.first_taps for axis in packer.taps.axes))
     scratch = Scratch(min(threads, tasks))
     scratch.per_thread("weight offsets", packer.table_bytes, INDEX)
     launch = Launch(_pack_rows(), job, tasks, scratch.threads, cycles)
