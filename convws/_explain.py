@@ -55,6 +55,7 @@ def plan_conv(
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
     if flag("backward", backward):
+        _refuse_out(out)
         return _explain_backward(settings, x, w, needs, pool, device, stream)
     return explain(settings, x, w, bias, out, pool, device, stream)
 
@@ -92,6 +93,7 @@ def plan_deconv(
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
     if flag("backward", backward):
+        _refuse_out(out)
         return _explain_backward(settings, x, w, needs, pool, device, stream)
     return explain(settings, x, w, bias, out, pool, device, stream)
 
@@ -140,3 +142,8 @@ def _explain_backward(
     specs = describe_or_imagine("x", x, dtype), describe_or_imagine("w", w, dtype)
     limit, threads = pool._limit_bytes, get_num_threads()
     return plan_backward(settings, None, *specs, read_needs(needs), limit, threads).plan
+
+
+def _refuse_out(out: Any) -> None:
+    if out is not None:
+        raise ValueError("out must be None with backward=True: the gradient functions take no out")

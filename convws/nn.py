@@ -193,4 +193,4 @@ def _schedule(
     budget: float,
     threads: int,
 ) -> operations.Scheduled:
-    return operation.schedule(inputs, result, budget, threads)
+    return operation.schedule(inputs, result, result[1], budget, threads)

@@ -185,5 +185,7 @@ def test_errors():
     x, w = np.ones((2, 3, 8)), np.ones((4, 3, 3))
     with pytest.raises(ValueError, match=r"grad_output.*\(2, 4, 6\).*\(2, 4, 8\)"):
         convws.conv_backward(np.ones((2, 4, 8)), x, w)
+    with pytest.raises(ValueError, match="take no out"):
+        convws.plan_conv(x, w, backward=True, out=np.ones((2, 4, 6)))
     with pytest.raises(ValueError, match=r"needs.*'weight'"):
         convws.conv_backward(np.ones((2, 4, 6)), x, w, needs=("weight",))

@@ -8,7 +8,7 @@ import pytest
 import convws
 from allocation import peak_bytes
 from convws import nn
-from models import MODELS
+from models import MODELS, conv
 
 SHAPE = (4, 8, 32, 32)
 LAYER = convws.Conv(np.random.default_rng(0).standard_normal((8, 8, 3, 3), "f") / 8, padding=1)
@@ -168,3 +168,31 @@ def test_the_batch_axis_must_stay_free(wrong):
 def test_a_wrong_input_size_states_the_right_one():
     with pytest.raises(ValueError, match=r"\(N, 8, 32, 32\)"):
         convws.Network(residual, SHAPE)(X[..., 1:])
+
+
+@pytest.mark.parametrize("x", [np.full((1, 1, 2), 2**62), np.float32([[[2**24, 1]]])])
+def test_the_input_is_read_as_the_networks_dtype(x):
+    net = convws.Network(lambda x: x[..., :1] + x[..., 1:], x.shape, "float64")
+    assert net(x).item() == sum(map(float, x.flat))
+
+
+def test_same_bits_with_more_threads_than_were_planned():
+    convws.set_num_threads(1)
+    x = np.random.default_rng(0).standard_normal((8, 16, 56, 56), "f")
+    net = convws.Network(conv(16, 64, 3), x.shape, workspace_mb=1)
+    expected = net(x)
+    convws.set_num_threads(2)
+    np.testing.assert_array_equal(net(x), expected)
+
+
+def test_the_batch_tile_fits_the_spill_pool():
+    x, spill = np.ones((16, 1, 256, 256), "f"), convws.WorkspacePool(limit_mb=1.6)
+    net = convws.Network(
+        lambda x: nn.global_avg_pool(nn.relu(x)), x.shape, arena_mb=1, spill_pool=spill
+    )
+    assert (net(x) == 1).all()
+
+
+def test_a_complex_out_is_refused():
+    with pytest.raises(TypeError, match="real floats"):
+        convws.Network(nn.relu, SHAPE)(X, out=np.empty(SHAPE, "complex64"))

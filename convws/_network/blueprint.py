@@ -38,9 +38,12 @@ class Blueprint(NamedTuple):
         return [slot for slot, offset in zip(self.slots, self.offsets) if offset is None]
 
     @property
+    def peak_spill(self) -> int:
+        return max(live_bytes(self.spilled, len(self.budgets)))
+
+    @property
     def total_bytes(self) -> int:
-        """The arena, and the most that is spilled at once."""
-        return self.arena_bytes + max(live_bytes(self.spilled, len(self.budgets)))
+        return self.arena_bytes + self.peak_spill
 
 
 def live_bytes(slots: Sequence[Interval], steps: int) -> list[int]:
@@ -62,7 +65,7 @@ def schedule_step(
     result = given.get(step.result) or step.result.spec(samples)
     if 0 in result[0]:
         return Scheduled("", 0, lambda *addresses: None), list(offsets)
-    return step.operation.schedule(specs, result, budget, threads), list(offsets)
+    return step.operation.schedule(specs, result, step.result.dtype, budget, threads), list(offsets)
 
 
 def _largest_gap(
@@ -138,13 +141,15 @@ class _Planner:
 
 
 def make_blueprint(
-    graph: Graph, batch: int, budget: float, capacity: int | None, threads: int
+    graph: Graph, batch: int, budget: float, capacity: int | None, spill_limit: float, threads: int
 ) -> Blueprint:
-    """For the most samples that fit `budget`, or else for one."""
+    """For the most samples that fit `budget` and `spill_limit`, or else for one."""
     planner = _Planner(graph, budget, capacity, threads)
     blueprint = planner.blueprint(planner.most_samples(batch))
-    while blueprint.total_bytes > budget and blueprint.samples > 1:
-        blueprint = planner.blueprint(
-            max(1, int(blueprint.samples * budget / blueprint.total_bytes))
-        )
+    while blueprint.samples > 1:
+        limits = (budget, blueprint.total_bytes), (spill_limit, blueprint.peak_spill)
+        share = min((limit / needed for limit, needed in limits if needed > limit), default=1)
+        if share == 1:
+            break
+        blueprint = planner.blueprint(max(1, int(blueprint.samples * max(share, 0.5))))
     return blueprint

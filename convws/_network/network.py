@@ -96,8 +96,14 @@ class Network:
         batch = max(shape[0], 1)
         self._graph = trace(model, (batch, *shape[1:]), dtype)
         room = None if capacity == math.inf else int(capacity) // ALIGNMENT * ALIGNMENT
-        self._blueprint = make_blueprint(self._graph, batch, self._budget, room, get_num_threads())
-        if (needed := self._blueprint.total_bytes) > limit:
+        self._threads = get_num_threads()
+        self._blueprint = make_blueprint(
+            self._graph, batch, self._budget, room, spill_limit, self._threads
+        )
+        needed = self._blueprint.total_bytes
+        if self._blueprint.peak_spill > spill_limit:
+            needed, limit = self._blueprint.peak_spill, spill_limit
+        if needed > limit:
             raise WorkspaceError(
                 f"this network needs {format_bytes(needed)} at batch size 1, above the pools' "
                 f"limit of {format_bytes(int(limit))}; raise limit_mb, or spill with arena_mb"
@@ -182,6 +188,8 @@ class Network:
             if result.shape != shape:
                 raise ValueError(f"out must have the result's shape {shape}, got {result.shape}")
             check_out(result.dtype, dtype)
+            if result.dtype.kind != "f":
+                raise TypeError(f"a network's out must hold real floats, got dtype {result.dtype}")
         return results
 
     def _bind_steps(self, samples: int, layouts: tuple[Any, ...], threads: int) -> list[_Bound]:
@@ -198,10 +206,13 @@ class Network:
         for i, step in enumerate(graph.steps):
             scratch = blueprint.scratch_slot(i)
             room = blueprint.slots[scratch][0]
-            scheduled, offsets = schedule_step(step, samples, blueprint.budgets[i], threads, given)
-            if scheduled.nbytes > room:  # more threads, or another layout, than was planned for
-                scheduled, offsets = schedule_step(step, samples, room, threads, given)
-            if scheduled.nbytes > room:
+            # The budget decides the algorithm and the bits, so threads give way before it does.
+            counts = dict.fromkeys((threads, min(threads, self._threads), 1, self._threads))
+            for budget, count in (*((blueprint.budgets[i], n) for n in counts), (room, threads)):
+                scheduled, offsets = schedule_step(step, samples, budget, count, given)
+                if scheduled.nbytes <= room:
+                    break
+            else:
                 raise WorkspaceError(
                     f"step {i} ({step.operation.name}) needs more scratch for these arrays than "
                     "the network planned; pass C-contiguous ones of its own dtypes"

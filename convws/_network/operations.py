@@ -39,9 +39,9 @@ class Operation(Hashable, Protocol):
         """Check the inputs, and return the result's shape and dtype."""
 
     def schedule(
-        self, inputs: Sequence[Spec], result: Spec, budget: float, threads: int
+        self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
     ) -> Scheduled:
-        """For a result that is not empty."""
+        """For a result that is not empty. `dtype` is its inferred one, however it is stored."""
 
 
 def _elementwise() -> Any:
@@ -87,9 +87,9 @@ class Elementwise:
         return shape, _floating(dtype) if self.activation in ("leaky_relu", "sigmoid") else dtype
 
     def schedule(
-        self, inputs: Sequence[Spec], result: Spec, budget: float, threads: int
+        self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
     ) -> Scheduled:
-        shape, dtype = self.infer(inputs)
+        shape = result[0]
         layouts = [_layout(spec, shape) for spec in (*inputs, result)]
         activation = "" if dtype.kind in "bu" else self.activation  # nothing is negative
         kernels = _elementwise().schedule(
@@ -132,9 +132,9 @@ class Concat:
         return (*before, sum(shape[self.axis] for shape in shapes), *after), np.result_type(*dtypes)
 
     def schedule(
-        self, inputs: Sequence[Spec], result: Spec, budget: float, threads: int
+        self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
     ) -> Scheduled:
-        dtype, start, copies = _arithmetic(self.infer(inputs)[1]), 0, []
+        dtype, start, copies = _arithmetic(dtype), 0, []
         for index, spec in enumerate(inputs):
             if 0 not in spec[0]:
                 layouts = [_layout(spec), _layout(result)]
@@ -219,9 +219,9 @@ class Pool:
         return ends - np.maximum(starts, -margin)
 
     def schedule(
-        self, inputs: Sequence[Spec], result: Spec, budget: float, threads: int
+        self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
     ) -> Scheduled:
-        axes, dtype = self._axes(inputs[0][0]), _arithmetic(self.infer(inputs)[1])
+        axes, dtype = self._axes(inputs[0][0]), _arithmetic(dtype)
         if self.name == "max_pool":
             problem = _depthwise(inputs[0], result, axes, dtype, mode="replicate")
             minimum = load("convws._cpu.implicit").minimum_bytes(problem)
@@ -264,9 +264,9 @@ class GlobalAverage:
         return (*shape[:2], *(1 for _ in shape[2:])), _floating(dtype)
 
     def schedule(
-        self, inputs: Sequence[Spec], result: Spec, budget: float, threads: int
+        self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
     ) -> Scheduled:
-        x, y, dtype = _layout(inputs[0]), _layout(result), _arithmetic(self.infer(inputs)[1])
+        x, y, dtype = _layout(inputs[0]), _layout(result), _arithmetic(dtype)
         kernels = load("convws._cpu.pooling").means(inputs[0][0], x, y, dtype, budget, threads)
         return Scheduled("", _with_room(kernels), _from_one_input(kernels))
 
@@ -284,10 +284,10 @@ class Upsample:
         return (*shape[:2], *map(int.__mul__, shape[2:], self.scale)), np.result_type(dtype)
 
     def schedule(
-        self, inputs: Sequence[Spec], result: Spec, budget: float, threads: int
+        self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
     ) -> Scheduled:
         axes = [Axis(size, size * n, n, n) for size, n in zip(inputs[0][0][2:], self.scale)]
-        problem = _depthwise(inputs[0], result, axes, _arithmetic(self.infer(inputs)[1]), True)
+        problem = _depthwise(inputs[0], result, axes, _arithmetic(dtype), True)
         return _uniform_layer(problem, 1, budget, threads)
 
 
@@ -318,9 +318,9 @@ class Convolve:
         return self._problem(inputs[0], None)[1:]
 
     def schedule(
-        self, inputs: Sequence[Spec], result: Spec, budget: float, threads: int
+        self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
     ) -> Scheduled:
-        (problem, _, dtype), settings = self._problem(inputs[0], result), self.settings
+        (problem, *_), settings = self._problem(inputs[0], result), self.settings
         algorithm = "auto" if settings.algorithm == "tune" else settings.algorithm
         budget = min(budget, settings.workspace_mb * MIB)
         chosen = load("convws._select").select_forward(problem, algorithm, budget, threads)
