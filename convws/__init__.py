@@ -17,9 +17,10 @@ from convws._functional import (
     deconv3d,
 )
 from convws._layers import Conv, Deconv
-from convws._memory import WorkspaceError, WorkspacePool, default_pool, set_default_pool
+from convws._memory import WorkspaceError
 from convws._network import Network
 from convws._plan import Plan
+from convws._pool import WorkspacePool, default_pool, set_default_pool
 from convws._threadpoolctl import register_with_threadpoolctl as _register_with_threadpoolctl
 from convws._threads import get_num_threads, set_num_threads
 from convws._version import __version__

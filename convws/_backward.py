@@ -3,27 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple, SupportsIndex
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from convws._execute import choose_pool, gpu_calls, run, run_in_blocks, runs_on_gpu
 from convws._functional import Ints, Padding
-from convws._memory import WorkspacePool
-from convws._operands import (
-    Array,
-    address,
-    as_array,
-    as_source,
-    describe,
-    describe_or_imagine,
-    is_shape,
-)
-from convws._planning import Call, plan_backward
+from convws._operands import Array, is_shape
+from convws._pool import WorkspacePool
 from convws._progress import Progress
+from convws._routing import back_end
 from convws._settings import Settings, read_needs, read_settings
-from convws._stored import refuse_on_gpu
-from convws._threads import get_num_threads
-from convws._tuning import UntunedError
 
 
 class Gradients(NamedTuple):
@@ -133,44 +120,11 @@ def _differentiate(
     stream: Any,
     progress: Progress,
 ) -> Gradients:
-    needs, x_is_shape = read_needs(needs), is_shape(x)
-    if x_is_shape and "w" in needs:
+    needs = read_needs(needs)
+    if "w" in needs and is_shape(x):
         raise ValueError(
             f"the gradient of w needs the values of x, but x is the shape {x}; "
             "pass the array, or leave 'w' out of needs"
         )
-    if (type(gradient) is not np.ndarray or device is not None) and runs_on_gpu(device, gradient):
-        refuse_on_gpu(grad_output=gradient, x=x)
-        differentiate = gpu_calls().differentiate
-        return Gradients(
-            *differentiate(settings, gradient, x, w, needs, pool, device, stream, progress)
-        )
-    pool = choose_pool(pool, stream)
-    gradient, w = as_source("grad_output", gradient), as_array("w", w)
-    if not x_is_shape:
-        x = as_source("x", x)
-    x_spec = describe_or_imagine("x", x, w.dtype) if x_is_shape else describe(x)
-
-    def attempt(call: Call, progress: Progress = None) -> Gradients:
-        new_input = np.zeros if call.in_blocks or not gradient.size else np.empty
-        results = Gradients(
-            new_input(x_spec[0], call.dtype) if "x" in needs else None,
-            np.zeros(w.shape, call.dtype) if "w" in needs else None,
-            np.zeros(call.geometry.out_channels, call.dtype) if "bias" in needs else None,
-        )
-        if call.in_blocks:
-            needed = {need: array for need, array in results._asdict().items() if need in needs}
-            job = call.schedule.backward
-            run_in_blocks(call.plan, job, (gradient, x, w, needed), pool, progress)
-            return results
-        arrays = (gradient, x if "w" in needs else None, w, *results)
-        operands = tuple(0 if array is None else address(array) for array in arrays)
-        run(call.plan, call.schedule, operands, pool, progress)
-        return results
-
-    specs = describe(gradient), x_spec, describe(w)
-    try:
-        call = plan_backward(settings, *specs, needs, pool._limit_bytes, get_num_threads())
-    except UntunedError as untuned:
-        call = untuned.race(attempt)
-    return attempt(call, progress)
+    run = back_end(device, gradient).differentiate
+    return Gradients(*run(settings, gradient, x, w, needs, pool, device, stream, progress))

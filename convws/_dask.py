@@ -15,12 +15,11 @@ from dask.base import is_dask_collection, tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from convws._chunks import Part, as_slice, cut_along_chunks, settings_of_window
-from convws._execute import check_pool, choose_pool, convolve, runs_on_gpu
-from convws._explain import explain
 from convws._geometry import DType, Geometry, Layout, Shape
-from convws._memory import WorkspacePool
 from convws._operands import Array, as_array, describe
 from convws._planning import forward_problem
+from convws._pool import WorkspacePool, check_pool, host_pool
+from convws._routing import back_end, runs_on_gpu
 from convws._settings import Settings, callers_shape, channels_first
 from convws._threads import one_thread
 from convws._tuning import UntunedError
@@ -62,7 +61,7 @@ class _Job:
         return settings._replace(groups=stop - first), self.w[first * rows : stop * rows], bias
 
 
-def convolve_lazily(
+def convolve(
     settings: Settings,
     x: Any,
     w: Any,
@@ -72,7 +71,9 @@ def convolve_lazily(
     device: Any,
     stream: Any,
     progress: Any,
+    packed: object = None,
 ) -> Any:
+    """Tasks may run in other processes, so they do not share a layer's `packed` weights."""
     _check_can_be_lazy(x, out, stream, progress)
     w, bias = _snapshot("w", w), None if bias is None else _snapshot("bias", bias)
     pool = _pool_for_tasks(pool, device)
@@ -135,7 +136,7 @@ def _pool_for_tasks(pool: Any, device: Any) -> WorkspacePool | None:
     """None leaves each worker its own default pool, unless a limit has to travel to it."""
     if runs_on_gpu(device):
         return None if pool is None else check_pool(pool)
-    chosen = choose_pool(pool, None)
+    chosen = host_pool(pool)
     return None if pool is None and chosen._limit_bytes == math.inf else chosen
 
 
@@ -145,7 +146,7 @@ def _check_plans(job: _Job, axes: list[list[Part]]) -> None:
     window = np.broadcast_to(np.empty((), job.x_dtype), job.window_shape(largest))
     settings, w, bias = job.arguments(largest)
     with contextlib.suppress(UntunedError):  # tasks tune where they run
-        explain(settings, window, w, bias, None, job.pool, job.device, None)
+        back_end(job.device).explain(settings, window, w, bias, None, job.pool, job.device, None)
 
 
 def _chunks_read(parts: Parts) -> list[Shape]:
@@ -156,7 +157,9 @@ def _convolve_chunk(parts: Parts, job: _Job, *chunks: Any) -> Array:
     window = _gather(job, parts, dict(zip(_chunks_read(parts), chunks, strict=True)))
     settings, w, bias = job.arguments(parts)
     with one_thread() if _has_neighbours() else contextlib.nullcontext():
-        return convolve(settings, window, w, bias, None, job.pool, job.device, None, None)
+        run = back_end(job.device).convolve
+        y: Array = run(settings, window, w, bias, None, job.pool, job.device, None, None)
+    return y
 
 
 def _gather(job: _Job, parts: Parts, chunks: dict[Shape, Any]) -> Array:

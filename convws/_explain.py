@@ -5,17 +5,12 @@ from typing import Any, SupportsIndex
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from convws._dtypes import FLOAT32
-from convws._execute import choose_pool, gpu_calls, runs_on_gpu
 from convws._functional import Ints, Padding
-from convws._memory import WorkspacePool
-from convws._operands import as_source, describe_or_imagine
 from convws._plan import Plan
-from convws._planning import plan_backward, plan_call
+from convws._pool import WorkspacePool
 from convws._progress import Progress
+from convws._routing import back_end
 from convws._settings import Settings, flag, read_needs, read_settings
-from convws._stored import refuse_on_gpu
-from convws._threads import get_num_threads
 
 
 def plan_conv(
@@ -54,10 +49,7 @@ def plan_conv(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    if flag("backward", backward):
-        _refuse_out(out)
-        return _explain_backward(settings, x, w, needs, pool, device, stream)
-    return explain(settings, x, w, bias, out, pool, device, stream)
+    return _explain(settings, x, w, backward, needs, bias, out, pool, device, stream)
 
 
 def plan_deconv(
@@ -92,58 +84,26 @@ def plan_deconv(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    if flag("backward", backward):
-        _refuse_out(out)
-        return _explain_backward(settings, x, w, needs, pool, device, stream)
-    return explain(settings, x, w, bias, out, pool, device, stream)
+    return _explain(settings, x, w, backward, needs, bias, out, pool, device, stream)
 
 
-def explain(
+def _explain(
     settings: Settings,
     x: Any,
     w: Any,
+    backward: Any,
+    needs: Any,
     bias: Any,
     out: Any,
     pool: Any,
     device: Any,
     stream: Any,
-    prepared: bool = False,
 ) -> Plan:
-    if runs_on_gpu(device, x, w):
-        refuse_on_gpu(x=x, out=out)
-        plan: Plan = gpu_calls().explain(settings, x, w, bias, out, pool, device, stream)
-        return plan
-    pool = choose_pool(pool, stream)
-    dtype = FLOAT32 if settings.dtype is None else settings.dtype
-    if bias is not None:
-        bias = as_source("bias", bias)
-    return plan_call(
-        settings,
-        describe_or_imagine("x", x, dtype),
-        describe_or_imagine("w", w, dtype),
-        None if bias is None else (bias.shape, bias.dtype),
-        None if out is None else describe_or_imagine("out", out, dtype),
-        pool._limit_bytes,
-        get_num_threads(),
-        prepared,
-    ).plan
-
-
-def _explain_backward(
-    settings: Settings, x: Any, w: Any, needs: Any, pool: Any, device: Any, stream: Any
-) -> Plan:
-    if runs_on_gpu(device, x, w):
-        refuse_on_gpu(x=x)
-        explain_on_gpu = gpu_calls().explain_backward
-        plan: Plan = explain_on_gpu(settings, x, w, read_needs(needs), pool, device, stream)
-        return plan
-    pool = choose_pool(pool, stream)
-    dtype = FLOAT32 if settings.dtype is None else settings.dtype
-    specs = describe_or_imagine("x", x, dtype), describe_or_imagine("w", w, dtype)
-    limit, threads = pool._limit_bytes, get_num_threads()
-    return plan_backward(settings, None, *specs, read_needs(needs), limit, threads).plan
-
-
-def _refuse_out(out: Any) -> None:
-    if out is not None:
+    calls = back_end(device, x, w)
+    if not flag("backward", backward):
+        plan: Plan = calls.explain(settings, x, w, bias, out, pool, device, stream)
+    elif out is None:
+        plan = calls.explain_backward(settings, x, w, read_needs(needs), pool, device, stream)
+    else:
         raise ValueError("out must be None with backward=True: the gradient functions take no out")
+    return plan

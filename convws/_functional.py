@@ -4,13 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, SupportsIndex
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from convws._execute import convolve
-from convws._memory import WorkspacePool
+from convws import _cpu_calls
+from convws._loading import load
 from convws._operands import Array, as_array
+from convws._pool import WorkspacePool
 from convws._progress import Progress
+from convws._routing import back_end
 from convws._settings import read_settings
+from convws._stored import is_dask
 
 Ints = SupportsIndex | Sequence[SupportsIndex]
 Padding = str | SupportsIndex | Sequence[Ints]
@@ -84,7 +88,7 @@ def conv(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return convolve(settings, x, w, bias, out, pool, device, stream, progress)
+    return convolver(x, device)(settings, x, w, bias, out, pool, device, stream, progress)
 
 
 def deconv(
@@ -134,7 +138,15 @@ def deconv(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return convolve(settings, x, w, bias, out, pool, device, stream, progress)
+    return convolver(x, device)(settings, x, w, bias, out, pool, device, stream, progress)
+
+
+def convolver(x: Any, device: Any) -> Callable[..., Array]:
+    """The `convolve` that takes this `x`."""
+    if type(x) is np.ndarray and device is None:
+        return _cpu_calls.convolve
+    module = load("convws._dask") if is_dask(x) else back_end(device, x)
+    return module.convolve  # type: ignore[no-any-return]
 
 
 def _with_rank(function: Callable[Arguments, Array], rank: int) -> Callable[Arguments, Array]:

@@ -1,4 +1,4 @@
-"""`_execute` for CUDA: settle where a call runs, lease its workspace, and run it.
+"""Calls on CUDA: settle where a call runs, lease its workspace, and run it.
 
 The front end loads this only for a call that names a GPU or has a device array.
 """
@@ -16,7 +16,7 @@ from convws._cuda.ordering import choose_stream, traffic
 from convws._cuda.resident import contiguous_copy, run_resident
 from convws._cuda.streaming import run_streamed
 from convws._dtypes import FLOAT32
-from convws._execute import check_pool, log_enlargement
+from convws._execute import log_enlargement
 from convws._geometry import DType, Shape
 from convws._gpu_planning import (
     GRADIENT_OPERANDS,
@@ -25,8 +25,7 @@ from convws._gpu_planning import (
     plan_backward,
     plan_call,
 )
-from convws._memory import WorkspacePool, default_pool, is_on_gpu, read_device
-from convws._memory.pool import some_default_gpu_pool_is_limited
+from convws._memory import is_on_gpu
 from convws._operands import (
     Array,
     as_array,
@@ -38,8 +37,16 @@ from convws._operands import (
 )
 from convws._plan import Plan
 from convws._planning import Call
+from convws._pool import (
+    WorkspacePool,
+    check_pool,
+    default_pool,
+    read_device,
+    some_default_gpu_pool_is_limited,
+)
 from convws._progress import Progress, reporter
 from convws._settings import Settings
+from convws._stored import refuse_on_gpu
 
 _REQUIRED = ("grad_output", "x", "w")
 
@@ -151,7 +158,10 @@ def convolve(
     device: Any,
     stream: Any,
     progress: Progress,
+    packed: object = None,
 ) -> Any:
+    """The kernels read weights where they lie, so a layer has nothing `packed`."""
+    refuse_on_gpu(x=x, out=out)
     site = _Site(pool, device, stream, x=x, w=w, bias=bias, out=out)
     inputs = {name: array for name, array in site.arrays.items() if name != "out"}
     if out is not None and site.resident:
@@ -178,6 +188,7 @@ def differentiate(
     progress: Progress,
 ) -> list[Any]:
     """The gradients of x, w and the bias, or None."""
+    refuse_on_gpu(grad_output=gradient, x=x)
     site = _Site(pool, device, stream, grad_output=gradient, **_without_shapes(x=x), w=w)
     gradient, w = site.arrays["grad_output"], site.arrays["w"]
     x_spec = site.spec("x", x, w.dtype)
@@ -193,8 +204,17 @@ def differentiate(
 
 
 def explain(
-    settings: Settings, x: Any, w: Any, bias: Any, out: Any, pool: Any, device: Any, stream: Any
+    settings: Settings,
+    x: Any,
+    w: Any,
+    bias: Any,
+    out: Any,
+    pool: Any,
+    device: Any,
+    stream: Any,
+    prepared: bool = False,
 ) -> Plan:
+    refuse_on_gpu(x=x, out=out)
     values = {"x": x, "w": w, "bias": bias, "out": out}
     site = _Site(pool, device, stream, **_without_shapes(x=x, w=w, out=out), bias=bias)
     dtype = FLOAT32 if settings.dtype is None else settings.dtype
@@ -205,6 +225,7 @@ def explain(
 def explain_backward(
     settings: Settings, x: Any, w: Any, needs: frozenset[str], pool: Any, device: Any, stream: Any
 ) -> Plan:
+    refuse_on_gpu(x=x)
     site = _Site(pool, device, stream, **_without_shapes(x=x, w=w))
     dtype = FLOAT32 if settings.dtype is None else settings.dtype
     specs = site.spec("x", x, dtype), site.spec("w", w, dtype)

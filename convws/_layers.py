@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from convws._dtypes import check_numeric, result_dtype
-from convws._execute import choose_pool, convolve, gpu_calls, runs_on_gpu
-from convws._explain import explain
-from convws._functional import Ints, Padding
-from convws._memory import WorkspacePool, is_on_gpu
-from convws._operands import Array, as_array
+from convws._functional import Ints, Padding, convolver
+from convws._memory import is_on_gpu
+from convws._operands import Array
 from convws._plan import Plan
 from convws._planning import check_bias
+from convws._pool import WorkspacePool
 from convws._progress import Progress
+from convws._routing import back_end, gpu_calls
 from convws._settings import (
     Settings,
     check_rank,
@@ -39,11 +39,7 @@ class _Layer:
     ) -> None:
         self._settings, self._copy = settings, flag("copy", copy)
         self._pool, self._device, self._stream = pool, device, stream
-        if runs_on_gpu(device, w):
-            w, bias = gpu_calls().read_weights(settings, w, bias, pool, device, stream)
-        else:
-            choose_pool(pool, stream)
-            w, bias = as_array("w", w), None if bias is None else as_array("bias", bias)
+        w, bias = back_end(device, w).read_weights(settings, w, bias, pool, device, stream)
         result_dtype(settings.dtype, w=w.dtype)
         check_settings(settings, check_rank(w.shape, settings.transposed))
         _, out_channels, _ = count_channels(settings, w.shape)
@@ -70,14 +66,16 @@ class _Layer:
             traced: Array = x._through_layer(self, settings, out)
             return traced
         packed = self._packed if self._copy else None
-        return convolve(
+        return convolver(x, self._device)(
             settings, x, self._w, self._bias, out,
             self._pool, self._device, self._stream, progress, packed,
         )  # fmt: skip
 
     def _explain(self, settings: Settings, x: Any) -> Plan:
         where = self._pool, self._device, self._stream
-        return explain(settings, x, self._w, self._bias, None, *where, prepared=self._copy)
+        explain = back_end(self._device, x, self._w).explain
+        plan: Plan = explain(settings, x, self._w, self._bias, None, *where, self._copy)
+        return plan
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, but for `stream`, which means nothing in another process."""

@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 
 from convws._functional import Ints
 from convws._geometry import Shape
-from convws._memory import default_pool
 from convws._network import operations
 from convws._network.trace import Traced
 from convws._operands import Array, Spec, address, as_array, describe
+from convws._pool import default_pool
 from convws._settings import flag, integers, per_axis
 from convws._threads import get_num_threads
 

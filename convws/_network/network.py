@@ -1,7 +1,6 @@
 """`Network`: checking a call, and running the steps tile by tile in the leased arena."""
 
 import functools
-import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from convws._dtypes import check_cast, check_out
-from convws._execute import choose_pool
-from convws._memory import Workspace, WorkspaceError, WorkspacePool
+from convws._execute import logger
+from convws._memory import Workspace, WorkspaceError
 from convws._network.blueprint import make_blueprint, schedule_step
 from convws._network.graph import Tensor
 from convws._network.operations import Run
@@ -19,11 +18,10 @@ from convws._network.report import describe_network
 from convws._network.trace import trace
 from convws._operands import Array, Spec, address, as_array, check_writable
 from convws._plan import ALIGNMENT, MIB, format_bytes
+from convws._pool import WorkspacePool, host_pool
 from convws._progress import Progress, reporter
 from convws._settings import integers, read_dtype, read_megabytes
 from convws._threads import get_num_threads
-
-_logger = logging.getLogger("convws")
 
 
 class _Bound(NamedTuple):
@@ -150,7 +148,7 @@ class Network:
         results = self._results(x, out)
         if self.enlarged:
             needed = format_bytes(self._blueprint.total_bytes)
-            _logger.info("workspace enlarged to %s, what the network needs at batch size 1", needed)
+            logger.info("workspace enlarged to %s, what the network needs at batch size 1", needed)
 
         arrays, (pool, spill_pool) = (x, *results), self._pools()
         layouts = tuple((array.dtype, array.strides) for array in arrays)
@@ -171,8 +169,8 @@ class Network:
         return tuple(results) if self._graph.returns_tuple else results[0]
 
     def _pools(self) -> tuple[WorkspacePool, WorkspacePool]:
-        pool = choose_pool(self._pool, None)
-        return pool, pool if self._spill_pool is None else choose_pool(self._spill_pool, None)
+        pool = host_pool(self._pool)
+        return pool, pool if self._spill_pool is None else host_pool(self._spill_pool)
 
     def _results(self, x: Array, out: Any) -> list[Array]:
         specs = [tensor.spec(len(x)) for tensor in self._graph.outputs]

@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from convws._execute import runs_on_gpu
 from convws._geometry import DType, Shape
 from convws._network.graph import Graph, Step, Tensor, View, simplify
 from convws._network.operations import Convolve, Elementwise, Operation
 from convws._operands import Spec, as_array
+from convws._routing import runs_on_gpu
 from convws._settings import Settings
 
 _SUPPORTED = "a model may use Conv and Deconv layers, +, basic slices and convws.nn"

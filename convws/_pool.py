@@ -1,4 +1,4 @@
-"""The public face of the pool, and the default pool."""
+"""`WorkspacePool`, and the default pool of each device."""
 
 import math
 import numbers
@@ -18,8 +18,8 @@ from convws._memory.blocks import (
 from convws._memory.leases import Lease, Workspace
 from convws._memory.ledger import Ledger, PoolStats
 from convws._memory.segments import align_down, align_up
+from convws._plan import MIB
 
-_MIB = 2**20
 _DEVICE = re.compile(r"cpu|cuda(?::([0-9]+))?")
 
 
@@ -177,7 +177,7 @@ class WorkspacePool:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pool pickles as an empty one with its limit; memory and allocator stay behind."""
-        return {"limit_mb": self._limit_bytes / _MIB, "device": self._device}
+        return {"limit_mb": self._limit_bytes / MIB, "device": self._device}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         WorkspacePool.__init__(self, **state)
@@ -198,12 +198,31 @@ def read_device(device: object) -> int | None:
     return None if device == "cpu" else int(match[1] or 0)
 
 
+def check_pool(pool: object) -> WorkspacePool:
+    if not isinstance(pool, WorkspacePool):
+        raise TypeError(f"pool must be a WorkspacePool or None, got {type(pool).__name__}")
+    return pool
+
+
+def host_pool(pool: object, stream: object = None) -> WorkspacePool:
+    """The pool of a call on the CPU."""
+    if stream is not None:
+        raise ValueError(f"stream is for CUDA only, but this call runs on the CPU; got {stream!r}")
+    if pool is None:
+        return default_pool()
+    if (pool := check_pool(pool))._device != "cpu":
+        raise ValueError(
+            f"pool is on {pool._device}, but this call runs on the CPU; pass device='cuda'"
+        )
+    return pool
+
+
 def _limit_in_bytes(limit_mb: Any, alignment: int) -> float:
     if limit_mb is None:
         return math.inf
     if isinstance(limit_mb, bool) or not isinstance(limit_mb, numbers.Real):
         raise TypeError(f"limit_mb must be a number of MiB or None, got {limit_mb!r}")
-    nbytes = float(limit_mb) * _MIB
+    nbytes = float(limit_mb) * MIB
     if not nbytes >= 0:
         raise ValueError(f"limit_mb must be >= 0, or None for no limit, got {limit_mb!r}")
     return nbytes if nbytes == math.inf else align_down(int(nbytes), alignment)
