@@ -29,6 +29,7 @@ from convws._memory import is_on_gpu
 from convws._operands import (
     Array,
     as_array,
+    as_target,
     check_writable,
     describe,
     describe_or_imagine,
@@ -62,8 +63,7 @@ class _Site:
         if on_gpu and len(on_gpu) < len(values):
             raise different_devices(on_gpu[0])
         self.resident = bool(on_gpu)
-        read = read_array if on_gpu else as_array
-        self.arrays: dict[str, Any] = {name: read(name, value) for name, value in values.items()}
+        self.arrays = {name: self.read(name, value) for name, value in values.items()}
         self.stream, self._stream_owner = choose_stream(
             stream, [self.arrays[name] for name in on_gpu]
         )
@@ -85,6 +85,9 @@ class _Site:
                 )
             self._claims["pool"] = ordinal
         self._agreed_ordinal()
+
+    def read(self, name: str, value: Any) -> Any:
+        return read_array(name, value) if self.resident else as_array(name, value)
 
     def locate(self) -> int:
         """The GPU's ordinal. For device arrays, only the driver knows."""
@@ -144,9 +147,6 @@ class _Site:
             else:
                 run_streamed(call.schedule, operands, gpu, stream, workspace, report)
 
-    def written(self, name: str, result: Any) -> Any:
-        return read_array(name, result) if self.resident else result
-
 
 def convolve(
     settings: Settings,
@@ -168,11 +168,11 @@ def convolve(
         outlines = {name: array.outline() for name, array in site.arrays.items()}
         check_writable(**outlines)
     elif out is not None:
-        check_writable(out, **inputs)
+        as_target(out, inputs["x"], inputs["w"], inputs.get("bias"))
     specs = (site.spec(name, None, FLOAT32) for name in ("x", "w", "bias", "out"))
     call = plan_call(settings, *specs, site.limit(), site.resident)
     y = site.new_result(call.plan.output_shape, call.dtype) if out is None else out
-    site.run(call, {**inputs, "y": site.written("out", y)}, progress)
+    site.run(call, {**inputs, "y": site.read("out", y)}, progress)
     return y
 
 
@@ -197,7 +197,7 @@ def differentiate(
     )
     shapes = {"x": x_spec[0], "w": w.shape, "bias": (call.geometry.out_channels,)}
     results = {need: site.new_result(shapes[need], call.dtype) for need in shapes if need in needs}
-    operands = {GRADIENT_OPERANDS[need]: site.written(need, results[need]) for need in results}
+    operands = {GRADIENT_OPERANDS[need]: site.read(need, results[need]) for need in results}
     operands.update(y=gradient, w=w, **({"x": site.arrays["x"]} if "w" in needs else {}))
     site.run(call, operands, progress)
     return [results.get(need) for need in shapes]

@@ -58,6 +58,8 @@ class _Outline(np.ndarray[Any, Any]):
 def read_array(name: str, value: Any) -> GpuArray:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
+        if value.is_neg():  # a flag that the interface cannot carry
+            raise TypeError(f"{name} is a lazy view; pass {name}.resolve_neg()")
         # A tensor names no stream, and has no interface while it requires a gradient.
         interface = value.detach().__cuda_array_interface__
         stream = torch.cuda.current_stream(value.device).cuda_stream
@@ -71,7 +73,11 @@ def read_array(name: str, value: Any) -> GpuArray:
 
     address = int(interface["data"][0] or 0)
     shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
-    strides = tuple(map(int, interface.get("strides") or Layout.contiguous(dtype, shape).strides))
+    if not dtype.isnative:
+        raise TypeError(f"{name} must have native byte order on a GPU, got dtype {dtype.str}")
+    # Numba's interface calls a broadcast array contiguous.
+    strides = value.strides if hasattr(value, "__cuda_ndarray__") else interface.get("strides")
+    strides = tuple(map(int, strides or Layout.contiguous(dtype, shape).strides))
     if any(offset % dtype.itemsize for offset in (address, *strides)):
         raise ValueError(
             f"{name} must be aligned to its {dtype.itemsize}-byte items on a GPU, got address "

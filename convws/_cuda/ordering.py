@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -36,8 +37,16 @@ def choose_stream(stream: Any, arrays: Sequence[GpuArray]) -> tuple[int, Any]:
         return handle, stream
     for array in arrays:
         if array.stream is not None:
-            return array.stream, getattr(array.owner, "stream", None)  # Numba's arrays have one
+            return array.stream, _stream_object(array.owner)
     return LEGACY_STREAM, None
+
+
+def _stream_object(value: Any) -> Any:
+    """What owns the stream that an array names. PyTorch never destroys its streams."""
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(value, cupy.ndarray):
+        return cupy.cuda.get_current_stream()
+    return getattr(value, "stream", None)  # Numba's arrays have one
 
 
 class Traffic:

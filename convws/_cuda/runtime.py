@@ -77,7 +77,7 @@ class Gpu:
         interface = {
             "version": 3,
             "shape": shape,
-            "typestr": dtype.str,
+            "typestr": dtype,  # Numba takes a dtype too, and a string would lose its fields
             "data": (address, False),
             "stream": stream,
         }

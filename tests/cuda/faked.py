@@ -100,12 +100,26 @@ def test_a_result_names_the_calls_stream_and_keeps_it_alive(pool):
     assert alive() is not None
 
 
+def test_a_result_keeps_cupys_current_stream_alive(pool, monkeypatch):
+    current = [cuda.external_stream(A)]
+    alive, streams = weakref.ref(current[0]), SimpleNamespace(get_current_stream=lambda: current[0])
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=Foreign, cuda=streams))
+    x, w, _ = operands(A, A).values()
+    y = convws.conv(x, w, pool=pool)
+    current.clear()  # as at the end of `with cupy.cuda.Stream():`
+    assert y.__cuda_array_interface__["stream"] == A
+    assert alive() is not None
+
+
 def test_tensors_run_on_torchs_current_stream(pool, monkeypatch):
     class Tensor:
-        is_cuda, device = True, "cuda:0"
+        is_cuda, device, negated = True, "cuda:0", False
 
         def __init__(self, array, requires_grad=True):
             self.array, self.requires_grad = array, requires_grad
+
+        def is_neg(self):
+            return self.negated
 
         def detach(self):
             return Tensor(self.array, False)
@@ -122,6 +136,9 @@ def test_tensors_run_on_torchs_current_stream(pool, monkeypatch):
     assert {each.stream for each in conv(x=x, w=w, out=out.detach(), pool=pool)} == {C}
     with pytest.raises(ValueError, match="out must be writable"):
         convws.conv(x, w, out=out, pool=pool)
+    x.negated = True
+    with pytest.raises(TypeError, match="x is a lazy view"):
+        convws.conv(x, w, pool=pool)
 
 
 def test_negative_strides_reach_the_kernel_as_a_view_from_the_lowest_address(pool):
@@ -129,6 +146,19 @@ def test_negative_strides_reach_the_kernel_as_a_view_from_the_lowest_address(poo
     arguments = conv(**{**operands(), "x": x}, pool=pool)[-1].arguments
     at = arguments.index(MIB)
     assert arguments[at - 2 : at] == (36, 4)  # elements, and their size
+
+
+def test_a_broadcast_numba_array_is_read_within_its_memory(pool):
+    x = cuda.device_array(X, "float32", strides=(0, 36, 4))
+    arguments = conv(**{**operands(), "x": x}, pool=pool)[-1].arguments
+    at = arguments.index(x.__cuda_array_interface__["data"][0])
+    assert arguments[at - 2] * arguments[at - 1] == x.alloc_size
+
+
+def test_a_leased_array_keeps_the_fields_of_its_dtype(pool):
+    dtype = np.dtype([("value", "float32"), ("index", "int32")])
+    with pool.lease() as space:
+        assert space.array(3, dtype).dtype == dtype
 
 
 def test_a_workspace_is_reused_on_another_stream_only_after_its_work(pool):

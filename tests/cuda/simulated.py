@@ -1,6 +1,7 @@
 """The public API under NUMBA_ENABLE_CUDASIM=1, against SciPy. `test_host_side.py` runs this."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -147,6 +148,14 @@ def test_host_arrays_of_any_layout_and_dtype(small_boxes):
     grads = problem.backward(gradient, x.shape, w, needs=("x", "bias"), **settings)
     assert_exact(grads.x, np.moveaxis(problem.expected_gradients[0][0], 0, -1))
     assert_exact(grads.bias, problem.expected_gradients[2])
+
+
+def test_a_host_tensor_as_out():
+    problem = TINY["conv"]
+    values = np.zeros(problem.expected.shape, "float32")
+    out = SimpleNamespace(__dlpack__=values.__dlpack__, __dlpack_device__=values.__dlpack_device__)
+    assert problem.run(*problem.integers(), out=out, device="cuda") is out
+    assert_exact(values, problem.expected)
 
 
 @pytest.mark.parametrize("place", [cuda.to_device, np.asarray], ids=["device", "host"])

@@ -166,6 +166,7 @@ MISTAKES = [
     ({"out": OnGpu(Y, address=2**41, readonly=True)}, ValueError, "out must be writable"),
     ({"out": OnGpu(Y, address=2**41, strides=(0, 4, 4))}, ValueError, "overlap one another"),
     ({"x": OnGpu(X, address=2**40 + 2)}, ValueError, "x must be aligned"),
+    ({"bias": OnGpu((3,), ">f4")}, TypeError, "bias must have native byte order"),
     ({"x": OnGpu(X, mask=OnGpu(X))}, TypeError, "masked"),
 ]
 
