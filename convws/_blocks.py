@@ -167,12 +167,15 @@ def scatter_add(values: NDArray[Any], region: Region, padding_mode: str, target:
 
 def _matches(region: Region, shape: Shape, mode: str) -> Iterator[tuple[tuple[slice, ...], ...]]:
     """Pairs of an index into the region's copy and an index into the array."""
-    for runs in itertools.product(*(_runs(*axis, mode) for axis in zip(region, shape))):
+    for runs in itertools.product(*(padded_runs(*axis, mode) for axis in zip(region, shape))):
         yield tuple(zip(*runs))
 
 
-def _runs(cells: range, size: int, mode: str) -> Iterator[tuple[slice, slice]]:
-    """`_matches` on one axis. A mirrored run walks the copy backwards, since files cannot."""
+def padded_runs(cells: range, size: int, mode: str) -> Iterator[tuple[slice, slice]]:
+    """Pairs of a slice of the padded `cells`, and the slice of an axis of `size` that fills it.
+
+    A mirrored run walks the cells backwards, since files cannot.
+    """
     cell = cells.start
     while cell < cells.stop:
         here, left = cell - cells.start, cells.stop - cell

@@ -13,7 +13,7 @@ import numpy as np
 
 from convws._blocks import Box, Cut, gather, scatter_add, slices
 from convws._geometry import Geometry, Shape
-from convws._memory.leases import Workspace
+from convws._memory import Workspace
 from convws._operands import Array, address
 from convws._plan import Buffer, total_bytes
 from convws._progress import Report

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from convws._blocks import _runs, part_of_axis
+from convws._blocks import padded_runs, part_of_axis
 from convws._geometry import Axis, Geometry, Shape, ceil_div
 from convws._settings import Settings
 
@@ -133,7 +133,7 @@ def _cells_read(axis: Axis, cells: range, transposed: bool) -> list[range]:
 
 def _copies(cells: range, origin: int, edges: list[int], mode: str) -> Iterator[Copy]:
     """Where padded `cells` come from, for a window whose first cell is `origin`."""
-    for here, there in _runs(cells, edges[-1], mode):
+    for here, there in padded_runs(cells, edges[-1], mode):
         targets = range(cells.start - origin, cells.stop - origin)[here]
         start = there.start
         while start < there.stop:

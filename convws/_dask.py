@@ -74,7 +74,7 @@ def convolve(
     packed: object = None,
 ) -> Any:
     """Tasks may run in other processes, so they do not share a layer's `packed` weights."""
-    _check_can_be_lazy(x, out, stream, progress)
+    _check_can_be_lazy(x, out, stream, None if progress is False else progress)
     w, bias = _snapshot("w", w), None if bias is None else _snapshot("bias", bias)
     pool = _pool_for_tasks(pool, device)
     problem, _, dtype = forward_problem(
@@ -128,7 +128,7 @@ def _check_can_be_lazy(x: Any, out: Any, stream: Any, progress: Any) -> None:
 
 def _snapshot(name: str, value: Any) -> Array:
     if is_dask_collection(value):
-        raise TypeError(f"{name} must be in memory, got a Dask array; pass {name}.compute()")
+        raise TypeError(f"{name} must be in memory, got a Dask collection; pass {name}.compute()")
     return np.array(as_array(name, value), order="C")
 
 
@@ -168,7 +168,8 @@ def _gather(job: _Job, parts: Parts, chunks: dict[Shape, Any]) -> Array:
     for copies in itertools.product(*(part.copies for part in parts)):
         index, here, there = zip(*copies)
         piece = as_array("x", chunks[index][job.in_callers_order(there)])
-        if piece.shape == shape and all(cells.step == 1 for cells in here):
+        is_whole = piece.shape == shape and all(cells.step == 1 for cells in here)
+        if is_whole and piece.dtype == job.x_dtype:  # Dask does not hold chunks to its own dtype
             return piece  # the window lies in one chunk, so it needs no copy
         if window is None:
             window = np.zeros(shape, job.x_dtype)

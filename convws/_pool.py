@@ -64,7 +64,7 @@ class WorkspacePool:
 
     Examples
     --------
-    >>> pool = WorkspacePool(limit_mb=16)
+    >>> pool = convws.WorkspacePool(limit_mb=16)
     >>> for _ in range(3):
     ...     with pool.lease() as space:
     ...         scratch = space.array((256, 256), "float32")
@@ -102,7 +102,7 @@ class WorkspacePool:
         Its limit is the size of the buffer's 64-byte aligned part. A device array makes a pool on
         its GPU, aligned to 256 bytes.
 
-        >>> pool = WorkspacePool.over(bytearray(2**20))
+        >>> pool = convws.WorkspacePool.over(bytearray(2**20))
         >>> with pool.lease() as space:
         ...     scratch = space.array((1000,), "float64")
         >>> pool.stats().allocations
@@ -123,7 +123,7 @@ class WorkspacePool:
         An array never moves, whatever is asked for after it. On a GPU the arrays are Numba device
         arrays, for use on the default stream.
 
-        >>> with WorkspacePool().lease() as space:
+        >>> with convws.WorkspacePool().lease() as space:
         ...     flags = space.array((4,), bool)
         ...     flags[:] = [True, False, True, True]
         ...     values = space.array((int(flags.sum()), 100), "float32")
@@ -135,16 +135,13 @@ class WorkspacePool:
     def reserve(self, *plans: _Plan) -> None:
         """Grow now, so that running these plans one at a time allocates nothing.
 
-        >>> import convws
         >>> plan = convws.plan_conv((1, 3, 32, 32), (8, 3, 3, 3))
-        >>> pool = WorkspacePool()
+        >>> pool = convws.WorkspacePool()
         >>> pool.reserve(plan)
         >>> pool.stats().held_bytes >= plan.workspace_bytes
         True
         """
-        nbytes = max(map(_workspace_bytes, plans), default=0)
-        with self.lease() as place_in_queue:
-            self._ledger.reserve(place_in_queue._ticket, align_up(nbytes, self._ledger.alignment))
+        self._reserve(max(map(_workspace_bytes, plans), default=0))
 
     def stats(self) -> PoolStats:
         """Return the pool's figures, in which sizes are rounded up to 64 bytes (256 on a GPU).
@@ -154,7 +151,7 @@ class WorkspacePool:
         without growth. `allocations` counts blocks taken from the allocator, and `reuses`
         requests served without it.
 
-        >>> pool = WorkspacePool()
+        >>> pool = convws.WorkspacePool()
         >>> with pool.lease() as space:
         ...     scratch = space.array((100,), "uint8")
         ...     pool.stats().in_use_bytes
@@ -165,7 +162,7 @@ class WorkspacePool:
     def trim(self) -> None:
         """Give back every block that no lease is using. A pool made by `over` keeps its buffer.
 
-        >>> pool = WorkspacePool()
+        >>> pool = convws.WorkspacePool()
         >>> with pool.lease() as space:
         ...     scratch = space.array((1000,), "float32")
         >>> pool.trim()
@@ -186,6 +183,10 @@ class WorkspacePool:
         limit = "no limit" if self._limit_bytes == math.inf else f"limit {self._limit_bytes}"
         return f"<WorkspacePool on {self._device}: {self.stats().held_bytes} bytes held, {limit}>"
 
+    def _reserve(self, nbytes: int) -> None:
+        with self.lease() as place_in_queue:
+            self._ledger.reserve(place_in_queue._ticket, align_up(nbytes, self._ledger.alignment))
+
     def _workspace(self, nbytes: int) -> Workspace:
         return Workspace(self._ledger, nbytes)
 
@@ -198,21 +199,21 @@ def read_device(device: object) -> int | None:
     return None if device == "cpu" else int(match[1] or 0)
 
 
-def check_pool(pool: object) -> WorkspacePool:
+def check_pool(pool: object, name: str = "pool") -> WorkspacePool:
     if not isinstance(pool, WorkspacePool):
-        raise TypeError(f"pool must be a WorkspacePool or None, got {type(pool).__name__}")
+        raise TypeError(f"{name} must be a WorkspacePool or None, got {type(pool).__name__}")
     return pool
 
 
-def host_pool(pool: object, stream: object = None) -> WorkspacePool:
+def host_pool(pool: object, stream: object = None, name: str = "pool") -> WorkspacePool:
     """The pool of a call on the CPU."""
     if stream is not None:
         raise ValueError(f"stream is for CUDA only, but this call runs on the CPU; got {stream!r}")
     if pool is None:
         return default_pool()
-    if (pool := check_pool(pool))._device != "cpu":
+    if (pool := check_pool(pool, name))._device != "cpu":
         raise ValueError(
-            f"pool is on {pool._device}, but this call runs on the CPU; pass device='cuda'"
+            f"{name} is on {pool._device}, but this call runs on the CPU; pass device='cuda'"
         )
     return pool
 
@@ -248,8 +249,8 @@ def default_pool(device: str = "cpu") -> WorkspacePool:
 
     Each GPU has one of its own.
 
-    >>> default_pool().trim()
-    >>> default_pool().stats().held_bytes
+    >>> convws.default_pool().trim()
+    >>> convws.default_pool().stats().held_bytes
     0
     """
     try:
@@ -268,11 +269,11 @@ def some_default_gpu_pool_is_limited() -> bool:
 def set_default_pool(pool: WorkspacePool) -> None:
     """Make `pool` the default for its device, in every thread. Running calls keep the old one.
 
-    >>> previous, limited = default_pool(), WorkspacePool(limit_mb=64)
-    >>> set_default_pool(limited)
-    >>> default_pool() is limited
+    >>> previous, limited = convws.default_pool(), convws.WorkspacePool(limit_mb=64)
+    >>> convws.set_default_pool(limited)
+    >>> convws.default_pool() is limited
     True
-    >>> set_default_pool(previous)
+    >>> convws.set_default_pool(previous)
     """
     if not isinstance(pool, WorkspacePool):
         raise TypeError(f"pool must be a WorkspacePool, got {type(pool).__name__}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from convws._geometry import DType, Shape
-from convws._memory import is_on_gpu
+from convws._memory import holds_limited_memory, is_on_gpu
 
 _RUN = 256  # with no chunks to go by, keep rows this long: a file pays for each run that it reads
 
@@ -42,6 +42,10 @@ class Stored:
     """One face for all of them. Nothing is read until it is sliced."""
 
     def __init__(self, name: str, array: Any) -> None:
+        if hasattr(array, "nnz"):  # its slices are sparse too
+            raise TypeError(
+                f"{name} must be dense, got a sparse {type(array).__name__}; pass {name}.todense()"
+            )
         self._name, self._array = name, array
         self.dtype: DType = array.dtype
         try:
@@ -60,7 +64,7 @@ class Stored:
 
     def __getitem__(self, index: tuple[slice, ...]) -> Any:
         part = self._array[index]
-        part = part.compute() if is_dask(part) else part
+        part = _compute(part) if is_dask(part) else part
         if np.ma.is_masked(part):
             raise TypeError(f"{self._name} has masked values, whose mask would be ignored")
         return part
@@ -83,6 +87,14 @@ class Stored:
             raise ValueError("out must be writable, but it is read-only")
         if isinstance(x, Stored) and _identity(x._array) == _identity(array):
             raise ValueError("out is the same stored array as x; pass a separate array")
+
+
+def _compute(lazy: Any) -> Any:
+    """Its tasks may be convolutions too, which in other threads would wait for our own lease."""
+    dask = sys.modules["dask"]
+    if holds_limited_memory() and dask.base.get_scheduler(collections=[lazy]) is dask.threaded.get:
+        return lazy.compute(scheduler="synchronous")
+    return lazy.compute()
 
 
 def _identity(array: Any) -> Any:

@@ -134,6 +134,12 @@ def test_unsafe_out_is_refused(store):
     equal(open_x()[...], x)
 
 
+def test_a_sparse_array_is_refused():
+    sparse = pytest.importorskip("scipy.sparse")
+    with pytest.raises(TypeError, match="x must be dense"):
+        convws.conv(sparse.csr_array(np.eye(4)), np.ones((1, 4, 1)))
+
+
 def test_dask_arrays_as_weights_and_in_gradients(operation):
     problem = ORDINARY[operation]
     x, w, bias = problem.integers()

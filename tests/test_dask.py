@@ -167,6 +167,22 @@ def test_errors_come_at_call_time(keywords, error, match):
         convws.conv(never_computed(), ONES, **keywords)
 
 
+def test_progress_may_be_false():
+    assert convws.conv(never_computed(), ONES, progress=False).shape == (2, 2, 10)
+
+
+def test_chunks_are_read_as_the_declared_dtype():
+    x = da.ones((2, 2, 12), chunks=(1, 2, 12)).map_blocks(np.abs, dtype="float32")
+    assert_same(convws.conv(x, ONES), np.full((2, 2, 10), 6, "float32"))
+
+
+def test_a_lazy_gradient_does_not_wait_for_the_call_that_reads_it():
+    pool, x = convws.WorkspacePool(0.3), np.ones((1, 2, 20_000), "float32")
+    lazy = convws.conv(da.from_array(x, (1, 2, 10_000)), ONES, pool=pool, algorithm="im2col")
+    with dask.config.set(scheduler="threads"), pytest.raises(MemoryError, match="holds a lease"):
+        convws.conv_backward(lazy, x, ONES, pool=pool, needs="x")
+
+
 def test_refused_arrays():
     x = never_computed()
     with pytest.raises(ValueError, match="compute_chunk_sizes"):

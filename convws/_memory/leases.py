@@ -17,7 +17,11 @@ ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 
 
 class Lease:
-    """Any number of arrays that end together; see `WorkspacePool.lease`."""
+    """Any number of arrays that end together; see `WorkspacePool.lease`.
+
+    >>> with convws.WorkspacePool().lease() as space:
+    ...     flags, values = space.array(8, bool), space.array(8, "float32")
+    """
 
     __slots__ = ("__weakref__", "_ledger", "_ticket")
 
@@ -37,8 +41,7 @@ class Lease:
     def array(self, shape: ShapeLike, dtype: DTypeLike) -> NDArray[Any]:
         """Return an uninitialised, C-contiguous, 64-byte aligned array, valid until the lease ends.
 
-        >>> from convws import WorkspacePool
-        >>> with WorkspacePool().lease() as space:
+        >>> with convws.WorkspacePool().lease() as space:
         ...     space.array((2, 3), "float32").shape
         (2, 3)
         """

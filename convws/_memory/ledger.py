@@ -37,19 +37,24 @@ _Result = TypeVar("_Result")
 class WorkspaceError(MemoryError):
     """A pool cannot provide the memory that was asked of it.
 
-    >>> from convws import WorkspaceError, WorkspacePool
     >>> try:
-    ...     with WorkspacePool(limit_mb=1).lease() as space:
+    ...     with convws.WorkspacePool(limit_mb=1).lease() as space:
     ...         space.array((2**20,), "float32")
-    ... except WorkspaceError as error:
+    ... except convws.WorkspaceError as error:
     ...     print(error)
     4194304 bytes of workspace are needed, but the pool's limit is 1048576 bytes
     """
 
+    __module__ = "convws"  # so that tracebacks and pickles name only public things
+
 
 @dataclass(frozen=True, slots=True)
 class PoolStats:
-    """A pool's figures at one moment; see `WorkspacePool.stats`."""
+    """A pool's figures at one moment; see `WorkspacePool.stats`.
+
+    >>> convws.WorkspacePool().stats().held_bytes
+    0
+    """
 
     held_bytes: int
     in_use_bytes: int
@@ -70,6 +75,7 @@ class Ledger:
         alignment: int = ALIGNMENT,
     ) -> None:
         self._limit_bytes = min(limit_bytes, sys.maxsize - alignment)
+        self.is_limited = self._limit_bytes == limit_bytes
         self.alignment = alignment
         self._allocator = allocator
         self._blocks = blocks  # smallest first
@@ -318,6 +324,11 @@ _ledgers: set[weakref.ref[Ledger]] = set()
 
 def _live_ledgers() -> list[Ledger]:
     return [ledger for reference in list(_ledgers) if (ledger := reference()) is not None]
+
+
+def holds_limited_memory() -> bool:
+    """If so, this thread must not wait for other threads, which may be waiting for its memory."""
+    return any(ledger.is_limited and ledger._segments(get_ident()) for ledger in _live_ledgers())
 
 
 def _reset_ledgers_in_child() -> None:
