@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convws._arena import place
 from convws._geometry import round_up
 from convws._network.graph import Graph, Step, Storage, Tensor, find_storage
 from convws._network.operations import Scheduled
 from convws._operands import Spec
 from convws._plan import ALIGNMENT, MIB
-from convws.arena import Placement, place
 
 # Kept back from the batch tile: layers that are left only their least scratch run far slower.
 _SCRATCH_SHARE, _SCRATCH_BYTES = 4, 4 * MIB
@@ -130,7 +130,7 @@ class _Planner:
             offsets.append(offset)
             algorithms.append(scheduled.algorithm)
 
-        placed: Placement = place(slots, self.capacity, ALIGNMENT)
+        placed = place(slots, self.capacity, ALIGNMENT)
         in_gaps = max(offset + slot[0] for offset, slot in zip(offsets, slots))
         fits = self.capacity is None or in_gaps <= self.capacity
         if fits and (in_gaps < placed.size or None in placed.offsets):

@@ -1,0 +1,102 @@
+"""Operations that move each cell on its own: activations, sums, copies and concatenation."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from convws._geometry import DType, Shape
+from convws._network.operations.common import (
+    Scheduled,
+    arithmetic_dtype,
+    elementwise_kernels,
+    floating_dtype,
+    layout_of,
+    scratch_bytes,
+)
+from convws._operands import Spec
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """An activation of one input or of the sum of two. With neither, a copy."""
+
+    activation: str = ""
+    slope: float = 0.0
+    adds: bool = False
+
+    @property
+    def name(self) -> str:
+        return "+".join(filter(None, ("add" * self.adds, self.activation))) or "copy"
+
+    def then(self, other: "Elementwise") -> "Elementwise":
+        return dataclasses.replace(other, adds=self.adds)
+
+    def infer(self, inputs: Sequence[Spec]) -> tuple[Shape, DType]:
+        shapes, dtypes, _ = zip(*inputs, strict=True)
+        try:
+            shape, dtype = np.broadcast_shapes(*shapes), np.result_type(*dtypes)
+        except ValueError:
+            raise ValueError(f"shapes {shapes[0]} and {shapes[1]} do not match") from None
+        return shape, floating_dtype(dtype) if self.activation in (
+            "leaky_relu",
+            "sigmoid",
+        ) else dtype
+
+    def schedule(
+        self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
+    ) -> Scheduled:
+        shape = result[0]
+        layouts = [layout_of(spec, shape) for spec in (*inputs, result)]
+        activation = "" if dtype.kind in "bu" else self.activation  # nothing is negative
+        kernels = elementwise_kernels().schedule(
+            shape,
+            layouts,
+            arithmetic_dtype(dtype),
+            budget,
+            threads,
+            "add" * self.adds,
+            activation,
+            self.slope,
+        )
+
+        def run(inputs: Sequence[int], result: int, scratch: int) -> None:
+            kernels.run((inputs[0], inputs[-1], 0, result, 0, scratch))
+
+        return Scheduled("", scratch_bytes(kernels), run)
+
+
+@dataclass(frozen=True)
+class Concat:
+    axis: int
+    name = "concat"
+
+    def infer(self, inputs: Sequence[Spec]) -> tuple[Shape, DType]:
+        shapes, dtypes, _ = zip(*inputs, strict=True)
+        before, after = shapes[0][: self.axis], shapes[0][self.axis + 1 :]
+        if any(
+            len(s) != len(shapes[0]) or (s[: self.axis], s[self.axis + 1 :]) != (before, after)
+            for s in shapes
+        ):
+            raise ValueError(
+                f"arrays must match on every axis but {self.axis}, got shapes {shapes}"
+            )
+        return (*before, sum(shape[self.axis] for shape in shapes), *after), np.result_type(*dtypes)
+
+    def schedule(
+        self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
+    ) -> Scheduled:
+        dtype, start, copies = arithmetic_dtype(dtype), 0, []
+        for index, spec in enumerate(inputs):
+            if 0 not in spec[0]:
+                layouts = [layout_of(spec), layout_of(result)]
+                kernels = elementwise_kernels().schedule(spec[0], layouts, dtype, budget, threads)
+                copies.append((index, start * result[2][self.axis], kernels))
+            start += spec[0][self.axis]
+
+        def run(inputs: Sequence[int], result: int, scratch: int) -> None:
+            for index, offset, kernels in copies:
+                kernels.run((inputs[index], 0, 0, result + offset, 0, scratch))
+
+        return Scheduled("", scratch_bytes(*(kernels for *_, kernels in copies)), run)

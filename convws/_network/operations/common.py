@@ -1,0 +1,58 @@
+"""What an operation is, and the rules for dtypes, layouts and scratch that all of them share."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from convws._dtypes import FLOAT32, INT64, compute_dtype
+from convws._geometry import DType, Layout, Shape
+from convws._loading import load
+from convws._operands import Spec
+
+# Takes the addresses of the inputs, of the result and of the scratch.
+Run = Callable[[Sequence[int], int, int], None]
+
+
+class Scheduled(NamedTuple):
+    algorithm: str
+    nbytes: int  # of scratch: within the budget, unless the least that works is more
+    run: Run
+
+
+class Operation(Hashable, Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def infer(self, inputs: Sequence[Spec]) -> tuple[Shape, DType]:
+        """Check the inputs, and return the result's shape and dtype."""
+
+    def schedule(
+        self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
+    ) -> Scheduled:
+        """For a result that is not empty. `dtype` is its inferred one, however it is stored."""
+
+
+def elementwise_kernels() -> Any:
+    return load("convws._cpu.elementwise")
+
+
+def layout_of(spec: Spec, shape: Shape | None = None) -> Layout:
+    """Broadcast to `shape`, if that is given."""
+    own, dtype, strides = spec
+    missing = len(shape or own) - len(own)
+    return Layout(dtype, (0,) * missing + tuple(s * (n > 1) for n, s in zip(own, strides)))
+
+
+def arithmetic_dtype(dtype: DType) -> DType:
+    return compute_dtype(dtype) if dtype.kind == "f" else INT64
+
+
+def floating_dtype(dtype: DType) -> DType:
+    return np.result_type(dtype if dtype.kind == "f" else np.result_type(dtype, FLOAT32))
+
+
+def scratch_bytes(*schedules: Any) -> int:
+    """Room for any layout of the operands, so that a network can plan before it sees them."""
+    least: int = elementwise_kernels().MINIMUM_BYTES
+    return max([least, *(schedule.nbytes for schedule in schedules)])

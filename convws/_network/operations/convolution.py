@@ -1,0 +1,63 @@
+"""A prepared layer as a step of a network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from convws._execute import packed_weights
+from convws._geometry import DType, Problem, Shape
+from convws._loading import load
+from convws._network.operations.common import Scheduled
+from convws._operands import Array, Spec, address, describe
+from convws._plan import MIB, total_bytes
+from convws._planning import forward_problem
+from convws._settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve:
+    """A `Conv` or a `Deconv`, with its weights and the dictionary that keeps their packed forms."""
+
+    settings: Settings
+    w: Array
+    bias: Array | None
+    packed: dict[Any, Array] | None
+
+    @property
+    def name(self) -> str:
+        kernel = "x".join(map(str, self.w.shape[2:]))
+        return f"{'deconv' if self.settings.transposed else 'conv'} {kernel}"
+
+    def _problem(self, x: Spec, result: Spec | None) -> tuple[Problem, Shape, DType]:
+        bias = None if self.bias is None else (self.bias.shape, self.bias.dtype)
+        prepared = self.packed is not None
+        return forward_problem(self.settings, x, describe(self.w), bias, result, prepared)
+
+    def infer(self, inputs: Sequence[Spec]) -> tuple[Shape, DType]:
+        if len(inputs[0][0]) != self.w.ndim:
+            raise ValueError(
+                f"x must have a batch and {self.w.ndim} axes in all, got {inputs[0][0]}"
+            )
+        return self._problem(inputs[0], None)[1:]
+
+    def schedule(
+        self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
+    ) -> Scheduled:
+        (problem, *_), settings = self._problem(inputs[0], result), self.settings
+        algorithm = "auto" if settings.algorithm == "tune" else settings.algorithm
+        budget = min(budget, settings.workspace_mb * MIB)
+        chosen = load("convws._select").select_forward(problem, algorithm, budget, threads)
+        kernels, w, packing = chosen.schedule, self.w, chosen.schedule.packing
+
+        def run(inputs: Sequence[int], result: int, scratch: int) -> None:
+            packed, bias = 0, self.bias
+            if packing and self.packed is not None:
+                packed = address(packed_weights(packing, w, self.packed))
+            if bias is not None:
+                bias = np.ascontiguousarray(bias.astype(dtype, copy=False), problem.dtype)
+            start = 0 if bias is None else address(bias)
+            kernels.run((inputs[0], address(w), start, result, packed, scratch))
+
+        return Scheduled(chosen.algorithm, max(chosen.minimum, total_bytes(chosen.buffers)), run)
