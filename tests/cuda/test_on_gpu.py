@@ -139,7 +139,8 @@ def test_trim_returns_memory_to_the_driver(cuda):
     out = cuda.device_array((SLOW_BATCH, *SLOW_LAYER.plan().output_shape[1:]), "float32")
     pool = convws.WorkspacePool(device="cuda")
     SLOW_LAYER.run(x, w, algorithm="im2col", workspace_mb=256, out=out, pool=pool)
-    cuda.current_context().deallocations.clear()  # or earlier tests' arrays would count as freed
+    # Numba only queues frees, and those of earlier tests must not count as the pool's.
+    cuda.current_context().memory_manager.deallocations.clear()
     held, before = pool.stats().held_bytes, free_bytes()
     assert held > 128 * MIB
 
