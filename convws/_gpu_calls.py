@@ -14,17 +14,12 @@ from convws._cuda.arrays import GpuArray, read_array
 from convws._cuda.memory import DeviceLease
 from convws._cuda.ordering import choose_stream, traffic
 from convws._cuda.resident import contiguous_copy, run_resident
+from convws._cuda.select import check_algorithm
 from convws._cuda.streaming import run_streamed
 from convws._dtypes import FLOAT32
 from convws._execute import log_enlargement
 from convws._geometry import DType, Shape
-from convws._gpu_planning import (
-    GRADIENT_OPERANDS,
-    check_algorithm,
-    check_dtypes,
-    plan_backward,
-    plan_call,
-)
+from convws._gpu_planning import GRADIENT_OPERANDS, check_dtypes, plan_backward, plan_call
 from convws._memory import is_on_gpu
 from convws._operands import (
     Array,
@@ -137,14 +132,15 @@ class _Site:
             gpu.active(),
             DeviceLease(self.pool()._ledger, stream) as lease,
         ):
-            workspace = lease.workspace(plan.workspace_bytes)
             if self.resident:
+                workspace = lease.workspace(plan.workspace_bytes)
                 with traffic(gpu).using(list(operands.values()), stream):
                     wanted = None if progress is None else report
                     run_resident(call.schedule, operands, gpu, stream, workspace, wanted)
             elif call.schedule is None:
                 report(1, 1)
             else:
+                workspace = lease.workspace(call.schedule.device_bytes)
                 run_streamed(call.schedule, operands, gpu, stream, workspace, report)
 
 

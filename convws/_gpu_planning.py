@@ -1,31 +1,21 @@
 """`_planning` for CUDA. Operands are `resident` on the card, or else streamed from the host."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from convws._cuda import select
 from convws._cuda.resident import with_converted_bias
-from convws._cuda.schedule import scratch_bytes
-from convws._cuda.streaming import Choice, Job, select_streamed
+from convws._cuda.schedule import Selection, scratch_bytes
+from convws._cuda.streaming import Job, select_streamed
 from convws._geometry import DType, Layout, Problem
 from convws._operands import Spec
 from convws._plan import MIB, Buffer
 from convws._planning import Call, backward_problem, forward_problem, make_plan
 from convws._settings import Settings
 
-_ALGORITHMS = ("auto", "implicit", "im2col")
 _DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
 GRADIENT_OPERANDS = {"x": "dx", "w": "dw", "bias": "dbias"}
-
-
-def check_algorithm(algorithm: str) -> None:
-    if algorithm not in _ALGORITHMS:
-        raise ValueError(
-            f"algorithm must be one of {', '.join(map(repr, _ALGORITHMS))} on CUDA; "
-            f"got {algorithm!r}, which only the CPU has"
-        )
 
 
 def check_dtypes(result: DType, resident: bool, **operands: Spec | None) -> None:
@@ -59,11 +49,11 @@ def plan_call(
     resident: bool,
 ) -> Call:
     algorithm, budget = settings.algorithm, min(settings.workspace_mb * MIB, limit)
-    check_algorithm(algorithm)
+    select.check_algorithm(algorithm)
     problem, shape, dtype = forward_problem(settings, x, w, bias and bias[:2], out)
     check_dtypes(dtype, resident, x=x, w=w, out=out)
 
-    def choose(problem: Problem, budget: float) -> Choice:
+    def choose(problem: Problem, budget: float) -> Selection:
         return select.select_forward(problem, algorithm, budget)
 
     if not resident:
@@ -77,9 +67,9 @@ def plan_call(
         reserved = scratch_bytes([converted])
         name, batch_tile, _, minimum, schedule = choose(problem, max(0, budget - reserved))
         schedule = with_converted_bias(schedule, Layout(*bias[1:]), converted)
-        choice = name, batch_tile, schedule.buffers, reserved + minimum, schedule
+        choice = Selection(name, batch_tile, schedule.buffers, reserved + minimum, schedule)
     plan = make_plan(shape, choice, budget, limit, scratch_bytes)
-    return Call(plan, choice[-1], problem.geometry, dtype, dtype)
+    return Call(plan, choice.schedule, problem.geometry, dtype, dtype)
 
 
 @functools.lru_cache(maxsize=128)
@@ -93,15 +83,14 @@ def plan_backward(
     resident: bool,
 ) -> Call:
     algorithm, budget = settings.algorithm, min(settings.workspace_mb * MIB, limit)
-    check_algorithm(algorithm)
+    select.check_algorithm(algorithm)
     forward, shape, x_result = backward_problem(settings, gradient, x, w)
     dtype = x_result.dtype
     check_dtypes(dtype, resident, grad_output=gradient, x=x if "w" in needs else None, w=w)
 
-    def choose_for_box(problem: Problem, budget: float) -> Any:
+    def choose_for_box(problem: Problem, budget: float) -> Selection:
         return select.select_backward(problem, problem.x, needs, algorithm, budget, accumulate=True)
 
-    choice: Choice
     if resident:
         if "w" not in needs:
             forward = forward._replace(x=x_result)  # x is not read, so its dtype may be any
@@ -112,4 +101,4 @@ def plan_backward(
         job = Job(forward.geometry, dtype, settings.channels_last, reads, writes)
         choice = select_streamed(job, algorithm, budget, choose_for_box)
     plan = make_plan(shape, choice, budget, limit, scratch_bytes)
-    return Call(plan, choice[-1], forward.geometry, dtype, dtype)
+    return Call(plan, choice.schedule, forward.geometry, dtype, dtype)

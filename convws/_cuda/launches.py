@@ -32,7 +32,8 @@ def _stride(loop: Loop, operand: str) -> int:
     return getattr(loop, operand) if loop.size > 1 else 0
 
 
-def _for_items(kernel: LazyKernel, items: int, *args: Any) -> Launch:
+def for_items(kernel: LazyKernel, items: int, *args: Any) -> Launch:
+    """A launch of a kernel whose threads loop over its items."""
     blocks = min(ceil_div(items, tiles.THREADS), tiles.MOST_LOOPING_BLOCKS)
     return Launch(kernel, (blocks,), (tiles.THREADS,), args)
 
@@ -84,7 +85,7 @@ def _tables(nest: Nest, scratch: Scratch) -> Iterator[Launch]:
     axes = _table_axes(nest.walks, nest.padding_mode)
     mode = PADDING_MODES.index(nest.padding_mode)
     for first in range(0, len(axes), _TABLE_AXES):
-        yield _for_items(
+        yield for_items(
             LazyKernel("tables"),
             nest.taps * nest.positions,
             scratch.cells,
@@ -174,7 +175,7 @@ def correlate(
             yield Launch(LazyKernel("product", (dtype, tile)), (blocks,), (tile.threads,), args)
         else:
             items = ceil_div(samples.size, tiles.QUAD) * groups.size * outputs.size * nest.positions
-            yield _for_items(LazyKernel("direct", (dtype, weight is not None)), items, *args)
+            yield for_items(LazyKernel("direct", (dtype, weight is not None)), items, *args)
 
 
 def unfold(whole: Nest, source: Operand, target: Operand, scratch: Scratch) -> Iterator[Launch]:
@@ -183,7 +184,7 @@ def unfold(whole: Nest, source: Operand, target: Operand, scratch: Scratch) -> I
         x, x_strides = _matrix(nest, "source", source, _ONCE, nest.samples, _ONCE)
         columns, strides = _matrix(nest, "target", target, _ONCE, nest.samples, _ONCE)
         yield from _tables(nest, scratch)
-        yield _for_items(
+        yield for_items(
             LazyKernel("unfold", (scratch.room.dtype,)),
             nest.samples.size * nest.groups.size * nest.positions,
             *(x, columns, scratch.cells, scratch.tap_offsets, scratch.position_offsets),
@@ -268,7 +269,7 @@ def _total(
     array, start = _window(result, 0, size - 1)
     arrays = (partials if parts else array, array)
     scalars = map(INDEX, (start, size, parts, accumulate))
-    return _for_items(LazyKernel("total", (dtype,)), size, *arrays, *scalars)
+    return for_items(LazyKernel("total", (dtype,)), size, *arrays, *scalars)
 
 
 def zeros(dtype: DType, result: Operand, size: int) -> Iterator[Launch]:

@@ -7,26 +7,24 @@ import numpy as np
 
 from convws._cuda.arrays import OPERAND_NAMES, GpuArray, read_array
 from convws._cuda.compiler import LazyKernel
+from convws._cuda.launches import for_items
 from convws._cuda.memory import carve
 from convws._cuda.ordering import traffic
 from convws._cuda.runtime import Gpu
 from convws._cuda.schedule import DeviceArray, Launch, Operand, Operands, Schedule
-from convws._geometry import Layout, Shape, ceil_div
+from convws._geometry import Layout, Shape
 from convws._plan import Buffer
 from convws._progress import Report
-
-_THREADS, _MOST_BLOCKS = 256, 4096
 
 
 def copy_launches(
     source: Operand, shape: Shape, layout: Layout, target: DeviceArray
 ) -> list[Launch]:
     """Fill the flat `target` with the elements of `source`, in C order."""
-    blocks = min(ceil_div(math.prod(shape), _THREADS), _MOST_BLOCKS)
     sizes = tuple(map(np.int64, shape[::-1]))
     steps = tuple(np.int64(stride // layout.dtype.itemsize) for stride in layout.strides[::-1])
     args = (source.array, np.int64(source.offset), sizes, steps, target)
-    return [Launch(LazyKernel("gather"), (blocks,), (_THREADS,), args)] if blocks else []
+    return [] if 0 in shape else [for_items(LazyKernel("gather"), math.prod(shape), *args)]
 
 
 def with_converted_bias(schedule: Schedule, bias: Layout, converted: Buffer) -> Schedule:
@@ -38,7 +36,7 @@ def with_converted_bias(schedule: Schedule, bias: Layout, converted: Buffer) -> 
         yield from copy_launches(source, converted.shape, bias, scratch[0])
         yield from schedule.launches({**operands, "bias": Operand(scratch[0])}, scratch[1:])
 
-    return Schedule(schedule.batch_tile, (converted, *schedule.buffers), launches)
+    return Schedule((converted, *schedule.buffers), launches)
 
 
 def run_resident(

@@ -52,9 +52,16 @@ class Schedule(NamedTuple):
     `scratch` has a flat array for each of `buffers`, of its dtype and size, holding anything.
     """
 
-    batch_tile: int
     buffers: tuple[Buffer, ...]
     launches: Callable[[Operands, Sequence[DeviceArray]], Iterable[Launch]]
+
+
+class Selection(NamedTuple):
+    algorithm: str
+    batch_tile: int
+    buffers: tuple[Buffer, ...]
+    minimum: int  # a smaller budget was raised to this
+    schedule: Any  # a `Schedule`; for host arrays a `Streamed`, or None if the result is empty
 
 
 def scratch_bytes(buffers: Iterable[Buffer]) -> int:

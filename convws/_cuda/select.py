@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from convws._cuda import im2col, implicit, launches, nests
 from convws._cuda.nests import Nest
-from convws._cuda.schedule import ALIGNMENT, Launch, Operand, Operands, Schedule
+from convws._cuda.schedule import ALIGNMENT, Launch, Operand, Operands, Schedule, Selection
 from convws._cuda.scratch import Room, Scratch, least_room
 from convws._geometry import Geometry, Layout, Problem
-from convws._plan import Buffer
 
 
 class Algorithm(Protocol):
@@ -46,21 +45,17 @@ _ALGORITHMS: dict[str, Algorithm] = {"implicit": implicit, "im2col": im2col}
 _SHARE = 1 / 32
 
 
-class Selection(NamedTuple):
-    algorithm: str
-    batch_tile: int
-    buffers: tuple[Buffer, ...]
-    minimum: int  # a smaller budget was raised to this
-    schedule: Schedule
+def check_algorithm(algorithm: str) -> None:
+    if algorithm not in (known := ("auto", *_ALGORITHMS)):
+        raise ValueError(
+            f"algorithm must be one of {', '.join(map(repr, known))} on CUDA; "
+            f"got {algorithm!r}, which only the CPU has"
+        )
 
 
 def _named(algorithm: str) -> str:
     # im2col runs the same product as the implicit algorithm, after more work and in more memory.
-    name = "implicit" if algorithm == "auto" else algorithm
-    if name not in _ALGORITHMS:
-        known = ", ".join(map(repr, ("auto", *_ALGORITHMS)))
-        raise ValueError(f"algorithm {algorithm!r} does not run on CUDA; use one of {known}")
-    return name
+    return "implicit" if algorithm == "auto" else algorithm
 
 
 def _has_products(geometry: Geometry) -> bool:
@@ -105,9 +100,7 @@ def _fit(
         room = room.with_positions(positions, (room.nbytes + budget) / 2)
         room = room.with_partials(partials, budget).with_positions(positions, budget)
 
-    schedule = Schedule(
-        batch_tile, room.buffers, lambda operands, arrays: run(operands, room.filled(arrays))
-    )
+    schedule = Schedule(room.buffers, lambda operands, arrays: run(operands, room.filled(arrays)))
     return Selection(name, batch_tile, schedule.buffers, minimum, schedule)
 
 

@@ -12,22 +12,19 @@ from convws._blocks import Box, Cut, Region
 from convws._cuda.arrays import OPERAND_NAMES
 from convws._cuda.memory import carve, place
 from convws._cuda.runtime import Gpu
-from convws._cuda.schedule import Operand, Schedule, scratch_bytes
+from convws._cuda.schedule import Operand, Schedule, Selection, scratch_bytes
 from convws._geometry import DType, Geometry, Layout, Problem, Shape
 from convws._plan import Buffer
 from convws._progress import Report
 
 # A box with fewer output cells than this would be all launch overhead, and mostly halo.
 LEAST_CELLS = 256
-# Cells that cannot be copied as they lie pass through host memory in pieces of this size.
+# Cells that cannot be copied as they lie pass through host memory in pieces of at most this size.
 STAGING_BYTES = 2**20
 # Of the budget above the minimum. Kernels that are left only their least scratch run slowly.
 _COPIES_SHARE = 7 / 8
 
 _BY_WINDOW, _BY_BOX = ("x", "dx"), ("x", "dx", "y")
-
-# A selection: algorithm, batch tile, buffers, minimum and schedule.
-Choice = tuple[str, int, tuple[Buffer, ...], int, Any]
 
 
 class Job(NamedTuple):
@@ -56,6 +53,10 @@ class Job(NamedTuple):
             for name in self.reads + self.writes
         )
 
+    def staging(self, copies: Sequence[Buffer]) -> Buffer:
+        nbytes = min(max(copy.nbytes for copy in copies), STAGING_BYTES)
+        return Buffer("host staging", (nbytes // self.dtype.itemsize,), self.dtype)
+
     def problem(self, box: Geometry) -> Problem:
         x, w, y = (Layout.contiguous(self.dtype, self.shape(name, box)) for name in "xwy")
         if self.channels_last:
@@ -64,21 +65,30 @@ class Job(NamedTuple):
 
 
 class Streamed(NamedTuple):
-    """The workspace holds `copies`, and then the scratch of whichever schedule is running."""
+    """The card holds `copies`, and then the scratch of whichever schedule is running.
+
+    `staging` is on the host: the budget counts it, but the pool does not provide it.
+    """
 
     job: Job
     cut: Cut
     copies: tuple[Buffer, ...]
+    staging: Buffer
     schedules: Mapping[Geometry, Schedule]
+
+    @property
+    def device_bytes(self) -> int:
+        scratch = max(scratch_bytes(schedule.buffers) for schedule in self.schedules.values())
+        return scratch_bytes(self.copies) + scratch
 
 
 def select_streamed(
-    job: Job, algorithm: str, budget: float, select: Callable[[Problem, float], Choice]
-) -> Choice:
+    job: Job, algorithm: str, budget: float, select: Callable[[Problem, float], Selection]
+) -> Selection:
     """`select(problem, budget)` chooses the kernels for one box."""
     geometry = job.geometry
     if 0 in geometry.output_shape:
-        return select(job.problem(geometry), budget)[0], 1, (), 0, None
+        return Selection(select(job.problem(geometry), budget).algorithm, 1, (), 0, None)
     # "im2col" is the classic: whole samples, and as many as there is room for columns.
     is_classic = algorithm == "im2col"
     least_cells = math.prod(geometry.output_shape[2:]) if is_classic else LEAST_CELLS
@@ -86,13 +96,14 @@ def select_streamed(
     def need(cut: Cut, ceiling: float) -> float:
         """The least workspace for `cut`, if that could be within `ceiling`."""
         boxes = cut.geometries()
-        reserved = scratch_bytes(job.copies(boxes))
+        copies = job.copies(boxes)
+        reserved = scratch_bytes((*copies, job.staging(copies)))
         if reserved > ceiling:
             return math.inf
         choices = [select(job.problem(box), ceiling - reserved) for box in boxes]
-        if is_classic and choices[0][1] < cut.samples:
+        if is_classic and choices[0].batch_tile < cut.samples:
             return math.inf
-        return reserved + max(choice[3] for choice in choices)
+        return reserved + max(choice.minimum for choice in choices)
 
     minimum = math.inf
     for candidate in reversed(list(_blocks.cuts_of_a_sample(geometry, least_cells))):
@@ -104,10 +115,13 @@ def select_streamed(
 
     boxes = cut.geometries()
     copies = job.copies(boxes)
-    choices = [select(job.problem(box), budget - scratch_bytes(copies)) for box in boxes]
-    scratch = max((choice[2] for choice in choices), key=scratch_bytes)
-    streamed = Streamed(job, cut, copies, {box: choice[4] for box, choice in zip(boxes, choices)})
-    return choices[0][0], cut.samples, copies + scratch, int(minimum), streamed
+    staging = job.staging(copies)
+    rest = budget - scratch_bytes((*copies, staging))
+    choices = [select(job.problem(box), rest) for box in boxes]
+    schedules = {box: choice.schedule for box, choice in zip(boxes, choices)}
+    scratch = max((choice.buffers for choice in choices), key=scratch_bytes)
+    buffers, streamed = (*copies, *scratch, staging), Streamed(job, cut, copies, staging, schedules)
+    return Selection(choices[0].algorithm, cut.samples, buffers, int(minimum), streamed)
 
 
 def run_streamed(
@@ -119,10 +133,10 @@ def run_streamed(
     report: Report,
 ) -> None:
     """Gradients among `arrays` start as zeros."""
-    job, cut, copies, schedules = streamed
+    job, cut, copies, staging, schedules = streamed
     if arrays["y"].ndim < arrays["w"].ndim:
         arrays = {name: array[None] if name in _BY_BOX else array for name, array in arrays.items()}
-    bus = _Bus(gpu, stream, job.dtype, max(copy.nbytes for copy in copies))
+    bus = _Bus(gpu, stream, staging)
     addresses = dict(zip(job.reads + job.writes, place(copies, workspace)))
     operands: dict[str, Operand | None] = dict.fromkeys(OPERAND_NAMES)
     operands.update(zip(addresses, map(Operand, carve(gpu, copies, workspace))))
@@ -163,9 +177,9 @@ def run_streamed(
 class _Bus:
     """Copies between a region of a host array and a contiguous run of device memory."""
 
-    def __init__(self, gpu: Gpu, stream: int, dtype: DType, most_bytes: int) -> None:
+    def __init__(self, gpu: Gpu, stream: int, staging: Buffer) -> None:
         self._gpu, self._stream = gpu, stream
-        self._staging = np.empty(min(most_bytes, STAGING_BYTES) // dtype.itemsize, dtype)
+        self._staging = np.empty(staging.shape, staging.dtype)
 
     def send(self, array: NDArray[Any], region: Region, padding_mode: str, address: int) -> None:
         if (run := self._as_it_lies(array, region)) is not None:

@@ -3,6 +3,7 @@
 import gc
 import pickle
 import sys
+import tracemalloc
 import weakref
 from types import SimpleNamespace
 
@@ -312,6 +313,20 @@ def test_streaming_stays_inside_its_workspace_and_finishes(pool, step):
     assert sum(size for _, size in copies) == x.nbytes + w.nbytes + 4 + 3 * 899 * 4
     assert {each.stream for each in work} == {A}
     assert driver.finished >= work[-1].clock
+
+
+def test_the_budget_covers_the_card_and_the_host_together(pool):
+    x, w = np.ones((4, 2, 10**5), "uint8"), np.ones((1, 2, 2), "float32")
+    out = np.empty((4, 1, 10**5 - 1), "float32")
+    keywords = {"out": out, "device": "cuda", "pool": pool, "workspace_mb": 2}
+    convws.conv(x, w, **keywords)  # compiling is outside the budget
+    tracemalloc.start()
+    convws.conv(x, w, **keywords)
+    _, host_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    planned, small_objects = convws.plan_conv(x, w, **keywords).workspace_bytes, MIB // 4
+    assert host_bytes > small_objects
+    assert pool.stats().peak_bytes + host_bytes - small_objects <= planned <= 2 * MIB
 
 
 def test_a_layers_snapshot_is_complete_and_returns_to_its_gpu(pool):

@@ -9,6 +9,7 @@ from numba import cuda
 
 import convws
 from convws._cuda import streaming
+from convws._cuda.schedule import scratch_bytes
 from problems import MIB, conv, deconv
 from test_docs import ROOT, python_blocks
 
@@ -45,6 +46,11 @@ def scattered(array):
     view = view[(slice(None, None, -2),) * array.ndim]
     view[...] = array
     return view
+
+
+def device_bytes(plan):
+    (staging,) = (buffer for buffer in plan.buffers if buffer.name == "host staging")
+    return plan.workspace_bytes - scratch_bytes([staging])
 
 
 def exact_pool(plan):
@@ -107,7 +113,7 @@ def test_host_arrays_by_samples(operation, algorithm, workspace_mb):
     pool = exact_pool(plan) if workspace_mb == 0 else convws.WorkspacePool(device="cuda")
     y = problem.run(x, w, bias, pool=pool, progress=lambda *at: calls.append(at), **settings)
     assert_exact(y, problem.expected)
-    assert pool.stats().peak_bytes == plan.workspace_bytes
+    assert pool.stats().peak_bytes == device_bytes(plan)
     total = -(-3 // plan.batch_tile)
     assert calls == [(done + 1, total) for done in range(total)]
 
@@ -204,7 +210,7 @@ def test_a_layer_streams_host_arrays():
     x, w, bias = problem.integers()
     layer = pickle.loads(pickle.dumps(problem.layer(w, bias, device="cuda", pool=pool)))
     assert_exact(layer(x), problem.expected)
-    assert layer._pool.stats().peak_bytes == layer.plan(x).workspace_bytes <= MIB
+    assert layer._pool.stats().peak_bytes == device_bytes(layer.plan(x)) <= MIB
 
 
 def test_leases_give_device_arrays():

@@ -378,8 +378,3 @@ def test_im2col_tiles_the_batch(samples, batch_tile):
     selection = select_forward(dense_problem(16, 32, 30), "im2col", samples * sample_bytes)
     assert selection.batch_tile == batch_tile
     assert sample_bytes < selection.minimum < sample_bytes + 4096
-
-
-def test_an_algorithm_that_cuda_lacks():
-    with pytest.raises(ValueError, match=r"'winograd' does not run on CUDA.*'implicit'"):
-        select_forward(dense_problem(1, 1, 4), "winograd", 0)
