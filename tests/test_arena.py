@@ -64,3 +64,8 @@ def test_fragmentation_counts_only_what_had_room_in_total():
 def test_bad_buffers_are_named(buffer, error):
     with pytest.raises(error, match="buffer 0"):
         place([buffer])
+
+
+def test_buffers_must_be_a_list():
+    with pytest.raises(TypeError, match="buffers must be"):
+        place(3)

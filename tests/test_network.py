@@ -1,5 +1,6 @@
 """A network gives what its model gives, in the memory that it declares."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -196,3 +197,42 @@ def test_the_batch_tile_fits_the_spill_pool():
 def test_a_complex_out_is_refused():
     with pytest.raises(TypeError, match="real floats"):
         convws.Network(nn.relu, SHAPE)(X, out=np.empty(SHAPE, "complex64"))
+
+
+def test_a_complex_x_is_refused():
+    with pytest.raises(TypeError, match="x must hold real numbers"):
+        convws.Network(nn.relu, SHAPE)(X * 1j)
+
+
+def test_out_may_not_overlap_borrowed_weights():
+    w = np.ones((2, 2, 2), "f")
+    net = convws.Network(convws.Conv(w, copy=False), (2, 2, 3))
+    with pytest.raises(ValueError, match="overlaps the w of step 0"):
+        net(np.ones((2, 2, 3), "f"), out=w)
+
+
+def test_a_bad_spill_pool_is_named():
+    with pytest.raises(TypeError, match="spill_pool must be"):
+        convws.Network(nn.relu, SHAPE, spill_pool="spill.bin")
+
+
+def test_pickling_says_what_to_do_instead():
+    with pytest.raises(TypeError, match="pickle its model"):
+        pickle.dumps(convws.Network(nn.relu, SHAPE))
+
+
+def uneven(x):
+    """Its intermediates have 1, 4, 1, 2 and 3 channels."""
+    for channels in (1, 4, 1, 2, 3):
+        x = nn.concat([x[:, :1]] * channels)
+    return nn.global_avg_pool(x)
+
+
+@pytest.mark.parametrize("idle_share", [0, 0.3, 0.6, 0.9])
+@pytest.mark.parametrize("role", ["pool", "spill_pool"])
+def test_spills_fit_a_pool_that_just_holds_them(role, idle_share):
+    x, pool = np.ones((1, 1, 2**16), "f"), convws.WorkspacePool(limit_mb=1.3)
+    with pool.lease() as space:
+        space.array(int(idle_share * 1.3 * 2**20), "uint8")
+    net = convws.Network(uneven, x.shape, arena_mb=0.03, **{role: pool})
+    assert (net(x) == 1).all()

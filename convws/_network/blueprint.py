@@ -1,10 +1,11 @@
 """Where every tensor and every step's scratch lies, decided before anything runs."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convws._arena import place
+from convws._arena import Placement, place
 from convws._geometry import round_up
 from convws._network.graph import Graph, Step, Storage, Tensor, find_storage
 from convws._network.operations import Scheduled
@@ -17,33 +18,42 @@ _SCRATCH_SHARE, _SCRATCH_BYTES = 4, 4 * MIB
 Interval = tuple[int, int, int]  # bytes, first step, and the step after the last
 
 
+class Stretch(NamedTuple):
+    """Consecutive steps whose spills overlap in time, and so share one lease.
+
+    Leased one by one, spills could fragment a limited pool, and fail in the middle of a call.
+    """
+
+    steps: range
+    nbytes: int
+    offsets: dict[int, int]  # of each spilled slot, within the lease
+
+
 class Blueprint(NamedTuple):
     """Slots are the tensors' storage, and then one for each step's scratch."""
 
     samples: int
     slot_of: dict[Tensor, int]
     slots: list[Interval]
-    offsets: Sequence[int | None]  # None for a slot that is spilled
-    arena_bytes: int
-    lower_bound_bytes: int
-    fragmented_bytes: int
+    arena: Placement  # a slot with no offset is spilled
     budgets: list[float]  # that each step was planned under
     algorithms: list[str]
+    stretches: list[Stretch]  # every step is in one
 
     def scratch_slot(self, step: int) -> int:
         return len(self.slots) - len(self.budgets) + step
 
     @property
     def spilled(self) -> list[Interval]:
-        return [slot for slot, offset in zip(self.slots, self.offsets) if offset is None]
+        return [slot for slot, offset in zip(self.slots, self.arena.offsets) if offset is None]
 
     @property
     def peak_spill(self) -> int:
-        return max(live_bytes(self.spilled, len(self.budgets)))
+        return max(stretch.nbytes for stretch in self.stretches)
 
     @property
     def total_bytes(self) -> int:
-        return self.arena_bytes + self.peak_spill
+        return self.arena.size + self.peak_spill
 
 
 def live_bytes(slots: Sequence[Interval], steps: int) -> list[int]:
@@ -77,6 +87,21 @@ def _largest_gap(
     )
     ends, starts = [0, *(end for _, end in taken)], [*(start for start, _ in taken), top]
     return max((start - end, end) for start, end in zip(starts, ends))
+
+
+def _stretches(
+    slots: Sequence[Interval], offsets: Sequence[int | None], steps: int
+) -> list[Stretch]:
+    spilled = {slot: slots[slot] for slot, offset in enumerate(offsets) if offset is None}
+    borders = {0, steps, *(step for _, *life in spilled.values() for step in life)}
+    borders -= {step for _, start, stop in spilled.values() for step in range(start + 1, stop)}
+    stretches = []
+    for stretch in itertools.starmap(range, itertools.pairwise(sorted(borders))):
+        members = [slot for slot, (_, start, _) in spilled.items() if start in stretch]
+        placed = place([spilled[slot] for slot in members], alignment=ALIGNMENT)
+        within = {slot: offset or 0 for slot, offset in zip(members, placed.offsets)}
+        stretches.append(Stretch(stretch, placed.size, within))
+    return stretches
 
 
 class _Planner:
@@ -134,10 +159,9 @@ class _Planner:
         in_gaps = max(offset + slot[0] for offset, slot in zip(offsets, slots))
         fits = self.capacity is None or in_gaps <= self.capacity
         if fits and (in_gaps < placed.size or None in placed.offsets):
-            where = offsets, in_gaps, placed.lower_bound, 0
-        else:
-            where = placed.offsets, placed.size, placed.lower_bound, placed.fragmented_bytes  # type: ignore[assignment]
-        return Blueprint(samples, self.slot_of, slots, *where, budgets, algorithms)
+            placed = Placement(tuple(offsets), in_gaps, placed.lower_bound, fragmented_bytes=0)
+        stretches = _stretches(slots, placed.offsets, len(budgets))
+        return Blueprint(samples, self.slot_of, slots, placed, budgets, algorithms, stretches)
 
 
 def make_blueprint(

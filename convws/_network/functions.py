@@ -162,10 +162,7 @@ def _apply(name: str, make: Callable[[int], operations.Operation], *values: Any)
     argument = "arrays[i]" if name == "concat" else "x"
     arrays, pool = [as_array(argument, value) for value in values], default_pool()
     for array in arrays:
-        if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
-            raise TypeError(
-                f"{argument} must hold real numbers of up to 64 bits, got dtype {array.dtype}"
-            )
+        operations.check_real(argument, array.dtype)
     operation, specs = make(arrays[0].ndim), tuple(map(describe, arrays))
     result = np.empty(*operation.infer(specs))
     if result.size:

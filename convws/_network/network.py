@@ -1,19 +1,20 @@
 """`Network`: checking a call, and running the steps tile by tile in the leased arena."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from convws._dtypes import check_cast, check_out
+from convws._dtypes import check_out
 from convws._execute import logger
-from convws._memory import Workspace, WorkspaceError
+from convws._memory import WorkspaceError
 from convws._network.blueprint import make_blueprint, schedule_step
-from convws._network.graph import Tensor
-from convws._network.operations import Run
+from convws._network.graph import Graph, Tensor
+from convws._network.operations import Convolve, Run, check_real
 from convws._network.report import describe_network
 from convws._network.trace import trace
 from convws._operands import Array, Spec, address, as_array, check_writable
@@ -31,8 +32,16 @@ class _Bound(NamedTuple):
     inputs: list[tuple[int, int]]  # (slot, byte offset)
     result: int
     scratch: int
-    leased: list[int]  # spilled slots that begin here
-    returned: list[int]
+
+
+def _borrowed_weights(graph: Graph) -> dict[str, Array | None]:
+    """Those of layers with `copy=False`, which stay the caller's, and which `out` could overlap."""
+    return {
+        f"the {name} of step {i}": array
+        for i, (layer, *_) in enumerate(graph.steps)
+        if isinstance(layer, Convolve) and layer.packed is None
+        for name, array in (("w", layer.w), ("bias", layer.bias))
+    }
 
 
 class Network:
@@ -83,11 +92,12 @@ class Network:
         if (dtype := read_dtype(dtype)) not in (np.float16, np.float32, np.float64):
             raise TypeError(f"dtype must be float16, float32 or float64, got {dtype}")
         self._pool, self._spill_pool = pool, spill_pool
-        limit, spill_limit = (each._limit_bytes for each in self._pools())
+        pool, spill_pool = self._pools()
+        limit, spill_limit = pool._limit_bytes, spill_pool._limit_bytes
         self._budget, capacity = read_megabytes("workspace_mb", workspace_mb) * MIB, math.inf
         if arena_mb is not None:
             capacity = min(read_megabytes("arena_mb", arena_mb) * MIB, limit)
-        if arena_mb is not None and spill_pool not in (None, pool):
+        if arena_mb is not None and spill_pool is not pool:
             limit = capacity + spill_limit
         self._budget = min(self._budget, limit)
 
@@ -106,45 +116,84 @@ class Network:
                 f"this network needs {format_bytes(needed)} at batch size 1, above the pools' "
                 f"limit of {format_bytes(int(limit))}; raise limit_mb, or spill with arena_mb"
             )
+        self._borrowed = _borrowed_weights(self._graph)
         self._bind = functools.lru_cache(maxsize=16)(self._bind_steps)
 
     @property
     def batch_tile(self) -> int:
-        """How many samples go through the network at a time."""
+        """How many samples go through the network at a time.
+
+        >>> model = lambda x: convws.nn.global_avg_pool(convws.nn.relu(x))
+        >>> convws.Network(model, (8, 1, 512, 512), workspace_mb=4).batch_tile
+        3
+        """
         return self._blueprint.samples
 
     @property
     def enlarged(self) -> bool:
-        """Whether a batch of one needs more than the budget."""
+        """Whether a batch of one needs more than the budget.
+
+        >>> model = lambda x: convws.nn.global_avg_pool(convws.nn.relu(x))
+        >>> convws.Network(model, (8, 1, 512, 512), workspace_mb=0.5).enlarged
+        True
+        """
         return self._blueprint.total_bytes > self._budget
 
     @property
     def arena_bytes(self) -> int:
-        """What each call leases from `pool` for its whole length."""
-        return self._blueprint.arena_bytes
+        """What each call leases from `pool` for its whole length.
+
+        >>> model = lambda x: convws.nn.global_avg_pool(convws.nn.relu(x))
+        >>> convws.Network(model, (8, 1, 512, 512), workspace_mb=4).arena_bytes <= 4 * 2**20
+        True
+        """
+        return self._blueprint.arena.size
 
     @property
     def lower_bound_bytes(self) -> int:
-        """The most bytes that are live at once, which no placement can beat."""
-        return self._blueprint.lower_bound_bytes
+        """The most bytes that are live at once, which no placement can beat.
+
+        >>> net = convws.Network(convws.nn.relu, (8, 1, 512, 512))
+        >>> net.lower_bound_bytes <= net.arena_bytes
+        True
+        """
+        return self._blueprint.arena.lower_bound
 
     @property
     def spilled_bytes(self) -> int:
-        """The total size of the tensors and scratch that did not fit `arena_mb`."""
+        """The total size of the tensors and scratch that did not fit `arena_mb`.
+
+        >>> model = lambda x: convws.nn.global_avg_pool(convws.nn.relu(x))
+        >>> convws.Network(model, (8, 1, 512, 512), arena_mb=1).spilled_bytes // 2**20
+        8
+        """
         return sum(nbytes for nbytes, *_ in self._blueprint.spilled)
 
     def __str__(self) -> str:
         return describe_network(self._graph, self._blueprint, self.enlarged)
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Network cannot be pickled or copied, as it is planned for this process; "
+            "pickle its model or layers, and make a Network of them where it is to run"
+        )
+
     def __call__(self, x: ArrayLike, out: Any = None, progress: Progress = None) -> Any:
-        """Return `model(x)`. `out` is an array, or a tuple of them if the model returns one."""
+        """Return `model(x)`. `out` is an array, or a tuple of them if the model returns one.
+
+        `progress` is as for `conv`, and counts the steps of every batch tile.
+
+        >>> net = convws.Network(lambda x: convws.nn.relu(x + 1), (1, 1, 2))
+        >>> net([[[-3.0, 2.0]]])
+        array([[[0., 3.]]], dtype=float32)
+        """
         x, source = as_array("x", x), self._graph.source
         if x.shape[1:] != source.shape:
             raise ValueError(
                 f"step 0 (input): x must have shape (N, {str(source.shape)[1:]}, as the network "
                 f"was built for; got {x.shape}"
             )
-        check_cast("x", x.dtype, source.dtype)
+        check_real("x", x.dtype)
         results = self._results(x, out)
         if self.enlarged:
             needed = format_bytes(self._blueprint.total_bytes)
@@ -155,22 +204,26 @@ class Network:
         starts, threads = range(0, len(x), self.batch_tile), get_num_threads()
         sizes = {min(self.batch_tile, len(x) - first) for first in (*starts[:1], *starts[-1:])}
         steps = {samples: self._bind(samples, layouts, threads) for samples in sizes}
-        done, total = 0, len(starts) * len(self._graph.steps)
+        done, total = itertools.count(1), len(starts) * len(self._graph.steps)
+        if spill_pool is pool and self._blueprint.peak_spill:
+            # Or the arena could take an idle block whose rest is too small for the spills.
+            pool._reserve(self._blueprint.total_bytes)
         with reporter(progress) as report, pool._workspace(self.arena_bytes) as arena:
-            slots = [arena.address + (offset or 0) for offset in self._blueprint.offsets]
+            slots = [arena.address + (offset or 0) for offset in self._blueprint.arena.offsets]
             for first in starts:
-                places = (
-                    slots + [address(array) + first * array.strides[0] for array in arrays] + [0]
-                )
+                ends = [address(array) + first * array.strides[0] for array in arrays]
                 tile = steps[min(self.batch_tile, len(x) - first)]
-                done = self._run_tile(tile, places, spill_pool, report, done, total)
+                places = [*slots, *ends, 0]
+                self._run_tile(tile, places, spill_pool, lambda: report(next(done), total))
             if total == 0:
                 report(1, 1)
         return tuple(results) if self._graph.returns_tuple else results[0]
 
     def _pools(self) -> tuple[WorkspacePool, WorkspacePool]:
         pool = host_pool(self._pool)
-        return pool, pool if self._spill_pool is None else host_pool(self._spill_pool)
+        if self._spill_pool is None:
+            return pool, pool
+        return pool, host_pool(self._spill_pool, name="spill_pool")
 
     def _results(self, x: Array, out: Any) -> list[Array]:
         specs = [tensor.spec(len(x)) for tensor in self._graph.outputs]
@@ -182,7 +235,8 @@ class Network:
         if len(results) != len(specs):
             raise ValueError(f"out must be a tuple of {len(specs)} arrays, got {len(results)}")
         for i, (result, (shape, dtype, _)) in enumerate(zip(results, specs, strict=True)):
-            check_writable(result, x=x, **{f"out[{j}]": results[j] for j in range(i)})
+            earlier = {f"out[{j}]": results[j] for j in range(i)}
+            check_writable(result, x=x, **earlier, **self._borrowed)
             if result.shape != shape:
                 raise ValueError(f"out must have the result's shape {shape}, got {result.shape}")
             check_out(result.dtype, dtype)
@@ -198,7 +252,6 @@ class Network:
             t: (t.spec(samples)[0], dtype, strides) for t, (dtype, strides) in zip(ends, layouts)
         }
         slot_of = blueprint.slot_of | {t: i for i, t in enumerate(ends, len(blueprint.slots))}
-        spilled = [slot for slot, offset in enumerate(blueprint.offsets) if offset is None]
 
         bound = []
         for i, step in enumerate(graph.steps):
@@ -221,11 +274,7 @@ class Network:
                 else (-1, address(tensor.constant))
                 for (tensor, _), offset in zip(step.inputs, offsets, strict=True)
             ]
-            leased = [slot for slot in spilled if blueprint.slots[slot][1] == i]
-            returned = [slot for slot in spilled if blueprint.slots[slot][2] == i + 1]
-            bound.append(
-                _Bound(scheduled.run, inputs, slot_of[step.result], scratch, leased, returned)
-            )
+            bound.append(_Bound(scheduled.run, inputs, slot_of[step.result], scratch))
         return bound
 
     def _run_tile(
@@ -233,26 +282,15 @@ class Network:
         steps: list[_Bound],
         places: list[int],
         spill_pool: WorkspacePool,
-        report: Callable[[int, int], object],
-        done: int,
-        total: int,
-    ) -> int:
-        spills: dict[int, Workspace] = {}
-        try:
-            for run, inputs, result, scratch, leased, returned in steps:
-                for slot in leased:
-                    spills[slot] = spill_pool._workspace(self._blueprint.slots[slot][0])
-                    places[slot] = spills[slot].__enter__().address
-                run(
-                    [places[slot] + offset for slot, offset in inputs],
-                    places[result],
-                    places[scratch],
-                )
-                for slot in returned:
-                    spills.pop(slot).__exit__(None, None, None)
-                done += 1
-                report(done, total)
-        finally:
-            for workspace in spills.values():
-                workspace.__exit__(None, None, None)
-        return done
+        after_step: Callable[[], object],
+    ) -> None:
+        """`places` has each slot's address; those of spilled slots are filled in here."""
+        for stretch in self._blueprint.stretches:
+            with spill_pool._workspace(stretch.nbytes) as spill:
+                for slot, offset in stretch.offsets.items():
+                    places[slot] = spill.address + offset
+                for i in stretch.steps:
+                    run, inputs, result, scratch = steps[i]
+                    addresses = [places[slot] + offset for slot, offset in inputs]
+                    run(addresses, places[result], places[scratch])
+                    after_step()

@@ -11,9 +11,9 @@ _WIDTH = 40
 
 def _picture(blueprint: Blueprint, step: int) -> str:
     """The arena during one step: a letter for each tensor, `#` for scratch."""
-    cells, scale = ["."] * _WIDTH, _WIDTH / max(blueprint.arena_bytes, 1)
+    cells, scale = ["."] * _WIDTH, _WIDTH / max(blueprint.arena.size, 1)
     for slot in reversed(range(len(blueprint.slots))):  # tensors are drawn over scratch
-        (nbytes, start, stop), offset = blueprint.slots[slot], blueprint.offsets[slot]
+        (nbytes, start, stop), offset = blueprint.slots[slot], blueprint.arena.offsets[slot]
         if offset is not None and nbytes and start <= step < stop:
             mark = "#" if slot >= blueprint.scratch_slot(0) else string.ascii_letters[slot % 52]
             first = int(offset * scale)
@@ -28,19 +28,19 @@ def describe_network(graph: Graph, blueprint: Blueprint, enlarged: bool) -> str:
     rows = [("step", "operation", "algorithm", "shape", "live", "arena (# is scratch)")]
     for i, step in enumerate(graph.steps):
         shape = str(step.result.spec(blueprint.samples)[0])
-        picture = _picture(blueprint, i) + f" +{format_bytes(spilled[i])} spilled" * (
-            spilled[i] > 0
-        )
+        picture = _picture(blueprint, i)
+        if spilled[i]:
+            picture += f" +{format_bytes(spilled[i])} spilled"
         algorithm = blueprint.algorithms[i] or "-"
         rows.append((str(i), step.operation.name, algorithm, shape, format_bytes(live[i]), picture))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         [
             f"batch tile {blueprint.samples}{' (enlarged)' * enlarged}, "
-            f"arena {format_bytes(blueprint.arena_bytes)}, "
-            f"lower bound {format_bytes(blueprint.lower_bound_bytes)}",
+            f"arena {format_bytes(blueprint.arena.size)}, "
+            f"lower bound {format_bytes(blueprint.arena.lower_bound)}",
             *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
             f"spilled {format_bytes(sum(slot[0] for slot in blueprint.spilled))}, of which "
-            f"{format_bytes(blueprint.fragmented_bytes)} only through fragmentation",
+            f"{format_bytes(blueprint.arena.fragmented_bytes)} only through fragmentation",
         ]
     )

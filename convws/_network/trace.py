@@ -8,7 +8,7 @@ import numpy as np
 
 from convws._geometry import DType, Shape
 from convws._network.graph import Graph, Step, Tensor, View, simplify
-from convws._network.operations import Convolve, Elementwise, Operation
+from convws._network.operations import Convolve, Elementwise, Operation, check_real
 from convws._operands import Spec, as_array
 from convws._routing import runs_on_gpu
 from convws._settings import Settings
@@ -88,8 +88,7 @@ class Traced:
                 raise TypeError("a traced array was kept from another network's model")
             return value._view
         array = as_array("a constant", value)
-        if array.dtype.kind not in "biuf":
-            raise TypeError(f"a constant must hold real numbers, got dtype {array.dtype}")
+        check_real("a constant", array.dtype)
         is_weak = type(value) in (bool, int, float)  # NumPy gives these the other operand's dtype
         constant = np.array(
             array, self.dtype if is_weak else np.result_type(array, self.dtype), order="C"

@@ -4,7 +4,7 @@
 """
 
 from convws._network.operations.cellwise import Concat, Elementwise
-from convws._network.operations.common import Operation, Run, Scheduled
+from convws._network.operations.common import Operation, Run, Scheduled, check_real
 from convws._network.operations.convolution import Convolve
 from convws._network.operations.resampling import GlobalAverage, Pool, Upsample
 
@@ -18,4 +18,5 @@ __all__ = [
     "Run",
     "Scheduled",
     "Upsample",
+    "check_real",
 ]

@@ -44,6 +44,11 @@ def layout_of(spec: Spec, shape: Shape | None = None) -> Layout:
     return Layout(dtype, (0,) * missing + tuple(s * (n > 1) for n, s in zip(own, strides)))
 
 
+def check_real(name: str, dtype: DType) -> None:
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise TypeError(f"{name} must hold real numbers of up to 64 bits, got dtype {dtype}")
+
+
 def arithmetic_dtype(dtype: DType) -> DType:
     return compute_dtype(dtype) if dtype.kind == "f" else INT64
 
