@@ -52,10 +52,14 @@ def run_resident(
     operands.update((name, array.operand(gpu)) for name, array in arrays.items())
     launches = schedule.launches(operands, carve(gpu, schedule.buffers, workspace))
     total = len(launches := list(launches)) if report else 0
-    for done, launch in enumerate(launches, 1):
-        gpu.launch(launch, stream)
-        if report:
-            report(done, total)
+    try:
+        for done, launch in enumerate(launches, 1):
+            gpu.launch(launch, stream)
+            if report:
+                report(done, total)
+    except BaseException:
+        gpu.synchronize(stream)  # nothing may write to `out` after an interrupted call
+        raise
     if report and total == 0:
         report(1, 1)
 

@@ -196,6 +196,12 @@ def test_reuse_follows_an_interrupted_call_and_an_abandoned_lease(pool):
     assert conv(**operands(B, B, B), pool=pool)[0].follows(abandoned)
 
 
+def test_nothing_writes_after_an_interrupted_call(pool):
+    with pytest.raises(ZeroDivisionError):
+        convws.conv(**operands(A, A, A), pool=pool, progress=lambda *_: 1 / 0)
+    assert driver.finished >= driver.work[-1].clock
+
+
 def test_an_array_that_names_no_stream_lives_until_its_kernels_finish(pool):
     arrays = operands(None, A, A)
     alive = weakref.ref(arrays["x"])
