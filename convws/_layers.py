@@ -80,6 +80,7 @@ class _Layer:
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, but for `stream`, which means nothing in another process."""
         arguments = self._settings._asdict()
+        del arguments["casts_out"]
         others = (
             ("padding_mode",) if arguments.pop("transposed") else ("output_padding", "output_size")
         )

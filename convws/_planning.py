@@ -86,7 +86,8 @@ def forward_problem(
         out = fresh_spec(shape, dtype)
     elif out[0] != shape:
         raise ValueError(f"out must have the result's shape {shape}, got {out[0]}")
-    check_out(out[1], dtype)
+    if not settings.casts_out:
+        check_out(out[1], dtype)
 
     problem = Problem(
         geometry,

@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     channels_last: bool
     dtype: DType | None
     algorithm: str
+    casts_out: bool = False  # `out` may be any integer or bool: sums are rounded, and wrap
 
 
 def read_settings(

@@ -22,7 +22,7 @@ def element_type(dtype: DType) -> Any:
 
 
 def convert(builder: Any, value: Any, source: DType, target: DType) -> Any:
-    """Cast as NumPy would, rounding once. A float never becomes an integer."""
+    """Cast as NumPy would, rounding once. But a float becomes the nearest integer."""
     if source == target:
         return value
     if not source.isnative:
@@ -37,17 +37,20 @@ def convert(builder: Any, value: Any, source: DType, target: DType) -> Any:
         if source.kind != "f":
             value, source = convert(builder, value, source, np.dtype(float)), np.dtype(float)
         return _to_half(builder, value, source)
+    if source.kind == "f" and target.kind != "f":
+        return convert(builder, _nearest(builder, value, source), np.dtype(np.int64), target)
     result = _like(value, element_type(target))
-    if source.kind == "b":
+    if "b" in (source.kind, target.kind):
         value = builder.icmp_unsigned("!=", value, _constant(value.type, 0))
     if source.kind == "f":
         resize = builder.fpext if target.itemsize > source.itemsize else builder.fptrunc
         return resize(value, result)
     if target.kind == "f":
         return (builder.sitofp if source.kind == "i" else builder.uitofp)(value, result)
-    if target.itemsize < source.itemsize:
+    if result.element.width < value.type.element.width:
         return builder.trunc(value, result)
-    return (builder.sext if source.kind == "i" else builder.zext)(value, result)
+    is_signed = source.kind == "i" and target.kind != "b"
+    return (builder.sext if is_signed else builder.zext)(value, result)
 
 
 def _like(value: Any, element: Any) -> Any:
@@ -56,6 +59,14 @@ def _like(value: Any, element: Any) -> Any:
 
 def _constant(vector: Any, value: float) -> Any:
     return ir.Constant(vector, [value] * vector.count)
+
+
+def _nearest(builder: Any, value: Any, source: DType) -> Any:
+    """For magnitudes below 2**51. Beside the anchor, a float64's last place is worth one."""
+    value = convert(builder, value, source, np.dtype(float))
+    anchor, bits = _constant(value.type, 1.5 * 2.0**52), _like(value, ir.IntType(64))
+    shifted = builder.bitcast(builder.fadd(value, anchor), bits)
+    return builder.sub(shifted, builder.bitcast(anchor, bits))
 
 
 def _swap_bytes(builder: Any, value: Any, result: DType) -> Any:

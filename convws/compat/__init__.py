@@ -1,0 +1,1 @@
+"""Drop-in replacements for the convolutions of other libraries: `scipy` and `torch`."""

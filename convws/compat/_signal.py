@@ -1,0 +1,248 @@
+"""SciPy's conventions: modes, centring, swapping, conjugation, dtypes and errors.
+
+Every result is a region of the full convolution of two arrays, which `_regions` computes.
+"""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from convws._blocks import Region
+from convws._dtypes import is_extended
+from convws._geometry import DType, Shape
+from convws._loading import load
+from convws._operands import Array
+from convws._settings import read_megabytes
+from convws.compat._regions import Method, convolve_extended, convolve_finite
+
+_BOUNDARIES = {
+    "fill": "zeros",
+    "pad": "zeros",
+    "wrap": "circular",
+    "circular": "circular",
+    "symm": "symmetric",
+    "symmetric": "symmetric",
+}
+
+
+def convolve(
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    method: str = "auto",
+    *,
+    workspace_mb: float = 1024,
+) -> Array:
+    """Convolve two arrays of any one rank, as `scipy.signal.convolve` does.
+
+    Parameters
+    ----------
+    in1, in2
+        The result has their common dtype. Object and long double arrays are handed to SciPy.
+    mode
+        "full", "valid", or "same", which has the shape of `in1`.
+    method
+        "direct" sums each output's own products. "auto" and "fft" also allow a fast transform,
+        where that is quicker. Under all three, a NaN reaches only the outputs that it is part of.
+    workspace_mb
+        The ceiling on scratch memory, in MiB.
+
+    Examples
+    --------
+    >>> from convws.compat.scipy import convolve
+    >>> convolve([1.0, np.nan, 3.0, 4.0, 5.0], [1.0, 10.0], "same", method="fft")
+    array([ 1., nan, nan, 34., 45.])
+    """
+    return _any_rank("convolve", np.asarray(in1), np.asarray(in2), mode, method, workspace_mb)
+
+
+def correlate(
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    method: str = "auto",
+    *,
+    workspace_mb: float = 1024,
+) -> Array:
+    """Cross-correlate two arrays, as `scipy.signal.correlate` does: `in2` is conjugated.
+
+    The parameters are those of `convolve`.
+
+    >>> from convws.compat.scipy import correlate
+    >>> correlate([1, 2, 3, 4], [1, 10], "same")
+    array([10, 21, 32, 43])
+    """
+    return _any_rank("correlate", np.asarray(in1), np.asarray(in2), mode, method, workspace_mb)
+
+
+def convolve2d(
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    boundary: str = "fill",
+    fillvalue: ArrayLike = 0,
+    *,
+    workspace_mb: float = 1024,
+) -> Array:
+    """Convolve two 2-D arrays, as `scipy.signal.convolve2d` does.
+
+    Parameters
+    ----------
+    boundary
+        What lies beyond `in1`: "fill", "wrap" or "symm".
+    fillvalue
+        The value for "fill".
+
+    The others are as for `convolve`, with `method="direct"`.
+
+    Examples
+    --------
+    >>> from convws.compat.scipy import convolve2d
+    >>> convolve2d([[1, 2, 3]], [[1, 10]], boundary="wrap")
+    array([[31, 12, 23, 31]])
+    """
+    arrays = np.asarray(in1), np.asarray(in2)
+    return _two_axes("convolve2d", *arrays, mode, boundary, fillvalue, workspace_mb)
+
+
+def correlate2d(
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    boundary: str = "fill",
+    fillvalue: ArrayLike = 0,
+    *,
+    workspace_mb: float = 1024,
+) -> Array:
+    """Cross-correlate two 2-D arrays, as `scipy.signal.correlate2d` does.
+
+    The parameters are those of `convolve2d`. Like SciPy's, it centres an even kernel one cell
+    further on than `correlate` does.
+
+    >>> from convws.compat.scipy import correlate2d
+    >>> correlate2d([[1, 2, 3, 4]], [[1, 10]], "same")
+    array([[21, 32, 43,  4]])
+    """
+    arrays = np.asarray(in1), np.asarray(in2)
+    return _two_axes("correlate2d", *arrays, mode, boundary, fillvalue, workspace_mb)
+
+
+for _function in (convolve, correlate, convolve2d, correlate2d):
+    _function.__module__ = "convws.compat.scipy"
+
+
+def _any_rank(
+    name: str, in1: Array, in2: Array, mode: str, method: str, workspace_mb: float
+) -> Array:
+    workspace_mb, correlates = read_megabytes("workspace_mb", workspace_mb), name == "correlate"
+    if not _is_ours(in1, in2):
+        return _hand_to_scipy(name, in1, in2, mode, method)
+    if in1.ndim != in2.ndim:
+        raise ValueError(
+            f"in1 and in2 should have the same dimensionality; got {in1.shape} and {in2.shape}"
+        )
+    if in1.ndim == 0:
+        return in1 * (_conjugate(in2) if correlates else in2)
+    region = _region(mode, in1.shape, in2.shape)
+    if method not in ("auto", "direct", "fft"):
+        raise ValueError(f"Acceptable method flags are 'auto', 'direct', or 'fft'; got {method!r}")
+    dtype = np.result_type(in1, in2).newbyteorder("=")
+    if in1.size == 0 and mode == "same":
+        return np.zeros(in1.shape, dtype)
+    if in1.size == 0 or in2.size == 0:
+        raise ValueError(f"in1 and in2 cannot be empty; got shapes {in1.shape} and {in2.shape}")
+
+    how = Method(dtype, method == "direct", workspace_mb)
+    in2 = np.flip(in2) if correlates else in2
+    if in1.size >= in2.size:
+        return convolve_finite(in1, _conjugate(in2) if correlates else in2, region, how)
+    if not correlates or in2.dtype.kind != "c":
+        return convolve_finite(in2, in1, region, how)
+    result = convolve_finite(in2, _conjugate(in1), region, how)  # to spare copying the larger one
+    return np.conjugate(result, out=result)
+
+
+def _two_axes(
+    name: str,
+    in1: Array,
+    in2: Array,
+    mode: str,
+    boundary: str,
+    fillvalue: Any,
+    workspace_mb: float,
+) -> Array:
+    workspace_mb, correlates = read_megabytes("workspace_mb", workspace_mb), name == "correlate2d"
+    if not _is_ours(in1, in2):
+        return _hand_to_scipy(name, in1, in2, mode, boundary, fillvalue)
+    if not in1.ndim == in2.ndim == 2:
+        raise ValueError(f"{name} inputs must both be 2-D arrays; got {in1.shape} and {in2.shape}")
+    region = _region(mode, in1.shape, in2.shape, rounds_up=correlates)
+    if not isinstance(boundary, str) or boundary not in _BOUNDARIES:
+        raise ValueError(
+            "Acceptable boundary flags are 'fill', 'circular' (or 'wrap'), and 'symmetric' "
+            f"(or 'symm'); got {boundary!r}"
+        )
+    dtype, padding_mode = np.result_type(in1, in2).newbyteorder("="), _BOUNDARIES[boundary]
+    if dtype in (np.bool_, np.float16):
+        raise ValueError(f"convolve2d not available for this type ({dtype}); use convolve")
+    fill = _read_fill(fillvalue, dtype) if padding_mode == "zeros" else 0
+
+    # SciPy conjugates after it swaps: so always the kernel, even where that is `in1`.
+    swaps = mode == "valid" and not all(map(operator.ge, in1.shape, in2.shape))
+    in2 = np.flip(in2) if correlates else in2
+    image, kernel = (in2, in1) if swaps else (in1, in2)
+    kernel = _conjugate(kernel) if correlates else kernel
+    how = Method(dtype, True, workspace_mb, padding_mode)
+    return convolve_extended(image, kernel, region, how, fill)
+
+
+def _region(mode: str, first: Shape, second: Shape, rounds_up: bool = False) -> Region:
+    """The part of the full result that `mode` names."""
+    sizes = list(zip(first, second))
+    if mode == "full":
+        return tuple(range(n + k - 1) for n, k in sizes)
+    if mode == "same":
+        return tuple(range(start := (k - 1 + rounds_up) // 2, start + n) for n, k in sizes)
+    if mode != "valid":
+        raise ValueError(f"Acceptable mode flags are 'valid', 'same', or 'full'; got {mode!r}")
+    if any(n < k for n, k in sizes) and any(n > k for n, k in sizes):
+        raise ValueError(
+            "For 'valid' mode, one must be at least as large as the other in every dimension; "
+            f"got shapes {first} and {second}"
+        )
+    return tuple(range(min(pair) - 1, max(pair)) for pair in sizes)
+
+
+def _read_fill(fillvalue: Any, dtype: DType) -> Any:
+    try:
+        fill = np.asarray(fillvalue, dtype)
+    except (OverflowError, TypeError, ValueError):
+        raise ValueError(
+            f"could not cast `fillvalue` directly to the output type {dtype}; got {fillvalue!r}"
+        ) from None
+    if fill.size != 1:
+        raise ValueError(
+            f"`fillvalue` must be scalar or an array with one element; got shape {fill.shape}"
+        )
+    return fill.reshape(())
+
+
+def _conjugate(array: Array) -> Array:
+    return array.conj() if array.dtype.kind == "c" else array
+
+
+def _is_ours(*arrays: Array) -> bool:
+    return all(array.dtype.kind in "biufc" and not is_extended(array.dtype) for array in arrays)
+
+
+def _hand_to_scipy(name: str, in1: Array, in2: Array, *options: Any) -> Array:
+    try:
+        signal = load("scipy.signal")
+    except ImportError:
+        raise TypeError(
+            f"convws has no kernels for {in1.dtype} with {in2.dtype}, and hands them to SciPy; "
+            "install scipy, or convert the arrays to float64"
+        ) from None
+    return getattr(signal, name)(in1, in2, *options)  # type: ignore[no-any-return]

@@ -1,0 +1,10 @@
+"""`scipy.signal`'s four convolutions, on the kernels of convws and inside a budget.
+
+>>> from convws.compat import scipy as signal
+>>> signal.convolve([1, 2, 3], [1, 10])
+array([ 1, 12, 23, 30])
+"""
+
+from convws.compat._signal import convolve, convolve2d, correlate, correlate2d
+
+__all__ = ["convolve", "convolve2d", "correlate", "correlate2d"]

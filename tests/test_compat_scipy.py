@@ -1,0 +1,218 @@
+"""`convws.compat.scipy` gives what `scipy.signal` gives."""
+
+import inspect
+import sys
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import signal
+
+import convws
+from allocation import PYTHON_OBJECT_BYTES, peak_bytes
+from convws.compat import scipy as ours
+
+MIB = 2**20
+ANY_RANK, TWO_AXES = ["convolve", "correlate"], ["convolve2d", "correlate2d"]
+MODES, METHODS = ["full", "same", "valid"], ["auto", "direct", "fft"]
+DTYPE_PAIRS = [
+    ("float64", "float64"),
+    ("float32", "float32"),
+    ("complex128", "complex128"),
+    ("float64", "complex64"),
+    ("complex64", "float32"),
+    ("int64", "int64"),
+    ("uint8", "uint8"),
+    ("uint8", "float32"),
+    ("int64", "float32"),
+]
+
+
+def whole_numbers(shape, dtype, seed=0):
+    """Their sums are exact in floats, and overflow a byte."""
+    real, imaginary = np.random.default_rng(seed).integers(-9, 10, (2, *shape))
+    return (real + 1j * imaginary if np.dtype(dtype).kind == "c" else real).astype(dtype)
+
+
+def assert_agrees(name, *arguments, **options):
+    try:
+        expected = getattr(signal, name)(*arguments, **options)
+    except ValueError:
+        with pytest.raises(ValueError, match="'valid' mode"):
+            getattr(ours, name)(*arguments, **options)
+    else:
+        assert_array_equal(getattr(ours, name)(*arguments, **options), expected, strict=True)
+
+
+@pytest.mark.parametrize("name", ANY_RANK + TWO_AXES)
+def test_signature_is_scipys_with_a_budget(name):
+    def parameters(module):
+        found = inspect.signature(getattr(module, name)).parameters.values()
+        return [(each.name, each.kind, each.default) for each in found]
+
+    budget = ("workspace_mb", inspect.Parameter.KEYWORD_ONLY, 1024)
+    assert parameters(ours) == [*parameters(signal), budget]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", ANY_RANK)
+@settings(max_examples=60)
+@given(data=st.data(), rank=st.integers(1, 4), dtypes=st.sampled_from(DTYPE_PAIRS))
+def test_any_rank(name, mode, data, rank, dtypes):
+    shapes = array_shapes(min_dims=rank, max_dims=rank, max_side=[20, 7, 4, 3][rank - 1])
+    arrays = [whole_numbers(data.draw(shapes), dtype, seed) for seed, dtype in enumerate(dtypes)]
+    assert_agrees(name, *arrays, mode, "direct")
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", TWO_AXES)
+@settings(max_examples=60)
+@given(
+    shapes=st.tuples(*[array_shapes(min_dims=2, max_dims=2, max_side=7)] * 2),
+    dtypes=st.sampled_from(DTYPE_PAIRS),
+    boundary=st.sampled_from(["fill", "fill", "pad", "wrap", "circular", "symm", "symmetric"]),
+    fillvalue=st.sampled_from([0, 3, 2.5, [[200]]]),
+)
+def test_two_axes(name, mode, shapes, dtypes, boundary, fillvalue):
+    arrays = map(whole_numbers, shapes, dtypes, range(2))
+    assert_agrees(name, *arrays, mode, boundary, fillvalue)
+
+
+@pytest.mark.parametrize("name", TWO_AXES)
+@pytest.mark.parametrize("fillvalue", [7, np.nan])
+def test_fill_around_a_large_image(name, fillvalue):
+    image, kernel = whole_numbers((40, 9000), float), whole_numbers((4, 3), float, 1)
+    expected = getattr(signal, name)(image, kernel, fillvalue=fillvalue)
+    for budget in (0, 1024):
+        result = getattr(ours, name)(image, kernel, fillvalue=fillvalue, workspace_mb=budget)
+        assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", ANY_RANK)
+@pytest.mark.parametrize("shapes", [[(20_000,), (500,)], [(40, 31), (200, 150)]], ids=str)
+@pytest.mark.parametrize("dtype", ["float64", "complex128", "int64"])
+def test_long_kernels(name, mode, shapes, dtype):
+    arrays = list(map(whole_numbers, shapes, [dtype] * 2, range(2)))
+    result, expected = (getattr(module, name)(*arrays, mode, "fft") for module in (ours, signal))
+    assert_allclose(result, expected, rtol=0, atol=1e-9, strict=True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("shapes", [[(150_000,), (100_001,)], [(400, 300), (290, 300)]], ids=str)
+def test_a_kernel_too_large_for_the_budget_is_taken_in_parts(mode, shapes):
+    arrays = list(map(whole_numbers, shapes, [float] * 2, range(2)))
+    expected = signal.fftconvolve(*arrays, mode)
+    assert_allclose(ours.convolve(*arrays, mode, workspace_mb=4), expected, rtol=0, atol=1e-8)
+    convws.set_default_pool(convws.WorkspacePool())
+    peak = peak_bytes(lambda: ours.convolve(*arrays, mode, workspace_mb=4))
+    assert peak - expected.nbytes <= 4 * MIB + PYTHON_OBJECT_BYTES
+
+
+@pytest.mark.parametrize("dtypes", DTYPE_PAIRS, ids="-".join)
+@pytest.mark.parametrize("name", ["correlate", "correlate2d"])
+def test_the_image_is_not_copied(name, dtypes):
+    image, kernel = map(whole_numbers, [(1100, 1100), (3, 3)], dtypes)
+    arguments = (kernel, image) if name == "correlate" else (image, kernel, "full", "fill", 1)
+    result = getattr(ours, name)(*arguments, workspace_mb=0.5)
+    convws.set_default_pool(convws.WorkspacePool())
+    peak = peak_bytes(lambda: getattr(ours, name)(*arguments, workspace_mb=0.5))
+    assert peak - result.nbytes <= MIB / 2 + PYTHON_OBJECT_BYTES
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("poisoned", [0, 1])
+def test_non_finite_values_stay_local(method, poison, poisoned):
+    arrays = [np.ones(20_000), np.ones(300)]
+    arrays[poisoned][100] = poison
+    for pair in (arrays, arrays[::-1]):
+        assert_allclose(ours.convolve(*pair, method=method), np.convolve(*pair), rtol=1e-12)
+
+
+def test_direct_sums_are_exact_with_a_large_kernel():
+    image = np.zeros((200, 200))
+    image[100, 100] = 1
+    kernel = np.random.default_rng(0).random((31, 31))
+    expected = np.pad(kernel, (100, 99))
+    assert_array_equal(ours.convolve2d(image, kernel), expected)
+    assert_array_equal(ours.convolve(image, kernel, method="direct"), expected)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("bits", [15, 17, 26, 40])
+def test_integers_are_exact_or_wrap(method, bits):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(2**bits - 9, 2**bits, size) for size in (5000, 1000))
+    assert_array_equal(ours.convolve(a, -b, method=method), np.convolve(a, -b), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16", ">f8", "uint64"])
+def test_other_dtypes(dtype):
+    a, b = np.zeros(700, dtype), np.ones(256, dtype)  # 256 must not wrap to False
+    a[:300] = 1
+    assert_agrees("convolve", a, b, "full", "direct")
+
+
+@pytest.mark.parametrize("name", ANY_RANK)
+def test_scalars_and_lists(name):
+    assert_agrees(name, 3, 2j)
+    assert_agrees(name, [1, 2, 3], (0, 1, 0.5))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("shapes", [[(0, 2), (1, 2)], [(2, 2), (0, 2)]], ids=str)
+@pytest.mark.parametrize("fillvalue", [0, 2])
+def test_empty_planes(mode, shapes, fillvalue):
+    assert_agrees("convolve2d", *map(np.ones, shapes), mode, "fill", fillvalue)
+
+
+@pytest.mark.parametrize("name", ANY_RANK + TWO_AXES)
+def test_long_double_goes_to_scipy(name):
+    assert_agrees(name, np.ones((3, 3), np.longdouble) / 3, np.ones((2, 2)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_objects_go_to_scipy(monkeypatch):
+    thirds = [Fraction(1, 3)] * 2
+    assert ours.convolve(thirds, [1, 1]).tolist() == [Fraction(n, 3) for n in (1, 2, 1)]
+    monkeypatch.setitem(sys.modules, "scipy.signal", None)
+    with pytest.raises(TypeError, match="install scipy"):
+        ours.convolve(thirds, [1, 1])
+
+
+PLANE = np.ones((2, 2), int)
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex values")
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("convolve", ([1], [[1]]), "same dimensionality"),
+        ("correlate", (1, [1]), "same dimensionality"),
+        ("correlate", ([1], [1], "wide"), "Acceptable mode flags"),
+        ("convolve", ([1], [1], "full", "fast"), "Acceptable method flags"),
+        ("convolve", ([], [1], "full", "direct"), "cannot be empty"),
+        ("convolve", (np.ones((2, 3)), np.ones((3, 2)), "valid"), "at least as large"),
+        ("convolve2d", ([1], [1]), "convolve2d inputs must both be 2-D"),
+        ("correlate2d", (PLANE, PLANE, "wide"), "Acceptable mode flags"),
+        ("convolve2d", (PLANE, PLANE, "full", "edge"), "Acceptable boundary flags"),
+        ("convolve2d", (PLANE, PLANE, "full", "fill", 1j), "could not cast `fillvalue` directly"),
+        ("convolve2d", (PLANE, PLANE, "full", "fill", [1, 2]), "must be scalar or an array with"),
+        ("convolve2d", (PLANE > 0, PLANE > 0), "not available for this type"),
+    ],
+)
+def test_errors_are_scipys(name, arguments, message):
+    for module in (signal, ours):
+        with pytest.raises(ValueError, match=message):
+            getattr(module, name)(*arguments)
+
+
+@pytest.mark.parametrize("name", ANY_RANK + TWO_AXES)
+def test_a_bad_budget(name):
+    with pytest.raises(ValueError, match="workspace_mb"):
+        getattr(ours, name)(PLANE, PLANE, workspace_mb=-1)
