@@ -16,6 +16,7 @@ from convws._functional import (
     deconv2d,
     deconv3d,
 )
+from convws._installation import precompile, show_config
 from convws._layers import Conv, Deconv
 from convws._memory import WorkspaceError
 from convws._network import Network
@@ -53,8 +54,10 @@ __all__ = [
     "nn",
     "plan_conv",
     "plan_deconv",
+    "precompile",
     "set_default_pool",
     "set_num_threads",
+    "show_config",
 ]
 
 _register_with_threadpoolctl()

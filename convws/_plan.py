@@ -56,6 +56,8 @@ class Plan:
     ((16, 3, 32, 32), 3, False)
     """
 
+    __module__ = "convws"
+
     output_shape: Shape
     algorithm: str
     batch_tile: int

@@ -5,6 +5,7 @@ Boxes are staged, so operand `y` may be the very memory of `x` or `w`.
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -101,6 +102,11 @@ def _apply(dtype: DType, lanes: int, combination: str, activation: str) -> Body:
             block = opaque(block + vector_bytes)
 
     return apply
+
+
+def every_function(dtype: DType) -> list[Kernel]:
+    uses = [*product(("", "add"), ("", "relu", "leaky_relu", "sigmoid")), ("multiply", "")]
+    return [_apply(dtype, target.current.lanes(dtype), *use) for use in uses]
 
 
 @kernel

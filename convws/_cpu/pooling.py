@@ -30,7 +30,8 @@ _PLANE_BYTES, _PLANES_BYTES = 8 * 1024, 14 * 1024
 
 
 @kernel
-def _maximum_tile(dtype: DType, lanes: int, vectors: int) -> Body:
+def _maximum_tile(dtype: DType, lanes: int) -> Body:
+    vectors = tiles_for(dtype, 1).columns // lanes
     kind, size, vector_bytes = Vector(dtype, lanes), dtype.itemsize, lanes * dtype.itemsize
 
     def maximum_tile(product: Product, first_row: int, tiles: int, height: int) -> None:
@@ -51,7 +52,7 @@ def _maximum_tile(dtype: DType, lanes: int, vectors: int) -> Body:
 def maxima(problem: Problem, budget: float, threads: int) -> Schedule:
     """A depthwise layer that takes its taps' maximum. Replicated padding never changes one."""
     lanes, columns = target.current.lanes(problem.dtype), tiles_for(problem.dtype, 1).columns
-    tiles = Tiles((_maximum_tile(problem.dtype, lanes, columns // lanes),), columns)
+    tiles = Tiles((_maximum_tile(problem.dtype, lanes),), columns)
     return implicit.with_tiles(problem, tiles, budget, threads)
 
 

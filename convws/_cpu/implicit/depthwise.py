@@ -117,6 +117,11 @@ def _tile(dtype: DType, lanes: int, pixels: int, run: int) -> Body:
     return tile
 
 
+def every_tile(dtype: DType) -> list[Kernel]:
+    lanes, runs = target.current.lanes(dtype), range(1, _LONGEST_RUN + 1)
+    return [_tile(dtype, lanes, pixels, run) for pixels in _TILE_PIXELS for run in runs]
+
+
 @kernel
 def _convolve_box() -> Body:
     def convolve_box(job: _Job, operands: Operands, index: int, slot: int) -> None:

@@ -52,6 +52,14 @@ def cache_folder() -> Path | None:
         return None
 
 
+def is_writable() -> bool:
+    if (folder := cache_folder()) is None or _SOURCES is None:
+        return False
+    folder = folder.absolute()
+    nearest = next((path for path in (folder, *folder.parents) if os.path.exists(path)), folder)
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+
+
 class KernelCache:
     """Stands in for the `_cache` of one Numba function."""
 

@@ -75,6 +75,9 @@ class Kernel:
         return compiled
 
 
+factories: list[Callable[..., Kernel]] = []  # of every kernel imported so far
+
+
 def kernel(factory: Callable[Variant, Body]) -> Callable[Variant, Kernel]:
     """Mark a function that returns a kernel's body. Its arguments are the compile-time constants.
 
@@ -86,4 +89,5 @@ def kernel(factory: Callable[Variant, Body]) -> Callable[Variant, Kernel]:
         name = f"{factory.__module__}.{factory.__name__}{constants}"
         return Kernel(name, functools.partial(factory, *constants))
 
-    return cast(Callable[Variant, Kernel], functools.wraps(factory)(variant))
+    factories.append(functools.wraps(factory)(variant))
+    return cast(Callable[Variant, Kernel], variant)

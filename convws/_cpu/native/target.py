@@ -3,6 +3,7 @@
 import platform
 from typing import NamedTuple
 
+from llvmlite.binding import get_host_cpu_name
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
@@ -34,6 +35,10 @@ TARGETS = {
         Target("neon", 16, (TileShape(5, 4), TileShape(2, 8)), (4, 5)),
     )
 }
+
+
+def cpu_name() -> str:
+    return str(config.CPU_NAME or get_host_cpu_name())
 
 
 def detect() -> Target:

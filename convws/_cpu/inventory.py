@@ -1,0 +1,68 @@
+"""Every kernel that a call may need when its operands all have one native dtype."""
+
+import inspect
+from collections.abc import Iterator
+from itertools import product
+
+from convws._cpu import elementwise, pooling  # noqa: F401  (for its factories)
+from convws._cpu.dots import dots_for
+from convws._cpu.fft.fourier import make_fourier
+from convws._cpu.implicit import depthwise
+from convws._cpu.native import jit, target
+from convws._cpu.native.jit import Kernel
+from convws._cpu.pixels import pixel_mover
+from convws._cpu.rows import WEAVES, mover
+from convws._cpu.tile import tiles_for
+from convws._cpu.winograd.transforms import POINT_COUNTS, transform
+from convws._geometry import DType
+
+
+def list_kernels(dtype: DType) -> set[Kernel]:
+    """Of the algorithms imported so far, which `_select` sees to."""
+    fourier = make_fourier(dtype, (64, 64))
+    return {
+        *_without_variants(dtype),
+        *_movers(dtype),
+        *_tiles(dtype),
+        *_transforms(dtype),
+        fourier.forward,
+        fourier.inverse,
+        *depthwise.every_tile(dtype),
+        *elementwise.every_function(dtype),
+    }
+
+
+def _without_variants(dtype: DType) -> Iterator[Kernel]:
+    known = {"stored": dtype, "dtype": dtype, "lanes": target.current.lanes(dtype)}
+    for factory in jit.factories:
+        names = inspect.signature(factory).parameters
+        if names.keys() <= known.keys():
+            yield factory(*map(known.get, names))
+
+
+def _movers(dtype: DType) -> Iterator[Kernel]:
+    strides = [step * dtype.itemsize for step in (1, 2, 3)]  # the last stands for any other
+    for action, stride in product(("load", "store", "add"), strides):
+        yield mover(action, dtype, dtype, stride)
+    for weave in WEAVES:
+        yield mover("store", dtype, dtype, strides[0], weave)
+    for action, cell, channel in product(("gather", "scatter"), strides, strides):
+        yield pixel_mover(action, dtype, dtype, cell, channel)
+
+
+def _tiles(dtype: DType) -> Iterator[Kernel]:
+    tallest = target.current.tiles[0].rows
+    yield from tiles_for(dtype, tallest, transposed=True).by_height
+    for rows in range(1, tallest + 1):
+        yield from tiles_for(dtype, rows).by_height
+        yield dots_for(dtype, rows)[0]
+
+
+def _transforms(dtype: DType) -> Iterator[Kernel]:
+    yield transform(dtype, "input", 1, 1)
+    for points, adjoint in product(POINT_COUNTS, (False, True)):
+        for taps in range(2, points):
+            yield transform(dtype, "input", points, taps)
+            yield transform(dtype, "output", points, taps, adjoint=adjoint)
+            for used in (taps - 1, taps):  # stride phases differ by at most one tap
+                yield transform(dtype, "weights", points, taps, used, adjoint)
