@@ -19,6 +19,7 @@ from convws._functional import (
 from convws._installation import precompile, show_config
 from convws._layers import Conv, Deconv
 from convws._memory import WorkspaceError
+from convws._naming import publish as _publish
 from convws._network import Network
 from convws._plan import Plan
 from convws._pool import WorkspacePool, default_pool, set_default_pool
@@ -61,3 +62,4 @@ __all__ = [
 ]
 
 _register_with_threadpoolctl()
+_publish(__name__)

@@ -26,9 +26,6 @@ class Gradients(NamedTuple):
     bias: Array | None
 
 
-Gradients.__module__ = "convws"  # so that pickles name only public things
-
-
 def conv_backward(
     grad_output: ArrayLike,
     x: ArrayLike,

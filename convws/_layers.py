@@ -57,7 +57,11 @@ class _Layer:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the layer owns: its snapshot of the weights, and their packed forms."""
+        """The memory that the layer owns: its snapshot of the weights, and their packed forms.
+
+        >>> convws.Conv(np.ones((8, 3, 3, 3), np.float32)).nbytes
+        864
+        """
         owned = [self._w, self._bias, *self._packed.values()] if self._copy else []
         return sum(array.nbytes for array in owned if array is not None)
 
@@ -124,8 +128,6 @@ class Conv(_Layer):
     (2, 8, 16, 16)
     """
 
-    __module__ = "convws"  # so that pickles name only public things
-
     def __init__(
         self,
         w: ArrayLike,
@@ -152,11 +154,19 @@ class Conv(_Layer):
         super().__init__(settings, w, bias, pool, device, stream, copy)
 
     def __call__(self, x: ArrayLike, out: Any = None, progress: Progress = None) -> Array:
-        """Convolve `x`; `out` and `progress` are as for `conv`."""
+        """Convolve `x`; `out` and `progress` are as for `conv`.
+
+        >>> convws.Conv([[[1.0, 10.0]]])([[1.0, 2.0, 3.0]])
+        array([[21., 32.]])
+        """
         return self._run(self._settings, x, out, progress)
 
     def plan(self, x: ArrayLike) -> Plan:
-        """Return the plan of a call on `x`, an array or a shape."""
+        """Return the plan of a call on `x`, an array or a shape.
+
+        >>> convws.Conv(np.ones((8, 3, 3, 3), np.float32)).plan((2, 3, 16, 16)).output_shape
+        (2, 8, 14, 14)
+        """
         return self._explain(self._settings, x)
 
 
@@ -169,8 +179,6 @@ class Deconv(_Layer):
     >>> layer(np.ones((2, 3, 16, 16), np.float32), output_size=(32, 31)).shape
     (2, 8, 32, 31)
     """
-
-    __module__ = "convws"
 
     def __init__(
         self,
@@ -206,11 +214,19 @@ class Deconv(_Layer):
         *,
         output_size: Ints | None = None,
     ) -> Array:
-        """Apply the layer to `x`; an `output_size` here replaces the layer's own."""
+        """Apply the layer to `x`; an `output_size` here replaces the layer's own.
+
+        >>> convws.Deconv([[[5.0]]], stride=2)([[1.0, 2.0]], output_size=4)
+        array([[ 5.,  0., 10.,  0.]])
+        """
         return self._run(self._sized(output_size), x, out, progress)
 
     def plan(self, x: ArrayLike, *, output_size: Ints | None = None) -> Plan:
-        """Return the plan of a call on `x`, an array or a shape."""
+        """Return the plan of a call on `x`, an array or a shape.
+
+        >>> convws.Deconv(np.ones((3, 8, 2), np.float32), stride=2).plan((2, 3, 16)).output_shape
+        (2, 8, 32)
+        """
         return self._explain(self._sized(output_size), x)
 
     def _sized(self, output_size: Ints | None) -> Settings:

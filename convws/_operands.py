@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convws._geometry import DType, Layout, Shape
-from convws._memory import ALIGNMENT, is_on_gpu
+from convws._memory import is_on_gpu
+from convws._plan import ALIGNMENT
 from convws._settings import integers
 from convws._stored import Stored, is_stored
 
@@ -69,12 +70,16 @@ def _view_of_tensor(name: str, tensor: Any) -> Array:
         if hasattr(tensor, f"is_{lazy}") and getattr(tensor, f"is_{lazy}")():
             raise TypeError(f"{name} is a lazy view; pass {name}.resolve_{lazy}()")
     try:
-        return np.from_dlpack(tensor)
+        view = np.from_dlpack(tensor)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be a dense CPU tensor of a dtype that NumPy has, such as float32; "
             f"got one of {getattr(tensor, 'dtype', 'unknown dtype')} ({error})"
         ) from None
+    if name == "out" and not view.flags.writeable and hasattr(tensor, "__array__"):
+        other = np.asarray(tensor)  # older NumPy takes all that comes by DLPack as read-only
+        return other if address(other) == address(view) else view
+    return view
 
 
 def different_devices(name: str) -> ValueError:

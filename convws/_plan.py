@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from convws._geometry import DType, Shape, round_up
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # a cache line, and the widest vector
 MIB = 2**20
 
 
@@ -46,7 +46,7 @@ class Plan:
         algorithm: The algorithm that runs; never "auto" or "tune".
         batch_tile: How many samples run at a time.
         buffers: The scratch arrays, each with `name`, `shape`, `dtype` and `nbytes`.
-        workspace_bytes: What the call leases from the pool, over all threads.
+        workspace_bytes: All the scratch of the call, over all threads.
         minimum_bytes: The least workspace that batch size 1 needs on one thread.
         enlarged: Whether the budget was below `minimum_bytes`, and was raised to it.
 
@@ -55,8 +55,6 @@ class Plan:
     >>> plan.output_shape, plan.batch_tile, plan.enlarged
     ((16, 3, 32, 32), 3, False)
     """
-
-    __module__ = "convws"
 
     output_shape: Shape
     algorithm: str

@@ -7,7 +7,6 @@ from typing import Any, Protocol, Self
 
 from convws._loading import load
 from convws._memory.blocks import (
-    ALIGNMENT,
     Allocator,
     Block,
     allocate_block,
@@ -18,7 +17,7 @@ from convws._memory.blocks import (
 from convws._memory.leases import Lease, Workspace
 from convws._memory.ledger import Ledger, PoolStats
 from convws._memory.segments import align_down, align_up
-from convws._plan import MIB
+from convws._plan import ALIGNMENT, MIB
 
 _DEVICE = re.compile(r"cpu|cuda(?::([0-9]+))?")
 
@@ -72,7 +71,6 @@ class WorkspacePool:
     (1, 2)
     """
 
-    __module__ = "convws"  # so that pickles name only public things
     __slots__ = ("__weakref__", "_device", "_ledger", "_limit_bytes", "_source")
 
     def __init__(

@@ -1,9 +1,12 @@
-"""Fixed offsets in one arena for buffers whose lifetimes are known."""
+"""Fixed offsets in one arena for buffers whose lifetimes are known.
+
+>>> convws.arena.place([(8, 0, 1), (8, 1, 2)]).size
+8
+"""
 
 from convws._arena import Placement, place
+from convws._naming import publish as _publish
 
 __all__ = ["Placement", "place"]
 
-for _name in __all__:
-    globals()[_name].__module__ = __name__  # so that help() and pickles name only public things
-del _name
+_publish(__name__)

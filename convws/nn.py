@@ -2,8 +2,12 @@
 
 Each works on plain arrays, returning a new one, and inside a `Network`'s model. Pooling and
 upsampling take `(N, C, *spatial)`.
+
+>>> convws.nn.max_pool(convws.nn.relu([[[-1.0, -2.0, 3.0, 4.0]]]), 2)
+array([[[0., 4.]]])
 """
 
+from convws._naming import publish as _publish
 from convws._network.functions import (
     avg_pool,
     concat,
@@ -26,6 +30,4 @@ __all__ = [
     "upsample",
 ]
 
-for _name in __all__:
-    globals()[_name].__module__ = __name__  # so that help() and pickles name only public things
-del _name
+_publish(__name__)

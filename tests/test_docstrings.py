@@ -1,32 +1,20 @@
-"""The examples in the docstrings of public names give what they show."""
+"""Every public name has an example in its docstring, and it gives what it shows."""
 
 import doctest
-import inspect
 
 import numpy as np
 import pytest
 
 import convws
+from public import public_things
+
+THINGS = public_things()
 
 
-def public_things():
-    for module in (convws, convws.nn, convws.arena):
-        for name in module.__all__:
-            thing = getattr(module, name)
-            if inspect.isclass(thing) or inspect.isfunction(thing):
-                yield name, thing
-            if inspect.isclass(thing):
-                methods = inspect.getmembers(thing, inspect.isroutine)
-                yield from ((f"{name}.{n}", method) for n, method in methods if n[0] != "_")
-
-
-EXAMPLES = {
-    name: thing.__doc__ for name, thing in public_things() if ">>>" in (thing.__doc__ or "")
-}
-
-
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", THINGS)
 def test_docstring(name):
     namespace = {"np": np, "convws": convws, **vars(convws)}
-    test = doctest.DocTestParser().get_doctest(EXAMPLES[name], namespace, name, None, None)
-    assert doctest.DocTestRunner().run(test).failed == 0
+    test = doctest.DocTestParser().get_doctest(THINGS[name].__doc__, namespace, name, None, None)
+    result = doctest.DocTestRunner().run(test)
+    assert result.attempted > 0
+    assert result.failed == 0

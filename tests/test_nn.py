@@ -1,14 +1,13 @@
 """The operations between layers, against NumPy."""
 
 import itertools
-import pickle
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from convws import arena, nn
+from convws import nn
 from layouts import LAYOUTS
 
 X = np.random.default_rng(0).standard_normal((2, 5, 37, 41), "f")
@@ -105,11 +104,3 @@ def test_an_empty_batch():
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-@pytest.mark.parametrize("module", [nn, arena])
-def test_a_public_module_shows_only_its_own_names(module):
-    assert [name for name in dir(module) if not name.startswith("__")] == sorted(module.__all__)
-    for thing in (getattr(module, name) for name in module.__all__):
-        assert thing.__module__ == module.__name__
-        assert pickle.loads(pickle.dumps(thing)) is thing

@@ -6,8 +6,8 @@ blocks.py    aligned host memory, from an allocator or from the caller
 segments.py  where a segment goes, on bare integers
 """
 
-from convws._memory.blocks import ALIGNMENT, is_on_gpu
+from convws._memory.blocks import is_on_gpu
 from convws._memory.leases import Workspace
 from convws._memory.ledger import WorkspaceError, holds_limited_memory
 
-__all__ = ["ALIGNMENT", "Workspace", "WorkspaceError", "holds_limited_memory", "is_on_gpu"]
+__all__ = ["Workspace", "WorkspaceError", "holds_limited_memory", "is_on_gpu"]

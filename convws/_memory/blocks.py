@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convws._memory.segments import align_down
-
-ALIGNMENT = 64  # a cache line, and the widest vector
+from convws._plan import ALIGNMENT
 
 Allocator = Callable[[int], Any]
 

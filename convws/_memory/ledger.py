@@ -18,8 +18,9 @@ from queue import Empty, SimpleQueue
 from threading import RLock, get_ident
 from typing import Any, TypeVar
 
-from convws._memory.blocks import ALIGNMENT, EMPTY_BLOCK, Block
+from convws._memory.blocks import EMPTY_BLOCK, Block
 from convws._memory.segments import Occupancy, Span, best_fit, gaps
+from convws._plan import ALIGNMENT
 
 # Waiters are woken when a lease ends. They also look for themselves this often, because a
 # collected lease wakes nobody and Windows does not deliver Ctrl-C during a wait.
@@ -44,8 +45,6 @@ class WorkspaceError(MemoryError):
     ...     print(error)
     4194304 bytes of workspace are needed, but the pool's limit is 1048576 bytes
     """
-
-    __module__ = "convws"  # so that tracebacks and pickles name only public things
 
 
 @dataclass(frozen=True, slots=True)

@@ -70,8 +70,6 @@ class Network:
     ((5, 8, 8, 8), 4)
     """
 
-    __module__ = "convws"
-
     def __init__(
         self,
         model: Callable[[Any], Any],

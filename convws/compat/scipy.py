@@ -5,6 +5,9 @@
 array([ 1, 12, 23, 30])
 """
 
-from convws.compat._signal import convolve, convolve2d, correlate, correlate2d
+from convws._naming import publish as _publish
+from convws.compat._scipy.functions import convolve, convolve2d, correlate, correlate2d
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d"]
+
+_publish(__name__)

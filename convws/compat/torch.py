@@ -1,6 +1,7 @@
 """Drop-ins for the convolutions of `torch.nn.functional`, with autograd and a workspace budget."""
 
-from convws.compat._autograd import (
+from convws._naming import publish as _publish
+from convws.compat._torch.functions import (
     conv1d,
     conv2d,
     conv3d,
@@ -17,3 +18,5 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
 ]
+
+_publish(__name__)

@@ -1,6 +1,6 @@
 """SciPy's conventions: modes, centring, swapping, conjugation, dtypes and errors.
 
-Every result is a region of the full convolution of two arrays, which `_regions` computes.
+Every result is a region of the full convolution of two arrays, which `regions` computes.
 """
 
 import operator
@@ -15,7 +15,7 @@ from convws._geometry import DType, Shape
 from convws._loading import load
 from convws._operands import Array
 from convws._settings import read_megabytes
-from convws.compat._regions import Method, convolve_extended, convolve_finite
+from convws.compat._scipy.regions import Method, convolve_extended, convolve_finite
 
 _BOUNDARIES = {
     "fill": "zeros",
@@ -127,10 +127,6 @@ def correlate2d(
     """
     arrays = np.asarray(in1), np.asarray(in2)
     return _two_axes("correlate2d", *arrays, mode, boundary, fillvalue, workspace_mb)
-
-
-for _function in (convolve, correlate, convolve2d, correlate2d):
-    _function.__module__ = "convws.compat.scipy"
 
 
 def _any_rank(

@@ -1,0 +1,259 @@
+"""The six functions, and the checks of their arguments."""
+
+from typing import SupportsIndex
+
+import torch
+from torch import Tensor
+
+from convws._functional import Ints
+from convws._settings import Settings, make_geometry, read_settings
+from convws.compat._torch.autograd import Output
+from convws.compat._torch.layer import DTYPES, Layer
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: str | Ints = 0,
+    dilation: Ints = 1,
+    groups: SupportsIndex = 1,
+    *,
+    workspace_mb: float = 1024,
+) -> Tensor:
+    """`torch.nn.functional.conv1d` inside a budget; the parameters are as for `conv2d`.
+
+    >>> import torch
+    >>> from convws.compat.torch import conv1d
+    >>> conv1d(torch.tensor([[1.0, 2.0, 3.0]]), torch.tensor([[[1.0, 10.0]]]), padding="same")
+    tensor([[21., 32.,  3.]])
+    """
+    settings = _conv_settings(stride, padding, dilation, groups, workspace_mb)
+    return _convolve(1, settings, input, weight, bias)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: str | Ints = 0,
+    dilation: Ints = 1,
+    groups: SupportsIndex = 1,
+    *,
+    workspace_mb: float = 1024,
+) -> Tensor:
+    """`torch.nn.functional.conv2d` inside a budget, with autograd.
+
+    Parameters
+    ----------
+    input
+        `(N, C_in, H, W)`, or `(C_in, H, W)` with no batch; any strides.
+    weight
+        `(C_out, C_in/groups, kH, kW)`, with the dtype and device of `input`.
+    bias
+        `(C_out,)`, likewise.
+    stride, dilation
+        An integer, or one for each axis.
+    padding
+        An integer, one for each axis, "valid" or "same".
+    groups
+        How many independent groups the channels form.
+    workspace_mb
+        The ceiling on scratch memory in MiB, for this call and for each of its gradients. One
+        that is too small for a batch of one is enlarged.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from convws.compat.torch import conv2d
+    >>> weight = torch.ones(1, 1, 2, 2, requires_grad=True)
+    >>> conv2d(torch.arange(9.0).view(1, 1, 3, 3), weight, workspace_mb=4).sum().backward()
+    >>> weight.grad.flatten()
+    tensor([ 8., 12., 20., 24.])
+    """
+    settings = _conv_settings(stride, padding, dilation, groups, workspace_mb)
+    return _convolve(2, settings, input, weight, bias)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: str | Ints = 0,
+    dilation: Ints = 1,
+    groups: SupportsIndex = 1,
+    *,
+    workspace_mb: float = 1024,
+) -> Tensor:
+    """`torch.nn.functional.conv3d` inside a budget; the parameters are as for `conv2d`.
+
+    >>> import torch
+    >>> from convws.compat.torch import conv3d
+    >>> conv3d(torch.ones(1, 2, 8, 8, 8), torch.ones(4, 2, 3, 3, 3), stride=2, padding=1).shape
+    torch.Size([1, 4, 4, 4, 4])
+    """
+    settings = _conv_settings(stride, padding, dilation, groups, workspace_mb)
+    return _convolve(3, settings, input, weight, bias)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: SupportsIndex = 1,
+    dilation: Ints = 1,
+    *,
+    workspace_mb: float = 512,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose1d` inside a budget; see `conv_transpose2d`.
+
+    >>> import torch
+    >>> from convws.compat.torch import conv_transpose1d
+    >>> conv_transpose1d(torch.tensor([[1.0, 2.0]]), torch.tensor([[[1.0, 10.0]]]), stride=2)
+    tensor([[ 1., 10.,  2., 20.]])
+    """
+    settings = _deconv_settings(stride, padding, output_padding, groups, dilation, workspace_mb)
+    return _convolve(1, settings, input, weight, bias)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: SupportsIndex = 1,
+    dilation: Ints = 1,
+    *,
+    workspace_mb: float = 512,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose2d` inside a budget, with autograd.
+
+    Parameters
+    ----------
+    weight
+        `(C_in, C_out/groups, kH, kW)`.
+    padding
+        Cells cropped from both ends of each axis of the result.
+    output_padding
+        Cells added at the end of each axis, fewer than `max(stride, dilation)`.
+
+    The others are as for `conv2d`; note that `groups` comes before `dilation`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from convws.compat.torch import conv_transpose2d
+    >>> x, weight = torch.ones(1, 4, 8, 8), torch.ones(4, 2, 3, 3)
+    >>> conv_transpose2d(x, weight, stride=2, padding=1, output_padding=1).shape
+    torch.Size([1, 2, 16, 16])
+    """
+    settings = _deconv_settings(stride, padding, output_padding, groups, dilation, workspace_mb)
+    return _convolve(2, settings, input, weight, bias)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: SupportsIndex = 1,
+    dilation: Ints = 1,
+    *,
+    workspace_mb: float = 512,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose3d` inside a budget; see `conv_transpose2d`.
+
+    >>> import torch
+    >>> from convws.compat.torch import conv_transpose3d
+    >>> conv_transpose3d(torch.ones(1, 4, 3, 3, 3), torch.ones(4, 2, 2, 2, 2), stride=2).shape
+    torch.Size([1, 2, 6, 6, 6])
+    """
+    settings = _deconv_settings(stride, padding, output_padding, groups, dilation, workspace_mb)
+    return _convolve(3, settings, input, weight, bias)
+
+
+def _conv_settings(
+    stride: Ints, padding: str | Ints, dilation: Ints, groups: SupportsIndex, workspace_mb: float
+) -> Settings:
+    return read_settings(
+        False, stride, padding, dilation, groups, 0, None, "zeros",
+        workspace_mb, False, None, "auto",
+    )  # fmt: skip
+
+
+def _deconv_settings(
+    stride: Ints,
+    padding: Ints,
+    output_padding: Ints,
+    groups: SupportsIndex,
+    dilation: Ints,
+    workspace_mb: float,
+) -> Settings:
+    return read_settings(
+        True, stride, padding, dilation, groups, output_padding, None, "zeros",
+        workspace_mb, False, None, "auto",
+    )  # fmt: skip
+
+
+def _convolve(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    # torch.compile must not trace the planner. Asked for here, since a decorator would import it.
+    run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
+    return run(rank, settings, x, w, bias)
+
+
+def _run(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    _check_tensor("input", x, x)
+    _check_tensor("weight", w, x)
+    if bias is not None:
+        _check_tensor("bias", bias, x)
+    if w.ndim != rank + 2:
+        raise ValueError(
+            f"weight must have {rank + 2} axes, two of channels and {rank} of kernel; "
+            f"got shape {tuple(w.shape)}"
+        )
+    x_shape, w_shape = tuple(map(int, x.shape)), tuple(map(int, w.shape))
+    y_shape = make_geometry(settings, x_shape, w_shape).output_shape[-x.ndim :]
+    may_be_last = rank > 1 and x.ndim == w.ndim  # torch has no such format for the others
+    x_last = may_be_last and _has_channels_last(x)
+    y_last = x_last or (may_be_last and _has_channels_last(w))
+    layer = Layer(settings, x_shape, w_shape, y_shape, x_last, y_last, x.dtype, x.device)
+    return Output.of(layer, x, w, bias)
+
+
+def _check_tensor(name: str, tensor: object, x: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"{name} must be a torch.Tensor, got {type(tensor).__name__}; "
+            "convws.conv and convws.deconv take NumPy arrays"
+        )
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
+        raise TypeError(f"{name} must be a dense tensor, got {kind}")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} must be on the CPU or a CUDA device, got {tensor.device}")
+    if tensor.device != x.device:
+        raise ValueError(f"{name} must be on input's device, {x.device}; got {tensor.device}")
+    if tensor.dtype not in DTYPES:
+        raise TypeError(
+            f"{name} must have one of the dtypes {', '.join(map(str, DTYPES.values()))}; "
+            f"got {tensor.dtype}; convert it, with {name}.float() for example"
+        )
+    if tensor.dtype != x.dtype:
+        raise TypeError(f"{name} must have input's dtype, {x.dtype}; got {tensor.dtype}")
+
+
+def _has_channels_last(tensor: Tensor) -> bool:
+    """By the order of the strides, so that a crop of a channels-last tensor counts too."""
+    sample, channel, *spatial = tensor.stride()
+    strides = [sample, *spatial, channel]
+    return 0 < channel < spatial[0] and strides == sorted(strides, reverse=True)
