@@ -26,16 +26,15 @@ from convws._cpu.native.structs import call, local_table, opaque, table_at
 from convws._geometry import DType
 from convws._plan import ALIGNMENT
 
-# Where sums start; any other value is the address of one starting value for each row.
-FROM_ZERO, FROM_SUMS = 0, 1
 _ROW_LINES = 6  # fetched for each row of a tile; more would fill the queue of misses and stall it
+_AHEAD_BYTES = 256  # how far before they are written the lines of a caller's array are fetched
 
 
 class Product(NamedTuple):
     """Addresses, and pitches from row to row, in bytes."""
 
     rows: int
-    columns: int  # computed up to a whole number of tiles
+    columns: int  # computed up to a whole number of tiles, unless `is_final`
     depth: int
     scalars: int
     scalar_pitch: int
@@ -43,8 +42,10 @@ class Product(NamedTuple):
     offsets: int
     sums: int
     sum_pitch: int
-    start: int
+    start: int  # what the sums begin with, or 0 for zeros
+    start_pitch: int  # 0 if that is one value for each row
     coming: int  # a contiguous strip of vectors to fetch for the next product, or 0
+    is_final: int  # the sums are a caller's array, of at least one tile's columns
 
 
 class Tiles(NamedTuple):
@@ -58,38 +59,43 @@ class Tiles(NamedTuple):
 def _tile(dtype: DType, lanes: int, rows: int, vectors: int, transposed: bool = False) -> Body:
     """If `transposed`, the scalars are `[k, row]`, and their pitch is between values of `k`."""
     kind, size, count = Vector(dtype, lanes), dtype.itemsize, rows * vectors
-    vector_bytes = lanes * size
+    vector_bytes, tile_bytes = lanes * size, vectors * lanes * size
 
     def tile(product: Product, first_row: int, tiles: int, height: int) -> None:
-        offsets, depth, start = table_at(product.offsets), product.depth, product.start
+        offsets, depth, is_final = table_at(product.offsets), product.depth, product.is_final
+        start, start_pitch = product.start, product.start_pitch
         sum_pitch, pitch = product.sum_pitch, product.scalar_pitch
         row_pitch, step = (size, pitch) if transposed else (pitch, size)
         sums, scalars, places = registers(kind, count), local_table(rows), local_table(rows)
-        row_lines = min(
-            _ROW_LINES, -(-depth * vectors * vector_bytes // (ALIGNMENT * product.rows))
-        )
+        row_lines = 0
+        if product.coming:
+            row_lines = min(_ROW_LINES, -(-depth * tile_bytes // (ALIGNMENT * product.rows)))
         # Columns outermost: their strip of vectors stays in L1 while the scalars stream past.
-        for strips, column in enumerate(range(0, product.columns * size, vectors * vector_bytes)):
-            strip = product.vectors + column
+        for strips, column in enumerate(range(0, product.columns * size, tile_bytes)):
+            if is_final:  # the last tile steps back rather than overrun
+                column = min(column, product.columns * size - tile_bytes)
+            strip, corner = product.vectors + column, product.sums + column
             for row in range(first_row, first_row + tiles * height, height):
                 for r in range(rows):
                     places[r] = row + min(r, height - 1)  # a shorter tile repeats its last row
                     scalars[r] = opaque(product.scalars + places[r] * row_pitch)
-                    # Each strip fetches one line of the scalars that the next product will want.
-                    prefetch(scalars[r] + depth * size + strips * ALIGNMENT)
-                if product.coming:  # each tile fetches its share, so that none waits for it
+                    if is_final:
+                        for ahead in range(_AHEAD_BYTES, _AHEAD_BYTES + tile_bytes, ALIGNMENT):
+                            prefetch(corner + places[r] * sum_pitch + ahead)
+                    else:  # each strip fetches one line of the scalars that the next product wants
+                        prefetch(scalars[r] + depth * size + strips * ALIGNMENT)
+                if row_lines:  # each tile fetches its share, so that none waits for it
                     line, stop = row_lines * row, row_lines * (row + height)
                     while line < stop:
                         prefetch(product.coming + line * ALIGNMENT)
                         line = opaque(line + 1)
-                corner = product.sums + column
-                if start == FROM_ZERO:
+                if start == 0:
                     for i in range(count):
                         sums[i] = zeros(kind)
-                elif start == FROM_SUMS:
+                elif start_pitch:
                     for r in range(rows):
                         for v in range(vectors):
-                            place = corner + places[r] * sum_pitch + v * vector_bytes
+                            place = start + column + places[r] * start_pitch + v * vector_bytes
                             sums[r * vectors + v] = load(kind, place)
                 else:
                     for i in range(count):

@@ -57,6 +57,16 @@ class Route(NamedTuple):
     is_padded: int  # some cells of the block may be left as they were
 
 
+class Runs(NamedTuple):
+    """A route as stretches of equal length, each gapless in both the array and the block."""
+
+    table: int  # of each one's (array offset, block offset)
+    table_pitch: int
+    number: int
+    cells: int
+    offset: int  # to be added to those of the array
+
+
 class Copies(NamedTuple):
     """The part of a `WindowAxis` that does not depend on memory."""
 
@@ -218,3 +228,15 @@ def clear(address: int, nbytes: int) -> None:
 def first_cell(window: Window, route: Route, array: int, channel: int) -> int:
     rows, runs = table_at(route.table), table_at(route.table + 16 * window.row_capacity)
     return int(array + channel * window.channel_stride + rows[0] + runs[0])
+
+
+@helper
+def join_rows(window: Window, route: Route) -> Runs:
+    """Of a route whose rows are one contiguous run each."""
+    rows, run = table_at(route.table), table_at(route.table + 16 * window.row_capacity)
+    row_bytes, joined = run[2] * window.axes[len(window.axes) - 1].pitch, 1
+    while joined < route.rows and (
+        rows[2 * joined] - rows[0] == rows[2 * joined + 1] - rows[1] == joined * row_bytes
+    ):
+        joined += 1
+    return Runs(route.table, 16 * joined, route.rows // joined, joined * run[2], run[0])

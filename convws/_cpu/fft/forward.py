@@ -21,7 +21,7 @@ from convws._cpu.native.structs import call, local_table, opaque, table_address,
 from convws._cpu.native.team import Operands
 from convws._cpu.outliers import Limits, is_swamped
 from convws._cpu.schedule import Slab, locate
-from convws._cpu.tile import FROM_SUMS, Product, Tiles, list_offsets, multiply
+from convws._cpu.tile import Product, Tiles, list_offsets, multiply
 from convws._cpu.window import Route, Window, clear, move, plot_route
 from convws._geometry import DType
 
@@ -163,7 +163,8 @@ def _correlate_plainly(
             staged = weights + (2 + 2 * channel) * plane_bytes + plane + start
             product = Product(
                 1, job.valid_bytes // size, job.weights.row_taps,
-                weights + start, 0, staged, offsets, spare + plane, 0, FROM_SUMS, 0,
+                weights + start, 0, staged, offsets,
+                spare + plane, plane_bytes, spare + plane, plane_bytes, 0, 0,
             )  # fmt: skip
             multiply(job.tiles, product)
 

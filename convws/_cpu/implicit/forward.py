@@ -1,7 +1,8 @@
 """The kernel. A task owns one box of positions for some output channels.
 
 It stages the input a few channels at a time, lets the tile add their products to its sums, and
-stores the sums.
+stores the sums. Where the output has long rows, the last product writes them itself, so that the
+wait for memory passes while it multiplies.
 """
 
 from typing import NamedTuple
@@ -11,16 +12,11 @@ from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
 from convws._cpu.native.jit import Body, helper, kernel
 from convws._cpu.native.structs import call, local_table, table_at
 from convws._cpu.native.team import Operands
-from convws._cpu.schedule import (
-    Slab,
-    locate,
-)
-from convws._cpu.staging import (
-    count_columns,
-)
+from convws._cpu.schedule import Slab, locate
+from convws._cpu.staging import count_columns
 from convws._cpu.taps import Taps, list_taps
-from convws._cpu.tile import FROM_SUMS, FROM_ZERO, Product, Tiles, list_offsets, multiply
-from convws._cpu.window import Window, clear, first_cell, move, plot_route
+from convws._cpu.tile import Product, Tiles, multiply
+from convws._cpu.window import Route, Runs, Window, clear, first_cell, join_rows, move, plot_route
 
 
 class Job(NamedTuple):
@@ -45,7 +41,27 @@ class Job(NamedTuple):
     sums: Slab
     tables: Slab  # the two routes, the offsets, and the packer's
     panel: Slab
-    may_skip_staging: int  # the input is its own column matrix
+    may_skip_staging: int  # a row of the input that needs no padding is its own staged block
+    unstaged_taps: Taps
+    direct_share: int  # the percentage of the usual columns that writing the output may cost, or 0
+
+
+@helper
+def _write_output(tiles: Tiles, product: Product, runs: Runs, y: int, y_pitch: int) -> None:
+    """A few channels at a time from end to end, since memory serves a few long streams best."""
+    count, first_row = -(-product.rows // len(tiles.by_height)), 0
+    for left in range(count, 0, -1):
+        height = -((first_row - product.rows) // left)
+        for run in range(runs.number):
+            places = table_at(runs.table + run * runs.table_pitch)
+            start = product.start + places[1] if product.start_pitch else product.start
+            final = Product(
+                product.rows, runs.cells, product.depth, product.scalars, product.scalar_pitch,
+                product.vectors + places[1], product.offsets,
+                y + places[0], y_pitch, start, product.start_pitch, 0, 1,
+            )  # fmt: skip
+            call(tiles.by_height[height - 1], final, first_row, 1, height)
+        first_row += height
 
 
 @helper
@@ -57,11 +73,11 @@ def _accumulate(
     offsets: int,
     columns: int,
     vectors: int,
+    runs: Runs,
 ) -> None:
     """Add the staged channels' products to the sums of every phase."""
-    size, start = job.item_size, FROM_SUMS
-    if block.first_channel == 0:
-        start = operands.bias + block.first_row * size if operands.bias else FROM_ZERO
+    size, sum_pitch = job.item_size, job.result.channel_pitch
+    bias = operands.bias + block.first_row * size if operands.bias else 0
     if job.weight_pitch:
         pitch, packed_channels, skipped = job.weight_pitch, job.channels, block.first_channel
         packed = operands.w + block.first_row * pitch
@@ -72,21 +88,29 @@ def _accumulate(
     earlier_taps = 0
     for phase in range(len(job.taps.per_phase)):
         taps = job.taps.per_phase[phase]
+        sums = locate(job.sums, operands, slot) + phase * job.phase_pitch
+        start, start_pitch = (sums, sum_pitch) if block.first_channel else (bias, 0)
         product = Product(
-            block.rows,
-            columns,
-            block.channels * taps,
-            packed + (earlier_taps * packed_channels + skipped * taps) * size,
-            pitch,
-            vectors,
-            offsets + 8 * earlier_taps * job.channel_block,
-            locate(job.sums, operands, slot) + phase * job.phase_pitch,
-            job.result.channel_pitch,
-            start,
-            0,
-        )
-        multiply(job.tiles, product)
+            block.rows, columns, block.channels * taps,
+            packed + (earlier_taps * packed_channels + skipped * taps) * size, pitch,
+            vectors, offsets + 8 * earlier_taps * job.channel_block,
+            sums, sum_pitch, start, start_pitch, 0, 0,
+        )  # fmt: skip
+        if runs.number and block.first_channel + block.channels == job.channels:
+            y = operands.y + runs.offset + block.first_row * job.result.channel_stride
+            _write_output(job.tiles, product, runs, y, job.result.channel_stride)
+        else:
+            multiply(job.tiles, product)
         earlier_taps += taps
+
+
+@helper
+def _direct_runs(job: Job, result: Route, columns: int) -> Runs:
+    """The runs of the output, or none if the tile had better not write them."""
+    runs, width = join_rows(job.result, result), job.tiles.columns
+    tiles = runs.number * (1 - -runs.cells // width) - 1  # another run costs about another tile
+    pays = runs.cells >= width and 100 * tiles <= job.direct_share * -(-columns // width)
+    return runs if pays else Runs(0, 0, 0, 0, 0)
 
 
 @kernel
@@ -102,14 +126,15 @@ def convolve_box() -> Body:
         source = plot_route(job.source, box, tables)
         result = plot_route(job.result, box, tables + job.source.table_bytes)
         offsets = tables + job.source.table_bytes + job.result.table_bytes
-        is_one_run = source.rows == 1 and columns % job.tiles.columns == 0  # so no tile overruns it
-        in_place = job.may_skip_staging and is_one_run
-        if in_place:
-            list_offsets(offsets, job.channel_block, job.source.channel_stride)
+        is_one_run = source.rows == source.runs == 1 and not source.is_padded
+        in_place = job.may_skip_staging and is_one_run and columns % job.tiles.columns == 0
+        if in_place:  # no tile overruns it
+            list_taps(job.unstaged_taps, job.channel_block, table_at(offsets))
         else:
             list_taps(job.taps, job.channel_block, table_at(offsets))
             clear(staged, job.staged_bytes)  # junk columns too: stale subnormals would be slow
 
+        runs = _direct_runs(job, result, columns)
         rows = min(job.row_block, job.rows - row_index * job.row_block)
         panel = locate(job.panel, operands, slot)
         panel_pitch = job.channel_block * job.kernel_size * job.item_size
@@ -125,7 +150,9 @@ def convolve_box() -> Body:
                 else:
                     move(job.source, source, operands.x, first, channels, staged)
                 block = weights.Panel(first_row, rows, channel, channels, panel, panel_pitch)
-                _accumulate(job, operands, slot, block, offsets, columns, vectors)
-            move(job.result, result, operands.y, first_row, rows, locate(job.sums, operands, slot))
+                _accumulate(job, operands, slot, block, offsets, columns, vectors, runs)
+            if not runs.number:
+                sums = locate(job.sums, operands, slot)
+                move(job.result, result, operands.y, first_row, rows, sums)
 
     return convolve_box

@@ -4,6 +4,7 @@ from convws._cpu import weights
 from convws._cpu.implicit import depthwise
 from convws._cpu.implicit.forward import Job, convolve_box
 from convws._cpu.implicit.tiling import SUMS_BYTES, choose_tiling, minimum_bytes
+from convws._cpu.native import target
 from convws._cpu.schedule import (
     TASK_CYCLES,
     Launch,
@@ -13,24 +14,44 @@ from convws._cpu.schedule import (
     single,
     with_packing,
 )
-from convws._cpu.staging import (
-    Positions,
-    flatten_pointwise,
-)
+from convws._cpu.staging import Positions, flatten_pointwise
+from convws._cpu.taps import TapAxis, Taps, make_taps
 from convws._cpu.tile import Tiles
 from convws._geometry import Axis, Problem, ceil_div, even_block
 from convws._plan import total_bytes
 
 _THREAD_BYTES = 32 * 1024  # with less than this, another thread does not make up for tiny blocks
+_COPY_CYCLES = 0.7  # to store a cell of the sums, the wait for memory included
 _UNSTAGED_ROWS = 32  # with more output channels, a staged copy repays itself in aligned loads
 
 
 def _may_skip_staging(problem: Problem) -> bool:
     geometry, x = problem.geometry, problem.x
     is_native = x.dtype == problem.dtype and x.strides[-1] == x.dtype.itemsize
-    crowds_cache = x.strides[1] % 512 == 0  # the channels would share a few cache sets
+    crowds_cache = geometry.group_inputs > 1 and x.strides[1] % 512 == 0  # of a few cache sets
     is_thin = geometry.group_outputs <= _UNSTAGED_ROWS
-    return is_native and is_thin and not crowds_cache and all(a.is_pointwise for a in geometry.axes)
+    *outer, last = geometry.axes
+    slides = last.is_pointwise or (last.stride == 1 and not geometry.transposed)
+    is_one_row = slides and all(axis.is_pointwise for axis in outer)
+    return is_native and is_thin and is_one_row and not crowds_cache
+
+
+def _unstaged_taps(problem: Problem) -> Taps:
+    last, x = problem.geometry.axes[-1], problem.x
+    return make_taps(
+        [TapAxis(last.kernel, (0,), (0,), last.dilation * x.strides[-1])], x.strides[1]
+    )
+
+
+def _direct_share(problem: Problem) -> int:
+    """Rows end in whole tiles there, which may cost as much as the copy that is saved."""
+    geometry, y = problem.geometry, problem.y
+    is_plain = not problem.fold and not (geometry.transposed and geometry.axes[-1].stride > 1)
+    has_phases = geometry.transposed and any(axis.phases > 1 for axis in geometry.axes)
+    if has_phases or not is_plain or (y.dtype, y.strides[-1]) != (problem.dtype, y.dtype.itemsize):
+        return 0
+    copy_depth = _COPY_CYCLES * 2 * target.current.lanes(problem.dtype)
+    return int(100 * (1 + copy_depth / max(1, geometry.group_inputs * geometry.taps)))
 
 
 def _launch(
@@ -79,6 +100,8 @@ def _launch(
         tables,
         panel,
         _may_skip_staging(problem),
+        _unstaged_taps(problem),
+        0 if tiles else _direct_share(problem),
     )
     launch = Launch(convolve_box(), job, tasks, threads, cycles)
     return single(launch, scratch, tiling.extents[positions.batch_axis])

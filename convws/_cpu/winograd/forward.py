@@ -11,14 +11,7 @@ from convws._cpu.native.simd import Vector, load, registers, regroup, store
 from convws._cpu.native.structs import call, local_table, opaque, table_at
 from convws._cpu.native.team import Operands
 from convws._cpu.schedule import Slab, locate
-from convws._cpu.tile import (
-    FROM_SUMS,
-    FROM_ZERO,
-    Product,
-    Tiles,
-    list_offsets,
-    multiply,
-)
+from convws._cpu.tile import Product, Tiles, list_offsets, multiply
 from convws._cpu.window import Route, clear, move, plot_route
 from convws._cpu.winograd.filters import Block, Filters, move_weights, transform_weights
 from convws._cpu.winograd.pieces import (
@@ -148,25 +141,15 @@ def plain() -> Body:
                     for step in range(height * copy.rows * copy.columns):
                         line, tap = divmod(step, copy.rows * copy.columns)
                         down, across = divmod(tap, copy.columns)
+                        pixels = staged + c * x.plane_bytes + (line + down) * x.row_pitch
+                        taps = weights + copy.offset + down * filters.row_pitch
+                        total = sums + line * y.row_pitch
                         product = Product(
-                            width,
-                            y.chunk,
-                            channels,
-                            staged
-                            + c * x.plane_bytes
-                            + (line + down) * x.row_pitch
-                            + across * x.pixel_bytes,
-                            x.pixel_bytes,
-                            weights
-                            + copy.offset
-                            + down * filters.row_pitch
-                            + across * filters.column_pitch,
-                            offsets,
-                            sums + line * y.row_pitch,
-                            y.pixel_bytes,
-                            FROM_SUMS,
-                            0,
-                        )
+                            width, y.chunk, channels,
+                            pixels + across * x.pixel_bytes, x.pixel_bytes,
+                            taps + across * filters.column_pitch, offsets,
+                            total, y.pixel_bytes, total, y.pixel_bytes, 0, 0,
+                        )  # fmt: skip
                         multiply(job.tiles, product)
             _store_plane(job, operands, result, first, count, sums, width)
 
@@ -251,19 +234,13 @@ def _multiply_points(job: Job, operands: Operands, slot: int, rows: Rows, tiles:
                 coming = vectors + chunk_pitch
                 if chunk == chunks - 1:
                     coming = weights + (point + 1) * job.weight_pitch
+                sums = locate(job.sums, operands, slot) + (chunk * points + point) * job.sum_pitch
                 product = Product(
-                    tiles,
-                    filters.chunk,
-                    depth,
-                    inputs + point * job.input_pitch,
-                    job.tile_pitch,
-                    vectors,
-                    offsets,
-                    locate(job.sums, operands, slot) + (chunk * points + point) * job.sum_pitch,
-                    pixel,
-                    FROM_SUMS if channel else FROM_ZERO,
-                    coming if job.packed_offset >= 0 else 0,
-                )
+                    tiles, filters.chunk, depth,
+                    inputs + point * job.input_pitch, job.tile_pitch, vectors, offsets,
+                    sums, pixel, sums if channel else 0, pixel,
+                    coming if job.packed_offset >= 0 else 0, 0,
+                )  # fmt: skip
                 multiply(job.tiles, product)
 
 

@@ -34,15 +34,7 @@ from convws._cpu.schedule import (
     locate,
     spread,
 )
-from convws._cpu.tile import (
-    FROM_SUMS,
-    FROM_ZERO,
-    Product,
-    Tiles,
-    list_offsets,
-    multiply,
-    tiles_for,
-)
+from convws._cpu.tile import Product, Tiles, list_offsets, multiply, tiles_for
 from convws._cpu.window import plot_route
 from convws._cpu.winograd import planning
 from convws._cpu.winograd.costs import Costs, candidates
@@ -98,7 +90,7 @@ class _Job(NamedTuple):
 
 @helper
 def _add_pieces(
-    job: _Job, operands: Operands, slot: int, block: Block, first: int, stop: int, start: int
+    job: _Job, operands: Operands, slot: int, block: Block, first: int, stop: int, adds: bool
 ) -> None:
     inputs, gradients = locate(job.inputs, operands, slot), locate(job.gradients, operands, slot)
     staged, table = locate(job.staged, operands, slot), locate(job.route, operands, slot)
@@ -118,19 +110,13 @@ def _add_pieces(
             transform_channels(stager, route, array, lowest, count, tiles, staged, values, 0, 0)
         total += tiles
     for point in range(job.source.rows * job.source.columns):
+        sums = locate(job.sums, operands, slot) + point * job.sum_pitch
         product = Product(
-            block.channels * job.source.copies,
-            block.rows,
-            total,
-            inputs + point * job.input_pitch,
-            job.input_tile_pitch,
-            gradients + point * job.gradient_pitch,
-            locate(job.offsets, operands, slot),
-            locate(job.sums, operands, slot) + point * job.sum_pitch,
-            job.gradient_tile_pitch,
-            start,
-            0,
-        )
+            block.channels * job.source.copies, block.rows, total,
+            inputs + point * job.input_pitch, job.input_tile_pitch,
+            gradients + point * job.gradient_pitch, locate(job.offsets, operands, slot),
+            sums, job.gradient_tile_pitch, sums if adds else 0, job.gradient_tile_pitch, 0, 0,
+        )  # fmt: skip
         multiply(job.tiles, product)
 
 
@@ -149,10 +135,8 @@ def _correlate_span() -> Body:
         list_offsets(locate(job.offsets, operands, slot), job.piece_block * job.pieces.tiles, pitch)
         first, stop = span * job.span, min((span + 1) * job.span, job.pieces.number)
         for piece in range(first, stop, job.piece_block):
-            start = FROM_SUMS if piece > first else FROM_ZERO
-            _add_pieces(
-                job, operands, slot, block, piece, min(piece + job.piece_block, stop), start
-            )
+            end = min(piece + job.piece_block, stop)
+            _add_pieces(job, operands, slot, block, piece, end, piece > first)
 
         result, scratch = operands.w, locate(job.filter_scratch, operands, slot)
         if job.result_bytes:
