@@ -63,43 +63,59 @@ def _tile(dtype: DType, lanes: int, rows: int, vectors: int, transposed: bool = 
 
     def tile(product: Product, first_row: int, tiles: int, height: int) -> None:
         offsets, depth, is_final = table_at(product.offsets), product.depth, product.is_final
-        start, start_pitch = product.start, product.start_pitch
-        sum_pitch, pitch = product.sum_pitch, product.scalar_pitch
+        start, is_spread = product.start, product.start_pitch != 0
+        start_pitch, sum_pitch, pitch = (
+            product.start_pitch or size,
+            product.sum_pitch,
+            product.scalar_pitch,
+        )
         row_pitch, step = (size, pitch) if transposed else (pitch, size)
-        sums, scalars, places = registers(kind, count), local_table(rows), local_table(rows)
+        sums, scalars = registers(kind, count), local_table(rows)
+        scalar_rows, start_rows, sum_rows = local_table(rows), local_table(rows), local_table(rows)
+        for r in range(rows):
+            place = min(r, height - 1)  # a shorter tile repeats its last row
+            scalar_rows[r] = opaque(place * row_pitch)
+            start_rows[r], sum_rows[r] = opaque(place * start_pitch), opaque(place * sum_pitch)
         row_lines = 0
         if product.coming:
             row_lines = min(_ROW_LINES, -(-depth * tile_bytes // (ALIGNMENT * product.rows)))
+
         # Columns outermost: their strip of vectors stays in L1 while the scalars stream past.
         for strips, column in enumerate(range(0, product.columns * size, tile_bytes)):
             if is_final:  # the last tile steps back rather than overrun
                 column = min(column, product.columns * size - tile_bytes)
-            strip, corner = product.vectors + column, product.sums + column
-            for row in range(first_row, first_row + tiles * height, height):
+            strip, row, stop_row = product.vectors + column, first_row, first_row + tiles * height
+            while row < stop_row:
+                corner = opaque(product.sums + column + row * sum_pitch)
+                first_scalar = opaque(product.scalars + row * row_pitch)
                 for r in range(rows):
-                    places[r] = row + min(r, height - 1)  # a shorter tile repeats its last row
-                    scalars[r] = opaque(product.scalars + places[r] * row_pitch)
-                    if is_final:
+                    scalars[r] = opaque(first_scalar + scalar_rows[r])
+                if is_final:
+                    for r in range(rows):
                         for ahead in range(_AHEAD_BYTES, _AHEAD_BYTES + tile_bytes, ALIGNMENT):
-                            prefetch(corner + places[r] * sum_pitch + ahead)
-                    else:  # each strip fetches one line of the scalars that the next product wants
-                        prefetch(scalars[r] + depth * size + strips * ALIGNMENT)
+                            prefetch(corner + sum_rows[r] + ahead)
+                elif strips * ALIGNMENT < depth * size:
+                    for r in range(rows):  # a line of the scalars that the next product will want
+                        prefetch(scalars[r] + opaque(depth * size + strips * ALIGNMENT))
                 if row_lines:  # each tile fetches its share, so that none waits for it
                     line, stop = row_lines * row, row_lines * (row + height)
                     while line < stop:
                         prefetch(product.coming + line * ALIGNMENT)
                         line = opaque(line + 1)
+
                 if start == 0:
                     for i in range(count):
                         sums[i] = zeros(kind)
-                elif start_pitch:
+                elif is_spread:
+                    place = opaque(start + column + row * start_pitch)
                     for r in range(rows):
                         for v in range(vectors):
-                            place = start + column + places[r] * start_pitch + v * vector_bytes
-                            sums[r * vectors + v] = load(kind, place)
+                            sums[r * vectors + v] = load(
+                                kind, place + start_rows[r] + v * vector_bytes
+                            )
                 else:
                     for i in range(count):
-                        sums[i] = broadcast(kind, start + places[i // vectors] * size)
+                        sums[i] = broadcast(kind, start + row * size + start_rows[i // vectors])
                 k = 0
                 while k < depth:
                     source = strip + offsets[k]
@@ -111,9 +127,8 @@ def _tile(dtype: DType, lanes: int, rows: int, vectors: int, transposed: bool = 
                     k = opaque(k + 1)  # one index for all the rows, not a pointer to step for each
                 for r in range(rows):
                     for v in range(vectors):
-                        store(
-                            corner + places[r] * sum_pitch + v * vector_bytes, sums[r * vectors + v]
-                        )
+                        store(corner + sum_rows[r] + v * vector_bytes, sums[r * vectors + v])
+                row += height
 
     return tile
 
