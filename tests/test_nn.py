@@ -104,3 +104,8 @@ def test_an_empty_batch():
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_the_mean_of_a_large_plane_does_not_drift():
+    plane = np.broadcast_to(np.float32(0.1), (1, 1, 4000, 4000))
+    np.testing.assert_allclose(nn.global_avg_pool(plane), 0.1, rtol=5e-6)

@@ -4,8 +4,10 @@ A block's cell is then a *pixel*, and one vector holds several channels of it. W
 out, lanes repeat the last one.
 """
 
+from typing import NamedTuple
+
 from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, kernel
+from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.simd import (
     SHUFFLE_BYTES,
     Vector,
@@ -17,7 +19,7 @@ from convws._cpu.native.simd import (
     regroup,
     store,
 )
-from convws._cpu.native.structs import local_table, opaque, table_at
+from convws._cpu.native.structs import call, local_table, opaque, table_address, table_at
 from convws._cpu.rows import Move
 from convws._geometry import DType
 
@@ -110,3 +112,27 @@ def pixel_mover(
     if channel_stride == size and step != 1:
         step = _CHANNELS_LAST
     return _move_pixels(gathers, stored, dtype, step, target.current.lanes(dtype))
+
+
+class Matrix(NamedTuple):
+    address: int
+    pitch: int  # in bytes; the cells of a row are contiguous
+
+
+def transposer(stored: DType, dtype: DType) -> Kernel:
+    return pixel_mover("gather", stored, dtype, stored.itemsize, 0)
+
+
+@helper
+def transpose(
+    mover: Kernel | int, source: Matrix, rows: int, columns: int, item_size: int, result: Matrix
+) -> None:
+    """The source's `rows` fill whole vectors, and each of its cells takes `item_size` bytes."""
+    route = local_table(5)  # one row of one run
+    route[0] = route[1] = route[2] = route[3] = 0
+    route[4], table = columns, table_address(route)
+    move = Move(
+        table, 1, table + 16, 1, rows, source.address, result.address,
+        source.pitch, 0, item_size, result.pitch, 0,
+    )  # fmt: skip
+    call(mover, move)

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from convws._cpu import implicit
 from convws._cpu.elementwise import MINIMUM_BYTES, box_window, contiguous_boxes, merge_axes
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
@@ -10,6 +12,7 @@ from convws._cpu.native import target
 from convws._cpu.native.jit import Body, kernel
 from convws._cpu.native.simd import (
     Vector,
+    cast,
     lane_sums,
     load,
     maximum,
@@ -27,6 +30,7 @@ from convws._cpu.window import Window, clear, move, plot_route
 from convws._geometry import DType, Layout, Problem, Shape, ceil_div
 
 _PLANE_BYTES, _PLANES_BYTES = 8 * 1024, 14 * 1024
+_WIDE = np.dtype(np.float64)  # for adding up boxes, of which a large plane has thousands
 
 
 @kernel
@@ -67,28 +71,24 @@ class _MeanJob(NamedTuple):
     sample_stride: int
     result_sample_stride: int
     blocks: Slab
-    means: Slab
+    sums: Slab
     table: Slab
 
 
 @kernel
 def _average_planes(dtype: DType, lanes: int) -> Body:
     kind, cell, size, add_up = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize, lane_sums(1)
+    wide = Vector(_WIDE, 1)
 
     def average_planes(job: _MeanJob, operands: Operands, index: int, slot: int) -> None:
         sample, channel_index = divmod(index, -(-job.channels // job.channel_block))
         first, pitch = channel_index * job.channel_block, job.source.channel_pitch
-        channels, x = (
-            min(job.channel_block, job.channels - first),
-            operands.x + sample * job.sample_stride,
-        )
-        blocks, means = locate(job.blocks, operands, slot), locate(job.means, operands, slot)
-        box, table = (
-            Box(local_table(MAX_AXES), local_table(MAX_AXES)),
-            locate(job.table, operands, slot),
-        )
+        channels = min(job.channel_block, job.channels - first)
+        x, table = operands.x + sample * job.sample_stride, locate(job.table, operands, slot)
+        blocks, sums = locate(job.blocks, operands, slot), locate(job.sums, operands, slot)
+        box = Box(local_table(MAX_AXES), local_table(MAX_AXES))
         total, part = registers(kind, 1), registers(cell, 1)
-        clear(means, channels * size)
+        clear(sums, 8 * channels)
         for box_index in range(job.boxes):
             find_box(job.grid, box_index, box)
             nbytes = count_columns(job.source, box) * size
@@ -100,12 +100,13 @@ def _average_planes(dtype: DType, lanes: int) -> Body:
                 while at < stop:
                     total[0], at = total[0] + load(kind, at), opaque(at + lanes * size)
                 add_up(total, part)
-                store(means + channel * size, load(cell, means + channel * size) + part[0])
-        for at in range(means, means + channels * size, size):
-            store(at, load(cell, at) / splat(cell, job.cells))
+                store(sums + 8 * channel, load(wide, sums + 8 * channel) + cast(wide, part[0]))
+        for channel in range(channels):
+            mean = load(wide, sums + 8 * channel) / splat(wide, job.cells)
+            store(blocks + channel * size, cast(cell, mean))
         box.starts[0], box.extents[0] = first, channels
         y = operands.y + sample * job.result_sample_stride
-        move(job.result, plot_route(job.result, box, table), y, 0, 1, means)
+        move(job.result, plot_route(job.result, box, table), y, 0, 1, blocks)
 
     return average_planes
 
@@ -133,7 +134,7 @@ def means(
         x.strides[0],
         y.strides[0],
         scratch.per_thread("planes", block * pitch, dtype),
-        scratch.per_thread("means", block * size, dtype),
+        scratch.per_thread("sums", 8 * block, _WIDE),
         scratch.per_thread("offsets", source.table_bytes, INDEX),
     )
     task, cycles = (

@@ -5,10 +5,12 @@ A convolution's weights, if contiguous and of the compute dtype, are in that for
 
 from typing import NamedTuple
 
+from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, kernel
 from convws._cpu.native.simd import Vector, cast, load, store
 from convws._cpu.native.structs import call, table_at
 from convws._cpu.native.team import Operands
+from convws._cpu.pixels import Matrix, transpose, transposer
 from convws._cpu.schedule import INDEX, Launch, Packing, Scratch, single
 from convws._cpu.taps import TapAxis, Taps, first_taps, list_taps, make_taps
 from convws._geometry import DType, Problem, ceil_div, round_up
@@ -26,6 +28,8 @@ class Packer(NamedTuple):
     row_stride: int
     chunk: int  # channels packed together, few enough that their lines stay in L1 across rows
     table_bytes: int
+    transposer: Kernel | int  # where packing is one plain transposition, or else 0
+    lanes: int
 
 
 class Panel(NamedTuple):
@@ -61,6 +65,17 @@ def weight_strides(problem: Problem) -> tuple[int, int, int]:
     return first * geometry.group_outputs, first, second
 
 
+def _is_transposition(problem: Problem) -> bool:
+    """Of `[input channel][output channel, tap]`, since each tap is a phase, and in their order."""
+    geometry = problem.geometry
+    taps_are_phases = all(
+        a.kernel == a.phases and first_taps(a, True) == tuple(range(a.kernel))
+        for a in geometry.axes
+    )
+    is_dense = geometry.groups == 1 and problem.w.flattens(geometry.weight_shape, 1)
+    return geometry.transposed and is_dense and taps_are_phases
+
+
 def make_packer(problem: Problem) -> Packer:
     geometry = problem.geometry
     group_stride, row_stride, channel_stride = weight_strides(problem)
@@ -77,17 +92,33 @@ def make_packer(problem: Problem) -> Packer:
         row_stride,
         chunk,
         round_up(8 * chunk * geometry.taps, ALIGNMENT),
+        transposer(problem.w.dtype, problem.dtype) if _is_transposition(problem) else 0,
+        target.current.lanes(problem.dtype),
     )
 
 
 @kernel
 def _pack(stored: DType, dtype: DType) -> Body:
     source_kind, kind, size = Vector(stored, 1), Vector(dtype, 1), dtype.itemsize
+    stored_size = stored.itemsize
 
     def pack(packer: Packer, w: int, panel: Panel, table: int) -> None:
         offsets, chunk = table_at(table), packer.chunk
         list_taps(packer.taps, chunk, offsets)
-        for channel in range(0, panel.channels, chunk):
+        done, phases, pitch = 0, len(packer.taps.per_phase), packer.taps.channel_pitch
+        if packer.transposer and panel.row_pitch == phases * panel.channels * size:
+            done = panel.channels - panel.channels % packer.lanes
+            corner = w + panel.first_channel * pitch + panel.first_row * packer.row_stride
+            result = Matrix(panel.address, panel.channels * size)
+            transpose(
+                packer.transposer,
+                Matrix(corner, pitch),
+                done,
+                panel.rows * phases,
+                stored_size,
+                result,
+            )
+        for channel in range(done, panel.channels, chunk):
             channels = min(chunk, panel.channels - channel)
             corner = w + (panel.first_channel + channel) * packer.taps.channel_pitch
             group, place = divmod(panel.first_row, packer.group_rows)

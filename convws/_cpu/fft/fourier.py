@@ -21,10 +21,9 @@ from convws._cpu.native.simd import (
     splat,
     store,
 )
-from convws._cpu.native.structs import call, local_table, opaque, table_address
+from convws._cpu.native.structs import call, opaque
 from convws._cpu.native.team import Operands
-from convws._cpu.pixels import pixel_mover
-from convws._cpu.rows import Move
+from convws._cpu.pixels import Matrix, transpose, transposer
 from convws._cpu.schedule import spread
 from convws._geometry import DType, Shape, round_up
 from convws._plan import ALIGNMENT
@@ -250,7 +249,7 @@ def make_fourier(dtype: DType, lengths: Shape) -> Fourier:
         _butterflies(dtype, lanes, True),
         _butterflies(dtype, lanes, False),
         _multiply(dtype, lanes),
-        pixel_mover("gather", dtype, dtype, size, 0),
+        transposer(dtype, dtype),
         lengths[:-1],
         rows,
         columns,
@@ -292,15 +291,10 @@ def _along_last(fourier: Fourier, kernel: Kernel, tables: int, spectrum: int) ->
 def _transpose(
     fourier: Fourier, source: int, source_pitch: int, rows: int, result: int, result_pitch: int
 ) -> None:
-    route, size = local_table(5), fourier.item_size  # one row of one run
-    route[0] = route[1] = route[2] = route[3] = 0
-    route[4], table = fourier.rows * fourier.columns // rows, table_address(route)
+    columns = fourier.rows * fourier.columns // rows
     for plane in (0, fourier.plane_bytes):
-        move = Move(
-            table, 1, table + 16, 1, rows, source + plane, result + plane,
-            source_pitch, size, size, result_pitch, 0,
-        )  # fmt: skip
-        call(fourier.transposer, move)
+        before, after = Matrix(source + plane, source_pitch), Matrix(result + plane, result_pitch)
+        transpose(fourier.transposer, before, rows, columns, fourier.item_size, after)
 
 
 @helper

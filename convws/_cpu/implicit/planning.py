@@ -46,9 +46,9 @@ def _unstaged_taps(problem: Problem) -> Taps:
 def _direct_share(problem: Problem) -> int:
     """Rows end in whole tiles there, which may cost as much as the copy that is saved."""
     geometry, y = problem.geometry, problem.y
-    is_plain = not problem.fold and not (geometry.transposed and geometry.axes[-1].stride > 1)
-    has_phases = geometry.transposed and any(axis.phases > 1 for axis in geometry.axes)
-    if has_phases or not is_plain or (y.dtype, y.strides[-1]) != (problem.dtype, y.dtype.itemsize):
+    is_interleaved = geometry.transposed and any(axis.stride > 1 for axis in geometry.axes)
+    is_native = y.dtype == problem.dtype and y.strides[-1] == y.dtype.itemsize
+    if is_interleaved or problem.fold or not is_native:
         return 0
     copy_depth = _COPY_CYCLES * 2 * target.current.lanes(problem.dtype)
     return int(100 * (1 + copy_depth / max(1, geometry.group_inputs * geometry.taps)))
@@ -93,7 +93,7 @@ def _launch(
         geometry.taps,
         tiling.phase_pitch,
         weight_pitch,
-        packer if packs else packer._replace(pack=0),  # type: ignore[arg-type]  # not compiled
+        packer if packs else packer._replace(pack=0, transposer=0),  # type: ignore[arg-type]  # not compiled
         staged,
         tiling.staged_bytes,
         sums,
