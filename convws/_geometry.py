@@ -1,6 +1,6 @@
 """The shape of one convolution or transposed convolution, at any rank.
 
-These are frozen values, checked once by `_settings`; no array and no choice belongs here.
+These are frozen values, checked once by `_resolving`; no array and no choice belongs here.
 """
 
 import math

@@ -13,16 +13,9 @@ from convws._plan import Plan
 from convws._planning import check_bias
 from convws._pool import WorkspacePool
 from convws._progress import Progress
+from convws._resolving import check_rank, check_settings, count_channels
 from convws._routing import back_end, gpu_calls
-from convws._settings import (
-    Settings,
-    check_rank,
-    check_settings,
-    count_channels,
-    flag,
-    integers,
-    read_settings,
-)
+from convws._settings import Settings, flag, integers, read_settings
 
 _PICKLE_FORMAT = 1
 

@@ -14,7 +14,8 @@ from convws._loading import load
 from convws._memory import WorkspaceError
 from convws._operands import Spec
 from convws._plan import MIB, Buffer, Plan, format_bytes, total_bytes
-from convws._settings import ALGORITHMS, Settings, callers_shape, channels_first, make_geometry
+from convws._resolving import make_geometry
+from convws._settings import ALGORITHMS, Settings, callers_shape, channels_first
 from convws._stored import Chunks
 from convws._tuning import HOPELESS, UntunedError, winners
 

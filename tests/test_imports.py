@@ -16,7 +16,7 @@ LAYERS = [
     "_routing _cpu_calls _gpu_calls _execute _pool",
     "_planning _gpu_planning _block_planning _blockwise _tuning _select",
     "_cpu _cuda",
-    "_settings _dtypes _operands _stored _memory _arena _blocks",
+    "_settings _resolving _dtypes _operands _stored _memory _arena _blocks",
     "_geometry _plan _progress _threads _threadpoolctl _loading _naming _version",
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}

@@ -99,10 +99,8 @@ def _schedule(
     channel_block = even_block(
         geometry.in_channels, _BOX_CELLS // (geometry.taps * math.prod(extents))
     )
-    grid, wave = (
-        Grid(sizes, extents),
-        geometry.batch * ceil_div(geometry.in_channels, channel_block),
-    )
+    grid = Grid(sizes, extents)
+    wave = geometry.batch * ceil_div(geometry.in_channels, channel_block)
     tasks = grid.boxes * wave
 
     scratch = Scratch(int(max(1, min(threads, tasks, budget / (window.table_bytes + 64)))))

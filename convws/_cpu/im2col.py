@@ -25,9 +25,8 @@ refusal = covers_all
 def floors(problem: Problem) -> tuple[float, float]:
     geometry = problem.geometry.adjoint() if problem.geometry.transposed else problem.geometry
     nbytes = math.prod(columns.columns_shape(geometry)[1:]) * problem.dtype.itemsize
-    return nbytes, 1.06 * product_cycles(
-        problem
-    ) + geometry.batch * nbytes * columns.CYCLES_PER_COLUMN_BYTE
+    copy_cycles = geometry.batch * nbytes * columns.CYCLES_PER_COLUMN_BYTE
+    return nbytes, 1.06 * product_cycles(problem) + copy_cycles  # no tile reaches the peak
 
 
 def pointwise_twin(problem: Problem) -> Problem:

@@ -137,8 +137,6 @@ def means(
         scratch.per_thread("sums", 8 * block, _WIDE),
         scratch.per_thread("offsets", source.table_bytes, INDEX),
     )
-    task, cycles = (
-        _average_planes(dtype, target.current.lanes(dtype)),
-        0.2 * math.prod(shape) * size,
-    )
+    task = _average_planes(dtype, target.current.lanes(dtype))
+    cycles = 0.2 * math.prod(shape) * size
     return single(Launch(task, job, tasks, scratch.threads, cycles), scratch)

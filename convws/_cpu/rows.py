@@ -5,6 +5,7 @@ rows are contiguous. These are the only kernels that are compiled for an array's
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from convws._cpu.native import target
@@ -51,27 +52,16 @@ def _load_piece(stored: DType, dtype: DType, step: int, lanes: int) -> Piece:
     return helper(piece)
 
 
-def _store_piece(stored: DType, dtype: DType, step: int, lanes: int) -> Piece:
+def _store_piece(stored: DType, dtype: DType, step: int, lanes: int, adds: bool = False) -> Piece:
     width = lanes if step == 1 else 1
     result, kind, size = Vector(stored, width), Vector(dtype, width), dtype.itemsize
 
     def piece(array: int, block: int, first: int, cell_stride: int, phase_pitch: int) -> None:
         for i in range(0, lanes, width):
-            cells = load(kind, block + (first + i) * size)
-            store(array + (first + i) * cell_stride, cast(result, cells))
-
-    return helper(piece)
-
-
-def _add_piece(stored: DType, dtype: DType, step: int, lanes: int) -> Piece:
-    width = lanes if step == 1 else 1
-    result, kind, size = Vector(stored, width), Vector(dtype, width), dtype.itemsize
-
-    def piece(array: int, block: int, first: int, cell_stride: int, phase_pitch: int) -> None:
-        for i in range(0, lanes, width):
-            place = array + (first + i) * cell_stride
-            total = cast(kind, load(result, place)) + load(kind, block + (first + i) * size)
-            store(place, cast(result, total))
+            place, cells = array + (first + i) * cell_stride, load(kind, block + (first + i) * size)
+            if adds:
+                cells = cast(kind, load(result, place)) + cells
+            store(place, cast(result, cells))
 
     return helper(piece)
 
@@ -99,7 +89,12 @@ def _weave_piece(stored: DType, dtype: DType, phases: int, cells: int) -> Piece:
     return helper(one if cells == 1 else many)
 
 
-_PIECES = {"load": _load_piece, "store": _store_piece, "add": _add_piece, "weave": _weave_piece}
+_PIECES: dict[str, Callable[..., Piece]] = {
+    "load": _load_piece,
+    "store": _store_piece,
+    "add": partial(_store_piece, adds=True),
+    "weave": _weave_piece,
+}
 
 
 def _sweep(piece: Piece, width: int) -> Callable[[Move, int, int, int, int], None]:

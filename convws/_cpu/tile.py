@@ -64,11 +64,9 @@ def _tile(dtype: DType, lanes: int, rows: int, vectors: int, transposed: bool = 
     def tile(product: Product, first_row: int, tiles: int, height: int) -> None:
         offsets, depth, is_final = table_at(product.offsets), product.depth, product.is_final
         start, is_spread = product.start, product.start_pitch != 0
-        start_pitch, sum_pitch, pitch = (
-            product.start_pitch or size,
-            product.sum_pitch,
-            product.scalar_pitch,
-        )
+        start_pitch = product.start_pitch or size
+        sum_pitch = product.sum_pitch
+        pitch = product.scalar_pitch
         row_pitch, step = (size, pitch) if transposed else (pitch, size)
         sums, scalars = registers(kind, count), local_table(rows)
         scalar_rows, start_rows, sum_rows = local_table(rows), local_table(rows), local_table(rows)

@@ -85,10 +85,8 @@ def _correlate_boxes() -> Body:
         index, row_index = divmod(index, -(-job.rows // job.row_block))
         index, group_index = divmod(index, -(-job.groups // job.group_block))
         wave, partial = divmod(index, job.partials)
-        first_group, first_channel = (
-            group_index * job.group_block,
-            channel_index * job.channel_block,
-        )
+        first_group = group_index * job.group_block
+        first_channel = channel_index * job.channel_block
         channel_stop = min(first_channel + job.channel_block, job.channels)
         rows = min(job.row_block, job.rows - row_index * job.row_block)
         tap_bytes = job.kernel_size * job.item_size
@@ -96,10 +94,8 @@ def _correlate_boxes() -> Body:
         if job.partials > 1:
             result = operands.workspace + partial * job.result_bytes
 
-        staged, gradients = (
-            locate(job.staged, operands, slot),
-            locate(job.gradients, operands, slot),
-        )
+        staged = locate(job.staged, operands, slot)
+        gradients = locate(job.gradients, operands, slot)
         tables = locate(job.tables, operands, slot)
         offsets = tables + job.source.table_bytes + job.gradient.table_bytes
         list_taps(job.taps, job.staged_channels, table_at(offsets))

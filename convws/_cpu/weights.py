@@ -144,10 +144,8 @@ def _pack(stored: DType, dtype: DType) -> Body:
 def _pack_rows() -> Body:
     def pack_rows(job: _Job, operands: Operands, index: int, slot: int) -> None:
         first = index * job.row_block
-        rows, address = (
-            min(job.row_block, job.rows - first),
-            operands.packed + first * job.row_pitch,
-        )
+        rows = min(job.row_block, job.rows - first)
+        address = operands.packed + first * job.row_pitch
         panel = Panel(first, rows, 0, job.channels, address, job.row_pitch)
         table = operands.workspace + slot * job.packer.table_bytes
         call(job.packer.pack, job.packer, operands.w, panel, table)

@@ -15,7 +15,8 @@ from convws._network.trace import Traced
 from convws._operands import Array, Spec, address, as_array, describe
 from convws._plan import MIB
 from convws._pool import default_pool
-from convws._settings import flag, integers, per_axis
+from convws._resolving import per_axis
+from convws._settings import flag, integers
 from convws._threads import get_num_threads
 
 _SCRATCH_BYTES = 16 * MIB  # these take no budget, and their blocks are sized for the caches

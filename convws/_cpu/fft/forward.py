@@ -174,11 +174,9 @@ def convolve_pair() -> Body:
     def convolve_pair(job: Job, operands: Operands, index: int, slot: int) -> None:
         index, row_index = divmod(index, -(-job.rows // job.row_block))
         pair, group = divmod(index, job.groups)
-        fourier, plane_bytes, boxes = (
-            job.fourier,
-            job.fourier.plane_bytes,
-            min(2, job.boxes - 2 * pair),
-        )
+        fourier = job.fourier
+        plane_bytes = job.fourier.plane_bytes
+        boxes = min(2, job.boxes - 2 * pair)
         spare, table = locate(job.blocks, operands, slot), locate(job.tables, operands, slot)
         kernel_route, table = _kernel_route(job, table), table + job.weights.window.table_bytes
         box, extremes = Box(local_table(MAX_AXES), local_table(MAX_AXES)), local_table(2)

@@ -122,10 +122,8 @@ class _Layout:
         self.extents = tuple(min(a.output, n - a.kernel + 1) for a, n in zip(axes, lengths))
         self.grid = Grid(geometry.output_shape[:1] + geometry.output_shape[2:], (1, *self.extents))
 
-        batch, outputs = (
-            Axis(geometry.batch, geometry.batch),
-            [Axis(a.output, a.output) for a in axes],
-        )
+        batch = Axis(geometry.batch, geometry.batch)
+        outputs = [Axis(a.output, a.output) for a in axes]
         self.source = self._window(
             "load", problem.x, (batch, *axes), self.grid, geometry.padding_mode
         )

@@ -16,16 +16,7 @@ from convws._cpu.native.jit import Body, Kernel, kernel
 from convws._cpu.native.simd import Vector, load, multiply_add, registers, regroup, store, zeros
 from convws._cpu.native.structs import call, local_table, opaque, table_at
 from convws._cpu.native.team import Operands
-from convws._cpu.schedule import (
-    INDEX,
-    TASK_CYCLES,
-    Launch,
-    Schedule,
-    Scratch,
-    Slab,
-    locate,
-    single,
-)
+from convws._cpu.schedule import INDEX, TASK_CYCLES, Launch, Schedule, Scratch, Slab, locate, single
 from convws._cpu.staging import Positions, Staging, count_columns
 from convws._cpu.taps import Taps, list_taps
 from convws._cpu.window import Window, clear, move, plot_route
@@ -92,10 +83,8 @@ def _tile(dtype: DType, lanes: int, pixels: int, run: int) -> Body:
 
         first_tap = 0
         for phase in range(len(job.taps.per_phase)):
-            stop, results = (
-                first_tap + job.taps.per_phase[phase],
-                chunk.sums + phase * job.phase_pitch,
-            )
+            stop = first_tap + job.taps.per_phase[phase]
+            results = chunk.sums + phase * job.phase_pitch
             # A row's last tile runs over into the next row, which then overwrites that.
             for row in range(0, chunk.columns * pixel_bytes, job.row_pitch):
                 for corner in range(row, row + chunk.width * pixel_bytes, pixels * pixel_bytes):
@@ -145,9 +134,7 @@ def _convolve_box() -> Body:
             move(x, source, operands.x, first, channels, staged)
             bias = operands.bias + first * job.item_size if operands.bias else 0
             call(
-                job.tile,
-                job,
-                _Chunk(channels, columns, width, bias, panel, staged, offsets, sums),
+                job.tile, job, _Chunk(channels, columns, width, bias, panel, staged, offsets, sums)
             )
             move(y, result, operands.y, first, channels, sums)
 

@@ -6,21 +6,8 @@ import math
 from convws._cpu import weights
 from convws._cpu.grid import Grid
 from convws._cpu.native import target
-from convws._cpu.schedule import (
-    INDEX,
-    PART_CYCLES,
-    TASK_CYCLES,
-    Scratch,
-    Slab,
-    busiest,
-)
-from convws._cpu.staging import (
-    CYCLES_PER_BYTE,
-    CYCLES_PER_ROW,
-    Positions,
-    Staging,
-    endless,
-)
+from convws._cpu.schedule import INDEX, PART_CYCLES, TASK_CYCLES, Scratch, Slab, busiest
+from convws._cpu.staging import CYCLES_PER_BYTE, CYCLES_PER_ROW, Positions, Staging, endless
 from convws._cpu.tile import tiles_for
 from convws._geometry import Problem, Shape, ceil_div, even_block, round_up
 from convws._plan import ALIGNMENT

@@ -156,8 +156,7 @@ def registers(typing: Any, kind: Any, count: Any) -> Any:
     """An array of vectors. It stays in registers if only loops of constant length index it."""
     vector = kind.instance_type
     return _emits(
-        types.CPointer(vector)(kind, count),
-        lambda b, *_: _allocate(b, vector, count.literal_value),
+        types.CPointer(vector)(kind, count), lambda b, *_: _allocate(b, vector, count.literal_value)
     )
 
 

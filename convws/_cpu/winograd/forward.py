@@ -18,11 +18,11 @@ from convws._cpu.winograd.pieces import (
     Pieces,
     Stager,
     Transformed,
-    Watch,
     find_piece,
     from_points,
     transform_channels,
 )
+from convws._cpu.winograd.watch import Watch
 from convws._geometry import DType
 
 PIECE_WORDS = 3  # each piece's tiles and its route's counts, before the route's table
@@ -114,10 +114,8 @@ def plain() -> Body:
     ) -> None:
         """Convolve a wild piece tap by tap, in the buffers that would have transformed it."""
         x, y, filters = job.source, job.result, job.filters
-        staged, weights = (
-            locate(job.staged, operands, slot),
-            locate(job.filter_scratch, operands, slot),
-        )
+        staged = locate(job.staged, operands, slot)
+        weights = locate(job.filter_scratch, operands, slot)
         sums, offsets = staged + x.copies * x.plane_bytes, locate(job.offsets, operands, slot)
         list_offsets(offsets, x.chunk, filters.channel_pitch)
         for row in range(rows.first, rows.stop, y.chunk):

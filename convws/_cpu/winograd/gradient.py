@@ -143,10 +143,8 @@ def _correlate_span() -> Body:
             result = operands.workspace + span % job.partials * job.result_bytes
         for row in range(0, rows, filters.chunk):
             for channel in range(0, channels, x.chunk):
-                count, chunk = (
-                    min(x.chunk, channels - channel),
-                    (first_channel + channel) // x.chunk,
-                )
+                count = min(x.chunk, channels - channel)
+                chunk = (first_channel + channel) // x.chunk
                 part = Block(group, first_row + row, min(filters.chunk, rows - row), chunk, count)
                 sums = (
                     locate(job.sums, operands, slot)

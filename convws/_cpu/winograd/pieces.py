@@ -8,14 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
 from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, helper, kernel
-from convws._cpu.native.simd import Vector, largest_lane, load, magnitude, maximum, store
-from convws._cpu.native.structs import call, local_table, opaque, table_at
-from convws._cpu.outliers import Limits, is_swamped, make_limits
+from convws._cpu.native.jit import Kernel, helper
+from convws._cpu.native.structs import call, local_table
 from convws._cpu.phases import Phase
 from convws._cpu.schedule import spread
 from convws._cpu.window import Copies, Route, Window, clear, make_window, move, window_axis
@@ -24,7 +20,6 @@ from convws._geometry import Axis, DType, Layout, Problem, ceil_div, even_block,
 
 _PIECE_BYTES = 32 * 1024  # staged; longer rows stream better from memory, shorter ones stay in L1
 _PIECE_TILES = 12
-_LOST_DIGITS = 4
 _GRID_AXES = MAX_AXES + 2
 
 
@@ -205,11 +200,9 @@ class Transformed(NamedTuple):
 @helper
 def to_points(stager: Stager, plane: int, spare: int, tiles: int, values: Transformed) -> None:
     """Transform one staged plane, down its columns and then across its rows."""
-    pixel, row_pitch, step = (
-        stager.pixel_bytes,
-        stager.row_pitch,
-        stager.row_step * stager.pixel_bytes,
-    )
+    pixel = stager.pixel_bytes
+    row_pitch = stager.row_pitch
+    step = stager.row_step * stager.pixel_bytes
     width = min(row_pitch, (tiles - 1) * step + stager.columns * pixel)
     call(stager.down, Sweep(plane, row_pitch, 0, 0, spare, row_pitch, 0, 0, 1, 1, width))
     address, point_pitch, tile_pitch = values
@@ -223,11 +216,9 @@ def to_points(stager: Stager, plane: int, spare: int, tiles: int, values: Transf
 
 @helper
 def from_points(stager: Stager, plane: int, spare: int, tiles: int, values: Transformed) -> None:
-    pixel, row_pitch, step = (
-        stager.pixel_bytes,
-        stager.row_pitch,
-        stager.row_step * stager.pixel_bytes,
-    )
+    pixel = stager.pixel_bytes
+    row_pitch = stager.row_pitch
+    step = stager.row_step * stager.pixel_bytes
     address, point_pitch, tile_pitch = values
     across = Sweep(
         address, point_pitch, stager.columns * point_pitch, tile_pitch,
@@ -236,67 +227,6 @@ def from_points(stager: Stager, plane: int, spare: int, tiles: int, values: Tran
     )  # fmt: skip
     call(stager.across, across)
     call(stager.down, Sweep(spare, row_pitch, 0, 0, plane, row_pitch, 0, 0, 1, 1, tiles * step))
-
-
-class Watch(NamedTuple):
-    """Finds pieces that are too wild to transform, from each pixel's largest magnitude."""
-
-    note: Kernel
-    judge: Kernel
-    limits: Limits
-    nbytes: int  # of the magnitudes: a vector for each pixel, and a verdict
-
-
-@kernel
-def _note(dtype: DType, lanes: int) -> Body:
-    kind, bits = Vector(dtype, lanes), Vector(np.dtype(f"i{dtype.itemsize}"), lanes)
-    vector_bytes = lanes * dtype.itemsize
-
-    def note(stager: Stager, plane: int, width: int, magnitudes: int) -> None:
-        pixel_bytes = stager.pixel_bytes
-        for row in range(stager.rows):
-            pixel = plane + row * stager.row_pitch
-            for _ in range(width):
-                largest, stop = load(bits, magnitudes), pixel + pixel_bytes
-                while pixel < stop:
-                    largest = maximum(largest, magnitude(load(kind, pixel)))
-                    pixel = opaque(pixel + vector_bytes)
-                store(magnitudes, largest)
-                magnitudes += vector_bytes
-
-    return note
-
-
-@kernel
-def _judge(dtype: DType, lanes: int) -> Body:
-    bits, vector_bytes = Vector(np.dtype(f"i{dtype.itemsize}"), lanes), lanes * dtype.itemsize
-
-    def judge(
-        limits: Limits, pieces: Pieces, rows: int, columns: int, width: int, magnitudes: int
-    ) -> None:
-        """Leave a verdict on `rows x columns` outputs in the first word of `magnitudes`."""
-        pixels, largest, smallest = table_at(magnitudes), 0, limits.largest
-        for i in range(pieces.rows.points * width):
-            pixels[i] = local = largest_lane(load(bits, magnitudes + i * vector_bytes))
-            largest, smallest = max(largest, local), min(smallest, local if local else limits.zero)
-        is_wild = False
-        if is_swamped(limits, smallest, largest):  # or else no window can be
-            for output in range(rows * columns):
-                corner, local = output // columns * width + output % columns, 0
-                for tap in range(pieces.rows.taps * pieces.columns.taps):
-                    down, across = divmod(tap, pieces.columns.taps)
-                    local = max(local, pixels[corner + down * width + across])
-                is_wild |= is_swamped(limits, local, largest)
-        pixels[0] = is_wild
-
-    return judge
-
-
-def make_watch(dtype: DType, pieces: Pieces) -> Watch:
-    lanes = target.current.lanes(dtype)
-    pixels = pieces.rows.points * (pieces.grid.extents[-1] + pieces.columns.taps - 1)
-    limits = make_limits(dtype, _LOST_DIGITS)
-    return Watch(_note(dtype, lanes), _judge(dtype, lanes), limits, pixels * lanes * dtype.itemsize)
 
 
 @helper

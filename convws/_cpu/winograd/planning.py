@@ -32,11 +32,11 @@ from convws._cpu.winograd.pieces import (
     input_chunk,
     input_stager,
     make_pieces,
-    make_watch,
     output_chunk,
     output_stager,
 )
 from convws._cpu.winograd.transforms import POINT_COUNTS
+from convws._cpu.winograd.watch import make_watch
 from convws._geometry import Problem, ceil_div, even_block, round_up
 from convws._plan import Buffer, total_bytes
 

@@ -110,18 +110,14 @@ def _transform(
     rows = rows.T if adjoint else rows
     outputs, inputs = rows.shape
     steps = _from_points(rows) if (role == "output") != adjoint else _to_points(rows)
-    apply, kind, vector_bytes = (
-        linear_map(steps, inputs, outputs),
-        Vector(dtype, lanes),
-        lanes * dtype.itemsize,
-    )
+    apply = linear_map(steps, inputs, outputs)
+    kind = Vector(dtype, lanes)
+    vector_bytes = lanes * dtype.itemsize
 
     def transform(sweep: Sweep) -> None:
-        values, source_pitch, result_pitch = (
-            registers(kind, count),
-            sweep.source_pitch,
-            sweep.result_pitch,
-        )
+        values = registers(kind, count)
+        source_pitch = sweep.source_pitch
+        result_pitch = sweep.result_pitch
         for outer in range(sweep.outer):
             for inner in range(sweep.inner):
                 source = sweep.source + outer * sweep.source_outer + inner * sweep.source_inner

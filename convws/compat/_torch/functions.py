@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from convws._functional import Ints
-from convws._settings import Settings, make_geometry, read_settings
+from convws._resolving import make_geometry
+from convws._settings import Settings, read_settings
 from convws.compat._torch.autograd import Output
 from convws.compat._torch.layer import DTYPES, Layer
 
