@@ -20,6 +20,7 @@ from convws._stored import Chunks
 _MODEST_BYTES = 8 * MIB
 # A part of a chunk takes as long to decode as all of it, so a box of one chunk may be larger.
 _ONE_CHUNK_BYTES = 128 * MIB
+_HALOS = 8  # or under a huge kernel, every box would be the least, and nearly all halo
 # Below either of these, a box is all overhead.
 _LEAST_BYTES, _LEAST_CELLS = 64 * 1024, 16
 _BLOCKS_SHARE = 0.75  # of the budget; the kernels are slow in their bare minimum
@@ -47,7 +48,7 @@ class BlockJob(NamedTuple):
             taken = total_bytes(blocks) + copy
             if (
                 taken <= _BLOCKS_SHARE * budget
-                and self._is_modest(candidate)
+                and self._is_modest(candidate, least)
                 and self._minimum(candidate, algorithm) + copy <= budget
             ):
                 cut, room = candidate, budget - taken
@@ -84,7 +85,8 @@ class BlockJob(NamedTuple):
         y_dtype = real if self.needs is None else self._staged(self.y)
         for box in cut.geometries():
             x = self._layout(box.input_shape, self._staged(self.x))
-            problem = Problem(box, real, x, w, self._layout(box.output_shape, y_dtype))
+            y = self._layout(box.output_shape, y_dtype)
+            problem = Problem(box, real, x, w, y, guards_outliers=self.whole.guards_outliers)
             for result in self._results:
                 if result == "y":
                     chosen[box, result] = select_forward(problem, algorithm, budget, threads)
@@ -132,10 +134,11 @@ class BlockJob(NamedTuple):
         """Unlike the blocks of a weight gradient, these shrink with the box."""
         return total_bytes(self._replace(needs=None)._blocks(cut))
 
-    def _is_modest(self, cut: Cut) -> bool:
+    def _is_modest(self, cut: Cut, least: Cut) -> bool:
         chunk = self._grids()[-2]
         one_chunk = all(np.less_equal((cut.samples, *cut.cells), chunk))
-        return self._copied_bytes(cut) <= (_ONE_CHUNK_BYTES if one_chunk else _MODEST_BYTES)
+        most = _ONE_CHUNK_BYTES if one_chunk else _MODEST_BYTES
+        return self._copied_bytes(cut) <= max(most, _HALOS * self._copied_bytes(least))
 
     def _grids(self) -> list[Shape]:
         """Where boxes may end, best first: steps along the batch and the output's spatial axes."""

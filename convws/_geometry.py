@@ -158,6 +158,7 @@ class Problem(NamedTuple):
     y: Layout
     prepared: bool = False  # a layer keeps the packed weights, outside the budget
     fold: Fold | None = None
+    guards_outliers: bool = True  # or else the FFT takes any block that is finite
 
     def for_weight_gradient(self) -> "Problem":
         """A convolution whose weight gradient, contiguous, is this one's."""

@@ -77,7 +77,8 @@ class _Layer:
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, but for `stream`, which means nothing in another process."""
         arguments = self._settings._asdict()
-        del arguments["casts_out"]
+        for private in Settings._field_defaults:
+            del arguments[private]
         others = (
             ("padding_mode",) if arguments.pop("transposed") else ("output_padding", "output_size")
         )

@@ -97,6 +97,7 @@ def forward_problem(
         Layout(*w[1:]),
         layout(settings, out, geometry),
         prepared,
+        guards_outliers=settings.guards_outliers,
     )
     return problem, shape, dtype
 

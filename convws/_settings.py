@@ -31,7 +31,9 @@ class Settings(NamedTuple):
     channels_last: bool
     dtype: DType | None
     algorithm: str
+    # The rest are for `compat` alone.
     casts_out: bool = False  # `out` may be any integer or bool: sums are rounded, and wrap
+    guards_outliers: bool = True
 
 
 def read_settings(

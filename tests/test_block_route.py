@@ -266,3 +266,8 @@ def test_long_double_needs_a_dtype(operation):
 def test_cuda_refuses(x):
     with pytest.raises(TypeError, match="CPU"):
         convws.plan_conv(x, (1, 1, 1), device="cuda")
+
+
+def test_boxes_are_not_all_halo_under_a_huge_kernel():
+    plan = convws.plan_conv((1, 1, 2 * 10**6), (1, 1, 10**6), dtype="complex128")
+    assert max(block.shape[-1] for block in plan.buffers if "out" in block.name) > 10**5

@@ -216,3 +216,43 @@ def test_errors_are_scipys(name, arguments, message):
 def test_a_bad_budget(name):
     with pytest.raises(ValueError, match="workspace_mb"):
         getattr(ours, name)(PLANE, PLANE, workspace_mb=-1)
+
+
+def test_infinities_in_both_operands():
+    a, b = [1, np.inf, 1, 0, 1], [1, -np.inf]
+    with np.errstate(invalid="ignore"):
+        assert_array_equal(ours.convolve(a, b), np.convolve(a, b))
+
+
+def test_a_nan_stays_local_under_a_kernel_of_many_parts():
+    a, b = np.ones(20_000), np.ones(5000)
+    a[7000] = np.nan
+    assert_allclose(ours.convolve(a, b), np.convolve(a, b), rtol=1e-12)
+
+
+def test_a_large_kernel_is_transformed_however_small_the_tails():
+    """The transform's noise shows that no block was summed directly."""
+    cells = np.linspace(-12, 12, 100)
+    bell = np.exp(-(cells[:, None] ** 2) - cells**2)
+    result, expected = ours.correlate(bell, bell), signal.correlate(bell, bell, method="fft")
+    assert_allclose(result, expected, rtol=0, atol=1e-13 * expected.max())
+    assert (result < 0).any()
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int64"])
+def test_integers_too_many_for_one_exact_transform(dtype):
+    a, b = np.random.default_rng(0).integers(2**15 - 9, 2**15, (2, 20_000)).astype(dtype)
+    expected = np.convolve(a.astype(float), b.astype(float)).astype("int64").astype(dtype)
+    assert_array_equal(ours.convolve(a, b), expected, strict=True)
+
+
+@pytest.mark.parametrize("method", ["auto", "direct"])
+def test_a_large_kernel_under_a_pools_limit(method):
+    convws.set_default_pool(convws.WorkspacePool(limit_mb=1))
+    a, b = whole_numbers((100_003,), float), whole_numbers((100_000,), float, 1)
+    assert_array_equal(ours.correlate(a, b, "valid", method), np.correlate(a, b))
+
+
+def test_a_large_kernel_of_four_axes():
+    a, b = whole_numbers((9, 8, 9, 8), float), whole_numbers((6, 7, 8, 8), float, 1)
+    assert_allclose(ours.convolve(a, b), signal.fftconvolve(a, b), rtol=0, atol=1e-9)

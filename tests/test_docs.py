@@ -45,6 +45,8 @@ def test_example(example, monkeypatch, capsys):
 def test_page(page):
     blocks = python_blocks(page)
     assert blocks
+    if any("import torch" in block for block in blocks):
+        pytest.importorskip("torch")
     namespace = {"__name__": "__main__"}
     for block in blocks:
         exec(compile(block, str(page), "exec"), namespace)

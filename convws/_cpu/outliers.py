@@ -25,15 +25,13 @@ class Limits(NamedTuple):
     zero: int
 
 
-def make_limits(dtype: DType, lost_digits: int) -> Limits:
+def make_limits(dtype: DType, lost_digits: int, guards: bool = True) -> Limits:
     """For a transform whose errors reach `lost_digits` bits above one rounding."""
     info = np.finfo(dtype)
     bias, kept_digits = info.maxexp - 1, info.nmant * 2 // 5
-    return Limits(
-        (2 * bias - _HEADROOM) << info.nmant,
-        (info.nmant - lost_digits - kept_digits) << info.nmant,
-        (bias + _ZERO_EXPONENT) << info.nmant,
-    )
+    largest = (2 * bias - _HEADROOM) << info.nmant
+    ratio = (info.nmant - lost_digits - kept_digits) << info.nmant
+    return Limits(largest, ratio if guards else largest, (bias + _ZERO_EXPONENT) << info.nmant)
 
 
 @helper

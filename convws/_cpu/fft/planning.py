@@ -157,7 +157,7 @@ class _Layout:
         lanes = target.current.lanes(dtype)
         return forward.Cells(
             forward.measure(dtype, lanes),
-            make_limits(dtype, _LOST_DIGITS),
+            make_limits(dtype, _LOST_DIGITS, self.problem.guards_outliers),
             math.prod(self.lengths[:-1]),
             fourier.row_pitch,
             self.lengths[-1] * dtype.itemsize,

@@ -1,6 +1,6 @@
 """SciPy's conventions: modes, centring, swapping, conjugation, dtypes and errors.
 
-Every result is a region of the full convolution of two arrays, which `regions` computes.
+Every result is a region of the full convolution of two arrays.
 """
 
 import operator
@@ -15,7 +15,8 @@ from convws._geometry import DType, Shape
 from convws._loading import load
 from convws._operands import Array
 from convws._settings import read_megabytes
-from convws.compat._scipy.regions import Method, convolve_extended, convolve_finite
+from convws.compat._scipy.parts import convolve_finite
+from convws.compat._scipy.sliding import Method, convolve_extended
 
 _BOUNDARIES = {
     "fill": "zeros",
@@ -47,7 +48,7 @@ def convolve(
         "direct" sums each output's own products. "auto" and "fft" also allow a fast transform,
         where that is quicker. Under all three, a NaN reaches only the outputs that it is part of.
     workspace_mb
-        The ceiling on scratch memory, in MiB.
+        The ceiling on scratch memory, in MiB. One that is too small for any block is enlarged.
 
     Examples
     --------

@@ -1,0 +1,99 @@
+"""Taking a kernel in parts, where the whole is too large, too inexact or not finite."""
+
+import math
+
+import numpy as np
+
+from convws import _cpu_calls
+from convws._blocks import Region, slices
+from convws._dtypes import real_dtype
+from convws._geometry import Shape
+from convws._memory import WorkspaceError
+from convws._operands import Array
+from convws._plan import MIB
+from convws.compat._scipy.regions import halved, overlap, shape_of, shifted, tiles, whole
+from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
+
+_MANY_TAPS = 2048  # with more, a block that is summed directly takes longer than SciPy's FFT
+_FEW_TAPS = 512  # smaller parts are not worth their passes over the output
+_FFT_AXES = 3
+_LEAST_BOX_BYTES = 64 * 1024
+
+
+def convolve_finite(image: Array, kernel: Array, region: Region, how: Method) -> Array:
+    """Nothing lies beyond the image, not even zeros that a NaN in the kernel would spoil."""
+    out = np.empty(shape_of(region), how.dtype)
+    most = exact_taps(image, kernel, how.dtype)
+    in_floats = most >= min(kernel.size, _MANY_TAPS)
+    taps, how = prepare(kernel, out.size, how, in_floats)
+    most = most if in_floats else math.inf
+    if taps.size > _MANY_TAPS and not how.is_direct:
+        if _is_finite(image):  # the errors then scale with the largest value, as SciPy's do
+            how = how._replace(guards_outliers=False)
+        else:
+            most = _MANY_TAPS
+
+    # An infinite tap first stands in as its sign: a zero would turn the image's infinities to NaN.
+    tame = taps if _is_finite(taps) else np.nan_to_num(taps, posinf=1, neginf=-1)
+    if (shape := _part_shape(tame, most, how)) == tame.shape:
+        slide(image, tame, region, out, how)
+    else:
+        out[...] = 0
+        for part in tiles(whole(tame.shape), shape):
+            _add_part(image, tame, part, region, out, how)
+    if tame is not taps:
+        rest = taps - tame
+        for tap in np.argwhere(rest).tolist():
+            _add_part(image, rest, tuple(range(i, i + 1) for i in tap), region, out, how)
+    return out
+
+
+def _is_finite(array: Array) -> bool:
+    """With no copy."""
+    parts = (array.real, array.imag) if array.dtype.kind == "c" else (array,)
+    return all(math.isfinite(part.min()) and math.isfinite(part.max()) for part in parts)
+
+
+def _part_shape(taps: Array, most: float, how: Method) -> Shape:
+    """Of at most `most` taps, and such that the algorithm fits beside a box of sums."""
+    if taps.size <= _MANY_TAPS:
+        return taps.shape
+    dtype = real_dtype(taps.dtype)
+    # The FFT's least block is nearly all halo, so ask for one of twice the part's size.
+    algorithm, room = ("implicit", 1) if how.is_direct else ("fft", 1.6)
+    share = 1 / 4 if how.dtype.kind == "c" else 1  # complex numbers need blocks of their own too
+
+    def fits(shape: Shape, share: float) -> bool:
+        settings = how._replace(workspace_mb=how.workspace_mb * share).settings(0, dtype, algorithm)
+        w = (1, 1, *(int(size * room) for size in shape if size > 1))
+        try:
+            plan = _cpu_calls.explain(settings, w, w, None, None, None, None, None)
+        except (ValueError, WorkspaceError):
+            return False
+        return not plan.enlarged and math.prod(shape) <= most
+
+    if fits(taps.shape, share):
+        return taps.shape
+    spanned = [axis for axis, size in enumerate(taps.shape) if size > 1]
+    beyond_fft = () if how.is_direct else spanned[:-_FFT_AXES]
+    shape = tuple(1 if axis in beyond_fft else size for axis, size in enumerate(taps.shape))
+    return halved(shape, lambda shape: math.prod(shape) <= _FEW_TAPS or fits(shape, share / 2))
+
+
+def _add_part(
+    image: Array, taps: Array, part: Region, region: Region, out: Array, how: Method
+) -> None:
+    """Add the products of some taps to the outputs that they reach, a box at a time."""
+    reach = tuple(range(p.start, p.stop + n - 1) for p, n in zip(part, image.shape))
+    reach = overlap(reach, region)
+    if not all(reach):
+        return
+    most = max(how.workspace_mb * MIB / 4, _LEAST_BOX_BYTES) / out.itemsize
+    shape = halved(shape_of(reach), lambda shape: math.prod(shape) <= most)
+    how = how._replace(workspace_mb=how.workspace_mb * 3 / 4)
+    scratch = np.empty(shape, out.dtype)
+    for box in tiles(reach, shape):
+        sums = scratch[slices(shifted(box, box))]
+        slide(image, taps[slices(part)], shifted(box, part), sums, how)
+        with np.errstate(all="ignore"):
+            out[slices(shifted(box, region))] += sums
