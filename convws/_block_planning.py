@@ -11,8 +11,8 @@ from convws._blockwise import GRADIENT, SUMS, TERM, Blockwise, X, Y
 from convws._dtypes import is_extended, real_dtype
 from convws._geometry import DType, Geometry, Layout, Problem, Shape, ceil_div, round_up
 from convws._operands import Spec
-from convws._plan import MIB, Buffer, total_bytes
-from convws._select import Selection, select_backward, select_forward
+from convws._plan import MIB, Buffer, Selection, total_bytes
+from convws._select import select_backward, select_forward
 from convws._settings import Settings, callers_shape, channels_first
 from convws._stored import Chunks
 

@@ -14,7 +14,7 @@ import numpy as np
 from convws._blocks import Box, Cut, gather, scatter_add, slices
 from convws._geometry import Geometry, Shape
 from convws._memory import Workspace
-from convws._operands import Array, address
+from convws._operands import Array, address, real_parts
 from convws._plan import Buffer, total_bytes
 from convws._progress import Report
 from convws._settings import Settings, callers_shape
@@ -34,16 +34,12 @@ class Term(NamedTuple):
     negative: bool
 
 
-def _parts(array: Array) -> tuple[Array, ...]:
-    return (array.real, array.imag) if array.dtype.kind == "c" else (array,)
-
-
 def _terms(left: Array, right: Array | None, conjugate_right: bool) -> list[Term]:
     """A real operand has one part, so nothing is multiplied by zeros."""
-    rights = [0] if right is None else list(map(address, _parts(right)))
+    rights = [0] if right is None else list(map(address, real_parts(right)))
     return [
         Term(address(part), other, a ^ b, bool(b and a != conjugate_right))
-        for a, part in enumerate(_parts(left))
+        for a, part in enumerate(real_parts(left))
         for b, other in enumerate(rights)
     ]
 
@@ -67,7 +63,7 @@ class Blockwise(NamedTuple):
     def forward(
         self, space: Workspace, report: Report, x: Any, w: Array, bias: Array | None, out: Any
     ) -> None:
-        biases = [] if bias is None else [np.ascontiguousarray(part) for part in _parts(bias)]
+        biases = [] if bias is None else [np.ascontiguousarray(part) for part in real_parts(bias)]
         for box in self._boxes(report):
             with _like_a_kernel():
                 window = self._read(space, X, x, box.window)
@@ -79,7 +75,7 @@ class Blockwise(NamedTuple):
         self, space: Workspace, geometry: Geometry, terms: list[Term], biases: list[Array], y: Array
     ) -> None:
         kernel, scratch = self.kernels[geometry, "y"], self._scratch(space)
-        for index, part in enumerate(_parts(y)):
+        for index, part in enumerate(real_parts(y)):
             product = y if part is y else self._block(space, TERM, y.shape)
             mine = [term for term in terms if term.part == index]
             if not mine:
@@ -118,7 +114,7 @@ class Blockwise(NamedTuple):
                 factors = {"x": w, "w": window, "bias": None}
                 for need, total in (results | sums).items():
                     for term in _terms(block, factors[need], True):
-                        self._add_share(space, box, need, term, _parts(total)[term.part])
+                        self._add_share(space, box, need, term, real_parts(total)[term.part])
         with _like_a_kernel():
             for need, total in sums.items():
                 results[need][...] = total

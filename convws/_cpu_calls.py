@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from convws._dtypes import FLOAT32
-from convws._execute import packed_weights, run, run_in_blocks
+from convws._execute import native_bias, packed_weights, run, run_in_blocks
 from convws._operands import (
     Array,
     address,
@@ -72,7 +72,7 @@ def _forward(
     packed: dict[Any, Array] | None,
 ) -> Array:
     if bias is not None:
-        bias = np.ascontiguousarray(bias.astype(call.dtype, copy=False), call.compute_dtype)
+        bias = native_bias(bias, call.dtype, call.compute_dtype)
     y: Array = np.empty(call.plan.output_shape, call.dtype) if out is None else out
     if call.in_blocks:
         run_in_blocks(call.plan, call.schedule.forward, (x, w, bias, y), pool, progress)

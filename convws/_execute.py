@@ -4,6 +4,9 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from convws._geometry import DType
 from convws._operands import Array, address, aligned_bytes
 from convws._plan import Plan, format_bytes
 from convws._pool import WorkspacePool
@@ -13,6 +16,11 @@ if TYPE_CHECKING:
     from convws._cpu.schedule import Packing
 
 logger = logging.getLogger("convws")
+
+
+def native_bias(bias: Array, result: DType, compute: DType) -> Array:
+    """Rounded as the result is, and then as the kernels read it."""
+    return np.ascontiguousarray(bias.astype(result, copy=False), compute)
 
 
 def packed_weights(packing: "Packing", w: Array, kept: dict[Any, Array]) -> Array:

@@ -6,11 +6,11 @@ import numpy as np
 
 from convws._cuda import select
 from convws._cuda.resident import with_converted_bias
-from convws._cuda.schedule import Selection, scratch_bytes
+from convws._cuda.schedule import scratch_bytes
 from convws._cuda.streaming import Job, select_streamed
 from convws._geometry import DType, Layout, Problem
 from convws._operands import Spec
-from convws._plan import MIB, Buffer
+from convws._plan import MIB, Buffer, Selection
 from convws._planning import Call, backward_problem, forward_problem, make_plan
 from convws._settings import Settings
 

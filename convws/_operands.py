@@ -29,6 +29,11 @@ def aligned_bytes(nbytes: int) -> Array:
     return block[-address(block) % ALIGNMENT :][:nbytes]
 
 
+def real_parts(array: Array) -> tuple[Array, ...]:
+    """Views of the real and imaginary parts, or a real array itself."""
+    return (array.real, array.imag) if array.dtype.kind == "c" else (array,)
+
+
 def as_source(name: str, value: Any) -> Array | Stored:
     """An operand that may be too large to read whole."""
     if type(value) is np.ndarray:

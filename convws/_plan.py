@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from convws._geometry import DType, Shape, round_up
 
@@ -21,6 +22,16 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Selection(NamedTuple):
+    """A back end's choice, from which the plan is made."""
+
+    algorithm: str
+    batch_tile: int
+    buffers: tuple[Buffer, ...]
+    minimum: int  # a smaller budget was raised to this
+    schedule: Any  # in the back end's own form
 
 
 def total_bytes(buffers: Iterable[Buffer]) -> int:

@@ -13,7 +13,7 @@ from convws._geometry import DType, Geometry, Layout, Problem, Shape
 from convws._loading import load
 from convws._memory import WorkspaceError
 from convws._operands import Spec
-from convws._plan import MIB, Buffer, Plan, format_bytes, total_bytes
+from convws._plan import MIB, Buffer, Plan, Selection, format_bytes, total_bytes
 from convws._resolving import make_geometry
 from convws._settings import ALGORITHMS, Settings, callers_shape, channels_first
 from convws._stored import Chunks
@@ -49,7 +49,7 @@ def check_bias(shape: Shape, channels: int) -> None:
 
 def make_plan(
     output_shape: Shape,
-    selection: tuple[str, int, tuple[Buffer, ...], int, Any],
+    selection: Selection,
     budget: float,
     limit: float,
     measure: Callable[[Iterable[Buffer]], int] = total_bytes,

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 from convws._cpu import gradients, im2col, im2col_gradient, implicit, weight_gradient
 from convws._cpu.fft import planning as fft
@@ -11,7 +11,7 @@ from convws._cpu.schedule import NOMINAL_THREADS, Schedule, in_turn
 from convws._cpu.winograd import gradient as winograd_gradient
 from convws._cpu.winograd import planning as winograd
 from convws._geometry import DType, Layout, Problem
-from convws._plan import Buffer
+from convws._plan import Selection
 
 
 class Algorithm(Protocol):
@@ -39,14 +39,6 @@ _WEIGHT_GRADIENT: dict[str, Algorithm] = {
     "im2col": im2col_gradient,
     "winograd": winograd_gradient,
 }
-
-
-class Selection(NamedTuple):
-    algorithm: str
-    batch_tile: int
-    buffers: tuple[Buffer, ...]
-    minimum: int  # a smaller budget was raised to this
-    schedule: Any
 
 
 class _Contest:

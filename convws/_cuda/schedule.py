@@ -56,14 +56,6 @@ class Schedule(NamedTuple):
     launches: Callable[[Operands, Sequence[DeviceArray]], Iterable[Launch]]
 
 
-class Selection(NamedTuple):
-    algorithm: str
-    batch_tile: int
-    buffers: tuple[Buffer, ...]
-    minimum: int  # a smaller budget was raised to this
-    schedule: Any  # a `Schedule`; for host arrays a `Streamed`, or None if the result is empty
-
-
 def scratch_bytes(buffers: Iterable[Buffer]) -> int:
     """The size of a workspace that holds `buffers` end to end, each aligned."""
     return sum(round_up(buffer.nbytes, ALIGNMENT) for buffer in buffers)

@@ -6,9 +6,10 @@ from typing import Protocol
 
 from convws._cuda import im2col, implicit, launches, nests
 from convws._cuda.nests import Nest
-from convws._cuda.schedule import ALIGNMENT, Launch, Operand, Operands, Schedule, Selection
+from convws._cuda.schedule import ALIGNMENT, Launch, Operand, Operands, Schedule
 from convws._cuda.scratch import Room, Scratch, least_room
 from convws._geometry import Geometry, Layout, Problem
+from convws._plan import Selection
 
 
 class Algorithm(Protocol):

@@ -12,9 +12,9 @@ from convws._blocks import Box, Cut, Region
 from convws._cuda.arrays import OPERAND_NAMES
 from convws._cuda.memory import carve, place
 from convws._cuda.runtime import Gpu
-from convws._cuda.schedule import Operand, Schedule, Selection, scratch_bytes
+from convws._cuda.schedule import Operand, Schedule, scratch_bytes
 from convws._geometry import DType, Geometry, Layout, Problem, Shape
-from convws._plan import Buffer
+from convws._plan import Buffer, Selection
 from convws._progress import Report
 
 # A box with fewer output cells than this would be all launch overhead, and mostly halo.

@@ -39,10 +39,8 @@ class Elementwise:
             shape, dtype = np.broadcast_shapes(*shapes), np.result_type(*dtypes)
         except ValueError:
             raise ValueError(f"shapes {shapes[0]} and {shapes[1]} do not match") from None
-        return shape, floating_dtype(dtype) if self.activation in (
-            "leaky_relu",
-            "sigmoid",
-        ) else dtype
+        needs_floats = self.activation in ("leaky_relu", "sigmoid")
+        return shape, floating_dtype(dtype) if needs_floats else dtype
 
     def schedule(
         self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from convws._execute import packed_weights
+from convws._execute import native_bias, packed_weights
 from convws._geometry import DType, Problem, Shape
 from convws._loading import load
 from convws._network.operations.common import Scheduled
@@ -56,7 +54,7 @@ class Convolve:
             if packing and self.packed is not None:
                 packed = address(packed_weights(packing, w, self.packed))
             if bias is not None:
-                bias = np.ascontiguousarray(bias.astype(dtype, copy=False), problem.dtype)
+                bias = native_bias(bias, dtype, problem.dtype)
             start = 0 if bias is None else address(bias)
             kernels.run((inputs[0], address(w), start, result, packed, scratch))
 

@@ -9,7 +9,7 @@ from convws._blocks import Region, slices
 from convws._dtypes import real_dtype
 from convws._geometry import Shape
 from convws._memory import WorkspaceError
-from convws._operands import Array
+from convws._operands import Array, real_parts
 from convws._plan import MIB
 from convws.compat._scipy.regions import halved, overlap, shape_of, shifted, tiles, whole
 from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
@@ -50,8 +50,9 @@ def convolve_finite(image: Array, kernel: Array, region: Region, how: Method) ->
 
 def _is_finite(array: Array) -> bool:
     """With no copy."""
-    parts = (array.real, array.imag) if array.dtype.kind == "c" else (array,)
-    return all(math.isfinite(part.min()) and math.isfinite(part.max()) for part in parts)
+    return all(
+        math.isfinite(part.min()) and math.isfinite(part.max()) for part in real_parts(array)
+    )
 
 
 def _part_shape(taps: Array, most: float, how: Method) -> Shape:

@@ -85,9 +85,9 @@ def _call(x: Any, w: Array, out: Array, padding: tuple[Shape, ...], how: Method)
 
 def convolve_extended(image: Array, kernel: Array, region: Region, how: Method, fill: Any) -> Array:
     """The image goes on by `how.padding_mode`, with `fill` in the place of zeros."""
-    out = np.zeros(shape_of(region), how.dtype)
-    if 0 in (out.size, kernel.size) or (image.size == 0 and not fill):
-        return out
+    if not all(region) or kernel.size == 0 or (image.size == 0 and not fill):
+        return np.zeros(shape_of(region), how.dtype)
+    out = np.empty(shape_of(region), how.dtype)
     if image.size:
         in_floats = exact_taps(image, kernel, how.dtype) >= kernel.size
         taps, fast = prepare(kernel, out.size, how, in_floats)
