@@ -23,7 +23,7 @@ CASES = [
     ("correlate", (2**20,), (2**20,), ("float32", "float64")),
     ("correlate", (1024, 1024), (1024, 1024), ("float32", "float64")),
 ]
-SLOWEST_DIRECT = 2e9  # products; SciPy's direct method has no hope beyond this
+SLOWEST_DIRECT = 5e9  # products; SciPy's direct method has no hope beyond this
 
 
 def operands(shapes, dtype):
