@@ -1,6 +1,6 @@
 """Convolution and transposed convolution, inside a scratch-memory budget that the caller names."""
 
-from convws import arena, nn
+from convws import _loading, arena, nn  # noqa: F401  (_loading imports NumPy safely)
 from convws._backward import Gradients, conv_backward, deconv_backward
 from convws._explain import plan_conv, plan_deconv
 from convws._functional import (

@@ -1,31 +1,82 @@
-"""Late imports and compilation, kept safe from `fork`.
+"""Late imports and compilation, kept safe from Ctrl-C and from `fork`.
+
+An import that Ctrl-C cuts short leaves NumPy or Numba broken for good, and the compiler swallows
+interrupts in its finalizers. Only the main thread receives them, so it hands such work to another
+thread and waits. That wait can be interrupted; the work then ends by itself.
 
 A child forked while another thread imports or compiles would inherit that thread's locks, held for
 ever. So both happen under one lock, which `fork` waits for.
 """
 
+import _thread
+import atexit
 import importlib
 import os
+import queue
 import sys
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-loading = threading.RLock()
+Result = TypeVar("Result")
+
+_loading = threading.RLock()
+_loaded: dict[str, Any] = {}
 _held_over_fork: list[Any] = []
 
 
+def shielded(work: Callable[[], Result]) -> Result:
+    """Return `work()`, which neither an interrupt nor a fork can leave half done."""
+
+    def locked() -> Result:
+        with _loading:
+            return work()
+
+    def report() -> None:
+        try:
+            outcomes.put((locked(), None))
+        except BaseException as error:
+            outcomes.put((None, error))
+
+    compiler = _compiler_lock()
+    is_compiling = compiler is not None and compiler.is_locked()  # the other thread would need it
+    if _thread.get_ident() != threading.main_thread().ident or is_compiling:
+        return locked()
+    # Both of these are one step in C, whereas `Thread.start` and `Event.wait` can be torn.
+    outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+    try:
+        _thread.start_new_thread(report, ())
+    except RuntimeError:  # the interpreter is exiting, or has no thread to give
+        return locked()
+    result, error = outcomes.get()
+    if error:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
 def load(module: str) -> Any:
-    """Import a module that needs Numba, which `import convws` should not wait for."""
-    with loading:
-        return importlib.import_module(module)
+    """Import a module that `import convws` should not wait for."""
+    if module not in _loaded or sys.modules.get(module) is not _loaded[module]:
+        _loaded[module] = shielded(lambda: importlib.import_module(module))
+    return _loaded[module]
+
+
+def _compiler_lock() -> Any:
+    return getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
+
+
+@atexit.register
+def _wait_for_abandoned_work() -> None:
+    """LLVM must not be running while the interpreter takes it apart."""
+    with _loading:
+        pass
 
 
 def _before_fork() -> None:
-    loading.acquire()
-    _held_over_fork.append(loading)
+    _loading.acquire()
+    _held_over_fork.append(_loading)
     # The host program may be compiling something of its own.
-    compiler = getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
-    if compiler is not None:
+    if (compiler := _compiler_lock()) is not None:
         compiler.acquire()
         _held_over_fork.append(compiler)
 
@@ -41,3 +92,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
     )
+
+# The package imports this module first. NumPy imports `ma` only when it is first named.
+load("numpy.ma")

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from convws._loading import load
+
 Report = Callable[[int, int], object]
 Progress = Report | bool | None
 
@@ -29,7 +31,7 @@ def reporter(progress: Progress) -> Iterator[Report]:
 
 def _new_bar() -> Any:
     try:
-        from tqdm.auto import tqdm
+        tqdm = load("tqdm.auto").tqdm
     except ImportError:
         raise ImportError("progress=True draws its bar with tqdm: pip install tqdm") from None
     return tqdm(desc="convws")

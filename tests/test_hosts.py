@@ -83,6 +83,11 @@ def test_host(script):
     assert run_python(f"{script}.py") == "ok"
 
 
+@pytest.mark.parametrize("ending", ["finish", "exit"])
+def test_interrupts_from_the_first_import_on(tmp_path, ending):
+    assert run_python("interrupted_start.py", ending, CONVWS_CACHE_DIR=str(tmp_path)) == "ok"
+
+
 def test_environment_sets_the_thread_count():
     program = "import convws; print(convws.get_num_threads())"
     assert run_python("-c", program, CONVWS_NUM_THREADS="37") == "37"

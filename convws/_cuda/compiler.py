@@ -5,12 +5,13 @@ are loaded only when a kernel is first needed.
 """
 
 import functools
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numba
+
+from convws._loading import load
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,7 +27,7 @@ SHARED_ALIGNMENT = None if SIMULATED else 16
 
 
 def cuda_module() -> Any:
-    return importlib.import_module("numba.cuda")
+    return load("numba.cuda")
 
 
 def device_function(function: Function) -> Function:
@@ -54,7 +55,7 @@ class LazyKernel:
 
 @functools.cache
 def _function(kernel: LazyKernel) -> Callable[..., None]:
-    module = importlib.import_module(f"convws._cuda.kernels.{kernel.module}")
+    module = load(f"convws._cuda.kernels.{kernel.module}")
     function: Callable[..., None] = module.build(*kernel.options)
     return function
 

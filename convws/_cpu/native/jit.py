@@ -13,7 +13,7 @@ from numba.core.ccallback import CFunc
 
 from convws._cpu.native.cache import KernelCache
 from convws._cpu.native.structs import numba_type
-from convws._loading import loading
+from convws._loading import shielded
 
 Variant = ParamSpec("Variant")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -41,6 +41,7 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.collect(0)  # here, since a finalizer on the main thread would swallow a Ctrl-C
         if was_enabled:
             gc.enable()
 
@@ -55,9 +56,11 @@ class Kernel:
 
     def __index__(self) -> int:
         if self._compiled is None:
-            with loading:
-                self._compiled = self._compiled or self.compile()
+            shielded(self._compile_once)
         return int(self._compiled.address)
+
+    def _compile_once(self) -> None:
+        self._compiled = self._compiled or self.compile()
 
     def compile(self, cached: bool = True) -> Any:
         if numba.config.DISABLE_JIT:

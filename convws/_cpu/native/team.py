@@ -20,6 +20,7 @@ from numba.extending import intrinsic
 
 from convws._cpu.native.jit import Body, helper, kernel
 from convws._cpu.native.structs import WORD, call
+from convws._loading import shielded
 from convws._threads import MAX_THREADS
 
 # Byte offsets in the control block; what different threads write has a cache line of its own.
@@ -223,25 +224,22 @@ class _Team:
         block = _allocate(1, _SLOTS + _SLOT_BYTES * (MAX_THREADS + 1))
         self.address: int = block + -block % _SLOT_BYTES
         self.size = 0
-        self._growing = threading.Lock()
 
     def grow(self, threads: int) -> None:
         serve = _serve()
         entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(int(serve))
         entry.kernel = serve  # type: ignore[attr-defined]  # keeps the code alive through shutdown
-        with self._growing:
-            for slot in range(self.size, threads):
-                lock = _new_lock()
-                _acquire(lock, 1)
-                place = self.address + _SLOTS + _SLOT_BYTES * slot + 8
-                ctypes.c_int64.from_address(place).value = lock
-                self.size = slot + 1  # first, so that an interrupt cannot give a slot two workers
-                if slot == 0:
-                    continue
-                with contextlib.suppress(RuntimeError):  # no thread to be had: the caller does more
-                    threading.Thread(
-                        target=entry, args=(self.address, slot), name=f"convws-{slot}", daemon=True
-                    ).start()
+        for slot in range(self.size, threads):
+            lock = _new_lock()
+            _acquire(lock, 1)
+            ctypes.c_int64.from_address(self.address + _SLOTS + _SLOT_BYTES * slot + 8).value = lock
+            self.size = slot + 1
+            if slot == 0:
+                continue
+            with contextlib.suppress(RuntimeError):  # no thread to be had: the caller does more
+                threading.Thread(
+                    target=entry, args=(self.address, slot), name=f"convws-{slot}", daemon=True
+                ).start()
 
 
 _team = _Team()
@@ -250,7 +248,7 @@ _team = _Team()
 def team_of(threads: int) -> int:
     """The address of the control block, with workers started for `threads` slots."""
     if threads > _team.size:
-        _team.grow(threads)
+        shielded(lambda: _team.grow(threads))
     return _team.address
 
 
