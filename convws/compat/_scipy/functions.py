@@ -15,8 +15,9 @@ from convws._geometry import DType, Shape
 from convws._loading import load
 from convws._operands import Array
 from convws._settings import read_megabytes
+from convws.compat._scipy.boundaries import convolve_extended
 from convws.compat._scipy.parts import convolve_finite
-from convws.compat._scipy.sliding import Method, convolve_extended
+from convws.compat._scipy.sliding import Method
 
 _BOUNDARIES = {
     "fill": "zeros",

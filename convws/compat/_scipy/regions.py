@@ -29,17 +29,6 @@ def shifted(region: Region, origin: Region) -> Region:
     return tuple(range(a.start - b.start, a.stop - b.start) for a, b in zip(region, origin))
 
 
-def around(hole: Region, region: Region) -> Iterator[Region]:
-    """Slabs that cover all of `region` but `hole`."""
-    hole = overlap(hole, region)
-    if not all(hole):
-        yield region
-        return
-    for axis, (inner, outer) in enumerate(zip(hole, region)):
-        for cells in filter(None, (range(outer.start, inner.start), range(inner.stop, outer.stop))):
-            yield (*hole[:axis], cells, *region[axis + 1 :])
-
-
 def tiles(region: Region, shape: Shape) -> Iterator[Region]:
     cuts = ([cells[i : i + n] for i in range(0, len(cells), n)] for cells, n in zip(region, shape))
     return itertools.product(*cuts)

@@ -11,10 +11,10 @@ import numpy as np
 from convws import _cpu_calls
 from convws._blocks import Region, slices
 from convws._dtypes import INT64, compute_dtype, real_dtype
-from convws._geometry import DType, Shape
+from convws._geometry import DType
 from convws._operands import Array
 from convws._settings import Settings
-from convws.compat._scipy.regions import around, inputs_of, overlap, shape_of, shifted, whole
+from convws.compat._scipy.regions import inputs_of, overlap, whole
 
 # Sums of integers below this come out of a float64 FFT within a small fraction of one.
 _EXACT_IN_FLOATS = 2**44
@@ -74,44 +74,7 @@ def slide(image: Array, taps: Array, region: Region, out: Array, how: Method) ->
         return array.transpose(batch + unit + axes).reshape(shape)
 
     w = np.ascontiguousarray(arrange(np.flip(taps)))
-    _call(arrange(image), w, arrange(out), tuple(padding[a] for a in axes), how)
-
-
-def _call(x: Any, w: Array, out: Array, padding: tuple[Shape, ...], how: Method) -> None:
     dtype = how.dtype if how.dtype.kind in "fc" else w.dtype
-    settings = how.settings(padding, dtype, "implicit" if how.is_direct else "auto")
-    _cpu_calls.convolve(settings, x, w, None, out, None, None, None, None)
-
-
-def convolve_extended(image: Array, kernel: Array, region: Region, how: Method, fill: Any) -> Array:
-    """The image goes on by `how.padding_mode`, with `fill` in the place of zeros."""
-    if not all(region) or kernel.size == 0 or (image.size == 0 and not fill):
-        return np.zeros(shape_of(region), how.dtype)
-    out = np.empty(shape_of(region), how.dtype)
-    if image.size:
-        in_floats = exact_taps(image, kernel, how.dtype) >= kernel.size
-        taps, fast = prepare(kernel, out.size, how, in_floats)
-        slide(image, taps, region, out, fast)
-    if fill:
-        taps = kernel.astype(INT64 if how.dtype.kind in "iu" else how.dtype)
-        inside = tuple(range(k - 1, n) for n, k in zip(image.shape, kernel.shape))
-        for edge in around(inside, region):
-            window = _Filled(image, inputs_of(edge, taps.shape), fill)
-            edge_out = out[slices(shifted(edge, region))]
-            _call(window, np.flip(taps)[None, None], edge_out[None], ((0, 0),), how)
-    return out
-
-
-class _Filled:
-    """A window on an image, with `fill` beyond it: one channel, to be read in blocks."""
-
-    def __init__(self, image: Array, window: Region, fill: Array) -> None:
-        self._image, self._window, self._fill = image, window, fill
-        self.shape, self.dtype = (1, *map(len, window)), fill.dtype
-
-    def __getitem__(self, index: tuple[slice, ...]) -> Array:
-        wanted = tuple(cells[at] for cells, at in zip(self._window, index[1:]))
-        block = np.full(shape_of(wanted), self._fill)
-        real = overlap(wanted, whole(self._image.shape))
-        block[slices(shifted(real, wanted))] = self._image[slices(real)]
-        return block[None]
+    algorithm = "implicit" if how.is_direct else "auto"
+    settings = how.settings(tuple(padding[a] for a in axes), dtype, algorithm)
+    _cpu_calls.convolve(settings, arrange(image), w, None, arrange(out), None, None, None, None)
