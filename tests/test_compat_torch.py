@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import io
 import pickle
 import subprocess
 import sys
@@ -366,3 +367,13 @@ import convws.compat.torch
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "convws.compat.torch needs PyTorch" in run.stderr.splitlines()[-1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_legacy_onnx_exporter_is_refused():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return x + ours.conv2d(x, torch.ones(1, 1, 3, 3), padding=1)
+
+    with pytest.raises(RuntimeError, match="cannot record"):
+        torch.onnx.export(Model(), (torch.ones(1, 1, 4, 4),), io.BytesIO(), dynamo=False)

@@ -88,6 +88,12 @@ class Layer:
 
 def _refuse_recording() -> None:
     """A recorded graph would hold the allocation of a result, and nothing that fills it."""
+    exporter = sys.modules.get("torch.onnx")
+    if exporter is not None and exporter.is_in_onnx_export():
+        raise RuntimeError(
+            "convws works outside torch's dispatcher, so torch.onnx.export cannot record it; "
+            "export the model with torch.nn.functional"
+        )
     recorder = sys.modules.get("torch.fx.experimental.proxy_tensor")
     if recorder is not None and recorder.get_proxy_mode() is not None:
         raise RuntimeError(
