@@ -11,6 +11,7 @@ from convws._pool import WorkspacePool
 from convws._progress import Progress
 from convws._routing import back_end
 from convws._settings import Settings, read_needs, read_settings
+from convws._stored import unwrap
 
 
 class Gradients(NamedTuple):
@@ -117,7 +118,7 @@ def _differentiate(
     stream: Any,
     progress: Progress,
 ) -> Gradients:
-    needs = read_needs(needs)
+    needs, (gradient, x, w) = read_needs(needs), map(unwrap, (gradient, x, w))
     if "w" in needs and is_shape(x):
         raise ValueError(
             f"the gradient of w needs the values of x, but x is the shape {x}; "

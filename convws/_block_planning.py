@@ -12,7 +12,7 @@ from convws._dtypes import is_extended, real_dtype
 from convws._geometry import DType, Geometry, Layout, Problem, Shape, ceil_div, round_up
 from convws._operands import Spec
 from convws._plan import MIB, Buffer, Selection, total_bytes
-from convws._select import select_backward, select_forward
+from convws._select import backward_minimum, forward_minimum, select_backward, select_forward
 from convws._settings import Settings, callers_shape, channels_first
 from convws._stored import Chunks
 
@@ -74,28 +74,35 @@ class BlockJob(NamedTuple):
         return [need for need in ("x", "w", "bias") if need in self.needs]
 
     def _minimum(self, cut: Cut, algorithm: str) -> int:
-        kernels = self._kernels(cut, algorithm, 0, 1).values()
-        return total_bytes(self._blocks(cut)) + max((each.minimum for each in kernels), default=0)
+        kernels = (
+            forward_minimum(problem, algorithm)
+            if self.needs is None
+            else backward_minimum(problem, share, self.needs, algorithm)
+            for problem, share in self._problems(cut)
+        )
+        return total_bytes(self._blocks(cut)) + max(kernels, default=0)
 
     def _kernels(
         self, cut: Cut, algorithm: str, budget: float, threads: int
     ) -> dict[tuple[Geometry, str], Selection]:
-        real, chosen = real_dtype(self.whole.dtype), {}
+        return {
+            (problem.geometry, result): select_forward(problem, algorithm, budget, threads)
+            if result == "y"
+            else select_backward(problem, share, frozenset([result]), algorithm, budget, threads)
+            for problem, share in self._problems(cut)
+            for result in self._results
+        }
+
+    def _problems(self, cut: Cut) -> Iterator[tuple[Problem, Layout]]:
+        """For each size of box, its real problem and the layout of its share of x's gradient."""
+        real = real_dtype(self.whole.dtype)
         w = self.whole.w._replace(dtype=real_dtype(self.whole.w.dtype))
         y_dtype = real if self.needs is None else self._staged(self.y)
         for box in cut.geometries():
             x = self._layout(box.input_shape, self._staged(self.x))
             y = self._layout(box.output_shape, y_dtype)
             problem = Problem(box, real, x, w, y, guards_outliers=self.whole.guards_outliers)
-            for result in self._results:
-                if result == "y":
-                    chosen[box, result] = select_forward(problem, algorithm, budget, threads)
-                else:
-                    share, needs = self._layout(box.input_shape, real), frozenset([result])
-                    chosen[box, result] = select_backward(
-                        problem, share, needs, algorithm, budget, threads
-                    )
-        return chosen
+            yield problem, self._layout(box.input_shape, real)
 
     def _staged(self, spec: Spec) -> DType:
         """The dtype of an operand's block: its own, if the kernels can read that."""

@@ -82,8 +82,10 @@ class Blockwise(NamedTuple):
                 trailing = 0 if self.settings.channels_last else len(geometry.axes)
                 part[...] = biases[index].reshape(-1, *[1] * trailing) if biases else 0
             for term in mine:
-                bias = address(biases[index]) if biases and term is mine[0] else 0
-                kernel.run((term.left, term.right, bias, address(product), 0, scratch))
+                operands = {"x": term.left, "w": term.right, "y": address(product)}
+                if biases and term is mine[0]:
+                    operands["bias"] = address(biases[index])
+                kernel.run({**operands, "workspace": scratch})
                 if term is not mine[0]:
                     _add(part, product, term.negative)
                 elif product is not part:
@@ -123,9 +125,8 @@ class Blockwise(NamedTuple):
         shape = self._ordered(box.geometry.input_shape) if need == "x" else total.shape
         share = self._block(space, TERM, shape)
         share[...] = 0
-        # The schedule computes one gradient, so it ignores the addresses meant for the others.
-        operands = (term.left, term.right, term.right, *[address(share)] * 3, self._scratch(space))
-        self.kernels[box.geometry, need].run(operands)
+        operands = {"y": term.left, f"d{need}": address(share), "workspace": self._scratch(space)}
+        self.kernels[box.geometry, need].run({**operands, "w" if need == "x" else "x": term.right})
         if need != "x":
             _add(total, share, term.negative)
             return

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from convws._dtypes import FLOAT32
-from convws._execute import native_bias, packed_weights, run, run_in_blocks
+from convws._execute import native_bias, run, run_in_blocks
 from convws._operands import (
     Array,
     address,
@@ -19,6 +19,7 @@ from convws._operands import (
 from convws._plan import Plan
 from convws._planning import Call, plan_backward, plan_call
 from convws._pool import WorkspacePool, host_pool
+from convws._prepared import PackedWeights
 from convws._progress import Progress
 from convws._settings import Settings
 from convws._threads import get_num_threads
@@ -35,9 +36,9 @@ def convolve(
     device: Any,
     stream: Any,
     progress: Progress,
-    packed: dict[Any, Array] | None = None,
+    packed: PackedWeights | None = None,
 ) -> Array:
-    """A layer passes the dictionary in which it keeps its `packed` weights."""
+    """A layer passes the `packed` weights that it keeps."""
     pool = host_pool(pool, stream)
     x, w = as_source("x", x), as_array("w", w)
     if bias is not None:
@@ -55,7 +56,7 @@ def convolve(
             packed is not None,
         )
     except UntunedError as untuned:
-        trial: dict[Any, Array] = {}  # so that a layer does not keep the losers' packed weights
+        trial = PackedWeights()  # so that a layer does not keep the losers' packed weights
         call = untuned.race(lambda call: _forward(call, x, w, bias, target, pool, None, trial))
     y = _forward(call, x, w, bias, target, pool, progress, packed)
     return y if out is None else out
@@ -69,7 +70,7 @@ def _forward(
     out: Any,
     pool: WorkspacePool,
     progress: Progress,
-    packed: dict[Any, Array] | None,
+    packed: PackedWeights | None,
 ) -> Array:
     if bias is not None:
         bias = native_bias(bias, call.dtype, call.compute_dtype)
@@ -77,9 +78,11 @@ def _forward(
     if call.in_blocks:
         run_in_blocks(call.plan, call.schedule.forward, (x, w, bias, y), pool, progress)
         return y
-    packing = call.schedule.packing
-    weights = address(packed_weights(packing, w, packed)) if packing and packed is not None else 0
-    operands = (address(x), address(w), 0 if bias is None else address(bias), address(y), weights)
+    operands = {"x": address(x), "w": address(w), "y": address(y)}
+    if bias is not None:
+        operands["bias"] = address(bias)
+    if packed and (packing := call.schedule.packing):
+        operands["packed"] = address(_held := packed.get(packing, w, call.prepared_limit))
     run(call.plan, call.schedule, operands, pool, progress)
     return y
 
@@ -114,8 +117,9 @@ def differentiate(
             job = call.schedule.backward
             run_in_blocks(call.plan, job, (gradient, x, w, needed), pool, progress)
         else:
-            arrays = (gradient, x if "w" in needs else None, w, *results.values())
-            operands = tuple(0 if array is None else address(array) for array in arrays)
+            arrays = {"y": gradient, "w": w, "x": x if "w" in needs else None}
+            arrays |= {f"d{need}": result for need, result in results.items()}
+            operands = {name: address(each) for name, each in arrays.items() if each is not None}
             run(call.plan, call.schedule, operands, pool, progress)
         return list(results.values())
 

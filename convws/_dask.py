@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from dask.array.core import Array as DaskArray
 from dask.base import is_dask_collection, tokenize
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from convws._chunks import Part, as_slice, cut_along_chunks, settings_of_window
@@ -21,6 +22,7 @@ from convws._planning import forward_problem
 from convws._pool import WorkspacePool, check_pool, host_pool
 from convws._routing import back_end, runs_on_gpu
 from convws._settings import Settings, callers_shape, channels_first
+from convws._stored import check_block
 from convws._threads import one_thread
 from convws._tuning import UntunedError
 
@@ -95,17 +97,21 @@ def convolve(
     token = tokenize(x.name, x.chunks, repr(settings), w, bias, pool and pool._limit_bytes, device)
     name, job_key = f"{operation}-{token}", f"{operation}-weights-{token}"
     layer: dict[Any, Any] = {job_key: job}
+    source = next(flatten(x.__dask_keys__()))[0]  # not `x.name`, once an expression is lowered
     for numbered in itertools.product(*map(enumerate, axes)):
         index, parts = zip(*numbered)
-        sources = [(x.name, *job.in_callers_order(at)) for at in _chunks_read(parts)]
+        sources = [(source, *job.in_callers_order(at)) for at in _chunks_read(parts)]
         task = functools.partial(_convolve_chunk, parts)
         layer[(name, *job.in_callers_order(index))] = (task, job_key, *sources)
-    return DaskArray(
-        HighLevelGraph.from_collections(name, layer, dependencies=[x]),
-        name,
-        job.in_callers_order(tuple(len(part.output) for part in parts) for parts in axes),
-        meta=np.empty((0,) * x.ndim, dtype),
-    )
+    chunks = job.in_callers_order(tuple(len(part.output) for part in parts) for parts in axes)
+    meta = np.empty((0,) * x.ndim, dtype)
+    if isinstance(x, DaskArray):
+        graph = HighLevelGraph.from_collections(name, layer, [x])  # type: ignore[list-item]
+        return DaskArray(graph, name, chunks, meta=meta)
+    # Under query planning, arrays are of another class, which has no public constructor.
+    from_graph, _ = x.__dask_postpersist__()
+    keys = [key for key in layer if key != job_key]
+    return from_graph({**x.__dask_graph__(), **layer}, meta, chunks, keys, operation)
 
 
 def _check_can_be_lazy(x: Any, out: Any, stream: Any, progress: Any) -> None:
@@ -168,6 +174,9 @@ def _gather(job: _Job, parts: Parts, chunks: dict[Shape, Any]) -> Array:
     for copies in itertools.product(*(part.copies for part in parts)):
         index, here, there = zip(*copies)
         piece = as_array("x", chunks[index][job.in_callers_order(there)])
+        check_block(
+            "x", piece, job.in_callers_order(at.stop - at.start for at in there), job.x_dtype
+        )
         is_whole = piece.shape == shape and all(cells.step == 1 for cells in here)
         if is_whole and piece.dtype == job.x_dtype:  # Dask does not hold chunks to its own dtype
             return piece  # the window lies in one chunk, so it needs no copy

@@ -2,18 +2,15 @@
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from convws._geometry import DType
-from convws._operands import Array, address, aligned_bytes
+from convws._operands import Array
 from convws._plan import Plan, format_bytes
 from convws._pool import WorkspacePool
 from convws._progress import Progress, reporter
-
-if TYPE_CHECKING:
-    from convws._cpu.schedule import Packing
 
 logger = logging.getLogger("convws")
 
@@ -21,15 +18,6 @@ logger = logging.getLogger("convws")
 def native_bias(bias: Array, result: DType, compute: DType) -> Array:
     """Rounded as the result is, and then as the kernels read it."""
     return np.ascontiguousarray(bias.astype(result, copy=False), compute)
-
-
-def packed_weights(packing: "Packing", w: Array, kept: dict[Any, Array]) -> Array:
-    """Threads that race here each pack the same bytes, and keep the first to finish."""
-    if (packed := kept.get(packing.form)) is None:
-        packed, scratch = map(aligned_bytes, (packing.buffer.nbytes, packing.schedule.nbytes))
-        packing.schedule.run((0, address(w), 0, 0, address(packed), address(scratch)))
-        packed = kept.setdefault(packing.form, packed)
-    return packed
 
 
 def log_enlargement(plan: Plan) -> None:
@@ -43,7 +31,7 @@ def log_enlargement(plan: Plan) -> None:
 def run(
     plan: Plan,
     schedule: Any,
-    operands: tuple[int, ...],
+    operands: dict[str, int],
     pool: WorkspacePool,
     progress: Progress,
 ) -> None:
@@ -52,10 +40,12 @@ def run(
         log_enlargement(plan)
     if progress is None:
         with pool._workspace(plan.workspace_bytes) as workspace:
-            schedule.run((*operands, workspace.address))
+            operands["workspace"] = workspace.address
+            schedule.run(operands)
     else:
         with reporter(progress) as report, pool._workspace(plan.workspace_bytes) as workspace:
-            schedule.run((*operands, workspace.address), report)
+            operands["workspace"] = workspace.address
+            schedule.run(operands, report)
 
 
 def run_in_blocks(

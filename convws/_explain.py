@@ -11,6 +11,7 @@ from convws._pool import WorkspacePool
 from convws._progress import Progress
 from convws._routing import back_end
 from convws._settings import Settings, flag, read_needs, read_settings
+from convws._stored import unwrap
 
 
 def plan_conv(
@@ -99,6 +100,7 @@ def _explain(
     device: Any,
     stream: Any,
 ) -> Plan:
+    x, w, bias, out = map(unwrap, (x, w, bias, out))
     calls = back_end(device, x, w)
     if not flag("backward", backward):
         plan: Plan = calls.explain(settings, x, w, bias, out, pool, device, stream)

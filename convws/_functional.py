@@ -11,10 +11,11 @@ from convws import _cpu_calls
 from convws._loading import load
 from convws._operands import Array, as_array
 from convws._pool import WorkspacePool
+from convws._prepared import PackedWeights
 from convws._progress import Progress
 from convws._routing import back_end
-from convws._settings import read_settings
-from convws._stored import is_dask
+from convws._settings import Settings, read_settings
+from convws._stored import is_dask, is_traced, unwrap
 
 Ints = SupportsIndex | Sequence[SupportsIndex]
 Padding = str | SupportsIndex | Sequence[Ints]
@@ -88,7 +89,7 @@ def conv(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return convolver(x, device)(settings, x, w, bias, out, pool, device, stream, progress)
+    return convolve(settings, x, w, bias, out, pool, device, stream, progress)
 
 
 def deconv(
@@ -138,15 +139,30 @@ def deconv(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return convolver(x, device)(settings, x, w, bias, out, pool, device, stream, progress)
+    return convolve(settings, x, w, bias, out, pool, device, stream, progress)
 
 
-def convolver(x: Any, device: Any) -> Callable[..., Array]:
-    """The `convolve` that takes this `x`."""
-    if type(x) is np.ndarray and device is None:
-        return _cpu_calls.convolve
+def convolve(
+    settings: Settings,
+    x: Any,
+    w: Any,
+    bias: Any,
+    out: Any,
+    pool: Any,
+    device: Any,
+    stream: Any,
+    progress: Progress,
+    packed: PackedWeights | None = None,
+) -> Array:
+    """Send a call to the back end that takes this `x`. A layer passes its `packed` weights."""
+    if type(x) is np.ndarray and device is None and (out is None or type(out) is np.ndarray):
+        return _cpu_calls.convolve(settings, x, w, bias, out, pool, None, stream, progress, packed)
+    if is_traced(x):
+        return x._record_convolution(settings, w, bias, out, device)  # type: ignore[no-any-return]
+    arrays = x, *_ = [unwrap(array) for array in (x, w, bias, out)]
     module = load("convws._dask") if is_dask(x) else back_end(device, x)
-    return module.convolve  # type: ignore[no-any-return]
+    y = module.convolve(settings, *arrays, pool, device, stream, progress, packed)
+    return y if out is None else out  # type: ignore[no-any-return]
 
 
 def _with_rank(function: Callable[Arguments, Array], rank: int) -> Callable[Arguments, Array]:

@@ -66,6 +66,20 @@ class Axis(NamedTuple):
     def is_pointwise(self) -> bool:
         return self == Axis(self.size, self.size)
 
+    def live_taps(self, transposed: bool = False) -> range:
+        """The taps that come within reach of the fine cells, and at least one."""
+        fine, coarse = (self.output, self.size) if transposed else (self.size, self.output)
+        first = ceil_div(self.before - (coarse - 1) * self.stride, self.dilation)
+        first = min(max(0, first), self.kernel - 1)
+        stop = min(self.kernel, ceil_div(self.before + fine, self.dilation))
+        return range(first, max(stop, first + 1))
+
+    def with_taps(self, taps: range) -> "Axis":
+        """The axis that has only these of its taps."""
+        dilation = self.dilation if len(taps) > 1 else 1
+        before = self.before - taps.start * self.dilation
+        return self._replace(kernel=len(taps), dilation=dilation, before=before)
+
 
 class Geometry(NamedTuple):
     batch: int
@@ -156,9 +170,13 @@ class Problem(NamedTuple):
     x: Layout
     w: Layout
     y: Layout
-    prepared: bool = False  # a layer keeps the packed weights, outside the budget
+    prepared_limit: int = 0  # the bytes of packed weights that a layer may keep outside the budget
     fold: Fold | None = None
     guards_outliers: bool = True  # or else the FFT takes any block that is finite
+
+    def keeps(self, packed_bytes: float) -> bool:
+        """Whether packed weights of this size outlive the call, and so cost it nothing."""
+        return packed_bytes <= self.prepared_limit
 
     def for_weight_gradient(self) -> "Problem":
         """A convolution whose weight gradient, contiguous, is this one's."""

@@ -65,7 +65,7 @@ def plan_call(
     else:
         converted = Buffer("bias", bias[0], dtype)
         reserved = scratch_bytes([converted])
-        name, batch_tile, _, minimum, schedule = choose(problem, max(0, budget - reserved))
+        name, batch_tile, _, minimum, schedule, _ = choose(problem, max(0, budget - reserved))
         schedule = with_converted_bias(schedule, Layout(*bias[1:]), converted)
         choice = Selection(name, batch_tile, schedule.buffers, reserved + minimum, schedule)
     plan = make_plan(shape, choice, budget, limit, scratch_bytes)

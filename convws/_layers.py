@@ -6,16 +6,18 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from convws._dtypes import check_numeric, result_dtype
-from convws._functional import Ints, Padding, convolver
+from convws._functional import Ints, Padding, convolve
 from convws._memory import is_on_gpu
 from convws._operands import Array
 from convws._plan import Plan
 from convws._planning import check_bias
 from convws._pool import WorkspacePool
+from convws._prepared import PackedWeights
 from convws._progress import Progress
 from convws._resolving import check_rank, check_settings, count_channels
 from convws._routing import back_end, gpu_calls
 from convws._settings import Settings, flag, integers, read_settings
+from convws._stored import is_traced, unwrap
 
 _PICKLE_FORMAT = 1
 
@@ -32,6 +34,7 @@ class _Layer:
     ) -> None:
         self._settings, self._copy = settings, flag("copy", copy)
         self._pool, self._device, self._stream = pool, device, stream
+        w, bias = unwrap(w), unwrap(bias)
         w, bias = back_end(device, w).read_weights(settings, w, bias, pool, device, stream)
         result_dtype(settings.dtype, w=w.dtype)
         check_settings(settings, check_rank(w.shape, settings.transposed))
@@ -41,7 +44,7 @@ class _Layer:
             check_bias(bias.shape, out_channels)
         self._description = f"w={w.shape} {w.dtype}"
         self._w, self._bias = self._keep(w), self._keep(bias)
-        self._packed: dict[Any, Array] = {}
+        self._packed = PackedWeights()
 
     def _keep(self, array: Any) -> Any:
         if array is None or isinstance(array, np.ndarray):
@@ -52,23 +55,28 @@ class _Layer:
     def nbytes(self) -> int:
         """The memory that the layer owns: its snapshot of the weights, and their packed forms.
 
+        It stays within 8 times the weights in the compute dtype, or 4 MiB if that is more.
+
         >>> convws.Conv(np.ones((8, 3, 3, 3), np.float32)).nbytes
         864
         """
-        owned = [self._w, self._bias, *self._packed.values()] if self._copy else []
+        owned = [self._w, self._bias, self._packed] if self._copy else []
         return sum(array.nbytes for array in owned if array is not None)
 
     def _run(self, settings: Settings, x: Any, out: Any, progress: Progress) -> Array:
-        if type(x) is not np.ndarray and hasattr(type(x), "_through_layer"):  # a network's stand-in
-            traced: Array = x._through_layer(self, settings, out)
-            return traced
         packed = self._packed if self._copy else None
-        return convolver(x, self._device)(
+        if type(x) is not np.ndarray and is_traced(x):
+            traced: Array = x._record_convolution(
+                settings, self._w, self._bias, out, self._device, self
+            )
+            return traced
+        return convolve(
             settings, x, self._w, self._bias, out,
             self._pool, self._device, self._stream, progress, packed,
         )  # fmt: skip
 
     def _explain(self, settings: Settings, x: Any) -> Plan:
+        x = unwrap(x)
         where = self._pool, self._device, self._stream
         explain = back_end(self._device, x, self._w).explain
         plan: Plan = explain(settings, x, self._w, self._bias, None, *where, self._copy)

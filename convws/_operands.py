@@ -10,7 +10,7 @@ from convws._geometry import DType, Layout, Shape
 from convws._memory import is_on_gpu
 from convws._plan import ALIGNMENT
 from convws._settings import integers
-from convws._stored import Stored, is_stored
+from convws._stored import Stored, is_stored, unwrap
 
 Array = NDArray[Any]
 Spec = tuple[Shape, DType, Shape]  # shape, dtype and strides: all that planning may depend on
@@ -38,13 +38,14 @@ def as_source(name: str, value: Any) -> Array | Stored:
     """An operand that may be too large to read whole."""
     if type(value) is np.ndarray:
         return value
+    value = unwrap(value)
     return Stored(name, value) if is_stored(value) else as_array(name, value)
 
 
 def as_array(name: str, value: Any) -> Array:
     if type(value) is np.ndarray:
         return value
-    if isinstance(value, np.ma.MaskedArray):
+    if isinstance(value := unwrap(value), np.ma.MaskedArray):
         raise TypeError(
             f"{name} is a masked array, whose mask would be ignored; "
             f"pass {name}.filled(0) or {name}.filled(np.nan)"
@@ -53,7 +54,7 @@ def as_array(name: str, value: Any) -> Array:
         raise different_devices(name)
     if is_stored(value):
         stored = Stored(name, value)
-        return np.asarray(stored[(slice(None),) * len(stored.shape)], order="C")
+        return np.asarray(stored[(slice(None),) * len(stored.shape)], stored.dtype, order="C")
     if _is_tensor(value):
         return _view_of_tensor(name, value)
     try:
@@ -117,14 +118,17 @@ def is_shape(value: Any) -> bool:
 
 def as_target(out: Any, x: Array | Stored, w: Array, bias: Array | None) -> Array | Stored:
     """`out`, once it is known to be safe to write."""
+    inputs = {"x": x.memory() if isinstance(x, Stored) else x, "w": w, "bias": bias}
     if type(out) is not np.ndarray:
         if is_stored(out):
             stored = Stored("out", out)
             stored.check_writable(x)
+            if (memory := stored.memory()) is not None:
+                _check_apart(memory, inputs)
             return stored
         if _is_tensor(out):
             out = as_array("out", out)
-    check_writable(out, x=None if isinstance(x, Stored) else x, w=w, bias=bias)
+    check_writable(out, **inputs)
     return np.asarray(out)
 
 
@@ -137,6 +141,10 @@ def check_writable(out: Any, **inputs: Array | None) -> None:
         raise ValueError("out must be writable, but it is read-only")
     if not out.flags.forc and _overlaps_itself(out):
         raise ValueError(f"out's elements overlap one another (strides {out.strides})")
+    _check_apart(out, inputs)
+
+
+def _check_apart(out: Array, inputs: dict[str, Array | None]) -> None:
     for name, array in inputs.items():
         if array is not None and _overlap(out, array):
             raise ValueError(f"out overlaps {name} in memory; pass a separate array")

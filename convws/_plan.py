@@ -11,6 +11,14 @@ ALIGNMENT = 64  # a cache line, and the widest vector
 MIB = 2**20
 
 
+class PlanningError(RuntimeError):
+    """The planner has broken one of its own rules. This is raised instead of running its plan."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(fault)
+        self.add_note("This is a bug in convws; please report the call. Nothing was written.")
+
+
 @dataclass(frozen=True)
 class Buffer:
     """One scratch array of a plan."""
@@ -32,6 +40,7 @@ class Selection(NamedTuple):
     buffers: tuple[Buffer, ...]
     minimum: int  # a smaller budget was raised to this
     schedule: Any  # in the back end's own form
+    prepared_bytes: int = 0
 
 
 def total_bytes(buffers: Iterable[Buffer]) -> int:
@@ -60,6 +69,8 @@ class Plan:
         workspace_bytes: All the scratch of the call, over all threads.
         minimum_bytes: The least workspace that batch size 1 needs on one thread.
         enlarged: Whether the budget was below `minimum_bytes`, and was raised to it.
+        prepared_bytes: The packed weights that a layer keeps for this plan, outside the budget and
+            beside its snapshot; 0 for a function.
 
     >>> plan = convws.plan_conv((16, 64, 32, 32), (3, 64, 9, 9), padding=4,
     ...                         algorithm="im2col", workspace_mb=64)
@@ -74,6 +85,7 @@ class Plan:
     workspace_bytes: int
     minimum_bytes: int
     enlarged: bool
+    prepared_bytes: int = 0
 
     def __str__(self) -> str:
         rows = [("buffer", "shape", "dtype", "size")] + [
@@ -87,6 +99,9 @@ class Plan:
                 *(f"  {a:{name}}  {b:{shape}}  {c:{dtype}}  {d:>{size}}" for a, b, c, d in rows),
                 f"workspace {format_bytes(self.workspace_bytes)}, "
                 f"minimum {format_bytes(self.minimum_bytes)}"
-                + (" (enlarged to the minimum)" if self.enlarged else ""),
+                + (" (enlarged to the minimum)" if self.enlarged else "")
+                + (
+                    f", prepared {format_bytes(self.prepared_bytes)}" if self.prepared_bytes else ""
+                ),
             ]
         )

@@ -13,7 +13,8 @@ from convws._geometry import DType, Geometry, Layout, Problem, Shape
 from convws._loading import load
 from convws._memory import WorkspaceError
 from convws._operands import Spec
-from convws._plan import MIB, Buffer, Plan, Selection, format_bytes, total_bytes
+from convws._plan import MIB, Buffer, Plan, PlanningError, Selection, format_bytes, total_bytes
+from convws._prepared import prepared_limit
 from convws._resolving import make_geometry
 from convws._settings import ALGORITHMS, Settings, callers_shape, channels_first
 from convws._stored import Chunks
@@ -29,6 +30,7 @@ class Call(NamedTuple):
     dtype: DType  # of the result
     compute_dtype: DType
     in_blocks: bool = False  # if so, the schedule is a `Blockwise`, and takes arrays
+    prepared_limit: int = 0
 
 
 def layout(settings: Settings, spec: Spec, geometry: Geometry) -> Layout:
@@ -54,7 +56,7 @@ def make_plan(
     limit: float,
     measure: Callable[[Iterable[Buffer]], int] = total_bytes,
 ) -> Plan:
-    algorithm, batch_tile, buffers, minimum, _ = selection
+    algorithm, batch_tile, buffers, minimum, _, prepared_bytes = selection
     if minimum > limit:
         raise WorkspaceError(
             f"this call needs a workspace of at least {format_bytes(minimum)} ({minimum} bytes), "
@@ -64,8 +66,20 @@ def make_plan(
     if (spare := minimum - measure(buffers)) > 0:
         # A minimum holds for inputs of every size, so a small one may leave some of it unused.
         buffers += (Buffer("spare", (spare,), np.dtype(np.uint8)),)
-    nbytes = measure(buffers)
-    return Plan(output_shape, algorithm, batch_tile, buffers, nbytes, minimum, minimum > budget)
+    if (nbytes := measure(buffers)) > max(budget, minimum):
+        raise PlanningError(
+            f"{algorithm} takes {nbytes} bytes of a budget of {max(budget, minimum)}"
+        )
+    return Plan(
+        output_shape,
+        algorithm,
+        batch_tile,
+        buffers,
+        nbytes,
+        minimum,
+        minimum > budget,
+        prepared_bytes,
+    )
 
 
 def forward_problem(
@@ -90,13 +104,14 @@ def forward_problem(
     if not settings.casts_out:
         check_out(out[1], dtype)
 
+    bias_bytes = 0 if bias is None else geometry.out_channels * bias[1].itemsize
     problem = Problem(
         geometry,
         compute_dtype(dtype),
         layout(settings, x, geometry),
         Layout(*w[1:]),
         layout(settings, out, geometry),
-        prepared,
+        prepared_limit(w, bias_bytes, compute_dtype(dtype)) if prepared else 0,
         guards_outliers=settings.guards_outliers,
     )
     return problem, shape, dtype
@@ -191,7 +206,14 @@ def plan_call(
 
     def finish(selection: Any, budget: float) -> Call:
         plan = make_plan(shape, selection, budget, limit)
-        return Call(plan, selection.schedule, problem.geometry, dtype, problem.dtype)
+        return Call(
+            plan,
+            selection.schedule,
+            problem.geometry,
+            dtype,
+            problem.dtype,
+            prepared_limit=problem.prepared_limit,
+        )
 
     select = functools.partial(load("convws._select").select_forward, problem, threads=threads)
     return _choose(settings, problem, limit, select, finish)

@@ -86,6 +86,28 @@ def _deconv_axis(axis: Axis, padding: Shape | str, extra: int, size: int | None)
     return axis._replace(output=size, before=padding[0])
 
 
+def _drawn_in(axis: Axis, settings: Settings) -> Axis:
+    """Return an axis whose taps meet the same values, over as little padding as will do.
+
+    Gradients and tiles of files hold the padding, so a huge dilation would cost its square.
+    """
+    size, mode = axis.size, settings.padding_mode
+    if period := {"circular": size, "symmetric": 2 * size, "reflect": max(1, 2 * size - 2)}.get(
+        mode
+    ):
+        if axis.span <= period and axis.before <= period:
+            return axis
+        return axis._replace(dilation=(axis.dilation - 1) % period + 1, before=axis.before % period)
+    fine, coarse = (axis.output, size) if settings.transposed else (size, axis.output)
+    sweep = (coarse - 1) * axis.stride + 1
+    if axis.dilation <= sweep + fine:
+        return axis
+    # At most one tap reaches the fine cells. The others need only stay on their own sides.
+    tap = axis.live_taps(settings.transposed).start
+    start = min(max(tap * axis.dilation - axis.before, -sweep), fine)
+    return axis._replace(dilation=sweep + fine, before=tap * (sweep + fine) - start)
+
+
 def check_rank(w_shape: Shape, transposed: bool) -> int:
     rank = len(w_shape) - 2
     if not 1 <= rank <= MAX_RANK:
@@ -177,7 +199,7 @@ def make_geometry(settings: Settings, x_shape: Shape, w_shape: Shape) -> Geometr
                 f"an axis may have at most 2**42 cells, but x has {axis.size}, the output "
                 f"{axis.output} and the kernel {axis.span}; check stride, padding and dilation"
             )
-        axes.append(axis if kernel > 1 else axis._replace(dilation=1))
+        axes.append(_drawn_in(axis if kernel > 1 else axis._replace(dilation=1), settings))
     is_padded = any(axis.before > 0 or axis.after > 0 for axis in axes)
     mode = settings.padding_mode if is_padded else "zeros"
     return Geometry(

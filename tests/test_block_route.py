@@ -36,8 +36,10 @@ class Counting:
         self.indices = []
 
     def __getitem__(self, index):
-        self.indices.append(index)
-        return self.array[index].copy()
+        part = self.array[index].copy()
+        if part.size:  # an empty slice only asks for the dtype
+            self.indices.append(index)
+        return part
 
     def __setitem__(self, index, values):
         self.indices.append(index)

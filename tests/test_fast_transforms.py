@@ -11,17 +11,15 @@ from hypothesis import strategies as st
 import convws
 import reference
 import test_gradients
-import test_targets
 from algorithms import assert_matches, assert_same_bits
 from convws._cpu.native import target
 from guard_pages import guarded_bytes, guarded_copy, needs_mprotect
 from layouts import LAYOUTS
 from problems import MIB, Problem, conv, deconv
 from strategies import MAX_SIZE, budgets_mb, counts, paddings, per_axis
+from targets import forced_target
 from test_gradients import assert_right, noisy_operands, operands
 from test_workspace import JUNK_BYTES, POOL_ALIGNMENT
-
-force_target = test_targets.force_target
 
 FAST = ("winograd", "fft")
 PLAIN = {
@@ -357,8 +355,8 @@ def test_a_case_not_covered_is_refused(name, problem, stored):
 
 
 @pytest.mark.parametrize("name", target.TARGETS)
-def test_forced_targets(force_target, fast, name):
-    force_target(name)
+def test_forced_targets(fast, name):
     problem = PLAIN["conv"]
-    assert_matches(problem.run(*problem.integers(), algorithm=fast), problem.expected)
-    assert_right(problem.backward(*operands(problem), algorithm=fast), problem)
+    with forced_target(name):
+        assert_matches(problem.run(*problem.integers(), algorithm=fast), problem.expected)
+        assert_right(problem.backward(*operands(problem), algorithm=fast), problem)

@@ -14,7 +14,7 @@ LAYERS = [
     "__init__ compat nn arena _network _installation",
     "_functional _backward _explain _layers _dask _chunks",
     "_routing _cpu_calls _gpu_calls _execute _pool",
-    "_planning _gpu_planning _block_planning _blockwise _tuning _select",
+    "_planning _gpu_planning _block_planning _blockwise _tuning _select _prepared",
     "_cpu _cuda",
     "_settings _resolving _dtypes _operands _stored _memory _arena _blocks",
     "_geometry _plan _progress _threads _threadpoolctl _loading _naming _version",

@@ -11,7 +11,8 @@ import pytest
 
 import convws
 import fuzz
-from convws._cpu import inventory, schedule
+from convws._cpu import inventory
+from convws._cpu.launch import Launch
 from convws._cpu.native.cache import cache_folder
 from convws._cpu.native.jit import Kernel
 from problems import NAMED
@@ -26,13 +27,13 @@ def kernels_in(value):
 
 
 def test_the_inventory_holds_every_kernel_that_is_planned(monkeypatch):
-    planned, construct = set(), schedule.Launch.__init__
+    planned, construct = set(), Launch.__init__
 
-    def record(launch, task, job, *others):
+    def record(launch, task, job, **others):
         planned.update(kernels_in((task, job)))
-        construct(launch, task, job, *others)
+        construct(launch, task, job, **others)
 
-    monkeypatch.setattr(schedule.Launch, "__init__", record)
+    monkeypatch.setattr(Launch, "__init__", record)
     for seed in range(10**6, 10**6 + 200):
         case = fuzz.draw_case(seed, fuzz.QUICK_DTYPES)
         x, w, _ = case.problem.integers(["float32", "complex64"][seed % 10 == 0])

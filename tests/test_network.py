@@ -148,7 +148,7 @@ def test_print_has_a_row_for_each_step():
         lambda y: y.reshape(4, -1),
         lambda y: np.tanh(y),
         lambda y: np.concatenate([y, y]),
-        lambda y: convws.conv2d(y, np.ones((1, 8, 1, 1))),
+        lambda y: convws.conv2d(np.ones(SHAPE), y),
         lambda y: y[:1],
         lambda y: y[:, [0, 1]],
         lambda y: y if y else None,
@@ -236,3 +236,29 @@ def test_spills_fit_a_pool_that_just_holds_them(role, idle_share):
         space.array(int(idle_share * 1.3 * 2**20), "uint8")
     net = convws.Network(uneven, x.shape, arena_mb=0.03, **{role: pool})
     assert (net(x) == 1).all()
+
+
+def test_functions_with_constant_weights_may_be_traced():
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-3, 4, shape).astype("float32") for shape in ((2, 3, 9, 9), (3, 3, 3, 3)))
+
+    def model(x):
+        return convws.deconv2d(convws.conv2d(x, w, np.ones(3, "float32"), stride=2), w, stride=2)
+
+    net, expected = convws.Network(model, x.shape), model(x)
+    w[...] = np.nan  # the network has its own copy
+    np.testing.assert_allclose(net(x), expected, atol=0.1)
+    for misuse in (lambda x: convws.conv2d(x, x), lambda x: convws.conv_backward(x, x, w)):
+        with pytest.raises(TypeError, match="constant weights"):
+            convws.Network(misuse, x.shape)
+
+
+def test_a_network_says_where_its_spills_go():
+    def build(**settings):
+        model = lambda x: convws.nn.global_avg_pool(convws.nn.relu(x))  # noqa: E731
+        return convws.Network(model, (1, 1, 1024, 1024), arena_mb=1, **settings)
+
+    assert "save no memory" in str(build())
+    assert "save no memory" not in str(build(spill_pool=convws.WorkspacePool()))
+    with pytest.raises(convws.WorkspaceError, match="without one, spills go to pool"):
+        build(pool=convws.WorkspacePool(limit_mb=2))

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from algorithms import assert_matches, assert_same_bits
-from convws import _planning, _select
-from convws._cpu import dots, implicit, tile
+from convws._cpu import dots, tile
 from convws._cpu.native import target
-from convws._cpu.winograd import planning as winograd
 from problems import NAMED
+from targets import forced_target
 
 # The triple, a CPU, and the registers that its multiplications must use.
 MACHINES = {
@@ -23,35 +22,18 @@ MACHINES = {
 LAYERS = ("padded-3x3", "unet-block", "depthwise", "long-signal", "pix2pix-up", "vocoder-up")
 
 
-def forget_plans():
-    _planning.plan_call.cache_clear()
-    _planning.plan_backward.cache_clear()
-    _select.select_forward.cache_clear()
-    implicit.minimum_bytes.cache_clear()
-    winograd.minimum_bytes.cache_clear()
-
-
-@pytest.fixture
-def force_target(monkeypatch):
-    def force(name):
-        monkeypatch.setattr(target, "current", target.TARGETS[name])
-        forget_plans()
-
-    yield force
-    forget_plans()
-
-
 @pytest.mark.parametrize("name", target.TARGETS)
-def test_forced_shapes_give_the_same_bits(force_target, name):
+def test_forced_shapes_give_the_same_bits(name):
     problems = [NAMED[layer] for layer in LAYERS]
     native = [problem.run(*problem.noise(), algorithm="implicit") for problem in problems]
-    force_target(name)
-    for problem, expected in zip(problems, native):
-        assert_same_bits(problem.run(*problem.noise(), algorithm="implicit"), expected)
-        tight = problem.run(*problem.integers(), algorithm="implicit", workspace_mb=0)
-        assert_matches(tight, problem.expected, "implicit")
-    problem = NAMED["unet-block"]
-    gradients = problem.backward(problem.gradient(), *problem.integers()[:2], algorithm="implicit")
+    with forced_target(name):
+        for problem, expected in zip(problems, native):
+            assert_same_bits(problem.run(*problem.noise(), algorithm="implicit"), expected)
+            tight = problem.run(*problem.integers(), algorithm="implicit", workspace_mb=0)
+            assert_matches(tight, problem.expected, "implicit")
+        problem = NAMED["unet-block"]
+        operands = problem.gradient(), *problem.integers()[:2]
+        gradients = problem.backward(*operands, algorithm="implicit")
     for gradient, expected in zip(gradients, problem.expected_gradients):
         assert_matches(gradient, expected, "implicit")
 

@@ -8,10 +8,12 @@ import math
 from typing import NamedTuple
 
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box, fit_extents
+from convws._cpu.launch import Launch
 from convws._cpu.native.jit import Body, kernel
 from convws._cpu.native.structs import local_table
 from convws._cpu.native.team import Operands
-from convws._cpu.schedule import INDEX, Launch, Schedule, Scratch, Slab, locate, single
+from convws._cpu.schedule import Schedule, single
+from convws._cpu.scratch import INDEX, Scratch, Slab, locate
 from convws._cpu.staging import CYCLES_PER_ROW, expanded
 from convws._cpu.window import Window, clear, make_window, move, plot_route, window_axis
 from convws._geometry import Axis, DType, Geometry, Layout, Shape, ceil_div, even_block
@@ -117,6 +119,12 @@ def _schedule(
     cell_cycles = CYCLES_PER_COLUMN_BYTE * dtype.itemsize + CYCLES_PER_ROW / row
     cycles = math.prod(columns_shape(geometry)) * cell_cycles
     launch = Launch(
-        _move_columns(), job, tasks, scratch.threads, cycles, wave if action == "add" else 0
+        _move_columns(),
+        job,
+        operands=("x", "y"),
+        tasks=tasks,
+        scratch=scratch,
+        cycles=cycles,
+        wave=wave if action == "add" else 0,
     )
-    return single(launch, scratch, geometry.batch)
+    return single(launch, geometry.batch)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._cpu.grid import Box, Grid, find_box, fit_extents
+from convws._cpu.launch import Launch
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.simd import (
@@ -27,7 +28,8 @@ from convws._cpu.native.simd import (
 )
 from convws._cpu.native.structs import as_float, call, local_table, opaque
 from convws._cpu.native.team import Operands
-from convws._cpu.schedule import INDEX, Launch, Schedule, Scratch, Slab, locate, single
+from convws._cpu.schedule import Schedule, single
+from convws._cpu.scratch import INDEX, Scratch, Slab, locate
 from convws._cpu.staging import count_columns
 from convws._cpu.window import Copies, Window, make_window, move, plot_route, window_axis
 from convws._geometry import Axis, DType, Layout, Shape
@@ -195,4 +197,7 @@ def schedule(
         scratch.per_thread("offsets", windows[0].table_bytes, INDEX),
     )
     cycles = math.prod(shape) * dtype.itemsize * _CYCLES_PER_BYTE.get(activation, 0.3)
-    return single(Launch(_map_box(), job, grid.boxes, scratch.threads, cycles), scratch)
+    operands = ("x", "w", "y") if combination else ("x", "y")
+    return single(
+        Launch(_map_box(), job, operands=operands, tasks=grid.boxes, scratch=scratch, cycles=cycles)
+    )

@@ -4,19 +4,14 @@ A convolution and its transpose are each other's input gradient, and share one w
 the roles of input and output gradient exchanged.
 """
 
-import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from convws._cpu import columns, implicit
-from convws._cpu.native.team import Operands
-from convws._cpu.schedule import Schedule, Scratch, Step, run_steps
+from convws._cpu.schedule import Place, Schedule, in_turn
 from convws._geometry import Axis, DType, Fold, Geometry, Layout, Problem
-from convws._operands import Array, address
-from convws._progress import Report
+from convws._plan import Buffer, total_bytes
 
 
 def input_problems(forward: Problem, result: Layout) -> list[Problem]:
@@ -50,67 +45,39 @@ def bias_problem(forward: Problem) -> Problem:
     return Problem(summing, dtype, forward.y, Layout.contiguous(dtype, summing.weight_shape), ones)
 
 
-@functools.cache
-def _one(dtype: DType) -> Array:
-    return np.ones(1, dtype)
-
-
 class Narrowing:
     """Sums a weight gradient in scratch, for a result that may be rounded only once."""
 
     def __init__(self, problem: Problem, result: DType) -> None:
-        self._scratch = Scratch(1)
         count, dtype = math.prod(problem.geometry.weight_shape), problem.dtype
-        self._scratch.shared("sums", (count * (result != dtype),), dtype)
+        self._sums = Buffer("sums", (count * (result != dtype),), dtype)
         flat = Geometry(1, 1, 1, 1, (Axis(count, count),))
         self._result = Layout.contiguous(result, flat.output_shape)
         sums = Layout.contiguous(dtype, flat.output_shape)
         self._flat = Problem(flat, dtype, sums, sums, sums)
-        self.nbytes = self._scratch.nbytes
-        self.minimum_bytes = self.nbytes and implicit.minimum_bytes(self._flat)
+        self.nbytes = total_bytes([self._sums])
+        self.minimum_bytes = self.nbytes and implicit.fill_bytes(self._flat)
 
     def around(self, inner: Schedule) -> Schedule:
         if not self.nbytes:
             return inner
         flat = self._flat
-        zero = implicit.fill_with_bias(flat, self.minimum_bytes, 1)
+        zero = implicit.fill_with_bias(flat, self.minimum_bytes, 1).bound(y="total", bias=None)
         narrow = columns.store(flat.geometry.output_shape, self._result, flat.dtype, 0, 1)
-
-        def steps(operands: Operands) -> Iterator[Step]:
-            sums, result = operands.workspace, operands.w
-            operands = operands._replace(w=sums, workspace=sums + self.nbytes)
-            yield from zero.steps(operands._replace(y=sums))
-            yield from inner.steps(operands)
-            yield from narrow.steps(operands._replace(x=result, y=sums))
-
-        largest = max(inner, zero, narrow, key=lambda schedule: schedule.nbytes)
-        return inner._replace(buffers=self._scratch.buffers + largest.buffers, steps=steps)
+        whole = in_turn(zero, inner.bound(w="total"), narrow.bound(x="w", y="total"))
+        return whole.holding(total=self._sums)._replace(batch_tile=inner.batch_tile)
 
 
-class Backward(NamedTuple):
-    """The schedules of the gradients that are needed. They run in turn, in the same scratch."""
+def backward(forward: Problem, gradients: dict[str, Schedule]) -> Schedule:
+    """Run the schedules of the gradients of "x", "w" and "bias" in turn, in the same scratch.
 
-    forward: Problem
-    x: Schedule | None
-    w: Schedule | None
-    bias: Schedule | None
-
-    @property
-    def cycles(self) -> float:
-        return sum(schedule.cycles for schedule in (self.x, self.w, self.bias) if schedule)
-
-    def run(self, addresses: tuple[int, ...], report: Report | None = None) -> None:
-        """The gradients of `w` and `bias` must hold zeros."""
-        gradient, x, w, x_result, w_result, bias_result, workspace = addresses
-        fine, coarse = (gradient, x) if self.forward.geometry.transposed else (x, gradient)
-        one = address(_one(self.forward.dtype))
-
-        def steps() -> Iterator[Step]:
-            if self.x:
-                yield from self.x.steps(Operands(gradient, w, 0, x_result, 0, workspace))
-            if self.w:
-                yield from self.w.steps(Operands(fine, w_result, 0, coarse, 0, workspace))
-            if self.bias:
-                yield from self.bias.steps(Operands(gradient, bias_result, 0, one, 0, workspace))
-
-        run_steps(steps, report)
+    Operand "y" is the output's gradient, and the results are "dx", "dw" and "dbias". The last two
+    must hold zeros.
+    """
+    fine, coarse = ("y", "x") if forward.geometry.transposed else ("x", "y")
+    places: dict[str, dict[str, Place | str | None]] = {
+        "x": {"x": "y", "y": "dx", "bias": None},
+        "w": {"x": fine, "y": coarse, "w": "dw"},
+        "bias": {"x": "y", "y": Place(np.ones(1, forward.dtype)), "w": "dbias"},
+    }
+    return in_turn(*(schedule.bound(**places[need]) for need, schedule in gradients.items()))

@@ -6,14 +6,14 @@
 The product is the implicit algorithm's own, over a pointwise layer.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from convws._cpu import columns, implicit, weights
-from convws._cpu.native.team import Operands
-from convws._cpu.schedule import INDEX, Schedule, Scratch, Step, covers_all, in_turn, product_cycles
+from convws._cpu.schedule import Place, Schedule, covers_all, in_turn, product_cycles
 from convws._geometry import Axis, Geometry, Layout, Problem
-from convws._plan import ALIGNMENT
+from convws._plan import ALIGNMENT, Buffer, total_bytes
 
 # Each sample brings a little room for the product's blocks, so that a budget that the columns
 # happen to fill does not leave it one thread and the smallest tiles.
@@ -55,21 +55,17 @@ def over_batch(
     problem: Problem, samples: int, for_samples: Callable[[Problem], Schedule]
 ) -> Schedule:
     """Run the batch `samples` at a time, and then the short tile that is left."""
-    batch = problem.geometry.batch
-    tiles = {
-        size: for_samples(problem._replace(geometry=problem.geometry._replace(batch=size)))
-        for size in (batch % samples, samples)
-        if size
-    }
 
-    def steps(operands: Operands) -> Iterator[Step]:
-        for first in range(0, batch, samples):
-            x = operands.x + first * problem.x.strides[0]
-            y = operands.y + first * problem.y.strides[0]
-            yield from tiles[min(samples, batch - first)].steps(operands._replace(x=x, y=y))
+    def tile(size: int) -> Schedule:
+        return for_samples(problem._replace(geometry=problem.geometry._replace(batch=size)))
 
-    cycles = tiles[samples].cycles * batch / samples
-    return in_turn(*tiles.values())._replace(batch_tile=samples, cycles=cycles, steps=steps)
+    tiles, rest = divmod(problem.geometry.batch, samples)
+    x_step, y_step = samples * problem.x.strides[0], samples * problem.y.strides[0]
+    schedule = tile(samples).repeated(tiles, x=x_step, y=y_step)
+    if rest:
+        last = tile(rest).bound(x=Place("x", tiles * x_step), y=Place("y", tiles * y_step))
+        schedule = in_turn(schedule, last)
+    return schedule._replace(batch_tile=samples)
 
 
 class _Tile:
@@ -78,23 +74,21 @@ class _Tile:
     def __init__(self, problem: Problem, samples: int) -> None:
         geometry, dtype = problem.geometry._replace(batch=samples), problem.dtype
         self.forward: Geometry = geometry.adjoint() if geometry.transposed else geometry
-        self.scratch = scratch = Scratch(1)
-        self.columns = scratch.shared("columns", columns.columns_shape(self.forward), dtype)
+        self.buffers = {"columns": Buffer("columns", columns.columns_shape(self.forward), dtype)}
         # col2im adds many times to a cell, and a narrower result must be rounded only once.
         self.has_sums = geometry.transposed and problem.y.dtype != dtype
-        self.sums = scratch.shared("sums", geometry.output_shape if self.has_sums else (0,), dtype)
-        self.sample_bytes = sum(buffer.nbytes for buffer in scratch.buffers) // samples
+        if self.has_sums:
+            self.buffers["sums"] = Buffer("sums", geometry.output_shape, dtype)
+        self.sample_bytes = sum(buffer.nbytes for buffer in self.buffers.values()) // samples
 
-        self.packing = None
+        self.pack = Schedule()
         if not problem.w.flattens(geometry.weight_shape, 1):
-            self.packing = weights.packing(problem._replace(geometry=self.forward), threads=1)
-            self.matrix = scratch.shared("weight matrix", geometry.weight_shape, dtype)
-            self.table = scratch.shared(
-                "weight offsets", (self.packing.schedule.nbytes // 8,), INDEX
-            )
+            packing = weights.packing(problem._replace(geometry=self.forward), threads=1)
+            self.pack = packing.schedule.bound(packed="matrix")
+            self.buffers["matrix"] = Buffer("weight matrix", geometry.weight_shape, dtype)
             w = Layout.contiguous(dtype, geometry.weight_shape)
-            problem = problem._replace(w=w, prepared=False)
-        self.problem = problem
+            problem = problem._replace(w=w, prepared_limit=0)
+        self.problem, self.nbytes = problem, total_bytes(self.buffers.values())
 
     def product(self, samples: int) -> Problem:
         problem, forward = self.problem, self.forward._replace(batch=samples)
@@ -107,14 +101,7 @@ class _Tile:
 def _convolve(tile: _Tile, problem: Problem, budget: float, threads: int) -> Schedule:
     unfold = columns.im2col(problem.geometry, problem.x, problem.dtype, budget, threads)
     product = implicit.schedule(tile.product(problem.geometry.batch), budget, threads)
-
-    def steps(operands: Operands) -> Iterator[Step]:
-        matrix = operands.workspace + tile.columns
-        operands = operands._replace(workspace=operands.workspace + tile.scratch.nbytes)
-        yield from unfold.steps(operands._replace(y=matrix))
-        yield from product.steps(operands._replace(x=matrix))
-
-    return in_turn(unfold, product)._replace(steps=steps)
+    return in_turn(unfold.bound(y="columns"), product.bound(x="columns"))
 
 
 def _deconvolve(tile: _Tile, problem: Problem, budget: float, threads: int) -> Schedule:
@@ -123,32 +110,28 @@ def _deconvolve(tile: _Tile, problem: Problem, budget: float, threads: int) -> S
     product = implicit.schedule(tile.product(geometry.batch), budget, threads)
     fill = implicit.fill_with_bias(problem._replace(y=sums), budget, threads)
     fold = columns.col2im(geometry.adjoint(), sums, dtype, budget, threads)
+    total = in_turn(product.bound(y="columns", bias=None), fill, fold.bound(x="y", y="columns"))
+    if not tile.has_sums:
+        return total
     narrow = columns.store(geometry.output_shape, problem.y, dtype, budget, threads)
-
-    def steps(operands: Operands) -> Iterator[Step]:
-        matrix = operands.workspace + tile.columns
-        total = operands.workspace + tile.sums if tile.has_sums else operands.y
-        operands = operands._replace(workspace=operands.workspace + tile.scratch.nbytes)
-        yield from product.steps(operands._replace(y=matrix, bias=0))
-        yield from fill.steps(operands._replace(y=total))
-        yield from fold.steps(operands._replace(x=total, y=matrix))
-        if tile.has_sums:
-            yield from narrow.steps(operands._replace(x=operands.y, y=total))
-
-    return in_turn(*[narrow] * tile.has_sums, fill, fold, product)._replace(steps=steps)
+    return in_turn(total.bound(y="sums"), narrow.bound(x="y", y="sums"))
 
 
 def _block_bytes(tile: _Tile) -> int:
     """The least that the launches of one tile need, beside the columns."""
     problem = tile.problem
-    fold = columns.col2im(tile.forward, problem.x, problem.dtype, 0, 1)
-    narrow = columns.store(tile.forward.input_shape, problem.y, problem.dtype, 0, 1)
-    return max(implicit.minimum_bytes(tile.product(1)), fold.nbytes, narrow.nbytes)
+    least = [tile.pack.nbytes, implicit.minimum_bytes(tile.product(1))]
+    least.append(columns.col2im(tile.forward, problem.x, problem.dtype, 0, 1).nbytes)
+    if problem.geometry.transposed:
+        least.append(columns.store(tile.forward.input_shape, problem.y, problem.dtype, 0, 1).nbytes)
+        least.append(implicit.fill_bytes(problem))
+    return max(least)
 
 
+@functools.lru_cache(maxsize=16)
 def minimum_bytes(problem: Problem) -> int:
     tile = _Tile(problem, 1)
-    return tile.scratch.nbytes + _block_bytes(tile)
+    return tile.nbytes + _block_bytes(tile)
 
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
@@ -156,16 +139,9 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     samples = most_samples(problem.geometry.batch, _Tile(problem, 1).sample_bytes, above_minimum)
     tile = _Tile(problem, samples)
     run = _deconvolve if problem.geometry.transposed else _convolve
-    left = budget - tile.scratch.nbytes
-    tiled = over_batch(problem, samples, lambda part: run(tile, part, left, threads))
-
-    def steps(operands: Operands) -> Iterator[Step]:
-        if tile.packing:
-            matrix, table = operands.workspace + tile.matrix, operands.workspace + tile.table
-            yield from tile.packing.schedule.steps(
-                operands._replace(packed=matrix, workspace=table)
-            )
-            operands = operands._replace(w=matrix)
-        yield from tiled.steps(operands)
-
-    return tiled._replace(buffers=tile.scratch.buffers + tiled.buffers, steps=steps)
+    tiled = over_batch(
+        problem, samples, lambda part: run(tile, part, budget - tile.nbytes, threads)
+    )
+    if tile.pack.steps:
+        tiled = in_turn(tile.pack, tiled.bound(w="matrix"))
+    return tiled.holding(**tile.buffers)

@@ -8,6 +8,7 @@ import numpy as np
 from convws._cpu import implicit
 from convws._cpu.elementwise import MINIMUM_BYTES, box_window, contiguous_boxes, merge_axes
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
+from convws._cpu.launch import Launch
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, kernel
 from convws._cpu.native.simd import (
@@ -23,7 +24,8 @@ from convws._cpu.native.simd import (
 )
 from convws._cpu.native.structs import local_table, opaque, table_at
 from convws._cpu.native.team import Operands
-from convws._cpu.schedule import INDEX, Launch, Schedule, Scratch, Slab, locate, single, spread
+from convws._cpu.schedule import Schedule, single
+from convws._cpu.scratch import INDEX, Scratch, Slab, locate, spread
 from convws._cpu.staging import count_columns
 from convws._cpu.tile import Product, Tiles, tiles_for
 from convws._cpu.window import Window, clear, move, plot_route
@@ -139,4 +141,6 @@ def means(
     )
     task = _average_planes(dtype, target.current.lanes(dtype))
     cycles = 0.2 * math.prod(shape) * size
-    return single(Launch(task, job, tasks, scratch.threads, cycles), scratch)
+    return single(
+        Launch(task, job, operands=("x", "y"), tasks=tasks, scratch=scratch, cycles=cycles)
+    )

@@ -1,97 +1,59 @@
-"""What a CPU algorithm hands back: its buffers, its cost and the launches that run it."""
+"""What a CPU algorithm hands back: its buffers, its cost, and the steps that run it.
 
-import copy
+A schedule is data. Each step is an action, and a binding of the action's operands to places in the
+schedule's own. So a schedule can be checked against its buffers and counted before anything runs,
+and larger ones are made by renaming operands, joining and repeating.
+"""
+
 import ctypes
 import math
-import struct
-from collections.abc import Callable, Iterable
-from time import perf_counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._cpu.native import target, team
-from convws._cpu.native.jit import Kernel, helper
-from convws._cpu.native.structs import Image
-from convws._cpu.native.team import Operands
-from convws._geometry import DType, Problem, Shape, round_up
-from convws._plan import ALIGNMENT, Buffer, total_bytes
+from convws._cpu.launch import Launch
+from convws._cpu.native import target
+from convws._geometry import DType, Problem, ceil_div
+from convws._operands import Array, address
+from convws._plan import ALIGNMENT, Buffer, PlanningError, total_bytes
 from convws._progress import Report
-
-INDEX = np.dtype(np.int64)
-
-# Python answers Ctrl-C only between native calls, so each is kept to about 20 ms.
-PART_CYCLES, _PART_SECONDS = 60_000_000, 0.02
-# Below about 5 microseconds, a task costs more to hand to another core than to run.
-TASK_CYCLES = 15_000
-# Beside a busy Python thread, getting the GIL back takes 5 ms; a job this short keeps it.
-_GIL_CYCLES = 300_000
 
 # Choices that decide a result's bits must not depend on the thread count, so they assume this one.
 NOMINAL_THREADS = 2
-
-_pack_request = struct.Struct(f"{len(team.Request._fields)}q").pack
-_pack_operands = struct.Struct(f"{len(Operands._fields)}q").pack
+LAUNCH_CYCLES = 15_000  # Python's time for each step
 
 
-class Launch:
-    """`task(job, operands, index, slot)` for every index, on up to `threads` threads.
+class Place(NamedTuple):
+    """`offset` bytes into a named operand, or into a constant array that the schedule owns."""
 
-    No task of one `wave` starts before the previous wave has ended. Nothing is compiled until
-    the first run.
-    """
-
-    def __init__(
-        self, task: Kernel, job: Any, tasks: int, threads: int, cycles: float, wave: int = 0
-    ) -> None:
-        self._task, self._job = task, job
-        self.first, self.tasks, self.cycles = 0, tasks, cycles
-        self._threads = max(1, min(threads, wave or tasks, int(cycles / TASK_CYCLES)))
-        part = self._threads * max(1, int(PART_CYCLES * tasks / max(cycles, 1)))
-        self._wave = wave or max(tasks, 1)
-        self._part = self._longest_part = min(part, self._wave)
-        self._native: tuple[Callable[[bytes, bytes], None], int, Image] | None = None
-
-    def _compile(self) -> tuple[Callable[[bytes, bytes], None], int, Image]:
-        prototype = ctypes.PYFUNCTYPE if self.cycles < _GIL_CYCLES else ctypes.CFUNCTYPE
-        entry = prototype(None, ctypes.c_char_p, ctypes.c_char_p)(int(team.launch()))
-        return entry, int(self._task), Image(self._job)
-
-    def __call__(self, operands: Operands) -> tuple["Step"]:
-        """A launch can stand for the steps of a schedule."""
-        return ((self, operands),)
-
-    def only(self, first: int, stop: int) -> "Launch":
-        """Some of its tasks, so that another launch can come between them and the rest."""
-        self._native = self._native or self._compile()
-        some = copy.copy(self)
-        some.first, some.tasks = first, stop - first
-        return some
-
-    def run_from(self, start: int, operands: Iterable[int]) -> int:
-        """Run some tasks from `start` on, and return the first that is left."""
-        entry, task, job = self._native = self._native or self._compile()  # keeps `job` alive
-        stop = min(start + self._part, start - start % self._wave + self._wave, self.tasks)
-        control = team.team_of(self._threads) if self._threads > 1 else 0
-        first = self.first
-        request = _pack_request(
-            control, task, job.address, first + start, first + stop, self._threads
-        )
-        began = perf_counter()
-        entry(request, _pack_operands(*operands))
-        # Estimates know nothing of a memory map's disk, so the length of a part follows the clock.
-        if (seconds := perf_counter() - began) > 2 * _PART_SECONDS:
-            self._part = max(self._threads, int((stop - start) * _PART_SECONDS / seconds))
-        elif self._part < self._longest_part and seconds < _PART_SECONDS / 2:
-            self._part = min(2 * self._part, self._longest_part)
-        return stop
+    base: str | Array
+    offset: int = 0
 
 
-Step = tuple[Launch, Operands]
+class Repeat(NamedTuple):
+    """Run the steps several times, moving some operands on by their `strides` after each turn."""
+
+    steps: Sequence["Step"]
+    times: int
+    strides: Mapping[str, int]
+
+
+class Redo(NamedTuple):
+    """If any of the first `size` elements of operand "w" is not finite, zero them and run these."""
+
+    steps: Sequence["Step"]
+    size: int
+    dtype: DType
+
+
+class Step(NamedTuple):
+    action: Launch | Repeat | Redo
+    bindings: Mapping[str, Place]  # a bias that is not bound, or not given, stands for zeros
 
 
 class Packing(NamedTuple):
-    """How to prepare weights: the schedule reads operand `w` and writes operand `packed`."""
+    """How to prepare weights: the schedule reads operand "w" and writes operand "packed"."""
 
     form: Any  # equal forms hold equal bytes
     buffer: Buffer
@@ -99,114 +61,187 @@ class Packing(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    batch_tile: int
-    buffers: tuple[Buffer, ...]
-    cycles: float  # estimated, of the busiest thread
-    steps: Callable[[Operands], Iterable[Step]]
-    packing: Packing | None = None  # a layer's, whose result is operand `packed`
+    steps: tuple[Step, ...] = ()
+    buffers: tuple[Buffer, ...] = ()
+    cycles: float = 0  # estimated, of the busiest thread
+    batch_tile: int = 1
+    packing: Packing | None = None  # a layer's, whose result is operand "packed"
 
     @property
     def nbytes(self) -> int:
         return total_bytes(self.buffers)
 
-    def run(self, addresses: tuple[int, ...], report: Report | None = None) -> None:
-        """Run over these `Operands`."""
-        launch = self.steps
-        if isinstance(launch, Launch) and not report:  # the short way, for the sake of tiny calls
-            start = 0
-            while start < launch.tasks:
-                start = launch.run_from(start, addresses)
+    def bound(self, **places: Place | str | None) -> "Schedule":
+        """Return the schedule with these of its operands found elsewhere, or left out if None."""
+        moved = {old: Place(new) if isinstance(new, str) else new for old, new in places.items()}
+
+        def rebind(bindings: Mapping[str, Place]) -> Iterator[tuple[str, Place]]:
+            for name, (base, offset) in bindings.items():
+                if not isinstance(base, str) or base not in moved:
+                    yield name, Place(base, offset)
+                elif new := moved[base]:
+                    yield name, Place(new.base, new.offset + offset)
+
+        steps = tuple(Step(action, dict(rebind(bindings))) for action, bindings in self.steps)
+        packing = self.packing
+        if packing and (w := moved.get("w")):
+            packing = packing._replace(
+                form=(packing.form, w.offset), schedule=packing.schedule.bound(w=w)
+            )
+        return self._replace(steps=steps, packing=packing)
+
+    def holding(self, **buffers: Buffer) -> "Schedule":
+        """Return the schedule with these of its operands at the start of its own workspace."""
+        held, places = tuple(buffers.values()), {}
+        for index, name in enumerate([*buffers, "workspace"]):
+            places[name] = Place("workspace", total_bytes(held[:index]))
+        held = tuple(buffer for buffer in held if buffer.nbytes)
+        return self.bound(**places)._replace(buffers=held + self.buffers)
+
+    def repeated(self, times: int, **strides: int) -> "Schedule":
+        if times == 1:
+            return self
+        step = _enclosing(Repeat(self.steps, times, strides))
+        return self._replace(steps=(step,), cycles=times * self.cycles)
+
+    def where_not_finite(self, size: int, dtype: DType) -> "Schedule":
+        """Return the schedule as a `Redo`, which is expected to cost nothing."""
+        return self._replace(steps=(_enclosing(Redo(self.steps, size, dtype)),), cycles=0)
+
+    def check(self, operands: Collection[str], budget: float, prepared_limit: int = 0) -> None:
+        """Raise unless it can run on these operands, in the budget and in its own buffers."""
+        if self.nbytes > budget:
+            raise PlanningError(f"a schedule takes {self.nbytes} bytes of a budget of {budget}")
+        given = dict.fromkeys(operands, math.inf) | {"workspace": self.nbytes}
+        if packing := self.packing:
+            if packing.buffer.nbytes > prepared_limit:
+                raise PlanningError(
+                    f"a layer may keep {prepared_limit} bytes, not {packing.buffer}"
+                )
+            packing.schedule.check(("w", "packed"), math.inf)
+            given["packed"] = packing.buffer.nbytes
+        _check(self.steps, given)
+
+    def run(self, addresses: dict[str, int], report: Report | None = None) -> None:
+        """Run over the operands at these addresses, "workspace" among them."""
+        if report is None:
+            _run(self.steps, addresses, 0, None)
         else:
-            run_steps(lambda: self.steps(Operands(*addresses)), report)
+            tally = _Tally(report, count_tasks(self.steps))
+            _run(self.steps, addresses, 0, tally)
+            if tally.total == 0:
+                report(1, 1)
 
 
-def run_steps(steps: Callable[[], Iterable[Step]], report: Report | None = None) -> None:
-    """Run every launch, in parts short enough for Ctrl-C."""
-    done, total = 0, sum(launch.tasks for launch, _ in steps()) if report else 0
-    for launch, operands in steps():
-        start = 0
-        while start < launch.tasks:
-            start = launch.run_from(start, operands)
-            if report:
-                report(done + start, max(total, done + launch.tasks))  # a redo lengthens it
-        done += start
-    if report and total == 0:
-        report(1, 1)
+def _enclosing(action: Repeat | Redo) -> Step:
+    bases = (place.base for step in action.steps for place in step.bindings.values())
+    return Step(action, {base: Place(base) for base in bases if isinstance(base, str)})
 
 
-class Slab(NamedTuple):
-    """A buffer's place in the workspace; each thread has its own row of it."""
-
-    offset: int
-    pitch: int
-
-
-@helper
-def locate(slab: Slab, operands: Operands, slot: int) -> int:
-    return operands.workspace + slab.offset + slot * slab.pitch
-
-
-class Scratch:
-    """Lays buffers end to end in a workspace, and remembers them for the plan."""
-
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self.nbytes = 0
-        self._declared: list[tuple[str, Shape, DType]] = []
-
-    @property
-    def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(Buffer(*declared) for declared in self._declared)
-
-    def shared(self, name: str, shape: Shape, dtype: DType) -> int:
-        offset = self.nbytes
-        if nbytes := math.prod(shape) * dtype.itemsize:
-            self._declared.append((name, shape, dtype))
-            self.nbytes += round_up(nbytes, ALIGNMENT)
-        return offset
-
-    def per_thread(self, name: str, nbytes: int, dtype: DType) -> Slab:
-        pitch = round_up(nbytes, ALIGNMENT)
-        return Slab(self.shared(name, (self.threads, pitch // dtype.itemsize), dtype), pitch)
+def _check(steps: Sequence[Step], room: Mapping[str, float]) -> None:
+    """`room` has the bytes from each operand's address to its end, where that is known."""
+    for action, bindings in steps:
+        inner = {
+            name: (room[base] if isinstance(base, str) else base.nbytes) - offset
+            for name, (base, offset) in bindings.items()
+            if not isinstance(base, str) or base in room
+        }
+        if not isinstance(action, Launch):
+            _check(action.steps, inner)
+            continue
+        name, nbytes = action.task.name, action.scratch.nbytes
+        if missing := set(action.operands) - {"bias", *inner}:
+            raise PlanningError(f"{name} reads {sorted(missing)}, which its schedule lacks")
+        if action.threads < 1:
+            raise PlanningError(f"{name} has no thread")
+        if nbytes > inner["workspace"] or bindings["workspace"].offset % ALIGNMENT:
+            raise PlanningError(f"the {nbytes} bytes of {name} do not lie in its workspace")
 
 
-def spread(nbytes: int) -> int:
-    """A pitch of an odd number of cache lines, so that rows fall in different cache sets."""
-    return round_up(nbytes, ALIGNMENT) | ALIGNMENT
+def count_tasks(steps: Sequence[Step]) -> int:
+    """Return the units of progress. A `Redo` counts as one, for the look that decides on it."""
+    total = 0
+    for action, _ in steps:
+        if isinstance(action, Repeat):
+            total += action.times * count_tasks(action.steps)
+        else:
+            total += action.tasks if isinstance(action, Launch) else 1
+    return total
+
+
+class _Tally:
+    def __init__(self, report: Report, total: int) -> None:
+        self.report, self.done, self.total = report, 0, total
+
+    def __call__(self, tasks: int) -> None:
+        self.done += tasks
+        self.report(self.done, self.total)
+
+
+def _run(steps: Sequence[Step], given: dict[str, int], turn: int, tally: _Tally | None) -> None:
+    for action, bindings in steps:
+        addresses = {}
+        for name, (base, offset) in bindings.items():
+            if not isinstance(base, str):
+                addresses[name] = address(base) + offset
+            elif base in given:
+                addresses[name] = given[base] + offset
+        if isinstance(action, Launch):
+            action.run(addresses, turn, tally)
+        elif isinstance(action, Repeat):
+            for index in range(action.times):
+                _run(action.steps, addresses, index, tally)
+                for name in action.strides.keys() & addresses.keys():
+                    addresses[name] += action.strides[name]
+        else:
+            _redo(action, addresses, tally)
+
+
+def _redo(redo: Redo, addresses: dict[str, int], tally: _Tally | None) -> None:
+    memory = (ctypes.c_char * (redo.size * redo.dtype.itemsize)).from_address(addresses["w"])
+    values = np.frombuffer(memoryview(memory), redo.dtype)
+    if not (np.isfinite(values.min()) and np.isfinite(values.max())):
+        values[:] = 0
+        if tally:
+            tally.total += count_tasks(redo.steps)
+        _run(redo.steps, addresses, 0, tally)
+    if tally:
+        tally(1)
 
 
 def busiest(cycles: float, tasks: int, threads: int) -> float:
     """The share of equal tasks that falls to the thread that gets the most."""
-    return cycles * -(-tasks // threads) / max(tasks, 1)
+    return cycles * ceil_div(tasks, threads) / max(tasks, 1)
+
+
+def single(launch: Launch, batch_tile: int = 1) -> Schedule:
+    """Return the schedule of one launch, whose operands are the schedule's own."""
+    step = Step(launch, {name: Place(name) for name in launch.operands})
+    cycles = busiest(launch.cycles, launch.tasks, max(launch.scratch.threads, 1))
+    return Schedule((step,), launch.scratch.buffers, cycles, batch_tile)
 
 
 def in_turn(*schedules: Schedule) -> Schedule:
-    """One after another, in the same scratch. The last gives the batch tile and the packing."""
+    """One after another, in the same scratch. The last gives the batch tile."""
     if len(schedules) == 1:
         return schedules[0]
-    return schedules[-1]._replace(
-        buffers=max(schedules, key=lambda schedule: schedule.nbytes).buffers,
-        cycles=sum(schedule.cycles for schedule in schedules),
-        steps=lambda operands: (step for each in schedules for step in each.steps(operands)),
+    packings = {each.packing.form: each.packing for each in schedules if each.packing}
+    if len(packings) > 1:
+        raise PlanningError(f"one schedule wants its weights in {len(packings)} forms")
+    return Schedule(
+        steps=tuple(step for each in schedules for step in each.steps),
+        buffers=max((each.buffers for each in schedules), key=total_bytes, default=()),
+        cycles=sum(each.cycles for each in schedules),
+        batch_tile=schedules[-1].batch_tile if schedules else 1,
+        packing=next(iter(packings.values()), None),
     )
 
 
-def single(launch: Launch, scratch: Scratch, batch_tile: int = 1) -> Schedule:
-    cycles = busiest(launch.cycles, launch.tasks, scratch.threads)
-    return Schedule(batch_tile, scratch.buffers, cycles, launch)
-
-
-def with_packing(packing: Packing, product: Schedule, prepared: bool) -> Schedule:
-    """A layer keeps the packed weights; any other call packs them into its workspace first."""
-    if prepared:
+def with_packing(packing: Packing, product: Schedule, is_kept: bool) -> Schedule:
+    """A layer keeps the packed weights if it may; any other call packs them into its workspace."""
+    if is_kept:
         return product._replace(packing=packing)
-    both, nbytes = in_turn(packing.schedule, product), total_bytes([packing.buffer])
-
-    def steps(operands: Operands) -> Iterable[Step]:
-        start = operands.workspace
-        return both.steps(operands._replace(packed=start, workspace=start + nbytes))
-
-    return both._replace(buffers=(packing.buffer, *both.buffers), steps=steps)
+    return in_turn(packing.schedule, product).holding(packed=packing.buffer)
 
 
 def covers_all(problem: Problem) -> None:

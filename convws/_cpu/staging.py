@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from convws._cpu.grid import Box, fit_extents
 from convws._cpu.native.jit import helper
-from convws._cpu.schedule import spread
+from convws._cpu.scratch import spread
 from convws._cpu.taps import TapAxis, Taps, first_taps, make_taps, output_phase
 from convws._cpu.window import Copies, Window, folded, make_window, window_axis
 from convws._geometry import Axis, Layout, Problem, Shape, ceil_div, round_up
@@ -92,13 +92,14 @@ def endless(problem: Problem) -> Problem:
     """The same kernel over so many channels and cells that they limit no block."""
     count = 2**20 * math.factorial(8)  # blocks of any usual size cut it evenly
     axes = tuple(
-        axis._replace(size=axis.size + count * axis.stride, output=axis.output + count)
+        axis._replace(size=axis.size + (count - axis.output) * axis.stride, output=count)
         for axis in problem.geometry.axes
     )
     geometry = problem.geometry._replace(
         batch=1, in_channels=count, out_channels=count, groups=1, axes=axes
     )
-    return problem._replace(geometry=geometry)
+    x, w, y = (Layout.contiguous(problem.dtype, (1,) * (len(axes) + 2)),) * 3
+    return Problem(geometry, problem.dtype, x, w, y, fold=problem.fold)
 
 
 @helper

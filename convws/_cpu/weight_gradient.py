@@ -7,31 +7,27 @@ order at the end. Boxes and partial sums depend on the shapes and the budget but
 and so neither do the bits.
 """
 
+import functools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from convws._cpu.dots import Dots, dots_for
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box, is_whole
+from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, kernel
 from convws._cpu.native.simd import Vector, load, store
 from convws._cpu.native.structs import call, local_table, table_at
 from convws._cpu.native.team import Operands
 from convws._cpu.schedule import (
-    INDEX,
-    PART_CYCLES,
-    TASK_CYCLES,
-    Launch,
     Schedule,
-    Scratch,
-    Slab,
-    Step,
     busiest,
     covers_all,
-    locate,
+    in_turn,
     no_floors,
+    single,
 )
+from convws._cpu.scratch import INDEX, Scratch, Slab, locate, threads_that_fit
 from convws._cpu.staging import (
     CYCLES_PER_BYTE,
     Positions,
@@ -158,10 +154,17 @@ def _add_partials(dtype: DType) -> Body:
     return add_partials
 
 
-def add_partials(dtype: DType, number: int, nbytes: int, threads: int) -> Launch:
-    """Adds the partial sums that begin the workspace to operand `w`, in order."""
-    tasks, cells = ceil_div(nbytes, _SUM_BYTES), number * nbytes / dtype.itemsize
-    return Launch(_add_partials(dtype), _Partials(number, nbytes), tasks, threads, cells)
+def add_partials(dtype: DType, number: int, nbytes: int, scratch: Scratch) -> Schedule:
+    """Adds the partial sums that begin `scratch` to operand `w`, in order."""
+    launch = Launch(
+        _add_partials(dtype),
+        _Partials(number, nbytes),
+        operands=("w",),
+        tasks=ceil_div(nbytes, _SUM_BYTES),
+        scratch=scratch,
+        cycles=number * nbytes / dtype.itemsize,
+    )
+    return single(launch)
 
 
 class _Blocks:
@@ -222,8 +225,11 @@ def _least_blocks(positions: Positions) -> _Blocks:
     return _Blocks(positions, columns, target.current.dot_tile[0], staged_bytes=0)
 
 
+@functools.lru_cache(maxsize=16)
 def minimum_bytes(problem: Problem) -> int:
-    return _least_blocks(Positions(endless(problem))).nbytes
+    """Enough for an input of any size, and for this one: a narrow axis is staged another way."""
+    problems = endless(problem), flatten_pointwise(problem)
+    return max(_least_blocks(Positions(each)).nbytes for each in problems)
 
 
 def _fit_blocks(positions: Positions, share: float) -> _Blocks:
@@ -272,7 +278,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     scratch = Scratch(threads)
     shape = (partials, *geometry.weight_shape) if partials > 1 else (0,)
     scratch.shared("partial sums", shape, dtype)
-    threads = int(min(threads, (budget - scratch.nbytes) / blocks.nbytes))
+    threads = threads_that_fit(threads, budget - scratch.nbytes, blocks.nbytes)
     groups, rows, channels = _share_out(blocks, partials, threads)
     wave = partials * ceil_div(geometry.groups, groups) * ceil_div(geometry.group_outputs, rows)
     wave *= ceil_div(geometry.group_inputs, channels)
@@ -302,12 +308,17 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
         *blocks.reserve(scratch),
     )
     tasks, cycles = wave * ceil_div(turns, box_block), wave * turns * box_cycles
-    launches = [Launch(_correlate_boxes(), job, tasks, threads, cycles, wave)]
+    launch = Launch(
+        _correlate_boxes(),
+        job,
+        operands=("x", "w", "y"),
+        tasks=tasks,
+        scratch=scratch,
+        cycles=cycles,
+        wave=wave,
+    )
+    total = single(launch)
     if partials > 1:
-        launches.append(add_partials(dtype, partials, result_bytes, threads))
-
-    def steps(operands: Operands) -> Iterator[Step]:
-        return ((launch, operands) for launch in launches)
-
+        total = in_turn(total, add_partials(dtype, partials, result_bytes, scratch))
     samples = blocks.grid.extents[positions.batch_axis]
-    return Schedule(samples, scratch.buffers, busiest(cycles, wave, threads), steps)
+    return total._replace(batch_tile=samples, cycles=busiest(cycles, wave, threads))

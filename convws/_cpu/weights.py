@@ -5,13 +5,15 @@ A convolution's weights, if contiguous and of the compute dtype, are in that for
 
 from typing import NamedTuple
 
+from convws._cpu.launch import Launch
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, kernel
 from convws._cpu.native.simd import Vector, cast, load, store
 from convws._cpu.native.structs import call, table_at
 from convws._cpu.native.team import Operands
 from convws._cpu.pixels import Matrix, transpose, transposer
-from convws._cpu.schedule import INDEX, Launch, Packing, Scratch, single
+from convws._cpu.schedule import Packing, single
+from convws._cpu.scratch import INDEX, Scratch
 from convws._cpu.taps import TapAxis, Taps, first_taps, list_taps, make_taps
 from convws._geometry import DType, Problem, ceil_div, round_up
 from convws._plan import ALIGNMENT, Buffer
@@ -160,10 +162,10 @@ def packing(problem: Problem, threads: int) -> Packing:
     row_block = round_up(ceil_div(_TASK_WEIGHTS, max(depth, 1)), 16)
     job = _Job(packer, rows, row_block, geometry.group_inputs, depth * problem.dtype.itemsize)
     tasks, cycles = ceil_div(rows, row_block), rows * depth * CYCLES_PER_WEIGHT
-    form = ("rows", rows, problem.dtype, tuple(axis.first_taps for axis in packer.taps.axes))
+    form = ("rows", rows, problem.dtype, packer.taps.axes)
     scratch = Scratch(min(threads, tasks))
     scratch.per_thread("weight offsets", packer.table_bytes, INDEX)
-    launch = Launch(_pack_rows(), job, tasks, scratch.threads, cycles)
-    return Packing(
-        form, Buffer("packed weights", (rows, depth), problem.dtype), single(launch, scratch)
+    launch = Launch(
+        _pack_rows(), job, operands=("w", "packed"), tasks=tasks, scratch=scratch, cycles=cycles
     )
+    return Packing(form, Buffer("packed weights", (rows, depth), problem.dtype), single(launch))

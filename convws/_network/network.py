@@ -22,6 +22,7 @@ from convws._plan import ALIGNMENT, MIB, format_bytes
 from convws._pool import WorkspacePool, host_pool
 from convws._progress import Progress, reporter
 from convws._settings import integers, read_dtype, read_megabytes
+from convws._stored import unwrap
 from convws._threads import get_num_threads
 
 
@@ -50,8 +51,8 @@ class Network:
     Parameters
     ----------
     model
-        A function from one array to an array or a tuple of them. It may use `Conv` and `Deconv`
-        layers, `+`, basic slices and `convws.nn`.
+        A function from one array to an array or a tuple of them. It may use convolutions, as
+        functions or layers, `+`, basic slices and `convws.nn`.
     input_shape, dtype
         `(N, C, *spatial)` and the dtype that the input is read as. Any batch size runs.
     workspace_mb
@@ -59,6 +60,7 @@ class Network:
         that is too small for a batch of one is enlarged.
     arena_mb
         A hard size for the arena. What does not fit is leased from `spill_pool` while it lives.
+        Without a `spill_pool` that is `pool` itself, so no memory is saved.
     pool, spill_pool
         Where the arena and the spilled tensors come from; by default, `default_pool()` and `pool`.
 
@@ -112,7 +114,8 @@ class Network:
         if needed > limit:
             raise WorkspaceError(
                 f"this network needs {format_bytes(needed)} at batch size 1, above the pools' "
-                f"limit of {format_bytes(int(limit))}; raise limit_mb, or spill with arena_mb"
+                f"limit of {format_bytes(int(limit))}; raise limit_mb, or pass arena_mb with a "
+                "spill_pool of its own, such as one over a file (without one, spills go to pool)"
             )
         self._borrowed = _borrowed_weights(self._graph)
         self._bind = functools.lru_cache(maxsize=16)(self._bind_steps)
@@ -168,7 +171,8 @@ class Network:
         return sum(nbytes for nbytes, *_ in self._blueprint.spilled)
 
     def __str__(self) -> str:
-        return describe_network(self._graph, self._blueprint, self.enlarged)
+        pool, spill_pool = self._pools()
+        return describe_network(self._graph, self._blueprint, self.enlarged, spill_pool is pool)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -215,6 +219,8 @@ class Network:
                 self._run_tile(tile, places, spill_pool, lambda: report(next(done), total))
             if total == 0:
                 report(1, 1)
+        if out is not None:
+            results = list(out) if isinstance(out, (tuple, list)) else [out]
         return tuple(results) if self._graph.returns_tuple else results[0]
 
     def _pools(self) -> tuple[WorkspacePool, WorkspacePool]:
@@ -232,6 +238,7 @@ class Network:
         )
         if len(results) != len(specs):
             raise ValueError(f"out must be a tuple of {len(specs)} arrays, got {len(results)}")
+        results = list(map(unwrap, results))
         for i, (result, (shape, dtype, _)) in enumerate(zip(results, specs, strict=True)):
             earlier = {f"out[{j}]": results[j] for j in range(i)}
             check_writable(result, x=x, **earlier, **self._borrowed)

@@ -22,7 +22,10 @@ def _picture(blueprint: Blueprint, step: int) -> str:
     return "".join(cells)
 
 
-def describe_network(graph: Graph, blueprint: Blueprint, enlarged: bool) -> str:
+def describe_network(
+    graph: Graph, blueprint: Blueprint, enlarged: bool, spills_to_pool: bool
+) -> str:
+    warning = "spills go to pool, beside the arena, and save no memory: pass a spill_pool"
     count = len(graph.steps)
     live, spilled = live_bytes(blueprint.slots, count), live_bytes(blueprint.spilled, count)
     rows = [("step", "operation", "algorithm", "shape", "live", "arena (# is scratch)")]
@@ -42,5 +45,6 @@ def describe_network(graph: Graph, blueprint: Blueprint, enlarged: bool) -> str:
             *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
             f"spilled {format_bytes(sum(slot[0] for slot in blueprint.spilled))}, of which "
             f"{format_bytes(blueprint.arena.fragmented_bytes)} only through fragmentation",
+            *[warning] * (spills_to_pool and any(spilled)),
         ]
     )

@@ -10,10 +10,11 @@ from convws._geometry import DType, Shape
 from convws._network.graph import Graph, Step, Tensor, View, simplify
 from convws._network.operations import Convolve, Elementwise, Operation, check_real
 from convws._operands import Spec, as_array
+from convws._prepared import PackedWeights
 from convws._routing import runs_on_gpu
 from convws._settings import Settings
 
-_SUPPORTED = "a model may use Conv and Deconv layers, +, basic slices and convws.nn"
+_SUPPORTED = "a model may use convolutions with constant weights, +, basic slices and convws.nn"
 
 
 class _NoSuchMethodError(TypeError, AttributeError):
@@ -95,16 +96,26 @@ class Traced:
         )
         return View(Tensor(constant.shape, constant.dtype, constant))
 
-    def _through_layer(self, layer: Any, settings: Settings, out: Any) -> "Traced":
+    def _record_convolution(
+        self, settings: Settings, w: Any, bias: Any, out: Any, device: Any, layer: Any = None
+    ) -> "Traced":
+        """Record a call of a `layer`, or of a function, whose weights become constants."""
+
         def make() -> Convolve:
-            if out is not None or runs_on_gpu(layer._device, layer._w):
+            if out is not None or runs_on_gpu(device, w):
                 raise TypeError("a layer in a network runs on the CPU, and takes no out")
-            made = Convolve(settings, layer._w, layer._bias, layer._packed if layer._copy else None)
+            if layer is None:
+                kept = None if bias is None else np.array(as_array("bias", bias))
+                made = Convolve(
+                    settings, np.array(as_array("w", w), order="C"), kept, PackedWeights()
+                )
+            else:
+                made = Convolve(settings, w, bias, layer._packed if layer._copy else None)
             # Fixed now, so that an input of another dtype is converted as it is read.
             dtype = made.infer([self._spec])[1]
             return dataclasses.replace(made, settings=settings._replace(dtype=dtype))
 
-        return self._record(type(layer).__name__, make, [self])
+        return self._record("Deconv" if settings.transposed else "Conv", make, [self])
 
     def __add__(self, other: Any) -> "Traced":
         return self._record("add", lambda: Elementwise(adds=True), [self, other])

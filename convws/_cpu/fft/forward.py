@@ -20,7 +20,7 @@ from convws._cpu.native.simd import (
 from convws._cpu.native.structs import call, local_table, opaque, table_address, table_at
 from convws._cpu.native.team import Operands
 from convws._cpu.outliers import Limits, is_swamped
-from convws._cpu.schedule import Slab, locate
+from convws._cpu.scratch import Slab, locate
 from convws._cpu.tile import Product, Tiles, list_offsets, multiply
 from convws._cpu.window import Route, Window, clear, move, plot_route
 from convws._geometry import DType

@@ -24,7 +24,7 @@ from convws._cpu.native.simd import (
 from convws._cpu.native.structs import call, opaque
 from convws._cpu.native.team import Operands
 from convws._cpu.pixels import Matrix, transpose, transposer
-from convws._cpu.schedule import spread
+from convws._cpu.scratch import spread
 from convws._geometry import DType, Shape, round_up
 from convws._plan import ALIGNMENT
 
@@ -236,15 +236,25 @@ def fill_tables(dtype: DType) -> Body:
     return fill_tables
 
 
+def _matrix(size: int, lengths: Shape) -> tuple[Shape, int, int]:
+    """The lengths of a block, with a signal's folded into two, and its row and column pitches."""
+    if len(lengths) == 1:
+        rows = 1 << lengths[0].bit_length() // 2
+        return (rows, lengths[0] // rows), lengths[0] // rows * size, spread(rows * size)
+    return lengths, spread(lengths[-1] * size), spread(math.prod(lengths[:-1]) * size)
+
+
+def plane_bytes(dtype: DType, lengths: Shape) -> int:
+    (*outer, columns), row_pitch, column_pitch = _matrix(dtype.itemsize, lengths)
+    return spread(max(math.prod(outer) * row_pitch, columns * column_pitch) + SLACK_BYTES)
+
+
 def make_fourier(dtype: DType, lengths: Shape) -> Fourier:
     """`lengths` are powers of two; the last, and the product of the others, fill a vector."""
     size, lanes, is_signal = dtype.itemsize, target.current.lanes(dtype), len(lengths) == 1
-    if is_signal:
-        rows = 1 << lengths[0].bit_length() // 2
-        lengths = (rows, lengths[0] // rows)
+    plane = plane_bytes(dtype, lengths)
+    lengths, row_pitch, column_pitch = _matrix(size, lengths)
     rows, columns = math.prod(lengths[:-1]), lengths[-1]
-    row_pitch = columns * size if is_signal else spread(columns * size)
-    column_pitch = spread(rows * size)
     return Fourier(
         _butterflies(dtype, lanes, True),
         _butterflies(dtype, lanes, False),
@@ -255,7 +265,7 @@ def make_fourier(dtype: DType, lengths: Shape) -> Fourier:
         columns,
         row_pitch,
         column_pitch,
-        spread(max(rows * row_pitch, columns * column_pitch) + SLACK_BYTES),
+        plane,
         size,
         max(lengths),
         round_up(2 * max(lengths) * size, ALIGNMENT) * is_signal,

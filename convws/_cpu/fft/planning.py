@@ -5,24 +5,22 @@ from collections.abc import Iterator
 from itertools import product
 
 from convws._cpu.fft import forward
-from convws._cpu.fft.fourier import fill_tables, make_fourier
+from convws._cpu.fft.fourier import fill_tables, make_fourier, plane_bytes
 from convws._cpu.grid import Grid
+from convws._cpu.launch import PART_CYCLES, Launch
 from convws._cpu.native import target
 from convws._cpu.outliers import make_limits
 from convws._cpu.phases import split_phases
 from convws._cpu.schedule import (
-    INDEX,
     NOMINAL_THREADS,
-    PART_CYCLES,
-    Launch,
     Packing,
     Schedule,
-    Scratch,
     busiest,
     in_turn,
     single,
     with_packing,
 )
+from convws._cpu.scratch import INDEX, Scratch, threads_that_fit
 from convws._cpu.tile import tiles_for
 from convws._cpu.weights import weight_strides
 from convws._cpu.window import Copies, Window, make_window, window_axis
@@ -85,7 +83,12 @@ def _blocks(problem: Problem) -> Iterator[Shape]:
 
 
 def _cycles(
-    problem: Problem, lengths: Shape, row_blocks: int, has_spectra: bool, threads: int
+    problem: Problem,
+    lengths: Shape,
+    row_blocks: int,
+    has_spectra: bool,
+    is_kept: bool,
+    threads: int,
 ) -> float:
     geometry, size = problem.geometry, problem.dtype.itemsize
     cells = math.prod(lengths)
@@ -102,7 +105,7 @@ def _cycles(
     ends = geometry.group_outputs + row_blocks * geometry.group_inputs
     main = geometry.groups * pairs * (ends * (fourier + moves) + kernels * per_kernel)
     cycles = busiest(main, pairs * geometry.groups * row_blocks, threads) + 10_000
-    if not problem.prepared:
+    if not is_kept:
         kernels *= geometry.groups * has_spectra
         cycles += ceil_div(kernels, threads) * (fourier + moves) + 20 * cells * (len(lengths) == 1)
     return cycles
@@ -199,18 +202,21 @@ class _Layout:
         problem, geometry, size = self.problem, self.problem.geometry, self.problem.dtype.itemsize
         pairs, thread_bytes = ceil_div(self.grid.boxes, 2), self.thread_bytes
         packed_bytes = self.fourier.table_bytes + self.spectra_bytes
-        has_spectra = problem.prepared or (
+        is_kept = problem.keeps(packed_bytes)
+        has_spectra = is_kept or (
             pairs > 1 and packed_bytes + min(threads, 2) * thread_bytes <= budget
         )
         packed_bytes -= self.spectra_bytes * (not has_spectra)
         buffer = Buffer(
             "weight spectra" if has_spectra else "roots", (packed_bytes // size,), problem.dtype
         )
-        left = budget if problem.prepared else budget - total_bytes([buffer])
-        threads, rows = int(min(threads, left / thread_bytes)), geometry.group_outputs
+        left = budget if is_kept else budget - total_bytes([buffer])
+        threads, rows = threads_that_fit(threads, left, thread_bytes), geometry.group_outputs
 
         def cycles(row_block: int) -> float:
-            return _cycles(problem, self.lengths, ceil_div(rows, row_block), has_spectra, threads)
+            return _cycles(
+                problem, self.lengths, ceil_div(rows, row_block), has_spectra, is_kept, threads
+            )
 
         longest = max(
             1, int(rows * pairs * geometry.groups * PART_CYCLES / (threads * cycles(rows)))
@@ -221,17 +227,33 @@ class _Layout:
         job, total = self.job(scratch, row_block, has_spectra), cycles(row_block)
 
         kernels, spent = geometry.out_channels * geometry.group_inputs, total * scratch.threads
-        launches = [
-            Launch(fill_tables(problem.dtype), self.fourier, 1, 1, spent / tasks),
-            Launch(forward.transform_weights(), job, kernels, scratch.threads, spent / pairs),
-        ][: 1 + has_spectra]
-        prepare = in_turn(*(single(launch, scratch) for launch in launches))._replace(cycles=0)
-        packing = Packing(("fft", problem.dtype, self.lengths), buffer, prepare)
-        main = single(
-            Launch(forward.convolve_pair(), job, tasks, scratch.threads, _PLAIN_MARGIN * spent),
-            scratch,
+        tables = Launch(
+            fill_tables(problem.dtype),
+            self.fourier,
+            operands=("packed",),
+            tasks=1,
+            scratch=scratch,
+            cycles=spent / tasks,
         )
-        return with_packing(packing, main._replace(cycles=total), problem.prepared)
+        spectra = Launch(
+            forward.transform_weights(),
+            job,
+            operands=("w", "packed"),
+            tasks=kernels,
+            scratch=scratch,
+            cycles=spent / pairs,
+        )
+        prepare = in_turn(*map(single, [tables, spectra][: 1 + has_spectra]))._replace(cycles=0)
+        packing = Packing(("fft", problem.dtype, self.lengths), buffer, prepare)
+        main = Launch(
+            forward.convolve_pair(),
+            job,
+            operands=("x", "w", "bias", "y", "packed"),
+            tasks=tasks,
+            scratch=scratch,
+            cycles=_PLAIN_MARGIN * spent,
+        )
+        return with_packing(packing, single(main)._replace(cycles=total), is_kept)
 
     @property
     def minimum_bytes(self) -> int:
@@ -247,12 +269,18 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     geometry = problem.geometry
 
     def rough_cycles(lengths: Shape) -> float:
-        block_bytes = 2.2 * math.prod(lengths) * problem.dtype.itemsize
+        block_bytes = 2 * plane_bytes(problem.dtype, lengths)
         thread_bytes = (3 + geometry.group_inputs) * block_bytes
         fitting = int(max(1, min(NOMINAL_THREADS, budget / thread_bytes)))
         spectra_bytes = geometry.out_channels * geometry.group_inputs * block_bytes
-        has_spectra = problem.prepared or spectra_bytes + fitting * thread_bytes <= budget
-        return _cycles(problem, lengths, min(fitting, geometry.group_outputs), has_spectra, fitting)
+        is_kept = problem.keeps(spectra_bytes + 2 * block_bytes)  # the tables take up to that
+        has_spectra = is_kept or spectra_bytes + fitting * thread_bytes <= budget
+        row_blocks = min(fitting, geometry.group_outputs)
+        return _cycles(problem, lengths, row_blocks, has_spectra, is_kept, fitting)
 
-    layouts = (_Layout(problem, lengths) for lengths in sorted(_blocks(problem), key=rough_cycles))
+    def may_fit(lengths: Shape) -> bool:
+        return 2 * (3 + geometry.group_inputs) * plane_bytes(problem.dtype, lengths) <= budget
+
+    blocks = sorted(filter(may_fit, _blocks(problem)), key=rough_cycles)
+    layouts = (_Layout(problem, lengths) for lengths in blocks)
     return next(a for a in layouts if a.minimum_bytes <= budget).schedule(budget, threads)

@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from convws._cpu import weights
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
-from convws._cpu.implicit.tiling import minimum_bytes
+from convws._cpu.implicit.tiling import least_bytes
+from convws._cpu.launch import TASK_CYCLES, Launch
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, kernel
 from convws._cpu.native.simd import Vector, load, multiply_add, registers, regroup, store, zeros
 from convws._cpu.native.structs import call, local_table, opaque, table_at
 from convws._cpu.native.team import Operands
-from convws._cpu.schedule import INDEX, TASK_CYCLES, Launch, Schedule, Scratch, Slab, locate, single
+from convws._cpu.schedule import Schedule, single
+from convws._cpu.scratch import INDEX, Scratch, Slab, locate
 from convws._cpu.staging import Positions, Staging, count_columns
 from convws._cpu.taps import Taps, list_taps
 from convws._cpu.window import Window, clear, move, plot_route
@@ -203,9 +205,14 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         scratch.per_thread("weight panel", 2 * geometry.taps * pixel_bytes, dtype),
         scratch.per_thread("offsets", tables, INDEX),
     )
-    if scratch.nbytes > budget or budget <= minimum_bytes(problem):
+    if scratch.nbytes > budget or budget <= least_bytes(problem):
         return None
     launch = Launch(
-        _convolve_box(), job, tasks, scratch.threads, chunk_cycles * chunks * grid.boxes
+        _convolve_box(),
+        job,
+        operands=("x", "w", "bias", "y"),
+        tasks=tasks,
+        scratch=scratch,
+        cycles=chunk_cycles * chunks * grid.boxes,
     )
-    return single(launch, scratch, extents[positions.batch_axis])
+    return single(launch, extents[positions.batch_axis])

@@ -12,7 +12,7 @@ from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
 from convws._cpu.native.jit import Body, helper, kernel
 from convws._cpu.native.structs import call, local_table, table_at
 from convws._cpu.native.team import Operands
-from convws._cpu.schedule import Slab, locate
+from convws._cpu.scratch import Slab, locate
 from convws._cpu.staging import count_columns
 from convws._cpu.taps import Taps, list_taps
 from convws._cpu.tile import Product, Tiles, multiply

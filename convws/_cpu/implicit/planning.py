@@ -3,17 +3,13 @@
 from convws._cpu import weights
 from convws._cpu.implicit import depthwise
 from convws._cpu.implicit.forward import Job, convolve_box
-from convws._cpu.implicit.tiling import SUMS_BYTES, choose_tiling, minimum_bytes
+from convws._cpu.implicit.swapping import swapped
+from convws._cpu.implicit.tiling import SUMS_BYTES, choose_tiling, least_bytes
+from convws._cpu.implicit.trimming import trimmed
+from convws._cpu.launch import TASK_CYCLES, Launch
 from convws._cpu.native import target
-from convws._cpu.schedule import (
-    TASK_CYCLES,
-    Launch,
-    Schedule,
-    Scratch,
-    in_turn,
-    single,
-    with_packing,
-)
+from convws._cpu.schedule import Place, Schedule, in_turn, single, with_packing
+from convws._cpu.scratch import Scratch, threads_that_fit
 from convws._cpu.staging import Positions, flatten_pointwise
 from convws._cpu.taps import TapAxis, Taps, make_taps
 from convws._cpu.tile import Tiles
@@ -74,8 +70,9 @@ def _launch(
     tasks = tiling.blocks * ceil_div(geometry.groups, group_block)
     cycles = block_cycles * tiling.blocks * geometry.groups
 
-    threads = int(min(threads, tasks, budget / tiling.thread_bytes(packer, packs)))
-    scratch = Scratch(threads)
+    scratch = Scratch(
+        threads_that_fit(min(threads, tasks), budget, tiling.thread_bytes(packer, packs))
+    )
     tables, staged, sums, panel = tiling.reserve(scratch, packer, packs)
     job = Job(
         tiling.grid,
@@ -103,8 +100,13 @@ def _launch(
         _unstaged_taps(problem),
         0 if tiles else _direct_share(problem),
     )
-    launch = Launch(convolve_box(), job, tasks, threads, cycles)
-    return single(launch, scratch, tiling.extents[positions.batch_axis])
+    operands = ["bias", "y"]
+    if geometry.in_channels:
+        operands += ["x"] if tiles else ["x", "w"]
+    launch = Launch(
+        convolve_box(), job, operands=operands, tasks=tasks, scratch=scratch, cycles=cycles
+    )
+    return single(launch, tiling.extents[positions.batch_axis])
 
 
 def _convolve(problem: Problem, budget: float, threads: int) -> Schedule:
@@ -114,24 +116,33 @@ def _convolve(problem: Problem, budget: float, threads: int) -> Schedule:
     if depth == 0 or (weights.is_packed(problem) and problem.w.strides[0]):
         return _launch(problem, problem.w.strides[0] or 1, budget, threads)
     packing = weights.packing(problem, threads)
-    left = budget if problem.prepared else budget - total_bytes([packing.buffer])
+    is_kept = problem.keeps(packing.buffer.nbytes)
+    left = budget if is_kept else budget - total_bytes([packing.buffer])
     least = max(
-        minimum_bytes(problem), packing.schedule.nbytes, min(budget / 2, threads * SUMS_BYTES)
+        least_bytes(problem), packing.schedule.nbytes, min(budget / 2, threads * SUMS_BYTES)
     )
-    if left < least and not problem.prepared:
+    if left < least and not is_kept:
         return _launch(problem, 0, budget, threads)
     product = _launch(problem, depth * dtype.itemsize, left, threads)
-    in_place = product._replace(steps=lambda ops: product.steps(ops._replace(w=ops.packed)))
-    return with_packing(packing, in_place, problem.prepared)
+    return with_packing(packing, product.bound(w="packed"), is_kept)
 
 
-def fill_with_bias(problem: Problem, budget: float, threads: int) -> Schedule:
+def _bias_problem(problem: Problem) -> Problem:
     """A pointwise convolution of no input channels."""
     axes = tuple(Axis(axis.output, axis.output) for axis in problem.geometry.axes)
     geometry = problem.geometry._replace(
         in_channels=0, groups=1, axes=axes, transposed=False, padding_mode="zeros"
     )
-    return _convolve(flatten_pointwise(problem._replace(geometry=geometry)), budget, threads)
+    return flatten_pointwise(problem._replace(geometry=geometry))
+
+
+def fill_bytes(problem: Problem) -> int:
+    """The least that `fill_with_bias` needs."""
+    return least_bytes(_bias_problem(problem))
+
+
+def fill_with_bias(problem: Problem, budget: float, threads: int) -> Schedule:
+    return _convolve(_bias_problem(problem), budget, threads)
 
 
 def with_tiles(problem: Problem, tiles: Tiles, budget: float, threads: int) -> Schedule:
@@ -139,12 +150,39 @@ def with_tiles(problem: Problem, tiles: Tiles, budget: float, threads: int) -> S
     return _launch(problem, 1, budget, threads, tiles)
 
 
-def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
-    geometry = problem.geometry
-    flat = flatten_pointwise(problem)
-    product = _convolve(flat, budget, threads)
-    if across_channels := depthwise.schedule(flat, budget, threads):  # the same bits either way
+def _needs_fill(problem: Problem, live: Problem) -> bool:
+    """Whether some outputs meet no tap, and hold only the bias."""
+    is_cropped = live.geometry.output_shape != problem.geometry.output_shape
+    return (is_cropped or live.geometry.has_gaps) and not problem.fold
+
+
+def minimum_bytes(problem: Problem) -> int:
+    live = trimmed(problem).problem
+    fill = fill_bytes(problem) if _needs_fill(problem, live) else 0
+    return max(fill, least_bytes(flatten_pointwise(live)))
+
+
+def _direct(problem: Problem, budget: float, threads: int) -> Schedule:
+    live, w_offset, y_offset = trimmed(problem)
+    flat = flatten_pointwise(live)
+    room = (
+        least_bytes(flat) if budget <= minimum_bytes(problem) else budget
+    )  # one sample, if enlarged
+    product = _convolve(flat, room, threads)
+    if across_channels := depthwise.schedule(flat, room, threads):
         product = min(product, across_channels, key=lambda schedule: schedule.cycles)
-    if not geometry.has_gaps or problem.fold:
-        return product
-    return in_turn(fill_with_bias(problem, budget, threads), product)  # no tap meets some phases
+    if w_offset or y_offset:
+        product = product.bound(w=Place("w", w_offset), y=Place("y", y_offset))
+    if _needs_fill(problem, live):
+        return in_turn(fill_with_bias(problem, budget, threads), product)
+    return product
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
+    """Every way that is tried here sums in the same order, so the fastest may be taken."""
+    direct = _direct(problem, budget, threads)
+    swap = swapped(problem)
+    if swap is None or minimum_bytes(swap.plane) > budget:
+        return direct
+    planes = swap.over_planes(_direct(swap.plane, budget, threads))
+    return min(direct, planes, key=lambda schedule: schedule.cycles)

@@ -5,8 +5,10 @@ import math
 
 from convws._cpu import weights
 from convws._cpu.grid import Grid
+from convws._cpu.launch import PART_CYCLES, TASK_CYCLES
 from convws._cpu.native import target
-from convws._cpu.schedule import INDEX, PART_CYCLES, TASK_CYCLES, Scratch, Slab, busiest
+from convws._cpu.schedule import busiest
+from convws._cpu.scratch import INDEX, Scratch, Slab
 from convws._cpu.staging import CYCLES_PER_BYTE, CYCLES_PER_ROW, Positions, Staging, endless
 from convws._cpu.tile import tiles_for
 from convws._geometry import Problem, Shape, ceil_div, even_block, round_up
@@ -120,10 +122,15 @@ class _LeastTiling(Tiling):
         return Staging(self.positions, self.extents, self.positions.smallest(self.extents))
 
 
-@functools.lru_cache(maxsize=16)
-def minimum_bytes(problem: Problem) -> int:
-    problem = endless(problem)
+@functools.lru_cache(maxsize=128)
+def _least_bytes(problem: Problem) -> int:
     return _LeastTiling(Positions(problem)).thread_bytes(weights.make_packer(problem), packs=True)
+
+
+@functools.lru_cache(maxsize=128)
+def least_bytes(problem: Problem) -> int:
+    """Enough for an input of any size, and for this one: a narrow axis is staged another way."""
+    return max(_least_bytes(endless(problem)), _least_bytes(problem))
 
 
 def _first_tiling(positions: Positions) -> Tiling:
@@ -141,7 +148,7 @@ def _first_tiling(positions: Positions) -> Tiling:
 def choose_tiling(
     positions: Positions, packer: weights.Packer, packs: bool, share: float, threads: int
 ) -> Tiling:
-    if share <= minimum_bytes(positions.problem):
+    if share <= least_bytes(positions.problem):
         return _LeastTiling(positions)
     tiling = _first_tiling(positions)
     while tiling.thread_bytes(packer, packs) > share:

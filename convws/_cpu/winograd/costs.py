@@ -7,6 +7,7 @@ import numpy as np
 
 from convws._cpu.native import target
 from convws._cpu.phases import Phase
+from convws._cpu.scratch import spread
 from convws._cpu.winograd.pieces import Side, copy_counts, input_chunk, output_chunk, two_sides
 from convws._cpu.winograd.transforms import POINT_COUNTS, error_growth
 from convws._geometry import Axis, Problem, ceil_div, round_up
@@ -37,6 +38,12 @@ class Costs:
         self.tiles = maps * rows.tiles * columns.tiles
         self.tile_bytes = points * depth * dtype.itemsize
         self.weight_bytes = self.tile_bytes * self.chunks * chunk
+        self.packed_pitch = spread(depth * chunk * dtype.itemsize)
+        self.packed_bytes = geometry.groups * self.chunks * points * self.packed_pitch
+        # Each phase may keep its own share of a layer's limit.
+        self.is_kept = problem.keeps(
+            self.packed_bytes * geometry.taps / math.prod(map(len, phase.taps))
+        )
 
         is_spaced = columns.dilation > 1 or columns.positions < 4  # rows then move cell by cell
         is_interleaved = geometry.transposed and geometry.axes[-1].stride > 1
@@ -62,7 +69,7 @@ class Costs:
         elif self.weight_bytes > _L2_BYTES:
             per_block += self.weight_bytes * (0.2 if self.weight_bytes > 2**24 else 0.04)
         once = 0.0
-        if is_packed and not self.problem.prepared:
+        if is_packed and not self.is_kept:
             once = self.chunks * self.weights + 0.15 * self.weight_bytes
         return self.tiles * per_tile + blocks * per_block + once + 3000
 

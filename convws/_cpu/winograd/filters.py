@@ -13,7 +13,7 @@ from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.structs import call, local_table
 from convws._cpu.native.team import Operands
 from convws._cpu.phases import Phase
-from convws._cpu.schedule import Slab, locate, spread
+from convws._cpu.scratch import Slab, locate, spread
 from convws._cpu.weights import weight_strides
 from convws._cpu.window import Copies, Window, make_window, move, plot_route, window_axis
 from convws._cpu.winograd.pieces import Pieces, copy_counts, input_chunk, output_chunk

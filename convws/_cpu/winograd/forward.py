@@ -10,7 +10,7 @@ from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.simd import Vector, load, registers, regroup, store
 from convws._cpu.native.structs import call, local_table, opaque, table_at
 from convws._cpu.native.team import Operands
-from convws._cpu.schedule import Slab, locate
+from convws._cpu.scratch import Slab, locate
 from convws._cpu.tile import Product, Tiles, list_offsets, multiply
 from convws._cpu.window import Route, clear, move, plot_route
 from convws._cpu.winograd.filters import Block, Filters, move_weights, transform_weights

@@ -6,34 +6,20 @@ A task sums one *span* of pieces for a block of the weights, and transforms that
 depend only on the shapes, and their results are added in order, so threads never change the bits.
 """
 
-import ctypes
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from convws._cpu import weight_gradient
 from convws._cpu.grid import MAX_AXES, Box
+from convws._cpu.launch import PART_CYCLES, Launch
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, helper, kernel
 from convws._cpu.native.structs import local_table
 from convws._cpu.native.team import Operands
 from convws._cpu.phases import split_phases
-from convws._cpu.schedule import (
-    INDEX,
-    NOMINAL_THREADS,
-    PART_CYCLES,
-    Launch,
-    Schedule,
-    Scratch,
-    Slab,
-    Step,
-    busiest,
-    in_turn,
-    locate,
-    spread,
-)
+from convws._cpu.schedule import NOMINAL_THREADS, Schedule, busiest, in_turn, single
+from convws._cpu.scratch import INDEX, Scratch, Slab, locate, spread
 from convws._cpu.tile import Product, Tiles, list_offsets, multiply, tiles_for
 from convws._cpu.window import plot_route
 from convws._cpu.winograd import planning
@@ -236,24 +222,34 @@ class _Layout:
         per_tile += costs.chunks * costs.product * (1 + 12 / (job.piece_block * job.pieces.tiles))
         cycles = job.groups * (costs.tiles * per_tile + self.spans * costs.chunks * costs.weights)
         wave = tasks * self.partials
-        launch = Launch(_correlate_span(), job, tasks * self.spans, threads, cycles, wave)
-        count, dtype = self.partials, costs.problem.dtype
-        adding = {
-            n: weight_gradient.add_partials(dtype, n, self.result_bytes, threads)
-            for n in (count, self.spans % count)
-        }
 
-        def steps(operands: Operands) -> Iterator[Step]:
-            for span in range(0, self.spans, count):
-                spans = min(count, self.spans - span)
-                yield launch.only(span * tasks, (span + spans) * tasks), operands
-                if self.spans > 1:
-                    yield adding[spans], operands
+        def some_spans(spans: int, first: int) -> Schedule:
+            """As many at a time as there are partial sums, which are then added to the result."""
+            launch = Launch(
+                _correlate_span(),
+                job,
+                operands=("x", "w", "y"),
+                tasks=tasks * spans,
+                scratch=scratch,
+                cycles=cycles * spans / self.spans,
+                first_task=tasks * first,
+                advances=True,
+            )
+            if self.spans == 1:
+                return single(launch)
+            add = weight_gradient.add_partials(
+                costs.problem.dtype, spans, self.result_bytes, scratch
+            )
+            return in_turn(single(launch), add)
 
-        is_long = cycles / launch.tasks > PART_CYCLES  # Ctrl-C would wait for it
+        turns, rest = divmod(self.spans, self.partials)
+        total = some_spans(self.partials, 0).repeated(turns)
+        if rest:
+            total = in_turn(total, some_spans(rest, self.spans - rest))
+        is_long = cycles / (tasks * self.spans) > PART_CYCLES  # Ctrl-C would wait for it
         samples = ceil_div(job.piece_block * costs.problem.geometry.batch, job.pieces.number)
-        return Schedule(
-            samples, scratch.buffers, busiest(cycles, wave, threads) * (1 + is_long), steps
+        return total._replace(
+            batch_tile=samples, cycles=busiest(cycles, wave, threads) * (1 + is_long)
         )
 
 
@@ -275,15 +271,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     layouts = map(_Layout, sorted(_layouts(problem), key=rough_cycles))
     layout = next(a for a in layouts if next(a.options(budget, NOMINAL_THREADS), None))
     fast = min(layout.options(budget, threads), key=lambda option: option.cycles)
-    plain, count = weight_gradient.schedule(problem, budget, threads), layout.result_bytes
-
-    def steps(operands: Operands) -> Iterator[Step]:
-        yield from fast.steps(operands)
-        # The transforms smear a NaN or an infinity over taps that never meet it.
-        memory = memoryview((ctypes.c_char * count).from_address(operands.w))
-        result = np.frombuffer(memory, problem.dtype)
-        if not (np.isfinite(result.min()) and np.isfinite(result.max())):
-            result[:] = 0
-            yield from plain.steps(operands)
-
-    return in_turn(plain, fast)._replace(cycles=fast.cycles, steps=steps)
+    # The transforms smear a NaN or an infinity over taps that never meet it.
+    plain = weight_gradient.schedule(problem, budget, threads)
+    redo = plain.where_not_finite(math.prod(problem.geometry.weight_shape), problem.dtype)
+    return in_turn(fast, redo)._replace(batch_tile=fast.batch_tile)

@@ -13,7 +13,7 @@ from convws._cpu.native import target
 from convws._cpu.native.jit import Kernel, helper
 from convws._cpu.native.structs import call, local_table
 from convws._cpu.phases import Phase
-from convws._cpu.schedule import spread
+from convws._cpu.scratch import spread
 from convws._cpu.window import Copies, Route, Window, clear, make_window, move, window_axis
 from convws._cpu.winograd.transforms import Sweep, transform
 from convws._geometry import Axis, DType, Layout, Problem, ceil_div, even_block, round_up

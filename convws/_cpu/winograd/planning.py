@@ -6,24 +6,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convws._cpu import implicit
+from convws._cpu.launch import PART_CYCLES, Launch
 from convws._cpu.native import target
 from convws._cpu.phases import Phase, split_phases
 from convws._cpu.schedule import (
-    INDEX,
     NOMINAL_THREADS,
-    PART_CYCLES,
-    Launch,
     Packing,
     Schedule,
-    Scratch,
-    Slab,
     busiest,
     in_turn,
     product_cycles,
     single,
-    spread,
     with_packing,
 )
+from convws._cpu.scratch import INDEX, Scratch, Slab, spread, threads_that_fit
 from convws._cpu.tile import tiles_for
 from convws._cpu.winograd import forward
 from convws._cpu.winograd.costs import Costs, candidates
@@ -97,10 +93,6 @@ class _Layout:
         self.tile_pitch = spread(
             (costs.depth + -costs.depth // self.source.copies % self.source.chunk)
             * problem.dtype.itemsize
-        )
-        self.packed_pitch = spread(costs.depth * self.filters.pixel_bytes)
-        self.packed_bytes = (
-            problem.geometry.groups * costs.chunks * costs.points * self.packed_pitch
         )
 
     def channel_block(self, is_packed: bool) -> int:
@@ -189,7 +181,7 @@ class _Layout:
             channel_block,
             cut.piece_block,
             packed_offset,
-            self.packed_pitch
+            costs.packed_pitch
             if is_packed
             else spread(channel_block * self.source.copies * pixel_bytes),
             self.tile_pitch,
@@ -200,10 +192,15 @@ class _Layout:
         blocks = ceil_div(self.pieces.number, cut.piece_block)
         tasks = blocks * geometry.groups * ceil_div(geometry.group_outputs, row_block)
         launch = Launch(
-            forward.convolve_pieces(), job, tasks, cut.threads, cut.cycles * cut.threads
+            forward.convolve_pieces(),
+            job,
+            operands=("x", "w", "bias", "y", *["packed"] * is_packed),
+            tasks=tasks,
+            scratch=scratch,
+            cycles=cut.cycles * cut.threads,
         )
         samples = ceil_div(cut.piece_block * geometry.batch, self.pieces.number)
-        return single(launch, scratch, samples)._replace(cycles=cut.cycles)
+        return single(launch, samples)._replace(cycles=cut.cycles)
 
     def pack(self, offset: int, threads: int) -> Schedule:
         geometry = self.costs.problem.geometry
@@ -214,17 +211,24 @@ class _Layout:
         )
         rows, channels = geometry.group_outputs, geometry.group_inputs
         job = PackJob(
-            self.filters, rows, channels, self.source.chunk, self.packed_pitch, offset, slab
+            self.filters, rows, channels, self.source.chunk, self.costs.packed_pitch, offset, slab
         )
-        launch = Launch(pack_filters(), job, tasks, scratch.threads, tasks * self.costs.weights)
-        return single(launch, scratch)._replace(cycles=0)  # `Costs` counts it
+        launch = Launch(
+            pack_filters(),
+            job,
+            operands=("w", "packed"),
+            tasks=tasks,
+            scratch=scratch,
+            cycles=tasks * self.costs.weights,
+        )
+        return single(launch)._replace(cycles=0)  # `Costs` counts it
 
 
 @functools.lru_cache(maxsize=16)
 def minimum_bytes(problem: Problem) -> int:
     """The smallest tile, one piece at a time, transforming weights as it goes."""
     smallest = [candidates(problem, phase)[0] for phase in split_phases(problem)]
-    gaps = implicit.minimum_bytes(problem) if problem.geometry.has_gaps else 0
+    gaps = implicit.fill_bytes(problem) if problem.geometry.has_gaps else 0
     return max([gaps, *(_Layout(costs).thread_bytes(1, False) for costs in smallest)])
 
 
@@ -235,9 +239,7 @@ def _choose_tile(problem: Problem, phase: Phase, budget: float) -> _Layout:
         def on(is_packed: bool) -> float:
             room = (
                 budget
-                - (is_packed and not problem.prepared)
-                * costs.weight_bytes
-                * problem.geometry.groups
+                - (is_packed and not costs.is_kept) * costs.weight_bytes * problem.geometry.groups
             )
             fitting = min(
                 room / NOMINAL_THREADS / (1.3 * costs.tile_bytes), _TILE_BLOCKS[0], costs.tiles
@@ -261,15 +263,20 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
         )
         return in_turn(*gaps, *(a.launch(cut, -1) for a, cut in zip(layouts, least)))
     unpacked = [min(layout.cuts(False, budget, threads)) for layout in layouts]
-    *offsets, nbytes = (sum(a.packed_bytes for a in layouts[:i]) for i in range(len(layouts) + 1))
+    *offsets, nbytes = (
+        sum(a.costs.packed_bytes for a in layouts[:i]) for i in range(len(layouts) + 1)
+    )
     buffer = Buffer("transformed weights", (nbytes // problem.dtype.itemsize,), problem.dtype)
-    left = budget if problem.prepared else budget - total_bytes([buffer])
+    is_kept = problem.keeps(nbytes)
+    left = budget if is_kept else budget - total_bytes([buffer])
     packed = [min(layout.cuts(True, max(left, 0), threads), default=None) for layout in layouts]
     cuts = [cut for cut in packed if cut]
     if len(cuts) < len(layouts) or sum(c.cycles for c in cuts) > sum(c.cycles for c in unpacked):
         return in_turn(*gaps, *(a.launch(cut, -1) for a, cut in zip(layouts, unpacked)))
 
-    packers = int(min(threads, left / round_up(max(a.filters.scratch_bytes for a in layouts), 64)))
+    packers = threads_that_fit(
+        threads, left, round_up(max(a.filters.scratch_bytes for a in layouts), 64)
+    )
     form = (
         "winograd",
         problem.dtype,
@@ -278,7 +285,5 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     packing = Packing(
         form, buffer, in_turn(*(a.pack(at, packers) for a, at in zip(layouts, offsets)))
     )
-    product = with_packing(
-        packing, in_turn(*map(_Layout.launch, layouts, cuts, offsets)), problem.prepared
-    )
+    product = with_packing(packing, in_turn(*map(_Layout.launch, layouts, cuts, offsets)), is_kept)
     return in_turn(*gaps, product)

@@ -60,7 +60,7 @@ class Elementwise:
         )
 
         def run(inputs: Sequence[int], result: int, scratch: int) -> None:
-            kernels.run((inputs[0], inputs[-1], 0, result, 0, scratch))
+            kernels.run({"x": inputs[0], "w": inputs[-1], "y": result, "workspace": scratch})
 
         return Scheduled("", scratch_bytes(kernels), run)
 
@@ -95,6 +95,6 @@ class Concat:
 
         def run(inputs: Sequence[int], result: int, scratch: int) -> None:
             for index, offset, kernels in copies:
-                kernels.run((inputs[index], 0, 0, result + offset, 0, scratch))
+                kernels.run({"x": inputs[index], "y": result + offset, "workspace": scratch})
 
         return Scheduled("", scratch_bytes(*(kernels for *_, kernels in copies)), run)

@@ -59,5 +59,7 @@ def floating_dtype(dtype: DType) -> DType:
 
 def scratch_bytes(*schedules: Any) -> int:
     """Room for any layout of the operands, so that a network can plan before it sees them."""
+    for schedule in schedules:
+        schedule.check(("x", "w", "y"), schedule.nbytes)
     least: int = elementwise_kernels().MINIMUM_BYTES
     return max([least, *(schedule.nbytes for schedule in schedules)])

@@ -2,26 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from convws._execute import native_bias, packed_weights
+from convws._execute import native_bias
 from convws._geometry import DType, Problem, Shape
 from convws._loading import load
 from convws._network.operations.common import Scheduled
 from convws._operands import Array, Spec, address, describe
 from convws._plan import MIB, total_bytes
 from convws._planning import forward_problem
+from convws._prepared import PackedWeights
 from convws._settings import Settings
 
 
 @dataclass(frozen=True, eq=False)
 class Convolve:
-    """A `Conv` or a `Deconv`, with its weights and the dictionary that keeps their packed forms."""
+    """A `Conv` or a `Deconv`, with its weights and their packed forms."""
 
     settings: Settings
     w: Array
     bias: Array | None
-    packed: dict[Any, Array] | None
+    packed: PackedWeights | None
 
     @property
     def name(self) -> str:
@@ -50,12 +50,12 @@ class Convolve:
         kernels, w, packing = chosen.schedule, self.w, chosen.schedule.packing
 
         def run(inputs: Sequence[int], result: int, scratch: int) -> None:
-            packed, bias = 0, self.bias
-            if packing and self.packed is not None:
-                packed = address(packed_weights(packing, w, self.packed))
-            if bias is not None:
-                bias = native_bias(bias, dtype, problem.dtype)
-            start = 0 if bias is None else address(bias)
-            kernels.run((inputs[0], address(w), start, result, packed, scratch))
+            arrays = {"w": w}
+            if packing and self.packed:
+                arrays["packed"] = self.packed.get(packing, w, problem.prepared_limit)
+            if self.bias is not None:
+                arrays["bias"] = native_bias(self.bias, dtype, problem.dtype)
+            operands = {name: address(array) for name, array in arrays.items()}
+            kernels.run({**operands, "x": inputs[0], "y": result, "workspace": scratch})
 
         return Scheduled(chosen.algorithm, max(chosen.minimum, total_bytes(chosen.buffers)), run)

@@ -42,15 +42,23 @@ def _depthwise(
 
 
 def _uniform_layer(problem: Problem, weight: float, budget: float, threads: int) -> Scheduled:
-    *_, minimum, kernels = load("convws._select").select_forward(
-        problem, "implicit", budget, threads
-    )
+    chosen = load("convws._select").select_forward(problem, "implicit", budget, threads)
     cell = np.array(weight, problem.dtype)
 
     def run(inputs: Sequence[int], result: int, scratch: int) -> None:
-        kernels.run((inputs[0], address(cell), 0, result, 0, scratch))
+        chosen.schedule.run({"x": inputs[0], "w": address(cell), "y": result, "workspace": scratch})
 
-    return Scheduled("", max(minimum, scratch_bytes(kernels)), run)
+    return Scheduled("", max(chosen.minimum, scratch_bytes(chosen.schedule)), run)
+
+
+def _within_reach(axis: Axis) -> Axis:
+    """The same windows on the input, without the taps and the steps that stay in the padding."""
+    # A stride above the size leaves at most two windows, and the first of them covers everything.
+    excess = max(0, min(axis.stride, axis.before) - axis.size)
+    axis = axis._replace(
+        kernel=axis.kernel - excess, stride=axis.stride - excess, before=axis.before - excess
+    )
+    return axis.with_taps(axis.live_taps())
 
 
 @dataclass(frozen=True)
@@ -94,18 +102,21 @@ class Pool:
         self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
     ) -> Scheduled:
         axes, dtype = self._axes(inputs[0][0]), arithmetic_dtype(dtype)
+        live = list(map(_within_reach, axes))
         if self.name == "max_pool":
-            problem = _depthwise(inputs[0], result, axes, dtype, mode="replicate")
+            problem = _depthwise(inputs[0], result, live, dtype, mode="replicate")
             minimum = load("convws._cpu.implicit").minimum_bytes(problem)
             kernels = load("convws._cpu.pooling").maxima(problem, max(budget, minimum), threads)
             return Scheduled("", max(minimum, scratch_bytes(kernels)), _from_one_input(kernels))
 
-        problem = _depthwise(inputs[0], result, axes, dtype)
-        means = _uniform_layer(problem, 1 / math.prod(self.kernel), budget, threads)
-        # A window that is cut short is scaled up afterwards, one axis at a time.
+        problem = _depthwise(inputs[0], result, live, dtype)
+        means = _uniform_layer(
+            problem, 1 / math.prod(axis.kernel for axis in live), budget, threads
+        )
+        # A window that counts another number of cells is rescaled afterwards, one axis at a time.
         corrections = []
         for a, axis in enumerate(axes, 2):
-            factors = (axis.kernel / self._counts(axis)).astype(dtype)
+            factors = (live[a - 2].kernel / self._counts(axis)).astype(dtype)
             if (factors != 1).any():
                 strides = tuple(dtype.itemsize * (i == a) for i in range(len(result[0])))
                 layouts = [layout_of(result), Layout(dtype, strides), layout_of(result)]
@@ -117,13 +128,17 @@ class Pool:
         def run(inputs: Sequence[int], result: int, scratch: int) -> None:
             means.run(inputs, result, scratch)
             for factors, scale in corrections:
-                scale.run((result, address(factors), 0, result, 0, scratch))
+                scale.run({"x": result, "w": address(factors), "y": result, "workspace": scratch})
 
-        return Scheduled("", scratch_bytes(means, *(scale for _, scale in corrections)), run)
+        return Scheduled(
+            "", max(means.nbytes, scratch_bytes(*(scale for _, scale in corrections))), run
+        )
 
 
 def _from_one_input(kernels: Any) -> Run:
-    return lambda inputs, result, scratch: kernels.run((inputs[0], 0, 0, result, 0, scratch))
+    return lambda inputs, result, scratch: kernels.run(
+        {"x": inputs[0], "y": result, "workspace": scratch}
+    )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,61 @@
+"""Laying a launch's buffers out in the workspace, and finding them from a kernel."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from convws._cpu.native.jit import helper
+from convws._cpu.native.team import Operands
+from convws._geometry import DType, Shape, round_up
+from convws._plan import ALIGNMENT, Buffer, PlanningError
+
+INDEX = np.dtype(np.int64)
+
+
+class Slab(NamedTuple):
+    """A buffer's place in the workspace; each thread has its own row of it."""
+
+    offset: int
+    pitch: int
+
+
+@helper
+def locate(slab: Slab, operands: Operands, slot: int) -> int:
+    return operands.workspace + slab.offset + slot * slab.pitch
+
+
+class Scratch:
+    """Lays buffers end to end in a workspace, and remembers them for the plan."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.nbytes = 0
+        self._declared: list[tuple[str, Shape, DType]] = []
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(Buffer(*declared) for declared in self._declared)
+
+    def shared(self, name: str, shape: Shape, dtype: DType) -> int:
+        offset = self.nbytes
+        if nbytes := math.prod(shape) * dtype.itemsize:
+            self._declared.append((name, shape, dtype))
+            self.nbytes += round_up(nbytes, ALIGNMENT)
+        return offset
+
+    def per_thread(self, name: str, nbytes: int, dtype: DType) -> Slab:
+        pitch = round_up(nbytes, ALIGNMENT)
+        return Slab(self.shared(name, (self.threads, pitch // dtype.itemsize), dtype), pitch)
+
+
+def threads_that_fit(threads: int, budget: float, thread_bytes: int) -> int:
+    """Return how many of `threads` can each have `thread_bytes` of the budget."""
+    if thread_bytes > budget:
+        raise PlanningError(f"one thread needs {thread_bytes} bytes, but is left {budget}")
+    return int(min(threads, budget / max(thread_bytes, 1)))
+
+
+def spread(nbytes: int) -> int:
+    """A pitch of an odd number of cache lines, so that rows fall in different cache sets."""
+    return round_up(nbytes, ALIGNMENT) | ALIGNMENT

@@ -1,0 +1,32 @@
+"""Planning for another CPU than this one."""
+
+import contextlib
+import functools
+import sys
+
+from convws import _select  # noqa: F401  (imports every planner)
+from convws._cpu.native import target
+
+
+@functools.cache
+def _plan_caches():
+    """Those that are bounded. The others hold kernels, which are named by their vector width."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("convws.")]
+    cached = {f for m in modules for f in vars(m).values() if hasattr(type(f), "cache_info")}
+    return [function for function in cached if function.cache_info().maxsize]
+
+
+def forget_plans():
+    for function in _plan_caches():
+        function.cache_clear()
+
+
+@contextlib.contextmanager
+def forced_target(name):
+    before, target.current = target.current, target.TARGETS[name]
+    forget_plans()
+    try:
+        yield
+    finally:
+        target.current = before
+        forget_plans()
