@@ -13,6 +13,7 @@ import numpy as np
 import convws
 import reference
 from algorithms import EXACT_ALGORITHMS, transform_tolerance
+from guard_pages import guarded_bytes
 from layouts import LAYOUTS, WRITABLE_LAYOUTS
 from problems import MIB, Problem
 
@@ -26,8 +27,18 @@ REAL_DTYPES = QUICK_DTYPES * 5 + [
 ]
 COMPLEX_DTYPES = [("complex64", "complex64", "complex64"), ("float32", "complex64", "complex64")]
 
-ALGORITHMS = ["auto", "auto", "implicit", "implicit", "im2col", "winograd", "winograd", "fft"]
-BUDGETS = [0, 0, 0.01, 0.03, 0.1, 0.3, 1, 8, math.inf]
+ALGORITHMS = [
+    "auto",
+    "auto",
+    "implicit",
+    "implicit",
+    "im2col",
+    "winograd",
+    "winograd",
+    "fft",
+    "fft",
+]
+BUDGETS = [0, 0, 0.01, 0.03, 0.1, 0.3, 1, 8, math.inf]  # each is stretched by up to a half
 MOST_PRODUCTS = 400_000  # keeps the reference to a few milliseconds
 HANG_SECONDS = 300
 
@@ -78,6 +89,13 @@ def draw_problem(rng, algorithm):
         [1 if dense else rng.choice(steps) for _ in range(rank)]
         for steps in ([1, 1, 2, 2, 3, 5], [1, 1, 1, 2, 3, 4])
     )
+    if rng.random() < 0.1:  # most taps meet only padding
+        axis = rng.randrange(rank)
+        sizes[axis] = rng.randint(1, 3)
+        if dense or rng.random() < 0.5:
+            kernel[axis] = rng.randint(12, 90)
+        else:
+            dilation[axis] = rng.randint(7, 40)
     geometry = {"stride": stride, "dilation": dilation, "groups": groups}
     names = ["valid", "same", "same_lower"] + ["full", "causal"] * (operation == "conv")
     pairs = [tuple(rng.choice([0, 0, 1, 1, 2, 3, 8]) for _ in range(2)) for _ in range(rank)]
@@ -96,7 +114,7 @@ def draw_problem(rng, algorithm):
         geometry |= rng.choice([{"output_padding": extra}] * 3 + [{"output_size": dense_sizes}])
         w_shape = (groups * inputs, outputs, *kernel)
 
-    batch = rng.choice([1, 1, 1, 2, 3, 7])
+    batch = rng.choice([1, 1, 1, 2, 3, 7, 11])
     planes = batch * groups * outputs
     cells = math.prod(max(pair) for pair in zip(dense_sizes, sizes))
     products = planes * inputs * cells * math.prod(spans)
@@ -113,7 +131,7 @@ def draw_case(seed, dtypes):
     return Case(
         seed,
         problem,
-        form=rng.choice(["function", "function", "layer", "backward"]),
+        form=rng.choice(["function", "layer", "backward"]),
         layouts=(*rng.choices(inputs, k=2), rng.choice(["plain"] * 3 + [*WRITABLE_LAYOUTS])),
         bias=rng.random() < 0.5,
         out=rng.random() < 0.5,
@@ -122,7 +140,7 @@ def draw_case(seed, dtypes):
         threads=rng.choice([1, 1, 2, 3, 8]),
         settings={
             "algorithm": algorithm,
-            "workspace_mb": rng.choice(BUDGETS),
+            "workspace_mb": rng.choice(BUDGETS) * rng.uniform(1, 1.5),
             "channels_last": rng.random() < 0.3,
         },
         dtypes=rng.choice(dtypes),  # last, so that the list does not change the rest
@@ -154,9 +172,17 @@ def as_reference(case, array):
     return np.moveaxis(array, -1, 1) if case.settings["channels_last"] else array
 
 
-def junk_pool():
-    """All ones is NaN in every float, so scratch that is read before it is written shows."""
-    return convws.WorkspacePool(allocator=lambda nbytes: np.full(nbytes, 0xFF, np.uint8))
+def junk_pool(seed):
+    """Its blocks are exactly as large as asked, beside a guard page, and full of NaN."""
+
+    def allocate(nbytes):
+        # The pool asks for 64 bytes to align with. Those beyond its block may be in the guard page.
+        size, side = (nbytes - 1, "after") if seed % 2 else (nbytes, "before")
+        block = guarded_bytes(size, side)
+        block[:] = 0xFF
+        return np.lib.stride_tricks.as_strided(block, (nbytes,))
+
+    return convws.WorkspacePool(allocator=allocate)
 
 
 def compare(case, result, expected):
@@ -171,7 +197,7 @@ def compare(case, result, expected):
 
 
 def check_forward(case, rng, x, w):
-    problem, settings, out = case.problem, case.settings | {"pool": junk_pool()}, None
+    problem, settings, out = case.problem, case.settings | {"pool": junk_pool(case.seed)}, None
     bias = small_integers(rng, problem.shapes[2], case.dtypes[1]) if case.bias else None
     expected = as_given(case, problem.reference(as_reference(case, x), w, bias))
     if case.out:
@@ -180,6 +206,8 @@ def check_forward(case, rng, x, w):
         settings |= problem.geometry
         sizing = {key: settings.pop(key) for key in settings.keys() & {"output_size"}}
         layer = getattr(convws, problem.operation.title())(w, bias, **settings)
+        if case.seed % 3 == 0 and not case.unbatched:  # it first packs for another batch size
+            layer(np.concatenate([x] * 9), **sizing)
         result = layer(x, out=out, **sizing)
         plan = None if case.out else layer.plan(x, **sizing)
     else:
@@ -196,7 +224,9 @@ def check_backward(case, rng, x, w):
     backward = getattr(reference, f"{problem.operation}_backward")
     x_gradient, *others = backward(gradient, as_reference(case, x), w, **problem.geometry)
     gradient = laid_out(as_given(case, gradient), case.layouts[2])
-    results = problem.backward(gradient, x, w, needs=case.needs, pool=junk_pool(), **case.settings)
+    results = problem.backward(
+        gradient, x, w, needs=case.needs, pool=junk_pool(case.seed), **case.settings
+    )
     for name, result, expected in zip(
         results._fields, results, [as_given(case, x_gradient), *others]
     ):

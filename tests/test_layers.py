@@ -141,3 +141,40 @@ def test_one_layer_may_pack_its_weights_for_two_algorithms():
         algorithms.add(layer.plan(x).algorithm)
         np.testing.assert_array_equal(layer(x), convws.deconv(x, w, algorithm="implicit"))
     assert algorithms == {"im2col", "implicit"}
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "fft"])
+def test_spectra_that_dwarf_the_weights_are_not_kept(algorithm):
+    w = np.ones((128, 128, 11, 11), "float32")
+    plan = convws.Conv(w, algorithm=algorithm).plan((8, 128, 128, 128))
+    assert w.nbytes + plan.prepared_bytes <= 8 * w.nbytes
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "winograd"])
+def test_a_layer_stays_within_its_bound_over_many_sizes(algorithm):
+    w = np.ones((256, 256, 3, 3), "float32")
+    layer, forms = convws.Conv(w, padding=1, algorithm=algorithm), set()
+    for shape in [
+        (1, 7, 7),
+        (8, 2, 30),
+        (1, 14, 14),
+        (8, 30, 2),
+        (1, 28, 28),
+        (32, 2, 2),
+        (1, 7, 7),
+    ]:
+        x = np.ones((shape[0], 256, *shape[1:]), "float32")
+        assert np.allclose(layer(x)[:, :, 0, 0], 4 * 256, rtol=1e-4)
+        forms.add(prepared := layer.plan(x).prepared_bytes)
+        assert w.nbytes + prepared <= layer.nbytes <= 8 * w.nbytes
+    assert algorithm == "auto" or sum(forms) > 7 * w.nbytes  # so some form was dropped
+
+
+def test_prepared_bytes_is_what_the_first_call_adds():
+    problem = LARGE["dcgan-up"]
+    x, w, _ = problem.integers()
+    layer = problem.layer(w, algorithm="implicit")
+    layer(x)
+    assert layer.nbytes - w.nbytes == layer.plan(x).prepared_bytes > 0
+    assert "prepared" in str(layer.plan(x))
+    assert problem.plan().prepared_bytes == problem.layer(w, copy=False).plan(x).prepared_bytes == 0

@@ -1,12 +1,14 @@
 """`algorithm="tune"`: whichever candidate wins, the results and the budget hold."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import convws
 from algorithms import assert_matches
+from convws import _cpu_calls, _tuning
 from problems import MIB, Problem
 from test_gradients import assert_right, operands
 
@@ -78,3 +80,22 @@ def test_out_is_right_after_the_trials(problem):
 def test_integers_stay_exact(problem):
     y = problem.run(*problem.integers("int32"), algorithm="tune")
     np.testing.assert_array_equal(y, problem.expected)
+
+
+@pytest.mark.parametrize("fastest", ["implicit", "im2col", "winograd"])
+def test_the_fastest_candidate_wins(monkeypatch, fastest):
+    """The clock moves only when a trial runs, and least for one algorithm."""
+    problem = Problem("conv", (3, 16, 19, next(_widths)), (16, 16, 3, 3), {"padding": 1})
+    now, tried, run = 0.0, set(), _cpu_calls.run
+
+    def slowed(plan, *arguments):
+        nonlocal now
+        now += 0.001 if plan.algorithm == fastest else 0.002
+        tried.add(plan.algorithm)
+        run(plan, *arguments)
+
+    monkeypatch.setattr(_cpu_calls, "run", slowed)
+    monkeypatch.setattr(_tuning, "time", SimpleNamespace(perf_counter=lambda: now))
+    problem.run(*problem.integers(), algorithm="tune")
+    assert len(tried) > 1
+    assert problem.plan(algorithm="tune").algorithm == fastest

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -36,14 +37,20 @@ def run_python(*arguments, **environment):
     return process.stdout
 
 
+def run_suite(path, **environment):
+    """pytest exits cleanly when every test skips, so read its count."""
+    summary = run_python("-m", "pytest", "-q", path, **environment).splitlines()[-1]
+    assert re.fullmatch(r"\d+ passed in .*", summary), summary
+
+
 @needs_numba_cuda
 def test_under_the_simulator():
-    run_python("-m", "pytest", "-q", "tests/cuda/simulated.py", NUMBA_ENABLE_CUDASIM="1")
+    run_suite("tests/cuda/simulated.py", NUMBA_ENABLE_CUDASIM="1")
 
 
 @needs_toolkit
 def test_over_a_fake_driver():
-    run_python("-m", "pytest", "-q", "tests/cuda/faked.py")
+    run_suite("tests/cuda/faked.py")
 
 
 TRY_A_CALL = """
