@@ -21,24 +21,6 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _CODE_SETTINGS = ("OPT", "BOUNDSCHECK", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT")
 
 
-def _hash_sources() -> str | None:
-    """A hash of every file that a kernel may draw on; None if they cannot be read."""
-    package = Path(__file__).parents[2]
-    try:
-        files = [
-            package / "_geometry.py",
-            package / "_plan.py",
-            *sorted(package.glob("_cpu/**/*.py")),
-        ]
-        return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
-    except OSError:
-        return None
-
-
-# Taken at import, so that an upgrade under a running process cannot file old code under new names.
-_SOURCES = _hash_sources()
-
-
 def cache_folder() -> Path | None:
     """Where kernels are kept. Never a shared temporary folder, since entries are code."""
     if chosen := os.environ.get("CONVWS_CACHE_DIR"):
@@ -53,7 +35,7 @@ def cache_folder() -> Path | None:
 
 
 def is_writable() -> bool:
-    if (folder := cache_folder()) is None or _SOURCES is None:
+    if (folder := cache_folder()) is None:
         return False
     folder = folder.absolute()
     nearest = next((path for path in (folder, *folder.parents) if os.path.exists(path)), folder)
@@ -63,16 +45,16 @@ def is_writable() -> bool:
 class KernelCache:
     """Stands in for the `_cache` of one Numba function."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, fingerprint: str) -> None:
+        self._name, self._fingerprint = name, fingerprint
 
     def _path(self, context: Any) -> Path:
         folder = cache_folder()
-        if folder is None or _SOURCES is None:
+        if folder is None:
             raise OSError("kernels are not cached")
         key = (
             self._name,
-            _SOURCES,
+            self._fingerprint,
             context.codegen().magic_tuple(),
             (numba.__version__, llvmlite.__version__, np.__version__),
             (sys.implementation.cache_tag, getattr(sys, "abiflags", "")),

@@ -12,6 +12,7 @@ from numba import types
 from numba.core.ccallback import CFunc
 
 from convws._cpu.native.cache import KernelCache
+from convws._cpu.native.fingerprint import fingerprint
 from convws._cpu.native.structs import numba_type
 from convws._loading import shielded
 
@@ -72,7 +73,7 @@ class Kernel:
         signature = tuple(map(numba_type, parameters)), types.void
         compiled = CFunc(body, signature, locals={}, options=dict(_OPTIONS))
         if cached:
-            compiled._cache = KernelCache(self.name)
+            compiled._cache = KernelCache(self.name, fingerprint(body))
         with _collector_paused():
             compiled.compile()
         return compiled
