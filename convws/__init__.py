@@ -1,9 +1,9 @@
 """Convolution and transposed convolution, inside a scratch-memory budget that the caller names."""
 
-from convws import _loading, arena, nn  # noqa: F401  (_loading imports NumPy safely)
-from convws._backward import Gradients, conv_backward, deconv_backward
-from convws._explain import plan_conv, plan_deconv
-from convws._functional import (
+from convws import arena, nn  # noqa: F401  (_loading imports NumPy safely)
+from convws._api.backward import Gradients, conv_backward, deconv_backward
+from convws._api.explain import plan_conv, plan_deconv
+from convws._api.functional import (
     conv,
     conv1d,
     conv2d,
@@ -16,15 +16,16 @@ from convws._functional import (
     deconv2d,
     deconv3d,
 )
-from convws._installation import precompile, show_config
-from convws._layers import Conv, Deconv
+from convws._api.installation import precompile, show_config
+from convws._api.layers import Conv, Deconv
+from convws._api.naming import publish as _publish
+from convws._api.threadpoolctl import register_with_threadpoolctl as _register_with_threadpoolctl
+from convws._core import loading as _loading  # noqa: F401  (_loading imports NumPy safely)
+from convws._core.plan import Plan
+from convws._core.threads import get_num_threads, set_num_threads
 from convws._memory import WorkspaceError
-from convws._naming import publish as _publish
+from convws._memory.pool import WorkspacePool, default_pool, set_default_pool
 from convws._network import Network
-from convws._plan import Plan
-from convws._pool import WorkspacePool, default_pool, set_default_pool
-from convws._threadpoolctl import register_with_threadpoolctl as _register_with_threadpoolctl
-from convws._threads import get_num_threads, set_num_threads
 from convws._version import __version__
 
 __all__ = [

@@ -4,8 +4,8 @@
 8
 """
 
-from convws._arena import Placement, place
-from convws._naming import publish as _publish
+from convws._api.naming import publish as _publish
+from convws._memory.arena import Placement, place
 
 __all__ = ["Placement", "place"]
 

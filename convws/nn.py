@@ -7,7 +7,7 @@ upsampling take `(N, C, *spatial)`.
 array([[[0., 4.]]])
 """
 
-from convws._naming import publish as _publish
+from convws._api.naming import publish as _publish
 from convws._network.functions import (
     avg_pool,
     concat,

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 
-from convws import _select  # noqa: F401  (imports every planner)
+from convws._cpu import select as _select  # noqa: F401  (imports every planner)
 from convws._cpu.native import target
 
 

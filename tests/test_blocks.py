@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import reference
-from convws import _blocks
-from convws._geometry import Axis, Geometry
+from convws._core import regions as _blocks
+from convws._core.geometry import Axis, Geometry
 
 
 class FileLike:

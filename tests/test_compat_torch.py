@@ -232,8 +232,8 @@ def test_only_what_is_needed_is_kept_and_computed(index, monkeypatch):
         computed.extend(needs)
         return differentiate(settings, gradient, x, w, needs, *others)
 
-    computed, differentiate = [], convws._cpu_calls.differentiate
-    monkeypatch.setattr(convws._cpu_calls, "differentiate", spy)
+    computed, differentiate = [], convws._cpu.backend.differentiate
+    monkeypatch.setattr(convws._cpu.backend, "differentiate", spy)
     tensors = [tensor.detach() for tensor in CASES["2d"].tensors()]
     y = ours.conv2d(*tensors[:index], tensors[index].requires_grad_() * 1, *tensors[index + 1 :])
     others = {i: weakref.ref(tensor) for i, tensor in enumerate(tensors) if i != index}

@@ -18,7 +18,7 @@ import pytest
 import threadpoolctl
 
 import convws
-from convws._threads import cpu_quotas
+from convws._core.threads import cpu_quotas
 
 SCRIPTS = Path(__file__).parent / "scripts"
 # Only there to turn a hang into a failure, so far above any cold start.

@@ -7,11 +7,11 @@ import pytest
 
 import convws
 from algorithms import assert_matches
+from convws._core.geometry import Axis, Geometry, Layout
+from convws._core.geometry import Problem as Layer
+from convws._core.plan import PlanningError
 from convws._cpu import columns, implicit, weights
 from convws._cpu.schedule import Place, in_turn
-from convws._geometry import Axis, Geometry, Layout
-from convws._geometry import Problem as Layer
-from convws._plan import PlanningError
 from fuzz import junk_pool
 from problems import conv, deconv
 from targets import forced_target, forget_plans

@@ -8,7 +8,8 @@ import pytest
 
 import convws
 from algorithms import assert_matches
-from convws import _cpu_calls, _tuning
+from convws._cpu import backend as _cpu_calls
+from convws._cpu import tuning as _tuning
 from problems import MIB, Problem
 from test_gradients import assert_right, operands
 

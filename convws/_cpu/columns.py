@@ -7,6 +7,7 @@ with its fine side as operand `x` and the columns as operand `y`.
 import math
 from typing import NamedTuple
 
+from convws._core.geometry import Axis, DType, Geometry, Layout, Shape, ceil_div, even_block
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box, fit_extents
 from convws._cpu.launch import Launch
 from convws._cpu.native.jit import Body, kernel
@@ -16,7 +17,6 @@ from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import INDEX, Scratch, Slab, locate
 from convws._cpu.staging import CYCLES_PER_ROW, expanded
 from convws._cpu.window import Window, clear, make_window, move, plot_route, window_axis
-from convws._geometry import Axis, DType, Geometry, Layout, Shape, ceil_div, even_block
 
 CYCLES_PER_COLUMN_BYTE = 0.5  # written out and read back, beyond the caches
 _BOX_ROWS = 256  # over all taps; bounds the table of rows

@@ -7,6 +7,7 @@ Each dot product has an accumulator to itself, so the tile's shape never changes
 
 from typing import NamedTuple
 
+from convws._core.geometry import DType
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.simd import (
@@ -21,7 +22,6 @@ from convws._cpu.native.simd import (
     zeros,
 )
 from convws._cpu.native.structs import local_table, opaque, table_at
-from convws._geometry import DType
 
 
 class Dots(NamedTuple):

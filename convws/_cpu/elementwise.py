@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convws._core.geometry import Axis, DType, Layout, Shape
 from convws._cpu.grid import Box, Grid, find_box, fit_extents
 from convws._cpu.launch import Launch
 from convws._cpu.native import target
@@ -32,7 +33,6 @@ from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import INDEX, Scratch, Slab, locate
 from convws._cpu.staging import count_columns
 from convws._cpu.window import Copies, Window, make_window, move, plot_route, window_axis
-from convws._geometry import Axis, DType, Layout, Shape
 
 _BLOCK_BYTES = 8 * 1024  # two of these stay in L1
 _BLOCK_ROWS = 128

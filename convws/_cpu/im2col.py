@@ -10,10 +10,10 @@ import functools
 import math
 from collections.abc import Callable
 
+from convws._core.geometry import Axis, Geometry, Layout, Problem
+from convws._core.plan import ALIGNMENT, Buffer, total_bytes
 from convws._cpu import columns, implicit, weights
 from convws._cpu.schedule import Place, Schedule, covers_all, in_turn, product_cycles
-from convws._geometry import Axis, Geometry, Layout, Problem
-from convws._plan import ALIGNMENT, Buffer, total_bytes
 
 # Each sample brings a little room for the product's blocks, so that a budget that the columns
 # happen to fill does not leave it one thread and the smallest tiles.

@@ -1,10 +1,10 @@
 """The classic weight gradient: the output's gradient times the columns, a batch tile at a time."""
 
+from convws._core.geometry import Problem
+from convws._core.plan import Buffer, total_bytes
 from convws._cpu import columns, im2col, weight_gradient
 from convws._cpu.im2col import most_samples, over_batch, pointwise_twin
 from convws._cpu.schedule import Schedule, in_turn
-from convws._geometry import Problem
-from convws._plan import Buffer, total_bytes
 
 refusal, floors = im2col.refusal, im2col.floors
 

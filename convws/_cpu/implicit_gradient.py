@@ -6,9 +6,9 @@ channels, and stride and dilation change places. The forward algorithm knows how
 
 import math
 
+from convws._core.geometry import Axis, Geometry, Layout, Problem, ceil_div
 from convws._cpu import implicit, weight_gradient
 from convws._cpu.schedule import LAUNCH_CYCLES, NOMINAL_THREADS, Schedule
-from convws._geometry import Axis, Geometry, Layout, Problem, ceil_div
 
 _LEAST_SAVING = 8  # the dot products along positions are otherwise much the faster
 

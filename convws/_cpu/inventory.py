@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from itertools import product
 
+from convws._core.geometry import DType
 from convws._cpu import elementwise, pooling  # noqa: F401  (for its factories)
 from convws._cpu.dots import dots_for
 from convws._cpu.fft.fourier import make_fourier
@@ -14,7 +15,6 @@ from convws._cpu.pixels import pixel_mover
 from convws._cpu.rows import WEAVES, mover
 from convws._cpu.tile import tiles_for
 from convws._cpu.winograd.transforms import POINT_COUNTS, transform
-from convws._geometry import DType
 
 
 def list_kernels(dtype: DType) -> set[Kernel]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
+from convws._core.geometry import Axis, Layout, Problem, ceil_div
 from convws._cpu.taps import first_taps, output_phase
-from convws._geometry import Axis, Layout, Problem, ceil_div
 
 
 class Phase(NamedTuple):

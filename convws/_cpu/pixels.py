@@ -6,6 +6,7 @@ out, lanes repeat the last one.
 
 from typing import NamedTuple
 
+from convws._core.geometry import DType
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.simd import (
@@ -21,7 +22,6 @@ from convws._cpu.native.simd import (
 )
 from convws._cpu.native.structs import call, local_table, opaque, table_address, table_at
 from convws._cpu.rows import Move
-from convws._geometry import DType
 
 _CHANNELS_LAST = -1
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convws._core.geometry import DType, Layout, Problem, Shape, ceil_div
 from convws._cpu import implicit
 from convws._cpu.elementwise import MINIMUM_BYTES, box_window, contiguous_boxes, merge_axes
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
@@ -29,7 +30,6 @@ from convws._cpu.scratch import INDEX, Scratch, Slab, locate, spread
 from convws._cpu.staging import count_columns
 from convws._cpu.tile import Product, Tiles, tiles_for
 from convws._cpu.window import Window, clear, move, plot_route
-from convws._geometry import DType, Layout, Problem, Shape, ceil_div
 
 _PLANE_BYTES, _PLANES_BYTES = 8 * 1024, 14 * 1024
 _WIDE = np.dtype(np.float64)  # for adding up boxes, of which a large plane has thousands

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from convws._core.geometry import DType
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.simd import Vector, cast, interleave, load, load_evens, registers, store
 from convws._cpu.native.structs import table_at
-from convws._geometry import DType
 
 WEAVES = (2, 4, 8)  # the strides whose phases are interleaved in registers
 

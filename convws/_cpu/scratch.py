@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convws._core.geometry import DType, Shape, round_up
+from convws._core.plan import ALIGNMENT, Buffer, PlanningError
 from convws._cpu.native.jit import helper
 from convws._cpu.native.team import Operands
-from convws._geometry import DType, Shape, round_up
-from convws._plan import ALIGNMENT, Buffer, PlanningError
 
 INDEX = np.dtype(np.int64)
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
+from convws._core.geometry import Axis
 from convws._cpu.native.jit import helper
 from convws._cpu.native.structs import Table
-from convws._geometry import Axis
 
 
 class TapAxis(NamedTuple):

@@ -10,6 +10,8 @@ way in which a product is cut never changes its bits.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convws._core.geometry import DType
+from convws._core.plan import ALIGNMENT
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.simd import (
@@ -23,8 +25,6 @@ from convws._cpu.native.simd import (
     zeros,
 )
 from convws._cpu.native.structs import call, local_table, opaque, table_at
-from convws._geometry import DType
-from convws._plan import ALIGNMENT
 
 _ROW_LINES = 6  # fetched for each row of a tile; more would fill the queue of misses and stall it
 _AHEAD_BYTES = 256  # how far before they are written the lines of a caller's array are fetched

@@ -5,6 +5,8 @@ A convolution's weights, if contiguous and of the compute dtype, are in that for
 
 from typing import NamedTuple
 
+from convws._core.geometry import DType, Problem, ceil_div, round_up
+from convws._core.plan import ALIGNMENT, Buffer
 from convws._cpu.launch import Launch
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, kernel
@@ -15,8 +17,6 @@ from convws._cpu.pixels import Matrix, transpose, transposer
 from convws._cpu.schedule import Packing, single
 from convws._cpu.scratch import INDEX, Scratch
 from convws._cpu.taps import TapAxis, Taps, first_taps, list_taps, make_taps
-from convws._geometry import DType, Problem, ceil_div, round_up
-from convws._plan import ALIGNMENT, Buffer
 
 CYCLES_PER_WEIGHT = 2.0
 _TASK_WEIGHTS = 16_384

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convws._geometry import PADDING_MODES
+from convws._core.geometry import PADDING_MODES
 
 INDEX = np.int32
 OUTSIDE = -(2**31)  # in `cells`: a zero of the padding

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from convws._core.geometry import DType, Layout, Shape
 from convws._cuda.runtime import LEGACY_STREAM, Gpu
 from convws._cuda.schedule import Operand
-from convws._geometry import DType, Layout, Shape
 
 OPERAND_NAMES = ("x", "w", "bias", "y", "dx", "dw", "dbias")
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numba
 
-from convws._loading import load
+from convws._core.loading import load
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -10,11 +10,11 @@ import itertools
 import operator
 from collections.abc import Iterator
 
+from convws._core.geometry import Axis, Geometry, Problem, Shape
 from convws._cuda import launches, nests
 from convws._cuda.nests import Cells, Nest, dense_strides, element_strides
 from convws._cuda.schedule import Launch, Operand
 from convws._cuda.scratch import Scratch
-from convws._geometry import Axis, Geometry, Problem, Shape
 
 
 def sample_columns(geometry: Geometry) -> int:

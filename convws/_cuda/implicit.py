@@ -6,11 +6,11 @@ costs launches but does not change a convolution's bits.
 
 from collections.abc import Iterator
 
+from convws._core.geometry import Geometry, Problem
 from convws._cuda import launches, nests
 from convws._cuda.nests import Nest, element_strides
 from convws._cuda.schedule import Launch, Operand
 from convws._cuda.scratch import Scratch
-from convws._geometry import Geometry, Problem
 
 
 def sample_columns(geometry: Geometry) -> int:

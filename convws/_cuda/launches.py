@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from convws._core.geometry import PADDING_MODES, DType, ceil_div, round_up
 from convws._cuda import splitting, tiles
 from convws._cuda.arguments import INDEX, Options, Sizes, Strides, TableAxis, TableSizes
 from convws._cuda.compiler import LazyKernel
 from convws._cuda.nests import Cells, Loop, Nest, Walk
 from convws._cuda.schedule import DeviceArray, Launch, Operand
 from convws._cuda.scratch import Scratch
-from convws._geometry import PADDING_MODES, DType, ceil_div, round_up
 
 Record = TypeVar("Record", Options, Sizes, Strides, TableAxis, TableSizes)
 

@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
+from convws._core.geometry import DType, Layout, Shape
+from convws._core.plan import Buffer
 from convws._cuda import runtime
 from convws._cuda.arrays import GpuArray, read_array
 from convws._cuda.ordering import traffic
 from convws._cuda.runtime import LEGACY_STREAM, Gpu
 from convws._cuda.schedule import ALIGNMENT, DeviceArray, scratch_bytes
-from convws._geometry import DType, Layout, Shape
 from convws._memory.blocks import Allocator, Block, is_on_gpu
 from convws._memory.leases import Lease
 from convws._memory.ledger import Ledger, Ticket
 from convws._memory.segments import align_down, align_up
-from convws._plan import Buffer
 
 _BYTE = np.dtype(np.uint8)
 

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from convws._geometry import Axis, Geometry, Layout, Shape, ceil_div
+from convws._core.geometry import Axis, Geometry, Layout, Shape, ceil_div
 
 
 class Loop(NamedTuple):

@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from convws._core.geometry import Layout, Shape
+from convws._core.plan import Buffer
+from convws._core.progress import Report
 from convws._cuda.arrays import OPERAND_NAMES, GpuArray, read_array
 from convws._cuda.compiler import LazyKernel
 from convws._cuda.launches import for_items
@@ -12,9 +15,6 @@ from convws._cuda.memory import carve
 from convws._cuda.ordering import traffic
 from convws._cuda.runtime import Gpu
 from convws._cuda.schedule import DeviceArray, Launch, Operand, Operands, Schedule
-from convws._geometry import Layout, Shape
-from convws._plan import Buffer
-from convws._progress import Report
 
 
 def copy_launches(

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convws._core.geometry import DType, Shape
 from convws._cuda import compiler
 from convws._cuda.schedule import DeviceArray, Kernel, Launch
-from convws._geometry import DType, Shape
 
 LEGACY_STREAM = 1  # the handle of the default stream; the array interface forbids 0
 

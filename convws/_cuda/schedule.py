@@ -6,8 +6,8 @@ These are values. Making them needs no GPU and no compiler, and nothing here lau
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from convws._geometry import round_up
-from convws._plan import Buffer
+from convws._core.geometry import round_up
+from convws._core.plan import Buffer
 
 ALIGNMENT = 256  # of each buffer in the workspace, as cudaMalloc would give
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convws._core.geometry import DType
+from convws._core.plan import Buffer
 from convws._cuda.arguments import INDEX
 from convws._cuda.schedule import ALIGNMENT, DeviceArray, scratch_bytes
-from convws._geometry import DType
-from convws._plan import Buffer
 
 MOST_TAPS = 2048  # in the tables at a time, which keeps the minimum near half a MiB at worst
 FEWEST_POSITIONS = 64

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
+from convws._core.geometry import Geometry, Layout, Problem
+from convws._core.plan import Selection
 from convws._cuda import im2col, implicit, launches, nests
 from convws._cuda.nests import Nest
 from convws._cuda.schedule import ALIGNMENT, Launch, Operand, Operands, Schedule
 from convws._cuda.scratch import Room, Scratch, least_room
-from convws._geometry import Geometry, Layout, Problem
-from convws._plan import Selection
 
 
 class Algorithm(Protocol):

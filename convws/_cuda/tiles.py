@@ -6,8 +6,8 @@ instruction counts, not from timings.
 
 from typing import NamedTuple
 
+from convws._core.geometry import DType, ceil_div
 from convws._cuda.compiler import SIMULATED
-from convws._geometry import DType, ceil_div
 
 DEPTH = 8  # of the panels that a block multiplies between two barriers
 QUAD = 4  # the float32 values of one 16-byte load, and the sums of a thread in the untiled kernels

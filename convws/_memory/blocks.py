@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convws._core.plan import ALIGNMENT
 from convws._memory.segments import align_down
-from convws._plan import ALIGNMENT
 
 Allocator = Callable[[int], Any]
 

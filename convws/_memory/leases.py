@@ -9,9 +9,9 @@ from weakref import ref
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from convws._core.plan import ALIGNMENT
 from convws._memory.ledger import Ledger, Segment
 from convws._memory.segments import align_up
-from convws._plan import ALIGNMENT
 
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 

@@ -18,9 +18,9 @@ from queue import Empty, SimpleQueue
 from threading import RLock, get_ident
 from typing import Any, TypeVar
 
+from convws._core.plan import ALIGNMENT
 from convws._memory.blocks import EMPTY_BLOCK, Block
 from convws._memory.segments import Occupancy, Span, best_fit, gaps
-from convws._plan import ALIGNMENT
 
 # Waiters are woken when a lease ends. They also look for themselves this often, because a
 # collected lease wakes nobody and Windows does not deliver Ctrl-C during a wait.

@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convws._arena import Placement, place
-from convws._geometry import round_up
+from convws._args.operands import Spec
+from convws._core.geometry import round_up
+from convws._core.plan import ALIGNMENT, MIB
+from convws._memory.arena import Placement, place
 from convws._network.graph import Graph, Step, Storage, Tensor, find_storage
 from convws._network.operations import Scheduled
-from convws._operands import Spec
-from convws._plan import ALIGNMENT, MIB
 
 # Kept back from the batch tile: layers that are left only their least scratch run far slower.
 _SCRATCH_SHARE, _SCRATCH_BYTES = 4, 4 * MIB

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convws._functional import Ints
-from convws._geometry import Shape
+from convws._api.functional import Ints
+from convws._args.operands import Array, Spec, address, as_array, describe
+from convws._args.resolving import per_axis
+from convws._args.settings import flag, integers
+from convws._core.geometry import Shape
+from convws._core.plan import MIB
+from convws._core.threads import get_num_threads
+from convws._memory.pool import default_pool
 from convws._network import operations
 from convws._network.trace import Traced
-from convws._operands import Array, Spec, address, as_array, describe
-from convws._plan import MIB
-from convws._pool import default_pool
-from convws._resolving import per_axis
-from convws._settings import flag, integers
-from convws._threads import get_num_threads
 
 _SCRATCH_BYTES = 16 * MIB  # these take no budget, and their blocks are sized for the caches
 

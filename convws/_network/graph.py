@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._geometry import DType, Layout, Shape
+from convws._args.operands import Array, Spec, address
+from convws._core.geometry import DType, Layout, Shape
 from convws._network.operations import Elementwise, Operation
-from convws._operands import Array, Spec, address
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from convws._dtypes import check_out
-from convws._execute import logger
+from convws._args.dtypes import check_out
+from convws._args.operands import Array, Spec, address, as_array, check_writable
+from convws._args.settings import integers, read_dtype, read_megabytes
+from convws._args.stored import unwrap
+from convws._core.plan import ALIGNMENT, MIB, format_bytes
+from convws._core.progress import Progress, reporter
+from convws._core.threads import get_num_threads
+from convws._cpu.execute import logger
 from convws._memory import WorkspaceError
+from convws._memory.pool import WorkspacePool, host_pool
 from convws._network.blueprint import make_blueprint, schedule_step
 from convws._network.graph import Graph, Tensor
 from convws._network.operations import Convolve, Run, check_real
 from convws._network.report import describe_network
 from convws._network.trace import trace
-from convws._operands import Array, Spec, address, as_array, check_writable
-from convws._plan import ALIGNMENT, MIB, format_bytes
-from convws._pool import WorkspacePool, host_pool
-from convws._progress import Progress, reporter
-from convws._settings import integers, read_dtype, read_megabytes
-from convws._stored import unwrap
-from convws._threads import get_num_threads
 
 
 class _Bound(NamedTuple):

@@ -2,9 +2,9 @@
 
 import string
 
+from convws._core.plan import format_bytes
 from convws._network.blueprint import Blueprint, live_bytes
 from convws._network.graph import Graph
-from convws._plan import format_bytes
 
 _WIDTH = 40
 

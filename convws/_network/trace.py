@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from convws._geometry import DType, Shape
+from convws._api.dispatch import runs_on_gpu
+from convws._args.operands import Spec, as_array
+from convws._args.settings import Settings
+from convws._core.geometry import DType, Shape
+from convws._cpu.prepared import PackedWeights
 from convws._network.graph import Graph, Step, Tensor, View, simplify
 from convws._network.operations import Convolve, Elementwise, Operation, check_real
-from convws._operands import Spec, as_array
-from convws._prepared import PackedWeights
-from convws._routing import runs_on_gpu
-from convws._settings import Settings
 
 _SUPPORTED = "a model may use convolutions with constant weights, +, basic slices and convws.nn"
 

@@ -5,7 +5,7 @@
 array([ 1, 12, 23, 30])
 """
 
-from convws._naming import publish as _publish
+from convws._api.naming import publish as _publish
 from convws.compat._scipy.functions import convolve, convolve2d, correlate, correlate2d
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d"]

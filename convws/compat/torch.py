@@ -1,6 +1,6 @@
 """Drop-ins for the convolutions of `torch.nn.functional`, with autograd and a workspace budget."""
 
-from convws._naming import publish as _publish
+from convws._api.naming import publish as _publish
 from convws.compat._torch.functions import (
     conv1d,
     conv2d,

@@ -8,8 +8,8 @@ import pytest
 from numba import cuda
 
 import convws
-from convws._cuda import streaming
 from convws._cuda.schedule import scratch_bytes
+from convws._tiled import gpu as streaming
 from problems import MIB, conv, deconv
 from test_docs import ROOT, python_blocks
 

@@ -7,11 +7,11 @@ import numpy as np
 import offline
 import pytest
 
+from convws._core.geometry import Axis, Geometry, Layout, Problem
 from convws._cuda import kernels, tiles
 from convws._cuda.compiler import LazyKernel
 from convws._cuda.schedule import Operand
 from convws._cuda.select import select_backward, select_forward
-from convws._geometry import Axis, Geometry, Layout, Problem
 
 pytestmark = offline.needs_toolkit
 

@@ -13,10 +13,10 @@ import ptx_runner
 import pytest
 
 import reference
+from convws._core.geometry import PADDING_MODES, Axis, Geometry, Layout, Problem
 from convws._cuda import scratch, splitting, tiles
 from convws._cuda.schedule import Operand, scratch_bytes
 from convws._cuda.select import select_backward, select_forward
-from convws._geometry import PADDING_MODES, Axis, Geometry, Layout, Problem
 
 compiled = offline.needs_toolkit
 algorithms = pytest.mark.parametrize("algorithm", ["implicit", "im2col"])

@@ -13,9 +13,9 @@ import pytest
 from offline import assemble, needs_toolkit, ptx_of
 
 import convws
+from convws._core.geometry import Layout
 from convws._cuda.resident import copy_launches
 from convws._cuda.schedule import Operand
-from convws._geometry import Layout
 from problems import MIB, NAMED
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convws._core.geometry import DType
 from convws._cpu.fft.fourier import Fourier, Pointwise, from_spectrum, to_spectrum
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
 from convws._cpu.native.jit import Body, Kernel, helper, kernel
@@ -23,7 +24,6 @@ from convws._cpu.outliers import Limits, is_swamped
 from convws._cpu.scratch import Slab, locate
 from convws._cpu.tile import Product, Tiles, list_offsets, multiply
 from convws._cpu.window import Route, Window, clear, move, plot_route
-from convws._geometry import DType
 
 
 class Weights(NamedTuple):

@@ -9,6 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convws._core.geometry import DType, Shape, round_up
+from convws._core.plan import ALIGNMENT
 from convws._cpu.native import target
 from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.simd import (
@@ -25,8 +27,6 @@ from convws._cpu.native.structs import call, opaque
 from convws._cpu.native.team import Operands
 from convws._cpu.pixels import Matrix, transpose, transposer
 from convws._cpu.scratch import spread
-from convws._geometry import DType, Shape, round_up
-from convws._plan import ALIGNMENT
 
 _STRIP_BYTES = 16 * 1024  # columns that go through all their stages together, in L1
 SLACK_BYTES = 1024  # after each plane: the widest tile may read or write this far past it

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
+from convws._core.geometry import Axis, Layout, Problem, Shape, ceil_div, even_block, round_up
+from convws._core.plan import Buffer, total_bytes
 from convws._cpu.fft import forward
 from convws._cpu.fft.fourier import fill_tables, make_fourier, plane_bytes
 from convws._cpu.grid import Grid
@@ -24,8 +26,6 @@ from convws._cpu.scratch import INDEX, Scratch, threads_that_fit
 from convws._cpu.tile import tiles_for
 from convws._cpu.weights import weight_strides
 from convws._cpu.window import Copies, Window, make_window, window_axis
-from convws._geometry import Axis, Layout, Problem, Shape, ceil_div, even_block, round_up
-from convws._plan import Buffer, total_bytes
 
 _MOST_AXES = 3
 _MOST_CELLS = 2**24  # of the smallest block

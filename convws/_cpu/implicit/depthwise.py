@@ -8,6 +8,7 @@ the plain tile's.
 import math
 from typing import NamedTuple
 
+from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
 from convws._cpu import weights
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
 from convws._cpu.implicit.tiling import least_bytes
@@ -22,7 +23,6 @@ from convws._cpu.scratch import INDEX, Scratch, Slab, locate
 from convws._cpu.staging import Positions, Staging, count_columns
 from convws._cpu.taps import Taps, list_taps
 from convws._cpu.window import Window, clear, move, plot_route
-from convws._geometry import DType, Problem, ceil_div, even_block, round_up
 
 _STAGED_BYTES = 128 * 1024  # in L2: whole planes stream from memory much faster than strips do
 _TILE_PIXELS = (8, 7)  # either keeps the multipliers as busy as the loads allow

@@ -1,5 +1,7 @@
 """Choosing how the weights are read, and putting the launches together."""
 
+from convws._core.geometry import Axis, Problem, ceil_div, even_block
+from convws._core.plan import total_bytes
 from convws._cpu import weights
 from convws._cpu.implicit import depthwise
 from convws._cpu.implicit.forward import Job, convolve_box
@@ -13,8 +15,6 @@ from convws._cpu.scratch import Scratch, threads_that_fit
 from convws._cpu.staging import Positions, flatten_pointwise
 from convws._cpu.taps import TapAxis, Taps, make_taps
 from convws._cpu.tile import Tiles
-from convws._geometry import Axis, Problem, ceil_div, even_block
-from convws._plan import total_bytes
 
 _THREAD_BYTES = 32 * 1024  # with less than this, another thread does not make up for tiny blocks
 _COPY_CYCLES = 0.7  # to store a cell of the sums, the wait for memory included

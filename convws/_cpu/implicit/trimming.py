@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from convws._geometry import Axis, Problem, ceil_div
+from convws._core.geometry import Axis, Problem, ceil_div
 
 
 class Trimmed(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from convws._geometry import DType
+from convws._core.geometry import DType
 
 _HALF_MANTISSA, _HALF_BIAS = 10, 15
 _HALF_SIGN, _HALF_INFINITY, _HALF_NAN = 0x8000, 0x7C00, 0x7E00

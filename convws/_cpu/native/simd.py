@@ -16,8 +16,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from convws._core.geometry import DType
 from convws._cpu.native.convert import convert, element_type
-from convws._geometry import DType
 
 Lanes = Any  # in a kernel: a value of some Vector type
 SHUFFLE_BYTES = 16  # shuffles are cheap within this much of a vector

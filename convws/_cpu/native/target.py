@@ -7,7 +7,7 @@ from llvmlite.binding import get_host_cpu_name
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
-from convws._geometry import DType
+from convws._core.geometry import DType
 
 
 class TileShape(NamedTuple):

@@ -18,10 +18,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from convws._core.loading import shielded
+from convws._core.threads import MAX_THREADS
 from convws._cpu.native.jit import Body, helper, kernel
 from convws._cpu.native.structs import WORD, call
-from convws._loading import shielded
-from convws._threads import MAX_THREADS
 
 # Byte offsets in the control block; what different threads write has a cache line of its own.
 _OWNED = 0

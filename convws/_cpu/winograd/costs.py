@@ -5,12 +5,12 @@ from itertools import product
 
 import numpy as np
 
+from convws._core.geometry import Axis, Problem, ceil_div, round_up
 from convws._cpu.native import target
 from convws._cpu.phases import Phase
 from convws._cpu.scratch import spread
 from convws._cpu.winograd.pieces import Side, copy_counts, input_chunk, output_chunk, two_sides
 from convws._cpu.winograd.transforms import POINT_COUNTS, error_growth
-from convws._geometry import Axis, Problem, ceil_div, round_up
 
 _L2_BYTES = 384 * 1024
 # The largest error over the largest output measures a quarter of a rounding, times the transforms'

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
+from convws._core.geometry import Axis, Layout, Problem
+from convws._core.plan import ALIGNMENT
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
 from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.structs import call, local_table
@@ -18,8 +20,6 @@ from convws._cpu.weights import weight_strides
 from convws._cpu.window import Copies, Window, make_window, move, plot_route, window_axis
 from convws._cpu.winograd.pieces import Pieces, copy_counts, input_chunk, output_chunk
 from convws._cpu.winograd.transforms import Sweep, transform
-from convws._geometry import Axis, Layout, Problem
-from convws._plan import ALIGNMENT
 
 
 class Copy(NamedTuple):

@@ -5,6 +5,7 @@ For each point, sums[tile, output channel] = inputs[tile, depth] @ weights[depth
 
 from typing import NamedTuple
 
+from convws._core.geometry import DType
 from convws._cpu.grid import MAX_AXES, Box
 from convws._cpu.native.jit import Body, Kernel, helper, kernel
 from convws._cpu.native.simd import Vector, load, registers, regroup, store
@@ -23,7 +24,6 @@ from convws._cpu.winograd.pieces import (
     transform_channels,
 )
 from convws._cpu.winograd.watch import Watch
-from convws._geometry import DType
 
 PIECE_WORDS = 3  # each piece's tiles and its route's counts, before the route's table
 

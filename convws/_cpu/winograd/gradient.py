@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from convws._core.geometry import Problem, ceil_div, even_block
 from convws._cpu import weight_gradient
 from convws._cpu.grid import MAX_AXES, Box
 from convws._cpu.launch import PART_CYCLES, Launch
@@ -35,7 +36,6 @@ from convws._cpu.winograd.pieces import (
     output_stager,
     transform_channels,
 )
-from convws._geometry import Problem, ceil_div, even_block
 
 _SPAN_TILES = 512  # one chain of multiply-adds; its rounding error grows with the root of this
 _PARTIAL_BYTES, _MOST_PARTIALS = 1024 * 1024, 16

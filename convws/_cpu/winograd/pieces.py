@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convws._core.geometry import Axis, DType, Layout, Problem, ceil_div, even_block, round_up
 from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
 from convws._cpu.native import target
 from convws._cpu.native.jit import Kernel, helper
@@ -16,7 +17,6 @@ from convws._cpu.phases import Phase
 from convws._cpu.scratch import spread
 from convws._cpu.window import Copies, Route, Window, clear, make_window, move, window_axis
 from convws._cpu.winograd.transforms import Sweep, transform
-from convws._geometry import Axis, DType, Layout, Problem, ceil_div, even_block, round_up
 
 _PIECE_BYTES = 32 * 1024  # staged; longer rows stream better from memory, shorter ones stay in L1
 _PIECE_TILES = 12

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from convws._core.geometry import Problem, ceil_div, even_block, round_up
+from convws._core.plan import Buffer, total_bytes
 from convws._cpu import implicit
 from convws._cpu.launch import PART_CYCLES, Launch
 from convws._cpu.native import target
@@ -33,8 +35,6 @@ from convws._cpu.winograd.pieces import (
 )
 from convws._cpu.winograd.transforms import POINT_COUNTS
 from convws._cpu.winograd.watch import make_watch
-from convws._geometry import Problem, ceil_div, even_block, round_up
-from convws._plan import Buffer, total_bytes
 
 _MOST_PHASES = 16
 _MOST_TAPS = 512  # of a kernel, which is gathered whole

@@ -8,12 +8,12 @@ Without weights this is col2im: each cell gathers its taps from the column matri
 
 from collections.abc import Callable
 
+from convws._core.geometry import DType
 from convws._cuda.arguments import INDEX, OUTSIDE, Options, Sizes, Strides
 from convws._cuda.compiler import cuda_module, i32, u32
 from convws._cuda.kernels.indexing import divide
 from convws._cuda.schedule import DeviceArray as Array
 from convws._cuda.tiles import QUAD
-from convws._geometry import DType
 
 cuda = cuda_module()
 

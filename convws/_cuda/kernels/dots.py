@@ -8,12 +8,12 @@ Without an input this is the bias gradient: the sum of each channel.
 
 from collections.abc import Callable
 
+from convws._core.geometry import DType
 from convws._cuda.arguments import INDEX, OUTSIDE, Options, Sizes, Strides
 from convws._cuda.compiler import cuda_module, i32, u32
 from convws._cuda.kernels.indexing import advance, cursor_at, divide
 from convws._cuda.schedule import DeviceArray as Array
 from convws._cuda.tiles import QUAD, THREADS
-from convws._geometry import DType
 
 cuda = cuda_module()
 

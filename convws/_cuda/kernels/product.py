@@ -11,12 +11,12 @@ and the padding.
 from collections.abc import Callable
 from typing import Any
 
+from convws._core.geometry import DType
 from convws._cuda.arguments import INDEX, OUTSIDE, Options, Sizes, Strides
 from convws._cuda.compiler import SHARED_ALIGNMENT, cuda_module, device_function, i32, u32
 from convws._cuda.kernels.indexing import Cursor, advance, cursor_at, divide
 from convws._cuda.schedule import DeviceArray as Array
 from convws._cuda.tiles import DEPTH, QUAD, Tile
-from convws._geometry import DType
 
 cuda = cuda_module()
 

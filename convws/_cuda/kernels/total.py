@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from convws._core.geometry import DType
 from convws._cuda.compiler import cuda_module, u32
 from convws._cuda.schedule import DeviceArray as Array
-from convws._geometry import DType
 
 cuda = cuda_module()
 

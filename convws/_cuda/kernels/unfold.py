@@ -5,11 +5,11 @@ Each channel is a group. A thread copies all the taps of one position.
 
 from collections.abc import Callable
 
+from convws._core.geometry import DType
 from convws._cuda.arguments import OUTSIDE, Sizes, Strides
 from convws._cuda.compiler import cuda_module, i32, u32
 from convws._cuda.kernels.indexing import divide
 from convws._cuda.schedule import DeviceArray as Array
-from convws._geometry import DType
 
 cuda = cuda_module()
 

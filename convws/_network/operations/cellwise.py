@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convws._geometry import DType, Shape
+from convws._args.operands import Spec
+from convws._core.geometry import DType, Shape
 from convws._network.operations.common import (
     Scheduled,
     arithmetic_dtype,
@@ -15,7 +16,6 @@ from convws._network.operations.common import (
     layout_of,
     scratch_bytes,
 )
-from convws._operands import Spec
 
 
 @dataclass(frozen=True)

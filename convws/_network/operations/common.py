@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from convws._dtypes import FLOAT32, INT64, compute_dtype
-from convws._geometry import DType, Layout, Shape
-from convws._loading import load
-from convws._operands import Spec
+from convws._args.dtypes import FLOAT32, INT64, compute_dtype
+from convws._args.operands import Spec
+from convws._core.geometry import DType, Layout, Shape
+from convws._core.loading import load
 
 # Takes the addresses of the inputs, of the result and of the scratch.
 Run = Callable[[Sequence[int], int, int], None]

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from convws._execute import native_bias
-from convws._geometry import DType, Problem, Shape
-from convws._loading import load
+from convws._args.operands import Array, Spec, address, describe
+from convws._args.planning import forward_problem
+from convws._args.settings import Settings
+from convws._core.geometry import DType, Problem, Shape
+from convws._core.loading import load
+from convws._core.plan import MIB, total_bytes
+from convws._cpu.execute import native_bias
+from convws._cpu.prepared import PackedWeights
 from convws._network.operations.common import Scheduled
-from convws._operands import Array, Spec, address, describe
-from convws._plan import MIB, total_bytes
-from convws._planning import forward_problem
-from convws._prepared import PackedWeights
-from convws._settings import Settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Convolve:
         (problem, *_), settings = self._problem(inputs[0], result), self.settings
         algorithm = "auto" if settings.algorithm == "tune" else settings.algorithm
         budget = min(budget, settings.workspace_mb * MIB)
-        chosen = load("convws._select").select_forward(problem, algorithm, budget, threads)
+        chosen = load("convws._cpu.select").select_forward(problem, algorithm, budget, threads)
         kernels, w, packing = chosen.schedule, self.w, chosen.schedule.packing
 
         def run(inputs: Sequence[int], result: int, scratch: int) -> None:

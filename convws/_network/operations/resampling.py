@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from convws._geometry import Axis, DType, Geometry, Layout, Problem, Shape, ceil_div
-from convws._loading import load
+from convws._args.operands import Array, Spec, address
+from convws._core.geometry import Axis, DType, Geometry, Layout, Problem, Shape, ceil_div
+from convws._core.loading import load
 from convws._network.operations.common import (
     Run,
     Scheduled,
@@ -18,7 +19,6 @@ from convws._network.operations.common import (
     layout_of,
     scratch_bytes,
 )
-from convws._operands import Array, Spec, address
 
 
 def _check_planes(shape: Shape) -> None:
@@ -42,7 +42,7 @@ def _depthwise(
 
 
 def _uniform_layer(problem: Problem, weight: float, budget: float, threads: int) -> Scheduled:
-    chosen = load("convws._select").select_forward(problem, "implicit", budget, threads)
+    chosen = load("convws._cpu.select").select_forward(problem, "implicit", budget, threads)
     cell = np.array(weight, problem.dtype)
 
     def run(inputs: Sequence[int], result: int, scratch: int) -> None:

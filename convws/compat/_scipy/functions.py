@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convws._blocks import Region
-from convws._dtypes import is_extended
-from convws._geometry import DType, Shape
-from convws._loading import load
-from convws._operands import Array
-from convws._settings import read_megabytes
+from convws._args.dtypes import is_extended
+from convws._args.operands import Array
+from convws._args.settings import read_megabytes
+from convws._core.geometry import DType, Shape
+from convws._core.loading import load
+from convws._core.regions import Region
 from convws.compat._scipy.boundaries import convolve_extended
 from convws.compat._scipy.parts import convolve_finite
 from convws.compat._scipy.sliding import Method

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from convws import _cpu_calls
-from convws._blocks import Region, slices
-from convws._dtypes import real_dtype
-from convws._geometry import Shape
+from convws._args.dtypes import real_dtype
+from convws._args.operands import Array, real_parts
+from convws._core.geometry import Shape
+from convws._core.plan import MIB
+from convws._core.regions import Region, slices
+from convws._cpu import backend as _cpu_calls
 from convws._memory import WorkspaceError
-from convws._operands import Array, real_parts
-from convws._plan import MIB
 from convws.compat._scipy.regions import halved, overlap, shape_of, shifted, tiles, whole
 from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
 

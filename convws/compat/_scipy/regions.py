@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterator
 
-from convws._blocks import Region
-from convws._geometry import Shape, ceil_div
+from convws._core.geometry import Shape, ceil_div
+from convws._core.regions import Region
 
 
 def whole(shape: Shape) -> Region:

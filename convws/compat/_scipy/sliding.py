@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws import _cpu_calls
-from convws._blocks import Region, slices
-from convws._dtypes import INT64, compute_dtype, real_dtype
-from convws._geometry import DType
-from convws._operands import Array
-from convws._settings import Settings
+from convws._args.dtypes import INT64, compute_dtype, real_dtype
+from convws._args.operands import Array
+from convws._args.settings import Settings
+from convws._core.geometry import DType
+from convws._core.regions import Region, slices
+from convws._cpu import backend as _cpu_calls
 from convws.compat._scipy.regions import inputs_of, overlap, whole
 
 # Sums of integers below this come out of a float64 FFT within a small fraction of one.

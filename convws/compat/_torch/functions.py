@@ -5,9 +5,9 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 
-from convws._functional import Ints
-from convws._resolving import make_geometry
-from convws._settings import Settings, read_settings
+from convws._api.functional import Ints
+from convws._args.resolving import make_geometry
+from convws._args.settings import Settings, read_settings
 from convws.compat._torch.autograd import Output
 from convws.compat._torch.layer import DTYPES, Layer
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convws._geometry import DType, Shape
-from convws._routing import back_end
-from convws._settings import Settings
+from convws._api.dispatch import back_end
+from convws._args.settings import Settings
+from convws._core.geometry import DType, Shape
 
 DTYPES: dict[torch.dtype, DType] = {
     torch.float16: np.dtype("float16"),

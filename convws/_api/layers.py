@@ -1,0 +1,237 @@
+"""Prepared layers, which keep their weights in the form that the kernels read."""
+
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from convws._api.dispatch import back_end, gpu_calls
+from convws._api.functional import Ints, Padding, convolve
+from convws._args.dtypes import check_numeric, result_dtype
+from convws._args.operands import Array
+from convws._args.planning import check_bias
+from convws._args.resolving import check_rank, check_settings, count_channels
+from convws._args.settings import Settings, flag, integers, read_settings
+from convws._args.stored import is_traced, unwrap
+from convws._core.plan import Plan
+from convws._core.progress import Progress
+from convws._cpu.prepared import PackedWeights
+from convws._memory import is_on_gpu
+from convws._memory.pool import WorkspacePool
+
+_PICKLE_FORMAT = 1
+
+
+def _snapshot(array: Array) -> Array:
+    copy = np.array(array, order="C")
+    copy.flags.writeable = False
+    return copy
+
+
+class _Layer:
+    def __init__(
+        self, settings: Settings, w: Any, bias: Any, pool: Any, device: Any, stream: Any, copy: Any
+    ) -> None:
+        self._settings, self._copy = settings, flag("copy", copy)
+        self._pool, self._device, self._stream = pool, device, stream
+        w, bias = unwrap(w), unwrap(bias)
+        w, bias = back_end(device, w).read_weights(settings, w, bias, pool, device, stream)
+        result_dtype(settings.dtype, w=w.dtype)
+        check_settings(settings, check_rank(w.shape, settings.transposed))
+        _, out_channels, _ = count_channels(settings, w.shape)
+        if bias is not None:
+            check_numeric("bias", bias.dtype)
+            check_bias(bias.shape, out_channels)
+        self._description = f"w={w.shape} {w.dtype}"
+        self._w, self._bias = self._keep(w), self._keep(bias)
+        self._packed = PackedWeights()
+
+    def _keep(self, array: Any) -> Any:
+        if array is None or isinstance(array, np.ndarray):
+            return _snapshot(array) if self._copy and array is not None else array
+        return gpu_calls().snapshot(array, self._stream) if self._copy else array.owner
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the layer owns: its snapshot of the weights, and their packed forms.
+
+        It stays within 8 times the weights in the compute dtype, or 4 MiB if that is more.
+
+        >>> convws.Conv(np.ones((8, 3, 3, 3), np.float32)).nbytes
+        864
+        """
+        owned = [self._w, self._bias, self._packed] if self._copy else []
+        return sum(array.nbytes for array in owned if array is not None)
+
+    def _run(self, settings: Settings, x: Any, out: Any, progress: Progress) -> Array:
+        packed = self._packed if self._copy else None
+        if type(x) is not np.ndarray and is_traced(x):
+            traced: Array = x._record_convolution(
+                settings, self._w, self._bias, out, self._device, self
+            )
+            return traced
+        return convolve(
+            settings, x, self._w, self._bias, out,
+            self._pool, self._device, self._stream, progress, packed,
+        )  # fmt: skip
+
+    def _explain(self, settings: Settings, x: Any) -> Plan:
+        x = unwrap(x)
+        where = self._pool, self._device, self._stream
+        explain = back_end(self._device, x, self._w).explain
+        plan: Plan = explain(settings, x, self._w, self._bias, None, *where, self._copy)
+        return plan
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The constructor's arguments, but for `stream`, which means nothing in another process."""
+        arguments = self._settings._asdict()
+        for private in Settings._field_defaults:
+            del arguments[private]
+        others = (
+            ("padding_mode",) if arguments.pop("transposed") else ("output_padding", "output_size")
+        )
+        arguments = {name: value for name, value in arguments.items() if name not in others}
+        arguments.update(
+            w=self._w, bias=self._bias, pool=self._pool, device=self._device, copy=self._copy
+        )
+        state = {"format": _PICKLE_FORMAT, "arguments": arguments}
+        if is_on_gpu(self._w):
+            state["weights_on"], weights = gpu_calls().to_host(w=self._w, bias=self._bias)
+            arguments.update(weights)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _PICKLE_FORMAT:
+            raise ValueError(f"this layer was pickled by a later convws (format {state['format']})")
+        arguments = state["arguments"]
+        if device := state.get("weights_on"):
+            weights = gpu_calls().to_device(device, w=arguments["w"], bias=arguments["bias"])
+            arguments = {**arguments, **weights}
+        kind = Deconv if isinstance(self, Deconv) else Conv
+        kind.__init__(self, **arguments)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{n}={getattr(self._settings, n)!r}"
+            for n in ("stride", "padding", "dilation", "groups")
+        )
+        return f"<{type(self).__name__} {self._description}, {', '.join(shown)}>"
+
+
+class Conv(_Layer):
+    """A convolution whose weights are checked and packed once. Thread-safe, and it pickles.
+
+    The parameters are those of `conv`. The layer takes a snapshot of `w` and `bias`; with
+    `copy=False` it reads them in place on every call instead, and keeps nothing. Device
+    weights stay on their GPU.
+
+    >>> layer = convws.Conv(np.ones((8, 3, 3, 3), np.float32), padding="same", workspace_mb=4)
+    >>> layer(np.ones((2, 3, 16, 16), np.float32)).shape
+    (2, 8, 16, 16)
+    """
+
+    def __init__(
+        self,
+        w: ArrayLike,
+        bias: ArrayLike | None = None,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: SupportsIndex = 1,
+        *,
+        padding_mode: str = "zeros",
+        workspace_mb: float = 1024,
+        channels_last: bool = False,
+        dtype: DTypeLike | None = None,
+        algorithm: str = "auto",
+        pool: WorkspacePool | None = None,
+        device: str | None = None,
+        stream: Any = None,
+        copy: bool = True,
+    ) -> None:
+        settings = read_settings(
+            False, stride, padding, dilation, groups, 0, None, padding_mode,
+            workspace_mb, channels_last, dtype, algorithm,
+        )  # fmt: skip
+        super().__init__(settings, w, bias, pool, device, stream, copy)
+
+    def __call__(self, x: ArrayLike, out: Any = None, progress: Progress = None) -> Array:
+        """Convolve `x`; `out` and `progress` are as for `conv`.
+
+        >>> convws.Conv([[[1.0, 10.0]]])([[1.0, 2.0, 3.0]])
+        array([[21., 32.]])
+        """
+        return self._run(self._settings, x, out, progress)
+
+    def plan(self, x: ArrayLike) -> Plan:
+        """Return the plan of a call on `x`, an array or a shape.
+
+        >>> convws.Conv(np.ones((8, 3, 3, 3), np.float32)).plan((2, 3, 16, 16)).output_shape
+        (2, 8, 14, 14)
+        """
+        return self._explain(self._settings, x)
+
+
+class Deconv(_Layer):
+    """A transposed convolution whose weights are checked and packed once; see `Conv`.
+
+    The parameters are those of `deconv`.
+
+    >>> layer = convws.Deconv(np.ones((3, 8, 3, 3), np.float32), stride=2, padding=1)
+    >>> layer(np.ones((2, 3, 16, 16), np.float32), output_size=(32, 31)).shape
+    (2, 8, 32, 31)
+    """
+
+    def __init__(
+        self,
+        w: ArrayLike,
+        bias: ArrayLike | None = None,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        output_padding: Ints = 0,
+        groups: SupportsIndex = 1,
+        dilation: Ints = 1,
+        *,
+        output_size: Ints | None = None,
+        workspace_mb: float = 512,
+        channels_last: bool = False,
+        dtype: DTypeLike | None = None,
+        algorithm: str = "auto",
+        pool: WorkspacePool | None = None,
+        device: str | None = None,
+        stream: Any = None,
+        copy: bool = True,
+    ) -> None:
+        settings = read_settings(
+            True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
+            workspace_mb, channels_last, dtype, algorithm,
+        )  # fmt: skip
+        super().__init__(settings, w, bias, pool, device, stream, copy)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        out: Any = None,
+        progress: Progress = None,
+        *,
+        output_size: Ints | None = None,
+    ) -> Array:
+        """Apply the layer to `x`; an `output_size` here replaces the layer's own.
+
+        >>> convws.Deconv([[[5.0]]], stride=2)([[1.0, 2.0]], output_size=4)
+        array([[ 5.,  0., 10.,  0.]])
+        """
+        return self._run(self._sized(output_size), x, out, progress)
+
+    def plan(self, x: ArrayLike, *, output_size: Ints | None = None) -> Plan:
+        """Return the plan of a call on `x`, an array or a shape.
+
+        >>> convws.Deconv(np.ones((3, 8, 2), np.float32), stride=2).plan((2, 3, 16)).output_shape
+        (2, 8, 32)
+        """
+        return self._explain(self._sized(output_size), x)
+
+    def _sized(self, output_size: Ints | None) -> Settings:
+        if output_size is None:
+            return self._settings
+        return self._settings._replace(output_size=integers("output_size", output_size))

@@ -1,0 +1,1 @@
+"""A call's settings and operands: reading them, checking them and describing them."""

@@ -1,0 +1,166 @@
+"""A caller's arrays: taking them in, describing them to the planner, and finding their memory."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convws._args.settings import integers
+from convws._args.stored import Stored, is_stored, unwrap
+from convws._core.geometry import DType, Layout, Shape
+from convws._core.plan import ALIGNMENT
+from convws._memory import is_on_gpu
+
+Array = NDArray[Any]
+Spec = tuple[Shape, DType, Shape]  # shape, dtype and strides: all that planning may depend on
+
+_DATA_OFFSET = object.__basicsize__  # an ndarray's first field is its data pointer
+_pointer_at = ctypes.c_int64.from_address
+
+
+def address(array: Array) -> int:
+    """`array.ctypes.data`, at a tenth of the cost."""
+    return _pointer_at(id(array) + _DATA_OFFSET).value
+
+
+def aligned_bytes(nbytes: int) -> Array:
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return block[-address(block) % ALIGNMENT :][:nbytes]
+
+
+def real_parts(array: Array) -> tuple[Array, ...]:
+    """Views of the real and imaginary parts, or a real array itself."""
+    return (array.real, array.imag) if array.dtype.kind == "c" else (array,)
+
+
+def as_source(name: str, value: Any) -> Array | Stored:
+    """An operand that may be too large to read whole."""
+    if type(value) is np.ndarray:
+        return value
+    value = unwrap(value)
+    return Stored(name, value) if is_stored(value) else as_array(name, value)
+
+
+def as_array(name: str, value: Any) -> Array:
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value := unwrap(value), np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} is a masked array, whose mask would be ignored; "
+            f"pass {name}.filled(0) or {name}.filled(np.nan)"
+        )
+    if is_on_gpu(value):  # NumPy would copy it to the host without a word
+        raise different_devices(name)
+    if is_stored(value):
+        stored = Stored(name, value)
+        return np.asarray(stored[(slice(None),) * len(stored.shape)], stored.dtype, order="C")
+    if _is_tensor(value):
+        return _view_of_tensor(name, value)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+
+
+def _view_of_tensor(name: str, tensor: Any) -> Array:
+    if getattr(tensor, "requires_grad", False):
+        if name == "out":
+            raise ValueError("out requires grad, but autograd would not see the write; detach it")
+        tensor = tensor.detach()
+    for lazy in ("conj", "neg"):  # flags that DLPack cannot carry
+        if hasattr(tensor, f"is_{lazy}") and getattr(tensor, f"is_{lazy}")():
+            raise TypeError(f"{name} is a lazy view; pass {name}.resolve_{lazy}()")
+    try:
+        view = np.from_dlpack(tensor)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a dense CPU tensor of a dtype that NumPy has, such as float32; "
+            f"got one of {getattr(tensor, 'dtype', 'unknown dtype')} ({error})"
+        ) from None
+    if name == "out" and not view.flags.writeable and hasattr(tensor, "__array__"):
+        other = np.asarray(tensor)  # older NumPy takes all that comes by DLPack as read-only
+        return other if address(other) == address(view) else view
+    return view
+
+
+def different_devices(name: str) -> ValueError:
+    return ValueError(
+        f"{name} is on a GPU, but other operands are on the host; pass all of them as device "
+        "arrays, or all as host arrays (device='cuda' streams those through the GPU)"
+    )
+
+
+def describe(array: Array | Stored) -> Spec:
+    return array.shape, array.dtype, array.strides
+
+
+def describe_or_imagine(name: str, value: Any, dtype: DType) -> Spec:
+    """A shape stands for a C-contiguous array of `dtype`."""
+    if not is_shape(value):
+        source = as_source(name, value)
+        if isinstance(source, Stored) and name in ("w", "bias"):  # the call reads these whole
+            return source.shape, *Layout.contiguous(source.dtype, source.shape)
+        return describe(source)
+    shape: Any = integers(f"the shape of {name}", value)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"the shape of {name} must not be negative, got {shape}")
+    return shape, *Layout.contiguous(dtype, shape)
+
+
+def is_shape(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) and all(np.ndim(item) == 0 for item in value)
+
+
+def as_target(out: Any, x: Array | Stored, w: Array, bias: Array | None) -> Array | Stored:
+    """`out`, once it is known to be safe to write."""
+    inputs = {"x": x.memory() if isinstance(x, Stored) else x, "w": w, "bias": bias}
+    if type(out) is not np.ndarray:
+        if is_stored(out):
+            stored = Stored("out", out)
+            stored.check_writable(x)
+            if (memory := stored.memory()) is not None:
+                _check_apart(memory, inputs)
+            return stored
+        if _is_tensor(out):
+            out = as_array("out", out)
+    check_writable(out, **inputs)
+    return np.asarray(out)
+
+
+def check_writable(out: Any, **inputs: Array | None) -> None:
+    if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
+        if is_on_gpu(out):
+            raise different_devices("out")
+        raise TypeError(f"out must be a NumPy array with no mask, got {type(out).__name__}")
+    if not out.flags.writeable:
+        raise ValueError("out must be writable, but it is read-only")
+    if not out.flags.forc and _overlaps_itself(out):
+        raise ValueError(f"out's elements overlap one another (strides {out.strides})")
+    _check_apart(out, inputs)
+
+
+def _check_apart(out: Array, inputs: dict[str, Array | None]) -> None:
+    for name, array in inputs.items():
+        if array is not None and _overlap(out, array):
+            raise ValueError(f"out overlaps {name} in memory; pass a separate array")
+
+
+def _overlap(first: Array, second: Array) -> bool:
+    try:
+        return np.shares_memory(first, second, max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _overlaps_itself(array: Array) -> bool:
+    """Two elements that meet differ first on some axis, where one can be moved to index 0."""
+    while array.ndim and array.size:
+        if _overlap(array[:1], array[1:]):
+            return True
+        array = array[0, ...]
+    return False

@@ -1,0 +1,133 @@
+"""A call's settings, read into one hashable value."""
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convws._core.geometry import PADDING_MODES, DType, Shape
+
+ALGORITHMS = ("auto", "implicit", "im2col", "winograd", "fft", "tune")
+MAX_EXTENT = 2**40  # products of strides and offsets then stay far inside 64 bits
+
+Integers = int | tuple[Any, ...]
+
+
+class Settings(NamedTuple):
+    """Of the right types, and hashable; values are checked by `make_geometry`."""
+
+    transposed: bool
+    stride: Integers
+    padding: Integers | str
+    dilation: Integers
+    groups: Integers
+    output_padding: Integers
+    output_size: Integers | None
+    padding_mode: str
+    workspace_mb: float
+    channels_last: bool
+    dtype: DType | None
+    algorithm: str
+    # The rest are for `compat` alone.
+    casts_out: bool = False  # `out` may be any integer or bool: sums are rounded, and wrap
+    guards_outliers: bool = True
+
+
+def read_settings(
+    transposed: bool,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    output_padding: Any,
+    output_size: Any,
+    padding_mode: Any,
+    workspace_mb: Any,
+    channels_last: Any,
+    dtype: Any,
+    algorithm: Any,
+) -> Settings:
+    """Runs on every call, so the usual types skip their checks."""
+    return Settings(
+        transposed,
+        stride if type(stride) is int else integers("stride", stride),
+        padding
+        if type(padding) is int or isinstance(padding, str)
+        else integers("padding", padding),
+        dilation if type(dilation) is int else integers("dilation", dilation),
+        groups if type(groups) is int else integers("groups", groups),
+        output_padding
+        if type(output_padding) is int
+        else integers("output_padding", output_padding),
+        None if output_size is None else integers("output_size", output_size),
+        choice("padding_mode", padding_mode, PADDING_MODES),
+        read_megabytes("workspace_mb", workspace_mb),
+        channels_last is not False and flag("channels_last", channels_last),
+        None if dtype is None else read_dtype(dtype),
+        choice("algorithm", algorithm, ALGORITHMS),
+    )
+
+
+def integers(name: str, value: Any) -> Integers:
+    """An int, or nested tuples of them. 1.0 and True are refused: they would hash like 1."""
+    if type(value) is int:
+        return value
+    if isinstance(value, (tuple, list, range)):
+        return tuple([integers(name, item) for item in value])
+    if isinstance(value, np.ndarray):
+        return integers(name, value.tolist())
+    if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be made of integers, got {value!r}")
+    return operator.index(value)
+
+
+def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
+    if isinstance(value, str) and value in options:
+        return value
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def read_megabytes(name: str, value: Any) -> float:
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        raise TypeError(f"{name} must be a number of MiB, got {value!r}")
+    if value < 0 or value != value:
+        raise ValueError(f"{name} must be a number of MiB >= 0, or math.inf; got {value!r}")
+    return math.inf if type(value) is int and value > MAX_EXTENT else float(value)
+
+
+def read_needs(needs: Any) -> frozenset[str]:
+    if not isinstance(needs, Iterable):
+        raise TypeError(f"needs must be some of ('x', 'w', 'bias'), got {needs!r}")
+    names = [needs] if isinstance(needs, str) else needs
+    return frozenset(choice("each of needs", name, ("x", "w", "bias")) for name in names)
+
+
+def read_dtype(value: Any) -> DType:
+    try:
+        return np.dtype(value).newbyteorder("=")  # type: ignore[no-any-return]
+    except TypeError:
+        raise TypeError(f"dtype must be a NumPy dtype such as 'float32', got {value!r}") from None
+
+
+def channels_first(settings: Settings, items: Shape, rank: int, missing: int) -> Shape:
+    """A caller's shape or strides as (batch, channel, *spatial); `missing` stands for no batch."""
+    if len(items) == rank + 1:
+        items = (missing, *items)
+    return (items[0], items[-1], *items[1:-1]) if settings.channels_last else items
+
+
+def callers_shape(settings: Settings, shape: Shape, ndim: int) -> Shape:
+    """The inverse of `channels_first`."""
+    if settings.channels_last:
+        shape = (shape[0], *shape[2:], shape[1])
+    return shape[-ndim:]

@@ -1,0 +1,1 @@
+"""Values and services that all the rest shares."""

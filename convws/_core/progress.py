@@ -1,0 +1,37 @@
+"""Telling the caller how far a job has come."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from convws._core.loading import load
+
+Report = Callable[[int, int], object]
+Progress = Report | bool | None
+
+
+@contextlib.contextmanager
+def reporter(progress: Progress) -> Iterator[Report]:
+    """The caller's own function, a tqdm bar, or one that does nothing."""
+    if callable(progress):
+        yield progress
+    elif progress is None or progress is False:
+        yield lambda done, total: None
+    elif progress is True:
+        with _new_bar() as bar:
+
+            def draw(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+
+            yield draw
+    else:
+        raise TypeError(f"progress must be a function of (done, total) or True, got {progress!r}")
+
+
+def _new_bar() -> Any:
+    try:
+        tqdm = load("tqdm.auto").tqdm
+    except ImportError:
+        raise ImportError("progress=True draws its bar with tqdm: pip install tqdm") from None
+    return tqdm(desc="convws")

@@ -1,0 +1,83 @@
+"""The backward pass, put together from forward schedules and the weight gradient.
+
+A convolution and its transpose are each other's input gradient, and share one weight gradient with
+the roles of input and output gradient exchanged.
+"""
+
+import math
+
+import numpy as np
+
+from convws._core.geometry import Axis, DType, Fold, Geometry, Layout, Problem
+from convws._core.plan import Buffer, total_bytes
+from convws._cpu import columns, implicit
+from convws._cpu.schedule import Place, Schedule, in_turn
+
+
+def input_problems(forward: Problem, result: Layout) -> list[Problem]:
+    """The input gradient, then the slabs of its padding, which are folded back onto it."""
+    geometry = forward.geometry
+    adjoint = geometry.adjoint()._replace(padding_mode="zeros")
+    inside = forward._replace(geometry=adjoint, x=forward.y, y=result)
+    problems = [inside]
+    if geometry.padding_mode == "zeros":
+        return problems
+    sizes = geometry.input_shape[2:]
+    padded = [range(-axis.before, axis.size + max(axis.after, 0)) for axis in geometry.axes]
+    for a, size in enumerate(sizes):
+        for edge in filter(None, (range(padded[a].start, 0), range(size, padded[a].stop))):
+            slab = [*map(range, sizes[:a]), edge, *padded[a + 1 :]]
+            axes = tuple(
+                axis._replace(output=len(cells), before=axis.before + cells.start)
+                for axis, cells in zip(adjoint.axes, slab, strict=True)
+            )
+            fold = Fold(geometry.padding_mode, tuple(cells.start for cells in slab), sizes)
+            problems.append(inside._replace(geometry=adjoint._replace(axes=axes), fold=fold))
+    return problems
+
+
+def bias_problem(forward: Problem) -> Problem:
+    """A sum is a dot product with ones: the weight gradient of a pointwise layer of one row."""
+    geometry, dtype = forward.geometry, forward.dtype
+    axes = tuple(Axis(axis.output, axis.output) for axis in geometry.axes)
+    summing = Geometry(geometry.batch, geometry.out_channels, 1, 1, axes)
+    ones = Layout(dtype, (0,) * len(forward.y.strides))
+    return Problem(summing, dtype, forward.y, Layout.contiguous(dtype, summing.weight_shape), ones)
+
+
+class Narrowing:
+    """Sums a weight gradient in scratch, for a result that may be rounded only once."""
+
+    def __init__(self, problem: Problem, result: DType) -> None:
+        count, dtype = math.prod(problem.geometry.weight_shape), problem.dtype
+        self._sums = Buffer("sums", (count * (result != dtype),), dtype)
+        flat = Geometry(1, 1, 1, 1, (Axis(count, count),))
+        self._result = Layout.contiguous(result, flat.output_shape)
+        sums = Layout.contiguous(dtype, flat.output_shape)
+        self._flat = Problem(flat, dtype, sums, sums, sums)
+        self.nbytes = total_bytes([self._sums])
+        self.minimum_bytes = self.nbytes and implicit.fill_bytes(self._flat)
+
+    def around(self, inner: Schedule) -> Schedule:
+        if not self.nbytes:
+            return inner
+        flat = self._flat
+        zero = implicit.fill_with_bias(flat, self.minimum_bytes, 1).bound(y="total", bias=None)
+        narrow = columns.store(flat.geometry.output_shape, self._result, flat.dtype, 0, 1)
+        whole = in_turn(zero, inner.bound(w="total"), narrow.bound(x="w", y="total"))
+        return whole.holding(total=self._sums)._replace(batch_tile=inner.batch_tile)
+
+
+def backward(forward: Problem, gradients: dict[str, Schedule]) -> Schedule:
+    """Run the schedules of the gradients of "x", "w" and "bias" in turn, in the same scratch.
+
+    Operand "y" is the output's gradient, and the results are "dx", "dw" and "dbias". The last two
+    must hold zeros.
+    """
+    fine, coarse = ("y", "x") if forward.geometry.transposed else ("x", "y")
+    places: dict[str, dict[str, Place | str | None]] = {
+        "x": {"x": "y", "y": "dx", "bias": None},
+        "w": {"x": fine, "y": coarse, "w": "dw"},
+        "bias": {"x": "y", "y": Place(np.ones(1, forward.dtype)), "w": "dbias"},
+    }
+    return in_turn(*(schedule.bound(**places[need]) for need, schedule in gradients.items()))

@@ -1,0 +1,145 @@
+"""Cutting a job along the chunks of its input, one axis at a time.
+
+A task is one `Part` from each axis. These are values made from shapes: no array belongs here.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from convws._args.settings import Settings
+from convws._core.geometry import Axis, Geometry, Shape, ceil_div
+from convws._core.regions import padded_runs, part_of_axis
+
+
+class Copy(NamedTuple):
+    """Cells `there` of a chunk fill cells `here` of a window. A single cell may fill many."""
+
+    chunk: int
+    here: slice
+    there: slice
+
+
+class Part(NamedTuple):
+    """Cells of the output, and their window of `length` cells, zero where no copy fills it."""
+
+    output: range
+    length: int
+    copies: tuple[Copy, ...]
+    # How a call on the window comes out as exactly `output`; None for the caller's own padding.
+    padding: Shape | None = None
+    output_padding: int = 0
+
+    @property
+    def chunks(self) -> list[int]:
+        return sorted({copy.chunk for copy in self.copies})
+
+
+def cut_along_chunks(geometry: Geometry, chunks: tuple[Shape, ...]) -> list[list[Part]]:
+    """The parts of each axis, given the lengths of its chunks. Both are channels first."""
+    samples, channels, *space = ([0, *itertools.accumulate(lengths)] for lengths in chunks)
+    inputs, outputs = geometry.group_inputs, geometry.group_outputs
+    # A group stays in one task, so that its sum is rounded once and takes its bias once.
+    group_edges = (ceil_div(edge, inputs) for edge in channels if inputs and outputs)
+    parts = [
+        [_unpadded(cells, cells, samples) for cells in _between(samples, geometry.batch)],
+        [
+            _unpadded(_scaled(groups, outputs), _scaled(groups, inputs), channels)
+            for groups in _between(group_edges, geometry.groups)
+        ],
+    ]
+    cuts = [_output_chunks(*pair, geometry.transposed) for pair in zip(geometry.axes, space)]
+    # A call has one padding mode, so the windows take over the padding of every axis, or of none.
+    keeps_padding = all(len(cut) == 1 for cut in cuts)
+    for axis, edges, cut in zip(geometry.axes, space, cuts):
+        if keeps_padding:
+            parts.append([_unpadded(cut[0], range(axis.size), edges)])
+        else:
+            parts.append([_padded(geometry, axis, cells, edges) for cells in cut])
+    return parts
+
+
+def settings_of_window(settings: Settings, space: Iterable[Part]) -> Settings:
+    """The settings that take a window to its output, given its spatial parts."""
+    padding, output_padding = zip(*((part.padding, part.output_padding) for part in space))
+    if None in padding:
+        return settings
+    return settings._replace(
+        padding=padding, output_padding=output_padding, output_size=None, padding_mode="zeros"
+    )
+
+
+def as_slice(cells: range) -> slice:
+    return slice(cells.start, cells.stop if cells.stop >= 0 else None, cells.step)
+
+
+def _scaled(cells: range, factor: int) -> range:
+    return range(cells.start * factor, cells.stop * factor)
+
+
+def _between(edges: Iterable[int], size: int) -> list[range]:
+    """`range(size)`, cut at the edges inside it. Only an empty axis has an empty piece."""
+    inner = sorted({edge for edge in edges if 0 < edge < size})
+    return list(itertools.starmap(range, itertools.pairwise([0, *inner, size])))
+
+
+def _output_chunks(axis: Axis, edges: list[int], transposed: bool) -> list[range]:
+    """The input's chunks, scaled by the stride: an axis that keeps its size keeps its chunks."""
+    shift = max(0, axis.before - axis.span + 1)  # padding that no kernel reaches across
+    moved = (
+        edge * axis.stride - shift if transposed else ceil_div(edge + shift, axis.stride)
+        for edge in edges
+        if 0 < edge < axis.size
+    )
+    return _between(moved, axis.output)
+
+
+def _unpadded(output: range, window: range, edges: list[int]) -> Part:
+    return Part(output, len(window), tuple(_copies(window, window.start, edges, "zeros")))
+
+
+def _padded(geometry: Geometry, axis: Axis, cells: range, edges: list[int]) -> Part:
+    window, local = part_of_axis(axis, cells, geometry.transposed)
+    before = excess = 0
+    if geometry.transposed:
+        # Cells that start in a gap between kernels would need a negative crop: lead with a zero.
+        lead = int(local.before < 0)
+        window, before = range(window.start - lead, window.stop), local.before + lead * axis.stride
+        excess = (len(window) - 1) * axis.stride + axis.span - before - len(cells)
+    copies = tuple(
+        copy
+        for read in _cells_read(axis, cells, geometry.transposed)
+        for copy in _copies(read, window.start, edges, geometry.padding_mode)
+    )
+    return Part(cells, len(window), copies, (before, max(0, excess)), max(0, -excess))
+
+
+def _cells_read(axis: Axis, cells: range, transposed: bool) -> list[range]:
+    """The runs of a window that some tap meets. A wide dilation skips whole chunks between them."""
+    runs: list[range] = []
+    for tap in reversed(range(axis.kernel)) if transposed else range(axis.kernel):
+        offset = tap * axis.dilation - axis.before
+        if transposed:
+            start = ceil_div(cells.start - offset, axis.stride)
+            stop = ceil_div(cells.stop - offset, axis.stride)
+        else:
+            start, stop = cells.start * axis.stride + offset, cells[-1] * axis.stride + offset + 1
+        if runs and start <= runs[-1].stop:
+            start = runs.pop().start
+        runs.append(range(start, stop))
+    return runs
+
+
+def _copies(cells: range, origin: int, edges: list[int], mode: str) -> Iterator[Copy]:
+    """Where padded `cells` come from, for a window whose first cell is `origin`."""
+    for here, there in padded_runs(cells, edges[-1], mode):
+        targets = range(cells.start - origin, cells.stop - origin)[here]
+        start = there.start
+        while start < there.stop:
+            chunk = bisect.bisect_right(edges, start) - 1
+            stop = min(there.stop, edges[chunk + 1])
+            count = stop - start if stop < there.stop else len(targets)
+            source = slice(start - edges[chunk], stop - edges[chunk])
+            yield Copy(chunk, as_slice(targets[:count]), source)
+            start, targets = stop, targets[count:]

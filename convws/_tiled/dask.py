@@ -1,0 +1,194 @@
+"""A Dask array in, a lazy one out: each task gathers its window and makes an ordinary call."""
+
+import contextlib
+import functools
+import itertools
+import math
+import multiprocessing
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from dask.array.core import Array as DaskArray
+from dask.base import is_dask_collection, tokenize
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph
+
+from convws._api.dispatch import back_end, runs_on_gpu
+from convws._args.operands import Array, as_array, describe
+from convws._args.planning import forward_problem
+from convws._args.settings import Settings, callers_shape, channels_first
+from convws._args.stored import check_block
+from convws._core.geometry import DType, Geometry, Layout, Shape
+from convws._core.threads import one_thread
+from convws._cpu.tuning import UntunedError
+from convws._memory.pool import WorkspacePool, check_pool, host_pool
+from convws._tiled.chunks import Part, as_slice, cut_along_chunks, settings_of_window
+
+Parts = tuple[Part, ...]  # one task's: batch, channel, then space
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Job:
+    """What all tasks share, held once in the graph. Not a tuple, which Dask would look into."""
+
+    settings: Settings
+    geometry: Geometry
+    x_ndim: int
+    x_dtype: DType
+    w: Array
+    bias: Array | None
+    pool: WorkspacePool | None
+    device: str | None
+
+    def __sizeof__(self) -> int:
+        """Dask weighs this when it places tasks and when it spills."""
+        return object.__sizeof__(self) + self.w.nbytes
+
+    def in_callers_order(self, items: Any) -> tuple[Any, ...]:
+        return callers_shape(self.settings, tuple(items), self.x_ndim)
+
+    def window_shape(self, parts: Parts) -> Shape:
+        return self.in_callers_order(part.length for part in parts)
+
+    def arguments(self, parts: Parts) -> tuple[Settings, Array, Array | None]:
+        """The settings, weights and bias of one task's call."""
+        settings, outputs = settings_of_window(self.settings, parts[2:]), parts[1].output
+        if len(outputs) == self.geometry.out_channels:
+            return settings, self.w, self.bias
+        first, stop = (end // self.geometry.group_outputs for end in (outputs.start, outputs.stop))
+        rows = len(self.w) // self.geometry.groups
+        bias = None if self.bias is None else self.bias[as_slice(outputs)]
+        return settings._replace(groups=stop - first), self.w[first * rows : stop * rows], bias
+
+
+def convolve(
+    settings: Settings,
+    x: Any,
+    w: Any,
+    bias: Any,
+    out: Any,
+    pool: Any,
+    device: Any,
+    stream: Any,
+    progress: Any,
+    packed: object = None,
+) -> Any:
+    """Tasks may run in other processes, so they do not share a layer's `packed` weights."""
+    _check_can_be_lazy(x, out, stream, None if progress is False else progress)
+    w, bias = _snapshot("w", w), None if bias is None else _snapshot("bias", bias)
+    pool = _pool_for_tasks(pool, device)
+    problem, _, dtype = forward_problem(
+        settings,
+        (x.shape, *Layout.contiguous(x.dtype, x.shape)),
+        describe(w),
+        None if bias is None else (bias.shape, bias.dtype),
+        None,
+    )
+    geometry = problem.geometry
+    job = _Job(settings, geometry, x.ndim, x.dtype, w, bias, pool, device)
+    one_sample: Any = (1,)
+    chunks: Any = channels_first(settings, x.chunks, len(geometry.axes), missing=one_sample)
+    axes = cut_along_chunks(geometry, chunks)
+    _check_plans(job, axes)
+
+    operation = "deconv" if settings.transposed else "conv"
+    token = tokenize(x.name, x.chunks, repr(settings), w, bias, pool and pool._limit_bytes, device)
+    name, job_key = f"{operation}-{token}", f"{operation}-weights-{token}"
+    layer: dict[Any, Any] = {job_key: job}
+    source = next(flatten(x.__dask_keys__()))[0]  # not `x.name`, once an expression is lowered
+    for numbered in itertools.product(*map(enumerate, axes)):
+        index, parts = zip(*numbered)
+        sources = [(source, *job.in_callers_order(at)) for at in _chunks_read(parts)]
+        task = functools.partial(_convolve_chunk, parts)
+        layer[(name, *job.in_callers_order(index))] = (task, job_key, *sources)
+    chunks = job.in_callers_order(tuple(len(part.output) for part in parts) for parts in axes)
+    meta = np.empty((0,) * x.ndim, dtype)
+    if isinstance(x, DaskArray):
+        graph = HighLevelGraph.from_collections(name, layer, [x])  # type: ignore[list-item]
+        return DaskArray(graph, name, chunks, meta=meta)
+    # Under query planning, arrays are of another class, which has no public constructor.
+    from_graph, _ = x.__dask_postpersist__()
+    keys = [key for key in layer if key != job_key]
+    return from_graph({**x.__dask_graph__(), **layer}, meta, chunks, keys, operation)
+
+
+def _check_can_be_lazy(x: Any, out: Any, stream: Any, progress: Any) -> None:
+    for name, value, hint in (
+        ("out", out, "write the result with its store() or to_zarr()"),
+        ("progress", progress, "use Dask's ProgressBar or dashboard when computing the result"),
+        ("stream", stream, "tasks run later, perhaps in other processes"),
+    ):
+        if value is not None:
+            raise ValueError(
+                f"{name} must be None when x is a Dask array, got {type(value).__name__}; {hint}"
+            )
+    if any(map(math.isnan, x.shape)):
+        raise ValueError(
+            f"x must have known chunk sizes, but its shape is {x.shape}; "
+            "call x.compute_chunk_sizes() first"
+        )
+    as_array("x", x._meta)  # refuses masked chunks, and chunks on a GPU
+
+
+def _snapshot(name: str, value: Any) -> Array:
+    if is_dask_collection(value):
+        raise TypeError(f"{name} must be in memory, got a Dask collection; pass {name}.compute()")
+    return np.array(as_array(name, value), order="C")
+
+
+def _pool_for_tasks(pool: Any, device: Any) -> WorkspacePool | None:
+    """None leaves each worker its own default pool, unless a limit has to travel to it."""
+    if runs_on_gpu(device):
+        return None if pool is None else check_pool(pool)
+    chosen = host_pool(pool)
+    return None if pool is None and chosen._limit_bytes == math.inf else chosen
+
+
+def _check_plans(job: _Job, axes: list[list[Part]]) -> None:
+    """Raise now what planning would raise in a task: a case not covered, or a limit too low."""
+    largest = tuple(max(parts, key=lambda part: (len(part.output), part.length)) for parts in axes)
+    window = np.broadcast_to(np.empty((), job.x_dtype), job.window_shape(largest))
+    settings, w, bias = job.arguments(largest)
+    with contextlib.suppress(UntunedError):  # tasks tune where they run
+        back_end(job.device).explain(settings, window, w, bias, None, job.pool, job.device, None)
+
+
+def _chunks_read(parts: Parts) -> list[Shape]:
+    return list(itertools.product(*(part.chunks for part in parts)))
+
+
+def _convolve_chunk(parts: Parts, job: _Job, *chunks: Any) -> Array:
+    window = _gather(job, parts, dict(zip(_chunks_read(parts), chunks, strict=True)))
+    settings, w, bias = job.arguments(parts)
+    with one_thread() if _has_neighbours() else contextlib.nullcontext():
+        run = back_end(job.device).convolve
+        y: Array = run(settings, window, w, bias, None, job.pool, job.device, None, None)
+    return y
+
+
+def _gather(job: _Job, parts: Parts, chunks: dict[Shape, Any]) -> Array:
+    shape = job.window_shape(parts)
+    window = None
+    for copies in itertools.product(*(part.copies for part in parts)):
+        index, here, there = zip(*copies)
+        piece = as_array("x", chunks[index][job.in_callers_order(there)])
+        check_block(
+            "x", piece, job.in_callers_order(at.stop - at.start for at in there), job.x_dtype
+        )
+        is_whole = piece.shape == shape and all(cells.step == 1 for cells in here)
+        if is_whole and piece.dtype == job.x_dtype:  # Dask does not hold chunks to its own dtype
+            return piece  # the window lies in one chunk, so it needs no copy
+        if window is None:
+            window = np.zeros(shape, job.x_dtype)
+        window[job.in_callers_order(here)] = piece
+    return np.zeros(shape, job.x_dtype) if window is None else window
+
+
+def _has_neighbours() -> bool:
+    """Every scheduler but the synchronous one runs its tasks in threads or child processes."""
+    return (
+        threading.current_thread() is not threading.main_thread()
+        or multiprocessing.parent_process() is not None
+    )
