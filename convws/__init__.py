@@ -1,6 +1,9 @@
 """Convolution and transposed convolution, inside a scratch-memory budget that the caller names."""
 
-from convws import arena, nn  # noqa: F401  (_loading imports NumPy safely)
+from convws._core import loading as _loading  # noqa: F401  (it imports NumPy out of harm's way)
+
+# isort: split
+from convws import arena, nn
 from convws._api.backward import Gradients, conv_backward, deconv_backward
 from convws._api.explain import plan_conv, plan_deconv
 from convws._api.functional import (

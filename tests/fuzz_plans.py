@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import convws
-from convws._cpu.native import target
+from convws._cpu import machine as target
 from problems import MIB, Problem
 from reference import NUMPY_PAD_MODES
 from targets import forced_target

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import sys
 
+from convws._cpu import machine as target
 from convws._cpu import select as _select  # noqa: F401  (imports every planner)
-from convws._cpu.native import target
 
 
 @functools.cache

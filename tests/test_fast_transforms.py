@@ -12,7 +12,7 @@ import convws
 import reference
 import test_gradients
 from algorithms import assert_matches, assert_same_bits
-from convws._cpu.native import target
+from convws._cpu import machine as target
 from guard_pages import guarded_bytes, guarded_copy, needs_mprotect
 from layouts import LAYOUTS
 from problems import MIB, Problem, conv, deconv

@@ -6,13 +6,13 @@ from types import ModuleType
 
 import pytest
 
-from convws._cpu.native.fingerprint import fingerprint
+from convws._cpu.jit.fingerprint import fingerprint
 
 LIBRARY = """
 from collections.abc import Sequence
 from typing import NamedTuple
-from convws._cpu.native.jit import helper
-from convws._cpu.native.simd import linear_map
+from convws._cpu.jit.compiler import helper
+from convws._cpu.jit.simd import linear_map
 
 LINE = 64
 CYCLES = 1.5  # a planner's
@@ -79,7 +79,7 @@ def test_every_kernel_has_the_same_one_in_another_process():
 import numpy as np
 from convws._cpu import select as _select
 from convws._cpu import inventory
-from convws._cpu.native.fingerprint import fingerprint
+from convws._cpu.jit.fingerprint import fingerprint
 print(sorted(fingerprint(k._make_body()) for k in inventory.list_kernels(np.dtype("f4"))))
 """
     first, second = (subprocess.check_output([sys.executable, "-c", program]) for _ in range(2))

@@ -12,9 +12,9 @@ import pytest
 import convws
 import fuzz
 from convws._cpu import inventory
+from convws._cpu.jit.cache import cache_folder
+from convws._cpu.jit.compiler import Kernel
 from convws._cpu.launch import Launch
-from convws._cpu.native.cache import cache_folder
-from convws._cpu.native.jit import Kernel
 from problems import NAMED
 
 

@@ -10,7 +10,9 @@ from algorithms import assert_matches
 from convws._core.geometry import Axis, Geometry, Layout
 from convws._core.geometry import Problem as Layer
 from convws._core.plan import PlanningError
-from convws._cpu import columns, implicit, weights
+from convws._cpu import implicit
+from convws._cpu.im2col import columns
+from convws._cpu.pack import weights
 from convws._cpu.schedule import Place, in_turn
 from fuzz import junk_pool
 from problems import conv, deconv

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from algorithms import assert_matches, assert_same_bits
-from convws._cpu import dots, tile
-from convws._cpu.native import target
+from convws._cpu import machine as target
+from convws._cpu.micro import dots
+from convws._cpu.micro import gemm as tile
 from problems import NAMED
 from targets import forced_target
 

@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from convws._api.dispatch import back_end
 from convws._args.operands import Array, as_array
+from convws._args.prepared import PackedWeights
 from convws._args.settings import Settings, read_settings
 from convws._args.stored import is_dask, is_traced, unwrap
 from convws._core.loading import load
 from convws._core.progress import Progress
 from convws._cpu import backend as _cpu_calls
-from convws._cpu.prepared import PackedWeights
 from convws._memory.pool import WorkspacePool
 
 Ints = SupportsIndex | Sequence[SupportsIndex]

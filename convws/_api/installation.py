@@ -22,7 +22,7 @@ def precompile() -> None:
 
     >>> convws.precompile()
     """
-    if not load("convws._cpu.native.cache").is_writable():
+    if not load("convws._cpu.jit.cache").is_writable():
         warnings.warn(
             "the kernel cache cannot be written, so only this process will have the kernels; "
             "set CONVWS_CACHE_DIR to a writable folder",
@@ -43,7 +43,7 @@ def show_config() -> None:
     >>> convws.show_config()  # doctest: +ELLIPSIS
     convws ...
     """
-    cache, target = load("convws._cpu.native.cache"), load("convws._cpu.native.target")
+    cache, target = load("convws._cpu.jit.cache"), load("convws._cpu.machine")
     tiles = ", ".join(f"{rows}x{vectors}" for rows, vectors in target.current.tiles)
     facts = {
         "convws": __version__,

@@ -7,15 +7,15 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from convws._api.dispatch import back_end, gpu_calls
 from convws._api.functional import Ints, Padding, convolve
+from convws._args.call import check_bias
 from convws._args.dtypes import check_numeric, result_dtype
 from convws._args.operands import Array
-from convws._args.planning import check_bias
+from convws._args.prepared import PackedWeights
 from convws._args.resolving import check_rank, check_settings, count_channels
 from convws._args.settings import Settings, flag, integers, read_settings
 from convws._args.stored import is_traced, unwrap
 from convws._core.plan import Plan
 from convws._core.progress import Progress
-from convws._cpu.prepared import PackedWeights
 from convws._memory import is_on_gpu
 from convws._memory.pool import WorkspacePool
 

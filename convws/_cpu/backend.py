@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from convws._args.call import Call, plan_backward, plan_call
 from convws._args.dtypes import FLOAT32
 from convws._args.operands import (
     Array,
@@ -15,13 +16,12 @@ from convws._args.operands import (
     describe_or_imagine,
     is_shape,
 )
-from convws._args.planning import Call, plan_backward, plan_call
+from convws._args.prepared import PackedWeights
 from convws._args.settings import Settings
 from convws._core.plan import Plan
 from convws._core.progress import Progress
 from convws._core.threads import get_num_threads
 from convws._cpu.execute import native_bias, run, run_in_blocks
-from convws._cpu.prepared import PackedWeights
 from convws._cpu.tuning import UntunedError
 from convws._memory.pool import WorkspacePool, host_pool
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from convws._core.geometry import Axis, DType, Fold, Geometry, Layout, Problem
 from convws._core.plan import Buffer, total_bytes
-from convws._cpu import columns, implicit
+from convws._cpu import implicit
+from convws._cpu.im2col import columns
 from convws._cpu.schedule import Place, Schedule, in_turn
 
 

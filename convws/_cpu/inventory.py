@@ -5,15 +5,19 @@ from collections.abc import Iterator
 from itertools import product
 
 from convws._core.geometry import DType
-from convws._cpu import elementwise, pooling  # noqa: F401  (for its factories)
-from convws._cpu.dots import dots_for
+from convws._cpu import machine as target
 from convws._cpu.fft.fourier import make_fourier
 from convws._cpu.implicit import depthwise
-from convws._cpu.native import jit, target
-from convws._cpu.native.jit import Kernel
-from convws._cpu.pixels import pixel_mover
-from convws._cpu.rows import WEAVES, mover
-from convws._cpu.tile import tiles_for
+from convws._cpu.jit import compiler as jit
+from convws._cpu.jit.compiler import Kernel
+from convws._cpu.micro.dots import dots_for
+from convws._cpu.micro.gemm import tiles_for
+from convws._cpu.ops import (
+    elementwise,  # noqa: F401  (for its factories)
+    pooling,  # noqa: F401  (for its factories)
+)
+from convws._cpu.pack.pixels import pixel_mover
+from convws._cpu.pack.rows import WEAVES, mover
 from convws._cpu.winograd.transforms import POINT_COUNTS, transform
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from convws._cpu.native import team
-from convws._cpu.native.jit import Kernel
-from convws._cpu.native.structs import Image
+from convws._cpu.jit import team
+from convws._cpu.jit.compiler import Kernel
+from convws._cpu.jit.structs import Image
 from convws._cpu.scratch import Scratch
 
 # Python answers Ctrl-C only between native calls, so each is kept to about 20 ms.

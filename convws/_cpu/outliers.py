@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._core.geometry import DType
-from convws._cpu.native.jit import helper
+from convws._cpu.jit.compiler import helper
 
 # Exact zeros say nothing of the data's scale. Padding, silence and black backgrounds must not force
 # the plain way, yet a fill value beside them must; so they count as this magnitude.

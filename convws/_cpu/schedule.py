@@ -16,8 +16,8 @@ from convws._args.operands import Array, address
 from convws._core.geometry import DType, Problem, ceil_div
 from convws._core.plan import ALIGNMENT, Buffer, PlanningError, total_bytes
 from convws._core.progress import Report
+from convws._cpu import machine as target
 from convws._cpu.launch import Launch
-from convws._cpu.native import target
 
 # Choices that decide a result's bits must not depend on the thread count, so they assume this one.
 NOMINAL_THREADS = 2

@@ -7,8 +7,8 @@ import numpy as np
 
 from convws._core.geometry import DType, Shape, round_up
 from convws._core.plan import ALIGNMENT, Buffer, PlanningError
-from convws._cpu.native.jit import helper
-from convws._cpu.native.team import Operands
+from convws._cpu.jit.compiler import helper
+from convws._cpu.jit.team import Operands
 
 INDEX = np.dtype(np.int64)
 

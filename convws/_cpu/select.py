@@ -8,8 +8,11 @@ from typing import Protocol
 from convws._core.geometry import DType, Layout, Problem
 from convws._core.plan import PlanningError, Selection
 from convws._cpu import backward as gradients
-from convws._cpu import im2col, im2col_gradient, implicit, implicit_gradient
+from convws._cpu import implicit
 from convws._cpu.fft import planning as fft
+from convws._cpu.im2col import forward as im2col
+from convws._cpu.im2col import gradient as im2col_gradient
+from convws._cpu.implicit import gradient as implicit_gradient
 from convws._cpu.schedule import NOMINAL_THREADS, Schedule, in_turn
 from convws._cpu.winograd import gradient as winograd_gradient
 from convws._cpu.winograd import planning as winograd

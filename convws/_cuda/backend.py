@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from convws._args.call import Call
 from convws._args.dtypes import FLOAT32
 from convws._args.operands import (
     Array,
@@ -20,7 +21,6 @@ from convws._args.operands import (
     different_devices,
     is_shape,
 )
-from convws._args.planning import Call
 from convws._args.settings import Settings
 from convws._args.stored import refuse_on_gpu
 from convws._core.geometry import DType, Shape

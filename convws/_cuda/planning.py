@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
+from convws._args.call import Call, backward_problem, forward_problem, make_plan
 from convws._args.operands import Spec
-from convws._args.planning import Call, backward_problem, forward_problem, make_plan
 from convws._args.settings import Settings
 from convws._core.geometry import DType, Layout, Problem
 from convws._core.plan import MIB, Buffer, Selection

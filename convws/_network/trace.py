@@ -8,9 +8,9 @@ import numpy as np
 
 from convws._api.dispatch import runs_on_gpu
 from convws._args.operands import Spec, as_array
+from convws._args.prepared import PackedWeights
 from convws._args.settings import Settings
 from convws._core.geometry import DType, Shape
-from convws._cpu.prepared import PackedWeights
 from convws._network.graph import Graph, Step, Tensor, View, simplify
 from convws._network.operations import Convolve, Elementwise, Operation, check_real
 

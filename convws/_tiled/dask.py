@@ -16,8 +16,8 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from convws._api.dispatch import back_end, runs_on_gpu
+from convws._args.call import forward_problem
 from convws._args.operands import Array, as_array, describe
-from convws._args.planning import forward_problem
 from convws._args.settings import Settings, callers_shape, channels_first
 from convws._args.stored import check_block
 from convws._core.geometry import DType, Geometry, Layout, Shape

@@ -6,9 +6,8 @@ import numpy as np
 
 from convws._core.geometry import DType
 from convws._cpu.fft.fourier import Fourier, Pointwise, from_spectrum, to_spectrum
-from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
-from convws._cpu.native.jit import Body, Kernel, helper, kernel
-from convws._cpu.native.simd import (
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import (
     Vector,
     broadcast,
     largest_lane,
@@ -18,12 +17,13 @@ from convws._cpu.native.simd import (
     store,
     zeros,
 )
-from convws._cpu.native.structs import call, local_table, opaque, table_address, table_at
-from convws._cpu.native.team import Operands
+from convws._cpu.jit.structs import call, local_table, opaque, table_address, table_at
+from convws._cpu.jit.team import Operands
+from convws._cpu.micro.gemm import Product, Tiles, list_offsets, multiply
 from convws._cpu.outliers import Limits, is_swamped
+from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box
+from convws._cpu.pack.window import Route, Window, clear, move, plot_route
 from convws._cpu.scratch import Slab, locate
-from convws._cpu.tile import Product, Tiles, list_offsets, multiply
-from convws._cpu.window import Route, Window, clear, move, plot_route
 
 
 class Weights(NamedTuple):

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from convws._core.geometry import DType, Shape, round_up
 from convws._core.plan import ALIGNMENT
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, helper, kernel
-from convws._cpu.native.simd import (
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import (
     Lanes,
     Vector,
     broadcast,
@@ -23,9 +23,9 @@ from convws._cpu.native.simd import (
     splat,
     store,
 )
-from convws._cpu.native.structs import call, opaque
-from convws._cpu.native.team import Operands
-from convws._cpu.pixels import Matrix, transpose, transposer
+from convws._cpu.jit.structs import call, opaque
+from convws._cpu.jit.team import Operands
+from convws._cpu.pack.pixels import Matrix, transpose, transposer
 from convws._cpu.scratch import spread
 
 _STRIP_BYTES = 16 * 1024  # columns that go through all their stages together, in L1

@@ -6,13 +6,16 @@ from itertools import product
 
 from convws._core.geometry import Axis, Layout, Problem, Shape, ceil_div, even_block, round_up
 from convws._core.plan import Buffer, total_bytes
+from convws._cpu import machine as target
 from convws._cpu.fft import forward
 from convws._cpu.fft.fourier import fill_tables, make_fourier, plane_bytes
-from convws._cpu.grid import Grid
 from convws._cpu.launch import PART_CYCLES, Launch
-from convws._cpu.native import target
+from convws._cpu.micro.gemm import tiles_for
 from convws._cpu.outliers import make_limits
-from convws._cpu.phases import split_phases
+from convws._cpu.pack.grid import Grid
+from convws._cpu.pack.phases import split_phases
+from convws._cpu.pack.weights import weight_strides
+from convws._cpu.pack.window import Copies, Window, make_window, window_axis
 from convws._cpu.schedule import (
     NOMINAL_THREADS,
     Packing,
@@ -23,9 +26,6 @@ from convws._cpu.schedule import (
     with_packing,
 )
 from convws._cpu.scratch import INDEX, Scratch, threads_that_fit
-from convws._cpu.tile import tiles_for
-from convws._cpu.weights import weight_strides
-from convws._cpu.window import Copies, Window, make_window, window_axis
 
 _MOST_AXES = 3
 _MOST_CELLS = 2**24  # of the smallest block

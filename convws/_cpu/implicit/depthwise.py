@@ -9,20 +9,20 @@ import math
 from typing import NamedTuple
 
 from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
-from convws._cpu import weights
-from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
+from convws._cpu import machine as target
 from convws._cpu.implicit.tiling import least_bytes
+from convws._cpu.jit.compiler import Body, Kernel, kernel
+from convws._cpu.jit.simd import Vector, load, multiply_add, registers, regroup, store, zeros
+from convws._cpu.jit.structs import call, local_table, opaque, table_at
+from convws._cpu.jit.team import Operands
 from convws._cpu.launch import TASK_CYCLES, Launch
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, kernel
-from convws._cpu.native.simd import Vector, load, multiply_add, registers, regroup, store, zeros
-from convws._cpu.native.structs import call, local_table, opaque, table_at
-from convws._cpu.native.team import Operands
+from convws._cpu.pack import weights
+from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box
+from convws._cpu.pack.staging import Positions, Staging, count_columns
+from convws._cpu.pack.taps import Taps, list_taps
+from convws._cpu.pack.window import Window, clear, move, plot_route
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import INDEX, Scratch, Slab, locate
-from convws._cpu.staging import Positions, Staging, count_columns
-from convws._cpu.taps import Taps, list_taps
-from convws._cpu.window import Window, clear, move, plot_route
 
 _STAGED_BYTES = 128 * 1024  # in L2: whole planes stream from memory much faster than strips do
 _TILE_PIXELS = (8, 7)  # either keeps the multipliers as busy as the loads allow

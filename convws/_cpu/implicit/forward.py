@@ -7,16 +7,25 @@ wait for memory passes while it multiplies.
 
 from typing import NamedTuple
 
-from convws._cpu import weights
-from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
-from convws._cpu.native.jit import Body, helper, kernel
-from convws._cpu.native.structs import call, local_table, table_at
-from convws._cpu.native.team import Operands
+from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.structs import call, local_table, table_at
+from convws._cpu.jit.team import Operands
+from convws._cpu.micro.gemm import Product, Tiles, multiply
+from convws._cpu.pack import weights
+from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box
+from convws._cpu.pack.staging import count_columns
+from convws._cpu.pack.taps import Taps, list_taps
+from convws._cpu.pack.window import (
+    Route,
+    Runs,
+    Window,
+    clear,
+    first_cell,
+    join_rows,
+    move,
+    plot_route,
+)
 from convws._cpu.scratch import Slab, locate
-from convws._cpu.staging import count_columns
-from convws._cpu.taps import Taps, list_taps
-from convws._cpu.tile import Product, Tiles, multiply
-from convws._cpu.window import Route, Runs, Window, clear, first_cell, join_rows, move, plot_route
 
 
 class Job(NamedTuple):

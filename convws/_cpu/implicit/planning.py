@@ -2,19 +2,19 @@
 
 from convws._core.geometry import Axis, Problem, ceil_div, even_block
 from convws._core.plan import total_bytes
-from convws._cpu import weights
+from convws._cpu import machine as target
 from convws._cpu.implicit import depthwise
 from convws._cpu.implicit.forward import Job, convolve_box
 from convws._cpu.implicit.swapping import swapped
 from convws._cpu.implicit.tiling import SUMS_BYTES, choose_tiling, least_bytes
 from convws._cpu.implicit.trimming import trimmed
 from convws._cpu.launch import TASK_CYCLES, Launch
-from convws._cpu.native import target
+from convws._cpu.micro.gemm import Tiles
+from convws._cpu.pack import weights
+from convws._cpu.pack.staging import Positions, flatten_pointwise
+from convws._cpu.pack.taps import TapAxis, Taps, make_taps
 from convws._cpu.schedule import Place, Schedule, in_turn, single, with_packing
 from convws._cpu.scratch import Scratch, threads_that_fit
-from convws._cpu.staging import Positions, flatten_pointwise
-from convws._cpu.taps import TapAxis, Taps, make_taps
-from convws._cpu.tile import Tiles
 
 _THREAD_BYTES = 32 * 1024  # with less than this, another thread does not make up for tiny blocks
 _COPY_CYCLES = 0.7  # to store a cell of the sums, the wait for memory included

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from convws._core.geometry import Axis, Geometry, Layout, Problem, Shape, ceil_div
 from convws._cpu.implicit.trimming import trimmed
+from convws._cpu.pack.weights import weight_strides
 from convws._cpu.schedule import LAUNCH_CYCLES, Place, Schedule
-from convws._cpu.weights import weight_strides
 
 _LEAST_SAVING = 8  # with less, products of a single row lose what the swap would gain
 

@@ -5,14 +5,14 @@ import math
 
 from convws._core.geometry import Problem, Shape, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT
-from convws._cpu import weights
-from convws._cpu.grid import Grid
+from convws._cpu import machine as target
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES
-from convws._cpu.native import target
+from convws._cpu.micro.gemm import tiles_for
+from convws._cpu.pack import weights
+from convws._cpu.pack.grid import Grid
+from convws._cpu.pack.staging import CYCLES_PER_BYTE, CYCLES_PER_ROW, Positions, Staging, endless
 from convws._cpu.schedule import busiest
 from convws._cpu.scratch import INDEX, Scratch, Slab
-from convws._cpu.staging import CYCLES_PER_BYTE, CYCLES_PER_ROW, Positions, Staging, endless
-from convws._cpu.tile import tiles_for
 
 # The sums and the staged input share a 512 KiB L2 with the weights that stream through it.
 SUMS_BYTES, _STAGED_BYTES = 192 * 1024, 128 * 1024

@@ -6,8 +6,8 @@ from itertools import product
 import numpy as np
 
 from convws._core.geometry import Axis, Problem, ceil_div, round_up
-from convws._cpu.native import target
-from convws._cpu.phases import Phase
+from convws._cpu import machine as target
+from convws._cpu.pack.phases import Phase
 from convws._cpu.scratch import spread
 from convws._cpu.winograd.pieces import Side, copy_counts, input_chunk, output_chunk, two_sides
 from convws._cpu.winograd.transforms import POINT_COUNTS, error_growth

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from convws._core.geometry import Axis, Layout, Problem
 from convws._core.plan import ALIGNMENT
-from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
-from convws._cpu.native.jit import Body, Kernel, helper, kernel
-from convws._cpu.native.structs import call, local_table
-from convws._cpu.native.team import Operands
-from convws._cpu.phases import Phase
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.structs import call, local_table
+from convws._cpu.jit.team import Operands
+from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box
+from convws._cpu.pack.phases import Phase
+from convws._cpu.pack.weights import weight_strides
+from convws._cpu.pack.window import Copies, Window, make_window, move, plot_route, window_axis
 from convws._cpu.scratch import Slab, locate, spread
-from convws._cpu.weights import weight_strides
-from convws._cpu.window import Copies, Window, make_window, move, plot_route, window_axis
 from convws._cpu.winograd.pieces import Pieces, copy_counts, input_chunk, output_chunk
 from convws._cpu.winograd.transforms import Sweep, transform
 

@@ -6,14 +6,14 @@ For each point, sums[tile, output channel] = inputs[tile, depth] @ weights[depth
 from typing import NamedTuple
 
 from convws._core.geometry import DType
-from convws._cpu.grid import MAX_AXES, Box
-from convws._cpu.native.jit import Body, Kernel, helper, kernel
-from convws._cpu.native.simd import Vector, load, registers, regroup, store
-from convws._cpu.native.structs import call, local_table, opaque, table_at
-from convws._cpu.native.team import Operands
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import Vector, load, registers, regroup, store
+from convws._cpu.jit.structs import call, local_table, opaque, table_at
+from convws._cpu.jit.team import Operands
+from convws._cpu.micro.gemm import Product, Tiles, list_offsets, multiply
+from convws._cpu.pack.grid import MAX_AXES, Box
+from convws._cpu.pack.window import Route, clear, move, plot_route
 from convws._cpu.scratch import Slab, locate
-from convws._cpu.tile import Product, Tiles, list_offsets, multiply
-from convws._cpu.window import Route, clear, move, plot_route
 from convws._cpu.winograd.filters import Block, Filters, move_weights, transform_weights
 from convws._cpu.winograd.pieces import (
     Pieces,

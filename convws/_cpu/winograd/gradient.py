@@ -11,18 +11,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convws._core.geometry import Problem, ceil_div, even_block
-from convws._cpu import weight_gradient
-from convws._cpu.grid import MAX_AXES, Box
+from convws._cpu import machine as target
+from convws._cpu.implicit import dot_gradient as weight_gradient
+from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.structs import local_table
+from convws._cpu.jit.team import Operands
 from convws._cpu.launch import PART_CYCLES, Launch
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, helper, kernel
-from convws._cpu.native.structs import local_table
-from convws._cpu.native.team import Operands
-from convws._cpu.phases import split_phases
+from convws._cpu.micro.gemm import Product, Tiles, list_offsets, multiply, tiles_for
+from convws._cpu.pack.grid import MAX_AXES, Box
+from convws._cpu.pack.phases import split_phases
+from convws._cpu.pack.window import plot_route
 from convws._cpu.schedule import NOMINAL_THREADS, Schedule, busiest, in_turn, single
 from convws._cpu.scratch import INDEX, Scratch, Slab, locate, spread
-from convws._cpu.tile import Product, Tiles, list_offsets, multiply, tiles_for
-from convws._cpu.window import plot_route
 from convws._cpu.winograd import planning
 from convws._cpu.winograd.costs import Costs, candidates
 from convws._cpu.winograd.filters import Block, Filters, make_filters, restore_weights

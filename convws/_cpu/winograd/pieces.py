@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convws._core.geometry import Axis, DType, Layout, Problem, ceil_div, even_block, round_up
-from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
-from convws._cpu.native import target
-from convws._cpu.native.jit import Kernel, helper
-from convws._cpu.native.structs import call, local_table
-from convws._cpu.phases import Phase
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Kernel, helper
+from convws._cpu.jit.structs import call, local_table
+from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box
+from convws._cpu.pack.phases import Phase
+from convws._cpu.pack.window import Copies, Route, Window, clear, make_window, move, window_axis
 from convws._cpu.scratch import spread
-from convws._cpu.window import Copies, Route, Window, clear, make_window, move, window_axis
 from convws._cpu.winograd.transforms import Sweep, transform
 
 _PIECE_BYTES = 32 * 1024  # staged; longer rows stream better from memory, shorter ones stay in L1

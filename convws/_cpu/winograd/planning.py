@@ -8,9 +8,10 @@ from typing import NamedTuple
 from convws._core.geometry import Problem, ceil_div, even_block, round_up
 from convws._core.plan import Buffer, total_bytes
 from convws._cpu import implicit
+from convws._cpu import machine as target
 from convws._cpu.launch import PART_CYCLES, Launch
-from convws._cpu.native import target
-from convws._cpu.phases import Phase, split_phases
+from convws._cpu.micro.gemm import tiles_for
+from convws._cpu.pack.phases import Phase, split_phases
 from convws._cpu.schedule import (
     NOMINAL_THREADS,
     Packing,
@@ -22,7 +23,6 @@ from convws._cpu.schedule import (
     with_packing,
 )
 from convws._cpu.scratch import INDEX, Scratch, Slab, spread, threads_that_fit
-from convws._cpu.tile import tiles_for
 from convws._cpu.winograd import forward
 from convws._cpu.winograd.costs import Costs, candidates
 from convws._cpu.winograd.filters import PackJob, make_filters, pack_filters

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from convws._core.geometry import DType
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, kernel
-from convws._cpu.native.simd import Vector, linear_map, load, registers, store
-from convws._cpu.native.structs import opaque
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Body, Kernel, kernel
+from convws._cpu.jit.simd import Vector, linear_map, load, registers, store
+from convws._cpu.jit.structs import opaque
 
 # Exact in binary, and close to the points that make `error_growth` least.
 _PAIRS = {4: (1.0,), 6: (0.6875, 1.5), 8: (1.0, 0.5, 2.0)}

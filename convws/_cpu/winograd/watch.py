@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._core.geometry import DType
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, kernel
-from convws._cpu.native.simd import Vector, largest_lane, load, magnitude, maximum, store
-from convws._cpu.native.structs import opaque, table_at
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Body, Kernel, kernel
+from convws._cpu.jit.simd import Vector, largest_lane, load, magnitude, maximum, store
+from convws._cpu.jit.structs import opaque, table_at
 from convws._cpu.outliers import Limits, is_swamped, make_limits
 from convws._cpu.winograd.pieces import Pieces, Stager
 

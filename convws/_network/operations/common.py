@@ -34,7 +34,7 @@ class Operation(Hashable, Protocol):
 
 
 def elementwise_kernels() -> Any:
-    return load("convws._cpu.elementwise")
+    return load("convws._cpu.ops.elementwise")
 
 
 def layout_of(spec: Spec, shape: Shape | None = None) -> Layout:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from convws._args.call import forward_problem
 from convws._args.operands import Array, Spec, address, describe
-from convws._args.planning import forward_problem
+from convws._args.prepared import PackedWeights
 from convws._args.settings import Settings
 from convws._core.geometry import DType, Problem, Shape
 from convws._core.loading import load
 from convws._core.plan import MIB, total_bytes
 from convws._cpu.execute import native_bias
-from convws._cpu.prepared import PackedWeights
 from convws._network.operations.common import Scheduled
 
 

@@ -106,7 +106,7 @@ class Pool:
         if self.name == "max_pool":
             problem = _depthwise(inputs[0], result, live, dtype, mode="replicate")
             minimum = load("convws._cpu.implicit").minimum_bytes(problem)
-            kernels = load("convws._cpu.pooling").maxima(problem, max(budget, minimum), threads)
+            kernels = load("convws._cpu.ops.pooling").maxima(problem, max(budget, minimum), threads)
             return Scheduled("", max(minimum, scratch_bytes(kernels)), _from_one_input(kernels))
 
         problem = _depthwise(inputs[0], result, live, dtype)
@@ -154,7 +154,7 @@ class GlobalAverage:
         self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
     ) -> Scheduled:
         x, y, dtype = layout_of(inputs[0]), layout_of(result), arithmetic_dtype(dtype)
-        kernels = load("convws._cpu.pooling").means(inputs[0][0], x, y, dtype, budget, threads)
+        kernels = load("convws._cpu.ops.pooling").means(inputs[0][0], x, y, dtype, budget, threads)
         return Scheduled("", scratch_bytes(kernels), _from_one_input(kernels))
 
 

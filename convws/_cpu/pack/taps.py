@@ -10,8 +10,8 @@ from itertools import product
 from typing import NamedTuple
 
 from convws._core.geometry import Axis
-from convws._cpu.native.jit import helper
-from convws._cpu.native.structs import Table
+from convws._cpu.jit.compiler import helper
+from convws._cpu.jit.structs import Table
 
 
 class TapAxis(NamedTuple):

@@ -8,15 +8,15 @@ import math
 from typing import NamedTuple
 
 from convws._core.geometry import Axis, DType, Geometry, Layout, Shape, ceil_div, even_block
-from convws._cpu.grid import MAX_AXES, Box, Grid, find_box, fit_extents
+from convws._cpu.jit.compiler import Body, kernel
+from convws._cpu.jit.structs import local_table
+from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
-from convws._cpu.native.jit import Body, kernel
-from convws._cpu.native.structs import local_table
-from convws._cpu.native.team import Operands
+from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box, fit_extents
+from convws._cpu.pack.staging import CYCLES_PER_ROW, expanded
+from convws._cpu.pack.window import Window, clear, make_window, move, plot_route, window_axis
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import INDEX, Scratch, Slab, locate
-from convws._cpu.staging import CYCLES_PER_ROW, expanded
-from convws._cpu.window import Window, clear, make_window, move, plot_route, window_axis
 
 CYCLES_PER_COLUMN_BYTE = 0.5  # written out and read back, beyond the caches
 _BOX_ROWS = 256  # over all taps; bounds the table of rows

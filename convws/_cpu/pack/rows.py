@@ -9,10 +9,10 @@ from functools import partial
 from typing import NamedTuple
 
 from convws._core.geometry import DType
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, helper, kernel
-from convws._cpu.native.simd import Vector, cast, interleave, load, load_evens, registers, store
-from convws._cpu.native.structs import table_at
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import Vector, cast, interleave, load, load_evens, registers, store
+from convws._cpu.jit.structs import table_at
 
 WEAVES = (2, 4, 8)  # the strides whose phases are interleaved in registers
 

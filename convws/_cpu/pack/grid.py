@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convws._core.geometry import MAX_RANK, Shape, ceil_div, even_block
-from convws._cpu.native.jit import helper
-from convws._cpu.native.structs import Table
+from convws._cpu.jit.compiler import helper
+from convws._cpu.jit.structs import Table
 
 MAX_AXES = MAX_RANK + 1  # the batch is an axis too
 

@@ -7,12 +7,9 @@ import numpy as np
 
 from convws._core.geometry import DType, Layout, Problem, Shape, ceil_div
 from convws._cpu import implicit
-from convws._cpu.elementwise import MINIMUM_BYTES, box_window, contiguous_boxes, merge_axes
-from convws._cpu.grid import MAX_AXES, Box, Grid, find_box
-from convws._cpu.launch import Launch
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, kernel
-from convws._cpu.native.simd import (
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Body, kernel
+from convws._cpu.jit.simd import (
     Vector,
     cast,
     lane_sums,
@@ -23,13 +20,16 @@ from convws._cpu.native.simd import (
     store,
     zeros,
 )
-from convws._cpu.native.structs import local_table, opaque, table_at
-from convws._cpu.native.team import Operands
+from convws._cpu.jit.structs import local_table, opaque, table_at
+from convws._cpu.jit.team import Operands
+from convws._cpu.launch import Launch
+from convws._cpu.micro.gemm import Product, Tiles, tiles_for
+from convws._cpu.ops.elementwise import MINIMUM_BYTES, box_window, contiguous_boxes, merge_axes
+from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box
+from convws._cpu.pack.staging import count_columns
+from convws._cpu.pack.window import Window, clear, move, plot_route
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import INDEX, Scratch, Slab, locate, spread
-from convws._cpu.staging import count_columns
-from convws._cpu.tile import Product, Tiles, tiles_for
-from convws._cpu.window import Window, clear, move, plot_route
 
 _PLANE_BYTES, _PLANES_BYTES = 8 * 1024, 14 * 1024
 _WIDE = np.dtype(np.float64)  # for adding up boxes, of which a large plane has thousands

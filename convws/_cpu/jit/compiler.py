@@ -12,9 +12,9 @@ from numba import types
 from numba.core.ccallback import CFunc
 
 from convws._core.loading import shielded
-from convws._cpu.native.cache import KernelCache
-from convws._cpu.native.fingerprint import fingerprint
-from convws._cpu.native.structs import numba_type
+from convws._cpu.jit.cache import KernelCache
+from convws._cpu.jit.fingerprint import fingerprint
+from convws._cpu.jit.structs import numba_type
 
 Variant = ParamSpec("Variant")
 Function = TypeVar("Function", bound=Callable[..., Any])

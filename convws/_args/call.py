@@ -10,13 +10,13 @@ import numpy as np
 
 from convws._args.dtypes import check_cast, check_out, compute_dtype, kernels_take, result_dtype
 from convws._args.operands import Spec
+from convws._args.prepared import prepared_limit
 from convws._args.resolving import make_geometry
 from convws._args.settings import ALGORITHMS, Settings, callers_shape, channels_first
 from convws._args.stored import Chunks
 from convws._core.geometry import DType, Geometry, Layout, Problem, Shape
 from convws._core.loading import load
 from convws._core.plan import MIB, Buffer, Plan, PlanningError, Selection, format_bytes, total_bytes
-from convws._cpu.prepared import prepared_limit
 from convws._cpu.tuning import HOPELESS, UntunedError, winners
 from convws._memory import WorkspaceError
 

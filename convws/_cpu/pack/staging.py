@@ -13,11 +13,11 @@ from typing import NamedTuple, TypeVar
 
 from convws._core.geometry import Axis, Layout, Problem, Shape, ceil_div, round_up
 from convws._core.plan import ALIGNMENT
-from convws._cpu.grid import Box, fit_extents
-from convws._cpu.native.jit import helper
+from convws._cpu.jit.compiler import helper
+from convws._cpu.pack.grid import Box, fit_extents
+from convws._cpu.pack.taps import TapAxis, Taps, first_taps, make_taps, output_phase
+from convws._cpu.pack.window import Copies, Window, folded, make_window, window_axis
 from convws._cpu.scratch import spread
-from convws._cpu.taps import TapAxis, Taps, first_taps, make_taps, output_phase
-from convws._cpu.window import Copies, Window, folded, make_window, window_axis
 
 Item = TypeVar("Item")
 

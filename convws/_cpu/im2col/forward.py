@@ -12,7 +12,9 @@ from collections.abc import Callable
 
 from convws._core.geometry import Axis, Geometry, Layout, Problem
 from convws._core.plan import ALIGNMENT, Buffer, total_bytes
-from convws._cpu import columns, implicit, weights
+from convws._cpu import implicit
+from convws._cpu.im2col import columns
+from convws._cpu.pack import weights
 from convws._cpu.schedule import Place, Schedule, covers_all, in_turn, product_cycles
 
 # Each sample brings a little room for the product's blocks, so that a budget that the columns

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, helper, kernel
-from convws._cpu.native.simd import (
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import (
     Vector,
     broadcast,
     load,
@@ -24,7 +24,7 @@ from convws._cpu.native.simd import (
     store,
     zeros,
 )
-from convws._cpu.native.structs import call, local_table, opaque, table_at
+from convws._cpu.jit.structs import call, local_table, opaque, table_at
 
 _ROW_LINES = 6  # fetched for each row of a tile; more would fill the queue of misses and stall it
 _AHEAD_BYTES = 256  # how far before they are written the lines of a caller's array are fetched

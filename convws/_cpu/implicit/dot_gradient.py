@@ -13,17 +13,15 @@ from typing import NamedTuple
 
 from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT
-from convws._cpu.dots import Dots, dots_for
-from convws._cpu.grid import MAX_AXES, Box, Grid, find_box, is_whole
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Body, Kernel, kernel
+from convws._cpu.jit.simd import Vector, load, store
+from convws._cpu.jit.structs import call, local_table, table_at
+from convws._cpu.jit.team import Operands
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, kernel
-from convws._cpu.native.simd import Vector, load, store
-from convws._cpu.native.structs import call, local_table, table_at
-from convws._cpu.native.team import Operands
-from convws._cpu.schedule import Schedule, busiest, covers_all, in_turn, no_floors, single
-from convws._cpu.scratch import INDEX, Scratch, Slab, locate, threads_that_fit
-from convws._cpu.staging import (
+from convws._cpu.micro.dots import Dots, dots_for
+from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box, is_whole
+from convws._cpu.pack.staging import (
     CYCLES_PER_BYTE,
     Positions,
     Staging,
@@ -31,8 +29,10 @@ from convws._cpu.staging import (
     endless,
     flatten_pointwise,
 )
-from convws._cpu.taps import Taps, list_taps
-from convws._cpu.window import Window, clear, move, plot_route
+from convws._cpu.pack.taps import Taps, list_taps
+from convws._cpu.pack.window import Window, clear, move, plot_route
+from convws._cpu.schedule import Schedule, busiest, covers_all, in_turn, no_floors, single
+from convws._cpu.scratch import INDEX, Scratch, Slab, locate, threads_that_fit
 
 _ROWS, _STAGED_BYTES = 64, 96 * 1024  # the gradient's rows and the input stay in a 512 KiB L2
 # A tile's rows of the gradient stay in L1, yet are long enough to hide adding up their lanes.

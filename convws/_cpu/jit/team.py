@@ -20,8 +20,8 @@ from numba.extending import intrinsic
 
 from convws._core.loading import shielded
 from convws._core.threads import MAX_THREADS
-from convws._cpu.native.jit import Body, helper, kernel
-from convws._cpu.native.structs import WORD, call
+from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.structs import WORD, call
 
 # Byte offsets in the control block; what different threads write has a cache line of its own.
 _OWNED = 0

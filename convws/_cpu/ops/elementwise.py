@@ -11,11 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._core.geometry import Axis, DType, Layout, Shape
-from convws._cpu.grid import Box, Grid, find_box, fit_extents
-from convws._cpu.launch import Launch
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, helper, kernel
-from convws._cpu.native.simd import (
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import (
     Lanes,
     Vector,
     load,
@@ -27,12 +25,14 @@ from convws._cpu.native.simd import (
     where_less,
     zeros,
 )
-from convws._cpu.native.structs import as_float, call, local_table, opaque
-from convws._cpu.native.team import Operands
+from convws._cpu.jit.structs import as_float, call, local_table, opaque
+from convws._cpu.jit.team import Operands
+from convws._cpu.launch import Launch
+from convws._cpu.pack.grid import Box, Grid, find_box, fit_extents
+from convws._cpu.pack.staging import count_columns
+from convws._cpu.pack.window import Copies, Window, make_window, move, plot_route, window_axis
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import INDEX, Scratch, Slab, locate
-from convws._cpu.staging import count_columns
-from convws._cpu.window import Copies, Window, make_window, move, plot_route, window_axis
 
 _BLOCK_BYTES = 8 * 1024  # two of these stay in L1
 _BLOCK_ROWS = 128

@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from convws._core.geometry import DType
-from convws._cpu.native.convert import convert, element_type
+from convws._cpu.jit.convert import convert, element_type
 
 Lanes = Any  # in a kernel: a value of some Vector type
 SHUFFLE_BYTES = 16  # shuffles are cheap within this much of a vector

@@ -2,8 +2,10 @@
 
 from convws._core.geometry import Problem
 from convws._core.plan import Buffer, total_bytes
-from convws._cpu import columns, im2col, weight_gradient
-from convws._cpu.im2col import most_samples, over_batch, pointwise_twin
+from convws._cpu.im2col import columns
+from convws._cpu.im2col import forward as im2col
+from convws._cpu.im2col.forward import most_samples, over_batch, pointwise_twin
+from convws._cpu.implicit import dot_gradient as weight_gradient
 from convws._cpu.schedule import Schedule, in_turn
 
 refusal, floors = im2col.refusal, im2col.floors

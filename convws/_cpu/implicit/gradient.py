@@ -7,7 +7,8 @@ channels, and stride and dilation change places. The forward algorithm knows how
 import math
 
 from convws._core.geometry import Axis, Geometry, Layout, Problem, ceil_div
-from convws._cpu import implicit, weight_gradient
+from convws._cpu import implicit
+from convws._cpu.implicit import dot_gradient as weight_gradient
 from convws._cpu.schedule import LAUNCH_CYCLES, NOMINAL_THREADS, Schedule
 
 _LEAST_SAVING = 8  # the dot products along positions are otherwise much the faster

@@ -8,9 +8,9 @@ Each dot product has an accumulator to itself, so the tile's shape never changes
 from typing import NamedTuple
 
 from convws._core.geometry import DType
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, helper, kernel
-from convws._cpu.native.simd import (
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import (
     Lanes,
     Vector,
     is_nan,
@@ -21,7 +21,7 @@ from convws._cpu.native.simd import (
     store,
     zeros,
 )
-from convws._cpu.native.structs import local_table, opaque, table_at
+from convws._cpu.jit.structs import local_table, opaque, table_at
 
 
 class Dots(NamedTuple):

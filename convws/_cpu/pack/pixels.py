@@ -7,9 +7,9 @@ out, lanes repeat the last one.
 from typing import NamedTuple
 
 from convws._core.geometry import DType
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, helper, kernel
-from convws._cpu.native.simd import (
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import (
     SHUFFLE_BYTES,
     Vector,
     cast,
@@ -20,8 +20,8 @@ from convws._cpu.native.simd import (
     regroup,
     store,
 )
-from convws._cpu.native.structs import call, local_table, opaque, table_address, table_at
-from convws._cpu.rows import Move
+from convws._cpu.jit.structs import call, local_table, opaque, table_address, table_at
+from convws._cpu.pack.rows import Move
 
 _CHANNELS_LAST = -1
 

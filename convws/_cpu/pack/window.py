@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._core.geometry import PADDING_MODES, Axis, DType, Layout, Shape
-from convws._cpu.grid import Box
-from convws._cpu.native.jit import Kernel, helper
-from convws._cpu.native.simd import Vector, store, zeros
-from convws._cpu.native.structs import Table, call, table_at
-from convws._cpu.pixels import pixel_mover
-from convws._cpu.rows import WEAVES, Move, mover
+from convws._cpu.jit.compiler import Kernel, helper
+from convws._cpu.jit.simd import Vector, store, zeros
+from convws._cpu.jit.structs import Table, call, table_at
+from convws._cpu.pack.grid import Box
+from convws._cpu.pack.pixels import pixel_mover
+from convws._cpu.pack.rows import WEAVES, Move, mover
 
 _ZEROS, _REFLECT, _REPLICATE, _CIRCULAR, _SYMMETRIC = range(len(PADDING_MODES))
 _LINE, _BYTE = Vector(np.dtype(np.uint8), 32), Vector(np.dtype(np.uint8), 1)

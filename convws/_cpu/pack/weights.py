@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from convws._core.geometry import DType, Problem, ceil_div, round_up
 from convws._core.plan import ALIGNMENT, Buffer
+from convws._cpu import machine as target
+from convws._cpu.jit.compiler import Body, Kernel, kernel
+from convws._cpu.jit.simd import Vector, cast, load, store
+from convws._cpu.jit.structs import call, table_at
+from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
-from convws._cpu.native import target
-from convws._cpu.native.jit import Body, Kernel, kernel
-from convws._cpu.native.simd import Vector, cast, load, store
-from convws._cpu.native.structs import call, table_at
-from convws._cpu.native.team import Operands
-from convws._cpu.pixels import Matrix, transpose, transposer
+from convws._cpu.pack.pixels import Matrix, transpose, transposer
+from convws._cpu.pack.taps import TapAxis, Taps, first_taps, list_taps, make_taps
 from convws._cpu.schedule import Packing, single
 from convws._cpu.scratch import INDEX, Scratch
-from convws._cpu.taps import TapAxis, Taps, first_taps, list_taps, make_taps
 
 CYCLES_PER_WEIGHT = 2.0
 _TASK_WEIGHTS = 16_384

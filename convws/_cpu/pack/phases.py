@@ -5,7 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from convws._core.geometry import Axis, Layout, Problem, ceil_div
-from convws._cpu.taps import first_taps, output_phase
+from convws._cpu.pack.taps import first_taps, output_phase
 
 
 class Phase(NamedTuple):

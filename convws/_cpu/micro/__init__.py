@@ -1,0 +1,1 @@
+"""The microkernels: the innermost loops, which keep their accumulators in registers."""

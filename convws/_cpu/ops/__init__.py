@@ -1,0 +1,1 @@
+"""The kernels of a network's steps that are not convolutions."""
