@@ -1,6 +1,6 @@
 """Convolution and transposed convolution, inside a scratch-memory budget that the caller names."""
 
-from convws._core import loading as _loading  # noqa: F401  (it imports NumPy out of harm's way)
+from convws._core import loading as _loading  # noqa: F401  (first, to import NumPy safely)
 
 # isort: split
 from convws import arena, nn
@@ -23,7 +23,6 @@ from convws._api.installation import precompile, show_config
 from convws._api.layers import Conv, Deconv
 from convws._api.naming import publish as _publish
 from convws._api.threadpoolctl import register_with_threadpoolctl as _register_with_threadpoolctl
-from convws._core import loading as _loading  # noqa: F401  (_loading imports NumPy safely)
 from convws._core.plan import Plan
 from convws._core.threads import get_num_threads, set_num_threads
 from convws._memory import WorkspaceError

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, SupportsIndex
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from convws._api.dispatch import back_end
+from convws._api.dispatch import differentiate
 from convws._api.functional import Ints, Padding
-from convws._args.operands import Array, is_shape
+from convws._args.call import Context
+from convws._args.operands import Array
 from convws._args.settings import Settings, read_needs, read_settings
-from convws._args.stored import unwrap
 from convws._core.progress import Progress
 from convws._memory.pool import WorkspacePool
 
@@ -70,7 +70,9 @@ def conv_backward(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return _differentiate(settings, grad_output, x, w, needs, pool, device, stream, progress)
+    return _differentiate(
+        settings, grad_output, x, w, needs, Context(pool, device, stream, progress)
+    )
 
 
 def deconv_backward(
@@ -104,25 +106,13 @@ def deconv_backward(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return _differentiate(settings, grad_output, x, w, needs, pool, device, stream, progress)
+    return _differentiate(
+        settings, grad_output, x, w, needs, Context(pool, device, stream, progress)
+    )
 
 
 def _differentiate(
-    settings: Settings,
-    gradient: Any,
-    x: Any,
-    w: Any,
-    needs: Any,
-    pool: Any,
-    device: Any,
-    stream: Any,
-    progress: Progress,
+    settings: Settings, gradient: Any, x: Any, w: Any, needs: Any, context: Context
 ) -> Gradients:
-    needs, (gradient, x, w) = read_needs(needs), map(unwrap, (gradient, x, w))
-    if "w" in needs and is_shape(x):
-        raise ValueError(
-            f"the gradient of w needs the values of x, but x is the shape {x}; "
-            "pass the array, or leave 'w' out of needs"
-        )
-    run = back_end(device, gradient).differentiate
-    return Gradients(*run(settings, gradient, x, w, needs, pool, device, stream, progress))
+    results = differentiate(settings, gradient, x, w, read_needs(needs), context)
+    return Gradients(x=results.get("dx"), w=results.get("dw"), bias=results.get("dbias"))

@@ -1,23 +1,227 @@
-"""Which back end takes a call.
+"""The one place that picks a call's route, and the three things that can be asked of any route.
 
-Both offer `convolve`, `differentiate`, `explain`, `explain_backward` and `read_weights`.
+x is a network's stand-in          the call is recorded
+x is a Dask array                  a lazy result, whose tasks come back here
+the arrays are on a GPU            `_cuda.backend`
+the device is a GPU                `_tiled.gpu` streams tiles through it
+complex or out-of-core operands    `_tiled.host` copies tiles for the CPU's kernels
+all else                           `_cpu.backend`
 """
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from convws._core.loading import load
-from convws._cpu import backend as _cpu_calls
-from convws._memory import is_on_gpu
-from convws._memory.pool import read_device
+import numpy as np
+
+from convws._args.call import Backend, Context, Planned, Request, logger
+from convws._args.dtypes import FLOAT32
+from convws._args.operands import (
+    Spec,
+    as_array,
+    as_source,
+    as_target,
+    describe,
+    different_devices,
+    imagine,
+    is_shape,
+)
+from convws._args.prepared import PackedWeights
+from convws._args.settings import Settings
+from convws._args.stored import Chunks, is_dask, is_traced, unwrap
+from convws._core.loading import late
+from convws._core.plan import Plan, format_bytes
+from convws._cpu.tuning import UntunedError
+from convws._memory import is_on_gpu, pool
+
+if TYPE_CHECKING:
+    from convws._cuda.backend import Resident
+
+_BEYOND_KERNELS = "gFDG"  # the codes of long double and of the complex dtypes
 
 
-def runs_on_gpu(device: Any, *operands: Any) -> bool:
-    return (device is not None and read_device(device) is not None) or any(map(is_on_gpu, operands))
+@late
+def _cpu() -> Callable[[Context], Backend]:
+    from convws._cpu.backend import Cpu
+
+    return Cpu
 
 
-def gpu_calls() -> Any:
-    return load("convws._cuda.backend")
+@late
+def _host_tiles() -> Callable[[Context], Backend]:
+    from convws._tiled.host import HostTiles
+
+    return HostTiles
 
 
-def back_end(device: Any, *operands: Any) -> Any:
-    return gpu_calls() if runs_on_gpu(device, *operands) else _cpu_calls
+@late
+def cuda() -> "type[Resident]":
+    from convws._cuda.backend import Resident
+
+    return Resident
+
+
+@late
+def _streamed() -> Callable[[Context], Backend]:
+    from convws._tiled.gpu import Streamed
+
+    return Streamed
+
+
+@late
+def _lazy() -> Callable[..., Any]:
+    from convws._tiled.dask import convolve
+
+    return convolve
+
+
+@late
+def _gpu_source() -> pool.GpuSource:
+    from convws._cuda.memory import DeviceSource
+
+    return DeviceSource
+
+
+pool.sources["cuda"] = _gpu_source
+
+
+def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: Context) -> Any:
+    if type(x) is not np.ndarray:
+        if is_traced(x := unwrap(x)):
+            return x._record_convolution(settings, w, bias, out, context)
+        if is_dask(x):
+            return _lazy()(settings, x, unwrap(w), unwrap(bias), out, context, convolve, explain)
+    values = {"x": x, "w": w}
+    if bias is not None:
+        values["bias"] = bias
+    if out is not None:
+        values["out"] = out
+    arrays, is_resident = _take_in(values)
+    if out is not None:
+        target = arrays.pop("out")
+        arrays["y"] = (cuda().as_target if is_resident else as_target)(target, **arrays)
+    request = Request(
+        settings,
+        describe(arrays["x"]),
+        describe(arrays["w"]),
+        None if bias is None else describe(arrays["bias"]),
+        None if out is None else describe(arrays["y"]),
+        None,
+        context.packed is not None,
+    )
+    results = _run(request, context, arrays, is_resident)
+    return results["y"] if out is None else out
+
+
+def differentiate(
+    settings: Settings, gradient: Any, x: Any, w: Any, needs: frozenset[str], context: Context
+) -> dict[str, Any]:
+    """Return "dx", "dw" and "dbias", as far as they are needed. `x` may be a shape."""
+    if "w" in needs and is_shape(x):
+        raise ValueError(
+            f"the gradient of w needs the values of x, but x is the shape {x}; "
+            "pass the array, or leave 'w' out of needs"
+        )
+    arrays, is_resident = _take_in(
+        {"grad_output": gradient, "w": w} | ({} if is_shape(x) else {"x": x})
+    )
+    arrays["y"], w = arrays.pop("grad_output"), describe(arrays["w"])
+    if "w" in needs:
+        x = describe(arrays["x"])
+    elif is_shape(x):
+        x = imagine("x", x, w.dtype)
+    else:  # it is not read, so it does not matter where it lies
+        x = Spec.contiguous(*describe(arrays.pop("x"))[:2])
+    request = Request(settings, x, w, y=describe(arrays["y"]), needs=needs)
+    return _run(request, context, arrays, is_resident)
+
+
+def explain(
+    settings: Settings, values: Mapping[str, Any], needs: frozenset[str] | None, context: Context
+) -> Plan:
+    """Return the plan for "x", "w" and perhaps "bias" and "out"; all but the bias may be shapes."""
+    values = {name: value for name, value in values.items() if value is not None or name in "xw"}
+    shapes = {name: value for name, value in values.items() if name != "bias" and is_shape(value)}
+    arrays, is_resident = _take_in({n: values[n] for n in values if n not in shapes}, reads=False)
+    dtype = FLOAT32 if settings.dtype is None else settings.dtype
+    specs = {name: imagine(name, shape, dtype) for name, shape in shapes.items()}
+    specs |= {name: describe(array) for name, array in arrays.items()}
+    if needs is not None and "w" not in needs:
+        specs["x"] = Spec.contiguous(specs["x"].shape, specs["x"].dtype)
+    bias, is_prepared = specs.get("bias") if needs is None else None, context.packed is not None
+    request = Request(settings, specs["x"], specs["w"], bias, specs.get("out"), needs, is_prepared)
+    return _route(request, context, arrays, is_resident).plan(request).plan
+
+
+def read_weights(settings: Settings, w: Any, bias: Any, context: Context) -> tuple[Any, Any]:
+    """Return a layer's weights and bias, once its context is known to suit them."""
+    arrays, is_resident = _take_in({"w": w} if bias is None else {"w": w, "bias": bias})
+    if is_resident or pool.names_gpu(context.device):
+        cuda()(context, arrays if is_resident else {}).check_layer(settings, describe(arrays["w"]))
+    else:
+        pool.host_pool(context.pool, context.stream)
+    return arrays["w"], arrays.get("bias")
+
+
+def _take_in(values: dict[str, Any], reads: bool = True) -> tuple[dict[str, Any], bool]:
+    """Return the operands as the back ends take them, and whether they are on a GPU."""
+    if set(map(type, values.values())) == {np.ndarray}:
+        return values, False
+    values = {name: unwrap(value) for name, value in values.items()}
+    if on_gpu := [name for name, value in values.items() if is_on_gpu(value)]:
+        if len(on_gpu) < len(values):
+            raise different_devices(on_gpu[0])
+        return {name: cuda().read(name, value) for name, value in values.items()}, True
+    for name, value in values.items():
+        if reads and name in ("w", "bias"):
+            values[name] = as_array(name, value)
+        elif not (reads and name == "out"):  # which `as_target` takes in, beside the others
+            values[name] = as_source(name, value)
+    return values, False
+
+
+def _route(
+    request: Request, context: Context, arrays: Mapping[str, Any], is_resident: bool
+) -> Backend:
+    if is_resident:
+        return cuda()(context, arrays)
+    settings, x, w, _, y, *_ = request
+    is_out_of_core = isinstance(x.strides, Chunks) or (y and isinstance(y.strides, Chunks))
+    if context.device is not None and pool.names_gpu(context.device):
+        if is_out_of_core:
+            raise TypeError(
+                "an operand is in a file, and only the CPU reads those in tiles; "
+                "on CUDA, pass a NumPy array or a memory map"
+            )
+        return _streamed()(context)
+    if (
+        is_out_of_core
+        or x.dtype.char in _BEYOND_KERNELS
+        or w.dtype.char in _BEYOND_KERNELS
+        or (y and y.dtype.char in _BEYOND_KERNELS)
+        or (settings.dtype is not None and settings.dtype.char in _BEYOND_KERNELS)
+    ):
+        return _host_tiles()(context)
+    return _cpu()(context)
+
+
+def _run(
+    request: Request, context: Context, arrays: dict[str, Any], is_resident: bool
+) -> dict[str, Any]:
+    backend = _route(request, context, arrays, is_resident)
+    try:
+        planned = backend.plan(request)
+    except UntunedError as untuned:
+        # The trials report no progress, and a layer does not keep the losers' packed weights.
+        trial = _cpu()(context._replace(progress=None, packed=context.packed and PackedWeights()))
+        planned = untuned.race(lambda candidate: _run_planned(trial, candidate, arrays))
+    return _run_planned(backend, planned, arrays)
+
+
+def _run_planned(backend: Backend, planned: Planned, arrays: dict[str, Any]) -> dict[str, Any]:
+    call, plan, _ = planned
+    results = {name: backend.allocate(name, call) for name in call.results}
+    if plan.enlarged:
+        message = "workspace enlarged to %s, the least that %s needs at batch size 1"
+        logger.info(message, format_bytes(plan.minimum_bytes), plan.algorithm)
+    backend.run(planned, arrays | results)
+    return results

@@ -5,10 +5,10 @@ from typing import Any, SupportsIndex
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from convws._api.dispatch import back_end
+from convws._api.dispatch import explain
 from convws._api.functional import Ints, Padding
-from convws._args.settings import Settings, flag, read_needs, read_settings
-from convws._args.stored import unwrap
+from convws._args.call import Context
+from convws._args.settings import flag, read_needs, read_settings
 from convws._core.plan import Plan
 from convws._core.progress import Progress
 from convws._memory.pool import WorkspacePool
@@ -50,7 +50,8 @@ def plan_conv(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return _explain(settings, x, w, backward, needs, bias, out, pool, device, stream)
+    values = {"x": x, "w": w, "bias": bias, "out": out}
+    return explain(settings, values, _needs(backward, needs, out), Context(pool, device, stream))
 
 
 def plan_deconv(
@@ -85,27 +86,13 @@ def plan_deconv(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return _explain(settings, x, w, backward, needs, bias, out, pool, device, stream)
+    values = {"x": x, "w": w, "bias": bias, "out": out}
+    return explain(settings, values, _needs(backward, needs, out), Context(pool, device, stream))
 
 
-def _explain(
-    settings: Settings,
-    x: Any,
-    w: Any,
-    backward: Any,
-    needs: Any,
-    bias: Any,
-    out: Any,
-    pool: Any,
-    device: Any,
-    stream: Any,
-) -> Plan:
-    x, w, bias, out = map(unwrap, (x, w, bias, out))
-    calls = back_end(device, x, w)
+def _needs(backward: Any, needs: Any, out: Any) -> frozenset[str] | None:
     if not flag("backward", backward):
-        plan: Plan = calls.explain(settings, x, w, bias, out, pool, device, stream)
-    elif out is None:
-        plan = calls.explain_backward(settings, x, w, read_needs(needs), pool, device, stream)
-    else:
+        return None
+    if out is not None:
         raise ValueError("out must be None with backward=True: the gradient functions take no out")
-    return plan
+    return read_needs(needs)

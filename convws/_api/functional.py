@@ -4,17 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, SupportsIndex
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from convws._api.dispatch import back_end
+from convws._api.dispatch import convolve
+from convws._args.call import Context
 from convws._args.operands import Array, as_array
-from convws._args.prepared import PackedWeights
-from convws._args.settings import Settings, read_settings
-from convws._args.stored import is_dask, is_traced, unwrap
-from convws._core.loading import load
+from convws._args.settings import read_settings
 from convws._core.progress import Progress
-from convws._cpu import backend as _cpu_calls
 from convws._memory.pool import WorkspacePool
 
 Ints = SupportsIndex | Sequence[SupportsIndex]
@@ -89,7 +85,8 @@ def conv(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return convolve(settings, x, w, bias, out, pool, device, stream, progress)
+    y: Array = convolve(settings, x, w, bias, out, Context(pool, device, stream, progress))
+    return y
 
 
 def deconv(
@@ -139,30 +136,8 @@ def deconv(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
         workspace_mb, channels_last, dtype, algorithm,
     )  # fmt: skip
-    return convolve(settings, x, w, bias, out, pool, device, stream, progress)
-
-
-def convolve(
-    settings: Settings,
-    x: Any,
-    w: Any,
-    bias: Any,
-    out: Any,
-    pool: Any,
-    device: Any,
-    stream: Any,
-    progress: Progress,
-    packed: PackedWeights | None = None,
-) -> Array:
-    """Send a call to the back end that takes this `x`. A layer passes its `packed` weights."""
-    if type(x) is np.ndarray and device is None and (out is None or type(out) is np.ndarray):
-        return _cpu_calls.convolve(settings, x, w, bias, out, pool, None, stream, progress, packed)
-    if is_traced(x):
-        return x._record_convolution(settings, w, bias, out, device)  # type: ignore[no-any-return]
-    arrays = x, *_ = [unwrap(array) for array in (x, w, bias, out)]
-    module = load("convws._tiled.dask") if is_dask(x) else back_end(device, x)
-    y = module.convolve(settings, *arrays, pool, device, stream, progress, packed)
-    return y if out is None else out  # type: ignore[no-any-return]
+    y: Array = convolve(settings, x, w, bias, out, Context(pool, device, stream, progress))
+    return y
 
 
 def _with_rank(function: Callable[Arguments, Array], rank: int) -> Callable[Arguments, Array]:

@@ -2,14 +2,26 @@
 
 import platform
 import warnings
+from typing import Protocol
 
-import numpy as np
-
-from convws._core.loading import load
+from convws._core.loading import late, load
 from convws._core.threads import get_num_threads
 from convws._version import __version__
 
 _PACKAGES = ("numpy", "numba", "llvmlite", "numba-cuda", "scipy", "torch", "dask", "threadpoolctl")
+
+
+class _Inventory(Protocol):
+    def is_cache_writable(self) -> bool: ...
+    def compile_all(self) -> None: ...
+    def describe_machine(self) -> dict[str, str]: ...
+
+
+@late
+def _inventory() -> _Inventory:
+    from convws._cpu import inventory
+
+    return inventory
 
 
 def precompile() -> None:
@@ -22,17 +34,14 @@ def precompile() -> None:
 
     >>> convws.precompile()
     """
-    if not load("convws._cpu.jit.cache").is_writable():
+    if not _inventory().is_cache_writable():
         warnings.warn(
             "the kernel cache cannot be written, so only this process will have the kernels; "
             "set CONVWS_CACHE_DIR to a writable folder",
             RuntimeWarning,
             stacklevel=2,
         )
-    load("convws._cpu.select")
-    for dtype in (np.float32, np.float64):
-        for kernel in load("convws._cpu.inventory").list_kernels(np.dtype(dtype)):
-            int(kernel)  # asking for its address compiles it
+    _inventory().compile_all()
 
 
 def show_config() -> None:
@@ -43,16 +52,12 @@ def show_config() -> None:
     >>> convws.show_config()  # doctest: +ELLIPSIS
     convws ...
     """
-    cache, target = load("convws._cpu.jit.cache"), load("convws._cpu.machine")
-    tiles = ", ".join(f"{rows}x{vectors}" for rows, vectors in target.current.tiles)
     facts = {
         "convws": __version__,
         "python": f"{platform.python_version()} on {platform.platform()}",
         **{name: _installed_version(name) for name in _PACKAGES},
-        "cpu": target.cpu_name(),
-        "vectors": f"{target.current.name}, in tiles of {tiles}",
+        **_inventory().describe_machine(),
         "threads": get_num_threads(),
-        "kernel cache": f"{cache.cache_folder()}{'' if cache.is_writable() else ' (not writable)'}",
     }
     for name, value in facts.items():
         print(f"{name:14} {value}")

@@ -5,15 +5,14 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from convws._api.dispatch import back_end, gpu_calls
-from convws._api.functional import Ints, Padding, convolve
-from convws._args.call import check_bias
+from convws._api.dispatch import convolve, cuda, explain, read_weights
+from convws._api.functional import Ints, Padding
+from convws._args.call import Context, check_bias
 from convws._args.dtypes import check_numeric, result_dtype
 from convws._args.operands import Array
 from convws._args.prepared import PackedWeights
 from convws._args.resolving import check_rank, check_settings, count_channels
 from convws._args.settings import Settings, flag, integers, read_settings
-from convws._args.stored import is_traced, unwrap
 from convws._core.plan import Plan
 from convws._core.progress import Progress
 from convws._memory import is_on_gpu
@@ -22,20 +21,12 @@ from convws._memory.pool import WorkspacePool
 _PICKLE_FORMAT = 1
 
 
-def _snapshot(array: Array) -> Array:
-    copy = np.array(array, order="C")
-    copy.flags.writeable = False
-    return copy
-
-
 class _Layer:
-    def __init__(
-        self, settings: Settings, w: Any, bias: Any, pool: Any, device: Any, stream: Any, copy: Any
-    ) -> None:
+    def __init__(self, settings: Settings, w: Any, bias: Any, context: Context, copy: Any) -> None:
         self._settings, self._copy = settings, flag("copy", copy)
-        self._pool, self._device, self._stream = pool, device, stream
-        w, bias = unwrap(w), unwrap(bias)
-        w, bias = back_end(device, w).read_weights(settings, w, bias, pool, device, stream)
+        packed = PackedWeights() if self._copy else None
+        self._context = context._replace(packed=packed, borrows_weights=not self._copy)
+        w, bias = read_weights(settings, w, bias, context)
         result_dtype(settings.dtype, w=w.dtype)
         check_settings(settings, check_rank(w.shape, settings.transposed))
         _, out_channels, _ = count_channels(settings, w.shape)
@@ -44,12 +35,14 @@ class _Layer:
             check_bias(bias.shape, out_channels)
         self._description = f"w={w.shape} {w.dtype}"
         self._w, self._bias = self._keep(w), self._keep(bias)
-        self._packed = PackedWeights()
 
     def _keep(self, array: Any) -> Any:
-        if array is None or isinstance(array, np.ndarray):
-            return _snapshot(array) if self._copy and array is not None else array
-        return gpu_calls().snapshot(array, self._stream) if self._copy else array.owner
+        if array is not None and not isinstance(array, np.ndarray):
+            return cuda().snapshot(array, self._context.stream) if self._copy else array.owner
+        if array is not None and self._copy:
+            array = np.array(array, order="C")
+            array.flags.writeable = False
+        return array
 
     @property
     def nbytes(self) -> int:
@@ -60,27 +53,16 @@ class _Layer:
         >>> convws.Conv(np.ones((8, 3, 3, 3), np.float32)).nbytes
         864
         """
-        owned = [self._w, self._bias, self._packed] if self._copy else []
+        owned = [self._w, self._bias, self._context.packed] if self._copy else []
         return sum(array.nbytes for array in owned if array is not None)
 
     def _run(self, settings: Settings, x: Any, out: Any, progress: Progress) -> Array:
-        packed = self._packed if self._copy else None
-        if type(x) is not np.ndarray and is_traced(x):
-            traced: Array = x._record_convolution(
-                settings, self._w, self._bias, out, self._device, self
-            )
-            return traced
-        return convolve(
-            settings, x, self._w, self._bias, out,
-            self._pool, self._device, self._stream, progress, packed,
-        )  # fmt: skip
+        context = self._context if progress is None else self._context._replace(progress=progress)
+        y: Array = convolve(settings, x, self._w, self._bias, out, context)
+        return y
 
     def _explain(self, settings: Settings, x: Any) -> Plan:
-        x = unwrap(x)
-        where = self._pool, self._device, self._stream
-        explain = back_end(self._device, x, self._w).explain
-        plan: Plan = explain(settings, x, self._w, self._bias, None, *where, self._copy)
-        return plan
+        return explain(settings, {"x": x, "w": self._w, "bias": self._bias}, None, self._context)
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, but for `stream`, which means nothing in another process."""
@@ -91,12 +73,11 @@ class _Layer:
             ("padding_mode",) if arguments.pop("transposed") else ("output_padding", "output_size")
         )
         arguments = {name: value for name, value in arguments.items() if name not in others}
-        arguments.update(
-            w=self._w, bias=self._bias, pool=self._pool, device=self._device, copy=self._copy
-        )
+        pool, device, *_ = self._context
+        arguments.update(w=self._w, bias=self._bias, pool=pool, device=device, copy=self._copy)
         state = {"format": _PICKLE_FORMAT, "arguments": arguments}
         if is_on_gpu(self._w):
-            state["weights_on"], weights = gpu_calls().to_host(w=self._w, bias=self._bias)
+            state["weights_on"], weights = cuda().to_host(w=self._w, bias=self._bias)
             arguments.update(weights)
         return state
 
@@ -105,7 +86,7 @@ class _Layer:
             raise ValueError(f"this layer was pickled by a later convws (format {state['format']})")
         arguments = state["arguments"]
         if device := state.get("weights_on"):
-            weights = gpu_calls().to_device(device, w=arguments["w"], bias=arguments["bias"])
+            weights = cuda().to_device(device, w=arguments["w"], bias=arguments["bias"])
             arguments = {**arguments, **weights}
         kind = Deconv if isinstance(self, Deconv) else Conv
         kind.__init__(self, **arguments)  # type: ignore[arg-type]
@@ -153,7 +134,7 @@ class Conv(_Layer):
             False, stride, padding, dilation, groups, 0, None, padding_mode,
             workspace_mb, channels_last, dtype, algorithm,
         )  # fmt: skip
-        super().__init__(settings, w, bias, pool, device, stream, copy)
+        super().__init__(settings, w, bias, Context(pool, device, stream), copy)
 
     def __call__(self, x: ArrayLike, out: Any = None, progress: Progress = None) -> Array:
         """Convolve `x`; `out` and `progress` are as for `conv`.
@@ -206,7 +187,7 @@ class Deconv(_Layer):
             True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
             workspace_mb, channels_last, dtype, algorithm,
         )  # fmt: skip
-        super().__init__(settings, w, bias, pool, device, stream, copy)
+        super().__init__(settings, w, bias, Context(pool, device, stream), copy)
 
     def __call__(
         self,

@@ -1,47 +1,122 @@
-"""From settings and the operands' descriptions to a plan that is ready to run."""
+"""What the front end and a back end say to each other about one call.
 
-import contextlib
-import functools
+A `Request` describes the operands, and is all that planning may depend on. Checking it gives a
+`Call`, and a back end makes that `Planned`. Operands go by the names "x", "w", "bias" and "y"; in a
+backward call "y" is the output's gradient, and the results are "dx", "dw" and "dbias".
+"""
+
+import logging
 import math
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from convws._args.dtypes import check_cast, check_out, compute_dtype, kernels_take, result_dtype
+from convws._args.dtypes import check_cast, check_out, compute_dtype, result_dtype
 from convws._args.operands import Spec
-from convws._args.prepared import prepared_limit
+from convws._args.prepared import PackedWeights, prepared_limit
 from convws._args.resolving import make_geometry
-from convws._args.settings import ALGORITHMS, Settings, callers_shape, channels_first
-from convws._args.stored import Chunks
-from convws._core.geometry import DType, Geometry, Layout, Problem, Shape
-from convws._core.loading import load
+from convws._args.settings import Settings, callers_shape, channels_first
+from convws._core.geometry import DType, Layout, Problem, Shape
 from convws._core.plan import MIB, Buffer, Plan, PlanningError, Selection, format_bytes, total_bytes
-from convws._cpu.tuning import HOPELESS, UntunedError, winners
+from convws._core.progress import Progress
 from convws._memory import WorkspaceError
 
 _MAX_BYTES = 2**62
 
+logger = logging.getLogger("convws")
+
+
+class Context(NamedTuple):
+    """Where and how a call runs, as the caller gave it. None of it changes the result."""
+
+    pool: Any = None
+    device: Any = None
+    stream: Any = None
+    progress: Progress = None
+    packed: PackedWeights | None = None  # what a layer keeps between its calls
+    borrows_weights: bool = False  # a layer with copy=False
+
+
+class Request(NamedTuple):
+    settings: Settings
+    x: Spec
+    w: Spec
+    bias: Spec | None = None
+    y: Spec | None = None  # None stands for a new C-contiguous array
+    needs: frozenset[str] | None = None  # the gradients of a backward call
+    is_prepared: bool = False
+
+    def budget(self, limit: float) -> float:
+        return min(self.settings.workspace_mb * MIB, limit)
+
 
 class Call(NamedTuple):
+    problem: Problem  # the forward one
+    dtype: DType  # of the results
+    output_shape: Shape  # in the caller's order of axes, as all shapes here are
+    results: Mapping[str, Shape]  # the arrays to allocate
+    dx: Layout
+
+
+class Planned(NamedTuple):
+    call: Call
     plan: Plan
-    schedule: Any
-    geometry: Geometry
-    dtype: DType  # of the result
-    compute_dtype: DType
-    in_blocks: bool = False  # if so, the schedule is a `Blockwise`, and takes arrays
-    prepared_limit: int = 0
+    schedule: Any  # in the back end's own form
 
 
-def layout(settings: Settings, spec: Spec, geometry: Geometry) -> Layout:
-    _, dtype, strides = spec
-    return Layout(dtype, channels_first(settings, strides, len(geometry.axes), missing=0))
+class Backend(Protocol):
+    """One route for a call. It is made for that call, from its `Context`."""
+
+    def plan(self, request: Request) -> Planned:
+        """Check the request and plan it, or recall the plan. No data is touched."""
+
+    def allocate(self, name: str, call: Call) -> Any:
+        """Return a new array for one of the call's results."""
+
+    def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
+        """Lease the workspace, and fill the results among `arrays`."""
 
 
-def fresh_spec(shape: Shape, dtype: DType) -> Spec:
-    if math.prod(shape) * dtype.itemsize > _MAX_BYTES:
-        raise ValueError(f"the output would have shape {shape}, too large for any array")
-    return shape, *Layout.contiguous(dtype, shape)
+def check_request(request: Request) -> Call:
+    """Check everything that descriptions can tell."""
+    settings, x, w, bias, y, needs, is_prepared = request
+    gradient = {} if needs is None or y is None else {"grad_output": y.dtype}
+    dtype = result_dtype(settings.dtype, x=x.dtype, w=w.dtype, **gradient)
+    geometry, compute = make_geometry(settings, x.shape, w.shape), compute_dtype(dtype)
+    shape = callers_shape(settings, geometry.output_shape, len(x.shape))
+    if bias is not None:
+        check_cast("bias", bias.dtype, dtype)
+        check_bias(bias.shape, geometry.out_channels)
+    if y is None:
+        if math.prod(shape) * dtype.itemsize > _MAX_BYTES:
+            raise ValueError(f"the output would have shape {shape}, too large for any array")
+        y = Spec.contiguous(shape, dtype)
+    elif y.shape != shape:
+        name, whose = ("out", "the") if needs is None else ("grad_output", "the forward")
+        raise ValueError(f"{name} must have {whose} result's shape {shape}, got {y.shape}")
+    if needs is None and not settings.casts_out:
+        check_out(y.dtype, dtype)
+
+    def layout(spec: Spec) -> Layout:
+        return Layout(spec.dtype, channels_first(settings, spec.strides, len(geometry.axes), 0))
+
+    bias_bytes = 0 if bias is None else geometry.out_channels * bias.dtype.itemsize
+    problem = Problem(
+        geometry,
+        compute,
+        x=layout(x),
+        w=Layout(w.dtype, w.strides),
+        y=layout(y),
+        prepared_limit=prepared_limit(w, bias_bytes, compute) if is_prepared else 0,
+        guards_outliers=settings.guards_outliers,
+    )
+    if needs is None:
+        results = {} if request.y else {"y": shape}
+    else:
+        shapes = {"x": x.shape, "w": w.shape, "bias": (geometry.out_channels,)}
+        results = {f"d{need}": shapes[need] for need in shapes if need in needs}
+    return Call(problem, dtype, shape, results, dx=layout(Spec.contiguous(x.shape, dtype)))
 
 
 def check_bias(shape: Shape, channels: int) -> None:
@@ -50,13 +125,14 @@ def check_bias(shape: Shape, channels: int) -> None:
 
 
 def make_plan(
-    output_shape: Shape,
+    call: Call,
     selection: Selection,
     budget: float,
     limit: float,
     measure: Callable[[Iterable[Buffer]], int] = total_bytes,
-) -> Plan:
-    algorithm, batch_tile, buffers, minimum, _, prepared_bytes = selection
+) -> Planned:
+    """Hold a back end's selection to the budget and to the pool's limit."""
+    algorithm, buffers, minimum = selection.algorithm, selection.buffers, selection.minimum
     if minimum > limit:
         raise WorkspaceError(
             f"this call needs a workspace of at least {format_bytes(minimum)} ({minimum} bytes), "
@@ -67,180 +143,15 @@ def make_plan(
         # A minimum holds for inputs of every size, so a small one may leave some of it unused.
         buffers += (Buffer("spare", (spare,), np.dtype(np.uint8)),)
     if (nbytes := measure(buffers)) > max(budget, minimum):
-        raise PlanningError(
-            f"{algorithm} takes {nbytes} bytes of a budget of {max(budget, minimum)}"
-        )
-    return Plan(
-        output_shape,
-        algorithm,
-        batch_tile,
-        buffers,
-        nbytes,
-        minimum,
-        minimum > budget,
-        prepared_bytes,
+        raise PlanningError(f"{algorithm} takes {nbytes} bytes of {max(budget, minimum)}")
+    plan = Plan(
+        output_shape=call.output_shape,
+        algorithm=algorithm,
+        batch_tile=selection.batch_tile,
+        buffers=buffers,
+        workspace_bytes=nbytes,
+        minimum_bytes=minimum,
+        enlarged=minimum > budget,
+        prepared_bytes=selection.prepared_bytes,
     )
-
-
-def forward_problem(
-    settings: Settings,
-    x: Spec,
-    w: Spec,
-    bias: tuple[Shape, DType] | None,
-    out: Spec | None,
-    prepared: bool = False,
-) -> tuple[Problem, Shape, DType]:
-    """Check everything that descriptions can tell. The shape and dtype are the result's."""
-    dtype = result_dtype(settings.dtype, x=x[1], w=w[1])
-    geometry = make_geometry(settings, x[0], w[0])
-    shape = callers_shape(settings, geometry.output_shape, len(x[0]))
-    if bias is not None:
-        check_cast("bias", bias[1], dtype)
-        check_bias(bias[0], geometry.out_channels)
-    if out is None:
-        out = fresh_spec(shape, dtype)
-    elif out[0] != shape:
-        raise ValueError(f"out must have the result's shape {shape}, got {out[0]}")
-    if not settings.casts_out:
-        check_out(out[1], dtype)
-
-    bias_bytes = 0 if bias is None else geometry.out_channels * bias[1].itemsize
-    problem = Problem(
-        geometry,
-        compute_dtype(dtype),
-        layout(settings, x, geometry),
-        Layout(*w[1:]),
-        layout(settings, out, geometry),
-        prepared_limit(w, bias_bytes, compute_dtype(dtype)) if prepared else 0,
-        guards_outliers=settings.guards_outliers,
-    )
-    return problem, shape, dtype
-
-
-def backward_problem(
-    settings: Settings, gradient: Spec | None, x: Spec, w: Spec
-) -> tuple[Problem, Shape, Layout]:
-    """The forward problem, its result's shape, and the layout of x's gradient.
-
-    With no `gradient`, it is taken to be laid out like the forward result.
-    """
-    given = {} if gradient is None else {"grad_output": gradient[1]}
-    dtype = result_dtype(settings.dtype, x=x[1], w=w[1], **given)
-    geometry = make_geometry(settings, x[0], w[0])
-    shape = callers_shape(settings, geometry.output_shape, len(x[0]))
-    if gradient is None:
-        gradient = fresh_spec(shape, dtype)
-    elif gradient[0] != shape:
-        raise ValueError(
-            f"grad_output must have the forward result's shape {shape}, got {gradient[0]}"
-        )
-    x_layout, y_layout, x_result = (
-        layout(settings, spec, geometry) for spec in (x, gradient, fresh_spec(x[0], dtype))
-    )
-    forward = Problem(geometry, compute_dtype(dtype), x_layout, Layout(*w[1:]), y_layout)
-    return forward, shape, x_result
-
-
-def _choose(
-    settings: Settings,
-    key: Hashable,
-    limit: float,
-    select: Callable[[str, float], Any],
-    finish: Callable[[Any, float], Call],
-) -> Call:
-    """`select(algorithm, budget)` gives a selection, which `finish` makes into a call."""
-    budget = min(settings.workspace_mb * MIB, limit)
-    if settings.algorithm != "tune":
-        return finish(select(settings.algorithm, budget), budget)
-    auto = select("auto", budget)
-    room, key = max(budget, auto.minimum), (key, budget)
-    if winner := winners.get(key):
-        return finish(select(winner, room)._replace(minimum=auto.minimum), budget)
-    candidates = {"auto": finish(auto, budget)}
-    for name in set(ALGORITHMS) - {"auto", "tune", auto.algorithm}:
-        with contextlib.suppress(ValueError):  # it does not cover this case
-            rival = select(name, room)
-            if rival.minimum <= room and rival.schedule.cycles < HOPELESS * auto.schedule.cycles:
-                candidates[name] = finish(rival._replace(minimum=auto.minimum), budget)
-    raise UntunedError(key, candidates)
-
-
-def _kernels_reach(*operands: Spec) -> bool:
-    return all(kernels_take(dtype) and not isinstance(at, Chunks) for _, dtype, at in operands)
-
-
-def _plan_in_blocks(
-    settings: Settings,
-    whole: Problem,
-    dtype: DType,
-    x: Spec,
-    y: Spec,
-    needs: frozenset[str] | None,
-    limit: float,
-    threads: int,
-) -> Call:
-    job = load("convws._tiled.plan").BlockJob(settings, whole, dtype, x, y, needs)
-    budget = min(settings.workspace_mb * MIB, limit)
-    # A race would read and write a whole file several times over.
-    algorithm = "auto" if settings.algorithm == "tune" else settings.algorithm
-    selection = job.select(algorithm, budget, threads)
-    plan = make_plan(y[0], selection, budget, limit)
-    return Call(plan, selection.schedule, whole.geometry, dtype, whole.dtype, in_blocks=True)
-
-
-@functools.lru_cache(maxsize=128)
-def plan_call(
-    settings: Settings,
-    x: Spec,
-    w: Spec,
-    bias: tuple[Shape, DType] | None,
-    out: Spec | None,
-    limit: float,
-    threads: int,
-    prepared: bool,
-) -> Call:
-    problem, shape, dtype = forward_problem(settings, x, w, bias, out, prepared)
-    y = out or fresh_spec(shape, dtype)
-    if not _kernels_reach(x, y):  # a complex result has a complex `y`
-        return _plan_in_blocks(settings, problem, dtype, x, y, None, limit, threads)
-
-    def finish(selection: Any, budget: float) -> Call:
-        plan = make_plan(shape, selection, budget, limit)
-        return Call(
-            plan,
-            selection.schedule,
-            problem.geometry,
-            dtype,
-            problem.dtype,
-            prepared_limit=problem.prepared_limit,
-        )
-
-    select = functools.partial(load("convws._cpu.select").select_forward, problem, threads=threads)
-    return _choose(settings, problem, limit, select, finish)
-
-
-@functools.lru_cache(maxsize=128)
-def plan_backward(
-    settings: Settings,
-    gradient: Spec | None,
-    x: Spec,
-    w: Spec,
-    needs: frozenset[str],
-    limit: float,
-    threads: int,
-) -> Call:
-    forward, shape, x_result = backward_problem(settings, gradient, x, w)
-    dtype = x_result.dtype
-    gradient = gradient or fresh_spec(shape, dtype)
-    if "w" not in needs:
-        x = fresh_spec(x[0], dtype)  # it is not read, so it does not matter where it is
-    if not (kernels_take(dtype) and _kernels_reach(x, gradient)):
-        return _plan_in_blocks(settings, forward, dtype, x, gradient, needs, limit, threads)
-
-    def finish(selection: Any, budget: float) -> Call:
-        plan = make_plan(shape, selection, budget, limit)
-        return Call(plan, selection.schedule, forward.geometry, x_result.dtype, forward.dtype)
-
-    select = load("convws._cpu.select").select_backward
-    select = functools.partial(select, forward, x_result, needs, threads=threads)
-    return _choose(settings, (forward, x_result, needs), limit, select, finish)
+    return Planned(call, plan, selection.schedule)

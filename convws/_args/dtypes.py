@@ -1,6 +1,9 @@
 """Which dtype a call computes in, and which it may read and write."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from convws._core.geometry import DType
 
@@ -8,7 +11,7 @@ INT64, FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _RESULTS = tuple(
     map(np.dtype, ("float16", "float32", "float64", "complex64", "complex128", "int64"))
 )
-_READ_IN_BLOCKS = ("x", "grad_output")
+_READ_IN_TILES = ("x", "grad_output")
 
 
 def real_dtype(dtype: DType) -> DType:
@@ -20,8 +23,9 @@ def is_extended(dtype: DType) -> bool:
     return dtype.kind in "fc" and real_dtype(dtype).itemsize > 8
 
 
-def kernels_take(dtype: DType) -> bool:
-    return dtype.kind != "c" and not is_extended(dtype)
+def compute_bias(bias: NDArray[Any], result: DType) -> NDArray[Any]:
+    """Round a bias as the result is rounded, and return it as the kernels read it."""
+    return np.ascontiguousarray(bias.astype(result, copy=False), compute_dtype(result))
 
 
 def check_numeric(name: str, dtype: DType) -> None:
@@ -31,13 +35,13 @@ def check_numeric(name: str, dtype: DType) -> None:
         )
     if is_extended(dtype):
         double = "complex128" if dtype.kind == "c" else "float64"
-        hint = f"pass dtype='{double}'" if name in _READ_IN_BLOCKS else f"use {double}"
+        hint = f"pass dtype='{double}'" if name in _READ_IN_TILES else f"use {double}"
         raise TypeError(f"{name} has dtype {dtype}, but long double is not supported; {hint}")
 
 
 def result_dtype(requested: DType | None, **operands: DType) -> DType:
     for name, dtype in operands.items():
-        if requested is not None and name in _READ_IN_BLOCKS and is_extended(dtype):
+        if requested is not None and name in _READ_IN_TILES and is_extended(dtype):
             operands[name] = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
         check_numeric(name, operands[name])
     if requested is None:

@@ -1,7 +1,7 @@
 """A caller's arrays: taking them in, describing them to the planner, and finding their memory."""
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +13,26 @@ from convws._core.plan import ALIGNMENT
 from convws._memory import is_on_gpu
 
 Array = NDArray[Any]
-Spec = tuple[Shape, DType, Shape]  # shape, dtype and strides: all that planning may depend on
+
+
+class Spec(NamedTuple):
+    """All that planning may know of an array. An out-of-core one has `Chunks` for strides."""
+
+    shape: Shape
+    dtype: DType
+    strides: Shape
+
+    @classmethod
+    def contiguous(cls, shape: Shape, dtype: DType) -> "Spec":
+        return cls(shape, dtype, Layout.contiguous(dtype, shape).strides)
+
 
 _DATA_OFFSET = object.__basicsize__  # an ndarray's first field is its data pointer
 _pointer_at = ctypes.c_int64.from_address
 
 
 def address(array: Array) -> int:
-    """`array.ctypes.data`, at a tenth of the cost."""
+    """Return `array.ctypes.data`, at a tenth of the cost."""
     return _pointer_at(id(array) + _DATA_OFFSET).value
 
 
@@ -30,12 +42,12 @@ def aligned_bytes(nbytes: int) -> Array:
 
 
 def real_parts(array: Array) -> tuple[Array, ...]:
-    """Views of the real and imaginary parts, or a real array itself."""
+    """Return views of the real and imaginary parts, or a real array itself."""
     return (array.real, array.imag) if array.dtype.kind == "c" else (array,)
 
 
 def as_source(name: str, value: Any) -> Array | Stored:
-    """An operand that may be too large to read whole."""
+    """Take in an operand that may be too large to read whole."""
     if type(value) is np.ndarray:
         return value
     value = unwrap(value)
@@ -95,29 +107,24 @@ def different_devices(name: str) -> ValueError:
     )
 
 
-def describe(array: Array | Stored) -> Spec:
-    return array.shape, array.dtype, array.strides
+def describe(array: Any) -> Spec:
+    return tuple.__new__(Spec, (array.shape, array.dtype, array.strides))  # twice as fast
 
 
-def describe_or_imagine(name: str, value: Any, dtype: DType) -> Spec:
-    """A shape stands for a C-contiguous array of `dtype`."""
-    if not is_shape(value):
-        source = as_source(name, value)
-        if isinstance(source, Stored) and name in ("w", "bias"):  # the call reads these whole
-            return source.shape, *Layout.contiguous(source.dtype, source.shape)
-        return describe(source)
+def imagine(name: str, value: Any, dtype: DType) -> Spec:
+    """Describe the C-contiguous array that a shape stands for."""
     shape: Any = integers(f"the shape of {name}", value)
     if min(shape, default=0) < 0:
         raise ValueError(f"the shape of {name} must not be negative, got {shape}")
-    return shape, *Layout.contiguous(dtype, shape)
+    return Spec.contiguous(shape, dtype)
 
 
 def is_shape(value: Any) -> bool:
     return isinstance(value, (tuple, list)) and all(np.ndim(item) == 0 for item in value)
 
 
-def as_target(out: Any, x: Array | Stored, w: Array, bias: Array | None) -> Array | Stored:
-    """`out`, once it is known to be safe to write."""
+def as_target(out: Any, x: Any, w: Any, bias: Any = None) -> Array | Stored:
+    """Return `out`, once it is known to be safe to write."""
     inputs = {"x": x.memory() if isinstance(x, Stored) else x, "w": w, "bias": bias}
     if type(out) is not np.ndarray:
         if is_stored(out):

@@ -1,14 +1,11 @@
 """The packed weights that a layer keeps between calls, and the bound on them."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
 
-from convws._args.operands import Array, Spec, address, aligned_bytes
+from convws._args.operands import Array, Spec, aligned_bytes
 from convws._core.geometry import DType
 from convws._core.plan import MIB
-
-if TYPE_CHECKING:
-    from convws._cpu.schedule import Packing
 
 # With its snapshot, a layer holds at most this many times its weights, or else this many bytes.
 _GROWTH, _SMALL_BYTES = 8, 4 * MIB
@@ -16,7 +13,7 @@ _GROWTH, _SMALL_BYTES = 8, 4 * MIB
 
 def prepared_limit(w: Spec, bias_bytes: int, compute: DType) -> int:
     """Return the bytes that the bound leaves for packed weights, beside the snapshot."""
-    weights, stored = math.prod(w[0]), w[1]
+    weights, stored = math.prod(w.shape), w.dtype
     bound = max(_GROWTH * weights * compute.itemsize, _SMALL_BYTES)
     return max(0, bound - weights * stored.itemsize - bias_bytes)
 
@@ -29,25 +26,24 @@ class PackedWeights:
     """
 
     def __init__(self) -> None:
-        self._forms: dict[Any, Array] = {}  # the latest last
+        self._forms: dict[Hashable, Array] = {}  # the latest last
 
     @property
     def nbytes(self) -> int:
         return sum(packed.nbytes for packed in self._forms.values())
 
-    def get(self, packing: "Packing", w: Array, limit: int) -> Array:
-        """Return the packed weights. Hold them while they are read, since they may be evicted."""
+    def get(self, form: Hashable, nbytes: int, limit: int, pack: Callable[[Array], None]) -> Array:
+        """Return the weights in this form. Hold them while they are read: they may be evicted."""
         forms = self._forms
-        if (packed := forms.get(packing.form)) is not None and len(forms) == 1:
+        if (packed := forms.get(form)) is not None and len(forms) == 1:
             return packed
-        room, kept = limit - packing.buffer.nbytes, []
-        for form, other in reversed(forms.items()):
+        room = limit - nbytes
+        kept: list[tuple[Hashable, Array]] = []
+        for other_form, other in reversed(forms.items()):
             if other is not packed and (room := room - other.nbytes) >= 0:
-                kept.append((form, other))
+                kept.insert(0, (other_form, other))
         if packed is None:
-            self._forms = forms = dict(reversed(kept))  # free first, so that the bound always holds
-            packed, scratch = map(aligned_bytes, (packing.buffer.nbytes, packing.schedule.nbytes))
-            arrays = {"w": w, "packed": packed, "workspace": scratch}
-            packing.schedule.run({name: address(array) for name, array in arrays.items()})
-        self._forms = dict([*reversed(kept), (packing.form, packed)])
+            self._forms = forms = dict(kept)  # free first, so that the bound always holds
+            pack(packed := aligned_bytes(nbytes))
+        self._forms = dict([*kept, (form, packed)])
         return packed

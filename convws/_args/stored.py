@@ -1,4 +1,4 @@
-"""Arrays that are reached only by slicing: HDF5 datasets, Zarr arrays and their like."""
+"""Out-of-core arrays, which are reached only by slicing: HDF5, Zarr, netCDF and their like."""
 
 import os
 import sys
@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convws._core.geometry import DType, Shape
+from convws._core.geometry import DType, Layout, Shape
 from convws._memory import holds_limited_memory, is_on_gpu
 
 _RUN = 256  # with no chunks to go by, keep rows this long: a file pays for each run that it reads
 
 
 class Chunks(tuple[int, ...]):
-    """A stored array's chunk shape, which takes the place of strides in its description."""
+    """An out-of-core array's chunk shape, which takes the place of strides in its description."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Chunks) and tuple(self) == tuple(other)
@@ -71,7 +71,7 @@ def is_stored(value: Any) -> bool:
 
 
 class Stored:
-    """One face for all of them. No element is read until it is sliced.
+    """Gives all such arrays one interface. No element is read until it is sliced.
 
     Its dtype is that of an empty slice, since netCDF and NIfTI declare the integers in the file and
     return scaled floats.
@@ -87,9 +87,11 @@ class Stored:
             self.shape: Shape = tuple(map(int, array.shape))
         except (TypeError, ValueError):
             raise ValueError(f"{name} must have a known shape, got {array.shape}") from None
-        self.strides = Chunks(self._chunk_shape())
         self._empty = array if is_dask(array) else self._read((slice(0, 0),) * len(self.shape))
         self.dtype: DType = self._empty.dtype
+        self.strides: Shape = Chunks(self._chunk_shape())
+        if name in ("w", "bias"):  # a call reads these whole
+            self.strides = Layout.contiguous(self.dtype, self.shape).strides
 
     def _chunk_shape(self) -> list[int]:
         # A Zarr shard is read a chunk at a time, but rewritten whole.
@@ -156,7 +158,7 @@ def _compute(lazy: Any) -> Any:
 
 
 def _identity(array: Any) -> Any:
-    """Equal for two handles on one array."""
+    """Return a value that is equal for two handles on one array."""
     if (place := getattr(array, "store_path", None)) is not None:  # Zarr
         root = getattr(place.store, "root", None)
         return os.path.realpath(os.path.join(root, place.path)) if root else str(place)
@@ -165,12 +167,3 @@ def _identity(array: Any) -> Any:
     if hasattr(type(array), "chunking"):  # netCDF4
         return os.path.realpath(array.group().filepath()), array.group().path, array.name
     return id(array)
-
-
-def refuse_on_gpu(**operands: Any) -> None:
-    for name, value in operands.items():
-        if is_stored(value):
-            raise TypeError(
-                f"{name} is a {type(value).__name__}, which only the CPU reads in blocks; "
-                "on CUDA, pass a NumPy array or a memory map"
-            )

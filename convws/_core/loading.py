@@ -10,6 +10,7 @@ ever. So both happen under one lock, which `fork` waits for.
 
 import _thread
 import atexit
+import functools
 import importlib
 import os
 import queue
@@ -54,8 +55,13 @@ def shielded(work: Callable[[], Result]) -> Result:
     return result  # type: ignore[no-any-return]
 
 
+def late(importer: Callable[[], Result]) -> Callable[[], Result]:
+    """Mark a function that imports what `import convws` should not wait for, such as Numba."""
+    return functools.cache(lambda: shielded(importer))
+
+
 def load(module: str) -> Any:
-    """Import a module that `import convws` should not wait for."""
+    """Import an optional package when it is first needed."""
     if module not in _loaded or sys.modules.get(module) is not _loaded[module]:
         _loaded[module] = shielded(lambda: importlib.import_module(module))
     return _loaded[module]

@@ -1,149 +1,61 @@
-"""Cutting a job into boxes of output, each with its window of the input and its own geometry.
-
-Nothing here knows where a box runs, or what kind of array its window comes from.
-"""
+"""Regions of arrays: their arithmetic, and copying one that reaches into the padding."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from numpy.typing import NDArray
 
-from convws._core.geometry import Axis, Geometry, Shape, ceil_div, even_block, round_up
+from convws._core.geometry import Shape, even_block
 
-Region = tuple[range, ...]  # a range for each axis; cells outside the array are padding
-
-
-class Box(NamedTuple):
-    """`geometry` takes the cells of `window` to those of `output`. Both are channels first."""
-
-    geometry: Geometry
-    window: Region
-    output: Region
+Region = tuple[range, ...]  # a range for each axis; indices outside the array are padding
 
 
-class Cut(NamedTuple):
-    """Boxes of up to `samples` samples and `cells` output cells on each spatial axis.
-
-    A window holds its own padding wherever the cut passes, so boxes of one size share a geometry.
-    For that, a transposed geometry is cut at multiples of its strides.
-    """
-
-    geometry: Geometry
-    samples: int
-    cells: Shape
-
-    @classmethod
-    def between_samples(cls, geometry: Geometry, samples: int) -> "Cut":
-        return cls(geometry, samples, geometry.output_shape[2:])
-
-    @property
-    def splits_samples(self) -> bool:
-        """If so, windows may overlap one another and reach outside the array."""
-        return self.cells != self.geometry.output_shape[2:]
-
-    @property
-    def total(self) -> int:
-        return math.prod(map(len, self._starts()))
-
-    def boxes(self) -> Iterator[Box]:
-        return map(self._box, _product(self._starts()))
-
-    def geometries(self) -> list[Geometry]:
-        """Each geometry that some box has, the first box's first."""
-        ends = (dict.fromkeys((*starts[:1], *starts[-1:])) for starts in self._starts())
-        return list(dict.fromkeys(self._box(at).geometry for at in itertools.product(*ends)))
-
-    def _starts(self) -> list[range]:
-        sizes = (self.geometry.batch, *self.geometry.output_shape[2:])
-        return [range(0, size, step) for size, step in zip(sizes, (self.samples, *self.cells))]
-
-    def _box(self, starts: Shape) -> Box:
-        whole = self.geometry
-        samples = range(starts[0], min(starts[0] + self.samples, whole.batch))
-        # A geometry has one padding mode, so the windows take over all padding but zeros, or none.
-        mode = "zeros" if self.splits_samples else whole.padding_mode
-        axes, windows, outputs = [], [], []
-        for axis, start, step in zip(whole.axes, starts[1:], self.cells):
-            cells = range(start, min(start + step, axis.output))
-            if step >= axis.output and mode == whole.padding_mode:
-                window = range(axis.size)
-            else:
-                window, axis = part_of_axis(axis, cells, whole.transposed)
-            axes.append(axis)
-            windows.append(window)
-            outputs.append(cells)
-        return Box(
-            whole._replace(batch=len(samples), axes=tuple(axes), padding_mode=mode),
-            (samples, range(whole.in_channels), *windows),
-            (samples, range(whole.out_channels), *outputs),
-        )
+def whole(shape: Shape) -> Region:
+    return tuple(map(range, shape))
 
 
-def part_of_axis(axis: Axis, cells: range, transposed: bool) -> tuple[range, Axis]:
-    """The input cells that these output `cells` depend on, and the axis that joins the two."""
-    if transposed:
-        first = ceil_div(cells.start + axis.before - axis.span + 1, axis.stride)
-        last = max(first, (cells[-1] + axis.before) // axis.stride)
-        before = cells.start + axis.before - first * axis.stride
-    else:
-        first = cells.start * axis.stride - axis.before
-        last = cells[-1] * axis.stride - axis.before + axis.span - 1
-        before = 0
-    window = range(first, last + 1)
-    return window, axis._replace(size=len(window), output=len(cells), before=before)
-
-
-def cuts_of_a_sample(geometry: Geometry, least_cells: int) -> Iterator[Cut]:
-    """One whole sample, then ever smaller boxes until they have at most `least_cells` cells.
-
-    Each halves the longest axis, which keeps the overlap between windows small.
-    """
-    units = [axis.stride if geometry.transposed else 1 for axis in geometry.axes]
-    cells = list(geometry.output_shape[2:])
-    while True:
-        yield Cut(geometry, 1, tuple(cells))
-        divisible = [index for index, unit in enumerate(units) if cells[index] > unit]
-        if math.prod(cells) <= least_cells or not divisible:
-            return
-        longest = max(divisible, key=cells.__getitem__)
-        cells[longest] = round_up(ceil_div(cells[longest], 2), units[longest])
-
-
-def largest_cut(geometry: Geometry, least_cells: int, fits: Callable[[Cut], bool]) -> Cut | None:
-    """The most samples that fit, or else the largest part of one."""
-    cut = next(filter(fits, cuts_of_a_sample(geometry, least_cells)), None)
-    if cut is None or cut.splits_samples:
-        return cut
-    fitting, too_many = 1, geometry.batch + 1
-    while too_many - fitting > 1:
-        samples = (fitting + too_many) // 2
-        if fits(Cut.between_samples(geometry, samples)):
-            fitting = samples
-        else:
-            too_many = samples
-    return Cut.between_samples(geometry, fitting)
-
-
-def pieces(region: Region, most: int) -> Iterator[Region]:
-    """Parts of up to `most` cells, which follow one another in a C-contiguous copy of `region`."""
-    shape = tuple(map(len, region))
-    if 0 in shape:
-        return
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
-    step = even_block(shape[axis], most // math.prod(shape[axis + 1 :]))
-    for *outer, start in _product([*region[:axis], range(0, shape[axis], step)]):
-        singles = (range(index, index + 1) for index in outer)
-        yield (*singles, region[axis][start : start + step], *region[axis + 1 :])
+def shape_of(region: Region) -> Shape:
+    return tuple(map(len, region))
 
 
 def slices(region: Region) -> tuple[slice, ...]:
-    return tuple(slice(cells.start, cells.stop) for cells in region)
+    return tuple(slice(axis.start, axis.stop) for axis in region)
 
 
 def is_inside(region: Region, shape: Shape) -> bool:
-    return all(cells.start >= 0 and cells.stop <= size for cells, size in zip(region, shape))
+    return all(axis.start >= 0 and axis.stop <= size for axis, size in zip(region, shape))
+
+
+def overlap(first: Region, second: Region) -> Region:
+    starts = [max(a.start, b.start) for a, b in zip(first, second)]
+    return tuple(range(s, max(s, min(a.stop, b.stop))) for s, a, b in zip(starts, first, second))
+
+
+def shifted(region: Region, origin: Region) -> Region:
+    """Return `region`, counted from the corner of `origin`."""
+    return tuple(range(a.start - b.start, a.stop - b.start) for a, b in zip(region, origin))
+
+
+def tiles_of(region: Sequence[range], extents: Sequence[int]) -> Iterator[Region]:
+    """Yield tiles of up to `extents`, in C order. Unlike `itertools.product`, it builds no list."""
+    if not region:
+        yield ()
+        return
+    for start in range(0, len(region[0]), extents[0]):
+        for rest in tiles_of(region[1:], extents[1:]):
+            yield (region[0][start : start + extents[0]], *rest)
+
+
+def runs_of(region: Region, most: int) -> Iterator[Region]:
+    """Yield tiles of up to `most` elements, which follow one another in a C-contiguous copy."""
+    shape = shape_of(region)
+    if 0 in shape:
+        return iter(())
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    step = even_block(shape[axis], most // math.prod(shape[axis + 1 :]))
+    return tiles_of(region, (*[1] * axis, step, *shape[axis + 1 :]))
 
 
 def gather(source: Any, region: Region, padding_mode: str, out: NDArray[Any]) -> None:
@@ -200,10 +112,3 @@ def _repeated_cell(cell: int, size: int, mode: str) -> tuple[int, int, int | Non
     if phase < size:
         return phase, 1, size - phase
     return period - phase - (mode == "symmetric"), -1, period - phase
-
-
-def _product(ranges: Sequence[range]) -> Iterator[Shape]:
-    """`itertools.product`, which would first turn each range into a tuple."""
-    if not ranges:
-        return iter([()])
-    return ((first, *rest) for first in ranges[0] for rest in _product(ranges[1:]))

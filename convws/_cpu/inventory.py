@@ -4,25 +4,45 @@ import inspect
 from collections.abc import Iterator
 from itertools import product
 
+import numpy as np
+
 from convws._core.geometry import DType
 from convws._cpu import machine as target
+from convws._cpu import select  # noqa: F401  (for its factories)
 from convws._cpu.fft.fourier import make_fourier
 from convws._cpu.implicit import depthwise
+from convws._cpu.jit import cache
 from convws._cpu.jit import compiler as jit
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro.dots import dots_for
 from convws._cpu.micro.gemm import tiles_for
 from convws._cpu.ops import (
-    elementwise,  # noqa: F401  (for its factories)
+    elementwise,
     pooling,  # noqa: F401  (for its factories)
 )
 from convws._cpu.pack.pixels import pixel_mover
 from convws._cpu.pack.rows import WEAVES, mover
 from convws._cpu.winograd.transforms import POINT_COUNTS, transform
 
+is_cache_writable = cache.is_writable
+
+
+def describe_machine() -> dict[str, str]:
+    shapes = ", ".join(f"{rows}x{vectors}" for rows, vectors in target.current.tiles)
+    return {
+        "cpu": target.cpu_name(),
+        "vectors": f"{target.current.name}, in microkernels of {shapes}",
+        "kernel cache": f"{cache.cache_folder()}{'' if cache.is_writable() else ' (not writable)'}",
+    }
+
+
+def compile_all() -> None:
+    for dtype in (np.float32, np.float64):
+        for kernel in list_kernels(np.dtype(dtype)):
+            int(kernel)  # asking for its address compiles it
+
 
 def list_kernels(dtype: DType) -> set[Kernel]:
-    """Of the algorithms imported so far, which `_select` sees to."""
     fourier = make_fourier(dtype, (64, 64))
     return {
         *_without_variants(dtype),

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._args.operands import Array, address
+from convws._args.operands import Array, address, aligned_bytes
+from convws._args.prepared import PackedWeights
 from convws._core.geometry import DType, Problem, ceil_div
 from convws._core.plan import ALIGNMENT, Buffer, PlanningError, total_bytes
 from convws._core.progress import Report
@@ -58,6 +59,15 @@ class Packing(NamedTuple):
     form: Any  # equal forms hold equal bytes
     buffer: Buffer
     schedule: "Schedule"
+
+    def kept_in(self, kept: PackedWeights, w: Array, limit: int) -> Array:
+        """Return the packed weights that a layer keeps, packing them if it has none."""
+
+        def pack(packed: Array) -> None:
+            arrays = {"w": w, "packed": packed, "workspace": aligned_bytes(self.schedule.nbytes)}
+            self.schedule.run({name: address(array) for name, array in arrays.items()})
+
+        return kept.get(self.form, self.buffer.nbytes, limit, pack)
 
 
 class Schedule(NamedTuple):

@@ -2,8 +2,8 @@
 
 The kernels are reached through `select.py`, which turns a problem into launches. The host side:
 
-streaming.py  host arrays through the card, a box at a time
-resident.py   arrays that are already on the card
+backend.py    which GPU, pool and stream a call has, and its plan
+resident.py   running a schedule on device arrays
 memory.py     the pool's blocks and leases, ordered across streams
 ordering.py   which stream a call runs on, and who waits for whom
 arrays.py     a caller's device arrays, as addresses and strides

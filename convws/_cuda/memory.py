@@ -147,6 +147,15 @@ class DeviceSource:
                 raise ValueError(f"{name} must be on {self.device}, got memory on cuda:{found}")
             return _aligned_block(gpu, buffer, nbytes)
 
+    @staticmethod
+    def borrow_block(buffer: Any) -> tuple[str, Block]:
+        """Return the device of a caller's array, and a block of its aligned part."""
+        buffer = _read_buffer("buffer", buffer)
+        gpu = runtime.get_gpu(runtime.locate(buffer.address) if buffer.size else 0)
+        with gpu.active():
+            block = _aligned_block(gpu, buffer, buffer.size * buffer.dtype.itemsize)
+        return f"cuda:{gpu.ordinal}", block
+
     def lease(self, ledger: Ledger) -> Lease:
         return _UserLease(ledger, self._ordinal)
 
@@ -168,15 +177,6 @@ def carve(gpu: Gpu, buffers: Sequence[Buffer], workspace: int) -> list[DeviceArr
         gpu.view(address, (math.prod(buffer.shape),), buffer.dtype)
         for buffer, address in zip(buffers, place(buffers, workspace))
     ]
-
-
-def borrow_block(value: Any) -> tuple[str, Block]:
-    """The device of a caller's array, and a block of its aligned part."""
-    buffer = _read_buffer("buffer", value)
-    gpu = runtime.get_gpu(runtime.locate(buffer.address) if buffer.size else 0)
-    with gpu.active():
-        block = _aligned_block(gpu, buffer, buffer.size * buffer.dtype.itemsize)
-    return f"cuda:{gpu.ordinal}", block
 
 
 def _read_buffer(name: str, value: Any) -> GpuArray:

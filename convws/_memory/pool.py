@@ -3,9 +3,9 @@
 import math
 import numbers
 import re
+from collections.abc import Callable
 from typing import Any, Protocol, Self
 
-from convws._core.loading import load
 from convws._core.plan import ALIGNMENT, MIB
 from convws._memory.blocks import (
     Allocator,
@@ -27,9 +27,27 @@ class _Plan(Protocol):
     def workspace_bytes(self) -> int: ...
 
 
-class _HostSource:
-    """Where a pool gets its blocks and leases. `convws._cuda.memory` has the one for GPUs."""
+class _Source(Protocol):
+    """Where a pool gets its blocks and its leases."""
 
+    device: str
+    alignment: int
+
+    def allocate(self, nbytes: int) -> Block: ...
+    def lease(self, ledger: Ledger) -> Lease: ...
+    def after_trim(self) -> None: ...
+
+
+class GpuSource(Protocol):
+    def __call__(self, ordinal: int, allocator: Allocator | None) -> _Source: ...
+    def borrow_block(self, buffer: Any) -> tuple[str, Block]: ...
+
+
+# By kind of device, how to import its source. Back ends lie above pools, so the front end adds it.
+sources: dict[str, Callable[[], GpuSource]] = {}
+
+
+class _HostSource:
     device, alignment = "cpu", ALIGNMENT
 
     def __init__(self, allocator: Allocator | None) -> None:
@@ -86,9 +104,9 @@ class WorkspacePool:
                 f"{type(allocator).__name__}; WorkspacePool.over(buffer) takes a buffer itself"
             )
         if (ordinal := read_device(device)) is None:
-            source = _HostSource(allocator)
+            source: _Source = _HostSource(allocator)
         else:
-            source = load("convws._cuda.memory").DeviceSource(ordinal, allocator)
+            source = sources["cuda"]()(ordinal, allocator)
         self._source, self._device = source, source.device
         self._limit_bytes = _limit_in_bytes(limit_mb, source.alignment)
         self._ledger = Ledger(self._limit_bytes, source.allocate, (), source.alignment)
@@ -107,7 +125,7 @@ class WorkspacePool:
         0
         """
         if is_on_gpu(buffer):
-            device, block = load("convws._cuda.memory").borrow_block(buffer)
+            device, block = sources["cuda"]().borrow_block(buffer)
         else:
             device, block = "cpu", borrow_block(buffer)
         pool = cls(device=device)
@@ -190,11 +208,15 @@ class WorkspacePool:
 
 
 def read_device(device: object) -> int | None:
-    """The ordinal of a GPU, or None for the CPU."""
+    """Return the ordinal of a GPU, or None for the CPU."""
     if not isinstance(device, str) or not (match := _DEVICE.fullmatch(device)):
         error = ValueError if isinstance(device, str) else TypeError
         raise error(f"device must be the string 'cpu', 'cuda' or 'cuda:N', got {device!r}")
     return None if device == "cpu" else int(match[1] or 0)
+
+
+def names_gpu(device: object) -> bool:
+    return device is not None and read_device(device) is not None
 
 
 def check_pool(pool: object, name: str = "pool") -> WorkspacePool:
@@ -204,7 +226,7 @@ def check_pool(pool: object, name: str = "pool") -> WorkspacePool:
 
 
 def host_pool(pool: object, stream: object = None, name: str = "pool") -> WorkspacePool:
-    """The pool of a call on the CPU."""
+    """Return the pool of a call on the CPU."""
     if stream is not None:
         raise ValueError(f"stream is for CUDA only, but this call runs on the CPU; got {stream!r}")
     if pool is None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convws._args.operands import Array, Spec, address
-from convws._core.geometry import DType, Layout, Shape
+from convws._core.geometry import DType, Shape
 from convws._network.operations import Elementwise, Operation
 
 
@@ -27,7 +27,7 @@ class Tensor:
 
     def spec(self, samples: int) -> Spec:
         shape = self.shape if self.constant is not None else (samples, *self.shape)
-        return shape, *Layout.contiguous(self.dtype, shape)
+        return Spec.contiguous(shape, self.dtype)
 
 
 class View(NamedTuple):
@@ -44,7 +44,7 @@ class View(NamedTuple):
         whole = part = np.lib.stride_tricks.as_strided(np.empty(1, spec[1]), spec[0], spec[2])
         for index in self.indices:
             part = part[index]
-        return (part.shape, part.dtype, part.strides), address(part) - address(whole)
+        return Spec(part.shape, part.dtype, part.strides), address(part) - address(whole)
 
 
 class Step(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from convws._args.call import logger
 from convws._args.dtypes import check_out
 from convws._args.operands import Array, Spec, address, as_array, check_writable
 from convws._args.settings import integers, read_dtype, read_megabytes
@@ -16,7 +17,6 @@ from convws._args.stored import unwrap
 from convws._core.plan import ALIGNMENT, MIB, format_bytes
 from convws._core.progress import Progress, reporter
 from convws._core.threads import get_num_threads
-from convws._cpu.execute import logger
 from convws._memory import WorkspaceError
 from convws._memory.pool import WorkspacePool, host_pool
 from convws._network.blueprint import make_blueprint, schedule_step
@@ -254,7 +254,8 @@ class Network:
         graph, blueprint = self._graph, self._blueprint
         ends = (graph.source, *graph.outputs)
         given: dict[Tensor, Spec] = {
-            t: (t.spec(samples)[0], dtype, strides) for t, (dtype, strides) in zip(ends, layouts)
+            t: Spec(t.spec(samples)[0], dtype, strides)
+            for t, (dtype, strides) in zip(ends, layouts)
         }
         slot_of = blueprint.slot_of | {t: i for i, t in enumerate(ends, len(blueprint.slots))}
 

@@ -6,11 +6,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from convws._api.dispatch import runs_on_gpu
+from convws._args.call import Context
 from convws._args.operands import Spec, as_array
 from convws._args.prepared import PackedWeights
 from convws._args.settings import Settings
 from convws._core.geometry import DType, Shape
+from convws._memory import is_on_gpu
+from convws._memory.pool import names_gpu
 from convws._network.graph import Graph, Step, Tensor, View, simplify
 from convws._network.operations import Convolve, Elementwise, Operation, check_real
 
@@ -97,20 +99,20 @@ class Traced:
         return View(Tensor(constant.shape, constant.dtype, constant))
 
     def _record_convolution(
-        self, settings: Settings, w: Any, bias: Any, out: Any, device: Any, layer: Any = None
+        self, settings: Settings, w: Any, bias: Any, out: Any, context: Context
     ) -> "Traced":
-        """Record a call of a `layer`, or of a function, whose weights become constants."""
+        """Record a call of a layer, or of a function, whose weights become constants."""
 
         def make() -> Convolve:
-            if out is not None or runs_on_gpu(device, w):
+            if out is not None or names_gpu(context.device) or is_on_gpu(w):
                 raise TypeError("a layer in a network runs on the CPU, and takes no out")
-            if layer is None:
+            if context.packed is None and not context.borrows_weights:
                 kept = None if bias is None else np.array(as_array("bias", bias))
                 made = Convolve(
                     settings, np.array(as_array("w", w), order="C"), kept, PackedWeights()
                 )
             else:
-                made = Convolve(settings, w, bias, layer._packed if layer._copy else None)
+                made = Convolve(settings, w, bias, context.packed)
             # Fixed now, so that an input of another dtype is converted as it is read.
             dtype = made.infer([self._spec])[1]
             return dataclasses.replace(made, settings=settings._replace(dtype=dtype))

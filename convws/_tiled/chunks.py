@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from convws._args.settings import Settings
 from convws._core.geometry import Axis, Geometry, Shape, ceil_div
-from convws._core.regions import padded_runs, part_of_axis
+from convws._core.regions import padded_runs
+from convws._tiled.tiles import window_of
 
 
 class Copy(NamedTuple):
@@ -100,7 +101,7 @@ def _unpadded(output: range, window: range, edges: list[int]) -> Part:
 
 
 def _padded(geometry: Geometry, axis: Axis, cells: range, edges: list[int]) -> Part:
-    window, local = part_of_axis(axis, cells, geometry.transposed)
+    window, local = window_of(axis, cells, geometry.transposed)
     before = excess = 0
     if geometry.transposed:
         # Cells that start in a gap between kernels would need a negative crop: lead with a zero.

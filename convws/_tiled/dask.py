@@ -6,6 +6,7 @@ import itertools
 import math
 import multiprocessing
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +16,15 @@ from dask.base import is_dask_collection, tokenize
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
-from convws._api.dispatch import back_end, runs_on_gpu
-from convws._args.call import forward_problem
-from convws._args.operands import Array, as_array, describe
+from convws._args.call import Context, Request, check_request
+from convws._args.operands import Array, Spec, as_array, describe
 from convws._args.settings import Settings, callers_shape, channels_first
 from convws._args.stored import check_block
-from convws._core.geometry import DType, Geometry, Layout, Shape
+from convws._core.geometry import DType, Geometry, Shape
+from convws._core.plan import Plan
 from convws._core.threads import one_thread
 from convws._cpu.tuning import UntunedError
-from convws._memory.pool import WorkspacePool, check_pool, host_pool
+from convws._memory.pool import WorkspacePool, check_pool, host_pool, names_gpu
 from convws._tiled.chunks import Part, as_slice, cut_along_chunks, settings_of_window
 
 Parts = tuple[Part, ...]  # one task's: batch, channel, then space
@@ -39,8 +40,8 @@ class _Job:
     x_dtype: DType
     w: Array
     bias: Array | None
-    pool: WorkspacePool | None
-    device: str | None
+    context: Context
+    convolve: Callable[..., Array]  # the front end's, for arrays in memory
 
     def __sizeof__(self) -> int:
         """Dask weighs this when it places tasks and when it spills."""
@@ -69,29 +70,22 @@ def convolve(
     w: Any,
     bias: Any,
     out: Any,
-    pool: Any,
-    device: Any,
-    stream: Any,
-    progress: Any,
-    packed: object = None,
+    context: Context,
+    convolve_window: Callable[..., Array],
+    explain: Callable[..., Plan],
 ) -> Any:
-    """Tasks may run in other processes, so they do not share a layer's `packed` weights."""
-    _check_can_be_lazy(x, out, stream, None if progress is False else progress)
+    """Tasks may run in other processes, so they do not share a layer's packed weights."""
+    _check_can_be_lazy(x, out, context.stream, context.progress or None)
     w, bias = _snapshot("w", w), None if bias is None else _snapshot("bias", bias)
-    pool = _pool_for_tasks(pool, device)
-    problem, _, dtype = forward_problem(
-        settings,
-        (x.shape, *Layout.contiguous(x.dtype, x.shape)),
-        describe(w),
-        None if bias is None else (bias.shape, bias.dtype),
-        None,
-    )
-    geometry = problem.geometry
-    job = _Job(settings, geometry, x.ndim, x.dtype, w, bias, pool, device)
+    pool, device = _pool_for_tasks(context.pool, context.device), context.device
+    specs = Spec.contiguous(x.shape, x.dtype), describe(w), None if bias is None else describe(bias)
+    call = check_request(Request(settings, *specs))
+    geometry, dtype = call.problem.geometry, call.dtype
+    job = _Job(settings, geometry, x.ndim, x.dtype, w, bias, Context(pool, device), convolve_window)
     one_sample: Any = (1,)
     chunks: Any = channels_first(settings, x.chunks, len(geometry.axes), missing=one_sample)
     axes = cut_along_chunks(geometry, chunks)
-    _check_plans(job, axes)
+    _check_plans(job, axes, explain)
 
     operation = "deconv" if settings.transposed else "conv"
     token = tokenize(x.name, x.chunks, repr(settings), w, bias, pool and pool._limit_bytes, device)
@@ -140,19 +134,19 @@ def _snapshot(name: str, value: Any) -> Array:
 
 def _pool_for_tasks(pool: Any, device: Any) -> WorkspacePool | None:
     """None leaves each worker its own default pool, unless a limit has to travel to it."""
-    if runs_on_gpu(device):
+    if names_gpu(device):
         return None if pool is None else check_pool(pool)
     chosen = host_pool(pool)
     return None if pool is None and chosen._limit_bytes == math.inf else chosen
 
 
-def _check_plans(job: _Job, axes: list[list[Part]]) -> None:
+def _check_plans(job: _Job, axes: list[list[Part]], explain: Callable[..., Plan]) -> None:
     """Raise now what planning would raise in a task: a case not covered, or a limit too low."""
     largest = tuple(max(parts, key=lambda part: (len(part.output), part.length)) for parts in axes)
     window = np.broadcast_to(np.empty((), job.x_dtype), job.window_shape(largest))
     settings, w, bias = job.arguments(largest)
     with contextlib.suppress(UntunedError):  # tasks tune where they run
-        back_end(job.device).explain(settings, window, w, bias, None, job.pool, job.device, None)
+        explain(settings, {"x": window, "w": w, "bias": bias}, None, job.context)
 
 
 def _chunks_read(parts: Parts) -> list[Shape]:
@@ -163,9 +157,7 @@ def _convolve_chunk(parts: Parts, job: _Job, *chunks: Any) -> Array:
     window = _gather(job, parts, dict(zip(_chunks_read(parts), chunks, strict=True)))
     settings, w, bias = job.arguments(parts)
     with one_thread() if _has_neighbours() else contextlib.nullcontext():
-        run = back_end(job.device).convolve
-        y: Array = run(settings, window, w, bias, None, job.pool, job.device, None, None)
-    return y
+        return job.convolve(settings, window, w, bias, None, job.context)
 
 
 def _gather(job: _Job, parts: Parts, chunks: dict[Shape, Any]) -> Array:

@@ -1,223 +1,191 @@
-"""Host arrays through the card, a box at a time, with their device copies in the workspace."""
+"""The route of host arrays through a GPU: their tiles' device copies lie in the workspace."""
 
+import bisect
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from convws._core import regions as _blocks
-from convws._core.geometry import DType, Geometry, Layout, Problem, Shape
+from convws._args.call import Call, Context, Planned, Request, make_plan
+from convws._args.operands import Array
+from convws._core import regions
+from convws._core.geometry import Geometry, Layout, Problem
 from convws._core.plan import Buffer, Selection
-from convws._core.progress import Report
-from convws._core.regions import Box, Cut, Region
+from convws._core.regions import Region
+from convws._cuda import select
 from convws._cuda.arrays import OPERAND_NAMES
+from convws._cuda.backend import Placement, check_on_gpu
 from convws._cuda.memory import carve, place
 from convws._cuda.runtime import Gpu
-from convws._cuda.schedule import Operand, Schedule, scratch_bytes
+from convws._cuda.schedule import Operand, scratch_bytes
+from convws._tiled.plan import BY_TILE, Tiled, TiledJob
+from convws._tiled.run import run_tiles
+from convws._tiled.tiles import Tiling
 
-# A box with fewer output cells than this would be all launch overhead, and mostly halo.
-LEAST_CELLS = 256
-# Cells that cannot be copied as they lie pass through host memory in pieces of at most this size.
+# A tile with fewer outputs than this would be all launch overhead, and mostly halo.
+LEAST_OUTPUTS = 256
+# Elements that cannot be copied as they lie pass through host memory, this much at a time.
 STAGING_BYTES = 2**20
-# Of the budget above the minimum. Kernels that are left only their least scratch run slowly.
-_COPIES_SHARE = 7 / 8
-
-_BY_WINDOW, _BY_BOX = ("x", "dx"), ("x", "dx", "y")
+_STAGING = "host staging"  # the budget counts it, but the pool does not provide it
 
 
-class Job(NamedTuple):
-    """What crosses the bus, under the names of a schedule's operands.
+class Streamed(Placement):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, {})
 
-    "x", "dx" and "y" cross by the box. The others stay on the card, and results there accumulate.
-    """
+    def plan(self, request: Request) -> Planned:
+        return _plan(request, self._limit())
 
-    geometry: Geometry
-    dtype: DType
-    channels_last: bool  # the copies keep the caller's order of axes
-    reads: tuple[str, ...]
-    writes: tuple[str, ...]
+    def allocate(self, name: str, call: Call) -> Array:
+        return np.zeros(call.results[name], call.dtype)
 
-    def arrange(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (items[0], *items[2:], items[1]) if self.channels_last else items
+    def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
+        tiled, job = planned.schedule, planned.schedule.job
+        on_gpu = [buffer for buffer in planned.plan.buffers if buffer.name != _STAGING]
+        with self._leased(scratch_bytes(on_gpu)) as (gpu, workspace, report):
+            if tiled.copies:
+                copies = _DeviceCopies(tiled, gpu, self.stream, workspace)
+                whole = {
+                    n: regions.whole(arrays[n].shape)
+                    for n in job.reads + job.writes
+                    if n not in BY_TILE
+                }
+                try:
+                    for name in whole:  # the gradients among them start as zeros, and accumulate
+                        copies.read(name, arrays[name], whole[name])
+                    run_tiles(tiled, arrays, copies, report)
+                    for name in whole.keys() & job.writes:
+                        copies.write(name, arrays[name], whole[name])
+                finally:
+                    gpu.synchronize(self.stream)  # nothing may touch the caller's arrays later
+            report(*[max(tiled.tiling.total, 1)] * 2)
 
-    def shape(self, name: str, box: Geometry) -> Shape:
-        if name in _BY_BOX:
-            return self.arrange(box.input_shape if name in _BY_WINDOW else box.output_shape)
-        return box.weight_shape if name in ("w", "dw") else (box.out_channels,)
 
-    def copies(self, boxes: Sequence[Geometry]) -> tuple[Buffer, ...]:
-        return tuple(
-            Buffer(name, max((self.shape(name, box) for box in boxes), key=math.prod), self.dtype)
-            for name in self.reads + self.writes
+@functools.lru_cache(maxsize=128)
+def _plan(request: Request, limit: float) -> Planned:
+    call, budget = check_on_gpu(request, is_resident=False), request.budget(limit)
+    selection = _StreamedJob(request, call, request.settings.algorithm).select(budget)
+    return make_plan(call, selection, budget, limit, scratch_bytes)
+
+
+class _StreamedJob(TiledJob):
+    """Under "im2col" it is the classic: whole samples, as many as there is room for columns."""
+
+    def copies(self, tiling: Tiling) -> dict[str, Buffer]:
+        if 0 in self.geometry.output_shape:
+            return {}
+        tile, dtype = next(tiling.tiles()).geometry, self.call.dtype
+        copies = {
+            name: Buffer(name, self.shape(name, tile), dtype) for name in self.reads + self.writes
+        }
+        nbytes = min(max(copy.nbytes for copy in copies.values()), STAGING_BYTES)
+        return copies | {_STAGING: Buffer(_STAGING, (nbytes // dtype.itemsize,), dtype)}
+
+    def measure(self, buffers: Iterable[Buffer]) -> int:
+        return scratch_bytes(buffers)
+
+    def kernels(self, geometry: Geometry, budget: float) -> dict[str, Selection]:
+        dtype, needs = self.call.dtype, self.request.needs
+        x, y = (self.layout(name, geometry, dtype) for name in "xy")
+        problem = Problem(geometry, dtype, x, Layout.contiguous(dtype, geometry.weight_shape), y)
+        if needs is None:
+            return {"all": select.select_forward(problem, self.algorithm, budget)}
+        return {
+            "all": select.select_backward(
+                problem, x, needs, self.algorithm, budget, accumulate=True
+            )
+        }
+
+    def kernel_minimum(self, geometry: Geometry) -> int:
+        return self.kernels(geometry, 0)["all"].minimum
+
+    def is_least(self, tiling: Tiling) -> bool:
+        return self.algorithm == "im2col" or math.prod(tiling.extents) <= LEAST_OUTPUTS
+
+    def fits(self, tiling: Tiling, room: float) -> bool:
+        left, tiles = room - self.measure(self.copies(tiling).values()), tiling.geometries()[:1]
+        return super().fits(tiling, room) and all(
+            self.kernels(tile, left)["all"].batch_tile == tile.batch for tile in tiles
         )
 
-    def staging(self, copies: Sequence[Buffer]) -> Buffer:
-        nbytes = min(max(copy.nbytes for copy in copies), STAGING_BYTES)
-        return Buffer("host staging", (nbytes // self.dtype.itemsize,), self.dtype)
-
-    def problem(self, box: Geometry) -> Problem:
-        x, w, y = (Layout.contiguous(self.dtype, self.shape(name, box)) for name in "xwy")
-        if self.channels_last:
-            x, y = (Layout(dtype, (at[0], at[-1], *at[1:-1])) for dtype, at in (x, y))
-        return Problem(box, self.dtype, x, w, y)
-
-
-class Streamed(NamedTuple):
-    """The card holds `copies`, and then the scratch of whichever schedule is running.
-
-    `staging` is on the host: the budget counts it, but the pool does not provide it.
-    """
-
-    job: Job
-    cut: Cut
-    copies: tuple[Buffer, ...]
-    staging: Buffer
-    schedules: Mapping[Geometry, Schedule]
-
-    @property
-    def device_bytes(self) -> int:
-        scratch = max(scratch_bytes(schedule.buffers) for schedule in self.schedules.values())
-        return scratch_bytes(self.copies) + scratch
+    def largest(self, larger: list[Tiling], least: Tiling, room: float) -> Tiling:
+        """Each tile waits for its copies, so it takes as many samples as fit."""
+        tiling = next((each for each in larger if self.fits(each, room)), least)
+        if tiling.splits_samples:
+            return tiling
+        samples, *space = tiling.extents
+        more = range(samples + 1, self.geometry.batch + 1)
+        samples += bisect.bisect(
+            more, False, key=lambda n: not self.fits(Tiling(self.geometry, (n, *space)), room)
+        )
+        return Tiling(self.geometry, (samples, *space))
 
 
-def select_streamed(
-    job: Job, algorithm: str, budget: float, select: Callable[[Problem, float], Selection]
-) -> Selection:
-    """`select(problem, budget)` chooses the kernels for one box."""
-    geometry = job.geometry
-    if 0 in geometry.output_shape:
-        return Selection(select(job.problem(geometry), budget).algorithm, 1, (), 0, None)
-    # "im2col" is the classic: whole samples, and as many as there is room for columns.
-    is_classic = algorithm == "im2col"
-    least_cells = math.prod(geometry.output_shape[2:]) if is_classic else LEAST_CELLS
+class _DeviceCopies:
+    """Each is a contiguous run of device memory."""
 
-    def need(cut: Cut, ceiling: float) -> float:
-        """The least workspace for `cut`, if that could be within `ceiling`."""
-        boxes = cut.geometries()
-        copies = job.copies(boxes)
-        reserved = scratch_bytes((*copies, job.staging(copies)))
-        if reserved > ceiling:
-            return math.inf
-        choices = [select(job.problem(box), ceiling - reserved) for box in boxes]
-        if is_classic and choices[0].batch_tile < cut.samples:
-            return math.inf
-        return reserved + max(choice.minimum for choice in choices)
-
-    minimum = math.inf
-    for candidate in reversed(list(_blocks.cuts_of_a_sample(geometry, least_cells))):
-        minimum = min(minimum, need(candidate, minimum))
-    budget = max(budget, minimum)
-    room = budget if is_classic else minimum + (budget - minimum) * _COPIES_SHARE
-    cut = _blocks.largest_cut(geometry, least_cells, lambda cut: need(cut, room) <= room)
-    assert cut is not None, "the minimum is that of some cut"
-
-    boxes = cut.geometries()
-    copies = job.copies(boxes)
-    staging = job.staging(copies)
-    rest = budget - scratch_bytes((*copies, staging))
-    choices = [select(job.problem(box), rest) for box in boxes]
-    schedules = {box: choice.schedule for box, choice in zip(boxes, choices)}
-    scratch = max((choice.buffers for choice in choices), key=scratch_bytes)
-    buffers, streamed = (*copies, *scratch, staging), Streamed(job, cut, copies, staging, schedules)
-    return Selection(choices[0].algorithm, cut.samples, buffers, int(minimum), streamed)
-
-
-def run_streamed(
-    streamed: Streamed,
-    arrays: Mapping[str, NDArray[Any]],
-    gpu: Gpu,
-    stream: int,
-    workspace: int,
-    report: Report,
-) -> None:
-    """Gradients among `arrays` start as zeros."""
-    job, cut, copies, staging, schedules = streamed
-    if arrays["y"].ndim < arrays["w"].ndim:
-        arrays = {name: array[None] if name in _BY_BOX else array for name, array in arrays.items()}
-    bus = _Bus(gpu, stream, staging)
-    addresses = dict(zip(job.reads + job.writes, place(copies, workspace)))
-    operands: dict[str, Operand | None] = dict.fromkeys(OPERAND_NAMES)
-    operands.update(zip(addresses, map(Operand, carve(gpu, copies, workspace))))
-    scratch = {
-        box: carve(gpu, schedule.buffers, workspace + scratch_bytes(copies))
-        for box, schedule in schedules.items()
-    }
-
-    def region(name: str, box: Box) -> Region:
-        return job.arrange(box.window if name in _BY_WINDOW else box.output)
-
-    def everything(name: str) -> Region:
-        return tuple(map(range, arrays[name].shape))
-
-    mode = job.geometry.padding_mode
-    try:
-        for name in addresses.keys() - _BY_BOX:
-            bus.send(arrays[name], everything(name), mode, addresses[name])
-        for done, box in enumerate(cut.boxes()):
-            if done:
-                report(done, cut.total)
-            for name in set(job.reads).intersection(_BY_BOX):
-                bus.send(arrays[name], region(name, box), mode, addresses[name])
-            for launch in schedules[box.geometry].launches(operands, scratch[box.geometry]):
-                gpu.launch(launch, stream)
-            if "y" in job.writes:
-                bus.fetch(addresses["y"], arrays["y"], region("y", box))
-            if "dx" in job.writes:
-                folding = mode if cut.splits_samples else None
-                bus.fetch(addresses["dx"], arrays["dx"], region("dx", box), folding)
-        for name in set(job.writes).difference(_BY_BOX):
-            bus.fetch(addresses[name], arrays[name], everything(name))
-    finally:
-        gpu.synchronize(stream)  # nothing may touch the caller's arrays later
-    report(cut.total, cut.total)
-
-
-class _Bus:
-    """Copies between a region of a host array and a contiguous run of device memory."""
-
-    def __init__(self, gpu: Gpu, stream: int, staging: Buffer) -> None:
-        self._gpu, self._stream = gpu, stream
+    def __init__(self, tiled: Tiled, gpu: Gpu, stream: int, workspace: int) -> None:
+        *buffers, staging = tiled.copies.values()
+        self._tiled, self._gpu, self._stream = tiled, gpu, stream
+        self._mode, self._scratch = (
+            tiled.job.geometry.padding_mode,
+            workspace + scratch_bytes(buffers),
+        )
         self._staging = np.empty(staging.shape, staging.dtype)
+        self._addresses = dict(zip(tiled.copies, place(buffers, workspace)))
+        self._operands: dict[str, Operand | None] = dict.fromkeys(OPERAND_NAMES)
+        self._operands.update(zip(tiled.copies, map(Operand, carve(gpu, buffers, workspace))))
 
-    def send(self, array: NDArray[Any], region: Region, padding_mode: str, address: int) -> None:
+    def compute(self, tile: Geometry) -> None:
+        schedule = self._tiled.schedules[tile]["all"]
+        for launch in schedule.launches(
+            self._operands, carve(self._gpu, schedule.buffers, self._scratch)
+        ):
+            self._gpu.launch(launch, self._stream)
+
+    def read(self, name: str, array: Any, region: Region) -> None:
         if (run := self._as_it_lies(array, region)) is not None:
-            self._gpu.upload(run, address, self._stream)
+            self._gpu.upload(run, self._addresses[name], self._stream)
             return
-        for piece in _blocks.pieces(region, self._staging.size):
-            staged = self._staged(piece)
+        for part, staged, address in self._in_parts(name, region):
             with np.errstate(all="ignore"):  # casts overflow silently, as on the CPU
-                _blocks.gather(array, piece, padding_mode, staged)
+                regions.gather(array, part, self._mode, staged)
             self._gpu.upload(staged, address, self._stream)
             self._gpu.synchronize(self._stream)
-            address += staged.nbytes
 
-    def fetch(
-        self, address: int, array: NDArray[Any], region: Region, folding: str | None = None
-    ) -> None:
-        """Store the values, or with a padding mode as `folding`, add them."""
-        if folding is None and (run := self._as_it_lies(array, region)) is not None:
-            self._gpu.download(address, run, self._stream)
-            self._gpu.synchronize(self._stream)
+    def write(self, name: str, array: Any, region: Region) -> None:
+        if (run := self._as_it_lies(array, region)) is not None:
+            self._fetch(self._addresses[name], run)
             return
-        for piece in _blocks.pieces(region, self._staging.size):
-            staged = self._staged(piece)
-            self._gpu.download(address, staged, self._stream)
-            self._gpu.synchronize(self._stream)
+        for part, staged, address in self._in_parts(name, region):
             with np.errstate(all="ignore"):
-                if folding is None:
-                    array[_blocks.slices(piece)] = staged
-                else:
-                    _blocks.scatter_add(staged, piece, folding, array)
-            address += staged.nbytes
+                array[regions.slices(part)] = self._fetch(address, staged)
 
-    def _as_it_lies(self, array: NDArray[Any], region: Region) -> NDArray[Any] | None:
-        if array.dtype != self._staging.dtype or not _blocks.is_inside(region, array.shape):
+    def add(self, name: str, array: Any, region: Region) -> None:
+        if not self._tiled.tiling.splits_samples:  # so no other tile has these elements
+            self.write(name, array, region)
+            return
+        for part, staged, address in self._in_parts(name, region):
+            with np.errstate(all="ignore"):
+                regions.scatter_add(self._fetch(address, staged), part, self._mode, array)
+
+    def _fetch(self, address: int, host: Array) -> Array:
+        self._gpu.download(address, host, self._stream)
+        self._gpu.synchronize(self._stream)
+        return host
+
+    def _as_it_lies(self, array: Array, region: Region) -> Array | None:
+        if array.dtype != self._staging.dtype or not regions.is_inside(region, array.shape):
             return None
-        run = array[_blocks.slices(region)]
+        run = array[regions.slices(region)]
         return run if run.size and run.flags.c_contiguous and run.flags.aligned else None
 
-    def _staged(self, piece: Region) -> NDArray[Any]:
-        shape = tuple(map(len, piece))
-        return self._staging[: math.prod(shape)].reshape(shape)
+    def _in_parts(self, name: str, region: Region) -> Iterator[tuple[Region, Array, int]]:
+        """Yield each part that fits the staging buffer, with its place there and on the GPU."""
+        address = self._addresses[name]
+        for part in regions.runs_of(region, self._staging.size):
+            shape = regions.shape_of(part)
+            yield part, (staged := self._staging[: math.prod(shape)].reshape(shape)), address
+            address += staged.nbytes

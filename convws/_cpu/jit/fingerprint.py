@@ -8,6 +8,7 @@ typing and lowering rules through registries and not by name.
 
 import hashlib
 import inspect
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -18,6 +19,7 @@ _COMPILER = [
     hashlib.sha256(path.read_bytes()).hexdigest()
     for path in sorted(Path(__file__).parent.glob("*.py"))
 ]
+_LIBRARIES = {"llvmlite", "numba", "numpy", *sys.stdlib_module_names}  # known by their versions
 
 
 def fingerprint(body: Any) -> str:
@@ -26,7 +28,7 @@ def fingerprint(body: Any) -> str:
 
 def _describe(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
     value = getattr(value, "py_func", None) or getattr(value, "_defn", value)  # Numba's wrappers
-    if isinstance(value, FunctionType) and not value.__module__.startswith(("numba", "numpy")):
+    if isinstance(value, FunctionType) and value.__module__.split(".")[0] not in _LIBRARIES:
         yield list(seen).index(id(value)) if id(value) in seen else "function"
         if id(value) not in seen:
             seen[id(value)] = value

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from convws._args.call import forward_problem
+from convws._args.call import Request, check_request
+from convws._args.dtypes import compute_bias
 from convws._args.operands import Array, Spec, address, describe
 from convws._args.prepared import PackedWeights
 from convws._args.settings import Settings
 from convws._core.geometry import DType, Problem, Shape
 from convws._core.loading import load
 from convws._core.plan import MIB, total_bytes
-from convws._cpu.execute import native_bias
 from convws._network.operations.common import Scheduled
 
 
@@ -29,9 +29,11 @@ class Convolve:
         return f"{'deconv' if self.settings.transposed else 'conv'} {kernel}"
 
     def _problem(self, x: Spec, result: Spec | None) -> tuple[Problem, Shape, DType]:
-        bias = None if self.bias is None else (self.bias.shape, self.bias.dtype)
-        prepared = self.packed is not None
-        return forward_problem(self.settings, x, describe(self.w), bias, result, prepared)
+        bias, is_prepared = None if self.bias is None else describe(self.bias), bool(self.packed)
+        call = check_request(
+            Request(self.settings, x, describe(self.w), bias, result, None, is_prepared)
+        )
+        return call.problem, call.output_shape, call.dtype
 
     def infer(self, inputs: Sequence[Spec]) -> tuple[Shape, DType]:
         if len(inputs[0][0]) != self.w.ndim:
@@ -52,9 +54,9 @@ class Convolve:
         def run(inputs: Sequence[int], result: int, scratch: int) -> None:
             arrays = {"w": w}
             if packing and self.packed:
-                arrays["packed"] = self.packed.get(packing, w, problem.prepared_limit)
+                arrays["packed"] = packing.kept_in(self.packed, w, problem.prepared_limit)
             if self.bias is not None:
-                arrays["bias"] = native_bias(self.bias, dtype, problem.dtype)
+                arrays["bias"] = compute_bias(self.bias, dtype)
             operands = {name: address(array) for name, array in arrays.items()}
             kernels.run({**operands, "x": inputs[0], "y": result, "workspace": scratch})
 

@@ -9,9 +9,8 @@ import numpy as np
 from convws._args.dtypes import INT64
 from convws._args.operands import Array
 from convws._core.geometry import Shape
-from convws._core.regions import Region
+from convws._core.regions import Region, shape_of, whole
 from convws.compat._scipy.parts import convolve_finite
-from convws.compat._scipy.regions import shape_of, whole
 from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
 
 

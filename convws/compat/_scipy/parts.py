@@ -4,14 +4,15 @@ import math
 
 import numpy as np
 
+from convws._api import dispatch
+from convws._args.call import Context
 from convws._args.dtypes import real_dtype
 from convws._args.operands import Array, real_parts
 from convws._core.geometry import Shape
 from convws._core.plan import MIB
-from convws._core.regions import Region, slices
-from convws._cpu import backend as _cpu_calls
+from convws._core.regions import Region, overlap, shape_of, shifted, slices, tiles_of, whole
 from convws._memory import WorkspaceError
-from convws.compat._scipy.regions import halved, overlap, shape_of, shifted, tiles, whole
+from convws._tiled.tiles import halvings
 from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
 
 _MANY_TAPS = 2048  # with more, a block that is summed directly takes longer than SciPy's FFT
@@ -39,7 +40,7 @@ def convolve_finite(image: Array, kernel: Array, region: Region, how: Method) ->
         slide(image, tame, region, out, how)
     else:
         out[...] = 0
-        for part in tiles(whole(tame.shape), shape):
+        for part in tiles_of(whole(tame.shape), shape):
             _add_part(image, tame, part, region, out, how)
     if tame is not taps:
         rest = taps - tame
@@ -49,7 +50,7 @@ def convolve_finite(image: Array, kernel: Array, region: Region, how: Method) ->
 
 
 def _is_finite(array: Array) -> bool:
-    """With no copy."""
+    """Unlike `np.isfinite`, this makes no array of the same size."""
     return all(
         math.isfinite(part.min()) and math.isfinite(part.max()) for part in real_parts(array)
     )
@@ -68,7 +69,7 @@ def _part_shape(taps: Array, most: float, how: Method) -> Shape:
         settings = how._replace(workspace_mb=how.workspace_mb * share).settings(0, dtype, algorithm)
         w = (1, 1, *(int(size * room) for size in shape if size > 1))
         try:
-            plan = _cpu_calls.explain(settings, w, w, None, None, None, None, None)
+            plan = dispatch.explain(settings, {"x": w, "w": w}, None, Context())
         except (ValueError, WorkspaceError):
             return False
         return not plan.enlarged and math.prod(shape) <= most
@@ -78,7 +79,9 @@ def _part_shape(taps: Array, most: float, how: Method) -> Shape:
     spanned = [axis for axis, size in enumerate(taps.shape) if size > 1]
     beyond_fft = () if how.is_direct else spanned[:-_FFT_AXES]
     shape = tuple(1 if axis in beyond_fft else size for axis, size in enumerate(taps.shape))
-    return halved(shape, lambda shape: math.prod(shape) <= _FEW_TAPS or fits(shape, share / 2))
+    return next(
+        s[1:] for s in halvings((1, *shape)) if math.prod(s) <= _FEW_TAPS or fits(s[1:], share / 2)
+    )
 
 
 def _add_part(
@@ -90,10 +93,10 @@ def _add_part(
     if not all(reach):
         return
     most = max(how.workspace_mb * MIB / 4, _LEAST_BOX_BYTES) / out.itemsize
-    shape = halved(shape_of(reach), lambda shape: math.prod(shape) <= most)
+    shape = next(s[1:] for s in halvings((1, *shape_of(reach))) if math.prod(s) <= most)
     how = how._replace(workspace_mb=how.workspace_mb * 3 / 4)
     scratch = np.empty(shape, out.dtype)
-    for box in tiles(reach, shape):
+    for box in tiles_of(reach, shape):
         sums = scratch[slices(shifted(box, box))]
         slide(image, taps[slices(part)], shifted(box, part), sums, how)
         with np.errstate(all="ignore"):

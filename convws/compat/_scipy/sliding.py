@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from convws._api import dispatch
+from convws._args.call import Context
 from convws._args.dtypes import INT64, compute_dtype, real_dtype
 from convws._args.operands import Array
 from convws._args.settings import Settings
 from convws._core.geometry import DType
-from convws._core.regions import Region, slices
-from convws._cpu import backend as _cpu_calls
-from convws.compat._scipy.regions import inputs_of, overlap, whole
+from convws._core.regions import Region, overlap, slices, whole
 
 # Sums of integers below this come out of a float64 FFT within a small fraction of one.
 _EXACT_IN_FLOATS = 2**44
@@ -57,7 +57,7 @@ def prepare(kernel: Array, outputs: int, how: Method, in_floats: bool) -> tuple[
 
 def slide(image: Array, taps: Array, region: Region, out: Array, how: Method) -> None:
     """Fill `out`. Every output of `region` must meet some cell of the image."""
-    inputs = inputs_of(region, taps.shape)
+    inputs = tuple(range(axis.start - k + 1, axis.stop) for axis, k in zip(region, taps.shape))
     padding = [(max(0, -c.start), max(0, c.stop - n)) for c, n in zip(inputs, image.shape)]
     if how.padding_mode == "zeros":
         image = image[slices(overlap(inputs, whole(image.shape)))]
@@ -77,4 +77,4 @@ def slide(image: Array, taps: Array, region: Region, out: Array, how: Method) ->
     dtype = how.dtype if how.dtype.kind in "fc" else w.dtype
     algorithm = "implicit" if how.is_direct else "auto"
     settings = how.settings(tuple(padding[a] for a in axes), dtype, algorithm)
-    _cpu_calls.convolve(settings, arrange(image), w, None, arrange(out), None, None, None, None)
+    dispatch.convolve(settings, arrange(image), w, None, arrange(out), Context())

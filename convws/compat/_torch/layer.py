@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convws._api.dispatch import back_end
+from convws._api import dispatch
+from convws._args.call import Context
 from convws._args.settings import Settings
 from convws._core.geometry import DType, Shape
 
@@ -47,7 +48,7 @@ class Layer:
         y = torch.empty(self.y_shape, dtype=self.dtype, device=self.device, memory_format=layout)
         x, w = self._readable(x), self._readable(w)
         bias = None if bias is None else self._readable(bias)
-        back_end(None, x).convolve(self.settings, x, w, bias, _writable(y), None, None, None, None)
+        dispatch.convolve(self.settings, x, w, bias, _writable(y), Context())
         return y
 
     def gradient(
@@ -59,16 +60,15 @@ class Layer:
         if channels_last:
             settings, g = settings._replace(channels_last=True), g.movedim(1, -1)
             x_shape = (x_shape[0], *x_shape[2:], x_shape[1])
-        results = back_end(None, g).differentiate(
+        results = dispatch.differentiate(
             settings,
             g,
             x_shape if x is None else self._readable(x),
             self.zeros(self.w_shape) if w is None else self._readable(w),
             frozenset([need]),
-            None, None, None, None,
-        )  # fmt: skip
-        (array,) = (result for result in results if result is not None)
-        result = torch.as_tensor(array, device=self.device)
+            Context(),
+        )
+        result = torch.as_tensor(results[f"d{need}"], device=self.device)
         # Detached, because autograd forbids writing to a view that a Function returned.
         return result.movedim(-1, 1).detach() if channels_last else result
 
