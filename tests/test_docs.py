@@ -1,24 +1,11 @@
 """The examples, and the Python blocks of the README and the docs, run as printed."""
 
-import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[1]
-PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-
-
-def python_blocks(page):
-    """Each block, after enough blank lines that a traceback gives the page's line numbers."""
-    text = page.read_text(encoding="utf-8")
-    return [
-        "\n" * text.count("\n", 0, block.start(1)) + block[1]
-        for block in PYTHON_BLOCK.finditer(text)
-    ]
-
+from pages import ROOT, python_blocks
 
 EXAMPLES = sorted(ROOT.glob("docs/examples/*.py"))
 PAGES = [

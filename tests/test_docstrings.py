@@ -11,7 +11,10 @@ from public import public_things
 THINGS = public_things()
 
 
-@pytest.mark.parametrize("name", THINGS)
+MARKS = {"precompile": pytest.mark.slow}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in THINGS])
 def test_docstring(name):
     namespace = {"np": np, "convws": convws, **vars(convws)}
     test = doctest.DocTestParser().get_doctest(THINGS[name].__doc__, namespace, name, None, None)

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -11,13 +12,13 @@ import convws
 PACKAGE = Path(convws.__file__).parent
 # As in docs/architecture.md. A module may import from its own row and from those below.
 LAYERS = [
-    "__init__ compat nn arena _network _installation",
-    "_functional _backward _explain _layers _dask _chunks",
-    "_routing _cpu_calls _gpu_calls _execute _pool",
-    "_planning _gpu_planning _block_planning _blockwise _tuning _select _prepared",
+    "__init__ compat nn arena _network",
+    "_api",
+    "_tiled",
     "_cpu _cuda",
-    "_settings _resolving _dtypes _operands _stored _memory _arena _blocks",
-    "_geometry _plan _progress _threads _threadpoolctl _loading _naming _version",
+    "_args",
+    "_memory",
+    "_core _version",
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
 
@@ -69,3 +70,10 @@ def test_no_cycle(parts):
 def test_no_module_takes_anothers_private_name():
     taken = {name for found in IMPORTS.values() for _, name in found}
     assert {name for name in taken if name.startswith("_")} == {"__version__"}
+
+
+def test_no_test_imports_another():
+    pattern = re.compile(r"^\s*(from|import) test_", re.MULTILINE)
+    assert [
+        path for path in Path(__file__).parent.rglob("*.py") if pattern.search(path.read_text())
+    ] == []

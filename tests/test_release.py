@@ -78,8 +78,10 @@ def test_layers_pickled_in_format_1_open_whole():
         assert type(old) is type(new)
         assert old.plan(x) == new.plan(x)
         assert old._settings == new._settings
-        assert (old._copy, old._device) == (new._copy, new._device)
-        assert getattr(old._pool, "_limit_bytes", None) == getattr(new._pool, "_limit_bytes", None)
+        assert (old._copy, old._context.device) == (new._copy, new._context.device)
+        assert (
+            repr(old._context.pool).split()[-1] == repr(new._context.pool).split()[-1]
+        )  # the limit
         np.testing.assert_array_equal(old(x), new(x), strict=True)
 
 

@@ -3,9 +3,10 @@
 import argparse
 from collections import defaultdict
 
+from benchmarks.workloads import ALL_WORKLOADS, FORCED_ALGORITHMS
+
 from .measuring import markdown_table
 from .reference import answers, relative_error
-from .workloads import ALL_WORKLOADS, FORCED_ALGORITHMS
 
 DTYPES = ("float32", "float64")
 LARGEST_WORKSPACE = 2**30  # im2col needs gigabytes for one sample of a long filter

@@ -7,10 +7,10 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import convws
+from benchmarks.workloads import FORCED_ALGORITHMS
 
 from .measuring import level_child_processes, markdown_table, median_seconds, new_process
 from .random_layers import KINDS, random_layers
-from .workloads import FORCED_ALGORITHMS
 
 LARGEST_WORKSPACE = 256 * 2**20
 HOPELESS = 5  # times the best, after which an algorithm gets no more turns

@@ -1,7 +1,7 @@
-"""convws beside cuDNN on one GPU, in float32: run `python -m benchmarks.cudnn` in asv_bench/.
+"""convws beside cuDNN on one GPU, in float32: run `python -m compare.cudnn` in asv_bench/.
 
 cuDNN is called through PyTorch, with TF32 off and free to pick its fastest algorithm in any amount
-of memory. PyTorch may run a depthwise layer with a kernel of its own. asv finds nothing here.
+of memory. PyTorch may run a depthwise layer with a kernel of its own.
 """
 
 import argparse
@@ -10,8 +10,7 @@ import sys
 from importlib.util import find_spec
 
 import convws
-
-from .workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 GOAL = 0.7  # of cuDNN's speed
 ROUNDS, CALLS_PER_ROUND = 7, 20

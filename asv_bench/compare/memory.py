@@ -1,4 +1,4 @@
-"""Resident memory, scaling, conversion costs and Ctrl-C latency: `python -m benchmarks.memory`."""
+"""Resident memory, scaling, conversion costs and Ctrl-C latency: `python -m compare.memory`."""
 
 import re
 import sys
@@ -10,9 +10,9 @@ from time import perf_counter
 import numpy as np
 
 import convws
+from benchmarks.workloads import conv, deconv
 
 from .measuring import markdown_table, new_process, seconds_of
-from .workloads import conv, deconv
 
 BUDGET_MB = 8
 LARGE = {

@@ -3,7 +3,7 @@
 import math
 import random
 
-from .workloads import Workload
+from benchmarks.workloads import Workload
 
 KINDS = (
     "dense",

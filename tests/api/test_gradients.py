@@ -10,36 +10,13 @@ from hypothesis import strategies as st
 import convws
 from algorithms import assert_matches, assert_same_bits
 from allocation import PYTHON_OBJECT_BYTES, peak_bytes
-from guard_pages import guarded_bytes, guarded_copy, needs_mprotect
+from gradients import assert_right, check_gradients_on_declared_scratch, noisy_operands, operands
+from guard_pages import needs_mprotect
 from layouts import LAYOUTS
-from problems import LARGE, MIB, NAMED, ORDINARY, conv
+from problems import LARGE, NAMED, ORDINARY, conv
 from strategies import budgets_mb, problems
 
 NEEDS = [needs for n in range(4) for needs in itertools.combinations(("x", "w", "bias"), n)]
-
-
-def operands(problem, dtype="float32"):
-    return problem.gradient(dtype), *problem.integers(dtype)[:2]
-
-
-def noisy_operands(problem, dtype="float32"):
-    return problem.gradient(dtype, noise=True), *problem.noise(dtype)[:2]
-
-
-def assert_right(gradients, problem, algorithm="auto"):
-    for gradient, expected in zip(gradients, problem.expected_gradients, strict=True):
-        assert_matches(gradient, expected, algorithm)
-
-
-def check_on_declared_scratch(problem, dtype, **settings):
-    plan = problem.plan(backward=True, dtype=dtype, **settings)
-    assert plan.enlarged or plan.workspace_bytes <= settings["workspace_mb"] * MIB
-    for side in ("after", "before"):
-        scratch = guarded_bytes(plan.workspace_bytes, side, 64)
-        scratch[:] = 0xFF
-        arrays = [guarded_copy(array, side) for array in operands(problem, dtype)]
-        gradients = problem.backward(*arrays, pool=convws.WorkspacePool.over(scratch), **settings)
-        assert_right(gradients, problem, settings["algorithm"])
 
 
 @needs_mprotect
@@ -47,14 +24,16 @@ def check_on_declared_scratch(problem, dtype, **settings):
 def test_against_scipy(operation, algorithm, dtype, data, budget, threads):
     convws.set_num_threads(threads)
     problem = data.draw(problems(operation))
-    check_on_declared_scratch(problem, dtype, algorithm=algorithm, workspace_mb=budget)
+    check_gradients_on_declared_scratch(problem, dtype, algorithm=algorithm, workspace_mb=budget)
 
 
 @needs_mprotect
 @pytest.mark.parametrize("name", NAMED)
 def test_named_layer(name, algorithm):
     for budget in (0, 0.3, 1024):
-        check_on_declared_scratch(NAMED[name], "float32", algorithm=algorithm, workspace_mb=budget)
+        check_gradients_on_declared_scratch(
+            NAMED[name], "float32", algorithm=algorithm, workspace_mb=budget
+        )
 
 
 @given(data=st.data(), budget=budgets_mb)

@@ -19,8 +19,9 @@ import threadpoolctl
 
 import convws
 from convws._core.threads import cpu_quotas
+from pages import ROOT
 
-SCRIPTS = Path(__file__).parent / "scripts"
+SCRIPTS = ROOT / "tests/helpers/scripts"
 # Only there to turn a hang into a failure, so far above any cold start.
 HANG_SECONDS = 180
 
@@ -83,6 +84,7 @@ def test_host(script):
     assert run_python(f"{script}.py") == "ok"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["finish", "exit"])
 def test_interrupts_from_the_first_import_on(tmp_path, ending):
     assert run_python("interrupted_start.py", ending, CONVWS_CACHE_DIR=str(tmp_path)) == "ok"
@@ -105,6 +107,7 @@ def test_warm_cache_is_used_as_it_is(cache_copy):
     assert cache_files(cache_copy) == before
 
 
+@pytest.mark.slow
 def test_corrupt_cache_is_rebuilt(cache_copy):
     for index, path in enumerate(sorted(cache_files(cache_copy))):
         content = path.read_bytes()
@@ -117,6 +120,7 @@ def test_corrupt_cache_is_rebuilt(cache_copy):
     assert cache_files(cache_copy) != corrupt
 
 
+@pytest.mark.slow
 def test_unwritable_cache(tmp_path):
     # Permissions would not stop root, but nobody can make a folder inside a file.
     (tmp_path / "file").touch()
@@ -126,7 +130,7 @@ def test_unwritable_cache(tmp_path):
 def test_processes_fill_one_cache_at_once(cache_copy):
     run = partial(run_python, "workload.py", CONVWS_CACHE_DIR=str(cache_copy))
     for path in cache_files(cache_copy):
-        if b"_cpu.rows" in path.read_bytes():  # a few kernels, which all will then write
+        if b"_cpu.pack.rows" in path.read_bytes():  # a few kernels, which all will then write
             path.unlink()
     before = len(cache_files(cache_copy))
     with ThreadPoolExecutor(2) as executor:

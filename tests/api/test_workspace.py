@@ -10,14 +10,10 @@ from hypothesis import strategies as st
 import convws
 from algorithms import assert_matches
 from allocation import PYTHON_OBJECT_BYTES, peak_bytes, run_measured
-from guard_pages import guarded_bytes, needs_mprotect
+from guard_pages import JUNK_BYTES, POOL_ALIGNMENT, guarded_bytes, needs_mprotect
 from layouts import LAYOUTS
 from problems import LARGE, MIB, NAMED, ORDINARY, Problem
 from strategies import budgets_mb, problems
-
-# All ones is NaN as a float; the other is a huge offset if it is read as a table entry.
-JUNK_BYTES = (0xFF, 0x7B)
-POOL_ALIGNMENT = 64
 
 
 def check_on_declared_scratch(problem, dtype, **settings):

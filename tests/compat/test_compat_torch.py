@@ -14,6 +14,7 @@ import pytest
 
 import convws
 from allocation import PYTHON_OBJECT_BYTES, peak_bytes
+from convws._api import dispatch
 
 torch = pytest.importorskip("torch")
 
@@ -232,8 +233,8 @@ def test_only_what_is_needed_is_kept_and_computed(index, monkeypatch):
         computed.extend(needs)
         return differentiate(settings, gradient, x, w, needs, *others)
 
-    computed, differentiate = [], convws._cpu.backend.differentiate
-    monkeypatch.setattr(convws._cpu.backend, "differentiate", spy)
+    computed, differentiate = [], dispatch.differentiate
+    monkeypatch.setattr(dispatch, "differentiate", spy)
     tensors = [tensor.detach() for tensor in CASES["2d"].tensors()]
     y = ours.conv2d(*tensors[:index], tensors[index].requires_grad_() * 1, *tensors[index + 1 :])
     others = {i: weakref.ref(tensor) for i, tensor in enumerate(tensors) if i != index}

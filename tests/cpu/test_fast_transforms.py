@@ -10,16 +10,14 @@ from hypothesis import strategies as st
 
 import convws
 import reference
-import test_gradients
 from algorithms import assert_matches, assert_same_bits
 from convws._cpu import machine as target
-from guard_pages import guarded_bytes, guarded_copy, needs_mprotect
+from gradients import assert_right, check_gradients_on_declared_scratch, noisy_operands, operands
+from guard_pages import JUNK_BYTES, POOL_ALIGNMENT, guarded_bytes, guarded_copy, needs_mprotect
 from layouts import LAYOUTS
 from problems import MIB, Problem, conv, deconv
 from strategies import MAX_SIZE, budgets_mb, counts, paddings, per_axis
 from targets import forced_target
-from test_gradients import assert_right, noisy_operands, operands
-from test_workspace import JUNK_BYTES, POOL_ALIGNMENT
 
 FAST = ("winograd", "fft")
 PLAIN = {
@@ -120,7 +118,7 @@ def test_against_scipy(fast, operation, dtype, data, budget, threads):
 def test_gradients_against_scipy(fast, operation, dtype, data, budget, threads):
     convws.set_num_threads(threads)
     problem = data.draw(covered(fast, operation))
-    test_gradients.check_on_declared_scratch(problem, dtype, algorithm=fast, workspace_mb=budget)
+    check_gradients_on_declared_scratch(problem, dtype, algorithm=fast, workspace_mb=budget)
 
 
 @given(data=st.data(), budget=budgets_mb)
@@ -152,7 +150,7 @@ def test_named_layer(name):
     for budget in (0, 0.3, 1024):
         options = {"algorithm": fast, "workspace_mb": budget}
         check_between_guards(problem, "float32", fast, budget)
-        test_gradients.check_on_declared_scratch(problem, "float32", **options)
+        check_gradients_on_declared_scratch(problem, "float32", **options)
         assert_matches(problem.layer(w, bias, **options)(x), problem.expected, fast)
 
 
@@ -354,6 +352,7 @@ def test_a_case_not_covered_is_refused(name, problem, stored):
     assert problem.plan(dtype=stored).algorithm != name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", target.TARGETS)
 def test_forced_targets(fast, name):
     problem = PLAIN["conv"]

@@ -77,7 +77,6 @@ def test_planners_and_comments_do_not(edit):
 def test_every_kernel_has_the_same_one_in_another_process():
     program = """
 import numpy as np
-from convws._cpu import select as _select
 from convws._cpu import inventory
 from convws._cpu.jit.fingerprint import fingerprint
 print(sorted(fingerprint(k._make_body()) for k in inventory.list_kernels(np.dtype("f4"))))

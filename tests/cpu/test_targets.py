@@ -23,6 +23,7 @@ MACHINES = {
 LAYERS = ("padded-3x3", "unet-block", "depthwise", "long-signal", "pix2pix-up", "vocoder-up")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", target.TARGETS)
 def test_forced_shapes_give_the_same_bits(name):
     problems = [NAMED[layer] for layer in LAYERS]
@@ -64,6 +65,7 @@ def vector_spills(loop):
     return re.findall(r"\(%rsp\).*%[xyz]mm|%[xyz]mm.*\(%rsp\)|\bq\d+.*\[sp", loop)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", target.TARGETS)
 def test_tiles_stay_in_registers(name, dtype):
     chosen, dtype = target.TARGETS[name], np.dtype(dtype)

@@ -8,10 +8,10 @@ import pytest
 
 import convws
 from algorithms import assert_matches
-from convws._cpu import backend as _cpu_calls
-from convws._cpu import tuning as _tuning
+from convws._cpu import tuning
+from convws._cpu.backend import Cpu
+from gradients import assert_right, operands
 from problems import MIB, Problem
-from test_gradients import assert_right, operands
 
 REAL_ALGORITHMS = ("im2col", "implicit", "winograd", "fft")
 BUDGETS_MB = (0, 0.1, 64)
@@ -87,16 +87,16 @@ def test_integers_stay_exact(problem):
 def test_the_fastest_candidate_wins(monkeypatch, fastest):
     """The clock moves only when a trial runs, and least for one algorithm."""
     problem = Problem("conv", (3, 16, 19, next(_widths)), (16, 16, 3, 3), {"padding": 1})
-    now, tried, run = 0.0, set(), _cpu_calls.run
+    now, tried, run = 0.0, set(), Cpu.run
 
-    def slowed(plan, *arguments):
+    def slowed(backend, planned, arrays):
         nonlocal now
-        now += 0.001 if plan.algorithm == fastest else 0.002
-        tried.add(plan.algorithm)
-        run(plan, *arguments)
+        now += 0.001 if planned.plan.algorithm == fastest else 0.002
+        tried.add(planned.plan.algorithm)
+        run(backend, planned, arrays)
 
-    monkeypatch.setattr(_cpu_calls, "run", slowed)
-    monkeypatch.setattr(_tuning, "time", SimpleNamespace(perf_counter=lambda: now))
+    monkeypatch.setattr(Cpu, "run", slowed)
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: now))
     problem.run(*problem.integers(), algorithm="tune")
     assert len(tried) > 1
     assert problem.plan(algorithm="tune").algorithm == fastest

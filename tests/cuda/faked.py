@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from fake_driver import GPU_BYTES, FakeDriver
 from numba import cuda
 
 import convws
+from fake_driver import GPU_BYTES, FakeDriver
 
 X, W, Y = (2, 2, 9), (3, 2, 2), (2, 3, 8)
 A, B, C = 11, 12, 13  # stream handles

@@ -10,8 +10,8 @@ from numba import cuda
 import convws
 from convws._cuda.schedule import scratch_bytes
 from convws._tiled import gpu as streaming
+from pages import ROOT, python_blocks
 from problems import MIB, conv, deconv
-from test_docs import ROOT, python_blocks
 
 TINY = {
     "conv": conv((3, 2, 4, 3), (4, 1, 2, 2), stride=(2, 1), padding=1, groups=2),
@@ -67,7 +67,7 @@ def algorithm(request):
 
 @pytest.fixture
 def small_boxes(monkeypatch):
-    monkeypatch.setattr(streaming, "LEAST_CELLS", 40)
+    monkeypatch.setattr(streaming, "LEAST_OUTPUTS", 40)
     monkeypatch.setattr(streaming, "STAGING_BYTES", 64)
 
 
@@ -210,7 +210,7 @@ def test_a_layer_streams_host_arrays():
     x, w, bias = problem.integers()
     layer = pickle.loads(pickle.dumps(problem.layer(w, bias, device="cuda", pool=pool)))
     assert_exact(layer(x), problem.expected)
-    assert layer._pool.stats().peak_bytes == device_bytes(layer.plan(x)) <= MIB
+    assert layer._context.pool.stats().peak_bytes == device_bytes(layer.plan(x)) <= MIB
 
 
 def test_leases_give_device_arrays():

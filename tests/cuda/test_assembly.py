@@ -4,9 +4,9 @@ import pkgutil
 from functools import cache
 
 import numpy as np
-import offline
 import pytest
 
+import offline
 from convws._core.geometry import Axis, Geometry, Layout, Problem
 from convws._cuda import kernels, tiles
 from convws._cuda.compiler import LazyKernel

@@ -8,10 +8,10 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import offline
-import ptx_runner
 import pytest
 
+import offline
+import ptx_runner
 import reference
 from convws._core.geometry import PADDING_MODES, Axis, Geometry, Layout, Problem
 from convws._cuda import scratch, splitting, tiles

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from offline import assemble, needs_toolkit, ptx_of
 
 import convws
 from convws._core.geometry import Layout
 from convws._cuda.resident import copy_launches
 from convws._cuda.schedule import Operand
+from offline import assemble, needs_toolkit, ptx_of
 from problems import MIB, NAMED
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -43,11 +43,13 @@ def run_suite(path, **environment):
     assert re.fullmatch(r"\d+ passed in .*", summary), summary
 
 
+@pytest.mark.slow
 @needs_numba_cuda
 def test_under_the_simulator():
     run_suite("tests/cuda/simulated.py", NUMBA_ENABLE_CUDASIM="1")
 
 
+@pytest.mark.slow
 @needs_toolkit
 def test_over_a_fake_driver():
     run_suite("tests/cuda/faked.py")

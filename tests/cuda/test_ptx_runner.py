@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+
 from offline import MISSING, assemble, count_fmas, needs_toolkit, ptx_of
 from ptx_runner import Kernel, KernelFault
 

@@ -303,7 +303,7 @@ def main():
     try:
         for seed, outcome in outcomes(range(options.seed, options.seed + options.cases), dtypes):
             if outcome not in counts:
-                print(f"FAILED: python tests/fuzz.py --cases 1 --seed {seed}{flag}")
+                print(f"FAILED: python tests/helpers/fuzz.py --cases 1 --seed {seed}{flag}")
                 print(draw_case(seed, dtypes), outcome, sep="\n", flush=True)
             counts[outcome if outcome in counts else "failed"] += 1
             if sum(counts.values()) % 1000 == 0:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import convws
+from convws._args.prepared import PackedWeights
 from convws._cpu import machine as target
 from problems import MIB, Problem
 from reference import NUMPY_PAD_MODES
@@ -106,7 +107,7 @@ def plan_of(case, workspace_mb):
     w = w[..., ::-1] if case.flips_kernel and case.form != "layer" else w
     if case.form == "layer":
         layer = problem.layer(w, copy=False, **settings)
-        layer._copy = True
+        layer._context = layer._context._replace(packed=PackedWeights())
         return layer.plan(x)
     planner = getattr(convws, f"plan_{problem.operation}")
     backward = case.form == "backward"
@@ -157,7 +158,7 @@ def main():
                 times[seed] = 1000 * seconds
         except Exception:
             failures += 1
-            print(f"FAILED: python tests/fuzz_plans.py --cases 1 --seed {seed}")
+            print(f"FAILED: python tests/helpers/fuzz_plans.py --cases 1 --seed {seed}")
             print(draw_case(seed), traceback.format_exc(), sep="\n", flush=True)
     print(f"{options.cases} cases: {len(times)} planned, {failures} failed")
     if times:

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 PROT_NONE = 0
+# All ones is NaN as a float; the other is a huge offset if it is read as a table entry.
+JUNK_BYTES = (0xFF, 0x7B)
+POOL_ALIGNMENT = 64
 
 needs_mprotect = pytest.mark.skipif(os.name != "posix", reason="guard pages need mprotect")
 

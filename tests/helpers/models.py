@@ -1,12 +1,12 @@
 """Networks of the usual shapes, with seeded weights."""
 
 import runpy
-from pathlib import Path
 
 import numpy as np
 
 import convws
 from convws import nn
+from pages import ROOT
 
 
 def conv(inputs, outputs, size, stride=1, groups=1):
@@ -17,7 +17,7 @@ def conv(inputs, outputs, size, stride=1, groups=1):
 
 
 def resnet():
-    example = runpy.run_path(str(Path(__file__).parents[1] / "docs/examples/resnet18.py"))
+    example = runpy.run_path(str(ROOT / "docs/examples/resnet18.py"))
     return example["resnet18"](example["untrained"]())
 
 

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+
 from offline import run_program
 from ptx_to_c import Translation
 

@@ -4,7 +4,6 @@ import itertools
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from hypothesis import strategies as st
 
 import convws
 import strategies
+from pages import ROOT
 from problems import MIB, ORDINARY, SMALL, conv, deconv
 from reference import NUMPY_PAD_MODES
 
@@ -289,4 +289,4 @@ def test_cluster_of_two_processes(tmp_path):
 
 def test_numpy_calls_do_not_import_dask():
     code = "import sys, convws; convws.conv([[1.0]], [[[1.0]]]); sys.exit('dask' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

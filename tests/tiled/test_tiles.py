@@ -1,11 +1,12 @@
-"""Boxes and their windows add up to the whole job."""
+"""Tiles and their windows add up to the whole job."""
 
 import numpy as np
 import pytest
 
 import reference
-from convws._core import regions as _blocks
+from convws._core import regions
 from convws._core.geometry import Axis, Geometry
+from convws._tiled.tiles import Tiling, halvings
 
 
 class FileLike:
@@ -31,11 +32,11 @@ def test_gather_pads_as_numpy_does_and_scatter_add_is_its_adjoint(mode, shape):
         bounds = [np.sort(rng.choice(size, 2, replace=False)) for size in padded.shape]
         region = tuple(range(start - 12, stop - 12) for start, stop in bounds)
         window = np.full(tuple(map(len, region)), -1)
-        _blocks.gather(FileLike(array), region, mode, window)
+        regions.gather(FileLike(array), region, mode, window)
         assert np.array_equal(window, padded[tuple(slice(*pair) for pair in bounds)])
 
         values, folded = rng.integers(1, 100, window.shape), np.zeros_like(array)
-        _blocks.scatter_add(values, region, mode, folded)
+        regions.scatter_add(values, region, mode, folded)
         assert (folded * array).sum() == (values * window).sum()
 
 
@@ -60,7 +61,7 @@ def by_definition(geometry, x, w):
 @pytest.mark.parametrize(
     ("transposed", "mode"), [(False, "zeros"), (False, "circular"), (True, "zeros")]
 )
-def test_boxes_tile_the_output(transposed, mode):
+def test_tiles_cover_the_output(transposed, mode):
     rng = np.random.default_rng(0)
     for _ in range(25):
         axes = tuple(
@@ -72,33 +73,32 @@ def test_boxes_tile_the_output(transposed, mode):
             rng.integers(1, 9, geometry.weight_shape[2:]),
         )
         expected = by_definition(geometry, x, w)
-        for cut in [
-            _blocks.Cut.between_samples(geometry, 2),
-            *_blocks.cuts_of_a_sample(geometry, 4),
-        ]:
-            boxes, y = list(cut.boxes()), np.zeros_like(expected)
-            assert len(boxes) == cut.total
-            assert {box.geometry for box in boxes} == set(cut.geometries())
-            for box in boxes:
-                window = np.empty(box.geometry.input_shape, int)
-                _blocks.gather(x, box.window, mode, window)
-                y[_blocks.slices(box.output)] += by_definition(box.geometry, window, w)
+        grid = (1, *(axis.stride if transposed else 1 for axis in axes))
+        for extents in halvings((3, *geometry.output_shape[2:]), [grid]):
+            tiling, y = Tiling(geometry, extents), np.zeros_like(expected)
+            tiles = list(tiling.tiles())
+            assert len(tiles) == tiling.total
+            assert {tile.geometry for tile in tiles} == set(tiling.geometries())
+            for tile in tiles:
+                window = np.empty(tile.geometry.input_shape, int)
+                regions.gather(x, tile.window, mode, window)
+                y[regions.slices(tile.output)] += by_definition(tile.geometry, window, w)
             assert np.array_equal(y, expected)
 
 
-@pytest.mark.parametrize(
-    ("room", "samples", "cells"),
-    [(10**6, 10, (8, 6)), (150, 3, (8, 6)), (47, 1, (4, 6)), (12, 1, (4, 3))],
-)
-def test_the_batch_is_cut_before_a_sample(room, samples, cells):
-    geometry = Geometry(10, 1, 1, 1, (Axis(8, 8), Axis(6, 6)))
-    cut = _blocks.largest_cut(geometry, 1, lambda cut: cut.samples * np.prod(cut.cells) <= room)
-    assert (cut.samples, cut.cells) == (samples, cells)
+def test_the_batch_is_halved_before_a_sample_and_on_the_coarser_grid_first():
+    assert list(halvings((3, 8, 6), [(1, 4, 6), (1, 4, 3)])) == [
+        (3, 8, 6),
+        (2, 8, 6),
+        (1, 8, 6),
+        (1, 4, 6),
+        (1, 4, 3),
+    ]
 
 
 @pytest.mark.parametrize("most", [1, 4, 5, 11, 20, 45, 1000])
-def test_pieces_follow_one_another(most):
+def test_runs_follow_one_another(most):
     array, region = np.arange(210).reshape(5, 6, 7), (range(1, 4), range(2, 6), range(5))
-    parts = [array[_blocks.slices(piece)].ravel() for piece in _blocks.pieces(region, most)]
+    parts = [array[regions.slices(piece)].ravel() for piece in regions.runs_of(region, most)]
     assert max(map(len, parts)) <= most
     assert np.array_equal(np.concatenate(parts), array[1:4, 2:6, :5].ravel())

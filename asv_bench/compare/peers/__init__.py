@@ -1,1 +1,1 @@
-"""convws against other libraries: `python -m benchmarks.peers`."""
+"""convws against other libraries: `python -m compare.peers`."""

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import convws
+from benchmarks.workloads import ALL_WORKLOADS
 
 from ..measuring import level_child_processes, new_process
-from ..workloads import ALL_WORKLOADS
 from . import plots, tables
 from .contenders import CONTENDERS
 from .sweep import sweep_budgets
@@ -19,7 +19,7 @@ from .turns import compare
 
 def read_options():
     names = sorted({*ALL_WORKLOADS, *(workload.group for workload in ALL_WORKLOADS.values())})
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m compare.peers", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help="groups or cases")
     parser.add_argument("--threads", type=int, default=convws.get_num_threads())
     parser.add_argument("--workspace-mb", type=float, help="the budget of convws")

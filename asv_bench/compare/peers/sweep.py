@@ -3,8 +3,9 @@
 import math
 from itertools import product
 
+from benchmarks.workloads import ALL_WORKLOADS, FORCED_ALGORITHMS
+
 from ..measuring import median_seconds
-from ..workloads import ALL_WORKLOADS, FORCED_ALGORITHMS
 
 LAYERS = ("resnet-56", "dcgan-up", "psf-63")
 BUDGETS_MB = (1 / 16, 1 / 4, 1, 4, 16, 64, 256)

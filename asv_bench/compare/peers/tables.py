@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import convws
+from benchmarks.workloads import ALL_WORKLOADS
 
 from ..measuring import markdown_table
-from ..workloads import ALL_WORKLOADS
 from .contenders import CONTENDERS, PEERS, budget
 
 RIVALS = {"convws call": ("torch", "SciPy FFT"), "convws layer": tuple(PEERS)}

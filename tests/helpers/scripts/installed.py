@@ -16,7 +16,7 @@ def files_of(package):
 
 installed = Path(convws.__file__).parent
 assert installed.is_relative_to(sys.prefix), installed
-assert files_of(installed) == files_of(Path(__file__).parents[2] / "convws")
+assert files_of(installed) == files_of(Path(__file__).parents[3] / "convws")
 
 x, w = np.ones((4, 8, 32, 32), np.float32), np.ones((8, 8, 3, 3), np.float32)
 y = convws.conv2d(x, w, workspace_mb=1)
