@@ -162,6 +162,18 @@ class Fold(NamedTuple):
     sizes: Shape  # of the array
 
 
+class Epilogue(NamedTuple):
+    """What follows a convolution and its bias: `activation(y + residual, first, second)`.
+
+    The result is then of the compute dtype, and the residual is another array with its layout.
+    """
+
+    activation: str = "identity"
+    first: float = 0.0
+    second: float = 0.0
+    adds_residual: bool = False
+
+
 class Problem(NamedTuple):
     """All that an algorithm knows of a call: the geometry, and how its operands are stored."""
 
@@ -172,6 +184,7 @@ class Problem(NamedTuple):
     y: Layout
     prepared_limit: int = 0  # the bytes of packed weights that a layer may keep outside the budget
     fold: Fold | None = None
+    epilogue: Epilogue | None = None
     guards_outliers: bool = True  # or else the FFT takes any block that is finite
 
     def keeps(self, packed_bytes: float) -> bool:

@@ -15,6 +15,7 @@ from convws._core.plan import Selection
 from convws._core.progress import reporter
 from convws._core.threads import get_num_threads
 from convws._cpu import tuning
+from convws._cpu.program import Program, packed_weights
 from convws._cpu.select import select_backward, select_forward
 from convws._memory.pool import host_pool
 
@@ -32,19 +33,17 @@ class Cpu:
         return (np.empty if is_written else np.zeros)(call.results[name], call.dtype)
 
     def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
-        (call, plan, schedule), context = planned, self._context
+        (call, plan, program), context = planned, self._context
         addresses = {name: address(array) for name, array in arrays.items()}
         if "bias" in arrays:
             addresses["bias"] = address(_bias := compute_bias(arrays["bias"], call.dtype))
-        if schedule.packing:
-            limit = call.problem.prepared_limit
-            addresses["packed"] = address(
-                _held := schedule.packing.kept_in(context.packed, arrays["w"], limit)
-            )
+        if context.packed and (packing := program.schedule.packing):
+            held = packed_weights(packing, context.packed, arrays["w"], call.problem.prepared_limit)
+            addresses["packed"] = address(held)
         reporting = _SILENCE if context.progress is None else reporter(context.progress)
         with reporting as report, self._pool._workspace(plan.workspace_bytes) as workspace:
             addresses["workspace"] = workspace.address
-            schedule.run(addresses, report)
+            program.run(addresses, report)
 
 
 _SILENCE = contextlib.nullcontext()
@@ -59,22 +58,22 @@ def _plan(request: Request, limit: float, threads: int) -> Planned:
             return select_forward(call.problem, algorithm, budget, threads)
         return select_backward(call.problem, call.dx, request.needs, algorithm, budget, threads)
 
+    def planned(selection: Selection) -> Planned:
+        return make_plan(
+            call, selection._replace(schedule=Program(selection.schedule)), budget, limit
+        )
+
     if request.settings.algorithm != "tune":
-        return make_plan(call, select(request.settings.algorithm, budget), budget, limit)
+        return planned(select(request.settings.algorithm, budget))
 
     auto = select("auto", budget)
     room, key = max(budget, auto.minimum), (call.problem, call.dx, request.needs, budget)
     if winner := tuning.winners.get(key):
-        return make_plan(call, select(winner, room)._replace(minimum=auto.minimum), budget, limit)
-    candidates = {"auto": make_plan(call, auto, budget, limit)}
+        return planned(select(winner, room)._replace(minimum=auto.minimum))
+    candidates, hopeless = {"auto": planned(auto)}, tuning.HOPELESS * auto.schedule.cycles
     for name in set(ALGORITHMS) - {"auto", "tune", auto.algorithm}:
         with contextlib.suppress(ValueError):  # it does not cover this case
             rival = select(name, room)
-            if (
-                rival.minimum <= room
-                and rival.schedule.cycles < tuning.HOPELESS * auto.schedule.cycles
-            ):
-                candidates[name] = make_plan(
-                    call, rival._replace(minimum=auto.minimum), budget, limit
-                )
+            if rival.minimum <= room and rival.schedule.cycles < hopeless:
+                candidates[name] = planned(rival._replace(minimum=auto.minimum))
     raise tuning.UntunedError(key, candidates)

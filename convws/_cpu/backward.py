@@ -10,13 +10,13 @@ import numpy as np
 
 from convws._core.geometry import Axis, DType, Fold, Geometry, Layout, Problem
 from convws._core.plan import Buffer, total_bytes
-from convws._cpu import implicit
 from convws._cpu.im2col import columns
+from convws._cpu.implicit import planning as implicit
 from convws._cpu.schedule import Place, Schedule, in_turn
 
 
 def input_problems(forward: Problem, result: Layout) -> list[Problem]:
-    """The input gradient, then the slabs of its padding, which are folded back onto it."""
+    """The input gradient, then the strips of its padding, which are folded back onto it."""
     geometry = forward.geometry
     adjoint = geometry.adjoint()._replace(padding_mode="zeros")
     inside = forward._replace(geometry=adjoint, x=forward.y, y=result)
@@ -27,12 +27,12 @@ def input_problems(forward: Problem, result: Layout) -> list[Problem]:
     padded = [range(-axis.before, axis.size + max(axis.after, 0)) for axis in geometry.axes]
     for a, size in enumerate(sizes):
         for edge in filter(None, (range(padded[a].start, 0), range(size, padded[a].stop))):
-            slab = [*map(range, sizes[:a]), edge, *padded[a + 1 :]]
+            strip = [*map(range, sizes[:a]), edge, *padded[a + 1 :]]
             axes = tuple(
-                axis._replace(output=len(cells), before=axis.before + cells.start)
-                for axis, cells in zip(adjoint.axes, slab, strict=True)
+                axis._replace(output=len(elements), before=axis.before + elements.start)
+                for axis, elements in zip(adjoint.axes, strip, strict=True)
             )
-            fold = Fold(geometry.padding_mode, tuple(cells.start for cells in slab), sizes)
+            fold = Fold(geometry.padding_mode, tuple(elements.start for elements in strip), sizes)
             problems.append(inside._replace(geometry=adjoint._replace(axes=axes), fold=fold))
     return problems
 

@@ -7,31 +7,26 @@ from itertools import product
 import numpy as np
 
 from convws._core.geometry import DType
-from convws._cpu import machine as target
-from convws._cpu import select  # noqa: F401  (for its factories)
+from convws._cpu import backend, machine  # noqa: F401  (the first imports every algorithm)
 from convws._cpu.fft.fourier import make_fourier
-from convws._cpu.implicit import depthwise
-from convws._cpu.jit import cache
-from convws._cpu.jit import compiler as jit
+from convws._cpu.jit import cache, compiler
 from convws._cpu.jit.compiler import Kernel
+from convws._cpu.micro import activations, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
-from convws._cpu.micro.gemm import tiles_for
-from convws._cpu.ops import (
-    elementwise,
-    pooling,  # noqa: F401  (for its factories)
-)
-from convws._cpu.pack.pixels import pixel_mover
-from convws._cpu.pack.rows import WEAVES, mover
+from convws._cpu.ops import elementwise, pooling  # noqa: F401  (pooling has kernels too)
+from convws._cpu.pack.copies import STEPS, WEAVES, Action, Strides, copy_kernel
 from convws._cpu.winograd.transforms import POINT_COUNTS, transform
 
 is_cache_writable = cache.is_writable
 
 
 def describe_machine() -> dict[str, str]:
-    shapes = ", ".join(f"{rows}x{vectors}" for rows, vectors in target.current.tiles)
+    current = machine.current
+    shapes = ", ".join(f"{rows}x{vectors}" for rows, vectors in current.shapes)
+    caches = f"L1 {current.l1_bytes >> 10} KiB, L2 {current.l2_bytes >> 10} KiB"
     return {
-        "cpu": target.cpu_name(),
-        "vectors": f"{target.current.name}, in microkernels of {shapes}",
+        "cpu": f"{machine.cpu_name()}, {caches}",
+        "vectors": f"{current.name}, in microkernels of {shapes}",
         "kernel cache": f"{cache.cache_folder()}{'' if cache.is_writable() else ' (not writable)'}",
     }
 
@@ -46,44 +41,47 @@ def list_kernels(dtype: DType) -> set[Kernel]:
     fourier = make_fourier(dtype, (64, 64))
     return {
         *_without_variants(dtype),
-        *_movers(dtype),
-        *_tiles(dtype),
+        *_copies(dtype),
+        *_microkernels(dtype),
         *_transforms(dtype),
         fourier.forward,
         fourier.inverse,
-        *depthwise.every_tile(dtype),
-        *elementwise.every_function(dtype),
+        *(
+            elementwise.function_kernel(dtype, name)
+            for name in activations.NAMES + elementwise.BINARY
+        ),
     }
 
 
 def _without_variants(dtype: DType) -> Iterator[Kernel]:
-    known = {"stored": dtype, "dtype": dtype, "lanes": target.current.lanes(dtype)}
-    for factory in jit.factories:
+    known = {"dtype": dtype, "lanes": machine.current.lanes(dtype)}
+    for factory in compiler.factories:
         names = inspect.signature(factory).parameters
         if names.keys() <= known.keys():
             yield factory(*map(known.get, names))
 
 
-def _movers(dtype: DType) -> Iterator[Kernel]:
-    strides = [step * dtype.itemsize for step in (1, 2, 3)]  # the last stands for any other
-    for action, stride in product(("load", "store", "add"), strides):
-        yield mover(action, dtype, dtype, stride)
+def _copies(dtype: DType) -> Iterator[Kernel]:
+    strides = [step * dtype.itemsize for step in (0, *STEPS, -1)]  # the last stands for any other
+    for action, channel, element, is_pixels in product(Action, strides, strides, (False, True)):
+        if not (is_pixels and action is Action.ADD):
+            yield copy_kernel(action, Strides(dtype, channel, element), dtype, is_pixels)
     for weave in WEAVES:
-        yield mover("store", dtype, dtype, strides[0], weave)
-    for action, cell, channel in product(("gather", "scatter"), strides, strides):
-        yield pixel_mover(action, dtype, dtype, cell, channel)
+        yield copy_kernel(Action.STORE, Strides(dtype, 0, 0), dtype, False, weave)
 
 
-def _tiles(dtype: DType) -> Iterator[Kernel]:
-    tallest = target.current.tiles[0].rows
-    yield from tiles_for(dtype, tallest, transposed=True).by_height
-    for rows in range(1, tallest + 1):
-        yield from tiles_for(dtype, rows).by_height
+def _microkernels(dtype: DType) -> Iterator[Kernel]:
+    for shape in machine.current.shapes:
+        yield from gemm.microkernels(dtype, shape)[:2]
+    for rows in range(1, 5):
         yield dots_for(dtype, rows)[0]
+    for pixels, (group, runs) in product(depthwise.PIXELS, depthwise.RUNS.items()):
+        if group == 1 or 2 * group <= machine.current.lanes(dtype):
+            yield from (depthwise.microkernel(dtype, pixels, run, group) for run in runs)
 
 
 def _transforms(dtype: DType) -> Iterator[Kernel]:
-    yield transform(dtype, "input", 1, 1)
+    yield from (transform(dtype, role, 1, 1) for role in ("input", "output"))
     for points, adjoint in product(POINT_COUNTS, (False, True)):
         for taps in range(2, points):
             yield transform(dtype, "input", points, taps)

@@ -1,6 +1,8 @@
-"""The vector registers of the CPU that Numba compiles for, and the tile shapes that fill them."""
+"""All that describes a CPU: its vector registers, its caches, and what its operations cost."""
 
+import os
 import platform
+from pathlib import Path
 from typing import NamedTuple
 
 from llvmlite.binding import get_host_cpu_name
@@ -9,30 +11,77 @@ from numba.core.codegen import get_host_cpu_features
 
 from convws._core.geometry import DType
 
+# These run a vector as two halves, so that every vector operation takes twice as long.
+_HALF_WIDTH = {("znver4", "avx512"), ("znver1", "avx2")}
 
-class TileShape(NamedTuple):
+
+class Shape(NamedTuple):
+    """A microkernel's accumulators."""
+
     rows: int
     vectors: int
 
 
-class Target(NamedTuple):
+class Costs(NamedTuple):
+    """Cycles for each unit of work, as `python -m compare.fit` finds them.
+
+    They only rank the ways to run a call, so what counts is how they stand to one another.
+    """
+
+    # For each vector, on a CPU that runs whole vectors.
+    fma: float = 0.52  # two a cycle, at best
+    load: float = 0.45  # bounds the microkernels that load nearly as often as they multiply
+    accumulator: float = 1.5  # starting one, and storing it
+    copy: float = 1.5
+    transposition: float = 4.0  # a vector's share of the shuffles of its square, and its copy
+    transform: float = 1.6  # a vector's way through one pass of a Winograd transform
+    butterfly: float = 2.0  # likewise through a radix-2 stage of the FFT
+    # The same on all.
+    element: float = 1.5  # copying one, where no vector reaches it
+    run: float = 5.0  # starting to copy a run of elements
+    call: float = 60.0  # from one kernel to another
+    task: float = 600.0  # claiming one, and listing its copies
+    far_byte: float = 0.1  # waiting for one from beyond L2
+    launch: float = 15_000.0  # Python's time for each
+
+
+class Machine(NamedTuple):
     name: str
     vector_bytes: int
-    # Tallest first. A product of few rows takes a wider tile, to keep enough sums in flight.
-    tiles: tuple[TileShape, ...]
-    dot_tile: tuple[int, int] = (4, 3)  # rows and taps
+    registers: int
+    # Beside its accumulators, each leaves a register for every vector of B and one for A, or the
+    # other way round. More than 8 rows would run out of integer registers for their addresses.
+    shapes: tuple[Shape, ...]
+    dot_shape: Shape  # output channels by taps, in the weight gradient
+    passes: int = 1  # that a vector makes through the arithmetic units
+    l1_bytes: int = 32 * 1024  # typical ones, where the system does not say
+    l2_bytes: int = 512 * 1024
+    # Choices that decide a result's bits must not depend on the thread count, so they assume this
+    # one: the cores, but few enough that a process on a small share of a server is served well too.
+    nominal_threads: int = 2
+    costs: Costs = Costs()
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
+    def memory_cycles(self, nbytes: float) -> float:
+        """Return the wait for an array of this size, which is none if it stays in L2."""
+        return self.costs.far_byte * nbytes * min(1, max(0, 2 * nbytes / self.l2_bytes - 1))
 
+
+def _shapes(*pairs: tuple[int, int]) -> tuple[Shape, ...]:
+    return tuple(Shape(*pair) for pair in pairs)
+
+
+_THIRTY_TWO = _shapes((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (3, 8), (1, 8))
 TARGETS = {
-    target.name: target
-    for target in (
-        Target("avx512", 64, (TileShape(8, 2), TileShape(4, 4), TileShape(1, 8)), (4, 5)),
-        Target("avx2", 32, (TileShape(6, 2), TileShape(3, 3), TileShape(1, 8))),
-        Target("sse2", 16, (TileShape(4, 2), TileShape(2, 4), TileShape(1, 8)), (3, 3)),
-        Target("neon", 16, (TileShape(5, 4), TileShape(2, 8)), (4, 5)),
+    machine.name: machine
+    for machine in (
+        Machine("avx512", 64, 32, _THIRTY_TWO, Shape(4, 5)),
+        Machine("avx2", 32, 16, _shapes((4, 3), (6, 2), (8, 1), (2, 4), (1, 8)), Shape(4, 3)),
+        # With no fused multiply-add, each product needs a register too.
+        Machine("sse2", 16, 16, _shapes((5, 2), (8, 1), (2, 4), (1, 8)), Shape(3, 3)),
+        Machine("neon", 16, 32, _shapes((6, 4), (8, 3), (8, 2), (8, 1), (2, 8)), Shape(4, 5)),
     )
 }
 
@@ -41,15 +90,35 @@ def cpu_name() -> str:
     return str(config.CPU_NAME or get_host_cpu_name())
 
 
-def detect() -> Target:
-    """Goes by the features that Numba uses, which NUMBA_CPU_FEATURES may narrow."""
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        return TARGETS["neon"]
+def cache_sizes(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> dict[str, int]:
+    """Return `l1_bytes` and `l2_bytes`, as far as the system gives them."""
+    sizes = {}
+    for cache in folder.glob("index*"):
+        try:
+            level, kind, size = (
+                (cache / name).read_text().strip() for name in ("level", "type", "size")
+            )
+        except OSError:
+            continue
+        if level in ("1", "2") and kind != "Instruction" and size[:-1].isdecimal():
+            # An L2 above 2 MiB is shared by several cores, and a virtual machine may claim none.
+            sizes[f"l{level}_bytes"] = 1024 * min(max(int(size[:-1]), 16), 2048)
+    return sizes
+
+
+def detect() -> Machine:
+    """Go by the features that Numba compiles for, which NUMBA_CPU_FEATURES may narrow."""
     features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    for feature, name in (("+avx512f", "avx512"), ("+avx2", "avx2")):
-        if feature in features.split(","):
-            return TARGETS[name]
-    return TARGETS["sse2"]
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        name = "neon"
+    else:
+        names = {"+avx512f": "avx512", "+avx2": "avx2"}
+        name = next((names[each] for each in names if each in features.split(",")), "sse2")
+    return TARGETS[name]._replace(
+        passes=2 if (cpu_name(), name) in _HALF_WIDTH else 1,
+        nominal_threads=min(os.cpu_count() or 1, 8),
+        **cache_sizes(),  # type: ignore[arg-type]
+    )
 
 
 current = detect()

@@ -1,8 +1,8 @@
-"""When a block's values are too wild for a fast transform.
+"""The outlier check: when a block's values span too much for a fast transform.
 
 A transform mixes all the values of a block. It would smear a NaN or an infinity over the block, and
 its rounding errors, which scale with the largest value, would swamp outputs whose own windows hold
-only small ones. Such a block is computed the plain way. Magnitudes are compared as the integers
+only small ones. Such a block takes the direct fallback. Magnitudes are compared as the integers
 that `simd.magnitude` gives, in which adding to the exponent multiplies.
 """
 
@@ -14,7 +14,7 @@ from convws._core.geometry import DType
 from convws._cpu.jit.compiler import helper
 
 # Exact zeros say nothing of the data's scale. Padding, silence and black backgrounds must not force
-# the plain way, yet a fill value beside them must; so they count as this magnitude.
+# the fallback, yet a fill value beside them must; so they count as this magnitude.
 _ZERO_EXPONENT = 20
 _HEADROOM = 28  # binary digits that a transform's sums may grow by
 
@@ -26,7 +26,7 @@ class Limits(NamedTuple):
 
 
 def make_limits(dtype: DType, lost_digits: int, guards: bool = True) -> Limits:
-    """For a transform whose errors reach `lost_digits` bits above one rounding."""
+    """Return those of a transform whose errors reach `lost_digits` bits above one rounding."""
     info = np.finfo(dtype)
     bias, kept_digits = info.maxexp - 1, info.nmant * 2 // 5
     largest = (2 * bias - _HEADROOM) << info.nmant
@@ -35,6 +35,6 @@ def make_limits(dtype: DType, lost_digits: int, guards: bool = True) -> Limits:
 
 
 @helper
-def is_swamped(limits: Limits, local: int, largest: int) -> bool:
+def has_outlier(limits: Limits, local: int, largest: int) -> bool:
     """Whether outputs that see nothing above `local` are spoilt in a block that holds `largest`."""
     return largest > limits.largest or largest - limits.ratio > (local if local else limits.zero)

@@ -5,24 +5,15 @@ schedule's own. So a schedule can be checked against its buffers and counted bef
 and larger ones are made by renaming operands, joining and repeating.
 """
 
-import ctypes
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from convws._args.operands import Array, address, aligned_bytes
-from convws._args.prepared import PackedWeights
+from convws._args.operands import Array
 from convws._core.geometry import DType, Problem, ceil_div
 from convws._core.plan import ALIGNMENT, Buffer, PlanningError, total_bytes
-from convws._core.progress import Report
-from convws._cpu import machine as target
+from convws._cpu import machine
 from convws._cpu.launch import Launch
-
-# Choices that decide a result's bits must not depend on the thread count, so they assume this one.
-NOMINAL_THREADS = 2
-LAUNCH_CYCLES = 15_000  # Python's time for each step
 
 
 class Place(NamedTuple):
@@ -59,15 +50,6 @@ class Packing(NamedTuple):
     form: Any  # equal forms hold equal bytes
     buffer: Buffer
     schedule: "Schedule"
-
-    def kept_in(self, kept: PackedWeights, w: Array, limit: int) -> Array:
-        """Return the packed weights that a layer keeps, packing them if it has none."""
-
-        def pack(packed: Array) -> None:
-            arrays = {"w": w, "packed": packed, "workspace": aligned_bytes(self.schedule.nbytes)}
-            self.schedule.run({name: address(array) for name, array in arrays.items()})
-
-        return kept.get(self.form, self.buffer.nbytes, limit, pack)
 
 
 class Schedule(NamedTuple):
@@ -112,7 +94,8 @@ class Schedule(NamedTuple):
         if times == 1:
             return self
         step = _enclosing(Repeat(self.steps, times, strides))
-        return self._replace(steps=(step,), cycles=times * self.cycles)
+        launches = machine.current.costs.launch * len(self.steps) * (times - 1)
+        return self._replace(steps=(step,), cycles=times * self.cycles + launches)
 
     def where_not_finite(self, size: int, dtype: DType) -> "Schedule":
         """Return the schedule as a `Redo`, which is expected to cost nothing."""
@@ -131,16 +114,6 @@ class Schedule(NamedTuple):
             packing.schedule.check(("w", "packed"), math.inf)
             given["packed"] = packing.buffer.nbytes
         _check(self.steps, given)
-
-    def run(self, addresses: dict[str, int], report: Report | None = None) -> None:
-        """Run over the operands at these addresses, "workspace" among them."""
-        if report is None:
-            _run(self.steps, addresses, 0, None)
-        else:
-            tally = _Tally(report, count_tasks(self.steps))
-            _run(self.steps, addresses, 0, tally)
-            if tally.total == 0:
-                report(1, 1)
 
 
 def _enclosing(action: Repeat | Redo) -> Step:
@@ -168,60 +141,18 @@ def _check(steps: Sequence[Step], room: Mapping[str, float]) -> None:
             raise PlanningError(f"the {nbytes} bytes of {name} do not lie in its workspace")
 
 
-def count_tasks(steps: Sequence[Step]) -> int:
-    """Return the units of progress. A `Redo` counts as one, for the look that decides on it."""
-    total = 0
-    for action, _ in steps:
-        if isinstance(action, Repeat):
-            total += action.times * count_tasks(action.steps)
-        else:
-            total += action.tasks if isinstance(action, Launch) else 1
-    return total
-
-
-class _Tally:
-    def __init__(self, report: Report, total: int) -> None:
-        self.report, self.done, self.total = report, 0, total
-
-    def __call__(self, tasks: int) -> None:
-        self.done += tasks
-        self.report(self.done, self.total)
-
-
-def _run(steps: Sequence[Step], given: dict[str, int], turn: int, tally: _Tally | None) -> None:
-    for action, bindings in steps:
-        addresses = {}
-        for name, (base, offset) in bindings.items():
-            if not isinstance(base, str):
-                addresses[name] = address(base) + offset
-            elif base in given:
-                addresses[name] = given[base] + offset
-        if isinstance(action, Launch):
-            action.run(addresses, turn, tally)
-        elif isinstance(action, Repeat):
-            for index in range(action.times):
-                _run(action.steps, addresses, index, tally)
-                for name in action.strides.keys() & addresses.keys():
-                    addresses[name] += action.strides[name]
-        else:
-            _redo(action, addresses, tally)
-
-
-def _redo(redo: Redo, addresses: dict[str, int], tally: _Tally | None) -> None:
-    memory = (ctypes.c_char * (redo.size * redo.dtype.itemsize)).from_address(addresses["w"])
-    values = np.frombuffer(memoryview(memory), redo.dtype)
-    if not (np.isfinite(values.min()) and np.isfinite(values.max())):
-        values[:] = 0
-        if tally:
-            tally.total += count_tasks(redo.steps)
-        _run(redo.steps, addresses, 0, tally)
-    if tally:
-        tally(1)
-
-
 def busiest(cycles: float, tasks: int, threads: int) -> float:
-    """The share of equal tasks that falls to the thread that gets the most."""
-    return cycles * ceil_div(tasks, threads) / max(tasks, 1)
+    """Return the share of equal tasks that falls to the thread that gets the most.
+
+    Threads never run quite in step, so part of a task is lost at the end however they divide.
+    """
+    turns = max(ceil_div(tasks, threads), (tasks + 0.3 * (threads - 1)) / threads)
+    return cycles * min(turns, tasks) / max(tasks, 1)
+
+
+def result_operands(problem: Problem) -> tuple[str, ...]:
+    adds_residual = problem.epilogue is not None and problem.epilogue.adds_residual
+    return ("bias", "y", "residual") if adds_residual else ("bias", "y")
 
 
 def single(launch: Launch, batch_tile: int = 1) -> Schedule:
@@ -255,16 +186,24 @@ def with_packing(packing: Packing, product: Schedule, is_kept: bool) -> Schedule
 
 
 def covers_all(problem: Problem) -> None:
-    """The `refusal` of a general algorithm."""
+    """The `unsupported_reason` of a general algorithm."""
 
 
-def no_floors(problem: Problem) -> tuple[float, float]:
-    """The `floors` of an algorithm that is always worth planning."""
+def no_bounds(problem: Problem) -> tuple[float, float]:
+    """The `lower_bounds` of an algorithm that is always worth planning."""
     return 0, 0
 
 
-def product_cycles(problem: Problem) -> float:
-    """The plain multiply-adds of a problem, at two vectors a cycle."""
-    geometry = problem.geometry
+def direct_cycles(problem: Problem) -> float:
+    """Return the least time for the plain multiply-adds of a problem."""
+    geometry, current = problem.geometry, machine.current
     products = geometry.batch * geometry.positions * math.prod(geometry.weight_shape)
-    return products / (2 * target.current.lanes(problem.dtype))
+    return products / current.lanes(problem.dtype) * current.costs.fma * current.passes
+
+
+def array_cycles(problem: Problem, input_passes: float = 1) -> float:
+    """Estimate the wait for the input, which may be read several times, and for the output."""
+    geometry, current = problem.geometry, machine.current
+    x_bytes = math.prod(geometry.input_shape) * problem.x.dtype.itemsize
+    y_bytes = math.prod(geometry.output_shape) * problem.y.dtype.itemsize
+    return input_passes * current.memory_cycles(x_bytes) + current.memory_cycles(y_bytes)

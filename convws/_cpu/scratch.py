@@ -13,7 +13,7 @@ from convws._cpu.jit.team import Operands
 INDEX = np.dtype(np.int64)
 
 
-class Slab(NamedTuple):
+class PerThread(NamedTuple):
     """A buffer's place in the workspace; each thread has its own row of it."""
 
     offset: int
@@ -21,8 +21,8 @@ class Slab(NamedTuple):
 
 
 @helper
-def locate(slab: Slab, operands: Operands, slot: int) -> int:
-    return operands.workspace + slab.offset + slot * slab.pitch
+def locate(buffer: PerThread, operands: Operands, slot: int) -> int:
+    return operands.workspace + buffer.offset + slot * buffer.pitch
 
 
 class Scratch:
@@ -44,9 +44,9 @@ class Scratch:
             self.nbytes += round_up(nbytes, ALIGNMENT)
         return offset
 
-    def per_thread(self, name: str, nbytes: int, dtype: DType) -> Slab:
+    def per_thread(self, name: str, nbytes: int, dtype: DType) -> PerThread:
         pitch = round_up(nbytes, ALIGNMENT)
-        return Slab(self.shared(name, (self.threads, pitch // dtype.itemsize), dtype), pitch)
+        return PerThread(self.shared(name, (self.threads, pitch // dtype.itemsize), dtype), pitch)
 
 
 def threads_that_fit(threads: int, budget: float, thread_bytes: int) -> int:
@@ -57,5 +57,5 @@ def threads_that_fit(threads: int, budget: float, thread_bytes: int) -> int:
 
 
 def spread(nbytes: int) -> int:
-    """A pitch of an odd number of cache lines, so that rows fall in different cache sets."""
+    """Return a pitch of an odd number of cache lines, so that rows fall in different cache sets."""
     return round_up(nbytes, ALIGNMENT) | ALIGNMENT

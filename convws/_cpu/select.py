@@ -8,28 +8,29 @@ from typing import Protocol
 from convws._core.geometry import DType, Layout, Problem
 from convws._core.plan import PlanningError, Selection
 from convws._cpu import backward as gradients
-from convws._cpu import implicit
+from convws._cpu import machine
 from convws._cpu.fft import planning as fft
 from convws._cpu.im2col import forward as im2col
 from convws._cpu.im2col import gradient as im2col_gradient
 from convws._cpu.implicit import gradient as implicit_gradient
-from convws._cpu.schedule import NOMINAL_THREADS, Schedule, in_turn
+from convws._cpu.implicit import planning as implicit
+from convws._cpu.schedule import Schedule, in_turn, result_operands
 from convws._cpu.winograd import gradient as winograd_gradient
 from convws._cpu.winograd import planning as winograd
 
 
 class Algorithm(Protocol):
-    def refusal(self, problem: Problem) -> str | None:
-        """Why it does not cover this problem, if it does not."""
+    def unsupported_reason(self, problem: Problem) -> str | None:
+        """Return why it does not cover this problem, if it does not."""
 
-    def floors(self, problem: Problem) -> tuple[float, float]:
-        """Quick lower bounds on its bytes and its cycles, to spare planning a sure loser."""
+    def lower_bounds(self, problem: Problem) -> tuple[float, float]:
+        """Return quick lower bounds on its bytes and its cycles, to spare planning a sure loser."""
 
     def minimum_bytes(self, problem: Problem) -> int:
-        """The least workspace that it can run in."""
+        """Return the least workspace that it can run in."""
 
     def schedule(self, problem: Problem, budget: float, threads: int) -> Schedule:
-        """Its best use of `budget`, which is at least the minimum, on up to `threads` threads."""
+        """Return its best use of `budget`, which is at least the minimum, on up to `threads`."""
 
 
 _FORWARD: dict[str, Algorithm] = {
@@ -43,9 +44,11 @@ _WEIGHT_GRADIENT: dict[str, Algorithm] = {
     "im2col": im2col_gradient,
     "winograd": winograd_gradient,
 }
+# Estimates err by about a tenth, and the others round more or take more memory, so they must gain.
+_MARGINS = {"im2col": 1.1, "winograd": 1.1, "fft": 1.1}
 
 
-class _Contest:
+class _Candidates:
     """The algorithms that may run one problem."""
 
     def __init__(self, role: str, problem: Problem, choice: str) -> None:
@@ -53,45 +56,52 @@ class _Contest:
         if choice != "auto":
             choice = choice if choice in algorithms else "implicit"
             algorithms = {choice: algorithms[choice]}
-            if reason := algorithms[choice].refusal(problem):
+            if reason := algorithms[choice].unsupported_reason(problem):
                 raise ValueError(
                     f"algorithm {choice!r} does not cover this case: {reason}; use 'auto'"
                 )
         self._algorithms, self._problem = algorithms, problem
-        self._floors = {
-            n: a.floors(problem) for n, a in algorithms.items() if not a.refusal(problem)
+        self._bounds = {
+            n: a.lower_bounds(problem)
+            for n, a in algorithms.items()
+            if not a.unsupported_reason(problem)
         }
         self._minimum = functools.cache(lambda name: algorithms[name].minimum_bytes(problem))
-        first, *others = self._floors
+        first, *others = self._bounds
         self.minimum = self._minimum(first)
         for name in others:
-            if self._floors[name][0] < self.minimum:
+            if self._bounds[name][0] < self.minimum:
                 self.minimum = min(self.minimum, self._minimum(name))
 
     def winner(self, budget: float, threads: int) -> tuple[str, Schedule]:
-        alone = len(self._floors) == 1
+        alone = len(self._bounds) == 1
         best: dict[str, Schedule] = {}
-        for name, (least_bytes, least_cycles) in self._floors.items():
-            to_beat = min((schedule.cycles for schedule in best.values()), default=math.inf)
+        for name, (least_bytes, least_cycles) in self._bounds.items():
+            to_beat = min((best[n].cycles * _MARGINS.get(n, 1) for n in best), default=math.inf)
             may_fit = alone or least_bytes <= budget
-            may_win = may_fit and least_cycles / NOMINAL_THREADS < to_beat
+            may_win = (
+                may_fit
+                and least_cycles * _MARGINS.get(name, 1) / machine.current.nominal_threads < to_beat
+            )
             if may_win and self._minimum(name) <= budget:
-                count = threads if alone else NOMINAL_THREADS
+                count = threads if alone else machine.current.nominal_threads
                 best[name] = self._algorithms[name].schedule(self._problem, budget, count)
         if not best:
             raise PlanningError(f"no algorithm fits {budget} bytes, though that is their minimum")
-        name = min(best, key=lambda name: best[name].cycles)
-        if alone or threads == NOMINAL_THREADS:
+        name = min(best, key=lambda name: best[name].cycles * _MARGINS.get(name, 1))
+        if alone or threads == machine.current.nominal_threads:
             return name, best[name]
         return name, self._algorithms[name].schedule(self._problem, budget, threads)
 
 
 def _named(algorithm: str) -> str:
-    """What a plan reports where there is no arithmetic to choose an algorithm for."""
+    """Return what a plan reports where there is no arithmetic to choose an algorithm for."""
     return "implicit" if algorithm == "auto" else algorithm
 
 
-_contest = functools.lru_cache(maxsize=128)(_Contest)  # a search for a tile meets problems again
+_candidates = functools.lru_cache(maxsize=128)(
+    _Candidates
+)  # a search for a tile meets problems again
 
 
 def forward_minimum(problem: Problem, algorithm: str) -> int:
@@ -99,7 +109,7 @@ def forward_minimum(problem: Problem, algorithm: str) -> int:
         return 0
     if problem.geometry.in_channels == 0:
         return implicit.fill_bytes(problem)
-    return _contest("forward", problem, algorithm).minimum
+    return _candidates("forward", problem, algorithm).minimum
 
 
 @functools.lru_cache(maxsize=64)  # calls that differ only in a bias, or in passing `out`, share it
@@ -111,8 +121,8 @@ def select_forward(problem: Problem, algorithm: str, budget: float, threads: int
     elif geometry.in_channels == 0:
         schedule = implicit.fill_with_bias(problem, budget, threads)
     else:
-        name, schedule = _contest("forward", problem, algorithm).winner(budget, threads)
-    schedule.check(("x", "w", "bias", "y"), budget, problem.prepared_limit)
+        name, schedule = _candidates("forward", problem, algorithm).winner(budget, threads)
+    schedule.check(("x", "w", *result_operands(problem)), budget, problem.prepared_limit)
     prepared = schedule.packing.buffer.nbytes if schedule.packing else 0
     return Selection(name, schedule.batch_tile, schedule.buffers, minimum, schedule, prepared)
 
@@ -122,27 +132,27 @@ _Part = tuple[int, Callable[[float, int], tuple[str, Schedule]]]
 
 
 def _input_part(forward: Problem, result: Layout, algorithm: str) -> _Part:
-    inside, *slabs = gradients.input_problems(forward, result)
-    contest = _contest("forward", inside, algorithm)
+    inside, *strips = gradients.input_problems(forward, result)
+    candidates = _candidates("forward", inside, algorithm)
 
     def choose(budget: float, threads: int) -> tuple[str, Schedule]:
-        name, first = contest.winner(budget, threads)
-        # Boxes of padding fold onto the same cells, so one thread takes them in order.
-        folds = [implicit.schedule(slab, budget, 1) for slab in slabs]
+        name, first = candidates.winner(budget, threads)
+        # Tiles of padding fold onto the same elements, so one thread takes them in order.
+        folds = [implicit.schedule(strip, budget, 1) for strip in strips]
         return name, in_turn(first, *folds)._replace(batch_tile=first.batch_tile)
 
-    return max([contest.minimum, *map(implicit.minimum_bytes, slabs)]), choose
+    return max([candidates.minimum, *map(implicit.minimum_bytes, strips)]), choose
 
 
 def _weight_part(problem: Problem, result: DType, algorithm: str) -> _Part:
-    contest = _contest("weight gradient", problem, algorithm)
+    candidates = _candidates("weight gradient", problem, algorithm)
     narrowing = gradients.Narrowing(problem, result)
 
     def choose(budget: float, threads: int) -> tuple[str, Schedule]:
-        name, schedule = contest.winner(budget - narrowing.nbytes, threads)
+        name, schedule = candidates.winner(budget - narrowing.nbytes, threads)
         return name, narrowing.around(schedule)
 
-    return narrowing.nbytes + max(contest.minimum, narrowing.minimum_bytes), choose
+    return narrowing.nbytes + max(candidates.minimum, narrowing.minimum_bytes), choose
 
 
 def _parts(

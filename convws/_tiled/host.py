@@ -18,6 +18,7 @@ from convws._core.regions import Region
 from convws._core.threads import get_num_threads
 from convws._cpu import select
 from convws._cpu.backend import Cpu
+from convws._cpu.program import Program
 from convws._memory import Workspace
 from convws._tiled.complex import multiply
 from convws._tiled.plan import Tiled, TiledJob
@@ -109,10 +110,14 @@ class _HostJob(TiledJob):
     def kernels(self, geometry: Geometry, budget: float) -> dict[str, Selection]:
         (problem, dx), how = self._problem(geometry), (self.algorithm, budget, self._threads)
         if self.request.needs is None:
-            return {"y": select.select_forward(problem, *how)}
+            chosen = {"y": select.select_forward(problem, *how)}
+        else:
+            chosen = {
+                name: select.select_backward(problem, dx, frozenset([name[1:]]), *how)
+                for name in self.writes
+            }
         return {
-            name: select.select_backward(problem, dx, frozenset([name[1:]]), *how)
-            for name in self.writes
+            name: each._replace(schedule=Program(each.schedule)) for name, each in chosen.items()
         }
 
     def kernel_minimum(self, geometry: Geometry) -> int:

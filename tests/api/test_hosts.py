@@ -130,7 +130,7 @@ def test_unwritable_cache(tmp_path):
 def test_processes_fill_one_cache_at_once(cache_copy):
     run = partial(run_python, "workload.py", CONVWS_CACHE_DIR=str(cache_copy))
     for path in cache_files(cache_copy):
-        if b"_cpu.pack.rows" in path.read_bytes():  # a few kernels, which all will then write
+        if b"_cpu.pack.copies" in path.read_bytes():  # a few kernels, which all will then write
             path.unlink()
     before = len(cache_files(cache_copy))
     with ThreadPoolExecutor(2) as executor:

@@ -9,7 +9,7 @@ import scipy.signal
 import convws
 from algorithms import assert_matches, assert_same_bits
 from allocation import peak_bytes
-from convws._cpu.launch import Launch
+from convws._cpu.program import _Launches
 from convws.compat import scipy as signal
 from problems import MIB, conv, deconv
 
@@ -17,13 +17,13 @@ from problems import MIB, conv, deconv
 @pytest.fixture
 def cycles(monkeypatch):
     """The estimated cycles of each launch that has run."""
-    spent, run = [], Launch.run
+    spent, run = [], _Launches.run
 
-    def counted(launch, *arguments):
-        spent.append(launch.cycles)
-        run(launch, *arguments)
+    def counted(launches, *arguments):
+        spent.extend(launch.cycles for launch, _ in launches._steps)
+        run(launches, *arguments)
 
-    monkeypatch.setattr(Launch, "run", counted)
+    monkeypatch.setattr(_Launches, "run", counted)
     return spent
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import convws
 import reference
 from algorithms import assert_matches, assert_same_bits
-from convws._cpu import machine as target
+from convws._cpu import machine
 from gradients import assert_right, check_gradients_on_declared_scratch, noisy_operands, operands
 from guard_pages import JUNK_BYTES, POOL_ALIGNMENT, guarded_bytes, guarded_copy, needs_mprotect
 from layouts import LAYOUTS
@@ -353,7 +353,7 @@ def test_a_case_not_covered_is_refused(name, problem, stored):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", target.TARGETS)
+@pytest.mark.parametrize("name", machine.TARGETS)
 def test_forced_targets(fast, name):
     problem = PLAIN["conv"]
     with forced_target(name):

@@ -10,8 +10,8 @@ from algorithms import assert_matches
 from convws._core.geometry import Axis, Geometry, Layout
 from convws._core.geometry import Problem as Layer
 from convws._core.plan import PlanningError
-from convws._cpu import implicit
 from convws._cpu.im2col import columns
+from convws._cpu.implicit import planning as implicit
 from convws._cpu.pack import weights
 from convws._cpu.schedule import Place, in_turn
 from fuzz import junk_pool
@@ -69,7 +69,10 @@ def test_joined_schedules_keep_their_one_packing():
     plain = columns.store(problem.geometry.output_shape, problem.y, FLOAT32, math.inf, 1)
     assert in_turn(packed, plain).packing is packed.packing
     with pytest.raises(PlanningError, match="2 forms"):
-        in_turn(packed, plain._replace(packing=weights.packing(layer(), 1)._replace(form="other")))
+        in_turn(
+            packed,
+            plain._replace(packing=weights.packing(layer(), math.inf, 1)._replace(form="other")),
+        )
 
 
 def test_a_lying_planner_writes_nothing(monkeypatch):

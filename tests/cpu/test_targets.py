@@ -1,4 +1,4 @@
-"""Every CPU's tile shapes: right answers when forced here, and no spills in their own assembly."""
+"""Every CPU's microkernels: right answers when forced here, and no spills in their own assembly."""
 
 import re
 
@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from algorithms import assert_matches, assert_same_bits
-from convws._cpu import machine as target
-from convws._cpu.micro import dots
-from convws._cpu.micro import gemm as tile
+from convws._cpu import machine
+from convws._cpu.micro import depthwise, dots, gemm
 from problems import NAMED
 from targets import forced_target
 
@@ -24,7 +23,7 @@ LAYERS = ("padded-3x3", "unet-block", "depthwise", "long-signal", "pix2pix-up", 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", target.TARGETS)
+@pytest.mark.parametrize("name", machine.TARGETS)
 def test_forced_shapes_give_the_same_bits(name):
     problems = [NAMED[layer] for layer in LAYERS]
     native = [problem.run(*problem.noise(), algorithm="implicit") for problem in problems]
@@ -66,17 +65,22 @@ def vector_spills(loop):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", target.TARGETS)
-def test_tiles_stay_in_registers(name, dtype):
-    chosen, dtype = target.TARGETS[name], np.dtype(dtype)
-    for factory, shape in [(dots._dots, chosen.dot_tile), *((tile._tile, s) for s in chosen.tiles)]:
-        loops = innermost_loops(factory(dtype, chosen.lanes(dtype), *shape), name)
+@pytest.mark.parametrize("name", machine.TARGETS)
+def test_microkernels_stay_in_registers(name, dtype):
+    chosen, dtype = machine.TARGETS[name], np.dtype(dtype)
+    lanes = chosen.lanes(dtype)
+    for kernel in (
+        dots._dots(dtype, lanes, *chosen.dot_shape),
+        *(gemm._microkernel(dtype, lanes, *shape, None) for shape in chosen.shapes),
+        depthwise._microkernel(dtype, lanes, 8, 3, 1, None, False),
+    ):
+        loops = innermost_loops(kernel, name)
         assert loops
-        assert [spill for loop in loops for spill in vector_spills(loop)] == [], shape
+        assert [spill for loop in loops for spill in vector_spills(loop)] == [], kernel.name
 
 
-def test_an_oversized_tile_is_seen_to_spill():
-    loops = innermost_loops(tile._tile(np.dtype("float32"), 8, 8, 2), "avx2")
+def test_an_oversized_microkernel_is_seen_to_spill():
+    loops = innermost_loops(gemm._microkernel(np.dtype("float32"), 8, 8, 2, None), "avx2")
     assert any(map(vector_spills, loops))
 
 
@@ -85,6 +89,16 @@ def test_an_oversized_tile_is_seen_to_spill():
     [("+avx,+avx2,+avx512f", "avx512"), ("+avx2,-avx512f", "avx2"), ("", "sse2")],
 )
 def test_target_follows_numbas_features(monkeypatch, features, name):
-    monkeypatch.setattr(target.platform, "machine", lambda: "x86_64")
-    monkeypatch.setattr(target.config, "CPU_FEATURES", features)
-    assert target.detect().name == name
+    monkeypatch.setattr(machine.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(machine.config, "CPU_FEATURES", features)
+    assert machine.detect().name == name
+
+
+def test_cache_sizes_come_from_the_system(tmp_path):
+    caches = ["1 Data 48K", "1 Instruction 32K", "2 Unified 1280K", "3 Unified 32768K", "2"]
+    for index, facts in enumerate(caches):
+        (folder := tmp_path / f"index{index}").mkdir()
+        for name, fact in zip(("level", "type", "size"), facts.split()):
+            (folder / name).write_text(f"{fact}\n")
+    assert machine.cache_sizes(tmp_path) == {"l1_bytes": 48 * 1024, "l2_bytes": 1280 * 1024}
+    assert machine.cache_sizes(tmp_path / "absent") == {}

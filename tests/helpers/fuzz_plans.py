@@ -16,7 +16,7 @@ import numpy as np
 
 import convws
 from convws._args.prepared import PackedWeights
-from convws._cpu import machine as target
+from convws._cpu import machine
 from problems import MIB, Problem
 from reference import NUMPY_PAD_MODES
 from targets import forced_target
@@ -81,7 +81,7 @@ def draw_case(seed):
         seed,
         draw_problem(rng, algorithm),
         form=rng.choice(["function", "layer", "backward"]),
-        target=rng.choice(sorted(target.TARGETS)),
+        target=rng.choice(sorted(machine.TARGETS)),
         threads=rng.choice([1, 1, 2, 3, 8, 64]),
         flips_kernel=rng.random() < 0.2,
         needs=rng.choice([("x", "w", "bias")] * 2 + [("x",), ("w",), ("bias",)]),

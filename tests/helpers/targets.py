@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 
-from convws._cpu import machine as target
+from convws._cpu import machine
 from convws._cpu import select as _select  # noqa: F401  (imports every planner)
 
 
@@ -23,10 +23,10 @@ def forget_plans():
 
 @contextlib.contextmanager
 def forced_target(name):
-    before, target.current = target.current, target.TARGETS[name]
+    before, machine.current = machine.current, machine.TARGETS[name]
     forget_plans()
     try:
         yield
     finally:
-        target.current = before
+        machine.current = before
         forget_plans()

@@ -1,4 +1,13 @@
-"""The overlap-save kernel. A task owns two boxes for some output channels of one group."""
+"""The overlap-save kernel.
+
+    for pair of tiles, group and block of output channels:          a task
+        pack both tiles' input channels, check them for outliers, and transform them
+        for output channel:
+            for input channel: spectrum += input's spectrum * weights' spectrum
+            transform it back, add the bias, and copy both tiles to y
+
+A pair that holds an outlier is convolved directly instead.
+"""
 
 from typing import NamedTuple
 
@@ -17,25 +26,36 @@ from convws._cpu.jit.simd import (
     store,
     zeros,
 )
-from convws._cpu.jit.structs import call, local_table, opaque, table_address, table_at
+from convws._cpu.jit.structs import call, local_table, opaque, records, table_address, table_at
 from convws._cpu.jit.team import Operands
-from convws._cpu.micro.gemm import Product, Tiles, list_offsets, multiply
-from convws._cpu.outliers import Limits, is_swamped
-from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box
-from convws._cpu.pack.window import Route, Window, clear, move, plot_route
-from convws._cpu.scratch import Slab, locate
+from convws._cpu.micro.epilogue import UNFINISHED
+from convws._cpu.micro.gemm import (
+    NO_PREFETCH,
+    Microkernels,
+    Product,
+    Rows,
+    from_matrix,
+    list_rows,
+    list_steps,
+    multiply,
+)
+from convws._cpu.outliers import Limits, has_outlier
+from convws._cpu.pack.copies import CopyList, Row
+from convws._cpu.pack.grid import MAX_AXES, Grid, Tile, blocks, find_tile
+from convws._cpu.pack.window import Window, clear, copy, copy_out, list_copies
+from convws._cpu.scratch import PerThread, locate
 
 
 class Weights(NamedTuple):
     window: Window
-    grid: Grid  # one box: the kernel
+    grid: Grid  # one tile: the kernel
     offset: int  # of the first tap, which is the last in memory if the kernel is flipped
     group_stride: int
     row_stride: int
     row_taps: int
 
 
-class Cells(NamedTuple):
+class Screen(NamedTuple):
     """Parts of a block so small that every window holds a whole one."""
 
     measure: Kernel
@@ -47,15 +67,15 @@ class Cells(NamedTuple):
     width_bytes: int
 
 
-class Job(NamedTuple):
+class FftJob(NamedTuple):
     fourier: Fourier
     grid: Grid
-    boxes: int
+    tiles: int
     source: Window
     result: Window
     weights: Weights
-    cells: Cells
-    tiles: Tiles
+    screen: Screen
+    kernels: Microkernels
     add_bias: Kernel
     groups: int
     rows: int  # output channels of a group
@@ -63,8 +83,8 @@ class Job(NamedTuple):
     channels: int
     valid_bytes: int  # from a block's first output to its last
     spectra_offset: int  # of the weights', among the packed; 0 if each task makes its own
-    blocks: Slab  # each is two planes: a spare, the sum, and one more than there are channels
-    tables: Slab  # the kernel's route, then another route or a row of offsets
+    planes: PerThread  # two for each of: a spare, the sum, and one more than there are channels
+    tables: PerThread  # the kernel's copy list, then another or the fallback's tables
 
 
 @kernel
@@ -72,20 +92,20 @@ def measure(dtype: DType, lanes: int) -> Body:
     kind, bits = Vector(dtype, lanes), Vector(np.dtype(f"i{dtype.itemsize}"), lanes)
     vector_bytes = lanes * dtype.itemsize
 
-    def measure(cells: Cells, plane: int, extremes: int) -> None:
-        """Widen the (smallest, largest) at `extremes` to take in each cell's largest magnitude."""
+    def measure(screen: Screen, plane: int, extremes: int) -> None:
+        """Widen the (smallest, largest) at `extremes` to take in each part's largest magnitude."""
         found = table_at(extremes)
-        for top in range(0, cells.rows, cells.height):
-            for left in range(0, cells.row_bytes, cells.width_bytes):
+        for top in range(0, screen.rows, screen.height):
+            for left in range(0, screen.row_bytes, screen.width_bytes):
                 largest = zeros(bits)
-                for row in range(top, min(top + cells.height, cells.rows)):
-                    at = plane + row * cells.row_pitch + left
-                    stop = at + min(cells.width_bytes, cells.row_bytes - left)
+                for row in range(top, min(top + screen.height, screen.rows)):
+                    at = plane + row * screen.row_pitch + left
+                    stop = at + min(screen.width_bytes, screen.row_bytes - left)
                     while at < stop:
                         largest = maximum(largest, magnitude(load(kind, at)))
                         at = opaque(at + vector_bytes)
                 local = largest_lane(largest)
-                found[0] = min(found[0], local if local else cells.limits.zero)
+                found[0] = min(found[0], local if local else screen.limits.zero)
                 found[1] = max(found[1], local)
 
     return measure
@@ -104,26 +124,26 @@ def add_bias(dtype: DType, lanes: int) -> Body:
 
 
 @helper
-def _kernel_route(job: Job, table: int) -> Route:
-    box = Box(local_table(MAX_AXES), local_table(MAX_AXES))
-    find_box(job.weights.grid, 0, box)
-    return plot_route(job.weights.window, box, table)
+def _list_kernel(job: FftJob, table: int) -> CopyList:
+    tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+    find_tile(job.weights.grid, 0, tile)
+    return list_copies(job.weights.window, tile, table)
 
 
 @helper
-def _stage_weights(job: Job, w: int, route: Route, row: int, channel: int, block: int) -> None:
+def _pack_weights(job: FftJob, w: int, where: CopyList, row: int, channel: int, block: int) -> None:
     weights, (group, row) = job.weights, divmod(row, job.rows)
     array = w + weights.offset + group * weights.group_stride + row * weights.row_stride
     clear(block, 2 * job.fourier.plane_bytes)
-    move(weights.window, route, array, channel, 1, block)
+    copy(weights.window, where, array, channel, 1, block)
 
 
 @kernel
 def transform_weights() -> Body:
-    def transform_weights(job: Job, operands: Operands, index: int, slot: int) -> None:
-        spare, (row, channel) = locate(job.blocks, operands, slot), divmod(index, job.channels)
-        route = _kernel_route(job, locate(job.tables, operands, slot))
-        _stage_weights(job, operands.w, route, row, channel, spare)
+    def transform_weights(job: FftJob, operands: Operands, index: int, slot: int) -> None:
+        spare, (row, channel) = locate(job.planes, operands, slot), divmod(index, job.channels)
+        where = _list_kernel(job, locate(job.tables, operands, slot))
+        _pack_weights(job, operands.w, where, row, channel, spare)
         spectrum = operands.packed + job.spectra_offset + 2 * job.fourier.plane_bytes * index
         to_spectrum(job.fourier, operands.packed, spare, spectrum)
 
@@ -131,7 +151,9 @@ def transform_weights() -> Body:
 
 
 @helper
-def _correlate_spectra(job: Job, operands: Operands, route: Route, row: int, spare: int) -> None:
+def _correlate_spectra(
+    job: FftJob, operands: Operands, where: CopyList, row: int, spare: int
+) -> None:
     fourier, block_bytes = job.fourier, 2 * job.fourier.plane_bytes
     total, spectra = spare + block_bytes, spare + 2 * block_bytes
     for channel in range(job.channels):
@@ -140,7 +162,7 @@ def _correlate_spectra(job: Job, operands: Operands, route: Route, row: int, spa
         )
         if job.spectra_offset == 0:
             weights = spectra + job.channels * block_bytes
-            _stage_weights(job, operands.w, route, row, channel, spare)
+            _pack_weights(job, operands.w, where, row, channel, spare)
             to_spectrum(fourier, operands.packed, spare, weights)
         spectrum, size = spectra + channel * block_bytes, fourier.rows * fourier.columns
         call(fourier.multiply, fourier, Pointwise(spectrum, weights, total, 1, channel, size))
@@ -148,67 +170,74 @@ def _correlate_spectra(job: Job, operands: Operands, route: Route, row: int, spa
 
 
 @helper
-def _correlate_plainly(
-    job: Job, operands: Operands, route: Route, row: int, spare: int, offsets: int
+def _correlate_directly(
+    job: FftJob, operands: Operands, where: CopyList, row: int, spare: int, offsets: int
 ) -> None:
-    """For a wild pair of blocks: one product for each row of the kernel."""
+    """Take one product for each row of the kernel."""
     plane_bytes, size = job.fourier.plane_bytes, job.fourier.item_size
-    weights, starts = spare + 4 * plane_bytes, table_at(route.table)
-    list_offsets(offsets, job.weights.row_taps, size)
+    weights, rows = spare + 4 * plane_bytes, records(Row, where.rows)
+    only_row = list_rows(offsets, 1, 0)
+    steps = list_steps(offsets + 8, job.weights.row_taps, size, size)
     clear(spare, 2 * plane_bytes)
     for channel in range(job.channels):
-        _stage_weights(job, operands.w, route, row, channel, weights)
-        for step in range(2 * route.rows):
-            start, plane = starts[step // 2 * 2 + 1], step % 2 * plane_bytes
-            staged = weights + (2 + 2 * channel) * plane_bytes + plane + start
-            product = Product(
-                1, job.valid_bytes // size, job.weights.row_taps,
-                weights + start, 0, staged, offsets,
-                spare + plane, plane_bytes, spare + plane, plane_bytes, 0, 0,
-            )  # fmt: skip
-            multiply(job.tiles, product)
+        _pack_weights(job, operands.w, where, row, channel, weights)
+        for i in range(where.row_count):
+            for plane in (0, plane_bytes):
+                product = Product(
+                    m=1,
+                    n=job.valid_bytes // size,
+                    k=job.weights.row_taps,
+                    a=Rows(weights + rows[i].block, only_row),
+                    b=weights + (2 + 2 * channel) * plane_bytes + plane + rows[i].block,
+                    steps=steps,
+                    c=Rows(spare + plane, only_row),
+                    start=from_matrix(spare + plane, 0),
+                    finish=UNFINISHED,
+                    fetch=NO_PREFETCH,
+                )
+                multiply(job.kernels, product)
 
 
 @kernel
 def convolve_pair() -> Body:
-    def convolve_pair(job: Job, operands: Operands, index: int, slot: int) -> None:
-        index, row_index = divmod(index, -(-job.rows // job.row_block))
+    def convolve_pair(job: FftJob, operands: Operands, index: int, slot: int) -> None:
+        index, row_index = divmod(index, blocks(job.rows, job.row_block))
         pair, group = divmod(index, job.groups)
         fourier = job.fourier
         plane_bytes = job.fourier.plane_bytes
-        boxes = min(2, job.boxes - 2 * pair)
-        spare, table = locate(job.blocks, operands, slot), locate(job.tables, operands, slot)
-        kernel_route, table = _kernel_route(job, table), table + job.weights.window.table_bytes
-        box, extremes = Box(local_table(MAX_AXES), local_table(MAX_AXES)), local_table(2)
-        extremes[0], extremes[1] = job.cells.limits.largest, 0
+        tiles = min(2, job.tiles - 2 * pair)
+        spare, table = locate(job.planes, operands, slot), locate(job.tables, operands, slot)
+        kernel_list, table = _list_kernel(job, table), table + job.weights.window.table_bytes
+        tile, extremes = Tile(local_table(MAX_AXES), local_table(MAX_AXES)), local_table(2)
+        extremes[0], extremes[1] = job.screen.limits.largest, 0
 
         inputs = spare + 6 * plane_bytes
         clear(inputs, 2 * job.channels * plane_bytes)
-        for part in range(boxes):
-            find_box(job.grid, 2 * pair + part, box)
-            route, plane = plot_route(job.source, box, table), inputs + part * plane_bytes
-            move(job.source, route, operands.x, group * job.channels, job.channels, plane)
+        for part in range(tiles):
+            find_tile(job.grid, 2 * pair + part, tile)
+            where, plane = list_copies(job.source, tile, table), inputs + part * plane_bytes
+            copy(job.source, where, operands.x, group * job.channels, job.channels, plane)
             for channel in range(job.channels):
                 call(
-                    job.cells.measure,
-                    job.cells,
+                    job.screen.measure,
+                    job.screen,
                     plane + 2 * channel * plane_bytes,
                     table_address(extremes),
                 )
-        is_wild = is_swamped(job.cells.limits, extremes[0], extremes[1])
-        if not is_wild:
+        falls_back = has_outlier(job.screen.limits, extremes[0], extremes[1])
+        if not falls_back:
             for channel in range(job.channels):  # each spectrum takes the place before its block
                 block = inputs + 2 * channel * plane_bytes
                 to_spectrum(fourier, operands.packed, block, block - 2 * plane_bytes)
 
         first = group * job.rows + row_index * job.row_block
         for row in range(first, min(first + job.row_block, (group + 1) * job.rows)):
-            if is_wild:
-                _correlate_plainly(job, operands, kernel_route, row, spare, table)
+            if falls_back:
+                _correlate_directly(job, operands, kernel_list, row, spare, table)
             else:
-                _correlate_spectra(job, operands, kernel_route, row, spare)
-            for part in range(boxes):
-                find_box(job.grid, 2 * pair + part, box)
+                _correlate_spectra(job, operands, kernel_list, row, spare)
+            for part in range(tiles):
+                find_tile(job.grid, 2 * pair + part, tile)
                 plane = spare + part * plane_bytes
                 if operands.bias:
                     call(
@@ -217,6 +246,6 @@ def convolve_pair() -> Body:
                         plane,
                         job.valid_bytes,
                     )
-                move(job.result, plot_route(job.result, box, table), operands.y, row, 1, plane)
+                copy_out(job.result, list_copies(job.result, tile, table), operands, row, 1, plane)
 
     return convolve_pair

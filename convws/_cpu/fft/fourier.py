@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from convws._core.geometry import DType, Shape, round_up
 from convws._core.plan import ALIGNMENT
-from convws._cpu import machine as target
+from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
     Lanes,
@@ -25,11 +25,11 @@ from convws._cpu.jit.simd import (
 )
 from convws._cpu.jit.structs import call, opaque
 from convws._cpu.jit.team import Operands
-from convws._cpu.pack.pixels import Matrix, transpose, transposer
+from convws._cpu.pack.copies import Matrix, transpose_matrix, transposer
 from convws._cpu.scratch import spread
 
 _STRIP_BYTES = 16 * 1024  # columns that go through all their stages together, in L1
-SLACK_BYTES = 1024  # after each plane: the widest tile may read or write this far past it
+SLACK_BYTES = 1024  # after each plane: the widest microkernel may read this far past it
 
 Complex = tuple[Lanes, Lanes]
 
@@ -237,7 +237,7 @@ def fill_tables(dtype: DType) -> Body:
 
 
 def _matrix(size: int, lengths: Shape) -> tuple[Shape, int, int]:
-    """The lengths of a block, with a signal's folded into two, and its row and column pitches."""
+    """Return a block's lengths, with a signal's folded in two, and its row and column pitches."""
     if len(lengths) == 1:
         rows = 1 << lengths[0].bit_length() // 2
         return (rows, lengths[0] // rows), lengths[0] // rows * size, spread(rows * size)
@@ -251,24 +251,24 @@ def plane_bytes(dtype: DType, lengths: Shape) -> int:
 
 def make_fourier(dtype: DType, lengths: Shape) -> Fourier:
     """`lengths` are powers of two; the last, and the product of the others, fill a vector."""
-    size, lanes, is_signal = dtype.itemsize, target.current.lanes(dtype), len(lengths) == 1
+    size, lanes, is_signal = dtype.itemsize, machine.current.lanes(dtype), len(lengths) == 1
     plane = plane_bytes(dtype, lengths)
     lengths, row_pitch, column_pitch = _matrix(size, lengths)
     rows, columns = math.prod(lengths[:-1]), lengths[-1]
     return Fourier(
-        _butterflies(dtype, lanes, True),
-        _butterflies(dtype, lanes, False),
-        _multiply(dtype, lanes),
-        transposer(dtype, dtype),
-        lengths[:-1],
-        rows,
-        columns,
-        row_pitch,
-        column_pitch,
-        plane,
-        size,
-        max(lengths),
-        round_up(2 * max(lengths) * size, ALIGNMENT) * is_signal,
+        forward=_butterflies(dtype, lanes, True),
+        inverse=_butterflies(dtype, lanes, False),
+        multiply=_multiply(dtype, lanes),
+        transposer=transposer(dtype),
+        lengths=lengths[:-1],
+        rows=rows,
+        columns=columns,
+        row_pitch=row_pitch,
+        column_pitch=column_pitch,
+        plane_bytes=plane,
+        item_size=size,
+        roots=max(lengths),
+        twiddle_offset=round_up(2 * max(lengths) * size, ALIGNMENT) * is_signal,
     )
 
 
@@ -304,7 +304,7 @@ def _transpose(
     columns = fourier.rows * fourier.columns // rows
     for plane in (0, fourier.plane_bytes):
         before, after = Matrix(source + plane, source_pitch), Matrix(result + plane, result_pitch)
-        transpose(fourier.transposer, before, rows, columns, fourier.item_size, after)
+        transpose_matrix(fourier.transposer, before, rows, columns, fourier.item_size, after)
 
 
 @helper

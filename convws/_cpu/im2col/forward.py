@@ -12,27 +12,31 @@ from collections.abc import Callable
 
 from convws._core.geometry import Axis, Geometry, Layout, Problem
 from convws._core.plan import ALIGNMENT, Buffer, total_bytes
-from convws._cpu import implicit
+from convws._cpu import machine
 from convws._cpu.im2col import columns
+from convws._cpu.implicit import planning as implicit
 from convws._cpu.pack import weights
-from convws._cpu.schedule import Place, Schedule, covers_all, in_turn, product_cycles
+from convws._cpu.schedule import Place, Schedule, array_cycles, covers_all, direct_cycles, in_turn
 
 # Each sample brings a little room for the product's blocks, so that a budget that the columns
 # happen to fill does not leave it one thread and the smallest tiles.
 _BLOCK_SHARE, _BLOCK_BYTES = 32, 512 * 1024
 
-refusal = covers_all
+unsupported_reason = covers_all
 
 
-def floors(problem: Problem) -> tuple[float, float]:
+def lower_bounds(problem: Problem) -> tuple[float, float]:
     geometry = problem.geometry.adjoint() if problem.geometry.transposed else problem.geometry
     nbytes = math.prod(columns.columns_shape(geometry)[1:]) * problem.dtype.itemsize
-    copy_cycles = geometry.batch * nbytes * columns.CYCLES_PER_COLUMN_BYTE
-    return nbytes, 1.06 * product_cycles(problem) + copy_cycles  # no tile reaches the peak
+    copy_cycles = (
+        geometry.batch * nbytes / machine.current.vector_bytes * machine.current.costs.copy
+    )
+    copy_cycles += 2 * machine.current.memory_cycles(geometry.batch * nbytes)
+    return nbytes, 1.05 * direct_cycles(problem) + copy_cycles + array_cycles(problem)
 
 
 def pointwise_twin(problem: Problem) -> Problem:
-    """The matrix product of a convolution, as a layer that reads its columns."""
+    """Return the matrix product of a convolution, as a layer that reads its columns."""
     geometry, w = problem.geometry, problem.w
     twin = geometry._replace(
         in_channels=geometry.in_channels * geometry.taps,
@@ -45,7 +49,7 @@ def pointwise_twin(problem: Problem) -> Problem:
 
 
 def most_samples(batch: int, sample_bytes: int, above_minimum: float) -> int:
-    """How many samples' columns fit, with their share for the product's blocks."""
+    """Return how many samples' columns fit, with their share for the product's blocks."""
     if above_minimum == math.inf:
         return batch
     room = above_minimum + sample_bytes - 2 * ALIGNMENT
@@ -70,22 +74,22 @@ def over_batch(
     return schedule._replace(batch_tile=samples)
 
 
-class _Tile:
+class _BatchTile:
     """The buffers that a batch tile keeps from one launch to the next."""
 
     def __init__(self, problem: Problem, samples: int) -> None:
         geometry, dtype = problem.geometry._replace(batch=samples), problem.dtype
         self.forward: Geometry = geometry.adjoint() if geometry.transposed else geometry
         self.buffers = {"columns": Buffer("columns", columns.columns_shape(self.forward), dtype)}
-        # col2im adds many times to a cell, and a narrower result must be rounded only once.
-        self.has_sums = geometry.transposed and problem.y.dtype != dtype
+        # col2im adds many times to an element, but a result is rounded, or activated, only once.
+        self.has_sums = geometry.transposed and bool(problem.y.dtype != dtype or problem.epilogue)
         if self.has_sums:
             self.buffers["sums"] = Buffer("sums", geometry.output_shape, dtype)
         self.sample_bytes = sum(buffer.nbytes for buffer in self.buffers.values()) // samples
 
         self.pack = Schedule()
         if not problem.w.flattens(geometry.weight_shape, 1):
-            packing = weights.packing(problem._replace(geometry=self.forward), threads=1)
+            packing = weights.packing(problem._replace(geometry=self.forward), math.inf, 1)
             self.pack = packing.schedule.bound(packed="matrix")
             self.buffers["matrix"] = Buffer("weight matrix", geometry.weight_shape, dtype)
             w = Layout.contiguous(dtype, geometry.weight_shape)
@@ -97,30 +101,32 @@ class _Tile:
         twin = pointwise_twin(problem._replace(geometry=forward))
         if not problem.geometry.transposed:
             return twin
-        return twin._replace(geometry=twin.geometry.adjoint(), x=problem.x, y=twin.x)
+        return twin._replace(geometry=twin.geometry.adjoint(), x=problem.x, y=twin.x, epilogue=None)
 
 
-def _convolve(tile: _Tile, problem: Problem, budget: float, threads: int) -> Schedule:
+def _convolve(tile: _BatchTile, problem: Problem, budget: float, threads: int) -> Schedule:
     unfold = columns.im2col(problem.geometry, problem.x, problem.dtype, budget, threads)
     product = implicit.schedule(tile.product(problem.geometry.batch), budget, threads)
     return in_turn(unfold.bound(y="columns"), product.bound(x="columns"))
 
 
-def _deconvolve(tile: _Tile, problem: Problem, budget: float, threads: int) -> Schedule:
+def _deconvolve(tile: _BatchTile, problem: Problem, budget: float, threads: int) -> Schedule:
     geometry, dtype = problem.geometry, problem.dtype
     sums = Layout.contiguous(dtype, geometry.output_shape) if tile.has_sums else problem.y
     product = implicit.schedule(tile.product(geometry.batch), budget, threads)
-    fill = implicit.fill_with_bias(problem._replace(y=sums), budget, threads)
+    fill = implicit.fill_with_bias(problem._replace(y=sums, epilogue=None), budget, threads)
     fold = columns.col2im(geometry.adjoint(), sums, dtype, budget, threads)
     total = in_turn(product.bound(y="columns", bias=None), fill, fold.bound(x="y", y="columns"))
     if not tile.has_sums:
         return total
-    narrow = columns.store(geometry.output_shape, problem.y, dtype, budget, threads)
+    narrow = columns.store(
+        geometry.output_shape, problem.y, dtype, budget, threads, problem.epilogue
+    )
     return in_turn(total.bound(y="sums"), narrow.bound(x="y", y="sums"))
 
 
-def _block_bytes(tile: _Tile) -> int:
-    """The least that the launches of one tile need, beside the columns."""
+def _block_bytes(tile: _BatchTile) -> int:
+    """Return the least that the launches of one tile need, beside the columns."""
     problem = tile.problem
     least = [tile.pack.nbytes, implicit.minimum_bytes(tile.product(1))]
     least.append(columns.col2im(tile.forward, problem.x, problem.dtype, 0, 1).nbytes)
@@ -132,14 +138,16 @@ def _block_bytes(tile: _Tile) -> int:
 
 @functools.lru_cache(maxsize=16)
 def minimum_bytes(problem: Problem) -> int:
-    tile = _Tile(problem, 1)
+    tile = _BatchTile(problem, 1)
     return tile.nbytes + _block_bytes(tile)
 
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     above_minimum = budget - minimum_bytes(problem)
-    samples = most_samples(problem.geometry.batch, _Tile(problem, 1).sample_bytes, above_minimum)
-    tile = _Tile(problem, samples)
+    samples = most_samples(
+        problem.geometry.batch, _BatchTile(problem, 1).sample_bytes, above_minimum
+    )
+    tile = _BatchTile(problem, samples)
     run = _deconvolve if problem.geometry.transposed else _convolve
     tiled = over_batch(
         problem, samples, lambda part: run(tile, part, budget - tile.nbytes, threads)

@@ -5,10 +5,10 @@ from convws._core.plan import Buffer, total_bytes
 from convws._cpu.im2col import columns
 from convws._cpu.im2col import forward as im2col
 from convws._cpu.im2col.forward import most_samples, over_batch, pointwise_twin
-from convws._cpu.implicit import dot_gradient as weight_gradient
+from convws._cpu.implicit import dot_gradient
 from convws._cpu.schedule import Schedule, in_turn
 
-refusal, floors = im2col.refusal, im2col.floors
+unsupported_reason, lower_bounds = im2col.unsupported_reason, im2col.lower_bounds
 
 
 def _columns(problem: Problem, samples: int) -> Buffer:
@@ -18,7 +18,7 @@ def _columns(problem: Problem, samples: int) -> Buffer:
 
 def minimum_bytes(problem: Problem) -> int:
     unfold = columns.im2col(problem.geometry, problem.x, problem.dtype, 0, 1)
-    blocks = max(unfold.nbytes, weight_gradient.minimum_bytes(pointwise_twin(problem)))
+    blocks = max(unfold.nbytes, dot_gradient.minimum_bytes(pointwise_twin(problem)))
     return total_bytes([_columns(problem, 1)]) + blocks
 
 
@@ -30,7 +30,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
 
     def for_samples(part: Problem) -> Schedule:
         unfold = columns.im2col(part.geometry, part.x, part.dtype, left, threads)
-        product = weight_gradient.schedule(pointwise_twin(part), left, threads)
+        product = dot_gradient.schedule(pointwise_twin(part), left, threads)
         return in_turn(unfold.bound(y="columns"), product.bound(x="columns"))
 
     return over_batch(problem, samples, for_samples).holding(columns=matrix)

@@ -1,21 +1,9 @@
-"""Implicit im2col: the column matrix is addressed through a table of offsets, and never built."""
+"""Implicit im2col: the column matrix is addressed through a table of offsets, and never built.
 
-from convws._cpu.implicit.planning import (
-    fill_bytes,
-    fill_with_bias,
-    minimum_bytes,
-    schedule,
-    with_tiles,
-)
-from convws._cpu.schedule import covers_all as refusal
-from convws._cpu.schedule import no_floors as floors
+It has three forms, named for what the lanes of a vector hold. All add an output's products in the
+order of input channel and then tap, so the fastest may be taken whatever the layout or the budget.
 
-__all__ = [
-    "fill_bytes",
-    "fill_with_bias",
-    "floors",
-    "minimum_bytes",
-    "refusal",
-    "schedule",
-    "with_tiles",
-]
+planar.py      positions; for channels-first maps and few output channels, and in any budget
+pixel.py       output channels; for channels-last data, stems, patches and small maps
+depthwise.py   the channels of several groups
+"""

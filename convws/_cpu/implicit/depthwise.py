@@ -1,218 +1,270 @@
-"""Depthwise layers with a vector's lanes across channels instead of positions.
+"""The depthwise form: the lanes of a vector hold the channels of several groups.
 
-Every load is then aligned, no column is junk, and small maps share their overheads among a vector
-of channels; the price is transposing the input and the output. The sums run in the same order as
-the plain tile's.
+    for tile of positions and block of channels:                    a task
+        list the address of each pixel of x and of y
+        for phase and row of the tile:
+            run the microkernel along the row, over all the channels
+
+An array that is not channels-last is transposed through a block of pixels, and then the tile is
+run for one vector of channels at a time.
 """
 
 import math
 from typing import NamedTuple
 
-from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
-from convws._cpu import machine as target
-from convws._cpu.implicit.tiling import least_bytes
-from convws._cpu.jit.compiler import Body, Kernel, kernel
-from convws._cpu.jit.simd import Vector, load, multiply_add, registers, regroup, store, zeros
-from convws._cpu.jit.structs import call, local_table, opaque, table_at
+from convws._core.geometry import Problem, ceil_div, even_block, round_up
+from convws._core.plan import ALIGNMENT
+from convws._cpu import machine
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.structs import call, local_table, records, table_at
 from convws._cpu.jit.team import Operands
 from convws._cpu.launch import TASK_CYCLES, Launch
+from convws._cpu.micro import depthwise, epilogue
+from convws._cpu.micro.depthwise import Pixels, Stencil
+from convws._cpu.micro.epilogue import Finish
+from convws._cpu.micro.gemm import STEP_BYTES, Step
 from convws._cpu.pack import weights
-from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box
-from convws._cpu.pack.staging import Positions, Staging, count_columns
-from convws._cpu.pack.taps import Taps, list_taps
-from convws._cpu.pack.window import Window, clear, move, plot_route
-from convws._cpu.schedule import Schedule, single
-from convws._cpu.scratch import INDEX, Scratch, Slab, locate
+from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
+from convws._cpu.pack.copies import Action, CopyList
+from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
+from convws._cpu.pack.taps import Taps, list_tap_steps
+from convws._cpu.pack.window import Window, clear, copy, copy_out, list_copies, list_pixels
+from convws._cpu.schedule import Schedule, array_cycles, result_operands, single, with_packing
+from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, spread
 
-_STAGED_BYTES = 128 * 1024  # in L2: whole planes stream from memory much faster than strips do
-_TILE_PIXELS = (8, 7)  # either keeps the multipliers as busy as the loads allow
-_LONGEST_RUN = 7
 _MOST_TAPS = 256
+_MOST_PIXELS = 1024  # of a tile that is read in place, whose addresses then stay in L1
 
 
-class _Job(NamedTuple):
+class _Side(NamedTuple):
+    """The input or the output."""
+
+    window: Window
+    stays: int
+    pixels: int
+    block: PerThread  # its pixels; or for an input that stays, one of zeros
+    addresses: PerThread
+
+
+class _DepthwiseJob(NamedTuple):
     grid: Grid
-    source: Window
-    result: Window
+    channels: Split
+    source: _Side
+    result: _Side
     taps: Taps
-    packer: weights.Packer
-    tile: Kernel
-    tile_pixels: int
-    channels: int
-    channel_block: int
-    lanes: int
     kernel_size: int
+    weights: Taps
+    microkernel: Kernel
+    lanes: int
     item_size: int
-    row_pitch: int
-    phase_pitch: int
-    staged_bytes: int
-    staged: Slab
-    sums: Slab
-    panel: Slab  # the weights as `[channel][tap]`, then as `[tap][channel]`
-    tables: Slab  # the two routes, the offsets, and the packer's
+    row_pixels: int
+    phase_pixels: int
+    tables: PerThread  # the two copy lists, and the steps
 
 
-class _Chunk(NamedTuple):
-    """One vector of channels of one box."""
-
-    channels: int
-    columns: int
-    width: int
-    bias: int
-    panel: int
-    staged: int
-    offsets: int
-    sums: int
-
-
-@kernel
-def _tile(dtype: DType, lanes: int, pixels: int, run: int) -> Body:
-    """Taps come in runs of `run` neighbouring pixels, which then share their loads."""
-    kind, cell, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
-    pixel_bytes = lanes * size
-
-    def tile(job: _Job, chunk: _Chunk) -> None:
-        sums, start, offsets = registers(kind, pixels), registers(kind, 1), table_at(chunk.offsets)
-        start[0], row_bytes = zeros(kind), job.kernel_size * size
-        vectors = chunk.panel + lanes * row_bytes
-        for lane in range(lanes):
-            channel = min(lane, chunk.channels - 1)
-            if chunk.bias:
-                regroup(cell, start)[lane] = load(cell, chunk.bias + channel * size)
-            for tap in range(job.kernel_size):
-                weight = load(cell, chunk.panel + channel * row_bytes + tap * size)
-                store(vectors + tap * pixel_bytes + lane * size, weight)
-
-        first_tap = 0
-        for phase in range(len(job.taps.per_phase)):
-            stop = first_tap + job.taps.per_phase[phase]
-            results = chunk.sums + phase * job.phase_pitch
-            # A row's last tile runs over into the next row, which then overwrites that.
-            for row in range(0, chunk.columns * pixel_bytes, job.row_pitch):
-                for corner in range(row, row + chunk.width * pixel_bytes, pixels * pixel_bytes):
-                    for i in range(pixels):
-                        sums[i] = start[0]
-                    tap, staged = first_tap, chunk.staged + corner
-                    while tap < stop:
-                        source = opaque(staged + offsets[tap])
-                        for t in range(run):
-                            weight = load(kind, vectors + (tap + t) * pixel_bytes)
-                            for i in range(pixels):
-                                vector = load(kind, source + (i + t) * pixel_bytes)
-                                sums[i] = multiply_add(weight, vector, sums[i])
-                        tap = opaque(tap + run)
-                    for i in range(pixels):
-                        store(results + corner + i * pixel_bytes, sums[i])
-            first_tap = stop
-
-    return tile
-
-
-def every_tile(dtype: DType) -> list[Kernel]:
-    lanes, runs = target.current.lanes(dtype), range(1, _LONGEST_RUN + 1)
-    return [_tile(dtype, lanes, pixels, run) for pixels in _TILE_PIXELS for run in runs]
+@helper
+def _list_addresses(
+    job: _DepthwiseJob,
+    side: _Side,
+    where: CopyList,
+    array: int,
+    block: int,
+    absent: int,
+    table: int,
+) -> None:
+    pixel_bytes, addresses = job.lanes * job.item_size, table_at(table)
+    first, pitch = (absent, 0) if side.stays else (block, pixel_bytes)
+    for i in range(side.pixels):
+        addresses[i] = first + i * pitch
+    if side.stays:
+        list_pixels(side.window, where, array, pixel_bytes, table)
 
 
 @kernel
-def _convolve_box() -> Body:
-    def convolve_box(job: _Job, operands: Operands, index: int, slot: int) -> None:
-        index, channel_index = divmod(index, -(-job.channels // job.channel_block))
-        box, x, y = Box(local_table(MAX_AXES), local_table(MAX_AXES)), job.source, job.result
-        find_box(job.grid, index, box)
-        tables, staged = locate(job.tables, operands, slot), locate(job.staged, operands, slot)
-        source, result = plot_route(x, box, tables), plot_route(y, box, tables + x.table_bytes)
-        offsets = tables + x.table_bytes + y.table_bytes
-        packer_table = offsets + 8 * job.kernel_size
-        list_taps(job.taps, 1, table_at(offsets))
-        clear(staged, job.staged_bytes)
+def _convolve_tile() -> Body:
+    def convolve_tile(job: _DepthwiseJob, operands: Operands, index: int, slot: int) -> None:
+        x, y, lanes, size = job.source, job.result, job.lanes, job.item_size
+        index, channel_index = divmod(index, blocks(job.channels.size, job.channels.block))
+        stop = min((channel_index + 1) * job.channels.block, job.channels.size)
+        start = max(0, min(channel_index * job.channels.block, stop - lanes))  # a vector at least
+        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        find_tile(job.grid, index, tile)
+        columns, width = count_columns(x.window, tile), tile.extents[len(job.grid.sizes) - 1]
 
-        columns, width = count_columns(x, box), box.extents[len(x.axes) - 1]
-        sums, panel = locate(job.sums, operands, slot), locate(job.panel, operands, slot)
-        stop = min((channel_index + 1) * job.channel_block, job.channels)
-        for first in range(channel_index * job.channel_block, stop, job.lanes):
-            channels = min(job.lanes, stop - first)
-            block = weights.Panel(first, channels, 0, 1, panel, job.kernel_size * job.item_size)
-            call(job.packer.pack, job.packer, operands.w, block, packer_table)
-            move(x, source, operands.x, first, channels, staged)
-            bias = operands.bias + first * job.item_size if operands.bias else 0
-            call(
-                job.tile, job, _Chunk(channels, columns, width, bias, panel, staged, offsets, sums)
-            )
-            move(y, result, operands.y, first, channels, sums)
+        tables = locate(job.tables, operands, slot)
+        source = list_copies(x.window, tile, tables)
+        result = list_copies(y.window, tile, tables + x.window.table_bytes)
+        steps = tables + x.window.table_bytes + y.window.table_bytes
+        list_tap_steps(job.taps, job.weights, 1, steps)
+        for tap in range(job.kernel_size):  # from the bytes of a block to those of its addresses
+            step = records(Step, steps)[tap]
+            records(Step, steps)[tap] = Step(8 * (step.a // (lanes * size)), step.b)
+        block, sums = locate(x.block, operands, slot), locate(y.block, operands, slot)
+        inputs, outputs = locate(x.addresses, operands, slot), locate(y.addresses, operands, slot)
+        clear(block, x.block.pitch)
+        _list_addresses(job, x, source, operands.x + start * size, block, block, inputs)
+        _list_addresses(job, y, result, operands.y + start * size, sums, 0, outputs)
 
-    return convolve_box
+        sweep = stop - start if x.stays and y.stays else lanes
+        for channel in range(start, stop, sweep):
+            channel = max(start, min(channel, stop - sweep))
+            channels, shift = min(sweep, stop - channel), (channel - start) * size
+            if not x.stays:
+                copy(x.window, source, operands.x, channel, channels, block)
+            phase_steps = steps
+            for phase in range(len(job.taps.per_phase)):
+                for row in range(0, columns, job.row_pixels):
+                    results = outputs + 8 * (phase * job.phase_pixels + row)
+                    stencil = Stencil(
+                        width=width if table_at(results)[0] else 0,
+                        channels=channels,
+                        x=Pixels(inputs + 8 * row, shift * x.stays),
+                        y=Pixels(results, shift * y.stays),
+                        steps=phase_steps,
+                        taps=job.taps.per_phase[phase],
+                        w=operands.packed + channel * size,
+                        input_pitch=job.weights.channel_pitch,
+                        bias=operands.bias + channel * size if operands.bias else 0,
+                        finish=Finish(y.window.epilogue, operands.residual),
+                    )
+                    call(job.microkernel, stencil)
+                phase_steps += STEP_BYTES * job.taps.per_phase[phase]
+            if not y.stays:
+                copy_out(y.window, result, operands, channel, channels, sums)
+
+    return convolve_tile
+
+
+def _covers(problem: Problem) -> bool:
+    geometry, lanes = problem.geometry, machine.current.lanes(problem.dtype)
+    group, widest = geometry.group_inputs, 1 if geometry.transposed else lanes // 2
+    is_narrow = group == geometry.group_outputs <= widest and group in depthwise.RUNS
+    return (
+        is_narrow
+        and 2 * geometry.in_channels >= lanes
+        and geometry.taps <= _MOST_TAPS
+        and not problem.fold
+    )
+
+
+def launch(
+    problem: Problem, budget: float, threads: int, takes_maximum: bool = False
+) -> Schedule | None:
+    """Return one launch over a single panel of all the channels, or None if it cannot run."""
+    if not _covers(problem):
+        return None
+    geometry, dtype = problem.geometry, problem.dtype
+    size, current = problem.dtype.itemsize, machine.current
+    lanes, channels, group = current.lanes(dtype), geometry.in_channels, geometry.group_inputs
+    x_stays, y_stays = (
+        array.dtype == dtype and array.strides[1] == size and channels >= lanes
+        for array in (problem.x, problem.y)
+    )
+    positions, pixel_bytes, vectors = Positions(problem), lanes * size, ceil_div(channels, lanes)
+    growth = max(positions.phases, math.prod(len(a.replicas.origins) for a in positions.compact))
+    total = math.prod(positions.sizes)
+    if x_stays and y_stays:  # whole pixels stream best, so tasks share out the rows first
+        most = min(
+            _MOST_PIXELS,
+            budget / threads / (64 * growth),
+            max(total / (4 * threads), 256 / vectors),
+        )
+    else:  # in L2: whole planes stream from memory much faster than strips do
+        most = min(current.l2_bytes / 4, budget / threads / 4) / (pixel_bytes * growth)
+        most = min(most, total * vectors / threads)
+    extents = positions.tile_of(max(int(most), 16), 16 * lanes)
+    block = BlockLayout(positions, extents, positions.smallest(extents), pixel_bytes=pixel_bytes)
+    pixels, last = min(depthwise.PIXELS, key=lambda n: round_up(extents[-1], n)), geometry.axes[-1]
+    has_runs = not geometry.transposed and last.stride == last.dilation == 1 < extents[-1]
+    run = last.kernel if has_runs and last.kernel in depthwise.RUNS[group] else 1
+    # A row's last microkernel runs over, into the next row or into some spare pixels.
+    x_pixels, phase_pixels = block.nbytes // pixel_bytes + pixels, block.columns + pixels
+
+    costs, row_pixels = current.costs, block.pitches[-2] // pixel_bytes
+    loads = costs.load * (current.passes + 1) * (pixels + 2 * run - 1)
+    step = max(costs.fma * current.passes * run * pixels, loads) + 0.2 * loads
+    ends = positions.phases * (costs.accumulator * current.passes * pixels + costs.run)
+    rows = math.prod(extents[:-1]) if y_stays else ceil_div(block.columns, row_pixels)
+    vector_cycles = (
+        rows * ceil_div(extents[-1], pixels) * (group * geometry.taps / run * step + ends)
+    )
+    if not (x_stays and y_stays):
+        vector_cycles += rows * costs.call + (not x_stays) * block.load_cycles(lanes)
+        vector_cycles += (not y_stays) * positions.store_cycles(extents, lanes, is_pixels=True)
+    tiles = block.grid.tiles
+    most_vectors = max(
+        vectors * tiles / ((2 if x_stays else 8) * threads), TASK_CYCLES / vector_cycles
+    )
+    channel_block = lanes * even_block(vectors, int(min(most_vectors, 64)))
+    tasks = tiles * ceil_div(channels, channel_block)
+
+    scratch, y_pixels = Scratch(min(threads, tasks)), positions.phases * phase_pixels
+    block_bytes = channel_block * size if x_stays else x_pixels * pixel_bytes
+    job = _DepthwiseJob(
+        grid=block.grid,
+        channels=Split(channels, channel_block),
+        source=_Side(
+            window=block.input_window(),
+            stays=x_stays,
+            pixels=x_pixels,
+            block=scratch.per_thread("input block", block_bytes, dtype),
+            addresses=scratch.per_thread("input addresses", 8 * x_pixels, INDEX),
+        ),
+        result=_Side(
+            window=block.output_window(Action.STORE, phase_pixels * pixel_bytes),
+            stays=y_stays,
+            pixels=y_pixels,
+            block=scratch.per_thread("sums", 0 if y_stays else y_pixels * pixel_bytes, dtype),
+            addresses=scratch.per_thread("output addresses", 8 * y_pixels, INDEX),
+        ),
+        taps=block.taps(),
+        kernel_size=geometry.taps,
+        weights=weights.packed_taps(problem, _panel_width(problem) * size),
+        microkernel=depthwise.microkernel(
+            dtype,
+            pixels,
+            run,
+            group,
+            epilogue.variant(problem.epilogue) if y_stays else None,
+            takes_maximum,
+        ),
+        lanes=lanes,
+        item_size=size,
+        row_pixels=row_pixels,
+        phase_pixels=phase_pixels,
+        tables=scratch.per_thread(
+            "offsets", block.list_bytes() + STEP_BYTES * geometry.taps, INDEX
+        ),
+    )
+    if scratch.nbytes > budget:
+        return None
+    cycles = vector_cycles * vectors * tiles + array_cycles(problem)
+    cycles += tasks * (costs.task + costs.element * (x_pixels + y_pixels) / 2)
+    operands = ("x", *["packed"] * (not takes_maximum), *result_operands(problem))
+    run_tiles = Launch(
+        _convolve_tile(), job, operands=operands, tasks=tasks, scratch=scratch, cycles=cycles
+    )
+    return single(run_tiles, extents[positions.batch_axis])
+
+
+def _panel_width(problem: Problem) -> int:
+    """Return the output channels, padded so that the taps fall in different cache sets."""
+    size = problem.dtype.itemsize
+    return spread(problem.geometry.out_channels * size) // size
 
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
-    """None if the layer is not depthwise, or the budget is too small for this way."""
-    geometry, dtype, size = problem.geometry, problem.dtype, problem.dtype.itemsize
-    lanes, channels = target.current.lanes(dtype), geometry.groups
-    is_depthwise = geometry.in_channels == geometry.out_channels == channels >= lanes // 2
-    if not is_depthwise or problem.fold or geometry.taps > _MOST_TAPS:
+    if not _covers(problem):
         return None
-    positions, pixel_bytes, chunks = Positions(problem), lanes * size, ceil_div(channels, lanes)
-    growth = max(positions.phases, math.prod(len(r.copies.origins) for r, _ in positions.choices))
-    pixels = min(
-        int(min(_STAGED_BYTES, budget / threads / 4)) // (pixel_bytes * growth),
-        math.prod(positions.sizes) * chunks // threads,
-    )
-    extents = positions.box_of(max(pixels, 16), 16 * lanes)
-    staging = Staging(positions, extents, positions.smallest(extents), lanes=lanes)
-    tile_pixels = min(_TILE_PIXELS, key=lambda pixels: round_up(extents[-1], pixels))
-    last = geometry.axes[-1]
-    has_runs = not geometry.transposed and last.stride == last.dilation == 1
-    run = last.kernel if has_runs and last.kernel <= _LONGEST_RUN and extents[-1] > 1 else 1
-    slack = tile_pixels * pixel_bytes
-    phase_pitch = staging.columns * pixel_bytes + slack
-    source, result = staging.input_window(), staging.output_window("scatter", phase_pitch)
-    packer, grid = weights.make_packer(problem), Grid(positions.sizes, extents)
-
-    rows = ceil_div(staging.columns * pixel_bytes, staging.pitches[-2])
-    products = (
-        rows
-        * ceil_div(extents[-1], tile_pixels)
-        * (0.6 * tile_pixels * geometry.taps + 20 * positions.phases)
-    )
-    is_scattered = (
-        geometry.transposed and geometry.axes[-1].stride > 1 and problem.y.strides[1] != size
-    )
-    moves = math.prod(extents) * (2.5 * growth + positions.phases * (9 if is_scattered else 3))
-    chunk_cycles = products + moves + 3 * lanes * geometry.taps + 300
-    most_chunks = max(min(chunks * grid.boxes / (8 * threads), 64), TASK_CYCLES / chunk_cycles)
-    channel_block = lanes * even_block(chunks, int(most_chunks))
-    tasks = grid.boxes * ceil_div(channels, channel_block)
-
-    scratch = Scratch(min(threads, tasks))
-    tables = source.table_bytes + result.table_bytes + packer.table_bytes + 8 * geometry.taps
-    job = _Job(
-        grid,
-        source,
-        result,
-        staging.taps(),
-        packer,
-        _tile(dtype, lanes, tile_pixels, run),
-        tile_pixels,
-        channels,
-        channel_block,
-        lanes,
-        geometry.taps,
-        size,
-        staging.pitches[-2],
-        phase_pitch,
-        staging.channel_pitch + slack,
-        scratch.per_thread("input block", staging.channel_pitch + slack, dtype),
-        scratch.per_thread("sums", positions.phases * phase_pitch + slack, dtype),
-        scratch.per_thread("weight panel", 2 * geometry.taps * pixel_bytes, dtype),
-        scratch.per_thread("offsets", tables, INDEX),
-    )
-    if scratch.nbytes > budget or budget <= least_bytes(problem):
+    geometry = problem.geometry
+    # With its groups taken as one, the layer's weights are those of a plain convolution.
+    one_group = geometry._replace(in_channels=geometry.group_inputs, groups=1, transposed=False)
+    panel = problem._replace(geometry=one_group)
+    nbytes = weights.packed_bytes(panel, width := _panel_width(problem))
+    is_kept = problem.keeps(nbytes)
+    if (left := budget if is_kept else budget - round_up(nbytes, ALIGNMENT)) <= 0:
         return None
-    launch = Launch(
-        _convolve_box(),
-        job,
-        operands=("x", "w", "bias", "y"),
-        tasks=tasks,
-        scratch=scratch,
-        cycles=chunk_cycles * chunks * grid.boxes,
-    )
-    return single(launch, extents[positions.batch_axis])
+    product, packing = launch(problem, left, threads), weights.packing(panel, left, 1, width)
+    if product is None or packing.schedule.nbytes > left:
+        return None
+    return with_packing(packing, product, is_kept)

@@ -1,9 +1,14 @@
-"""A convolution's weight gradient, from the same staged blocks as the implicit forward pass.
+"""A convolution's weight gradient, from the same packed blocks as the implicit forward pass.
+
+    for block of the result, and partial sum:                       a task
+        for tile of positions and group:
+            pack the output's gradient
+            for block of input channels: pack them, and add their dot products with it
 
 Operand `x` is the input, `y` the output's gradient, and `w` the contiguous result, which is added
-to. A task owns a block of the result and adds boxes of positions to it in order. Where the result
-is too small to share out, the boxes are also dealt to several *partial sums*, which are added up in
-order at the end. Boxes and partial sums depend on the shapes and the budget but not on the threads,
+to. A task owns a block of the result and adds tiles of positions to it in order. Where the result
+is too small to share out, the tiles are also dealt to several *partial sums*, which are added up in
+order at the end. Tiles and partial sums depend on the shapes and the budget but not on the threads,
 and so neither do the bits.
 """
 
@@ -13,40 +18,48 @@ from typing import NamedTuple
 
 from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT
-from convws._cpu import machine as target
+from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, kernel
 from convws._cpu.jit.simd import Vector, load, store
-from convws._cpu.jit.structs import call, local_table, table_at
+from convws._cpu.jit.structs import call, local_table
 from convws._cpu.jit.team import Operands
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
 from convws._cpu.micro.dots import Dots, dots_for
-from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box, is_whole
-from convws._cpu.pack.staging import (
-    CYCLES_PER_BYTE,
+from convws._cpu.pack.blocks import (
+    BlockLayout,
     Positions,
-    Staging,
     count_columns,
-    endless,
     flatten_pointwise,
+    worst_case,
 )
+from convws._cpu.pack.copies import Action
+from convws._cpu.pack.grid import MAX_AXES, Grid, Tile, blocks, find_tile, is_whole
 from convws._cpu.pack.taps import Taps, list_taps
-from convws._cpu.pack.window import Window, clear, move, plot_route
-from convws._cpu.schedule import Schedule, busiest, covers_all, in_turn, no_floors, single
-from convws._cpu.scratch import INDEX, Scratch, Slab, locate, threads_that_fit
+from convws._cpu.pack.window import Window, clear, copy, list_copies
+from convws._cpu.schedule import (
+    Schedule,
+    array_cycles,
+    busiest,
+    covers_all,
+    in_turn,
+    no_bounds,
+    single,
+)
+from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, threads_that_fit
 
-_ROWS, _STAGED_BYTES = 64, 96 * 1024  # the gradient's rows and the input stay in a 512 KiB L2
-# A tile's rows of the gradient stay in L1, yet are long enough to hide adding up their lanes.
+_ROWS, _PACKED_BYTES = 64, 96 * 1024  # the gradient's rows and the input stay in any L2
+# A microkernel's rows of the gradient stay in L1, yet are long enough to hide their lane sums.
 _ROW_BYTES, _THIN_ROW_BYTES = 3584, 16384
 _PARTIAL_BYTES, _MOST_PARTIALS = 1024 * 1024, 64
 _SUM_BYTES = 16 * 1024  # of the result, for each task that adds up partial sums
 
-refusal, floors = covers_all, no_floors
+unsupported_reason, lower_bounds = covers_all, no_bounds
 
 
-class _Job(NamedTuple):
+class _DotsJob(NamedTuple):
     grid: Grid
-    boxes: int
-    box_block: int  # boxes that one task adds
+    tiles: int
+    tile_block: int  # tiles that one task adds
     partials: int
     source: Window
     gradient: Window
@@ -59,20 +72,20 @@ class _Job(NamedTuple):
     row_block: int
     channels: int
     channel_block: int  # of one task
-    staged_channels: int  # at a time
+    packed_channels: int  # at a time
     kernel_size: int
     result_bytes: int  # partial sums of this size begin the workspace
-    tables: Slab
-    staged: Slab
-    gradients: Slab
+    tables: PerThread
+    packed: PerThread
+    gradients: PerThread
 
 
 @kernel
-def _correlate_boxes() -> Body:
-    def correlate_boxes(job: _Job, operands: Operands, index: int, slot: int) -> None:
-        index, channel_index = divmod(index, -(-job.channels // job.channel_block))
-        index, row_index = divmod(index, -(-job.rows // job.row_block))
-        index, group_index = divmod(index, -(-job.groups // job.group_block))
+def _correlate_tiles() -> Body:
+    def correlate_tiles(job: _DotsJob, operands: Operands, index: int, slot: int) -> None:
+        index, channel_index = divmod(index, blocks(job.channels, job.channel_block))
+        index, row_index = divmod(index, blocks(job.rows, job.row_block))
+        index, group_index = divmod(index, blocks(job.groups, job.group_block))
         wave, partial = divmod(index, job.partials)
         first_group = group_index * job.group_block
         first_channel = channel_index * job.channel_block
@@ -83,49 +96,48 @@ def _correlate_boxes() -> Body:
         if job.partials > 1:
             result = operands.workspace + partial * job.result_bytes
 
-        staged = locate(job.staged, operands, slot)
+        packed = locate(job.packed, operands, slot)
         gradients = locate(job.gradients, operands, slot)
         tables = locate(job.tables, operands, slot)
         offsets = tables + job.source.table_bytes + job.gradient.table_bytes
-        list_taps(job.taps, job.staged_channels, table_at(offsets))
-        box, was_whole = Box(local_table(MAX_AXES), local_table(MAX_AXES)), False
+        list_taps(job.taps, job.packed_channels, offsets, 1)
+        tile, was_whole = Tile(local_table(MAX_AXES), local_table(MAX_AXES)), False
 
-        for turn in range(wave * job.box_block, (wave + 1) * job.box_block):
-            if turn * job.partials + partial >= job.boxes:
+        for turn in range(wave * job.tile_block, (wave + 1) * job.tile_block):
+            if turn * job.partials + partial >= job.tiles:
                 break
-            find_box(job.grid, turn * job.partials + partial, box)
-            columns, last = count_columns(job.source, box), len(job.grid.sizes) - 1
-            source = plot_route(job.source, box, tables)
-            gradient = plot_route(job.gradient, box, tables + job.source.table_bytes)
-            clear(staged, job.staged_channels * job.source.channel_pitch)
-            if not (was_whole and is_whole(job.grid, box)):  # the junk columns may have moved
+            find_tile(job.grid, turn * job.partials + partial, tile)
+            columns, last = count_columns(job.source, tile), len(job.grid.sizes) - 1
+            source = list_copies(job.source, tile, tables)
+            gradient = list_copies(job.gradient, tile, tables + job.source.table_bytes)
+            clear(packed, job.packed_channels * job.source.channel_pitch)
+            if not (was_whole and is_whole(job.grid, tile)):  # the padding columns may have moved
                 clear(gradients, rows * job.gradient.channel_pitch)
-            was_whole = is_whole(job.grid, box)
+            was_whole = is_whole(job.grid, tile)
             for group in range(first_group, min(first_group + job.group_block, job.groups)):
                 row = group * job.rows + row_index * job.row_block
-                move(job.gradient, gradient, operands.y, row, rows, gradients)
-                for channel in range(first_channel, channel_stop, job.staged_channels):
-                    channels = min(job.staged_channels, channel_stop - channel)
+                copy(job.gradient, gradient, operands.y, row, rows, gradients)
+                for channel in range(first_channel, channel_stop, job.packed_channels):
+                    channels = min(job.packed_channels, channel_stop - channel)
                     first = group * job.channels + channel
-                    move(job.source, source, operands.x, first, channels, staged)
+                    copy(job.source, source, operands.x, first, channels, packed)
                     dots = Dots(
-                        rows,
-                        columns,
-                        channels * job.kernel_size,
-                        gradients,
-                        job.gradient.channel_pitch,
-                        staged,
-                        offsets,
-                        result + (row * job.channels + channel) * tap_bytes,
-                        job.channels * tap_bytes,
-                        int(job.partials > 1 and turn == 0),
-                        gradient.table,
-                        gradient.rows,
-                        box.extents[last],
+                        rows=rows,
+                        columns=columns,
+                        depth=channels * job.kernel_size,
+                        gradient=gradients,
+                        gradient_pitch=job.gradient.channel_pitch,
+                        packed=packed,
+                        offsets=offsets,
+                        sums=result + (row * job.channels + channel) * tap_bytes,
+                        sum_pitch=job.channels * tap_bytes,
+                        is_first=int(job.partials > 1 and turn == 0),
+                        real=gradient,
+                        real_length=tile.extents[last],
                     )
                     call(job.dots, dots)
 
-    return correlate_boxes
+    return correlate_tiles
 
 
 class _Partials(NamedTuple):
@@ -148,7 +160,7 @@ def _add_partials(dtype: DType) -> Body:
 
 
 def add_partials(dtype: DType, number: int, nbytes: int, scratch: Scratch) -> Schedule:
-    """Adds the partial sums that begin `scratch` to operand `w`, in order."""
+    """Add the partial sums that begin `scratch` to operand `w`, in order."""
     launch = Launch(
         _add_partials(dtype),
         _Partials(number, nbytes),
@@ -164,30 +176,32 @@ class _Blocks:
     """What one thread holds at a time."""
 
     def __init__(
-        self, positions: Positions, most_positions: int, most_rows: int, staged_bytes: int
+        self, positions: Positions, most_positions: int, most_rows: int, packed_bytes: int
     ) -> None:
         self.problem = problem = positions.problem
         geometry, size = problem.geometry, problem.dtype.itemsize
-        self.lanes = target.current.lanes(problem.dtype)
+        self.lanes = machine.current.lanes(problem.dtype)
         self.dots, self.tile_rows, self.tile_taps = dots_for(problem.dtype, geometry.group_outputs)
         self.rows = min(geometry.group_outputs, most_rows)
-        if staged_bytes:
-            extents = positions.box_of(most_positions, 32 * self.lanes)
-            reaches = positions.fastest(extents, geometry.taps * self.rows / (2 * self.lanes))
+        if packed_bytes:
+            extents = positions.tile_of(most_positions, 32 * self.lanes)
+            axes = positions.fastest(
+                extents, geometry.taps * self.rows * machine.current.passes / (2 * self.lanes)
+            )
         else:
             extents = positions.part_of_a_row(most_positions)
-            reaches = positions.smallest(extents)
+            axes = positions.smallest(extents)
         # The last vector must not read a neighbouring channel, which depends on the threads.
-        self.staging = Staging(positions, extents, reaches, slack=self.lanes * size)
+        self.layout = BlockLayout(positions, extents, axes, slack=self.lanes * size)
         self.grid = Grid(positions.sizes, extents)
-        self.source = self.staging.input_window()
-        row_bytes = round_up(self.staging.columns * size, ALIGNMENT)
-        self.gradient = self.staging.output_window("load", row_bytes)
-        channels = max(1, staged_bytes // self.staging.channel_pitch)
+        self.source = self.layout.input_window()
+        row_bytes = round_up(self.layout.columns * size, ALIGNMENT)
+        self.gradient = self.layout.output_window(Action.LOAD, row_bytes)
+        channels = max(1, packed_bytes // self.layout.nbytes)
         whole_tiles = self.tile_taps // math.gcd(self.tile_taps, geometry.taps)
         self.channels = min(geometry.group_inputs, channels - channels % whole_tiles or channels)
 
-    def reserve(self, scratch: Scratch) -> tuple[Slab, Slab, Slab]:
+    def reserve(self, scratch: Scratch) -> tuple[PerThread, PerThread, PerThread]:
         dtype, depth = self.problem.dtype, self.channels * self.problem.geometry.taps
         tables = self.source.table_bytes + self.gradient.table_bytes + 8 * depth
         return (
@@ -203,58 +217,63 @@ class _Blocks:
         return scratch.nbytes
 
     def cycles(self, rows: int, channels: int) -> float:
-        """To add one box to a block of the result."""
-        size, columns = self.problem.dtype.itemsize, self.staging.columns
-        tiles = ceil_div(rows, self.tile_rows) * ceil_div(
+        """Estimate adding one tile to a block of the result."""
+        current, layout = machine.current, self.layout
+        shapes = ceil_div(rows, self.tile_rows) * ceil_div(
             channels * self.problem.geometry.taps, self.tile_taps
         )
-        step = max(0.55 * self.tile_rows * self.tile_taps, 0.8 * (self.tile_rows + self.tile_taps))
-        moves = channels * self.staging.load_cycles() + 2 * rows * columns * size * CYCLES_PER_BYTE
-        return tiles * (step * columns / self.lanes + 60) + moves + 100
+        fmas, loads = self.tile_rows * self.tile_taps, self.tile_rows + self.tile_taps
+        step = current.passes * max(1.1 * current.costs.fma * fmas, 2 * current.costs.load * loads)
+        copies = layout.load_cycles(channels) + layout.positions.store_cycles(layout.extents, rows)
+        return (
+            shapes * (step * layout.columns / self.lanes + current.costs.call)
+            + copies
+            + current.costs.call
+        )
 
 
 def _least_blocks(positions: Positions) -> _Blocks:
-    columns = 16 * target.current.lanes(positions.problem.dtype)
-    return _Blocks(positions, columns, target.current.dot_tile[0], staged_bytes=0)
+    columns = 16 * machine.current.lanes(positions.problem.dtype)
+    return _Blocks(positions, columns, machine.current.dot_shape.rows, packed_bytes=0)
 
 
 @functools.lru_cache(maxsize=16)
 def minimum_bytes(problem: Problem) -> int:
-    """Enough for an input of any size, and for this one: a narrow axis is staged another way."""
-    problems = endless(problem), flatten_pointwise(problem)
+    """Return enough for an input of any size, and for this one: a narrow axis packs another way."""
+    problems = worst_case(problem), flatten_pointwise(problem)
     return max(_least_blocks(Positions(each)).nbytes for each in problems)
 
 
 def _fit_blocks(positions: Positions, share: float) -> _Blocks:
     geometry, size = positions.problem.geometry, positions.problem.dtype.itemsize
     row_bytes = _ROW_BYTES if geometry.group_outputs > 1 else _THIN_ROW_BYTES
-    for scale in (1, 2, 3, 4, 6):  # the rows, the positions and the staged input shrink together
-        rows = round_up(_ROWS // scale, target.current.dot_tile[0])
-        blocks = _Blocks(positions, row_bytes // size // scale, rows, _STAGED_BYTES // scale**2)
-        if blocks.nbytes <= share:
-            return blocks
+    for scale in (1, 2, 3, 4, 6):  # the rows, the positions and the packed input shrink together
+        rows = round_up(_ROWS // scale, machine.current.dot_shape.rows)
+        held = _Blocks(positions, row_bytes // size // scale, rows, _PACKED_BYTES // scale**2)
+        if held.nbytes <= share:
+            return held
     return _least_blocks(positions)
 
 
-def _share_out(blocks: _Blocks, partials: int, threads: int) -> tuple[int, int, int]:
-    """The groups, rows and channels of a task: as many as keep the threads evenly busy."""
-    geometry = blocks.problem.geometry
+def _share_out(held: _Blocks, partials: int, threads: int) -> tuple[int, int, int]:
+    """Return the groups, rows and channels of a task: as many as keep the threads evenly busy."""
+    geometry = held.problem.geometry
     whole = [geometry.groups, geometry.group_outputs, geometry.group_inputs]
-    block = [geometry.groups, blocks.rows, geometry.group_inputs]
+    block = [geometry.groups, held.rows, geometry.group_inputs]
     while True:
         groups, rows, channels = block
         tasks = partials * math.prod(map(ceil_div, whole, block))
-        box_cycles = groups * blocks.cycles(rows, channels)
+        tile_cycles = groups * held.cycles(rows, channels)
         is_even = threads == 1 or (tasks >= 4 * threads and busiest(threads, tasks, threads) < 1.1)
-        is_small = box_cycles * blocks.grid.boxes / partials < 2 * TASK_CYCLES
-        if box_cycles < PART_CYCLES / 2 and (is_even or is_small):
+        is_small = tile_cycles * held.grid.tiles / partials < 2 * TASK_CYCLES
+        if tile_cycles < PART_CYCLES / 2 and (is_even or is_small):
             return groups, rows, channels
         if groups > 1:
             block[0] = ceil_div(groups, 2)
-        elif channels > 1 and (channels * geometry.taps > 2 * rows or rows <= blocks.tile_rows):
+        elif channels > 1 and (channels * geometry.taps > 2 * rows or rows <= held.tile_rows):
             block[2] = ceil_div(channels, 2)
-        elif rows > blocks.tile_rows:
-            block[1] = round_up(ceil_div(rows, 2), blocks.tile_rows)
+        elif rows > held.tile_rows:
+            block[1] = round_up(ceil_div(rows, 2), held.tile_rows)
         else:
             return groups, rows, channels
 
@@ -262,47 +281,51 @@ def _share_out(blocks: _Blocks, partials: int, threads: int) -> tuple[int, int, 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     minimum, problem = minimum_bytes(problem), flatten_pointwise(problem)
     geometry, dtype, positions = problem.geometry, problem.dtype, Positions(problem)
-    blocks = _fit_blocks(positions, budget / 2) if budget > minimum else _least_blocks(positions)
-    boxes, result_bytes = blocks.grid.boxes, math.prod(geometry.weight_shape) * dtype.itemsize
-    room = min(_PARTIAL_BYTES, budget / 4, budget - 2 * blocks.nbytes - ALIGNMENT)
+    held = _fit_blocks(positions, budget / 2) if budget > minimum else _least_blocks(positions)
+    tiles, result_bytes = held.grid.tiles, math.prod(geometry.weight_shape) * dtype.itemsize
+    room = min(_PARTIAL_BYTES, budget / 4, budget - 2 * held.nbytes - ALIGNMENT)
     most_partials = min(room / result_bytes, _MOST_PARTIALS / geometry.groups)
-    partials = ceil_div(boxes, even_block(boxes, ceil_div(boxes, max(1, int(most_partials)))))
+    partials = ceil_div(tiles, even_block(tiles, ceil_div(tiles, max(1, int(most_partials)))))
 
     scratch = Scratch(threads)
     shape = (partials, *geometry.weight_shape) if partials > 1 else (0,)
     scratch.shared("partial sums", shape, dtype)
-    threads = threads_that_fit(threads, budget - scratch.nbytes, blocks.nbytes)
-    groups, rows, channels = _share_out(blocks, partials, threads)
+    threads = threads_that_fit(threads, budget - scratch.nbytes, held.nbytes)
+    groups, rows, channels = _share_out(held, partials, threads)
     wave = partials * ceil_div(geometry.groups, groups) * ceil_div(geometry.group_outputs, rows)
     wave *= ceil_div(geometry.group_inputs, channels)
     scratch.threads = threads = min(threads, wave)
 
-    turns, box_cycles = ceil_div(boxes, partials), groups * blocks.cycles(rows, channels)
-    box_block = even_block(turns, int(PART_CYCLES / 2 / box_cycles))
-    job = _Job(
-        blocks.grid,
-        boxes,
-        box_block,
-        partials,
-        blocks.source,
-        blocks.gradient,
-        blocks.staging.taps(),
-        blocks.dots,
-        dtype.itemsize,
-        geometry.groups,
-        groups,
-        geometry.group_outputs,
-        rows,
-        geometry.group_inputs,
-        channels,
-        min(channels, blocks.channels),
-        geometry.taps,
-        result_bytes,
-        *blocks.reserve(scratch),
+    turns, tile_cycles = ceil_div(tiles, partials), groups * held.cycles(rows, channels)
+    tile_block = even_block(turns, int(PART_CYCLES / 2 / tile_cycles))
+    tables, packed, gradients = held.reserve(scratch)
+    job = _DotsJob(
+        grid=held.grid,
+        tiles=tiles,
+        tile_block=tile_block,
+        partials=partials,
+        source=held.source,
+        gradient=held.gradient,
+        taps=held.layout.taps(),
+        dots=held.dots,
+        item_size=dtype.itemsize,
+        groups=geometry.groups,
+        group_block=groups,
+        rows=geometry.group_outputs,
+        row_block=rows,
+        channels=geometry.group_inputs,
+        channel_block=channels,
+        packed_channels=min(channels, held.channels),
+        kernel_size=geometry.taps,
+        result_bytes=result_bytes,
+        tables=tables,
+        packed=packed,
+        gradients=gradients,
     )
-    tasks, cycles = wave * ceil_div(turns, box_block), wave * turns * box_cycles
+    tasks = wave * ceil_div(turns, tile_block)
+    cycles = wave * turns * tile_cycles + array_cycles(problem)
     launch = Launch(
-        _correlate_boxes(),
+        _correlate_tiles(),
         job,
         operands=("x", "w", "y"),
         tasks=tasks,
@@ -313,5 +336,5 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     total = single(launch)
     if partials > 1:
         total = in_turn(total, add_partials(dtype, partials, result_bytes, scratch))
-    samples = blocks.grid.extents[positions.batch_axis]
+    samples = held.grid.extents[positions.batch_axis]
     return total._replace(batch_tile=samples, cycles=busiest(cycles, wave, threads))

@@ -7,18 +7,19 @@ channels, and stride and dilation change places. The forward algorithm knows how
 import math
 
 from convws._core.geometry import Axis, Geometry, Layout, Problem, ceil_div
-from convws._cpu import implicit
-from convws._cpu.implicit import dot_gradient as weight_gradient
-from convws._cpu.schedule import LAUNCH_CYCLES, NOMINAL_THREADS, Schedule
+from convws._cpu import machine
+from convws._cpu.implicit import dot_gradient
+from convws._cpu.implicit import planning as implicit
+from convws._cpu.schedule import Schedule
 
 _LEAST_SAVING = 8  # the dot products along positions are otherwise much the faster
 
-refusal, floors = weight_gradient.refusal, weight_gradient.floors
-minimum_bytes = weight_gradient.minimum_bytes
+unsupported_reason, lower_bounds = dot_gradient.unsupported_reason, dot_gradient.lower_bounds
+minimum_bytes = dot_gradient.minimum_bytes
 
 
 def _live_share(axis: Axis) -> float:
-    """An upper bound on the share of an axis's products that meet data."""
+    """Return an upper bound on the share of an axis's products that meet data."""
     return min(
         1,
         len(axis.live_taps()) / axis.kernel,
@@ -28,7 +29,7 @@ def _live_share(axis: Axis) -> float:
 
 
 def _as_convolution(problem: Problem) -> Problem:
-    """Of one group."""
+    """Return that of one group."""
     geometry = problem.geometry
     axes = tuple(
         Axis(a.size, a.kernel, a.output, a.dilation, a.stride, a.before) for a in geometry.axes
@@ -45,17 +46,15 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     geometry = problem.geometry
     live_share = math.prod(map(_live_share, geometry.axes))
     if geometry.padding_mode != "zeros" or _LEAST_SAVING * live_share > 1:
-        return weight_gradient.schedule(problem, budget, threads)
+        return dot_gradient.schedule(problem, budget, threads)
     group = _as_convolution(problem)
 
     def by_dots(threads: int) -> Schedule:
-        return weight_gradient.schedule(problem, budget, threads)
+        return dot_gradient.schedule(problem, budget, threads)
 
     def by_convolution(threads: int) -> Schedule:
         one = implicit.schedule(group, budget, threads).bound(w="y", y="w", bias=None)
-        return one._replace(
-            cycles=one.cycles + LAUNCH_CYCLES * len(one.steps), batch_tile=1
-        ).repeated(
+        return one._replace(batch_tile=1).repeated(
             geometry.groups,
             x=geometry.group_inputs * problem.x.strides[1],
             y=geometry.group_outputs * problem.y.strides[1],
@@ -64,6 +63,8 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
 
     if implicit.minimum_bytes(group) > budget:
         return by_dots(threads)
-    nominal = {way: way(NOMINAL_THREADS) for way in (by_dots, by_convolution)}  # their bits differ
+    nominal = {
+        way: way(machine.current.nominal_threads) for way in (by_dots, by_convolution)
+    }  # their bits differ
     best = min(nominal, key=lambda way: nominal[way].cycles)
-    return nominal[best] if threads == NOMINAL_THREADS else best(threads)
+    return nominal[best] if threads == machine.current.nominal_threads else best(threads)

@@ -1,8 +1,8 @@
 """Sliding the input over the kernel, where the input is much the smaller of the two.
 
-Each output then meets only as many taps as the input has cells, and all the other taps would meet
-padding. So the two change roles, for one plane of the output at a time. Every output still adds
-its products in the order of the original taps, which is what the reversed axes below are for.
+Each output then meets only as many taps as the input has elements, and all the other taps would
+meet padding. So the two change roles, for one plane of the output at a time. Every output still
+adds its products in the order of the original taps, which is what the reversed axes below are for.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from convws._core.geometry import Axis, Geometry, Layout, Problem, Shape, ceil_div
 from convws._cpu.implicit.trimming import trimmed
 from convws._cpu.pack.weights import weight_strides
-from convws._cpu.schedule import LAUNCH_CYCLES, Place, Schedule
+from convws._cpu.schedule import Place, Schedule
 
 _LEAST_SAVING = 8  # with less, products of a single row lose what the swap would gain
 
@@ -28,8 +28,7 @@ class Swap(NamedTuple):
         group_stride, row_stride, _ = weight_strides(problem)
         inputs, outputs, at = geometry.group_inputs, geometry.group_outputs, self.offsets
         return (
-            plane._replace(cycles=plane.cycles + LAUNCH_CYCLES * len(plane.steps))
-            .bound(x=Place("w", at["w"]), w=Place("x", at["x"]), y=Place("y", at["y"]))
+            plane.bound(x=Place("w", at["w"]), w=Place("x", at["x"]), y=Place("y", at["y"]))
             .repeated(outputs, w=row_stride, y=y[1], bias=size)
             .repeated(
                 geometry.groups,

@@ -7,7 +7,7 @@ those into registers, and spills others. Arithmetic is never reassociated.
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,9 +72,7 @@ def _fold_lanes(
 
 
 def _allocate(builder: Any, vector: Vector, count: int) -> Any:
-    array = cgutils.alloca_once(builder, vector.llvm, count)
-    array.align = 64  # enough for any `regroup`
-    return array
+    return cgutils.alloca_once(builder, vector.llvm, count)
 
 
 def _llvm_call(builder: Any, name: str, *args: Any) -> Any:
@@ -124,18 +122,81 @@ def broadcast(typing: Any, kind: Any, address: Any) -> Any:
     return _emits(vector(kind, types.int64), emit)
 
 
-@intrinsic
-def load_evens(typing: Any, kind: Any, address: Any) -> Any:
-    """Every second element. The two loads overlap, so as not to read past the last one."""
-    vector = kind.instance_type
-    lanes = vector.lanes
+def _masks(builder: Any, vector: Vector, address: Any, count: Any, step: int) -> Iterator[Any]:
+    """Yield the address and the mask of each vector of memory that `count` elements lie in."""
+    lanes, indices = vector.lanes, ir.VectorType(_INDEX, vector.lanes)
+    count = builder.select(
+        builder.icmp_signed("<", count, count.type(lanes)), count, count.type(lanes)
+    )
+    count = builder.bitcast(builder.trunc(count, _INDEX), ir.VectorType(_INDEX, 1))
+    count = _shuffle(builder, count, count, [0] * lanes)
+    for first in range(0, lanes * step, lanes):
+        owners = [lanes if i % step else i // step for i in range(first, first + lanes)]
+        at = builder.add(address, address.type(first * vector.element.itemsize))
+        mask = builder.icmp_signed("<", ir.Constant(indices, owners), count)
+        yield builder.inttoptr(at, vector.llvm.as_pointer()), mask
 
-    def emit(builder: Any, _: Any, address: Any) -> Any:
-        upper = builder.add(address, address.type((lanes - 1) * vector.element.itemsize))
-        low, high = (_load(builder, vector.llvm, at) for at in (address, upper))
-        return _shuffle(builder, low, high, [i + (i >= lanes) for i in range(0, 2 * lanes, 2)])
 
-    return _emits(vector(kind, types.int64), emit)
+def _masked(builder: Any, action: str, vector: Vector, result: Any, *args: Any) -> Any:
+    name = f"llvm.masked.{action}.v{vector.lanes}{vector.llvm.element.intrinsic_name}.p0"
+    function = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function, name), args)
+
+
+def _unless_whole(builder: Any, vector: Vector, count: Any, emit: Callable[[Any], None]) -> None:
+    """Before AVX-512 a mask is slow, so there a whole vector takes a branch with a constant one."""
+    if vector.lanes * vector.element.itemsize == 64:
+        emit(count)
+        return
+    lanes = count.type(vector.lanes)
+    with builder.if_else(builder.icmp_signed(">=", count, lanes), likely=True) as (whole, part):
+        with whole:
+            emit(lanes)
+        with part:
+            emit(count)
+
+
+@intrinsic(prefer_literal=True)
+def load_some(typing: Any, kind: Any, address: Any, count: Any, step: Any) -> Any:
+    """Load up to `count` elements that lie a constant `step` apart; other lanes are zero."""
+    vector, every = kind.instance_type, step.literal_value
+    lanes, zero = vector.lanes, ir.Constant(vector.llvm, None)
+
+    def emit(builder: Any, _: Any, address: Any, count: Any, __: Any) -> Any:
+        def read(count: Any) -> None:
+            value = zero
+            for part, (at, mask) in enumerate(_masks(builder, vector, address, count, every)):
+                loaded = _masked(builder, "load", vector, vector.llvm, at, _INDEX(1), mask, zero)
+                order = [
+                    lanes + i * every % lanes if i * every // lanes == part else i
+                    for i in range(lanes)
+                ]
+                value = _shuffle(builder, value, loaded, order)
+            builder.store(value, result)
+
+        result = cgutils.alloca_once(builder, vector.llvm)
+        _unless_whole(builder, vector, count, read)
+        return builder.load(result)
+
+    return _emits(vector(kind, types.int64, types.int64, step), emit)
+
+
+@intrinsic(prefer_literal=True)
+def store_some(typing: Any, address: Any, vector: Any, count: Any, step: Any) -> Any:
+    """Store up to `count` lanes, a constant `step` apart, and touch nothing between them."""
+    lanes, every = vector.lanes, step.literal_value
+
+    def emit(builder: Any, address: Any, value: Any, count: Any, _: Any) -> None:
+        def write(count: Any) -> None:
+            for part, (at, mask) in enumerate(_masks(builder, vector, address, count, every)):
+                spaced = _shuffle(
+                    builder, value, value, [(part * lanes + i) // every for i in range(lanes)]
+                )
+                _masked(builder, "store", vector, ir.VoidType(), spaced, at, _INDEX(1), mask)
+
+        _unless_whole(builder, vector, count, write)
+
+    return _emits(types.void(types.int64, vector, types.int64, step), emit)
 
 
 @intrinsic
@@ -153,7 +214,7 @@ def cast(typing: Any, kind: Any, vector: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def registers(typing: Any, kind: Any, count: Any) -> Any:
-    """An array of vectors. It stays in registers if only loops of constant length index it."""
+    """Return an array of vectors. It stays in registers if only unrolled loops index it."""
     vector = kind.instance_type
     return _emits(
         types.CPointer(vector)(kind, count), lambda b, *_: _allocate(b, vector, count.literal_value)
@@ -161,23 +222,38 @@ def registers(typing: Any, kind: Any, count: Any) -> Any:
 
 
 @intrinsic
-def regroup(typing: Any, kind: Any, array: Any) -> Any:
-    """The same `registers`, seen as vectors of another width."""
-    vector = kind.instance_type
-    return _emits(
-        types.CPointer(vector)(kind, array),
-        lambda b, _, at: b.bitcast(at, vector.llvm.as_pointer()),
-    )
+def unroll(typing: Any) -> Any:
+    """As a loop's last statement, have it unrolled whole, however large that makes it."""
+
+    def emit(builder: Any) -> None:
+        def jump_back(header: Any) -> None:
+            del builder.branch
+            hint = builder.module.add_metadata(["llvm.loop.unroll.full"])
+            loop = ir.values.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+            loop.operands = (loop, hint)
+            builder.branch(header).set_metadata("llvm.loop", loop)
+
+        builder.branch = jump_back  # Numba's next branch is the one that closes the loop
+
+    return _emits(types.void(), emit)
 
 
 @intrinsic
 def splat(typing: Any, kind: Any, number: Any) -> Any:
-    """A float64, rounded, in every lane."""
+    """Return a float64, rounded, in every lane."""
     vector = kind.instance_type
 
     def emit(builder: Any, _: Any, value: Any) -> Any:
         one = builder.bitcast(value, ir.VectorType(value.type, 1))
-        one = convert(builder, one, np.dtype(float), vector.element)
+        if vector.element.kind == "f":
+            one = convert(builder, one, np.dtype(float), vector.element)
+        else:  # an infinity becomes the largest integer
+            function = ir.FunctionType(vector.llvm.element, [value.type])
+            name = f"llvm.fptosi.sat.{vector.llvm.element}.f64"
+            one = builder.call(
+                cgutils.get_or_insert_function(builder.module, function, name), [value]
+            )
+            one = builder.bitcast(one, ir.VectorType(one.type, 1))
         return _shuffle(builder, one, one, [0] * vector.lanes)
 
     return _emits(vector(kind, types.float64), emit)
@@ -270,6 +346,52 @@ def interleave(typing: Any, first: Any, second: Any, group: Any) -> Any:
         )
 
     return _emits(types.UniTuple(first, 2)(first, first, group), emit)
+
+
+@intrinsic
+def transpose(typing: Any, square: Any) -> Any:
+    """Transpose as many registers as each has lanes: within 16 bytes first, where that is cheap."""
+    lanes = square.dtype.lanes
+    side = SHUFFLE_BYTES // square.dtype.element.itemsize
+    evens = [i // side * 2 * side + i % side for i in range(lanes)]
+    halves = evens, [i + side for i in evens]
+
+    def emit(builder: Any, array: Any) -> None:
+        places = [builder.gep(array, [_INDEX(i)]) for i in range(lanes)]
+        rows = [builder.load(place) for place in places]
+        for first in range(0, lanes, side):
+            for _ in range(side.bit_length() - 1):
+                pairs = zip(rows[first:], rows[first + side // 2 : first + side])
+                rows[first : first + side] = [
+                    row for pair in pairs for row in _interleave(builder, *pair, lanes, side)
+                ]
+        for first in range(side):
+            for _ in range((lanes // side).bit_length() - 1):
+                pairs = zip(rows[first :: 2 * side], rows[first + side :: 2 * side])
+                shuffled = [[_shuffle(builder, *pair, half) for half in halves] for pair in pairs]
+                rows[first::side] = [both[half] for half in (0, 1) for both in shuffled]
+        for row, place in zip(rows, places):
+            builder.store(row, place)
+
+    return _emits(types.void(square), emit)
+
+
+def permutation(order: Sequence[int]) -> Any:
+    """Return a function that gives these lanes of a vector."""
+    return intrinsic(
+        lambda typing, vector: _emits(
+            vector(vector), lambda b, value: _shuffle(b, value, value, order)
+        )
+    )
+
+
+@intrinsic
+def any_less(typing: Any, first: Any, second: Any) -> Any:
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        bits = builder.bitcast(_is_less(builder, first, a, b), ir.IntType(first.lanes))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return _emits(types.boolean(first, first), emit)
 
 
 def linear_map(steps: Sequence[Sequence[tuple[float, int]]], inputs: int, outputs: int) -> Any:

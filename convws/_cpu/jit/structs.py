@@ -53,10 +53,16 @@ class _PointerModel(models.PrimitiveModel):
 
 @functools.cache
 def numba_type(hint: Any) -> Any:
-    """The type that a field or a kernel's parameter has in compiled code."""
+    """Return the type that a field or a kernel's parameter has in compiled code."""
     if get_origin(hint) is Sequence:
         return _Sequence(numba_type(get_args(hint)[0]))
-    return _Struct(hint) if hasattr(hint, "_fields") else types.int64
+    struct = next((each for each in (hint, *get_args(hint)) if hasattr(each, "_fields")), None)
+    return _Struct(struct) if struct else types.int64
+
+
+def float_bits(value: float) -> int:
+    """Return a number as a field holds it, for `as_float`."""
+    return array("q", array("d", [value]).tobytes())[0]
 
 
 def _word(builder: Any, address: Any, index: Any) -> Any:
@@ -98,12 +104,24 @@ def _length(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 @intrinsic
 def table_at(typing: Any, address: Any) -> Any:
-    """The integers at `address`."""
+    """Return the integers at `address`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], WORD.as_pointer())
 
     return types.CPointer(types.int64)(types.int64), generate
+
+
+@intrinsic
+def records(typing: Any, layout: Any, address: Any) -> Any:
+    """Return a writable array, at `address`, of named tuples of integers."""
+    kind = layout.instance_class
+    pointer = types.CPointer(types.NamedUniTuple(types.int64, len(kind._fields), kind))
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[1], context.get_value_type(pointer))
+
+    return pointer(layout, types.int64), generate
 
 
 @intrinsic
@@ -116,7 +134,7 @@ def table_address(typing: Any, table: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def local_table(typing: Any, size: Any) -> Any:
-    """A constant number of integers, valid until the calling function returns."""
+    """Return a constant number of integers, valid until the calling function returns."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return cgutils.alloca_once(builder, WORD, size.literal_value)
@@ -126,7 +144,7 @@ def local_table(typing: Any, size: Any) -> Any:
 
 @intrinsic
 def as_float(typing: Any, word: Any) -> Any:
-    """The float64 whose bits a field holds."""
+    """Return the float64 whose bits a field holds."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], ir.DoubleType())
@@ -136,7 +154,7 @@ def as_float(typing: Any, word: Any) -> Any:
 
 @intrinsic
 def opaque(typing: Any, value: Any) -> Any:
-    """`value`, kept in a register of its own instead of being derived again inside a loop."""
+    """Return `value`, kept in a register of its own and not derived again inside a loop."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", args, side_effect=False)
@@ -150,11 +168,14 @@ def call(typing: Any, kernel: Any, *arguments: Any) -> Any:
     star = types.StarArgTuple.from_types(arguments)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        words = []
-        for value in cgutils.unpack_tuple(builder, args[1]):
-            if value.type != WORD:
-                value = builder.ptrtoint(cgutils.alloca_once_value(builder, value), WORD)
-            words.append(value)
+        def as_word(value: Any) -> Any:
+            if value.type == WORD:
+                return value
+            fields = cgutils.pack_array(builder, list(map(as_word, fields_of(value))))
+            return builder.ptrtoint(cgutils.alloca_once_value(builder, fields), WORD)
+
+        fields_of = functools.partial(cgutils.unpack_tuple, builder)
+        words = list(map(as_word, fields_of(args[1])))
         function = ir.FunctionType(ir.VoidType(), [WORD] * len(words))
         builder.call(builder.inttoptr(args[0], function.as_pointer()), words)
 

@@ -20,7 +20,7 @@ from numba.extending import intrinsic
 
 from convws._core.loading import shielded
 from convws._core.threads import MAX_THREADS
-from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import WORD, call
 
 # Byte offsets in the control block; what different threads write has a cache line of its own.
@@ -43,18 +43,16 @@ class Operands(NamedTuple):
     bias: int  # 0 for none
     y: int
     packed: int  # the weights, in the form that the algorithm asked for
+    residual: int  # as an offset from y, which holds wherever a schedule moves y
     workspace: int
 
 
-class Request(NamedTuple):
-    """Run `task(job, operands, index, slot)` for each index from `start` to `stop`."""
+class Work(NamedTuple):
+    """Each task is the call `task(job, operands, index, slot)`."""
 
-    team: int
-    task: int
+    task: Kernel
     job: int
-    start: int
-    stop: int
-    threads: int  # each slot is below this
+    operands: int
 
 
 def _pointer(builder: Any, address: Any) -> Any:
@@ -183,29 +181,27 @@ def _serve() -> Body:
     return serve
 
 
-@kernel
-def launch() -> Body:
-    def launch(request: Request, operands: int) -> None:
-        team, tasks = request.team, request.stop - request.start
-        threads = min(request.threads, tasks)
-        if threads < 2 or not _replace(team + _OWNED, 0, 1):
-            for index in range(request.start, request.stop):
-                call(request.task, request.job, operands, index, 0)
-            return
-        _atomic("xchg", team + _TASK, request.task)
-        _atomic("xchg", team + _JOB, request.job)
-        _atomic("xchg", team + _OPERANDS, operands)
-        _atomic("xchg", team + _STOP, request.stop)
-        _atomic("xchg", team + _UNFINISHED, tasks)
-        _atomic("xchg", team + _TICKET, threads << 32 | tasks)
-        for slot in range(1, threads):
-            _wake(team, slot)
-        _work(team, 0)
-        while not _is_ready(team, 0):
-            _wait(team, 0)
-        _atomic("xchg", team + _OWNED, 0)
-
-    return launch
+@helper
+def share(team: int, work: Work, start: int, stop: int, threads: int) -> None:
+    """Run the tasks from `start` to `stop`, in slots below `threads`."""
+    tasks = stop - start
+    threads = min(threads, tasks)
+    if threads < 2 or not _replace(team + _OWNED, 0, 1):
+        for index in range(start, stop):
+            call(work.task, work.job, work.operands, index, 0)
+        return
+    _atomic("xchg", team + _TASK, work.task)
+    _atomic("xchg", team + _JOB, work.job)
+    _atomic("xchg", team + _OPERANDS, work.operands)
+    _atomic("xchg", team + _STOP, stop)
+    _atomic("xchg", team + _UNFINISHED, tasks)
+    _atomic("xchg", team + _TICKET, threads << 32 | tasks)
+    for slot in range(1, threads):
+        _wake(team, slot)
+    _work(team, 0)
+    while not _is_ready(team, 0):
+        _wait(team, 0)
+    _atomic("xchg", team + _OWNED, 0)
 
 
 def _python_api(name: str, result: Any, *parameters: Any) -> Any:

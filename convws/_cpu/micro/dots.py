@@ -1,14 +1,14 @@
-"""The weight gradient's register tile: dot products along positions.
+"""The weight gradient's microkernel: dot products along positions.
 
-    sums[row, k] += sum over columns of gradient[row, column] * staged[offsets[k] + column]
+    sums[row, k] += sum over columns of gradient[row, column] * packed[offsets[k] + column]
 
-Each dot product has an accumulator to itself, so the tile's shape never changes its bits.
+Each dot product has an accumulator to itself, so the microkernel's shape never changes its bits.
 """
 
 from typing import NamedTuple
 
 from convws._core.geometry import DType
-from convws._cpu import machine as target
+from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
     Lanes,
@@ -21,25 +21,25 @@ from convws._cpu.jit.simd import (
     store,
     zeros,
 )
-from convws._cpu.jit.structs import local_table, opaque, table_at
+from convws._cpu.jit.structs import local_table, opaque, records, table_at
+from convws._cpu.pack.copies import CopyList, Row
 
 
 class Dots(NamedTuple):
     """Addresses, and pitches from row to row, in bytes."""
 
     rows: int
-    columns: int  # computed up to a whole vector; the gradient is zero in junk columns
+    columns: int  # computed up to a whole vector; the gradient is zero in padding columns
     depth: int
     gradient: int
     gradient_pitch: int
-    staged: int
+    packed: int
     offsets: int
     sums: int
     sum_pitch: int
     is_first: int  # the sums hold nothing yet
-    real_rows: int  # the gradient's route, whose block offsets tell real columns from junk
-    real_row_count: int
-    real_row_length: int
+    real: CopyList  # the gradient's, which tells real columns from padding lanes
+    real_length: int  # of each row
 
 
 @kernel
@@ -58,11 +58,11 @@ def _dots(dtype: DType, lanes: int, rows: int, taps: int) -> Body:
             store(place, total if is_first else total + load(cell, place))
 
         for row in range(0, job.rows, rows):
-            for r in range(rows):  # a short tile repeats its last row, and below, its last tap
+            for r in range(rows):  # a short one repeats its last row, and below, its last tap
                 gradients[r] = job.gradient + min(row + r, job.rows - 1) * job.gradient_pitch
             for k in range(0, job.depth, taps):
                 for t in range(taps):
-                    inputs[t] = job.staged + offsets[min(k + t, job.depth - 1)]
+                    inputs[t] = job.packed + offsets[min(k + t, job.depth - 1)]
                 for i in range(count):
                     sums[i] = zeros(kind)
                 column = 0
@@ -81,18 +81,18 @@ def _dots(dtype: DType, lanes: int, rows: int, taps: int) -> Body:
                 for r in range(min(rows, job.rows - row)):
                     for t in range(min(taps, job.depth - k)):
                         total = totals[r * taps + t]
-                        if is_nan(total):  # perhaps only zero times infinity, in a junk column
+                        if is_nan(total):  # perhaps only zero times infinity, in a padding column
                             source = job.gradient + (row + r) * job.gradient_pitch
-                            total = real_dot(job, source, job.staged + offsets[k + t])
+                            total = real_dot(job, source, job.packed + offsets[k + t])
                         add_to(corner + r * sum_pitch + t * size, total)
 
     @helper
-    def real_dot(job: Dots, gradient: int, staged: int) -> Lanes:
-        total, starts = zeros(cell), table_at(job.real_rows)
-        for row in range(job.real_row_count):
-            start = starts[2 * row + 1]
-            for at in range(start, start + job.real_row_length * size, size):
-                total = multiply_add(load(cell, gradient + at), load(cell, staged + at), total)
+    def real_dot(job: Dots, gradient: int, packed: int) -> Lanes:
+        total, real_rows = zeros(cell), records(Row, job.real.rows)
+        for row in range(job.real.row_count):
+            start = real_rows[row].block
+            for at in range(start, start + job.real_length * size, size):
+                total = multiply_add(load(cell, gradient + at), load(cell, packed + at), total)
                 if is_nan(total):
                     return total
         return total
@@ -101,6 +101,6 @@ def _dots(dtype: DType, lanes: int, rows: int, taps: int) -> Body:
 
 
 def dots_for(dtype: DType, rows: int) -> tuple[Kernel, int, int]:
-    """The tile for `rows` output channels, and its rows and taps. Nine taps suit a 3x3 kernel."""
-    shape = {1: (1, 9), 2: (2, 5), 3: (3, 3)}.get(rows, target.current.dot_tile)
-    return _dots(dtype, target.current.lanes(dtype), *shape), *shape
+    """Return the kernel for `rows` output channels, and its shape. Nine taps suit a 3x3 kernel."""
+    shape = {1: (1, 9), 2: (2, 5), 3: (3, 3)}.get(rows, machine.current.dot_shape)
+    return _dots(dtype, machine.current.lanes(dtype), *shape), *shape

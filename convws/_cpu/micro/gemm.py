@@ -1,158 +1,274 @@
-"""The register tile: the one place where products are summed.
+"""The microkernel of every matrix product.
 
-    sums[row, column] = start + sum over k of scalars[row, k] * vectors[offsets[k] + column]
+    C[m, n] = start + sum over k of A[m, k] * B[k, n]
 
-A direct convolution has a row per output channel, a column per position and a `k` per (input
-channel, tap). Every tile shape continues one chain of multiply-adds in the order of `k`, so the
-way in which a product is cut never changes its bits.
+Elements of A are broadcast and rows of B are vectors, and tables say where each lies. So one kernel
+serves whichever way round an algorithm wants its operands:
+
+                M                  N                  K
+    planar      output channels    positions          input channels and taps
+    pixel       positions          output channels    input channels and taps
+    Winograd    tiles              output channels    input channels
+
+Every shape continues one chain of multiply-adds in the order of k, so the way in which a product is
+cut never changes its bits.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import enum
+import functools
+from typing import Any, NamedTuple
 
-from convws._core.geometry import DType
+from convws._core.geometry import DType, ceil_div
 from convws._core.plan import ALIGNMENT
-from convws._cpu import machine as target
+from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
     Vector,
     broadcast,
     load,
+    load_some,
     multiply_add,
     prefetch,
     registers,
-    store,
+    store_some,
+    unroll,
     zeros,
 )
-from convws._cpu.jit.structs import call, local_table, opaque, table_at
+from convws._cpu.jit.structs import call, local_table, opaque, records, table_at
+from convws._cpu.machine import Shape
+from convws._cpu.micro.epilogue import Finish, finisher
 
-_ROW_LINES = 6  # fetched for each row of a tile; more would fill the queue of misses and stall it
-_AHEAD_BYTES = 256  # how far before they are written the lines of a caller's array are fetched
+STEP_BYTES = 16
+_FMA_LATENCY = 4
+
+
+class Rows(NamedTuple):
+    """Row m of a matrix begins at `address + table[m]`."""
+
+    address: int
+    table: int
+
+
+class Step(NamedTuple):
+    """For one k, the offset of its element in a row of A, and of its row in B."""
+
+    a: int
+    b: int
+
+
+class From(enum.IntEnum):
+    ZERO = 0
+    ROW_BIAS = 1  # one element for each row
+    MATRIX = 2  # whose rows are `pitch` apart; with no pitch, one element for each column
+
+
+class Start(NamedTuple):
+    """What the accumulators begin with."""
+
+    kind: int
+    address: int
+    pitch: int
+
+
+class Prefetch(NamedTuple):
+    """What to fetch meanwhile: memory that the next product reads, and perhaps the lines of C."""
+
+    address: int
+    nbytes: int
+    result: int
 
 
 class Product(NamedTuple):
-    """Addresses, and pitches from row to row, in bytes."""
-
-    rows: int
-    columns: int  # computed up to a whole number of tiles, unless `is_final`
-    depth: int
-    scalars: int
-    scalar_pitch: int
-    vectors: int
-    offsets: int
-    sums: int
-    sum_pitch: int
-    start: int  # what the sums begin with, or 0 for zeros
-    start_pitch: int  # 0 if that is one value for each row
-    coming: int  # a contiguous strip of vectors to fetch for the next product, or 0
-    is_final: int  # the sums are a caller's array, of at least one tile's columns
+    m: int
+    n: int  # B is read up to a whole microkernel's width, but C is not written past n
+    k: int
+    a: Rows
+    b: int
+    steps: int  # a table of `Step`
+    c: Rows
+    start: Start
+    finish: Finish
+    fetch: Prefetch
 
 
-class Tiles(NamedTuple):
-    """Tiles of one width, and of every height up to the tallest."""
+_ROW_BIAS, _MATRIX = int(From.ROW_BIAS), int(From.MATRIX)
+ZERO, NO_PREFETCH = Start(int(From.ZERO), 0, 0), Prefetch(0, 0, 0)
 
-    by_height: Sequence[Kernel]
-    columns: int
+
+@helper
+def from_row_bias(bias: int, offset: int, item_size: int) -> Start:
+    return Start(_ROW_BIAS, bias + offset, item_size) if bias else ZERO
+
+
+@helper
+def from_column_bias(bias: int, offset: int) -> Start:
+    return Start(_MATRIX, bias + offset, 0) if bias else ZERO
+
+
+@helper
+def from_matrix(address: int, pitch: int) -> Start:
+    return Start(_MATRIX, address, pitch)
+
+
+@helper
+def from_column(start: Start, offset: int) -> Start:
+    return Start(start.kind, start.address + offset * (start.kind == _MATRIX), start.pitch)
 
 
 @kernel
-def _tile(dtype: DType, lanes: int, rows: int, vectors: int, transposed: bool = False) -> Body:
-    """If `transposed`, the scalars are `[k, row]`, and their pitch is between values of `k`."""
-    kind, size, count = Vector(dtype, lanes), dtype.itemsize, rows * vectors
-    vector_bytes, tile_bytes = lanes * size, vectors * lanes * size
+def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: str | None) -> Body:
+    kind, size, count, nr = Vector(dtype, lanes), dtype.itemsize, mr * vectors, vectors * lanes
+    vector_bytes, (prepare, finished) = lanes * size, finisher(kind, activation)
 
-    def tile(product: Product, first_row: int, tiles: int, height: int) -> None:
-        offsets, depth, is_final = table_at(product.offsets), product.depth, product.is_final
-        start, is_spread = product.start, product.start_pitch != 0
-        start_pitch = product.start_pitch or size
-        sum_pitch = product.sum_pitch
-        pitch = product.scalar_pitch
-        row_pitch, step = (size, pitch) if transposed else (pitch, size)
-        sums, scalars = registers(kind, count), local_table(rows)
-        scalar_rows, start_rows, sum_rows = local_table(rows), local_table(rows), local_table(rows)
-        for r in range(rows):
-            place = min(r, height - 1)  # a shorter tile repeats its last row
-            scalar_rows[r] = opaque(place * row_pitch)
-            start_rows[r], sum_rows[r] = opaque(place * start_pitch), opaque(place * sum_pitch)
-        row_lines = 0
-        if product.coming:
-            row_lines = min(_ROW_LINES, -(-depth * tile_bytes // (ALIGNMENT * product.rows)))
+    def microkernel(product: Product, first_row: int, stop_row: int) -> None:
+        sums, a = registers(kind, count), local_table(mr)
+        first_step, stop_step, fetched = product.steps, product.steps + STEP_BYTES * product.k, 0
+        for column in range(0, product.n, nr):
+            b = product.b + column * size
+            for row in range(first_row, stop_row, mr):
+                height = min(mr, stop_row - row)
+                for m in range(mr):  # a short tile repeats its last row
+                    a[m] = opaque(
+                        product.a.address + table_at(product.a.table)[row + min(m, height - 1)]
+                    )
+                ahead, fetched = fetch(product, row, height, column, fetched)
+                start(sums, product, row, height, column)
 
-        # Columns outermost: their strip of vectors stays in L1 while the scalars stream past.
-        for strips, column in enumerate(range(0, product.columns * size, tile_bytes)):
-            if is_final:  # the last tile steps back rather than overrun
-                column = min(column, product.columns * size - tile_bytes)
-            strip, row, stop_row = product.vectors + column, first_row, first_row + tiles * height
-            while row < stop_row:
-                corner = opaque(product.sums + column + row * sum_pitch)
-                first_scalar = opaque(product.scalars + row * row_pitch)
-                for r in range(rows):
-                    scalars[r] = opaque(first_scalar + scalar_rows[r])
-                if is_final:
-                    for r in range(rows):
-                        for ahead in range(_AHEAD_BYTES, _AHEAD_BYTES + tile_bytes, ALIGNMENT):
-                            prefetch(corner + sum_rows[r] + ahead)
-                elif strips * ALIGNMENT < depth * size:
-                    for r in range(rows):  # a line of the scalars that the next product will want
-                        prefetch(scalars[r] + opaque(depth * size + strips * ALIGNMENT))
-                if row_lines:  # each tile fetches its share, so that none waits for it
-                    line, stop = row_lines * row, row_lines * (row + height)
-                    while line < stop:
-                        prefetch(product.coming + line * ALIGNMENT)
-                        line = opaque(line + 1)
-
-                if start == 0:
-                    for i in range(count):
-                        sums[i] = zeros(kind)
-                elif is_spread:
-                    place = opaque(start + column + row * start_pitch)
-                    for r in range(rows):
+                step = first_step
+                while step < stop_step:
+                    offsets = records(Step, step)[0]
+                    for m in range(mr):
+                        element = broadcast(kind, a[m] + offsets.a)
                         for v in range(vectors):
-                            sums[r * vectors + v] = load(
-                                kind, place + start_rows[r] + v * vector_bytes
-                            )
-                else:
-                    for i in range(count):
-                        sums[i] = broadcast(kind, start + row * size + start_rows[i // vectors])
-                k = 0
-                while k < depth:
-                    source = strip + offsets[k]
-                    for r in range(rows):
-                        scalar = broadcast(kind, scalars[r] + k * step)
-                        for v in range(vectors):
-                            vector, i = load(kind, source + v * vector_bytes), r * vectors + v
-                            sums[i] = multiply_add(scalar, vector, sums[i])
-                    k = opaque(k + 1)  # one index for all the rows, not a pointer to step for each
-                for r in range(rows):
-                    for v in range(vectors):
-                        store(corner + sum_rows[r] + v * vector_bytes, sums[r * vectors + v])
-                row += height
+                            vector = load(kind, b + offsets.b + v * vector_bytes)
+                            i = m * vectors + v
+                            sums[i] = multiply_add(element, vector, sums[i])
+                    prefetch(ahead + step * (ALIGNMENT // STEP_BYTES))
+                    step = opaque(step + STEP_BYTES)
 
-    return tile
+                store(sums, product, row, height, column)
+
+    @helper
+    def fetch(
+        product: Product, row: int, height: int, column: int, fetched: int
+    ) -> tuple[int, int]:
+        """Each step fetches one line. When none is left to fetch, it asks for the same again."""
+        if product.fetch.result:
+            for m in range(height):
+                place = product.c.address + table_at(product.c.table)[row + m] + column * size
+                for line in range(0, nr * size, ALIGNMENT):
+                    prefetch(place + line)
+                    if activation is not None:
+                        prefetch(place + product.finish.residual + line)
+        is_done = fetched >= product.fetch.nbytes
+        first = product.b if is_done else product.fetch.address + fetched
+        return opaque(
+            first - product.steps * (ALIGNMENT // STEP_BYTES)
+        ), fetched + ALIGNMENT * product.k
+
+    @helper
+    def start(sums: Any, product: Product, row: int, height: int, column: int) -> None:
+        source, pitch = product.start.address + row * product.start.pitch, product.start.pitch
+        if product.start.kind == _MATRIX:
+            for m in range(mr):
+                place = source + min(m, height - 1) * pitch + column * size
+                for v in range(vectors):
+                    left = product.n - column - v * lanes
+                    sums[m * vectors + v] = load_some(kind, place + v * vector_bytes, left, 1)
+                    unroll()
+                unroll()
+        elif product.start.kind == _ROW_BIAS:
+            for i in range(count):
+                sums[i] = broadcast(kind, source + min(i // vectors, height - 1) * pitch)
+                unroll()
+        else:
+            for i in range(count):
+                sums[i] = zeros(kind)
+
+    @helper
+    def store(sums: Any, product: Product, row: int, height: int, column: int) -> None:
+        corner, rows = product.c.address + column * size, table_at(product.c.table)
+        columns, prepared = product.n - column, prepare(product.finish)
+        for m in range(mr):
+            first = corner + rows[row + min(m, height - 1)]
+            for v in range(vectors):
+                place, left = first + v * vector_bytes, columns - v * lanes
+                store_some(place, finished(prepared, sums[m * vectors + v], place, left), left, 1)
+                unroll()
+            unroll()
+
+    return microkernel
 
 
-def tiles_for(dtype: DType, rows: int, transposed: bool = False) -> Tiles:
-    """The tiles for a product of `rows` rows: the widest that covers them, or else the tallest."""
-    lanes, shapes = target.current.lanes(dtype), target.current.tiles
-    shape = min((shape for shape in shapes if shape.rows >= rows), default=shapes[0])
-    # Tiles of under half the height would wait for their own results, and are not worth compiling.
-    heights = (max(height, shape.rows // 2 + 1) for height in range(1, shape.rows + 1))
-    kernels = (_tile(dtype, lanes, height, shape.vectors, transposed) for height in heights)
-    return Tiles(tuple(kernels), shape.vectors * lanes)
+class Microkernels(NamedTuple):
+    """Two of one width, whose heights differ by one, so that together they fit any M but a tiny."""
+
+    tall: Kernel
+    short: Kernel
+    rows: int
+    columns: int
+
+
+def microkernels(dtype: DType, shape: Shape, activation: str | None = None) -> Microkernels:
+    lanes = machine.current.lanes(dtype)
+    tall, short = (
+        _microkernel(dtype, lanes, max(rows, 1), shape.vectors, activation)
+        for rows in (shape.rows, shape.rows - 1)
+    )
+    return Microkernels(tall, short, shape.rows, shape.vectors * lanes)
 
 
 @helper
-def multiply(tiles: Tiles, product: Product) -> None:
-    """Cut the rows into tiles whose heights differ by at most one, so that none is left thin."""
-    count = -(-product.rows // len(tiles.by_height))
-    height, taller = divmod(product.rows, count)
-    if taller:
-        call(tiles.by_height[height], product, 0, taller, height + 1)
-    call(tiles.by_height[height - 1], product, taller * (height + 1), count - taller, height)
+def multiply(kernels: Microkernels, product: Product) -> None:
+    tiles = (product.m + kernels.rows - 1) // kernels.rows
+    border = max(0, product.m - tiles * (kernels.rows - 1)) * kernels.rows
+    if border:
+        call(kernels.tall, product, 0, border)
+    if border < product.m:
+        call(kernels.short, product, border, product.m)
 
 
 @helper
-def list_offsets(table: int, depth: int, pitch: int) -> None:
-    """For vectors that are evenly spaced."""
+def list_rows(table: int, rows: int, pitch: int) -> int:
+    """Fill a table for rows that are evenly spaced, and return its address."""
+    for m in range(rows):
+        table_at(table)[m] = m * pitch
+    return table
+
+
+@helper
+def list_steps(table: int, depth: int, a_pitch: int, b_pitch: int) -> int:
+    """Likewise for steps."""
     for k in range(depth):
-        table_at(table)[k] = k * pitch
+        records(Step, table)[k] = Step(k * a_pitch, k * b_pitch)
+    return table
+
+
+def product_cycles(shape: Shape, m: int, vectors: int, k: float) -> float:
+    """Estimate a product whose N is this many vectors."""
+    costs, passes = machine.current.costs, machine.current.passes
+    tiles = ceil_div(m, shape.rows)
+    rows = max(m / tiles, shape.rows - 1)
+    fmas, loads = rows * shape.vectors, shape.vectors * passes + rows + 2
+    step = max(
+        costs.fma * passes * fmas + 0.1 * costs.load * loads, costs.load * loads, _FMA_LATENCY
+    )
+    ends = costs.accumulator * passes * fmas + costs.call / 3
+    return costs.call + tiles * ceil_div(vectors, shape.vectors) * (k * step + ends)
+
+
+def tallest(vectors: int) -> Shape:
+    """Return the tallest shape of this many vectors."""
+    return max(shape for shape in machine.current.shapes if shape.vectors == vectors)
+
+
+def panel_shape(dtype: DType, outputs: int) -> Shape:
+    """Return the shape that cuts N output channels into the fewest panels, all about as wide."""
+    vectors, widest = ceil_div(outputs, machine.current.lanes(dtype)), machine.current.shapes[0]
+    return tallest(ceil_div(vectors, ceil_div(vectors, widest.vectors)))
+
+
+def fastest_shape(m: int, vectors: int, k: int) -> Shape:
+    return min(
+        machine.current.shapes, key=functools.partial(product_cycles, m=m, vectors=vectors, k=k)
+    )

@@ -1,138 +1,168 @@
-"""`activation(x)`, `activation(x + w)` and `x * w`, over arrays of one shape and any layouts.
+"""Chains of elementwise operations, in one pass over arrays of any layouts.
 
-Boxes are staged, so operand `y` may be the very memory of `x` or `w`.
+    for tile of the result, small enough for L1:                    a task
+        pack each input's tile, unless it is contiguous already
+        run each instruction over whole tiles
+        copy the last one's result out, unless it could be written in place
+
+A chain is data, so a new one compiles nothing. Operand `y` may be the very memory of an input.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import product
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from convws._core.geometry import Axis, DType, Layout, Shape
-from convws._cpu import machine as target
+from convws._core.geometry import DType, Layout, Shape
+from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
-from convws._cpu.jit.simd import (
-    Lanes,
-    Vector,
-    load,
-    multiply_add,
-    negative,
-    splat,
-    store,
-    to_exponent,
-    where_less,
-    zeros,
-)
-from convws._cpu.jit.structs import as_float, call, local_table, opaque
+from convws._cpu.jit.simd import Lanes, Vector, load_some, splat, store_some
+from convws._cpu.jit.structs import as_float, call, float_bits, local_table, opaque
 from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
-from convws._cpu.pack.grid import Box, Grid, find_box, fit_extents
-from convws._cpu.pack.staging import count_columns
-from convws._cpu.pack.window import Copies, Window, make_window, move, plot_route, window_axis
+from convws._cpu.micro.activations import activation
+from convws._cpu.pack.blocks import count_columns
+from convws._cpu.pack.copies import Action
+from convws._cpu.pack.grid import Grid, Tile, find_tile, fit_extents
+from convws._cpu.pack.window import (
+    Window,
+    copy,
+    corner_inside,
+    list_copies,
+    make_window,
+    plain_axis,
+)
 from convws._cpu.schedule import Schedule, single
-from convws._cpu.scratch import INDEX, Scratch, Slab, locate
+from convws._cpu.scratch import INDEX, PerThread, Scratch, locate
 
-_BLOCK_BYTES = 8 * 1024  # two of these stay in L1
-_BLOCK_ROWS = 128
+OPERANDS = ("x", "w", "packed", "bias")  # that the inputs may lie in
+BINARY = ("add", "subtract", "multiply", "divide", "prelu")
+MOST_VALUES = 16  # the inputs and instructions of a chain
 _MOST_AXES = 64  # that NumPy allows
-MINIMUM_BYTES = 2 * _BLOCK_BYTES + 16 * _BLOCK_ROWS + 64  # the blocks, and a route over their rows
-_CYCLES_PER_BYTE = {"sigmoid": 0.8}
+_BLOCK_BYTES, _BLOCK_ROWS = 32 * 1024, 128  # of all a tile's values, which stay in L1
+MINIMUM_BYTES = _BLOCK_BYTES + 16 * _BLOCK_ROWS + 64  # and a copy list of its rows
 
 
-class _Job(NamedTuple):
+class Instruction(NamedTuple):
+    """Values are numbered: first the inputs, and then the result of each instruction."""
+
+    function: str
+    arguments: tuple[int, ...]
+    first: float = 0.0  # an activation's constants
+    second: float = 0.0
+
+
+class Input(NamedTuple):
+    layout: Layout  # broadcast to the result's shape
+    operand: str
+    offset: int = 0
+
+
+class _Array(NamedTuple):
+    window: Window
+    operand: int
+    stays: int
+
+
+class _Instruction(NamedTuple):
+    kernel: Kernel
+    left: int
+    right: int
+    first: int
+    second: int
+
+
+class _ChainJob(NamedTuple):
     grid: Grid
-    windows: Sequence[Window]  # of the one or two inputs, then of the result
-    apply: Kernel
-    slope: int  # the bits of a float64
-    item_size: int
+    inputs: Sequence[_Array]
+    instructions: Sequence[_Instruction]
+    result: _Array
     block_bytes: int
-    blocks: Slab
-    table: Slab
-
-
-def _activation(name: str, dtype: DType, kind: Vector) -> Callable[[Lanes, float], Lanes]:
-    def copy(x: Lanes, slope: float) -> Lanes:
-        return x
-
-    def relu(x: Lanes, slope: float) -> Lanes:
-        return where_less(x, zeros(kind), zeros(kind), x)
-
-    def leaky_relu(x: Lanes, slope: float) -> Lanes:
-        return where_less(x, zeros(kind), x * splat(kind, slope), x)
-
-    if name != "sigmoid":
-        return helper({"": copy, "relu": relu, "leaky_relu": leaky_relu}[name])
-
-    info = np.finfo(dtype)
-    terms = tuple(1 / math.factorial(n) for n in range(7 if dtype.itemsize == 4 else 13, -1, -1))
-    lowest, rounder = math.log(2) * info.minexp, 1.5 * 2.0**info.nmant + info.maxexp - 1
-    log_2, log_2_rest = 0.693359375, -2.1219444005469058e-4  # multiples of the first are exact
-
-    def sigmoid(x: Lanes, slope: float) -> Lanes:
-        """By exp(-|x|) = 2**n * exp(rest), which cannot overflow."""
-        zero, one = zeros(kind), splat(kind, 1.0)
-        power = where_less(x, zero, x, negative(x))
-        shifted = multiply_add(power, splat(kind, 1 / math.log(2)), splat(kind, rounder))
-        n = shifted - splat(kind, rounder)
-        rest = multiply_add(n, splat(kind, -log_2), power)
-        rest, series = multiply_add(n, splat(kind, -log_2_rest), rest), zero
-        for term in terms:
-            series = multiply_add(series, rest, splat(kind, term))
-        small = where_less(power, splat(kind, lowest), zero, series * to_exponent(shifted))
-        return where_less(x, zero, small, one) / (one + small)
-
-    return helper(sigmoid)
+    blocks: PerThread
+    table: PerThread
 
 
 @kernel
-def _apply(dtype: DType, lanes: int, combination: str, activation: str) -> Body:
-    kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
-    activate = _activation(activation, dtype, kind)
-    adds, multiplies = combination == "add", combination == "multiply"
+def _apply(dtype: DType, lanes: int, name: str) -> Body:
+    kind, size = Vector(dtype, lanes), dtype.itemsize
+    leaky_relu = activation("leaky_relu", kind)
+    function = (
+        helper(
+            {
+                "add": lambda a, b, c: a + b,
+                "subtract": lambda a, b, c: a - b,
+                "multiply": lambda a, b, c: a * b,
+                "divide": lambda a, b, c: a / b,
+                "prelu": lambda a, b, c: leaky_relu(a, b, c),
+            }[name]
+        )
+        if (is_binary := name in BINARY)
+        else activation(name, kind)
+    )
 
-    def apply(job: _Job, block: int, nbytes: int) -> None:
-        stop, other, slope = block + nbytes, job.block_bytes, as_float(job.slope)
-        while block < stop:
-            value = load(kind, block)
-            if adds:
-                value = value + load(kind, block + other)
-            elif multiplies:
-                value = value * load(kind, block + other)
-            store(block, activate(value, slope))
-            block = opaque(block + vector_bytes)
+    @helper
+    def apply_some(
+        left: int, right: int, result: int, count: int, first: Lanes, second: Lanes
+    ) -> None:
+        other = load_some(kind, right, count, 1) if is_binary else first
+        store_some(result, function(load_some(kind, left, count, 1), other, second), count, 1)
+
+    def apply(instruction: _Instruction, left: int, right: int, result: int, count: int) -> None:
+        first = splat(kind, as_float(instruction.first))
+        second = splat(kind, as_float(instruction.second))
+        at, whole = 0, (count - count % lanes) * size
+        while at < whole:
+            apply_some(left + at, right + at, result + at, lanes, first, second)
+            at = opaque(at + lanes * size)
+        apply_some(left + at, right + at, result + at, count % lanes, first, second)
 
     return apply
 
 
-def every_function(dtype: DType) -> list[Kernel]:
-    uses = [*product(("", "add"), ("", "relu", "leaky_relu", "sigmoid")), ("multiply", "")]
-    return [_apply(dtype, target.current.lanes(dtype), *use) for use in uses]
+def function_kernel(dtype: DType, name: str) -> Kernel:
+    return _apply(dtype, machine.current.lanes(dtype), name)
 
 
 @kernel
-def _map_box() -> Body:
-    def map_box(job: _Job, operands: Operands, index: int, slot: int) -> None:
-        box, last = Box(local_table(_MOST_AXES), local_table(_MOST_AXES)), len(job.windows) - 1
-        find_box(job.grid, index, box)
-        blocks, table = locate(job.blocks, operands, slot), locate(job.table, operands, slot)
-        for i in range(last + 1):
-            window, array, block = job.windows[i], operands.w if i else operands.x, blocks
-            if i == last:
-                array = operands.y
-                call(job.apply, job, blocks, count_columns(window, box) * job.item_size)
+def _run_chain() -> Body:
+    def run_chain(job: _ChainJob, operands: Operands, index: int, slot: int) -> None:
+        tile, y = Tile(local_table(_MOST_AXES), local_table(_MOST_AXES)), job.result
+        find_tile(job.grid, index, tile)
+        block, table = locate(job.blocks, operands, slot), locate(job.table, operands, slot)
+        values = local_table(MOST_VALUES)
+        arrays = (operands.x, operands.w, operands.packed, operands.bias)
+        count, value = count_columns(y.window, tile), 0
+        for i in range(len(job.inputs)):
+            x, values[value] = job.inputs[i], block + value * job.block_bytes
+            if x.stays:
+                values[value] = arrays[x.operand] + corner_inside(x.window, tile)[1]
             else:
-                block += i * job.block_bytes
-            move(window, plot_route(window, box, table), array, 0, 1, block)
+                copy(
+                    x.window,
+                    list_copies(x.window, tile, table),
+                    arrays[x.operand],
+                    0,
+                    1,
+                    values[value],
+                )
+            value += 1
+        for i in range(len(job.instructions)):
+            instruction, values[value] = job.instructions[i], block + value * job.block_bytes
+            if y.stays and i == len(job.instructions) - 1:
+                values[value] = operands.y + corner_inside(y.window, tile)[1]
+            left, right = values[instruction.left], values[instruction.right]
+            call(instruction.kernel, instruction, left, right, values[value], count)
+            value += 1
+        if not y.stays:
+            copy(y.window, list_copies(y.window, tile, table), operands.y, 0, 1, values[value - 1])
 
-    return map_box
+    return run_chain
 
 
 def merge_axes(shape: Shape, layouts: Sequence[Layout]) -> tuple[Shape, list[Layout]]:
-    """As few axes as all the layouts allow, and at least one."""
+    """Return as few axes as all the layouts allow, in the order of the last one's memory."""
     axes: list[tuple[int, Shape]] = []
-    for size, *strides in zip(shape, *(layout.strides for layout in layouts), strict=True):
+    every = zip(shape, *(layout.strides for layout in layouts), strict=True)
+    for size, *strides in sorted(every, key=lambda axis: -abs(axis[-1])):
         if axes and axes[-1][1] == tuple(size * stride for stride in strides):
             axes[-1] = (axes[-1][0] * size, tuple(strides))
         elif size > 1:
@@ -141,63 +171,83 @@ def merge_axes(shape: Shape, layouts: Sequence[Layout]) -> tuple[Shape, list[Lay
     return sizes, [Layout(a.dtype, s) for a, s in zip(layouts, zip(*steps), strict=True)]
 
 
-def contiguous_boxes(sizes: Shape, cells: int) -> Grid:
-    """Boxes that are one run of a C-contiguous copy, so that a short one leaves no holes."""
-    cells, extents = min(cells, _BLOCK_ROWS * sizes[-1]), [1] * len(sizes)
+def contiguous_tiles(sizes: Shape, elements: int) -> Grid:
+    """Return tiles that are one run of a C-contiguous copy, so that a short one leaves no holes."""
+    elements, extents = min(elements, _BLOCK_ROWS * sizes[-1]), [1] * len(sizes)
     for axis in reversed(range(len(sizes))):
-        (extents[axis],) = fit_extents([sizes[axis]], [0], cells)
+        (extents[axis],) = fit_extents([sizes[axis]], [0], elements)
         if extents[axis] < sizes[axis]:
             break
-        cells //= sizes[axis]
+        elements //= sizes[axis]
     return Grid(sizes, tuple(extents))
 
 
-def box_window(
-    action: str,
+def tile_window(
+    action: Action,
     array: Layout,
     dtype: DType,
     grid: Grid,
-    channel_stride: int = 0,
+    channel_stride: int = -1,
     channel_pitch: int = 0,
+    offset: int = 0,
 ) -> Window:
-    """A window with no padding, onto a block that is one box, C-contiguous."""
+    """Return a window with no padding, onto a block that is one tile, C-contiguous."""
     pitches = Layout.contiguous(dtype, tuple(grid.extents)).strides
-    axes = [
-        window_axis(Axis(size, size), "zeros", stride, Copies(), pitch, 0)
-        for size, stride, pitch in zip(grid.sizes, array.strides, pitches, strict=True)
-    ]
+    axes = list(map(plain_axis, grid.sizes, array.strides, pitches))
     array = Layout(array.dtype, (0, channel_stride))
-    return make_window(action, array, dtype, axes, tuple(grid.extents), channel_pitch)
+    return make_window(
+        action, array, dtype, axes, tuple(grid.extents), channel_pitch, offset=offset
+    )
 
 
 def schedule(
     shape: Shape,
-    layouts: Sequence[Layout],
+    inputs: Sequence[Input],
+    instructions: Sequence[Instruction],
+    result: Layout,
     dtype: DType,
     budget: float,
     threads: int,
-    combination: str = "",
-    activation: str = "",
-    slope: float = 0.0,
 ) -> Schedule:
-    """`layouts` are those of `x`, of `w` if there is a `combination`, and of `y`."""
-    sizes, (*inputs, result) = merge_axes(shape, layouts)
-    grid = contiguous_boxes(sizes, _BLOCK_BYTES // dtype.itemsize)
-    windows = [box_window("load", layout, dtype, grid) for layout in inputs]
-    windows.append(box_window("store", result, dtype, grid))
-    scratch = Scratch(int(max(1, min(threads, grid.boxes, budget / MINIMUM_BYTES))))
-    job = _Job(
-        grid,
-        tuple(windows),
-        _apply(dtype, target.current.lanes(dtype), combination, activation),
-        int(np.float64(slope).view(np.int64)),
-        dtype.itemsize,
-        _BLOCK_BYTES,
-        scratch.per_thread("blocks", len(inputs) * _BLOCK_BYTES, dtype),
-        scratch.per_thread("offsets", windows[0].table_bytes, INDEX),
+    """With no instruction, this copies the one input."""
+    sizes, (*layouts, result) = merge_axes(shape, [*(each.layout for each in inputs), result])
+    block_bytes = _BLOCK_BYTES // max(4, len(inputs) + len(instructions)) // 64 * 64
+    grid = contiguous_tiles(sizes, block_bytes // dtype.itemsize)
+
+    def array(action: Action, layout: Layout, operand: int, offset: int = 0) -> _Array:
+        stays = layout.dtype == dtype and layout.flattens(tuple(grid.extents), 0)
+        return _Array(tile_window(action, layout, dtype, grid, offset=offset), operand, stays)
+
+    sources = [
+        array(Action.LOAD, at, OPERANDS.index(x.operand), x.offset)
+        for x, at in zip(inputs, layouts)
+    ]
+    scratch = Scratch(int(max(1, min(threads, grid.tiles, budget / MINIMUM_BYTES))))
+    job = _ChainJob(
+        grid=grid,
+        inputs=tuple(sources),
+        instructions=tuple(
+            _Instruction(
+                function_kernel(dtype, name),
+                arguments[0],
+                arguments[-1],
+                *map(float_bits, constants),
+            )
+            for name, arguments, *constants in instructions or [Instruction("identity", (0,))]
+        ),
+        result=array(Action.STORE, result, 0),
+        block_bytes=block_bytes,
+        blocks=scratch.per_thread("blocks", _BLOCK_BYTES, dtype),
+        table=scratch.per_thread("copy lists", sources[0].window.table_bytes, INDEX),
     )
-    cycles = math.prod(shape) * dtype.itemsize * _CYCLES_PER_BYTE.get(activation, 0.3)
-    operands = ("x", "w", "y") if combination else ("x", "y")
+    current, nbytes = machine.current, math.prod(shape) * dtype.itemsize
+    passes = (
+        2 * current.passes * current.costs.copy * (len(instructions) + 1) / current.vector_bytes
+    )
+    cycles = nbytes * passes + 2 * current.memory_cycles(nbytes)
+    operands = (*{each.operand: None for each in inputs}, "y")
     return single(
-        Launch(_map_box(), job, operands=operands, tasks=grid.boxes, scratch=scratch, cycles=cycles)
+        Launch(
+            _run_chain(), job, operands=operands, tasks=grid.tiles, scratch=scratch, cycles=cycles
+        )
     )

@@ -1,4 +1,4 @@
-"""Cutting a grid of positions into boxes."""
+"""Cutting a grid of positions into tiles."""
 
 import math
 from collections.abc import Sequence
@@ -6,50 +6,79 @@ from typing import NamedTuple
 
 from convws._core.geometry import MAX_RANK, Shape, ceil_div, even_block
 from convws._cpu.jit.compiler import helper
-from convws._cpu.jit.structs import Table
+from convws._cpu.jit.structs import Table, table_at
 
-MAX_AXES = MAX_RANK + 1  # the batch is an axis too
+MAX_AXES = MAX_RANK + 3  # the batch is an axis too, and Winograd adds two of phases
 
 
 class Grid(NamedTuple):
     sizes: Sequence[int]
-    extents: Sequence[int]  # of a whole box
+    extents: Sequence[int]  # of a whole tile
 
     @property
-    def boxes(self) -> int:
+    def tiles(self) -> int:
         return math.prod(map(ceil_div, self.sizes, self.extents))
 
 
-class Box(NamedTuple):
-    """Where one box of a grid starts on each axis, and how far it reaches."""
+class Split(NamedTuple):
+    """So many things, taken a block at a time."""
+
+    size: int
+    block: int
+
+
+class Tile(NamedTuple):
+    """Where one tile of a grid starts on each axis, and how far it reaches."""
 
     starts: Table
     extents: Table
 
 
 @helper
-def find_box(grid: Grid, index: int, box: Box) -> None:
-    for axis in range(len(grid.sizes) - 1, -1, -1):
-        size, extent = grid.sizes[axis], grid.extents[axis]
-        index, place = divmod(index, (size + extent - 1) // extent)
-        box.starts[axis] = place * extent
-        box.extents[axis] = min(extent, size - place * extent)
+def blocks(size: int, block: int) -> int:
+    """Return `ceil_div(size, block)`, in a kernel."""
+    return (size + block - 1) // block
 
 
 @helper
-def is_whole(grid: Grid, box: Box) -> bool:
+def find_tile(grid: Grid, index: int, tile: Tile) -> None:
+    for axis in range(len(grid.sizes) - 1, -1, -1):
+        size, extent = grid.sizes[axis], grid.extents[axis]
+        index, place = divmod(index, blocks(size, extent))
+        tile.starts[axis] = place * extent
+        tile.extents[axis] = min(extent, size - place * extent)
+
+
+@helper
+def is_whole(grid: Grid, tile: Tile) -> bool:
     shortfall = 0
     for axis in range(len(grid.sizes)):
-        shortfall += grid.extents[axis] - box.extents[axis]
+        shortfall += grid.extents[axis] - tile.extents[axis]
     return shortfall == 0
+
+
+@helper
+def list_positions(extents: Table, pitches: Sequence[int], table: int) -> int:
+    """Fill a table with the offset of each position of a tile, and return how many there are."""
+    offsets, last = table_at(table), len(pitches) - 1
+    count, pitch = extents[last], pitches[last]
+    for i in range(count):
+        offsets[i] = i * pitch
+    for axis in range(last - 1, -1, -1):
+        for turn in range(1, extents[axis]):
+            later, shift = table_at(table + 8 * turn * count), turn * pitches[axis]
+            for i in range(count):
+                later[i] = offsets[i] + shift
+        count *= extents[axis]
+    return int(count)
 
 
 def fit_extents(
     sizes: Sequence[int], halos: Sequence[int], positions: int, long_row: int = 1
 ) -> Shape:
-    """A box of at most `positions`, filled from the last axis outwards.
+    """Return a tile of at most `positions`, filled from the last axis outwards.
 
-    Outer axes are left four times their halo, so that few cells are staged twice, unless that
+    Outer axes are left four times their halo, so that few elements are packed twice, unless that
     would make rows shorter than `long_row`.
     """
     wanted = [min(size, max(1, 4 * halo)) for size, halo in zip(sizes, halos, strict=True)]

@@ -9,7 +9,7 @@ from convws._cpu.pack.taps import first_taps, output_phase
 
 
 class Phase(NamedTuple):
-    """A convolution that gives some cells of the output, from some taps of the weights."""
+    """A convolution that gives some elements of the output, from some taps of the weights."""
 
     axes: tuple[Axis, ...]
     taps: tuple[range, ...]  # the original tap for each of its own, on each axis

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from convws._core.geometry import Axis
+from convws._core.geometry import Axis, Geometry
 from convws._cpu.jit.compiler import helper
-from convws._cpu.jit.structs import Table
+from convws._cpu.jit.structs import table_at
+from convws._cpu.pack.grid import blocks
 
 
 class TapAxis(NamedTuple):
@@ -30,7 +31,7 @@ class Taps(NamedTuple):
 
 
 def output_phase(axis: Axis, tap: int) -> int:
-    """The remainder, by the stride, of the fine cells that `tap` meets."""
+    """Return the remainder, by the stride, of the fine elements that `tap` meets."""
     return (tap * axis.dilation - axis.before) % axis.stride
 
 
@@ -45,30 +46,40 @@ def make_taps(axes: Sequence[TapAxis], channel_pitch: int) -> Taps:
     return Taps(tuple(axes), channel_pitch, tuple(map(math.prod, product(*counts))))
 
 
-@helper
-def _tap_offset(axis: TapAxis, tap: int) -> int:
-    turn, place = divmod(tap, len(axis.starts))
-    return axis.starts[place] + turn * axis.step
+def weight_taps(geometry: Geometry, channel_pitch: int, pitches: Sequence[int]) -> Taps:
+    """Return the taps of weights that have these pitches on their kernel's axes."""
+    axes = [
+        TapAxis(axis.kernel, first_taps(axis, geometry.transposed), (0,), pitch)
+        for axis, pitch in zip(geometry.axes, pitches, strict=True)
+    ]
+    return make_taps(axes, channel_pitch)
 
 
 @helper
-def list_taps(taps: Taps, channels: int, table: Table) -> None:
-    """Fill `table[phase][channel][tap of that phase]`."""
-    start = 0
+def list_taps(taps: Taps, channels: int, address: int, width: int) -> None:
+    """Fill one column of a table `[phase][channel][tap of that phase][width]`."""
+    table, start = table_at(address), 0
     for phase in range(len(taps.per_phase)):
-        table[start], count = 0, 1
+        table[start], size = 0, width
         for a in range(len(taps.axes) - 1, -1, -1):
             axis = taps.axes[a]
             every = len(axis.first_taps)
             phase, place = divmod(phase, every)
             first = axis.first_taps[place]
-            repeats = (axis.kernel - first + every - 1) // every
+            repeats = blocks(axis.kernel - first, every)
             for repeat in range(repeats - 1, -1, -1):  # backwards: repeat 0 overwrites its source
-                offset = _tap_offset(axis, first + repeat * every)
-                for i in range(start, start + count):
-                    table[i + repeat * count] = table[i] + offset
-            count *= repeats
-        for channel in range(1, channels):
-            for i in range(start, start + count):
-                table[i + channel * count] = table[i] + channel * taps.channel_pitch
-        start += channels * count
+                turn, place = divmod(first + repeat * every, len(axis.starts))
+                for i in range(start, start + size, width):
+                    table[i + repeat * size] = table[i] + axis.starts[place] + turn * axis.step
+            size *= repeats
+        pitch = taps.channel_pitch
+        for i in range(start + size, start + channels * size, width):
+            table[i] = table[i - size] + pitch
+        start += channels * size
+
+
+@helper
+def list_tap_steps(a: Taps, b: Taps, channels: int, address: int) -> None:
+    """Fill a microkernel's table of steps, for operands A and B whose taps lie so."""
+    list_taps(a, channels, address, 2)
+    list_taps(b, channels, address + 8, 2)

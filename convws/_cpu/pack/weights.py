@@ -1,171 +1,179 @@
-"""Packing weights into the rows that the tile reads: `[output channel][phase][input channel][tap]`.
+"""Packing weights, as *rows* `[output channel][input channel][tap]` or as *panels*.
 
-A convolution's weights, if contiguous and of the compute dtype, are in that form already.
+A panel is `[input channel][tap][output channel]`, for a microkernel's width of output channels.
+Either is a copy whose channels are the output channels, a chunk of input channels at a time.
 """
 
+import math
 from typing import NamedTuple
 
-from convws._core.geometry import DType, Problem, ceil_div, round_up
-from convws._core.plan import ALIGNMENT, Buffer
-from convws._cpu import machine as target
-from convws._cpu.jit.compiler import Body, Kernel, kernel
-from convws._cpu.jit.simd import Vector, cast, load, store
-from convws._cpu.jit.structs import call, table_at
+from convws._core.geometry import Layout, Problem, ceil_div, even_block
+from convws._core.plan import Buffer
+from convws._cpu import machine
+from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.structs import local_table
 from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
-from convws._cpu.pack.pixels import Matrix, transpose, transposer
-from convws._cpu.pack.taps import TapAxis, Taps, first_taps, list_taps, make_taps
+from convws._cpu.pack.blocks import dense_pitches
+from convws._cpu.pack.copies import Action, Strides, copy_cycles
+from convws._cpu.pack.grid import MAX_AXES, Grid, Tile, blocks, find_tile
+from convws._cpu.pack.taps import Taps, weight_taps
+from convws._cpu.pack.window import Window, clear, copy, list_copies, make_window, plain_axis
 from convws._cpu.schedule import Packing, single
-from convws._cpu.scratch import INDEX, Scratch
+from convws._cpu.scratch import INDEX, PerThread, Scratch, locate
 
-CYCLES_PER_WEIGHT = 2.0
-_TASK_WEIGHTS = 16_384
+_CHUNK_WEIGHTS = 256  # of each output channel: few enough that the lines read stay in L1
+_TASK_ROWS = 32
 
 
 class Packer(NamedTuple):
-    pack: Kernel
-    taps: Taps
-    group_rows: int
+    window: Window
+    grid: Grid  # each tile is a chunk of input channels, with all their taps
     group_stride: int
-    row_stride: int
-    chunk: int  # channels packed together, few enough that their lines stay in L1 across rows
-    table_bytes: int
-    transposer: Kernel | int  # where packing is one plain transposition, or else 0
-    lanes: int
 
 
-class Panel(NamedTuple):
-    """Some output channels, counted over all groups, by some input channels of their group."""
+class WeightBlock(NamedTuple):
+    """Some output channels of a group, by one chunk of its input channels."""
 
+    group: int
     first_row: int
     rows: int
-    first_channel: int
-    channels: int
-    address: int
-    row_pitch: int
-
-
-class _Job(NamedTuple):
-    packer: Packer
-    rows: int
-    row_block: int
-    channels: int
-    row_pitch: int
-
-
-def is_packed(problem: Problem) -> bool:
-    geometry, w = problem.geometry, problem.w
-    is_plain = not geometry.transposed and w.dtype == problem.dtype
-    return is_plain and w.flattens(geometry.weight_shape, 1)
+    chunk: int
 
 
 def weight_strides(problem: Problem) -> tuple[int, int, int]:
-    """The bytes between groups, between output channels, and between input channels."""
+    """Return the bytes between groups, between output channels, and between input channels."""
     geometry, (first, second, *_) = problem.geometry, problem.w.strides
     if geometry.transposed:
         return first * geometry.group_inputs, second, first
     return first * geometry.group_outputs, first, second
 
 
-def _is_transposition(problem: Problem) -> bool:
-    """Of `[input channel][output channel, tap]`, since each tap is a phase, and in their order."""
-    geometry = problem.geometry
-    taps_are_phases = all(
-        a.kernel == a.phases and first_taps(a, True) == tuple(range(a.kernel))
-        for a in geometry.axes
-    )
-    is_dense = geometry.groups == 1 and problem.w.flattens(geometry.weight_shape, 1)
-    return geometry.transposed and is_dense and taps_are_phases
+def packed_taps(problem: Problem, pitch: int) -> Taps:
+    """Return the taps of packed weights in which one follows another after `pitch` bytes."""
+    channel_pitch, *pitches = dense_pitches((1, *problem.geometry.weight_shape[2:]), pitch)
+    return weight_taps(problem.geometry, channel_pitch, pitches)
 
 
-def make_packer(problem: Problem) -> Packer:
-    geometry = problem.geometry
+def make_packer(
+    problem: Problem,
+    channels: int,
+    *,
+    panel_pitch: int | None = None,
+    row_pitch: int = 0,
+    action: Action = Action.LOAD,
+) -> Packer:
+    """Return one for chunks of `channels`, into a panel's pixels or else into rows."""
+    geometry, size = problem.geometry, problem.dtype.itemsize
     group_stride, row_stride, channel_stride = weight_strides(problem)
-    axes = [
-        TapAxis(axis.kernel, first_taps(axis, geometry.transposed), (0,), stride)
-        for axis, stride in zip(geometry.axes, problem.w.strides[2:], strict=True)
-    ]
-    chunk = max(1, min(max(8, 16 // geometry.taps), 256 // geometry.taps))
-    return Packer(
-        _pack(problem.w.dtype, problem.dtype),
-        make_taps(axes, channel_stride),
-        geometry.group_outputs,
-        group_stride,
-        row_stride,
-        chunk,
-        round_up(8 * chunk * geometry.taps, ALIGNMENT),
-        transposer(problem.w.dtype, problem.dtype) if _is_transposition(problem) else 0,
-        target.current.lanes(problem.dtype),
+    kernel = geometry.weight_shape[2:]
+    channel_pitch, *pitches = dense_pitches((1, *kernel), panel_pitch or size)
+
+    # Axes that are one run in memory become one, whose long rows copy faster.
+    axes, extents = [plain_axis(geometry.group_inputs, channel_stride, channel_pitch)], [channels]
+    for taps, stride, pitch in zip(kernel, problem.w.strides[2:], pitches, strict=True):
+        if taps > 1 and (axes[-1].stride == taps * stride or axes[-1].size == 1):
+            axes[-1] = plain_axis(axes[-1].size * taps, stride, pitch)
+            extents[-1] *= taps
+        elif taps > 1:
+            axes.append(plain_axis(taps, stride, pitch))
+            extents.append(taps)
+    array, is_pixels = Layout(problem.w.dtype, (0, row_stride)), panel_pitch is not None
+    window = make_window(
+        action,
+        array,
+        problem.dtype,
+        axes,
+        tuple(extents),
+        size if is_pixels else row_pitch,
+        is_pixels=is_pixels,
     )
+    return Packer(window, Grid(tuple(axis.size for axis in axes), tuple(extents)), group_stride)
+
+
+def pack_cycles(problem: Problem, packer: Packer, rows: int, is_panel: bool) -> float:
+    """Estimate packing all the input channels of some output channels."""
+    window, length = packer.window, packer.grid.extents[-1]
+    strides = Strides(problem.w.dtype, window.channel_stride, window.axes[-1].stride)
+    runs = math.prod(packer.grid.sizes) / length
+    return runs * copy_cycles(strides, problem.dtype, is_panel, rows, length)
+
+
+@helper
+def pack_block(packer: Packer, w: int, block: WeightBlock, packed: int, table: int) -> None:
+    tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+    find_tile(packer.grid, block.chunk, tile)
+    where, array = list_copies(packer.window, tile, table), w + block.group * packer.group_stride
+    copy(packer.window, where, array, block.first_row, block.rows, packed)
+
+
+class _PackJob(NamedTuple):
+    packer: Packer
+    rows: int  # of a group
+    row_block: int
+    chunks: int
+    group_pitch: int
+    block_pitch: int
+    chunk_pitch: int
+    is_panel: int
+    table: PerThread
 
 
 @kernel
-def _pack(stored: DType, dtype: DType) -> Body:
-    source_kind, kind, size = Vector(stored, 1), Vector(dtype, 1), dtype.itemsize
-    stored_size = stored.itemsize
+def _pack_all() -> Body:
+    def pack_all(job: _PackJob, operands: Operands, index: int, slot: int) -> None:
+        group, row_index = divmod(index, blocks(job.rows, job.row_block))
+        first_row, table = row_index * job.row_block, locate(job.table, operands, slot)
+        rows = min(job.row_block, job.rows - first_row)
+        packed = operands.packed + group * job.group_pitch + row_index * job.block_pitch
+        if (
+            job.is_panel and rows < job.row_block
+        ):  # stale subnormals in its spare lanes would be slow
+            clear(packed, job.block_pitch)
+        for chunk in range(job.chunks):
+            block = WeightBlock(group, first_row, rows, chunk)
+            pack_block(job.packer, operands.w, block, packed + chunk * job.chunk_pitch, table)
 
-    def pack(packer: Packer, w: int, panel: Panel, table: int) -> None:
-        offsets, chunk = table_at(table), packer.chunk
-        list_taps(packer.taps, chunk, offsets)
-        done, phases, pitch = 0, len(packer.taps.per_phase), packer.taps.channel_pitch
-        if packer.transposer and panel.row_pitch == phases * panel.channels * size:
-            done = panel.channels - panel.channels % packer.lanes
-            corner = w + panel.first_channel * pitch + panel.first_row * packer.row_stride
-            result = Matrix(panel.address, panel.channels * size)
-            transpose(
-                packer.transposer,
-                Matrix(corner, pitch),
-                done,
-                panel.rows * phases,
-                stored_size,
-                result,
-            )
-        for channel in range(done, panel.channels, chunk):
-            channels = min(chunk, panel.channels - channel)
-            corner = w + (panel.first_channel + channel) * packer.taps.channel_pitch
-            group, place = divmod(panel.first_row, packer.group_rows)
-            for row in range(panel.rows):
-                source = corner + group * packer.group_stride + place * packer.row_stride
-                group, place = (
-                    (group + 1, 0) if place + 1 == packer.group_rows else (group, place + 1)
-                )
-                earlier_taps = 0
-                for phase in range(len(packer.taps.per_phase)):
-                    taps = packer.taps.per_phase[phase]
-                    first = earlier_taps * panel.channels + channel * taps
-                    packed = panel.address + row * panel.row_pitch + first * size
-                    for i in range(channels * taps):
-                        weight = load(source_kind, source + offsets[earlier_taps * chunk + i])
-                        store(packed + i * size, cast(kind, weight))
-                    earlier_taps += taps
-
-    return pack
+    return pack_all
 
 
-@kernel
-def _pack_rows() -> Body:
-    def pack_rows(job: _Job, operands: Operands, index: int, slot: int) -> None:
-        first = index * job.row_block
-        rows = min(job.row_block, job.rows - first)
-        address = operands.packed + first * job.row_pitch
-        panel = Panel(first, rows, 0, job.channels, address, job.row_pitch)
-        table = operands.workspace + slot * job.packer.table_bytes
-        call(job.packer.pack, job.packer, operands.w, panel, table)
-
-    return pack_rows
+def packed_bytes(problem: Problem, width: int | None = None) -> int:
+    geometry = problem.geometry
+    rows = ceil_div(geometry.group_outputs, width or 1) * (width or 1) * geometry.groups
+    return rows * geometry.group_inputs * geometry.taps * problem.dtype.itemsize
 
 
-def packing(problem: Problem, threads: int) -> Packing:
-    """The launch that packs all the weights."""
-    geometry, packer = problem.geometry, make_packer(problem)
-    rows, depth = geometry.out_channels, geometry.group_inputs * geometry.taps
-    row_block = round_up(ceil_div(_TASK_WEIGHTS, max(depth, 1)), 16)
-    job = _Job(packer, rows, row_block, geometry.group_inputs, depth * problem.dtype.itemsize)
-    tasks, cycles = ceil_div(rows, row_block), rows * depth * CYCLES_PER_WEIGHT
-    form = ("rows", rows, problem.dtype, packer.taps.axes)
-    scratch = Scratch(min(threads, tasks))
-    scratch.per_thread("weight offsets", packer.table_bytes, INDEX)
+def packing(problem: Problem, budget: float, threads: int, width: int | None = None) -> Packing:
+    """Return how to pack all the weights: in panels of `width` output channels, or else in rows."""
+    geometry, size = problem.geometry, problem.dtype.itemsize
+    rows, depth = geometry.group_outputs, geometry.group_inputs * geometry.taps
+    channels = even_block(geometry.group_inputs, _CHUNK_WEIGHTS // geometry.taps)
+    if (whole := channels - channels % machine.current.lanes(problem.dtype)) > 0:
+        channels = whole  # so that squares are transposed whole
+    packer = make_packer(
+        problem, channels, panel_pitch=width and width * size, row_pitch=depth * size
+    )
+    row_block, nbytes = width or _TASK_ROWS, packed_bytes(problem, width)
+    tasks, table_bytes = geometry.groups * ceil_div(rows, row_block), packer.window.table_bytes
+    scratch = Scratch(int(max(1, min(threads, tasks, budget / (table_bytes + 64)))))
+    job = _PackJob(
+        packer=packer,
+        rows=rows,
+        row_block=row_block,
+        chunks=packer.grid.tiles,
+        group_pitch=nbytes // geometry.groups,
+        block_pitch=row_block * depth * size,
+        chunk_pitch=channels * geometry.taps * (width or 1) * size,
+        is_panel=width is not None,
+        table=scratch.per_thread("weight offsets", table_bytes, INDEX),
+    )
+    cycles = tasks * (
+        pack_cycles(problem, packer, min(rows, row_block), width is not None)
+        + machine.current.costs.task
+    )
+    cycles += 2 * machine.current.memory_cycles(nbytes)
     launch = Launch(
-        _pack_rows(), job, operands=("w", "packed"), tasks=tasks, scratch=scratch, cycles=cycles
+        _pack_all(), job, operands=("w", "packed"), tasks=tasks, scratch=scratch, cycles=cycles
     )
-    return Packing(form, Buffer("packed weights", (rows, depth), problem.dtype), single(launch))
+    form = (width, problem.dtype, geometry.transposed, geometry.groups, geometry.weight_shape)
+    return Packing(form, Buffer("packed weights", (nbytes // size,), problem.dtype), single(launch))

@@ -1,9 +1,10 @@
-"""Windows: which cells of an array a box of positions needs, and where a block keeps them.
+"""Windows: which elements of an array a tile of positions needs, and where a block keeps them.
 
-Along each axis a block holds one or more *copies*. Cell `i` of the copy with origin `o` is the
-array's cell `(start + i) * step + o`. That one rule stages an input split by stride phase, spells
-out the columns of im2col, and, run backwards, interleaves the phases of a transposed convolution
-and folds columns back. Padding is resolved here, against the whole array, and nowhere else.
+Along each axis a block holds one or more *replicas*. Element `i` of the replica with origin `o` is
+the array's element `start * scale + i * step + o`. That one rule packs an input split by stride
+phase, spells out the columns of im2col, and, run backwards, interleaves the phases of a transposed
+convolution and folds columns back. Padding is resolved here, against the whole array, and nowhere
+else.
 """
 
 import math
@@ -12,231 +13,300 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convws._core.geometry import PADDING_MODES, Axis, DType, Layout, Shape
+from convws._core.geometry import PADDING_MODES, Axis, DType, Epilogue, Layout, Shape
 from convws._cpu.jit.compiler import Kernel, helper
-from convws._cpu.jit.simd import Vector, store, zeros
-from convws._cpu.jit.structs import Table, call, table_at
-from convws._cpu.pack.grid import Box
-from convws._cpu.pack.pixels import pixel_mover
-from convws._cpu.pack.rows import WEAVES, Move, mover
+from convws._cpu.jit.simd import Vector, load, store, zeros
+from convws._cpu.jit.structs import call, opaque, records, table_at
+from convws._cpu.jit.team import Operands
+from convws._cpu.micro.epilogue import Constants, Finish, variant
+from convws._cpu.pack.copies import (
+    WEAVES,
+    Action,
+    Copy,
+    CopyList,
+    Row,
+    Run,
+    Side,
+    Strides,
+    copy_kernel,
+)
+from convws._cpu.pack.grid import Tile, blocks
 
 _ZEROS, _REFLECT, _REPLICATE, _CIRCULAR, _SYMMETRIC = range(len(PADDING_MODES))
-_LINE, _BYTE = Vector(np.dtype(np.uint8), 32), Vector(np.dtype(np.uint8), 1)
+_LINE, _BYTE = Vector(np.dtype(np.uint8), 64), Vector(np.dtype(np.uint8), 1)
+_ROW_BYTES, _RUN_BYTES = 8 * len(Row._fields), 8 * len(Run._fields)
+
+
+class Replicas(NamedTuple):
+    """How a block holds one axis, whatever the memory on either side."""
+
+    step: int = 1
+    origins: Sequence[int] = (0,)
+    halo: int = 0  # elements after the last position's first
+    spacing: int = 1  # elements from one position to the next
+
+    def length(self, extent: int) -> int:
+        return (extent - 1) * self.spacing + 1 + self.halo
+
+    def elements(self, extent: int) -> int:
+        return len(self.origins) * self.length(extent)
 
 
 class WindowAxis(NamedTuple):
     size: int
     stride: int  # of the array, in bytes
     mode: int
-    low: int  # cells outside [low, high) are zero under every mode
+    low: int  # elements outside [low, high) are zero under every mode
     high: int
-    scale: int  # cells from one start to the next: `step`, unless boxes skip positions
-    step: int
-    origins: Sequence[int]
-    halo: int  # cells beyond one for each position
+    scale: int  # the array's elements from one start to the next
+    replicas: Replicas
     pitch: int  # of the block, in bytes
-    copy_pitch: int
+    replica_pitch: int
 
 
 class Window(NamedTuple):
     axes: Sequence[WindowAxis]
+    offset: int  # of the array, from its operand
     channel_stride: int
     channel_pitch: int
-    weave: int  # how many of the last axis's copies the mover interleaves at once
-    mover: Kernel
-    row_capacity: int
+    weave: int  # how many of the last axis's replicas the kernel interleaves at once
+    kernel: Kernel
+    epilogue: Constants
+    row_bytes: int  # of the copy list, before its runs
     table_bytes: int
 
 
-class Route(NamedTuple):
-    """The rows and runs that one box moves, listed once for all its channels."""
-
-    table: int
-    rows: int
-    runs: int
-    is_padded: int  # some cells of the block may be left as they were
-
-
-class Runs(NamedTuple):
-    """A route as stretches of equal length, each gapless in both the array and the block."""
-
-    table: int  # of each one's (array offset, block offset)
-    table_pitch: int
-    number: int
-    cells: int
-    offset: int  # to be added to those of the array
-
-
-class Copies(NamedTuple):
-    """The part of a `WindowAxis` that does not depend on memory."""
-
-    step: int = 1
-    origins: Sequence[int] = (0,)
-    halo: int = 0
-
-
 def window_axis(
-    axis: Axis, mode: str, stride: int, copies: Copies, pitch: int, copy_pitch: int
+    axis: Axis, mode: str, stride: int, replicas: Replicas, pitch: int, replica_pitch: int = 0
 ) -> WindowAxis:
-    """A window on the input side of `axis`."""
+    """Return a window on the input side of `axis`."""
     low, high = (0, axis.size) if mode == "zeros" else (-axis.before, axis.size + axis.after)
-    code = PADDING_MODES.index(mode)
-    low, high = min(low, 0), max(high, axis.size)
-    return WindowAxis(axis.size, stride, code, low, high, copies.step, *copies, pitch, copy_pitch)
+    return WindowAxis(
+        size=axis.size,
+        stride=stride,
+        mode=PADDING_MODES.index(mode),
+        low=min(low, 0),
+        high=max(high, axis.size),
+        scale=replicas.step * replicas.spacing,
+        replicas=replicas,
+        pitch=pitch,
+        replica_pitch=replica_pitch,
+    )
 
 
-def folded(slab: WindowAxis, mode: str, start: int, size: int) -> WindowAxis:
-    """Place `slab` at `start` in the padding of an axis of `size` cells."""
-    origins = tuple(origin + start for origin in slab.origins)
-    code, high = PADDING_MODES.index(mode), start + slab.size
-    return slab._replace(size=size, mode=code, low=start, high=high, origins=origins)
+def plain_axis(size: int, stride: int, pitch: int) -> WindowAxis:
+    return WindowAxis(size, stride, _ZEROS, 0, size, 1, Replicas(), pitch, 0)
+
+
+def folded(axis: WindowAxis, mode: str, start: int, size: int) -> WindowAxis:
+    """Place `axis` at `start` in the padding of an axis of `size` elements."""
+    replicas = axis.replicas._replace(origins=tuple(o + start for o in axis.replicas.origins))
+    code, high = PADDING_MODES.index(mode), start + axis.size
+    return axis._replace(size=size, mode=code, low=start, high=high, replicas=replicas)
+
+
+def list_bytes(replicas: Sequence[Replicas], extents: Shape, padding: int) -> tuple[int, int]:
+    """Return the most bytes of a copy list's rows, and of all of it.
+
+    The last axis has this many elements of `padding` that are not zeros.
+    """
+    *outer, last = replicas
+    rows = _ROW_BYTES * math.prod(map(Replicas.elements, outer, extents))
+    return rows, rows + _RUN_BYTES * len(last.origins) * min(last.length(extents[-1]), padding + 1)
 
 
 def make_window(
-    action: str,
+    action: Action,
     array: Layout,
     dtype: DType,
     axes: Sequence[WindowAxis],
     extents: Shape,
     channel_pitch: int,
+    *,
+    is_pixels: bool = False,
+    epilogue: Epilogue | None = None,
+    offset: int = 0,
 ) -> Window:
-    """A window for boxes of up to `extents`; `action` is "load", "store" or "add".
-
-    "gather" and "scatter" load and store a block that has its channels last.
-    """
-    *outer, last = axes
-    fills_rows = len(last.origins) == last.step and last.stride == array.dtype.itemsize
-    weave = last.step if action == "store" and fills_rows and last.step in WEAVES else 1
-    rows = math.prod(len(a.origins) * (e + a.halo) for a, e in zip(outer, extents, strict=False))
+    """Return a window for tiles of up to `extents`. Of `array`'s strides it takes the channels'."""
+    last, step = axes[-1], axes[-1].replicas.step
+    fills_rows = len(last.replicas.origins) == step and last.stride == array.dtype.itemsize
+    weaves = action is Action.STORE and not is_pixels and fills_rows and step in WEAVES
+    strides = Strides(array.dtype, array.strides[1], last.stride * step)
     padding = max(0, -last.low) + max(0, last.high - last.size)
-    runs = len(last.origins) * min(extents[-1] + last.halo, padding + 1)
-    cell_stride = last.stride * last.step
-    if action in ("gather", "scatter"):
-        kernel = pixel_mover(action, array.dtype, dtype, cell_stride, array.strides[1])
-    else:
-        kernel = mover(action, array.dtype, dtype, cell_stride, weave)
-    table_bytes = 8 * (2 * rows + 3 * runs)
-    return Window(tuple(axes), array.strides[1], channel_pitch, weave, kernel, rows, table_bytes)
+    row_bytes, table_bytes = list_bytes([axis.replicas for axis in axes], extents, padding)
+    return Window(
+        axes=tuple(axes),
+        offset=offset,
+        channel_stride=array.strides[1],
+        channel_pitch=channel_pitch,
+        weave=(weave := step if weaves else 1),
+        kernel=copy_kernel(action, strides, dtype, is_pixels, weave, variant(epilogue)),
+        epilogue=Constants.of(epilogue),
+        row_bytes=row_bytes,
+        table_bytes=table_bytes,
+    )
 
 
 @helper
-def _resolve(axis: WindowAxis, cell: int) -> int:
-    """The cell of the array that stands for `cell`, or -1 for a zero."""
+def _resolve(axis: WindowAxis, element: int) -> int:
+    """Return the element of the array that stands for this one, or -1 for a zero."""
     size = axis.size
-    if not axis.low <= cell < axis.high:
+    if not axis.low <= element < axis.high:
         return -1
-    if 0 <= cell < size:
-        return cell
+    if 0 <= element < size:
+        return element
     if axis.mode == _REPLICATE or size == 1:
-        return 0 if cell < 0 else size - 1
+        return 0 if element < 0 else size - 1
     if axis.mode == _CIRCULAR:
-        return cell % size
+        return element % size
     repeats_edge = int(axis.mode == _SYMMETRIC)
     period = 2 * (size - 1 + repeats_edge)
-    cell %= period
-    return min(cell, period - repeats_edge - cell)
+    element %= period
+    return min(element, period - repeats_edge - element)
 
 
 @helper
-def _list_rows(window: Window, box: Box, table: Table) -> tuple[int, bool]:
-    """Each axis, innermost first, repeats the list so far once for each of its live cells."""
-    table[0] = table[1] = 0
-    rows, is_padded = 1, False
+def _length(axis: WindowAxis, extent: int) -> int:
+    return (extent - 1) * axis.replicas.spacing + 1 + axis.replicas.halo
+
+
+@helper
+def _list_rows(window: Window, tile: Tile, table: int) -> tuple[int, bool]:
+    """Each axis, innermost first, repeats the list so far once for each of its live elements."""
+    rows, count, is_padded = records(Row, table), 1, False
+    rows[0] = Row(0, 0)
     for a in range(len(window.axes) - 2, -1, -1):
-        axis, live = window.axes[a], 0
-        start, array_base, block_base = box.starts[a] * axis.scale, 0, 0
-        for i in range(box.extents[a] + axis.halo):
-            for copy in range(len(axis.origins)):
-                cell = _resolve(axis, start + i * axis.step + axis.origins[copy])
-                if cell < 0:
+        axis, live, first = window.axes[a], 0, Row(0, 0)
+        start, origins = tile.starts[a] * axis.scale, axis.replicas.origins
+        for i in range(_length(axis, tile.extents[a])):
+            for replica in range(len(origins)):
+                element = _resolve(axis, start + i * axis.replicas.step + origins[replica])
+                if element < 0:
                     is_padded = True
                     continue
-                array_shift = cell * axis.stride - array_base
-                block_shift = i * axis.pitch + copy * axis.copy_pitch - block_base
-                for row in range(rows):
-                    table[2 * (live * rows + row)] = table[2 * row] + array_shift
-                    table[2 * (live * rows + row) + 1] = table[2 * row + 1] + block_shift
-                if live == 0:
-                    array_base, block_base = array_shift, block_shift
+                array = element * axis.stride - first.array
+                block = i * axis.pitch + replica * axis.replica_pitch - first.block
+                for row in range(count):
+                    rows[live * count + row] = Row(rows[row].array + array, rows[row].block + block)
+                if live == 0:  # these have overwritten the list that the others repeat
+                    first = Row(array, block)
                 live += 1
-        rows *= live
-    return rows, is_padded
+        count *= live
+    return count, is_padded
 
 
 @helper
-def _list_runs(window: Window, box: Box, table: Table) -> tuple[int, bool]:
-    """Each copy of the last axis is one run inside the array, and one for each padding cell."""
-    last = len(window.axes) - 1
-    axis, runs, is_padded = window.axes[last], 0, False
-    cells, step = (box.extents[last] + axis.halo) * window.weave, axis.step // window.weave
-    for copy in range(len(axis.origins) // window.weave):
-        origin = box.starts[last] * axis.scale + axis.origins[copy]
-        i = max(0, -((origin - axis.low) // step))
-        stop = min(cells, -((origin - axis.high) // step))
-        inside = min(stop, -((origin - axis.size) // step))
-        is_padded |= i > 0 or stop < cells
+def _list_runs(window: Window, tile: Tile, table: int) -> tuple[int, bool]:
+    """A replica of the last axis is one run inside the array, and one for each padding element."""
+    last, runs = len(window.axes) - 1, records(Run, table)
+    axis, count, is_padded = window.axes[last], 0, False
+    length = _length(axis, tile.extents[last]) * window.weave
+    step = axis.replicas.step // window.weave
+    for replica in range(len(axis.replicas.origins) // window.weave):
+        origin = tile.starts[last] * axis.scale + axis.replicas.origins[replica]
+        i = max(0, blocks(axis.low - origin, step))
+        stop = min(length, blocks(axis.high - origin, step))
+        inside = min(stop, blocks(axis.size - origin, step))
+        is_padded |= i > 0 or stop < length
         while i < stop:
-            cell = origin + i * step
-            length = inside - i if 0 <= cell < axis.size else 1
-            table[3 * runs] = _resolve(axis, cell) * axis.stride
-            table[3 * runs + 1] = i * axis.pitch + copy * axis.copy_pitch
-            table[3 * runs + 2] = length
-            runs += 1
-            i += length
-    return runs, is_padded
+            element = origin + i * step
+            runs[count] = run = Run(
+                array=_resolve(axis, element) * axis.stride,
+                block=i * axis.pitch + replica * axis.replica_pitch,
+                length=inside - i if 0 <= element < axis.size else 1,
+            )
+            count, i = count + 1, i + run.length
+    return count, is_padded
 
 
 @helper
-def plot_route(window: Window, box: Box, table: int) -> Route:
-    rows, pads_rows = _list_rows(window, box, table_at(table))
-    runs, pads_runs = _list_runs(window, box, table_at(table + 16 * window.row_capacity))
-    return Route(table, rows, runs, int(pads_rows or pads_runs))
+def list_copies(window: Window, tile: Tile, table: int) -> CopyList:
+    rows, pads_rows = _list_rows(window, tile, table)
+    runs, pads_runs = _list_runs(window, tile, table + window.row_bytes)
+    return CopyList(table, rows, table + window.row_bytes, runs, int(pads_rows or pads_runs))
 
 
 @helper
-def move(window: Window, route: Route, array: int, first: int, channels: int, block: int) -> None:
-    """Move `channels` channels of `array`, from the `first` on, into or out of `block`."""
+def copy_with_residual(
+    window: Window,
+    where: CopyList,
+    array: int,
+    residual: int,
+    first: int,
+    channels: int,
+    block: int,
+) -> None:
     last = window.axes[len(window.axes) - 1]
-    request = Move(
-        route.table,
-        route.rows,
-        route.table + 16 * window.row_capacity,
-        route.runs,
-        channels,
-        array + first * window.channel_stride,
-        block,
-        window.channel_stride,
-        window.channel_pitch,
-        last.stride * (last.step // window.weave),
-        last.pitch,
-        last.copy_pitch,
+    array += window.offset + first * window.channel_stride
+    request = Copy(
+        where=where,
+        channels=channels,
+        array=Side(
+            array, window.channel_stride, last.stride * (last.replicas.step // window.weave)
+        ),
+        block=Side(block, window.channel_pitch, last.pitch),
+        phase_pitch=last.replica_pitch,
+        finish=Finish(window.epilogue, residual),
     )
-    call(window.mover, request)
+    call(window.kernel, request)
+
+
+@helper
+def copy(
+    window: Window, where: CopyList, array: int, first: int, channels: int, block: int
+) -> None:
+    """Copy `channels` channels of `array`, from the `first` on, into or out of `block`."""
+    copy_with_residual(window, where, array, 0, first, channels, block)
+
+
+@helper
+def copy_out(
+    window: Window, where: CopyList, operands: Operands, first: int, channels: int, block: int
+) -> None:
+    """Likewise into operand `y`, through the window's epilogue."""
+    copy_with_residual(window, where, operands.y, operands.residual, first, channels, block)
 
 
 @helper
 def clear(address: int, nbytes: int) -> None:
-    """Moves skip zero padding, so a padded block is cleared once, before its first channel."""
-    whole = nbytes - nbytes % 32
-    for offset in range(0, whole, 32):
-        store(address + offset, zeros(_LINE))
-    for offset in range(whole, nbytes):
-        store(address + offset, zeros(_BYTE))
+    """Copies skip zero padding, so a padded block is cleared once, before its first channel."""
+    stop = address + nbytes
+    while address + 64 <= stop:
+        store(address, zeros(_LINE))
+        address = opaque(address + 64)
+    for at in range(address, stop):
+        store(at, zeros(_BYTE))
 
 
 @helper
-def first_cell(window: Window, route: Route, array: int, channel: int) -> int:
-    rows, runs = table_at(route.table), table_at(route.table + 16 * window.row_capacity)
-    return int(array + channel * window.channel_stride + rows[0] + runs[0])
+def copy_bytes(source: int, target: int, nbytes: int) -> None:
+    for at in range(nbytes):
+        store(target + at, load(_BYTE, source + at))
 
 
 @helper
-def join_rows(window: Window, route: Route) -> Runs:
-    """Of a route whose rows are one contiguous run each."""
-    rows, run = table_at(route.table), table_at(route.table + 16 * window.row_capacity)
-    row_bytes, joined = run[2] * window.axes[len(window.axes) - 1].pitch, 1
-    while joined < route.rows and (
-        rows[2 * joined] - rows[0] == rows[2 * joined + 1] - rows[1] == joined * row_bytes
-    ):
-        joined += 1
-    return Runs(route.table, 16 * joined, route.rows // joined, joined * run[2], run[0])
+def corner_inside(window: Window, tile: Tile) -> tuple[bool, int]:
+    """Return whether a tile's window lies wholly in the array, and the offset of its corner."""
+    is_inside, offset = True, window.offset
+    for a in range(len(window.axes)):
+        axis, origins = window.axes[a], window.axes[a].replicas.origins
+        first, last = origins[0], origins[len(origins) - 1]
+        start = tile.starts[a] * axis.scale
+        reach = (_length(axis, tile.extents[a]) - 1) * axis.replicas.step
+        is_inside &= start + min(first, last) >= 0 and start + max(first, last) + reach < axis.size
+        offset += start * axis.stride
+    return is_inside, offset
+
+
+@helper
+def list_pixels(window: Window, where: CopyList, array: int, pixel_bytes: int, table: int) -> None:
+    """In place of copying pixels to a block, fill a table of that shape with their addresses."""
+    rows, runs = records(Row, where.rows), records(Run, where.runs)
+    last = window.axes[len(window.axes) - 1]
+    stride = last.stride * last.replicas.step
+    for i in range(where.row_count):
+        for r in range(where.run_count):
+            addresses = table_at(table + 8 * ((rows[i].block + runs[r].block) // pixel_bytes))
+            first = array + window.offset + rows[i].array + runs[r].array
+            for pixel in range(runs[r].length):
+                addresses[pixel] = first + pixel * stride

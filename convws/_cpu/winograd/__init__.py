@@ -2,6 +2,12 @@
 
 A *tile* of outputs and the kernel are each transformed to `points x points` values. Each point is
 then a matrix product over channels, and the sums are transformed back. Vectors run across channels,
-so no shape of map makes junk lanes. Taps of outer axes and stride phases count as more input
-channels, and each phase of a dilation is a map of its own.
+so no shape of map wastes lanes. Taps of outer axes and stride phases are *replicas* of the input,
+which count as more channels, and each phase of a dilation is a map of its own.
+
+transforms.py   the one-dimensional transforms
+patches.py      the input and the output, a patch of tiles at a time
+filters.py      the weights
+screen.py       the outlier check
+forward.py, gradient.py, costs.py and planning.py
 """

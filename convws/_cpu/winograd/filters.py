@@ -1,29 +1,33 @@
-"""Transforming weights, for one chunk of output channels and one chunk of input channels at a time.
+"""Transforming weights, for one panel of output channels and one chunk of input channels at a time.
 
 They are gathered as `[input channel][tap][output channel]`, and transformed to
-`[point][depth][output channel]`. Packed weights hold that for each output chunk in turn.
+`[point][input channel][replica][output channel]`. Packed weights hold that for each panel in turn.
 """
 
 from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from convws._core.geometry import Axis, Layout, Problem
-from convws._core.plan import ALIGNMENT
+from convws._core.geometry import Problem
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
-from convws._cpu.jit.structs import call, local_table
+from convws._cpu.jit.structs import call
 from convws._cpu.jit.team import Operands
-from convws._cpu.pack.grid import MAX_AXES, Box, Grid, find_box
+from convws._cpu.pack.blocks import dense_pitches
+from convws._cpu.pack.copies import Action
+from convws._cpu.pack.grid import blocks
 from convws._cpu.pack.phases import Phase
-from convws._cpu.pack.weights import weight_strides
-from convws._cpu.pack.window import Copies, Window, make_window, move, plot_route, window_axis
-from convws._cpu.scratch import Slab, locate, spread
-from convws._cpu.winograd.pieces import Pieces, copy_counts, input_chunk, output_chunk
-from convws._cpu.winograd.transforms import Sweep, transform
+from convws._cpu.pack.weights import Packer, WeightBlock, make_packer, pack_block
+from convws._cpu.pack.window import clear
+from convws._cpu.scratch import PerThread, locate, spread
+from convws._cpu.winograd.patches import Patches, replica_counts
+from convws._cpu.winograd.transforms import Sweep, Values, transform
+
+_CHUNK_WEIGHTS = 256  # of each output channel
+_SWEEP_CHANNELS = 4  # transformed together: few enough that what lies between the passes is in L1
 
 
-class Copy(NamedTuple):
-    """The taps that meet one copy of the input."""
+class Replica(NamedTuple):
+    """The taps that meet one replica of the input."""
 
     offset: int  # of the first, among the gathered weights
     rows: int
@@ -33,167 +37,172 @@ class Copy(NamedTuple):
 
 
 class Filters(NamedTuple):
-    window: Window
-    grid: Grid  # of the window: input channels by the chunk, and whole kernels
-    copies: Sequence[Copy]
-    row_pitch: int  # between a copy's taps; negative where the kernel is flipped
+    packer: Packer
+    replicas: Sequence[Replica]
+    row_pitch: int  # between a replica's taps; negative where the kernel is flipped
     column_pitch: int
     channel_pitch: int
-    group_stride: int
     rows: int  # points
     columns: int
-    chunk: int  # output channels
+    channels: int  # of a group's input
+    chunk: int
+    width: int  # output channels of a panel
     pixel_bytes: int
+    spare_pitch: int
     gathered_bytes: int
-    scratch_bytes: int  # the gathered weights, a spare for the transform, and the window's table
+    scratch_bytes: int  # the gathered weights, a spare for the transform, and the copy list
 
 
-def make_filters(problem: Problem, phase: Phase, pieces: Pieces, adjoint: bool = False) -> Filters:
-    geometry, dtype, w = problem.geometry, problem.dtype, problem.w
-    chunk, channels = output_chunk(dtype), input_chunk(problem)
-    pixel_bytes, kernel = chunk * dtype.itemsize, geometry.weight_shape[2:]
-    channel_pitch, *pitches = Layout.contiguous(dtype, (1, *kernel, chunk)).strides[:-1]
-    group_stride, row_stride, channel_stride = weight_strides(problem)
+def weight_chunk(problem: Problem, input_chunk: int) -> int:
+    """Return a power of two that divides `input_chunk`."""
+    most = max(1, min(_CHUNK_WEIGHTS // problem.geometry.taps, input_chunk & -input_chunk))
+    return 1 << most.bit_length() - 1
 
-    # Axes that are one run in memory become one, whose long rows transpose faster.
-    axes = [(geometry.group_inputs, channels, channel_stride, channel_pitch)]
-    for size, stride, pitch in zip(kernel, w.strides[2:], pitches, strict=True):
-        if size > 1 and axes[-1][2] == size * stride:
-            axes[-1] = (axes[-1][0] * size, axes[-1][1] * size, stride, pitch)
-        elif size > 1:
-            axes.append((size, size, stride, pitch))
-    sizes, extents, *_ = zip(*axes, strict=True)
-    window_axes = [window_axis(Axis(n, n), "zeros", s, Copies(), p, 0) for n, _, s, p in axes]
-    action, array = "scatter" if adjoint else "gather", Layout(w.dtype, (0, row_stride))
-    window = make_window(action, array, dtype, window_axes, extents, dtype.itemsize)
 
+def make_filters(
+    problem: Problem, phase: Phase, patches: Patches, chunk: int, width: int, adjoint: bool = False
+) -> Filters:
+    dtype, kernel = problem.dtype, problem.geometry.weight_shape[2:]
+    pixel_bytes = width * problem.dtype.itemsize
+    packer = make_packer(
+        problem, chunk, panel_pitch=pixel_bytes, action=Action.STORE if adjoint else Action.LOAD
+    )
+    channel_pitch, *pitches = dense_pitches((1, *kernel), pixel_bytes)
     missing = len(phase.axes) - len(kernel)
     taps, pitches = [range(1)] * missing + list(phase.taps), [0] * missing + pitches
-    counts, copies = copy_counts(phase.axes), []
+    counts, replicas = replica_counts(phase.axes), []
     for places in product(*map(range, counts)):
         own = [axis[place::count] for axis, place, count in zip(taps, places, counts, strict=True)]
         down, across = (
             transform(dtype, "weights", side.points, side.taps, len(used), adjoint)
-            for side, used in zip(pieces[-2:], own[-2:], strict=True)
+            for side, used in zip((patches.rows, patches.columns), own[-2:], strict=True)
         )
         offset = sum(axis[0] * pitch for axis, pitch in zip(own, pitches, strict=True))
-        copies.append(Copy(offset, len(own[-2]), len(own[-1]), down, across))
+        replicas.append(Replica(offset, len(own[-2]), len(own[-1]), down, across))
     row_pitch, column_pitch = (taps[a].step * counts[a] * pitches[a] for a in (-2, -1))
-    gathered_bytes = channels * channel_pitch
-    spare_bytes = pieces.rows.points * spread(channels * pieces.columns.taps * pixel_bytes)
+    spare_pitch = spread(min(chunk, _SWEEP_CHANNELS) * patches.columns.taps * pixel_bytes)
     return Filters(
-        window,
-        Grid(sizes, extents),
-        tuple(copies),
-        row_pitch,
-        column_pitch,
-        channel_pitch,
-        group_stride,
-        pieces.rows.points,
-        pieces.columns.points,
-        chunk,
-        pixel_bytes,
-        gathered_bytes,
-        gathered_bytes + spare_bytes + window.table_bytes,
+        packer=packer,
+        replicas=tuple(replicas),
+        row_pitch=row_pitch,
+        column_pitch=column_pitch,
+        channel_pitch=channel_pitch,
+        rows=patches.rows.points,
+        columns=patches.columns.points,
+        channels=problem.geometry.group_inputs,
+        chunk=chunk,
+        width=width,
+        pixel_bytes=pixel_bytes,
+        spare_pitch=spare_pitch,
+        gathered_bytes=chunk * channel_pitch,
+        scratch_bytes=chunk * channel_pitch
+        + patches.rows.points * spare_pitch
+        + packer.window.table_bytes,
     )
 
 
-class Block(NamedTuple):
-    """Some output channels of a group, by one chunk of its input channels."""
+class Points(NamedTuple):
+    """Transformed weights, with their pitches in bytes."""
 
-    group: int
-    first_row: int
-    rows: int
-    chunk_index: int
-    channels: int
+    address: int
+    point: int
+    channel: int
+    replica: int
 
 
 @helper
-def move_weights(filters: Filters, w: int, block: Block, scratch: int) -> None:
-    box = Box(local_table(MAX_AXES), local_table(MAX_AXES))
-    find_box(filters.grid, block.chunk_index, box)
-    table = scratch + filters.scratch_bytes - filters.window.table_bytes
-    route, array = plot_route(filters.window, box, table), w + block.group * filters.group_stride
-    move(filters.window, route, array, block.first_row, block.rows, scratch)
+def copy_weights(filters: Filters, w: int, block: WeightBlock, scratch: int) -> None:
+    table = scratch + filters.scratch_bytes - filters.packer.window.table_bytes
+    pack_block(filters.packer, w, block, scratch, table)
+
+
+@helper
+def gather_weights(filters: Filters, w: int, block: WeightBlock, scratch: int) -> None:
+    if block.rows < filters.width:  # stale subnormals in the spare lanes would be slow
+        clear(scratch, filters.gathered_bytes)
+    copy_weights(filters, w, block, scratch)
+
+
+@helper
+def _sweep_chunk(
+    filters: Filters, chunk: int, scratch: int, points: Points, is_adjoint: bool
+) -> None:
+    """The spare is `[row point][column][input channel][output channel]`."""
+    spare, pixel, pitch = scratch + filters.gathered_bytes, filters.pixel_bytes, filters.spare_pitch
+    total = min(filters.chunk, filters.channels - chunk * filters.chunk)
+    for first in range(0, total, _SWEEP_CHANNELS):
+        channels = min(_SWEEP_CHANNELS, total - first)
+        for r in range(len(filters.replicas)):
+            replica, run = filters.replicas[r], channels * pixel
+            corner = scratch + first * filters.channel_pitch + replica.offset
+            taps = Values(corner, filters.row_pitch, filters.column_pitch, filters.channel_pitch)
+            columns, rows = Values(spare, pitch, run, pixel), Values(spare, run, pitch, pixel)
+            place = points.address + first * points.channel + r * points.replica
+            values = Values(place, points.point, filters.columns * points.point, points.channel)
+            if is_adjoint:
+                call(replica.across, Sweep(values, rows, filters.rows, channels, pixel, bias=0))
+                call(replica.down, Sweep(columns, taps, replica.columns, channels, pixel, bias=0))
+            else:
+                call(replica.down, Sweep(taps, columns, replica.columns, channels, pixel, bias=0))
+                call(replica.across, Sweep(rows, values, filters.rows, channels, pixel, bias=0))
 
 
 @helper
 def transform_weights(
-    filters: Filters, w: int, block: Block, scratch: int, result: int, point_pitch: int
+    filters: Filters,
+    w: int,
+    block: WeightBlock,
+    chunks: int,
+    scratch: int,
+    panel: int,
+    point_pitch: int,
 ) -> None:
-    move_weights(filters, w, block, scratch)
-    spare, pixel, channels = scratch + filters.gathered_bytes, filters.pixel_bytes, block.channels
-    for c in range(len(filters.copies)):
-        copy = filters.copies[c]
-        run = channels * pixel  # the spare is [row point][column][input channel][output channel]
-        pitch = copy.columns * run | ALIGNMENT
-        down = Sweep(
-            scratch + copy.offset, filters.row_pitch, filters.column_pitch, filters.channel_pitch,
-            spare, pitch, run, pixel,
-            copy.columns, channels, pixel,
-        )  # fmt: skip
-        call(copy.down, down)
-        across = Sweep(
-            spare, run, pitch, 0,
-            result + c * run, point_pitch, filters.columns * point_pitch, 0,
-            filters.rows, 1, run,
-        )  # fmt: skip
-        call(copy.across, across)
+    """Fill a panel from `chunks` chunks, of which `block` is the first."""
+    channel_pitch = len(filters.replicas) * filters.pixel_bytes
+    for i in range(chunks):
+        gather_weights(
+            filters,
+            w,
+            WeightBlock(block.group, block.first_row, block.rows, block.chunk + i),
+            scratch,
+        )
+        points = Points(
+            panel + i * filters.chunk * channel_pitch,
+            point_pitch,
+            channel_pitch,
+            filters.pixel_bytes,
+        )
+        _sweep_chunk(filters, block.chunk + i, scratch, points, False)
 
 
 @helper
 def restore_weights(
-    filters: Filters,
-    w: int,
-    block: Block,
-    scratch: int,
-    sums: int,
-    point_pitch: int,
-    row_pitch: int,
+    filters: Filters, w: int, block: WeightBlock, scratch: int, points: Points
 ) -> None:
-    """The adjoint of `transform_weights`, from rows that are `row_pitch` apart."""
-    spare, pixel, channels = scratch + filters.gathered_bytes, filters.pixel_bytes, block.channels
-    for c in range(len(filters.copies)):
-        copy, run = filters.copies[c], channels * pixel
-        pitch = copy.columns * run | ALIGNMENT
-        across = Sweep(
-            sums + c * channels * row_pitch, point_pitch, filters.columns * point_pitch, row_pitch,
-            spare, run, pitch, pixel,
-            filters.rows, channels, pixel,
-        )  # fmt: skip
-        call(copy.across, across)
-        down = Sweep(
-            spare, pitch, run, pixel,
-            scratch + copy.offset, filters.row_pitch, filters.column_pitch, filters.channel_pitch,
-            copy.columns, channels, pixel,
-        )  # fmt: skip
-        call(copy.down, down)
-    move_weights(filters, w, block, scratch)
+    """Apply the adjoint of `transform_weights` to one chunk."""
+    _sweep_chunk(filters, block.chunk, scratch, points, True)
+    copy_weights(filters, w, block, scratch)
 
 
 class PackJob(NamedTuple):
     filters: Filters
-    rows: int  # of a group
-    channels: int
-    channel_chunk: int
+    outputs: int  # channels of a group
     point_pitch: int
     offset: int  # among the packed weights of all phases
-    scratch: Slab
+    scratch: PerThread
 
 
 @kernel
 def pack_filters() -> Body:
     def pack_filters(job: PackJob, operands: Operands, index: int, slot: int) -> None:
         filters = job.filters
-        group, row_index = divmod(index, -(-job.rows // filters.chunk))
-        row, scratch = row_index * filters.chunk, locate(job.scratch, operands, slot)
-        result = (
+        group, place = divmod(index, blocks(job.outputs, filters.width))
+        first_row, chunks = place * filters.width, blocks(filters.channels, filters.chunk)
+        block = WeightBlock(group, first_row, min(filters.width, job.outputs - first_row), chunk=0)
+        panel = (
             operands.packed + job.offset + index * filters.rows * filters.columns * job.point_pitch
         )
-        for i, channel in enumerate(range(0, job.channels, job.channel_chunk)):
-            channels = min(job.channel_chunk, job.channels - channel)
-            block = Block(group, row, min(filters.chunk, job.rows - row), i, channels)
-            transform_weights(filters, operands.w, block, scratch, result, job.point_pitch)
-            result += channels * len(filters.copies) * filters.pixel_bytes
+        scratch = locate(job.scratch, operands, slot)
+        transform_weights(filters, operands.w, block, chunks, scratch, panel, job.point_pitch)
 
     return pack_filters

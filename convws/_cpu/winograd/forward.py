@@ -1,66 +1,107 @@
-"""The forward kernel. A task owns some pieces for some output channels of one group.
+"""Winograd's forward kernel.
 
-For each point, sums[tile, output channel] = inputs[tile, depth] @ weights[depth, output channel].
+    for block of patches, group and block of output channels:       a task
+        for patch: pack it, check it for outliers, and transform it
+        for some panels of output channels:
+            for block of input channels, point, and panel:
+                sums[point, tile, output] += inputs[point, tile, k] * weights[point, k, output]
+            for panel and patch: transform the sums back, add the bias, and copy them to y
+
+A patch that holds an outlier is convolved directly instead, in the same buffers.
 """
 
 from typing import NamedTuple
 
-from convws._core.geometry import DType
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
-from convws._cpu.jit.simd import Vector, load, registers, regroup, store
-from convws._cpu.jit.structs import call, local_table, opaque, table_at
+from convws._cpu.jit.structs import call, local_table, records, table_at
 from convws._cpu.jit.team import Operands
-from convws._cpu.micro.gemm import Product, Tiles, list_offsets, multiply
-from convws._cpu.pack.grid import MAX_AXES, Box
-from convws._cpu.pack.window import Route, clear, move, plot_route
-from convws._cpu.scratch import Slab, locate
-from convws._cpu.winograd.filters import Block, Filters, move_weights, transform_weights
-from convws._cpu.winograd.pieces import (
-    Pieces,
-    Stager,
+from convws._cpu.micro import gemm
+from convws._cpu.micro.epilogue import UNFINISHED
+from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, Microkernels, Prefetch, Product, Rows
+from convws._cpu.pack.copies import CopyList
+from convws._cpu.pack.grid import MAX_AXES, Split, Tile, blocks
+from convws._cpu.pack.taps import Taps, list_tap_steps
+from convws._cpu.pack.weights import WeightBlock
+from convws._cpu.pack.window import clear, copy, copy_bytes, copy_out, list_copies
+from convws._cpu.scratch import PerThread, locate
+from convws._cpu.winograd.filters import Filters, gather_weights, transform_weights
+from convws._cpu.winograd.patches import (
+    Extent,
+    Patches,
     Transformed,
-    find_piece,
+    Transformer,
+    clear_unless_covered,
+    find_patch,
     from_points,
-    transform_channels,
+    transform_chunk,
 )
-from convws._cpu.winograd.watch import Watch
-
-PIECE_WORDS = 3  # each piece's tiles and its route's counts, before the route's table
+from convws._cpu.winograd.screen import Pixels, Screen
 
 
-class Job(NamedTuple):
-    pieces: Pieces
-    source: Stager
-    result: Stager
-    filters: Filters
-    watch: Watch
-    tiles: Tiles
-    add_bias: Kernel
-    plain: Kernel
-    y_offset: int
-    groups: int
-    rows: int  # output channels of a group
-    row_block: int  # of a task
-    chunk_block: int  # chunks of output channels summed before they are transformed back
-    channels: int
-    channel_block: int  # for each product
-    piece_block: int
-    packed_offset: int  # -1 if each task transforms weights for itself
-    weight_pitch: int  # between points
+class Kept(NamedTuple):
+    """What is remembered of a transformed patch, before the copy list of its output."""
+
+    height: int
+    width: int
+    row_count: int
+    run_count: int
+
+
+KEPT_BYTES = 8 * len(Kept._fields)
+
+
+class Inputs(NamedTuple):
+    """Matrix A, `[point][tile][replica][channel]`."""
+
+    taps: Taps
+    point_pitch: int
     tile_pitch: int
-    input_pitch: int
+    replica_pitch: int
+
+
+class Weights(NamedTuple):
+    """Matrix B, `[panel][point][channel][replica][output channel]`."""
+
+    taps: Taps
+    is_packed: int  # or else each task transforms one block of one panel at a time
+    offset: int  # among the packed weights of all phases
+    point_pitch: int
+    is_far: int  # they do not stay in L2, so each product fetches the next one's
+
+
+class Buffers(NamedTuple):
+    inputs: PerThread
+    sums: PerThread  # `[panel][point][tile][output channel]`
+    panel: PerThread
+    pixels: PerThread
+    magnitudes: PerThread
+    filters: PerThread
+    bias: PerThread
+    tables: PerThread
+    copy_lists: PerThread  # the input's, then one for each patch's output
+
+
+class WinogradJob(NamedTuple):
+    patches: Patches
+    patch_block: int
+    groups: int
+    outputs: Split  # channels of a group, by the task
+    inputs: Split  # by the product
+    panel_block: int  # summed before they are transformed back
+    source: Transformer
+    result: Transformer
+    filters: Filters
+    screen: Screen
+    a: Inputs
+    b: Weights
     sum_pitch: int
-    inputs: Slab
-    sums: Slab
-    panel: Slab
-    staged: Slab
-    magnitudes: Slab
-    filter_scratch: Slab
-    offsets: Slab
-    routes: Slab  # the input's, then one for each piece's output
+    kernels: Microkernels
+    narrow_kernels: Microkernels  # for a group's last panel
+    fallback: Kernel
+    buffers: Buffers
 
 
-class Rows(NamedTuple):
+class _Channels(NamedTuple):
     """Output channels of one group."""
 
     group: int
@@ -68,210 +109,255 @@ class Rows(NamedTuple):
     stop: int
 
 
-@kernel
-def add_bias(dtype: DType, lanes: int) -> Body:
-    kind, cell, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
-
-    def add_bias(
-        stager: Stager, bias: int, channels: int, plane: int, rows: int, width: int
-    ) -> None:
-        vector, pixel_bytes = registers(kind, 1), stager.pixel_bytes
-        for first in range(0, channels, lanes):
-            for i in range(lanes):
-                regroup(cell, vector)[i] = load(cell, bias + min(first + i, channels - 1) * size)
-            for row in range(rows):
-                at = plane + row * stager.row_pitch + first * size
-                stop = at + width * pixel_bytes
-                while at < stop:
-                    store(at, load(kind, at) + vector[0])
-                    at = opaque(at + pixel_bytes)
-
-    return add_bias
-
-
 @helper
-def _store_plane(
-    job: Job, operands: Operands, route: Route, first: int, channels: int, plane: int, width: int
-) -> None:
-    y = job.result
-    if operands.bias:
-        bias = operands.bias + first * y.item_size
-        call(job.add_bias, y, bias, channels, plane, job.pieces.rows.outputs, width)
-    move(y.window, route, operands.y + job.y_offset, first, channels, plane)
+def _panel_bias(job: WinogradJob, operands: Operands, slot: int, first: int, count: int) -> int:
+    """Return the address of a copy that whole vectors may read, or 0 for no bias."""
+    if not operands.bias:
+        return 0
+    place, size = locate(job.buffers.bias, operands, slot), job.result.item_size
+    clear(place, job.result.pixel_bytes)
+    copy_bytes(operands.bias + first * size, place, count * size)
+    return place
 
 
 @kernel
-def plain() -> Body:
-    def plain(
-        job: Job,
+def fallback() -> Body:
+    def fallback(
+        job: WinogradJob,
         operands: Operands,
         slot: int,
-        rows: Rows,
-        source: Route,
-        result: Route,
-        height: int,
-        width: int,
+        outputs: _Channels,
+        source: CopyList,
+        result: CopyList,
+        pixels: Pixels,
     ) -> None:
-        """Convolve a wild piece tap by tap, in the buffers that would have transformed it."""
-        x, y, filters = job.source, job.result, job.filters
-        staged = locate(job.staged, operands, slot)
-        weights = locate(job.filter_scratch, operands, slot)
-        sums, offsets = staged + x.copies * x.plane_bytes, locate(job.offsets, operands, slot)
-        list_offsets(offsets, x.chunk, filters.channel_pitch)
-        for row in range(rows.first, rows.stop, y.chunk):
-            count, first = min(y.chunk, rows.stop - row), rows.group * job.rows + row
-            clear(sums, y.plane_bytes)
-            for i, channel in enumerate(range(0, job.channels, x.chunk)):
-                channels = min(x.chunk, job.channels - channel)
-                move(
+        x, y, filters, size = job.source, job.result, job.filters, job.source.item_size
+        height, width = pixels.height - x.rows.taps + 1, pixels.width - x.columns.taps + 1
+        block = locate(job.buffers.pixels, operands, slot)
+        weights = locate(job.buffers.filters, operands, slot)
+        sums = block + x.replicas * x.plane_bytes
+        tables = locate(job.buffers.tables, operands, slot)
+        x_rows = gemm.list_rows(tables, width, x.pixel_bytes)
+        y_rows = gemm.list_rows(tables + 8 * width, width, y.pixel_bytes)
+        steps = gemm.list_steps(tables + 16 * width, filters.chunk, size, filters.channel_pitch)
+        for row in range(outputs.first, outputs.stop, y.chunk):
+            count, first = min(y.chunk, outputs.stop - row), outputs.group * job.outputs.size + row
+            for chunk in range(blocks(job.inputs.size, filters.chunk)):
+                channel = chunk * filters.chunk
+                channels = min(filters.chunk, job.inputs.size - channel)
+                copy(
                     x.window,
                     source,
                     operands.x,
-                    rows.group * job.channels + channel,
+                    outputs.group * job.inputs.size + channel,
                     channels,
-                    staged,
+                    block,
                 )
-                move_weights(
-                    filters, operands.w, Block(rows.group, row, count, i, channels), weights
+                gather_weights(
+                    filters, operands.w, WeightBlock(outputs.group, row, count, chunk), weights
                 )
-                for c in range(x.copies):
-                    copy = filters.copies[c]
-                    for step in range(height * copy.rows * copy.columns):
-                        line, tap = divmod(step, copy.rows * copy.columns)
-                        down, across = divmod(tap, copy.columns)
-                        pixels = staged + c * x.plane_bytes + (line + down) * x.row_pitch
-                        taps = weights + copy.offset + down * filters.row_pitch
+                for r in range(x.replicas):
+                    replica = filters.replicas[r]
+                    for step in range(height * replica.rows * replica.columns):
+                        line, tap = divmod(step, replica.rows * replica.columns)
+                        (down, across) = divmod(tap, replica.columns)
                         total = sums + line * y.row_pitch
+                        corner = (
+                            r * x.plane_bytes + (line + down) * x.row_pitch + across * x.pixel_bytes
+                        )
+                        bias = gemm.from_column_bias(operands.bias, first * size)
                         product = Product(
-                            width, y.chunk, channels,
-                            pixels + across * x.pixel_bytes, x.pixel_bytes,
-                            taps + across * filters.column_pitch, offsets,
-                            total, y.pixel_bytes, total, y.pixel_bytes, 0, 0,
-                        )  # fmt: skip
-                        multiply(job.tiles, product)
-            _store_plane(job, operands, result, first, count, sums, width)
+                            m=width,
+                            n=count,
+                            k=channels,
+                            a=Rows(block + corner, x_rows),
+                            b=weights
+                            + replica.offset
+                            + down * filters.row_pitch
+                            + across * filters.column_pitch,
+                            steps=steps,
+                            c=Rows(total, y_rows),
+                            start=gemm.from_matrix(total, y.pixel_bytes)
+                            if chunk or r or tap
+                            else bias,
+                            finish=UNFINISHED,
+                            fetch=NO_PREFETCH,
+                        )
+                        gemm.multiply(job.kernels, product)
+            copy_out(y.window, result, operands, first, count, sums)
 
-    return plain
+    return fallback
 
 
 @helper
-def _route_at(job: Job, routes: int, piece: int) -> int:
-    return (
-        routes
-        + job.source.window.table_bytes
-        + piece * (8 * PIECE_WORDS + job.result.window.table_bytes)
-    )
+def _kept_at(job: WinogradJob, operands: Operands, slot: int, patch: int) -> int:
+    first = locate(job.buffers.copy_lists, operands, slot) + job.source.window.table_bytes
+    return first + patch * (KEPT_BYTES + job.result.window.table_bytes)
 
 
 @helper
 def _transform_inputs(
-    job: Job, operands: Operands, slot: int, first: int, rows: Rows
+    job: WinogradJob, operands: Operands, slot: int, first: int, outputs: _Channels
 ) -> tuple[int, int]:
-    """Return the pieces and tiles that were transformed. Wild pieces are finished here instead."""
-    box, last = Box(local_table(MAX_AXES), local_table(MAX_AXES)), len(job.source.window.axes) - 1
-    routes, magnitudes = locate(job.routes, operands, slot), locate(job.magnitudes, operands, slot)
-    pieces = total = 0
-    for index in range(first, min(first + job.piece_block, job.pieces.number)):
-        tiles = find_piece(job.pieces, index, box)
-        if tiles == 0:
+    """Return how many patches and tiles were transformed. The others are finished here."""
+    x, a, screen, last = job.source, job.a, job.screen, len(job.source.window.axes) - 1
+    tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+    block = locate(job.buffers.pixels, operands, slot)
+    magnitudes, patches, tiles = locate(job.buffers.magnitudes, operands, slot), 0, 0
+    for index in range(first, min(first + job.patch_block, job.patches.number)):
+        extent = find_patch(job.patches, index, tile)
+        if extent.height * extent.width == 0:
             continue
-        entry = _route_at(job, routes, pieces)
-        source = plot_route(job.source.window, box, routes)
-        result = plot_route(job.result.window, box, entry + 8 * PIECE_WORDS)
-        address = locate(job.inputs, operands, slot) + total * job.tile_pitch
-        clear(magnitudes, job.watch.nbytes)
-        transform_channels(
-            job.source,
-            source,
-            operands.x,
-            rows.group * job.channels,
-            job.channels,
-            tiles,
-            locate(job.staged, operands, slot),
-            Transformed(address, job.input_pitch, job.tile_pitch),
-            job.watch.note,
+        kept = _kept_at(job, operands, slot, patches)
+        source = list_copies(x.window, tile, locate(job.buffers.copy_lists, operands, slot))
+        result = list_copies(job.result.window, tile, kept + KEPT_BYTES)
+        pixels = Pixels(
+            tile.extents[last - 1] + x.rows.taps - 1,
+            tile.extents[last] + x.columns.taps - 1,
             magnitudes,
         )
-        height, width = box.extents[last - 1], box.extents[last]
-        staged_width = (tiles - 1) * job.source.row_step + job.source.columns
-        call(job.watch.judge, job.watch.limits, job.pieces, height, width, staged_width, magnitudes)
+        clear_unless_covered(x, source, tile, job.inputs.size, block)
+        for channel in range(0, job.inputs.size, x.chunk):
+            channels = min(x.chunk, job.inputs.size - channel)
+            copy(
+                x.window,
+                source,
+                operands.x,
+                outputs.group * job.inputs.size + channel,
+                channels,
+                block,
+            )
+            for replica in range(x.replicas):
+                call(
+                    screen.measure,
+                    x,
+                    block + replica * x.plane_bytes,
+                    pixels,
+                    int(channel == replica == 0),
+                )
+            place = (
+                locate(job.buffers.inputs, operands, slot)
+                + tiles * a.tile_pitch
+                + channel * x.item_size
+            )
+            transform_chunk(
+                x,
+                block,
+                extent,
+                channels,
+                Transformed(place, a.point_pitch, a.tile_pitch),
+                a.replica_pitch,
+            )
+
+        call(screen.check, screen.limits, job.patches, pixels)
         if table_at(magnitudes)[0]:
-            call(job.plain, job, operands, slot, rows, source, result, height, width)
+            call(job.fallback, job, operands, slot, outputs, source, result, pixels)
         else:
-            words = table_at(entry)
-            words[0], words[1], words[2] = tiles, result.rows, result.runs
-            pieces, total = pieces + 1, total + tiles
-    return pieces, total
+            records(Kept, kept)[0] = Kept(
+                extent.height, extent.width, result.row_count, result.run_count
+            )
+            patches, tiles = patches + 1, tiles + extent.height * extent.width
+    return patches, tiles
 
 
 @helper
-def _multiply_points(job: Job, operands: Operands, slot: int, rows: Rows, tiles: int) -> None:
-    """The sums are `[chunk of output channels][point][tile][output channel]`."""
-    filters, copies, pixel = job.filters, job.source.copies, job.filters.pixel_bytes
-    points, chunks = filters.rows * filters.columns, -((rows.first - rows.stop) // filters.chunk)
-    offsets, chunk_pitch = locate(job.offsets, operands, slot), points * job.weight_pitch
-    for channel in range(0, job.channels, job.channel_block):
-        stop = min(channel + job.channel_block, job.channels)
-        depth, weights = (stop - channel) * copies, locate(job.panel, operands, slot)
-        if job.packed_offset >= 0:
-            first = rows.group * -(-job.rows // filters.chunk) + rows.first // filters.chunk
+def _multiply_points(
+    job: WinogradJob, operands: Operands, slot: int, outputs: _Channels, tiles: int
+) -> None:
+    a, b, filters, tables = job.a, job.b, job.filters, locate(job.buffers.tables, operands, slot)
+    points = filters.rows * filters.columns
+    panels = blocks(outputs.stop - outputs.first, filters.width)
+    inputs, panel_pitch = locate(job.buffers.inputs, operands, slot), points * b.point_pitch
+    for channel in range(0, job.inputs.size, job.inputs.block):
+        channels = min(job.inputs.block, job.inputs.size - channel)
+        weights = locate(job.buffers.panel, operands, slot)
+        if b.is_packed:
+            first = (
+                outputs.group * blocks(job.outputs.size, filters.width)
+                + outputs.first // filters.width
+            )
             weights = (
-                operands.packed + job.packed_offset + first * chunk_pitch + channel * copies * pixel
+                operands.packed + b.offset + first * panel_pitch + channel * b.taps.channel_pitch
             )
         else:
-            scratch = locate(job.filter_scratch, operands, slot)
-            for start in range(channel, stop, job.source.chunk):
-                count, index = min(job.source.chunk, stop - start), start // job.source.chunk
-                block = Block(rows.group, rows.first, rows.stop - rows.first, index, count)
-                place = weights + (start - channel) * copies * pixel
-                transform_weights(filters, operands.w, block, scratch, place, job.weight_pitch)
-        inputs = locate(job.inputs, operands, slot) + channel * copies * job.source.item_size
+            block = WeightBlock(
+                outputs.group, outputs.first, outputs.stop - outputs.first, channel // filters.chunk
+            )
+            chunks = blocks(channels, filters.chunk)
+            scratch = locate(job.buffers.filters, operands, slot)
+            transform_weights(filters, operands.w, block, chunks, scratch, weights, b.point_pitch)
         for point in range(points):
-            for chunk in range(chunks):
-                vectors = weights + chunk * chunk_pitch + point * job.weight_pitch
-                coming = vectors + chunk_pitch
-                if chunk == chunks - 1:
-                    coming = weights + (point + 1) * job.weight_pitch
-                sums = locate(job.sums, operands, slot) + (chunk * points + point) * job.sum_pitch
+            for panel in range(panels):
+                columns = min(filters.width, outputs.stop - outputs.first - panel * filters.width)
+                own = weights + panel * panel_pitch + point * b.point_pitch
+                coming = (
+                    own + panel_pitch
+                    if panel + 1 < panels
+                    else weights + (point + 1) * b.point_pitch
+                )
+                sums = (
+                    locate(job.buffers.sums, operands, slot)
+                    + (panel * points + point) * job.sum_pitch
+                )
                 product = Product(
-                    tiles, filters.chunk, depth,
-                    inputs + point * job.input_pitch, job.tile_pitch, vectors, offsets,
-                    sums, pixel, sums if channel else 0, pixel,
-                    coming if job.packed_offset >= 0 else 0, 0,
-                )  # fmt: skip
-                multiply(job.tiles, product)
+                    m=tiles,
+                    n=blocks(columns, job.source.lanes) * job.source.lanes,
+                    k=channels * job.source.replicas,
+                    a=Rows(inputs + point * a.point_pitch + channel * job.source.item_size, tables),
+                    b=own,
+                    steps=tables + 16 * tiles,
+                    c=Rows(sums, tables + 8 * tiles),
+                    start=gemm.from_matrix(sums, filters.pixel_bytes) if channel else ZERO,
+                    finish=UNFINISHED,
+                    fetch=Prefetch(coming, channels * b.taps.channel_pitch * b.is_far, result=0),
+                )
+                gemm.multiply(
+                    job.kernels if columns == filters.width else job.narrow_kernels, product
+                )
 
 
 @helper
-def _store_outputs(job: Job, operands: Operands, slot: int, rows: Rows, pieces: int) -> None:
-    y, plane = job.result, locate(job.staged, operands, slot)
-    sums = locate(job.sums, operands, slot)
-    for row in range(rows.first, rows.stop, y.chunk):
-        count, first, done = min(y.chunk, rows.stop - row), rows.group * job.rows + row, 0
-        for piece in range(pieces):
-            entry = _route_at(job, locate(job.routes, operands, slot), piece)
-            words = table_at(entry)
-            values = Transformed(sums + done * y.pixel_bytes, job.sum_pitch, y.pixel_bytes)
-            from_points(y, plane, plane + y.plane_bytes, words[0], values)
-            route = Route(entry + 8 * PIECE_WORDS, words[1], words[2], 0)
-            _store_plane(job, operands, route, first, count, plane, words[0] * y.row_step)
-            done += words[0]
-        sums += y.rows * y.columns * job.sum_pitch
+def _store_outputs(
+    job: WinogradJob, operands: Operands, slot: int, outputs: _Channels, patches: int
+) -> None:
+    y, plane = job.result, locate(job.buffers.pixels, operands, slot)
+    sums = locate(job.buffers.sums, operands, slot)
+    for row in range(outputs.first, outputs.stop, y.chunk):
+        count, first = min(y.chunk, outputs.stop - row), outputs.group * job.outputs.size + row
+        place = sums
+        bias = _panel_bias(job, operands, slot, first, count)
+        for patch in range(patches):
+            table = _kept_at(job, operands, slot, patch)
+            kept, rows = records(Kept, table)[0], table + KEPT_BYTES
+            values = Transformed(place, job.sum_pitch, y.pixel_bytes)
+            from_points(
+                y, plane, Extent(kept.height, kept.width), count * y.item_size, values, bias
+            )
+            where = CopyList(
+                rows, kept.row_count, rows + y.window.row_bytes, kept.run_count, is_padded=0
+            )
+            copy_out(y.window, where, operands, first, count, plane)
+            place += kept.height * kept.width * y.pixel_bytes
+        sums += y.rows.points * y.columns.points * job.sum_pitch
 
 
 @kernel
-def convolve_pieces() -> Body:
-    def convolve_pieces(job: Job, operands: Operands, index: int, slot: int) -> None:
-        index, row_index = divmod(index, -(-job.rows // job.row_block))
+def convolve_patches() -> Body:
+    def convolve_patches(job: WinogradJob, operands: Operands, index: int, slot: int) -> None:
+        index, row_index = divmod(index, blocks(job.outputs.size, job.outputs.block))
         index, group = divmod(index, job.groups)
-        first = row_index * job.row_block
-        rows = Rows(group, first, min(first + job.row_block, job.rows))
-        pieces, tiles = _transform_inputs(job, operands, slot, index * job.piece_block, rows)
-        depth, step = job.channel_block * job.source.copies, job.chunk_block * job.filters.chunk
-        list_offsets(locate(job.offsets, operands, slot), depth, job.filters.pixel_bytes)
-        for row in range(rows.first, rows.stop if tiles else 0, step):
-            some = Rows(group, row, min(row + step, rows.stop))
-            _multiply_points(job, operands, slot, some, tiles)
-            _store_outputs(job, operands, slot, some, pieces)
+        first = row_index * job.outputs.block
+        outputs = _Channels(group, first, min(first + job.outputs.block, job.outputs.size))
+        patches, tiles = _transform_inputs(job, operands, slot, index * job.patch_block, outputs)
 
-    return convolve_pieces
+        tables = locate(job.buffers.tables, operands, slot)
+        step = job.panel_block * job.filters.width
+        gemm.list_rows(tables, tiles, job.a.tile_pitch)
+        gemm.list_rows(tables + 8 * tiles, tiles, job.filters.pixel_bytes)
+        list_tap_steps(job.a.taps, job.b.taps, job.inputs.block, tables + 16 * tiles)
+        for row in range(outputs.first, outputs.stop if tiles else 0, step):
+            some = _Channels(group, row, min(row + step, outputs.stop))
+            _multiply_points(job, operands, slot, some, tiles)
+            _store_outputs(job, operands, slot, some, patches)
+
+    return convolve_patches

@@ -1,9 +1,14 @@
-"""The weight gradient: the adjoint of each forward stage, with the products summed over tiles.
+"""Winograd's weight gradient: the adjoint of each forward stage, with products summed over tiles.
 
-    For each point, sums[depth, output] = inputs[tile, depth].T @ gradients[tile, output].
+    for span of patches, group, and block of the weights:           a task
+        for block of patches:
+            transform the input and the output's gradient
+            for point:
+                sums[point, c, k] += inputs[point, tile, c] * gradients[point, tile, k]
+        transform the sums back to taps
 
-A task sums one *span* of pieces for a block of the weights, and transforms that block back. Spans
-depend only on the shapes, and their results are added in order, so threads never change the bits.
+Spans depend only on the shapes, and their results are added in order, so threads never change the
+bits.
 """
 
 import math
@@ -11,220 +16,304 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convws._core.geometry import Problem, ceil_div, even_block
-from convws._cpu import machine as target
-from convws._cpu.implicit import dot_gradient as weight_gradient
+from convws._cpu import machine
+from convws._cpu.implicit import dot_gradient
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import local_table
 from convws._cpu.jit.team import Operands
 from convws._cpu.launch import PART_CYCLES, Launch
-from convws._cpu.micro.gemm import Product, Tiles, list_offsets, multiply, tiles_for
-from convws._cpu.pack.grid import MAX_AXES, Box
+from convws._cpu.micro import gemm
+from convws._cpu.micro.epilogue import UNFINISHED
+from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, Microkernels, Product, Rows
+from convws._cpu.pack.grid import MAX_AXES, Split, Tile, blocks
 from convws._cpu.pack.phases import split_phases
-from convws._cpu.pack.window import plot_route
-from convws._cpu.schedule import NOMINAL_THREADS, Schedule, busiest, in_turn, single
-from convws._cpu.scratch import INDEX, Scratch, Slab, locate, spread
+from convws._cpu.pack.weights import WeightBlock
+from convws._cpu.pack.window import copy, list_copies
+from convws._cpu.schedule import Schedule, array_cycles, busiest, in_turn, single
+from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, spread
 from convws._cpu.winograd import planning
-from convws._cpu.winograd.costs import Costs, candidates
-from convws._cpu.winograd.filters import Block, Filters, make_filters, restore_weights
-from convws._cpu.winograd.pieces import (
-    Pieces,
-    Stager,
+from convws._cpu.winograd.costs import PATCH_OUTPUTS, Costs, candidates
+from convws._cpu.winograd.filters import (
+    Filters,
+    Points,
+    make_filters,
+    restore_weights,
+    weight_chunk,
+)
+from convws._cpu.winograd.patches import (
+    Extent,
+    Patches,
     Transformed,
-    find_piece,
-    input_stager,
-    make_pieces,
-    output_stager,
-    transform_channels,
+    Transformer,
+    clear_unless_covered,
+    find_patch,
+    input_chunk,
+    make_patches,
+    make_transformer,
+    patch_extent,
+    transform_chunk,
 )
 
 _SPAN_TILES = 512  # one chain of multiply-adds; its rounding error grows with the root of this
 _PARTIAL_BYTES, _MOST_PARTIALS = 1024 * 1024, 16
-# Channels of a block of the weights on each side, and tiles for each product; fastest first.
+# Channels of a block of the weights on each side, and tiles for each product.
 _BLOCKS = ((128, 96), (64, 96), (64, 48), (32, 48), (16, 24), (1, 1))
+_ROOMY_BYTES = 1024 * 1024  # a smaller budget has narrow panels and small patches
 
-refusal, floors = planning.refusal, planning.floors
+unsupported_reason, lower_bounds = planning.unsupported_reason, planning.lower_bounds
 
 
-class _Job(NamedTuple):
-    pieces: Pieces
-    source: Stager
-    gradient: Stager
-    filters: Filters
-    tiles: Tiles
-    span: int
-    piece_block: int
-    partials: int
-    result_bytes: int  # 0 if there is one span, which goes straight to the result
+class _Operand(NamedTuple):
+    """The input or the output's gradient, transformed to `[point][tile][replica][channel]`."""
+
+    transformer: Transformer
+    channels: Split  # of a group
+    tile_pitch: int
+    point_pitch: int
+    values: PerThread
+
+
+class _GradientJob(NamedTuple):
+    patches: Patches
+    span: Split  # patches, by the product
     groups: int
-    rows: int
-    row_block: int
-    channels: int
-    channel_block: int
-    input_tile_pitch: int
-    input_pitch: int  # between points
-    gradient_tile_pitch: int  # and between rows of the sums
-    gradient_pitch: int
-    sum_pitch: int
-    inputs: Slab
-    gradients: Slab
-    sums: Slab
-    staged: Slab
-    filter_scratch: Slab
-    offsets: Slab
-    route: Slab
+    source: _Operand
+    gradient: _Operand
+    filters: Filters
+    kernels: Microkernels
+    partials: int
+    partial_bytes: int  # 0 if there is one span, which goes straight to the result
+    sum_pitch: int  # between points; the rows lie as the gradient's tiles do
+    sums: PerThread
+    pixels: PerThread
+    gathered: PerThread
+    tables: PerThread
+    copy_list: PerThread
 
 
 @helper
-def _add_pieces(
-    job: _Job, operands: Operands, slot: int, block: Block, first: int, stop: int, adds: bool
+def _transform(
+    job: _GradientJob,
+    operands: Operands,
+    slot: int,
+    side: _Operand,
+    array: int,
+    first: int,
+    count: int,
+    tile: Tile,
+    extent: Extent,
+    done: int,
 ) -> None:
-    inputs, gradients = locate(job.inputs, operands, slot), locate(job.gradients, operands, slot)
-    staged, table = locate(job.staged, operands, slot), locate(job.route, operands, slot)
-    box, total = Box(local_table(MAX_AXES), local_table(MAX_AXES)), 0
-    channel = block.group * job.channels + block.chunk_index * job.source.chunk
-    row = block.group * job.rows + block.first_row
-    for index in range(first, stop):
-        tiles = find_piece(job.pieces, index, box)
-        for is_gradient in range(2 if tiles else 0):
-            stager, array, lowest, count = job.source, operands.x, channel, block.channels
-            address, pitch, tile_pitch = inputs, job.input_pitch, job.input_tile_pitch
-            if is_gradient:
-                stager, array, lowest, count = job.gradient, operands.y, row, block.rows
-                address, pitch, tile_pitch = gradients, job.gradient_pitch, job.gradient_tile_pitch
-            route = plot_route(stager.window, box, table)
-            values = Transformed(address + total * tile_pitch, pitch, tile_pitch)
-            transform_channels(stager, route, array, lowest, count, tiles, staged, values, 0, 0)
-        total += tiles
-    for point in range(job.source.rows * job.source.columns):
-        sums = locate(job.sums, operands, slot) + point * job.sum_pitch
-        product = Product(
-            block.channels * job.source.copies, block.rows, total,
-            inputs + point * job.input_pitch, job.input_tile_pitch,
-            gradients + point * job.gradient_pitch, locate(job.offsets, operands, slot),
-            sums, job.gradient_tile_pitch, sums if adds else 0, job.gradient_tile_pitch, 0, 0,
-        )  # fmt: skip
-        multiply(job.tiles, product)
+    x, block = side.transformer, locate(job.pixels, operands, slot)
+    where = list_copies(x.window, tile, locate(job.copy_list, operands, slot))
+    clear_unless_covered(x, where, tile, count, block)
+    for channel in range(0, count, x.chunk):
+        channels = min(x.chunk, count - channel)
+        copy(x.window, where, array, first + channel, channels, block)
+        place = locate(side.values, operands, slot) + done * side.tile_pitch + channel * x.item_size
+        values = Transformed(place, side.point_pitch, side.tile_pitch)
+        transform_chunk(x, block, extent, channels, values, side.channels.block * x.item_size)
 
 
 @kernel
 def _correlate_span() -> Body:
-    def correlate_span(job: _Job, operands: Operands, index: int, slot: int) -> None:
-        index, channel_index = divmod(index, -(-job.channels // job.channel_block))
-        index, row_index = divmod(index, -(-job.rows // job.row_block))
+    def correlate_span(job: _GradientJob, operands: Operands, index: int, slot: int) -> None:
+        x, g = job.source, job.gradient
+        filters, size = job.filters, job.source.transformer.item_size
+        index, channel_index = divmod(index, blocks(x.channels.size, x.channels.block))
+        index, row_index = divmod(index, blocks(g.channels.size, g.channels.block))
         span, group = divmod(index, job.groups)
-        x, filters, pitch = job.source, job.filters, job.gradient_tile_pitch
-        first_row, first_channel = row_index * job.row_block, channel_index * job.channel_block
-        rows = min(job.row_block, job.rows - first_row)
-        channels = min(job.channel_block, job.channels - first_channel)
-        block = Block(group, first_row, rows, first_channel // x.chunk, channels)
+        first_row, first_channel = row_index * g.channels.block, channel_index * x.channels.block
+        rows = min(g.channels.block, g.channels.size - first_row)
+        channels = min(x.channels.block, x.channels.size - first_channel)
 
-        list_offsets(locate(job.offsets, operands, slot), job.piece_block * job.pieces.tiles, pitch)
-        first, stop = span * job.span, min((span + 1) * job.span, job.pieces.number)
-        for piece in range(first, stop, job.piece_block):
-            end = min(piece + job.piece_block, stop)
-            _add_pieces(job, operands, slot, block, piece, end, piece > first)
+        depth = x.transformer.replicas * x.channels.block
+        tables = locate(job.tables, operands, slot)
+        x_rows = gemm.list_rows(tables, depth, size)
+        sum_rows = gemm.list_rows(tables + 8 * depth, depth, g.tile_pitch)
+        most_tiles = job.span.block * job.patches.height * job.patches.width
+        steps = gemm.list_steps(tables + 16 * depth, most_tiles, x.tile_pitch, g.tile_pitch)
+        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        sums = locate(job.sums, operands, slot)
+        first, stop = span * job.span.size, min((span + 1) * job.span.size, job.patches.number)
+        for start in range(first, stop, job.span.block):
+            tiles = 0
+            for patch in range(start, min(start + job.span.block, stop)):
+                extent = find_patch(job.patches, patch, tile)
+                if extent.height * extent.width:
+                    _transform(
+                        job,
+                        operands,
+                        slot,
+                        x,
+                        operands.x,
+                        group * x.channels.size + first_channel,
+                        channels,
+                        tile,
+                        extent,
+                        tiles,
+                    )
+                    _transform(
+                        job,
+                        operands,
+                        slot,
+                        g,
+                        operands.y,
+                        group * g.channels.size + first_row,
+                        rows,
+                        tile,
+                        extent,
+                        tiles,
+                    )
+                    tiles += extent.height * extent.width
+            for point in range(filters.rows * filters.columns):
+                for replica in range(x.transformer.replicas):
+                    total = sums + point * job.sum_pitch + replica * x.channels.block * g.tile_pitch
+                    inputs = locate(x.values, operands, slot) + point * x.point_pitch
+                    product = Product(
+                        m=channels,
+                        n=blocks(rows, filters.width) * filters.width,
+                        k=tiles,
+                        a=Rows(inputs + replica * x.channels.block * size, x_rows),
+                        b=locate(g.values, operands, slot) + point * g.point_pitch,
+                        steps=steps,
+                        c=Rows(total, sum_rows),
+                        start=gemm.from_matrix(total, g.tile_pitch) if start > first else ZERO,
+                        finish=UNFINISHED,
+                        fetch=NO_PREFETCH,
+                    )
+                    gemm.multiply(job.kernels, product)
 
-        result, scratch = operands.w, locate(job.filter_scratch, operands, slot)
-        if job.result_bytes:
-            result = operands.workspace + span % job.partials * job.result_bytes
-        for row in range(0, rows, filters.chunk):
-            for channel in range(0, channels, x.chunk):
-                count = min(x.chunk, channels - channel)
-                chunk = (first_channel + channel) // x.chunk
-                part = Block(group, first_row + row, min(filters.chunk, rows - row), chunk, count)
-                sums = (
-                    locate(job.sums, operands, slot)
-                    + channel * x.copies * pitch
-                    + row * x.item_size
+        result = (
+            operands.workspace + span % job.partials * job.partial_bytes
+            if job.partial_bytes
+            else operands.w
+        )
+        for row in range(0, rows, filters.width):
+            for channel in range(0, channels, filters.chunk):
+                chunk = (first_channel + channel) // filters.chunk
+                block = WeightBlock(group, first_row + row, min(filters.width, rows - row), chunk)
+                corner = sums + channel * g.tile_pitch + row * size
+                points = Points(
+                    corner, job.sum_pitch, g.tile_pitch, x.channels.block * g.tile_pitch
                 )
-                restore_weights(filters, result, part, scratch, sums, job.sum_pitch, pitch)
+                restore_weights(
+                    filters, result, block, locate(job.gathered, operands, slot), points
+                )
 
     return correlate_span
 
 
-class _Layout:
-    def __init__(self, costs: Costs) -> None:
+class _GradientPlan:
+    def __init__(self, costs: Costs, is_roomy: bool) -> None:
         self.costs, problem, phase = costs, costs.problem, costs.phase
-        self.pieces = pieces = make_pieces(problem, phase.axes, costs.rows, costs.columns)
-        self.source = input_stager(problem, phase, pieces)
-        self.gradient = output_stager(problem, phase, pieces, adjoint=True)
-        self.filters = make_filters(problem, phase, pieces, adjoint=True)
-        self.span = even_block(pieces.number, _SPAN_TILES // pieces.tiles)
-        self.spans = ceil_div(pieces.number, self.span)
-        self.result_bytes = math.prod(problem.geometry.weight_shape) * problem.dtype.itemsize
-        most = min(_MOST_PARTIALS, _PARTIAL_BYTES // self.result_bytes)
-        self.partials = even_block(self.spans, most)
-
-    def plan(self, channels: int, tiles: int, threads: int) -> tuple[_Job, Scratch]:
-        problem, x, g = self.costs.problem, self.source, self.gradient
-        geometry, dtype, points = problem.geometry, problem.dtype, self.costs.points
-        row_block = g.chunk * even_block(self.costs.chunks, channels // g.chunk)
-        chunks = ceil_div(geometry.group_inputs, x.chunk)
-        channel_block = x.chunk * even_block(chunks, channels // (x.chunk * x.copies))
-        piece_block = even_block(self.span, tiles // self.pieces.tiles)
-        tiles, depth = piece_block * self.pieces.tiles, channel_block * x.copies
-        input_row, gradient_row = (spread(n * dtype.itemsize) for n in (depth, row_block))
-        pitches = (
-            spread(tiles * input_row),
-            spread(tiles * gradient_row),
-            spread(depth * gradient_row),
+        lanes = machine.current.lanes(problem.dtype)
+        self.shape = costs.shape if is_roomy else gemm.tallest(1)
+        chunk, width = input_chunk(problem) if is_roomy else lanes, self.shape.vectors * lanes
+        extent = patch_extent(costs.rows, costs.columns, PATCH_OUTPUTS if is_roomy else 32)
+        self.patches = patches = make_patches(
+            problem, phase.axes, costs.rows, costs.columns, extent
         )
-        staged = max((x.copies + 1) * x.plane_bytes, 2 * g.plane_bytes)
+        self.source = make_transformer(problem, phase, patches, chunk, "input")
+        self.gradient = make_transformer(problem, phase, patches, width, "output")
+        self.filters = make_filters(
+            problem, phase, patches, weight_chunk(problem, chunk), width, adjoint=True
+        )
+        self.patch_tiles = extent.height * extent.width
+        self.span = even_block(patches.number, _SPAN_TILES // self.patch_tiles)
+        self.spans = ceil_div(patches.number, self.span)
+        self.result_bytes = math.prod(problem.geometry.weight_shape) * problem.dtype.itemsize
+        self.partials = even_block(
+            self.spans, min(_MOST_PARTIALS, _PARTIAL_BYTES // self.result_bytes)
+        )
 
-        scratch, has_partials = Scratch(threads), self.spans > 1
+    def job(self, channels: int, tiles: int, threads: int) -> tuple[_GradientJob, Scratch]:
+        geometry, dtype = self.costs.problem.geometry, self.costs.problem.dtype
+        points = self.costs.points
+        patch_block, scratch = even_block(self.span, tiles // self.patch_tiles), Scratch(threads)
+        tiles, has_partials = patch_block * self.patch_tiles, self.spans > 1
         scratch.shared(
             "partial sums", (self.partials * has_partials, *geometry.weight_shape), dtype
         )
-        job = _Job(
-            self.pieces,
-            x,
-            g,
-            self.filters,
-            tiles_for(dtype, target.current.tiles[0].rows, transposed=True),
-            self.span,
-            piece_block,
-            self.partials,
-            self.result_bytes * has_partials,
-            geometry.groups,
-            geometry.group_outputs,
-            row_block,
-            geometry.group_inputs,
-            channel_block,
-            input_row,
-            pitches[0],
-            gradient_row,
-            pitches[1],
-            pitches[2],
-            scratch.per_thread("transformed input", points * pitches[0], dtype),
-            scratch.per_thread("transformed gradient", points * pitches[1], dtype),
-            scratch.per_thread("transformed sums", points * pitches[2], dtype),
-            scratch.per_thread("pixels", staged, dtype),
-            scratch.per_thread("gathered weights", self.filters.scratch_bytes, dtype),
-            scratch.per_thread("offsets", 8 * tiles, INDEX),
-            scratch.per_thread("routes", max(x.window.table_bytes, g.window.table_bytes), INDEX),
+
+        def operand(name: str, x: Transformer, count: int) -> _Operand:
+            block = x.chunk * even_block(
+                ceil_div(count, x.chunk), channels // (x.chunk * x.replicas)
+            )
+            tile_pitch = spread(block * x.replicas * dtype.itemsize)
+            values = scratch.per_thread(name, points * spread(tiles * tile_pitch), dtype)
+            return _Operand(x, Split(count, block), tile_pitch, spread(tiles * tile_pitch), values)
+
+        x = operand("transformed input", self.source, geometry.group_inputs)
+        g = operand("transformed gradient", self.gradient, geometry.group_outputs)
+        depth, sides = x.channels.block * self.source.replicas, (self.source, self.gradient)
+        job = _GradientJob(
+            patches=self.patches,
+            span=Split(self.span, patch_block),
+            groups=geometry.groups,
+            source=x,
+            gradient=g,
+            filters=self.filters,
+            kernels=gemm.microkernels(dtype, self.shape),
+            partials=self.partials,
+            partial_bytes=self.result_bytes * has_partials,
+            sum_pitch=spread(depth * g.tile_pitch),
+            sums=scratch.per_thread(
+                "transformed sums", points * spread(depth * g.tile_pitch), dtype
+            ),
+            pixels=scratch.per_thread("pixels", max(side.nbytes for side in sides), dtype),
+            gathered=scratch.per_thread("gathered weights", self.filters.scratch_bytes, dtype),
+            tables=scratch.per_thread("offsets", 16 * depth + gemm.STEP_BYTES * tiles, INDEX),
+            copy_list=scratch.per_thread(
+                "copy lists", max(side.window.table_bytes for side in sides), INDEX
+            ),
         )
         return job, scratch
 
-    def options(self, budget: float, threads: int) -> Iterator[Schedule]:
+    def options(self, budget: float, threads: int) -> Iterator[tuple[float, int, int, int]]:
         for channels, tiles in _BLOCKS:
-            _, one = self.plan(channels, tiles, 1)
-            _, two = self.plan(channels, tiles, 2)
-            if one.nbytes <= budget:
-                fitting = int(min(threads, 1 + (budget - one.nbytes) / (two.nbytes - one.nbytes)))
-                yield self._schedule(*self.plan(channels, tiles, fitting))
+            job, scratch = self.job(channels, tiles, 1)
+            shared = job.partials * job.partial_bytes + 64
+            if scratch.nbytes <= budget:
+                fitting = int(
+                    min(threads, 1 + (budget - scratch.nbytes) / (scratch.nbytes - shared + 128))
+                )
+                tasks, cycles = self._work(job)
+                is_long = cycles / (tasks * self.spans) > PART_CYCLES  # Ctrl-C would wait for it
+                yield (
+                    busiest(cycles, tasks * self.partials, fitting) * (1 + is_long),
+                    channels,
+                    tiles,
+                    fitting,
+                )
 
-    def _schedule(self, job: _Job, scratch: Scratch) -> Schedule:
-        costs, threads = self.costs, scratch.threads
-        row_blocks = ceil_div(job.rows, job.row_block)
-        channel_blocks = ceil_div(job.channels, job.channel_block)
-        tasks = job.groups * row_blocks * channel_blocks  # of each span
-        per_tile = row_blocks * costs.input + costs.chunks * channel_blocks * costs.output
-        per_tile += costs.chunks * costs.product * (1 + 12 / (job.piece_block * job.pieces.tiles))
-        cycles = job.groups * (costs.tiles * per_tile + self.spans * costs.chunks * costs.weights)
-        wave = tasks * self.partials
+    def _work(self, job: _GradientJob) -> tuple[int, float]:
+        """Return the tasks of each span, and the cycles of all."""
+        costs, x, g, current = self.costs, job.source, job.gradient, machine.current
+        row_blocks, channel_blocks = (ceil_div(*side.channels) for side in (g, x))
+        tiles = ceil_div(costs.tiles * job.span.block, self.patches.number)
+        block = gemm.product_cycles(
+            self.shape, x.channels.block, g.channels.block // self.source.lanes, tiles
+        )
+        block *= costs.points * costs.replicas
+        block += current.memory_cycles(job.sums.pitch + x.values.pitch + g.values.pitch) / 2
+        per_tile = (
+            row_blocks * costs.input
+            + channel_blocks * costs.output
+            + row_blocks * channel_blocks * block / tiles
+        )
+        cycles = job.groups * (costs.tiles * per_tile + self.spans * costs.weights)
+        return job.groups * row_blocks * channel_blocks, cycles + array_cycles(
+            costs.problem, row_blocks
+        )
+
+    def schedule(self, budget: float, threads: int) -> Schedule:
+        estimate, *chosen = min(self.options(budget, threads))
+        job, scratch = self.job(*chosen)
+        tasks, cycles = self._work(job)
 
         def some_spans(spans: int, first: int) -> Schedule:
-            """As many at a time as there are partial sums, which are then added to the result."""
+            """Run as many as there are partial sums, and then add those to the result."""
             launch = Launch(
                 _correlate_span(),
                 job,
@@ -237,8 +326,8 @@ class _Layout:
             )
             if self.spans == 1:
                 return single(launch)
-            add = weight_gradient.add_partials(
-                costs.problem.dtype, spans, self.result_bytes, scratch
+            add = dot_gradient.add_partials(
+                self.costs.problem.dtype, spans, self.result_bytes, scratch
             )
             return in_turn(single(launch), add)
 
@@ -246,32 +335,35 @@ class _Layout:
         total = some_spans(self.partials, 0).repeated(turns)
         if rest:
             total = in_turn(total, some_spans(rest, self.spans - rest))
-        is_long = cycles / (tasks * self.spans) > PART_CYCLES  # Ctrl-C would wait for it
-        samples = ceil_div(job.piece_block * costs.problem.geometry.batch, job.pieces.number)
-        return total._replace(
-            batch_tile=samples, cycles=busiest(cycles, wave, threads) * (1 + is_long)
-        )
+        samples = ceil_div(job.span.block * self.costs.problem.geometry.batch, job.patches.number)
+        return total._replace(batch_tile=samples, cycles=estimate)
 
 
-def _layouts(problem: Problem) -> list[Costs]:
+def _candidates(problem: Problem, most: int = 6) -> list[Costs]:
     (phase,) = split_phases(problem)
-    return candidates(problem, phase, gradient_tiles=_SPAN_TILES)
+    return candidates(problem, phase, gradient_tiles=_SPAN_TILES, most=most)
 
 
 def minimum_bytes(problem: Problem) -> int:
-    _, scratch = _Layout(_layouts(problem)[0]).plan(*_BLOCKS[-1], 1)
-    return max(scratch.nbytes, weight_gradient.minimum_bytes(problem))
+    _, scratch = _GradientPlan(_candidates(problem, 0)[0], is_roomy=False).job(*_BLOCKS[-1], 1)
+    return max(scratch.nbytes, dot_gradient.minimum_bytes(problem))
 
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     def rough_cycles(costs: Costs) -> float:
-        per_tile = 2 * costs.input + costs.chunks * (costs.product + 2 * costs.output)
-        return costs.tiles * per_tile + costs.chunks * costs.weights
+        product = (
+            costs.points * gemm.product_cycles(costs.shape, costs.depth, costs.vectors, 48) / 48
+        )
+        return costs.tiles * (2 * costs.input + 2 * costs.output + product) + costs.weights
 
-    layouts = map(_Layout, sorted(_layouts(problem), key=rough_cycles))
-    layout = next(a for a in layouts if next(a.options(budget, NOMINAL_THREADS), None))
-    fast = min(layout.options(budget, threads), key=lambda option: option.cycles)
+    every = sorted(_candidates(problem), key=rough_cycles)
+    plans = (
+        _GradientPlan(c, roomy) for roomy in [True, False][budget < _ROOMY_BYTES :] for c in every
+    )
+    fast = next(p for p in plans if p.job(*_BLOCKS[-1], 1)[1].nbytes <= budget).schedule(
+        budget, threads
+    )
     # The transforms smear a NaN or an infinity over taps that never meet it.
-    plain = weight_gradient.schedule(problem, budget, threads)
-    redo = plain.where_not_finite(math.prod(problem.geometry.weight_shape), problem.dtype)
+    direct = dot_gradient.schedule(problem, budget, threads)
+    redo = direct.where_not_finite(math.prod(problem.geometry.weight_shape), problem.dtype)
     return in_turn(fast, redo)._replace(batch_tile=fast.batch_tile)

@@ -2,8 +2,8 @@
 
     y = A' ((G w) * (B' x))
 
-Points are 0, some pairs of opposite sign, and infinity. A pair shares its even and its odd terms,
-which halves the arithmetic.
+Points are 0, some pairs of opposite sign, perhaps one more, and infinity. A pair shares its even
+and its odd terms, which halves the arithmetic.
 """
 
 import functools
@@ -14,13 +14,14 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from convws._core.geometry import DType
-from convws._cpu import machine as target
+from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, kernel
 from convws._cpu.jit.simd import Vector, linear_map, load, registers, store
 from convws._cpu.jit.structs import opaque
 
 # Exact in binary, and close to the points that make `error_growth` least.
-_PAIRS = {4: (1.0,), 6: (0.6875, 1.5), 8: (1.0, 0.5, 2.0)}
+_PAIRS = {4: (1.0,), 5: (1.0,), 6: (0.6875, 1.5), 7: (0.6875, 1.5), 8: (1.0, 0.5, 2.0)}
+_UNPAIRED = {5: (2.0,), 7: (3.0,)}
 POINT_COUNTS = tuple(_PAIRS)
 
 Matrix = np.ndarray
@@ -28,17 +29,18 @@ Steps = list[list[tuple[float, int]]]
 
 
 def _finite_points(count: int) -> list[float]:
-    return [0.0, *(sign * point for point in _PAIRS[count] for sign in (1, -1))]
+    pairs = (sign * point for point in _PAIRS[count] for sign in (1, -1))
+    return [0.0, *pairs, *_UNPAIRED.get(count, ())]
 
 
 def _evaluation(count: int, terms: int) -> Matrix:
-    """A polynomial's values at the points; at infinity, its leading coefficient."""
+    """Return a polynomial's values at the points; at infinity, its leading coefficient."""
     powers = np.vander(_finite_points(count), terms, increasing=True)
     return np.vstack([powers, np.eye(terms)[-1]])
 
 
 def matrix(role: str, count: int, taps: int) -> Matrix:
-    """B' for the "input", G for the "weights", and A' for the "output"."""
+    """Return B' for the "input", G for the "weights", and A' for the "output"."""
     if count == 1:
         return np.ones((1, 1))
     if role == "output":
@@ -53,7 +55,7 @@ def matrix(role: str, count: int, taps: int) -> Matrix:
 
 @functools.cache
 def error_growth(count: int, taps: int, is_gradient: bool) -> float:
-    """How much larger the terms of the worst result are than the result, on random data."""
+    """Return how much larger the worst result's terms are than that result, on random data."""
     x, w, y = (matrix(role, count, taps) ** 2 for role in ("input", "weights", "output"))
     back, other = (w.T, y.T) if is_gradient else (y, w)
     return float(np.sqrt((back @ (x.sum(1) * other.sum(1))).max() / other.shape[1]))
@@ -68,7 +70,7 @@ def _to_points(rows: Matrix) -> Steps:
     inputs = range(rows.shape[1])
     halves: Steps = []
     results = [_terms(row, inputs) for row in rows]
-    for plus in range(1, len(rows) - 1, 2):
+    for plus in range(1, len(rows) - 2, 2):
         even = len(inputs) + len(halves)
         halves += [_terms((rows[plus] + s * rows[plus + 1]) / 2, inputs) for s in (1, -1)]
         results[plus : plus + 2] = [[(1.0, even), (s, even + 1)] for s in (1.0, -1.0)]
@@ -78,28 +80,32 @@ def _to_points(rows: Matrix) -> Steps:
 def _from_points(rows: Matrix) -> Steps:
     """The columns of a pair are only ever used as their sum or their difference."""
     count, rows = rows.shape[1], rows.copy()
-    pairs = range(1, count - 1, 2)
+    pairs = range(1, count - 2, 2)
     for plus in pairs:
         rows[:, plus : plus + 2] = rows[:, plus : plus + 2] @ [[0.5, 0.5], [0.5, -0.5]]
     combined = [[(1.0, plus), (sign, plus + 1)] for plus in pairs for sign in (1.0, -1.0)]
-    places = [0, *range(count, count + len(combined)), count - 1]
+    places = [0, *range(count, count + len(combined)), *range(len(combined) + 1, count)]
     return combined + [_terms(row, places) for row in rows]
 
 
-class Sweep(NamedTuple):
-    """A transform applied to `outer x inner` runs of `run_bytes`. Pitches are in bytes."""
+class Values(NamedTuple):
+    """One side of a sweep, with its pitches in bytes."""
 
-    source: int
-    source_pitch: int  # between the values that one transform reads
-    source_outer: int
-    source_inner: int
-    result: int
-    result_pitch: int
-    result_outer: int
-    result_inner: int
+    address: int
+    pitch: int  # between the values of one transform
+    outer: int
+    inner: int
+
+
+class Sweep(NamedTuple):
+    """A transform applied to `outer x inner` runs of vectors."""
+
+    source: Values
+    result: Values
     outer: int
     inner: int
     run_bytes: int
+    bias: int  # a run to add to every result of an output transform, or 0
 
 
 @kernel
@@ -110,26 +116,34 @@ def _transform(
     rows = rows.T if adjoint else rows
     outputs, inputs = rows.shape
     steps = _from_points(rows) if (role == "output") != adjoint else _to_points(rows)
-    apply = linear_map(steps, inputs, outputs)
-    kind = Vector(dtype, lanes)
-    vector_bytes = lanes * dtype.itemsize
+    apply, takes_bias = linear_map(steps, inputs, outputs), role == "output" and not adjoint
+    kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
 
     def transform(sweep: Sweep) -> None:
-        values = registers(kind, count)
-        source_pitch = sweep.source_pitch
-        result_pitch = sweep.result_pitch
+        values, run_bytes, bias = registers(kind, count), sweep.run_bytes, sweep.bias
+        source_pitch, result_pitch = sweep.source.pitch, sweep.result.pitch
         for outer in range(sweep.outer):
             for inner in range(sweep.inner):
-                source = sweep.source + outer * sweep.source_outer + inner * sweep.source_inner
-                result = sweep.result + outer * sweep.result_outer + inner * sweep.result_inner
-                stop = source + sweep.run_bytes
-                while source < stop:
+                source = (
+                    sweep.source.address + outer * sweep.source.outer + inner * sweep.source.inner
+                )
+                result = (
+                    sweep.result.address + outer * sweep.result.outer + inner * sweep.result.inner
+                )
+                at = 0
+                while at < run_bytes:
+                    place = opaque(source + at)
                     for i in range(inputs):
-                        values[i] = load(kind, source + i * source_pitch)
+                        values[i], place = load(kind, place), opaque(place + source_pitch)
                     apply(values)
+                    if takes_bias and bias:
+                        for i in range(outputs):
+                            values[i] = values[i] + load(kind, bias + at)
+                    place = opaque(result + at)
                     for i in range(outputs):
-                        store(result + i * result_pitch, values[i])
-                    source, result = opaque(source + vector_bytes), opaque(result + vector_bytes)
+                        store(place, values[i])
+                        place = opaque(place + result_pitch)
+                    at += vector_bytes
 
     return transform
 
@@ -138,7 +152,7 @@ def transform(
     dtype: DType, role: str, count: int, taps: int, used: int = 0, adjoint: bool = False
 ) -> Kernel:
     """Weights may have only `used` of their taps, the rest being zero."""
-    lanes = target.current.lanes(dtype)
-    if count == 1 or role == "input":  # one kernel serves them all
+    lanes = machine.current.lanes(dtype)
+    if role == "input" or (count == 1 and (role == "weights" or adjoint)):  # one serves them all
         return _transform(dtype, lanes, "input", count, 1, count, False)
     return _transform(dtype, lanes, role, count, taps, used or count, adjoint)

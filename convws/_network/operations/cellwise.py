@@ -14,6 +14,7 @@ from convws._network.operations.common import (
     elementwise_kernels,
     floating_dtype,
     layout_of,
+    program_of,
     scratch_bytes,
 )
 
@@ -46,17 +47,15 @@ class Elementwise:
         self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
     ) -> Scheduled:
         shape = result[0]
-        layouts = [layout_of(spec, shape) for spec in (*inputs, result)]
-        activation = "" if dtype.kind in "bu" else self.activation  # nothing is negative
-        kernels = elementwise_kernels().schedule(
-            shape,
-            layouts,
-            arithmetic_dtype(dtype),
-            budget,
-            threads,
-            "add" * self.adds,
-            activation,
-            self.slope,
+        activation, ops = "" if dtype.kind in "bu" else self.activation, elementwise_kernels()
+        sources = [ops.Input(layout_of(spec, shape), name) for spec, name in zip(inputs, "xw")]
+        chain = [ops.Instruction("add", (0, 1))] * self.adds
+        if activation:
+            function = "clip" if activation == "relu" else activation
+            chain.append(ops.Instruction(function, (2 * self.adds,), self.slope, np.inf))
+        compute = arithmetic_dtype(dtype)
+        kernels = program_of(
+            ops.schedule(shape, sources, chain, layout_of(result), compute, budget, threads)
         )
 
         def run(inputs: Sequence[int], result: int, scratch: int) -> None:
@@ -88,9 +87,12 @@ class Concat:
         dtype, start, copies = arithmetic_dtype(dtype), 0, []
         for index, spec in enumerate(inputs):
             if 0 not in spec[0]:
-                layouts = [layout_of(spec), layout_of(result)]
-                kernels = elementwise_kernels().schedule(spec[0], layouts, dtype, budget, threads)
-                copies.append((index, start * result[2][self.axis], kernels))
+                ops = elementwise_kernels()
+                source = [ops.Input(layout_of(spec), "x")]
+                kernels = ops.schedule(
+                    spec[0], source, [], layout_of(result), dtype, budget, threads
+                )
+                copies.append((index, start * result[2][self.axis], program_of(kernels)))
             start += spec[0][self.axis]
 
         def run(inputs: Sequence[int], result: int, scratch: int) -> None:

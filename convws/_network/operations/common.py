@@ -37,6 +37,10 @@ def elementwise_kernels() -> Any:
     return load("convws._cpu.ops.elementwise")
 
 
+def program_of(schedule: Any) -> Any:
+    return load("convws._cpu.program").Program(schedule)
+
+
 def layout_of(spec: Spec, shape: Shape | None = None) -> Layout:
     """Broadcast to `shape`, if that is given."""
     own, dtype, strides = spec
@@ -57,8 +61,9 @@ def floating_dtype(dtype: DType) -> DType:
     return np.result_type(dtype if dtype.kind == "f" else np.result_type(dtype, FLOAT32))
 
 
-def scratch_bytes(*schedules: Any) -> int:
+def scratch_bytes(*programs: Any) -> int:
     """Room for any layout of the operands, so that a network can plan before it sees them."""
+    schedules = [program.schedule for program in programs]
     for schedule in schedules:
         schedule.check(("x", "w", "y"), schedule.nbytes)
     least: int = elementwise_kernels().MINIMUM_BYTES

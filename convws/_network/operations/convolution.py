@@ -11,7 +11,7 @@ from convws._args.settings import Settings
 from convws._core.geometry import DType, Problem, Shape
 from convws._core.loading import load
 from convws._core.plan import MIB, total_bytes
-from convws._network.operations.common import Scheduled
+from convws._network.operations.common import Scheduled, program_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +49,14 @@ class Convolve:
         algorithm = "auto" if settings.algorithm == "tune" else settings.algorithm
         budget = min(budget, settings.workspace_mb * MIB)
         chosen = load("convws._cpu.select").select_forward(problem, algorithm, budget, threads)
-        kernels, w, packing = chosen.schedule, self.w, chosen.schedule.packing
+        kernels, w, packing = program_of(chosen.schedule), self.w, chosen.schedule.packing
 
         def run(inputs: Sequence[int], result: int, scratch: int) -> None:
             arrays = {"w": w}
             if packing and self.packed:
-                arrays["packed"] = packing.kept_in(self.packed, w, problem.prepared_limit)
+                arrays["packed"] = load("convws._cpu.program").packed_weights(
+                    packing, self.packed, w, problem.prepared_limit
+                )
             if self.bias is not None:
                 arrays["bias"] = compute_bias(self.bias, dtype)
             operands = {name: address(array) for name, array in arrays.items()}

@@ -17,6 +17,7 @@ from convws._network.operations.common import (
     elementwise_kernels,
     floating_dtype,
     layout_of,
+    program_of,
     scratch_bytes,
 )
 
@@ -43,12 +44,12 @@ def _depthwise(
 
 def _uniform_layer(problem: Problem, weight: float, budget: float, threads: int) -> Scheduled:
     chosen = load("convws._cpu.select").select_forward(problem, "implicit", budget, threads)
-    cell = np.array(weight, problem.dtype)
+    cell, program = np.array(weight, problem.dtype), program_of(chosen.schedule)
 
     def run(inputs: Sequence[int], result: int, scratch: int) -> None:
-        chosen.schedule.run({"x": inputs[0], "w": address(cell), "y": result, "workspace": scratch})
+        program.run({"x": inputs[0], "w": address(cell), "y": result, "workspace": scratch})
 
-    return Scheduled("", max(chosen.minimum, scratch_bytes(chosen.schedule)), run)
+    return Scheduled("", max(chosen.minimum, scratch_bytes(program)), run)
 
 
 def _within_reach(axis: Axis) -> Axis:
@@ -105,8 +106,10 @@ class Pool:
         live = list(map(_within_reach, axes))
         if self.name == "max_pool":
             problem = _depthwise(inputs[0], result, live, dtype, mode="replicate")
-            minimum = load("convws._cpu.implicit").minimum_bytes(problem)
-            kernels = load("convws._cpu.ops.pooling").maxima(problem, max(budget, minimum), threads)
+            minimum = load("convws._cpu.implicit.planning").minimum_bytes(problem)
+            kernels = program_of(
+                load("convws._cpu.ops.pooling").maxima(problem, max(budget, minimum), threads)
+            )
             return Scheduled("", max(minimum, scratch_bytes(kernels)), _from_one_input(kernels))
 
         problem = _depthwise(inputs[0], result, live, dtype)
@@ -119,11 +122,11 @@ class Pool:
             factors = (live[a - 2].kernel / self._counts(axis)).astype(dtype)
             if (factors != 1).any():
                 strides = tuple(dtype.itemsize * (i == a) for i in range(len(result[0])))
-                layouts = [layout_of(result), Layout(dtype, strides), layout_of(result)]
-                scale = elementwise_kernels().schedule(
-                    result[0], layouts, dtype, budget, threads, "multiply"
-                )
-                corrections.append((factors, scale))
+                ops, y = elementwise_kernels(), layout_of(result)
+                sources = [ops.Input(y, "x"), ops.Input(Layout(dtype, strides), "w")]
+                chain = [ops.Instruction("multiply", (0, 1))]
+                scale = ops.schedule(result[0], sources, chain, y, dtype, budget, threads)
+                corrections.append((factors, program_of(scale)))
 
         def run(inputs: Sequence[int], result: int, scratch: int) -> None:
             means.run(inputs, result, scratch)
@@ -154,7 +157,9 @@ class GlobalAverage:
         self, inputs: Sequence[Spec], result: Spec, dtype: DType, budget: float, threads: int
     ) -> Scheduled:
         x, y, dtype = layout_of(inputs[0]), layout_of(result), arithmetic_dtype(dtype)
-        kernels = load("convws._cpu.ops.pooling").means(inputs[0][0], x, y, dtype, budget, threads)
+        kernels = program_of(
+            load("convws._cpu.ops.pooling").means(inputs[0][0], x, y, dtype, budget, threads)
+        )
         return Scheduled("", scratch_bytes(kernels), _from_one_input(kernels))
 
 

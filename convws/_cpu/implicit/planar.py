@@ -1,0 +1,216 @@
+"""The planar form: vectors along positions, and weights broadcast from where they lie.
+
+    for tile of positions, group and block of output channels:      a task
+        for block of input channels:
+            pack the input block, unless a row of x is one already
+            for phase:
+                sums[output channel, position] += w[output channel, k] * block[k, position]
+        copy the sums to y
+
+Where y has long rows the last product writes them itself, so that the wait for memory passes while
+it multiplies.
+"""
+
+from typing import NamedTuple
+
+from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.structs import call, local_table, records
+from convws._cpu.jit.team import Operands
+from convws._cpu.micro.epilogue import UNFINISHED, Finish
+from convws._cpu.micro.gemm import (
+    NO_PREFETCH,
+    STEP_BYTES,
+    Microkernels,
+    Prefetch,
+    Product,
+    Rows,
+    from_column,
+    from_matrix,
+    from_row_bias,
+    list_rows,
+    multiply,
+)
+from convws._cpu.pack.blocks import count_columns
+from convws._cpu.pack.copies import CopyList, Row, Run
+from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
+from convws._cpu.pack.taps import Taps, list_tap_steps
+from convws._cpu.pack.weights import Packer, WeightBlock, pack_block
+from convws._cpu.pack.window import Window, clear, copy, copy_out, corner_inside, list_copies
+from convws._cpu.scratch import PerThread, locate
+
+
+class Weights(NamedTuple):
+    """Matrix A: operand `w`, or a panel of it that each task converts for itself."""
+
+    taps: Taps
+    group_pitch: int
+    row_pitch: int
+    is_converted: int
+    packer: Packer
+
+
+class Source(NamedTuple):
+    window: Window
+    taps: Taps
+    block_bytes: int
+    may_stay: int  # a tile that needs no padding is read in place
+    taps_in_place: Taps
+
+
+class Buffers(NamedTuple):
+    copy_lists: PerThread  # of the input, the output and the weights
+    tables: PerThread  # the rows of the weights, the sums and the output; then the steps
+    block: PerThread
+    sums: PerThread
+    panel: PerThread
+
+
+class PlanarJob(NamedTuple):
+    grid: Grid
+    groups: Split
+    outputs: Split  # channels of a group
+    inputs: Split
+    source: Source
+    weights: Weights
+    result: Window
+    phase_pitch: int
+    item_size: int
+    kernels: Microkernels
+    final_kernels: Microkernels  # with the epilogue
+    direct_share: int  # the percentage of the usual strips that writing y directly may cost
+    buffers: Buffers
+
+
+class _Stretches(NamedTuple):
+    """A tile as stretches of equal length, each gapless in both y and the sums."""
+
+    rows: int  # a table of `Row`, in which every so many begin one
+    every: int
+    number: int
+    length: int
+    offset: int
+
+
+@helper
+def _direct_stretches(job: PlanarJob, where: CopyList, columns: int) -> _Stretches:
+    """Return none if the microkernel had better not write y itself."""
+    if not (job.direct_share and where.run_count and where.row_count):
+        return _Stretches(0, 0, 0, 0, 0)
+    rows, run, joined = records(Row, where.rows), records(Run, where.runs)[0], 1
+    while joined < where.row_count and (
+        rows[joined].array - rows[0].array
+        == rows[joined].block - rows[0].block
+        == joined * run.length * job.item_size
+    ):
+        joined += 1
+    number, length, width = where.row_count // joined, joined * run.length, job.kernels.columns
+    strips = number * (blocks(length, width) + 1) - 1  # another stretch costs about another strip
+    pays = 100 * strips <= job.direct_share * blocks(columns, width)
+    return _Stretches(where.rows, joined, number * pays, length, run.array)
+
+
+@helper
+def _write_output(
+    job: PlanarJob, product: Product, direct: _Stretches, y: Rows, finish: Finish
+) -> None:
+    """Go a few channels at a time from end to end, since memory serves a few long streams best."""
+    kernels, first_row = job.final_kernels, 0
+    for left in range(blocks(product.m, kernels.rows), 0, -1):
+        height = blocks(product.m - first_row, left)
+        for i in range(direct.number):
+            row = records(Row, direct.rows)[i * direct.every]
+            final = Product(
+                m=product.m,
+                n=direct.length,
+                k=product.k,
+                a=product.a,
+                b=product.b + row.block,
+                steps=product.steps,
+                c=Rows(y.address + row.array + direct.offset, y.table),
+                start=from_column(product.start, row.block),
+                finish=finish,
+                fetch=Prefetch(0, 0, result=1),
+            )
+            microkernel = kernels.tall if height == kernels.rows else kernels.short
+            call(microkernel, final, first_row, first_row + height)
+        first_row += height
+
+
+@kernel
+def convolve_tile() -> Body:
+    def convolve_tile(job: PlanarJob, operands: Operands, index: int, slot: int) -> None:
+        (groups, outputs, inputs), buffers = (job.groups, job.outputs, job.inputs), job.buffers
+        x, w, y, size = job.source, job.weights, job.result, job.item_size
+        index, row_index = divmod(index, blocks(outputs.size, outputs.block))
+        index, group_index = divmod(index, blocks(groups.size, groups.block))
+        first_row, first_group = row_index * outputs.block, group_index * groups.block
+        rows = min(outputs.block, outputs.size - first_row)
+        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        find_tile(job.grid, index, tile)
+
+        lists = locate(buffers.copy_lists, operands, slot)
+        tables = locate(buffers.tables, operands, slot)
+        source = list_copies(x.window, tile, lists)
+        result = list_copies(y, tile, lists + x.window.table_bytes)
+        w_rows = list_rows(tables, rows, w.row_pitch)
+        sum_rows = list_rows(tables + 8 * rows, rows, y.channel_pitch)
+        y_rows, steps = list_rows(tables + 16 * rows, rows, y.channel_stride), tables + 24 * rows
+        block, sums = locate(buffers.block, operands, slot), locate(buffers.sums, operands, slot)
+
+        columns, (is_inside, corner) = count_columns(x.window, tile), corner_inside(x.window, tile)
+        is_one_row = source.row_count == 1 and columns % job.kernels.columns == 0  # and not overrun
+        stays = x.may_stay and is_inside and is_one_row
+        direct = _direct_stretches(job, result, columns)
+        list_tap_steps(w.taps, x.taps_in_place if stays else x.taps, inputs.block, steps)
+        if not stays:
+            clear(block, x.block_bytes)  # padding lanes too: stale subnormals would be slow
+
+        for group in range(first_group, min(first_group + groups.block, groups.size)):
+            output = group * outputs.size + first_row
+            # At least once: with no input channels, the sums are the bias.
+            for channel in range(0, max(inputs.size, 1), inputs.block):
+                first = group * inputs.size + channel
+                channels = min(inputs.block, inputs.size - channel)
+                b = operands.x + corner + first * x.window.channel_stride if stays else block
+                if not stays:
+                    copy(x.window, source, operands.x, first, channels, block)
+                a = (
+                    operands.w
+                    + group * w.group_pitch
+                    + first_row * w.row_pitch
+                    + channel * w.taps.channel_pitch
+                )
+                if w.is_converted:
+                    a = locate(buffers.panel, operands, slot)
+                    table = lists + x.window.table_bytes + y.table_bytes
+                    part = WeightBlock(group, first_row, rows, chunk=channel // inputs.block)
+                    pack_block(w.packer, operands.w, part, a, table)
+
+                phase_steps = steps
+                for phase in range(len(x.taps.per_phase)):
+                    taps, phase_sums = x.taps.per_phase[phase], sums + phase * job.phase_pitch
+                    bias = from_row_bias(operands.bias, output * size, size)
+                    product = Product(
+                        m=rows,
+                        n=columns,
+                        k=channels * taps,
+                        a=Rows(a, w_rows),
+                        b=b,
+                        steps=phase_steps,
+                        c=Rows(phase_sums, sum_rows),
+                        start=from_matrix(phase_sums, y.channel_pitch) if channel else bias,
+                        finish=UNFINISHED,
+                        fetch=NO_PREFETCH,
+                    )
+                    if direct.number and channel + channels == inputs.size:
+                        target = Rows(operands.y + output * y.channel_stride, y_rows)
+                        _write_output(
+                            job, product, direct, target, Finish(y.epilogue, operands.residual)
+                        )
+                    else:
+                        multiply(job.kernels, product)
+                    phase_steps += STEP_BYTES * inputs.block * taps
+            if not direct.number:
+                copy_out(y, result, operands, output, rows, sums)
+
+    return convolve_tile

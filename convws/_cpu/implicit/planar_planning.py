@@ -1,0 +1,287 @@
+"""Cutting the planar form into blocks that suit the caches, the budget and the threads."""
+
+import functools
+import math
+from typing import Any
+
+from convws._core.geometry import Problem, ceil_div, even_block, round_up
+from convws._core.plan import ALIGNMENT
+from convws._cpu import machine
+from convws._cpu.implicit.planar import Buffers, PlanarJob, Source, Weights, convolve_tile
+from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
+from convws._cpu.micro import epilogue, gemm
+from convws._cpu.pack import weights
+from convws._cpu.pack.blocks import BlockLayout, Positions, taps_in_place, worst_case
+from convws._cpu.pack.copies import Action
+from convws._cpu.pack.grid import Split
+from convws._cpu.pack.taps import weight_taps
+from convws._cpu.schedule import (
+    Schedule,
+    array_cycles,
+    busiest,
+    result_operands,
+    single,
+    with_packing,
+)
+from convws._cpu.scratch import INDEX, Scratch, spread, threads_that_fit
+
+_SUMS_SHARE, _BLOCK_SHARE = 3 / 8, 1 / 4  # of L2; the rest is for the weights and the arrays
+_STRIP_SHARE = 0.6  # of L1; the rest is for the weights and the sums
+_COPY_DEPTH = 16  # copying the sums out takes as long as a product of this depth
+_PLANE_BYTES = 64 * 1024  # with one channel on each side, long rows stream best from memory
+_SHORT_ROW_BYTES = 768  # of positions: with fewer, each weight is not used enough for its fetch
+_SHALLOW = 128  # positions give way until a product can be this deep
+_ROWS = 256  # enough products for each packed element to hide its copy
+_DEPTH = 256  # enough steps to hide loading and storing the sums
+_WIDEST = 8  # vectors of any microkernel
+_THREAD_BYTES = 32 * 1024  # with less than this, another thread does not make up for tiny blocks
+_IN_PLACE_ROWS = 32  # with more output channels, a packed copy repays itself in aligned loads
+_NONE: Any = 0  # a null pointer
+
+
+class _Blocking:
+    """One way to cut a problem into tasks, with the scratch and the time that it takes."""
+
+    def __init__(
+        self,
+        positions: Positions,
+        most_positions: int,
+        most_rows: int,
+        most_depth: int,
+        is_least: bool = False,
+    ) -> None:
+        """The least is part of one row, packed as tightly as can be."""
+        self.positions, self.most_positions, self.most_depth = positions, most_positions, most_depth
+        self.problem = problem = positions.problem
+        geometry, size, current = problem.geometry, problem.dtype.itemsize, machine.current
+        self.lanes = lanes = current.lanes(problem.dtype)
+        self.rows = even_block(geometry.group_outputs, most_rows)
+        vectors = min(ceil_div(math.prod(positions.sizes), lanes), 48)  # which all widths divide
+        self.shape = gemm.fastest_shape(min(geometry.group_outputs, 24), vectors, 64)
+        self.width = self.shape.vectors * lanes
+        if is_least:
+            extents = positions.part_of_a_row(most_positions)
+            axes = positions.smallest(extents)
+        else:
+            *outer, row = positions.tile_of(most_positions, 32 * lanes)
+            # A row that is cut anyway is cut into whole strips.
+            extents = (*outer, min(round_up(row, self.width), positions.sizes[-1]))
+            fma = current.costs.fma * current.passes
+            axes = positions.fastest(extents, geometry.taps * self.rows * fma / lanes)
+        self.block = block = BlockLayout(positions, extents, axes)
+        most_channels = min(
+            most_depth * positions.phases // geometry.taps,
+            # A strip of the column matrix stays in L1 while the weights stream past.
+            _STRIP_SHARE * current.l1_bytes // block.strip_bytes(self.width),
+            _BLOCK_SHARE * current.l2_bytes // block.nbytes,
+        )
+        self.channels = even_block(max(geometry.group_inputs, 1), int(most_channels))
+        self.block_bytes = (
+            self.channels * block.nbytes + _WIDEST * lanes * size
+        )  # the last strip runs over
+        self.phase_pitch = round_up(block.columns * size + lanes * size, ALIGNMENT)
+        self.tasks = block.grid.tiles * ceil_div(geometry.group_outputs, self.rows)  # of a group
+
+        self.packer, depth = None, self.channels * geometry.taps
+        if problem.w.dtype != problem.dtype and geometry.in_channels:
+            self.packer = weights.make_packer(problem, self.channels, row_pitch=depth * size)
+        self._sizes = (
+            block.list_bytes() + (self.packer.window.table_bytes if self.packer else 0),
+            24 * self.rows + gemm.STEP_BYTES * depth,
+            self.block_bytes,
+            self.rows * spread(positions.phases * self.phase_pitch),
+            self.rows * depth * size if self.packer else 0,
+        )
+        self.thread_bytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in self._sizes)
+
+    def reserve(self, scratch: Scratch) -> Buffers:
+        names = "copy lists", "offsets", "input block", "sums", "weight panel"
+        dtypes = INDEX, INDEX, *[self.problem.dtype] * 3
+        return Buffers(*map(scratch.per_thread, names, self._sizes, dtypes))
+
+    def direct_share(self) -> int:
+        """Rows of y end in whole strips, which may cost as much as the copy that is saved."""
+        geometry, y = self.problem.geometry, self.problem.y
+        is_interleaved = geometry.transposed and any(axis.stride > 1 for axis in geometry.axes)
+        is_native = y.dtype == self.problem.dtype and y.strides[-1] == y.dtype.itemsize
+        if is_interleaved or self.problem.fold or not is_native:
+            return 0
+        return int(100 * (1 + _COPY_DEPTH / max(1, geometry.group_inputs * geometry.taps)))
+
+    def task_cycles(self) -> float:
+        """Estimate one tile, one block of rows and one group."""
+        geometry, positions, block = self.problem.geometry, self.positions, self.block
+        passes = ceil_div(max(geometry.group_inputs, 1), self.channels) * positions.phases
+        depth = geometry.group_inputs * geometry.taps / passes
+        vectors = ceil_div(block.columns, self.lanes)
+        cycles = passes * gemm.product_cycles(self.shape, self.rows, vectors, depth)
+        cycles += block.load_cycles(geometry.group_inputs)
+        cycles += positions.store_cycles(block.extents, self.rows)
+        if self.packer:
+            cycles += weights.pack_cycles(self.problem, self.packer, self.rows, is_panel=False)
+        return cycles
+
+    def halved(self, depth_too: bool) -> "_Blocking | None":
+        """Return the next smaller blocking, keeping rows and positions in balance."""
+        positions, rows = math.prod(self.block.extents), self.rows
+        depth = self.channels * self.problem.geometry.taps // self.positions.phases
+        can_cut_rows = rows > self.shape.rows
+        can_cut_positions = positions > max(self.width, 4 * self.lanes)
+        if depth_too and self.channels > 1 and depth > max(16, min(positions, 4 * rows)):
+            return _Blocking(self.positions, self.most_positions, rows, depth // 2)
+        if can_cut_positions and (positions > 2 * rows * self.positions.phases or not can_cut_rows):
+            return _Blocking(
+                self.positions, min(self.most_positions, positions) // 2, rows, self.most_depth
+            )
+        if can_cut_rows:
+            return _Blocking(
+                self.positions, self.most_positions, ceil_div(rows, 2), self.most_depth
+            )
+        return None
+
+
+def _least(positions: Positions) -> _Blocking:
+    columns = _WIDEST * machine.current.lanes(positions.problem.dtype)
+    return _Blocking(positions, columns, machine.current.shapes[0].rows, 16, is_least=True)
+
+
+@functools.lru_cache(maxsize=128)
+def _least_bytes(problem: Problem) -> int:
+    return _least(Positions(problem)).thread_bytes
+
+
+@functools.lru_cache(maxsize=128)
+def minimum_bytes(problem: Problem) -> int:
+    """Return enough for an input of any size, and for this one: a narrow axis packs another way."""
+    return max(_least_bytes(worst_case(problem)), _least_bytes(problem))
+
+
+def _largest(positions: Positions) -> _Blocking:
+    """Return the fastest on one thread, when memory is no object."""
+    geometry, size = positions.problem.geometry, positions.problem.dtype.itemsize
+    l2 = machine.current.l2_bytes
+    rows = even_block(geometry.group_outputs, max(_ROWS // positions.phases, 8))
+    replicas = math.prod(len(axis.replicas.origins) for axis in positions.compact)
+    channels = min(geometry.group_inputs, ceil_div(_SHALLOW * positions.phases, geometry.taps))
+    packed_row = max(_SHORT_ROW_BYTES, _BLOCK_SHARE * l2 / max(1, channels * replicas))
+    row_bytes = min(_PLANE_BYTES, packed_row, _SUMS_SHARE * l2 / (rows * positions.phases))
+    return _Blocking(positions, max(int(row_bytes / size), 32), rows, _DEPTH)
+
+
+def _choose(positions: Positions, share: float, threads: int) -> _Blocking:
+    blocking = _largest(positions) if share > minimum_bytes(positions.problem) else None
+    while blocking and blocking.thread_bytes > share:
+        blocking = blocking.halved(depth_too=True)
+    if blocking is None:
+        return _least(positions)
+    while True:
+        cycles, tasks = blocking.task_cycles(), blocking.tasks * positions.problem.geometry.groups
+        is_even = busiest(threads, tasks, threads) < 1.06
+        if cycles < PART_CYCLES / 2 and (is_even or cycles < 2 * TASK_CYCLES):
+            return blocking
+        smaller = blocking.halved(depth_too=False)
+        if smaller is None or smaller.thread_bytes > share:
+            return blocking
+        blocking = smaller
+
+
+def _may_stay(problem: Problem) -> bool:
+    geometry, x = problem.geometry, problem.x
+    is_native = x.dtype == problem.dtype and x.strides[-1] == x.dtype.itemsize
+    crowds_cache = geometry.group_inputs > 1 and x.strides[1] % 512 == 0  # of a few cache sets
+    *outer, last = geometry.axes
+    slides = last.is_pointwise or (last.stride == 1 and not geometry.transposed)
+    is_one_row = slides and all(axis.is_pointwise for axis in outer)
+    return (
+        is_native and geometry.group_outputs <= _IN_PLACE_ROWS and is_one_row and not crowds_cache
+    )
+
+
+def launch(
+    problem: Problem,
+    budget: float,
+    threads: int,
+    *,
+    is_packed: bool = False,
+    kernels: gemm.Microkernels | None = None,
+) -> Schedule:
+    """Return one launch over packed rows, or the weights as they lie. Other `kernels` read none."""
+    if is_packed:
+        problem = problem._replace(w=problem.w._replace(dtype=problem.dtype))
+    geometry, positions, size = problem.geometry, Positions(problem), problem.dtype.itemsize
+    threads = int(max(1, min(threads, budget / _THREAD_BYTES)))
+    blocking = _choose(positions, budget / threads, threads)
+    block, task_cycles, costs = blocking.block, blocking.task_cycles(), machine.current.costs
+    # Groups of one task share its tables, but leave enough tasks to even out the threads.
+    most_groups = min(geometry.groups * blocking.tasks / (8 * threads), 500_000 / task_cycles)
+    group_block = even_block(geometry.groups, int(max(most_groups, TASK_CYCLES / task_cycles)))
+    tasks = blocking.tasks * ceil_div(geometry.groups, group_block)
+    scratch = Scratch(threads_that_fit(min(threads, tasks), budget, blocking.thread_bytes))
+
+    if blocking.packer:
+        row_pitch = blocking.channels * geometry.taps * size
+        matrix = Weights(weights.packed_taps(problem, size), 0, row_pitch, True, blocking.packer)
+    elif is_packed:
+        row_pitch = geometry.group_inputs * geometry.taps * size
+        taps, group_pitch = weights.packed_taps(problem, size), geometry.group_outputs * row_pitch
+        matrix = Weights(taps, group_pitch, row_pitch, is_converted=False, packer=_NONE)
+    else:
+        group_stride, row_stride, channel_stride = weights.weight_strides(problem)
+        taps = weight_taps(geometry, channel_stride, problem.w.strides[2:])
+        matrix = Weights(taps, group_stride, row_stride, is_converted=False, packer=_NONE)
+    plain = kernels or gemm.microkernels(problem.dtype, blocking.shape)
+    direct_share = 0 if kernels else blocking.direct_share()
+    activation = epilogue.variant(problem.epilogue)
+    job = PlanarJob(
+        grid=block.grid,
+        groups=Split(geometry.groups, group_block),
+        outputs=Split(geometry.group_outputs, blocking.rows),
+        inputs=Split(geometry.group_inputs, blocking.channels),
+        source=Source(
+            window=block.input_window(),
+            taps=block.taps(),
+            block_bytes=blocking.block_bytes,
+            may_stay=_may_stay(problem),
+            taps_in_place=taps_in_place(positions),
+        ),
+        weights=matrix,
+        result=block.output_window(Action.STORE, blocking.phase_pitch),
+        phase_pitch=blocking.phase_pitch,
+        item_size=size,
+        kernels=plain,
+        final_kernels=gemm.microkernels(problem.dtype, blocking.shape, activation)
+        if direct_share
+        else plain,
+        direct_share=direct_share,
+        buffers=blocking.reserve(scratch),
+    )
+    reads = [] if not geometry.in_channels else ["x"] if kernels else ["x", "w"]
+    cycles = task_cycles * blocking.tasks * geometry.groups + tasks * costs.task
+    cycles += array_cycles(problem, ceil_div(geometry.group_outputs, blocking.rows))
+    cycles += block.grid.tiles * machine.current.memory_cycles(weights.packed_bytes(problem))
+    operands = [*reads, *result_operands(problem)]
+    run = Launch(
+        convolve_tile(), job, operands=operands, tasks=tasks, scratch=scratch, cycles=cycles
+    )
+    return single(run, block.extents[positions.batch_axis])
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
+    """Pack the weights in rows once, if they do not lie so and there is room."""
+    geometry, w, dtype = problem.geometry, problem.w, problem.dtype
+    _, row_stride, channel_stride = weights.weight_strides(problem)
+    is_by_rows = abs(channel_stride) <= abs(row_stride) or min(geometry.weight_shape[:2]) <= 4
+    if (w.dtype == dtype and is_by_rows) or not geometry.in_channels:
+        return launch(problem, budget, threads)
+
+    nbytes = weights.packed_bytes(problem)
+    is_kept = problem.keeps(nbytes)
+    left = budget if is_kept else budget - round_up(nbytes, ALIGNMENT)
+    ample = min(budget / 2, threads * _SUMS_SHARE * machine.current.l2_bytes)
+    if left < max(minimum_bytes(problem), ample):
+        return launch(problem, budget, threads)
+    packing = weights.packing(problem, left, threads)
+    if not is_kept and packing.schedule.nbytes > left:
+        return launch(problem, budget, threads)
+    product = launch(problem, left, threads, is_packed=True)
+    return with_packing(packing, product.bound(w="packed"), is_kept)

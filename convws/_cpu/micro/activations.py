@@ -1,0 +1,128 @@
+"""The functions of one vector and two constants that epilogues and elementwise steps apply."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from convws._core.geometry import DType
+from convws._cpu.jit.compiler import helper
+from convws._cpu.jit.simd import (
+    Lanes,
+    Vector,
+    multiply_add,
+    negative,
+    splat,
+    to_exponent,
+    where_less,
+    zeros,
+)
+
+Activation = Callable[[Lanes, Lanes, Lanes], Lanes]
+
+NAMES = (
+    "identity",
+    "clip",
+    "leaky_relu",
+    "hardsigmoid",
+    "hardswish",
+    "sigmoid",
+    "silu",
+    "tanh",
+    "elu",
+    "gelu",
+)
+_LOG_2, _LOG_2_REST = 0.693359375, -2.1219444005469058e-4  # multiples of the first are exact
+
+
+def activation(name: str, kind: Vector) -> Activation:
+    """Every one of them keeps a NaN."""
+    dtype: DType = kind.element if kind.element.kind == "f" else np.dtype(float)
+    info, is_single = np.finfo(dtype), dtype.itemsize == 4
+    series = tuple(1 / math.factorial(n) for n in range(7 if is_single else 13, 0, -1))
+    lowest, rounder = math.log(2) * info.minexp, 1.5 * 2.0**info.nmant + info.maxexp - 1
+    tail = _normal_tail(9 if is_single else 24) if name == "gelu" else (0.0,)
+
+    @helper
+    def exponential(power: Lanes) -> tuple[Lanes, Lanes]:
+        """Return exp(power) and exp(power) - 1, as 2**n * exp(rest). No power is positive."""
+        is_normal = where_less(power, splat(kind, lowest), zeros(kind), splat(kind, 1.0))
+        power = where_less(power, splat(kind, lowest), splat(kind, lowest), power)
+        shifted = multiply_add(power, splat(kind, 1 / math.log(2)), splat(kind, rounder))
+        n, scale = shifted - splat(kind, rounder), to_exponent(shifted) * is_normal
+        rest = multiply_add(n, splat(kind, -_LOG_2), power)
+        rest, total = multiply_add(n, splat(kind, -_LOG_2_REST), rest), zeros(kind)
+        for term in series:
+            total = multiply_add(total, rest, splat(kind, term))
+        part = total * rest
+        return multiply_add(part, scale, scale), multiply_add(part, scale, scale - splat(kind, 1.0))
+
+    @helper
+    def downwards(x: Lanes) -> Lanes:
+        return where_less(x, zeros(kind), x, negative(x))
+
+    @helper
+    def identity(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
+        return x
+
+    @helper
+    def clip(x: Lanes, low: Lanes, high: Lanes) -> Lanes:
+        x = where_less(x, low, low, x)
+        return where_less(high, x, high, x)
+
+    @helper
+    def leaky_relu(x: Lanes, slope: Lanes, second: Lanes) -> Lanes:
+        return where_less(x, zeros(kind), x * slope, x)
+
+    @helper
+    def hardsigmoid(x: Lanes, slope: Lanes, offset: Lanes) -> Lanes:
+        return clip(multiply_add(x, slope, offset), zeros(kind), splat(kind, 1.0))
+
+    @helper
+    def hardswish(x: Lanes, slope: Lanes, offset: Lanes) -> Lanes:
+        return x * hardsigmoid(x, slope, offset)
+
+    @helper
+    def sigmoid(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
+        small, one = exponential(downwards(x))[0], splat(kind, 1.0)
+        return where_less(x, zeros(kind), small, one) / (one + small)
+
+    @helper
+    def silu(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
+        return x * sigmoid(x, first, second)
+
+    @helper
+    def tanh(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
+        less_one = exponential(downwards(x + x))[1]
+        below = less_one / (less_one + splat(kind, 2.0))
+        return where_less(x, zeros(kind), below, zeros(kind) - below)
+
+    @helper
+    def elu(x: Lanes, alpha: Lanes, second: Lanes) -> Lanes:
+        return where_less(x, zeros(kind), alpha * exponential(downwards(x))[1], x)
+
+    @helper
+    def gelu(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
+        t, total = splat(kind, 3.0) / (splat(kind, 3.0) - downwards(x)), zeros(kind)
+        for term in tail:
+            total = multiply_add(total, t - splat(kind, 0.5), splat(kind, term))
+        beyond = exponential(x * x * splat(kind, -0.5))[0] * t * total
+        return x * where_less(x, zeros(kind), beyond, splat(kind, 1.0) - beyond)
+
+    every = identity, clip, leaky_relu, hardsigmoid, hardswish, sigmoid, silu, tanh, elu, gelu
+    return every[NAMES.index(name)]
+
+
+def _normal_tail(degree: int) -> tuple[float, ...]:
+    """Fit P such that the normal distribution's tail beyond x is exp(-x*x/2) * t * P(t - 1/2).
+
+    Here t is 3 / (3 + x). The highest power comes first.
+    """
+
+    def scaled_tail(centred: float) -> float:
+        x = 3 / (centred + 0.5) - 3
+        return math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) / (centred + 0.5)
+
+    fit = Chebyshev.interpolate(np.vectorize(scaled_tail), degree, domain=(-0.42, 0.5))
+    return tuple(map(float, fit.convert(kind=Polynomial).coef[::-1]))

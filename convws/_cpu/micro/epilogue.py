@@ -1,0 +1,62 @@
+"""Applying a problem's epilogue, in whichever kernel stores the result.
+
+A kernel's variant names the activation, or is None and has no such code at all.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from convws._core.geometry import Epilogue
+from convws._cpu.jit.compiler import helper
+from convws._cpu.jit.simd import Lanes, Vector, load_some, splat
+from convws._cpu.jit.structs import as_float, float_bits
+from convws._cpu.micro.activations import activation
+
+
+class Constants(NamedTuple):
+    """An `Epilogue` as kernels read it."""
+
+    first: int = 0
+    second: int = 0
+    adds_residual: int = 0
+
+    @classmethod
+    def of(cls, epilogue: Epilogue | None) -> "Constants":
+        _, first, second, adds_residual = epilogue or Epilogue()
+        return cls(float_bits(first), float_bits(second), adds_residual)
+
+
+class Finish(NamedTuple):
+    constants: Constants | int
+    residual: int  # the offset from any element of the result to that of the residual
+
+
+UNFINISHED = Finish(0, 0)  # for the variants that have no epilogue
+
+
+def variant(epilogue: Epilogue | None) -> str | None:
+    return epilogue and epilogue.activation
+
+
+def finisher(kind: Vector, name: str | None, step: int = 1) -> tuple[Callable[..., Any], ...]:
+    """Return `prepare(finish)`, and `finished(prepared, value, place, count)`.
+
+    The second gives the value to store in the `count` elements of the result from `place` on.
+    """
+    if name is None:
+        return helper(lambda finish: 0), helper(lambda prepared, value, place, count: value)
+    activate = activation(name, kind)
+
+    def prepare(finish: Any) -> tuple[Lanes, Lanes, int, int]:
+        constants = finish.constants
+        first = splat(kind, as_float(constants.first))
+        second = splat(kind, as_float(constants.second))
+        return first, second, constants.adds_residual, finish.residual
+
+    def finished(prepared: Any, value: Lanes, place: int, count: int) -> Lanes:
+        first, second, adds_residual, residual = prepared
+        if adds_residual:
+            value = value + load_some(kind, place + residual, count, step)
+        return activate(value, first, second)
+
+    return helper(prepare), helper(finished)

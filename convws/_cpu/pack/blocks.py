@@ -1,0 +1,373 @@
+"""How a block of input is laid out, so that each tap reads it at one fixed offset.
+
+An axis is kept *compact*, as one replica for each stride phase with a halo; *expanded*, as one
+replica for each tap; or *unsplit*, as it lies. Under the first two, neighbouring positions meet
+neighbouring elements, so that a tile's positions flatten into the columns of a matrix whose row `k`
+is the block read from `offsets[k]`. A halo on an inner axis then makes padding lanes, which are
+computed and dropped; expanding costs more copying instead. The batch is the second axis, so that
+the outermost halo, which is free, can be a spatial one.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from convws._core.geometry import Axis, Layout, Problem, Shape, ceil_div, round_up
+from convws._core.plan import ALIGNMENT
+from convws._cpu import machine
+from convws._cpu.jit.compiler import helper
+from convws._cpu.pack.copies import Action, Strides, copy_cycles
+from convws._cpu.pack.grid import Grid, Tile, fit_extents
+from convws._cpu.pack.taps import TapAxis, Taps, first_taps, make_taps, output_phase
+from convws._cpu.pack.window import Replicas, Window, folded, list_bytes, make_window, window_axis
+from convws._cpu.scratch import spread
+
+Item = TypeVar("Item")
+
+_EXPANSION_LOSS = 0.04  # replicas crowd L1, which makes products shallower and this much slower
+
+
+class AxisLayout(NamedTuple):
+    """One axis's replicas, and each tap's (replica, shift) in the manner of `TapAxis`."""
+
+    replicas: Replicas
+    starts: Sequence[tuple[int, int]] = ((0, 0),)
+    step: tuple[int, int] = (1, 0)
+
+    def elements(self, extent: int) -> int:
+        return self.replicas.elements(extent)
+
+
+def compact(axis: Axis, transposed: bool) -> AxisLayout:
+    jump, phases = axis.dilation * axis.period // axis.stride, range(axis.phases)
+    if transposed:
+        far = _lag(axis, axis.kernel - 1)
+        starts = [(0, far - _lag(axis, tap)) for tap in phases]
+        return AxisLayout(Replicas(1, (-far,), far - _lag(axis, 0)), starts, (0, -jump))
+    origins = range(-axis.before, axis.phases * axis.dilation - axis.before, axis.dilation)
+    halo = (axis.kernel - 1) // axis.period * jump
+    return AxisLayout(Replicas(axis.stride, origins, halo), [(tap, 0) for tap in phases], (0, jump))
+
+
+def expanded(axis: Axis, transposed: bool) -> AxisLayout:
+    if not transposed:
+        origins = range(-axis.before, axis.span - axis.before, axis.dilation)
+        return AxisLayout(Replicas(axis.stride, origins))
+    (_, (origin,), halo, _), starts, (_, jump) = compact(axis, transposed)
+    if halo < axis.kernel:  # taps of different phases share replicas
+        replicas = Replicas(1, range(origin, origin + halo + 1))
+        return AxisLayout(replicas, [(shift, 0) for _, shift in starts], (jump, 0))
+    return AxisLayout(Replicas(1, tuple(-_lag(axis, tap) for tap in range(axis.kernel))))
+
+
+def unsplit(axis: Axis, transposed: bool) -> AxisLayout:
+    if transposed:
+        return compact(axis, transposed)
+    replicas = Replicas(1, (-axis.before,), axis.span - 1, spacing=axis.stride)
+    return AxisLayout(replicas, step=(0, axis.dilation))
+
+
+def _lag(axis: Axis, tap: int) -> int:
+    """In a transposed convolution, position `j` meets input element `j - lag` through this tap."""
+    return (tap * axis.dilation - axis.before) // axis.stride
+
+
+def in_tile_order(batch: Item, spatial: Sequence[Item]) -> tuple[Item, ...]:
+    return (spatial[0], batch, *spatial[1:]) if len(spatial) > 1 else (batch, *spatial)
+
+
+def tile_strides(array: Layout) -> Shape:
+    return in_tile_order(array.strides[0], array.strides[2:])
+
+
+def is_channels_last(array: Layout) -> bool:
+    return array.strides[1] == array.dtype.itemsize != array.strides[-1]
+
+
+def flatten_pointwise(problem: Problem) -> Problem:
+    """Merge trailing axes that no tap spans, where memory allows: longer rows move faster."""
+    while len(problem.geometry.axes) > 1 and not problem.fold:
+        *outer, first, second = problem.geometry.axes
+        is_joined = all(
+            a.strides[-2] == a.strides[-1] * second.size for a in (problem.x, problem.y)
+        )
+        if not (first.is_pointwise and second.is_pointwise and is_joined):
+            break
+        size = first.size * second.size
+        x, w, y = (
+            Layout(dtype, (*strides[:-2], strides[-1]))
+            for dtype, strides in (problem.x, problem.w, problem.y)
+        )
+        geometry = problem.geometry._replace(axes=(*outer, Axis(size, size)))
+        problem = problem._replace(geometry=geometry, x=x, w=w, y=y)
+    return problem
+
+
+def worst_case(problem: Problem) -> Problem:
+    """Return the same kernel over so many channels and elements that they limit no block."""
+    count = 2**20 * math.factorial(8)  # blocks of any usual size cut it evenly
+    axes = tuple(
+        axis._replace(size=axis.size + (count - axis.output) * axis.stride, output=count)
+        for axis in problem.geometry.axes
+    )
+    geometry = problem.geometry._replace(
+        batch=1, in_channels=count, out_channels=count, groups=1, axes=axes
+    )
+    any_array = Layout.contiguous(problem.dtype, (1,) * (len(axes) + 2))
+    w = problem.w._replace(strides=any_array.strides)
+    return Problem(geometry, problem.dtype, any_array, w, any_array, fold=problem.fold)
+
+
+@helper
+def count_columns(packed: Window, tile: Tile) -> int:
+    """Count from the tile's first position to its last, padding lanes included."""
+    last = 0
+    for axis in range(len(packed.axes)):
+        last += (tile.extents[axis] - 1) * packed.axes[axis].pitch
+    return last // packed.axes[len(packed.axes) - 1].pitch + 1
+
+
+class Positions:
+    """The grid of positions of a problem, and the ways to lay out each of its axes."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        geometry = problem.geometry
+        self.transposed = transposed = geometry.transposed
+        self.axes = in_tile_order(Axis(geometry.batch, geometry.batch), geometry.axes)
+        self.sizes = tuple(ceil_div(a.output, a.stride if transposed else 1) for a in self.axes)
+        self.phases = math.prod(axis.phases for axis in self.axes) if transposed else 1
+        self.compact = [compact(axis, transposed) for axis in self.axes]
+        self.expanded = [expanded(axis, transposed) for axis in self.axes]
+        self.batch_axis = min(1, len(geometry.axes) - 1)
+        self.outputs = [
+            Replicas(axis.stride, tuple(output_phase(axis, tap) for tap in first_taps(axis, True)))
+            if transposed
+            else Replicas()
+            for axis in self.axes
+        ]
+
+    def tile_of(self, positions: int, long_row: int) -> Shape:
+        """Return extents of at most `positions`, which leave few samples over for a last tile."""
+        sizes, halos = list(self.sizes), [axis.replicas.halo for axis in self.compact]
+        batch, _ = sizes.pop(self.batch_axis), halos.pop(self.batch_axis)
+        extents = fit_extents(sizes, halos, positions, long_row)
+        most = min(batch, positions // math.prod(extents))
+        samples = min(range(most, max(most // 2, most - 16), -1), key=lambda n: round_up(batch, n))
+        return in_tile_order(samples, extents)
+
+    def part_of_a_row(self, positions: int) -> Shape:
+        return (*(1 for _ in self.sizes[1:]), min(self.sizes[-1], positions))
+
+    def smallest(self, extents: Shape) -> list[AxisLayout]:
+        return [
+            first if first.elements(extent) <= second.elements(extent) else second
+            for first, second, extent in zip(self.compact, self.expanded, extents, strict=True)
+        ]
+
+    def fastest(self, extents: Shape, product_cycles: float) -> list[AxisLayout]:
+        """Expand the axes whose padding lanes cost more than replicas.
+
+        Each position of each input channel takes `product_cycles`.
+        """
+        axes, size = self.smallest(extents), self.problem.dtype.itemsize
+        element_cycles = (
+            self.load_cycles(axes[-1].replicas.step, extents[-1], 16) / extents[-1] / 16
+        )
+        for a in reversed(range(len(extents))):
+            if max(extents[:a], default=1) > 1:
+                elements = math.prod(map(AxisLayout.elements, axes, extents))
+                growth = self.expanded[a].elements(extents[a]) / axes[a].elements(extents[a]) - 1
+                copying = growth * elements / math.prod(extents) * element_cycles
+                saving = (axes[a].replicas.halo / extents[a] - _EXPANSION_LOSS) * product_cycles
+                if (
+                    copying < saving
+                    and (1 + growth) * elements * size <= machine.current.l2_bytes / 2
+                ):
+                    axes[a] = self.expanded[a]
+        return axes
+
+    def load_cycles(self, step: int, length: int, channels: int, is_pixels: bool = False) -> float:
+        x = self.problem.x
+        strides = Strides(x.dtype, x.strides[1], x.strides[-1] * step)
+        return copy_cycles(strides, self.problem.dtype, is_pixels, channels, length)
+
+    def store_cycles(self, extents: Shape, channels: int, is_pixels: bool = False) -> float:
+        """Estimate copying all phases of a tile to the output."""
+        y, step = self.problem.y, self.outputs[-1].step
+        if step in (2, 4, 8) and not is_pixels and y.strides[-1] == y.dtype.itemsize:
+            step = 1  # the phases are woven
+        strides = Strides(y.dtype, y.strides[1], y.strides[-1] * step)
+        runs = self.phases * math.prod(extents[:-1])
+        return runs * copy_cycles(strides, self.problem.dtype, is_pixels, channels, extents[-1])
+
+    def output_window(
+        self,
+        action: Action,
+        extents: Shape,
+        pitches: Shape,
+        phase_pitch: int,
+        is_pixels: bool = False,
+    ) -> Window:
+        """Return one on a block `[channel][phase][position]`, or `[phase][position][channel]`."""
+        problem = self.problem
+        phase_pitches = dense_pitches([len(phases.origins) for phases in self.outputs], phase_pitch)
+        sides = zip(
+            self.axes, tile_strides(problem.y), self.outputs, pitches, phase_pitches, strict=True
+        )
+        axes = [
+            window_axis(Axis(axis.output, axis.output), "zeros", stride, phases, pitch, apart)
+            for axis, stride, phases, pitch, apart in sides
+        ]
+        if fold := problem.fold:
+            starts = in_tile_order(0, fold.starts)
+            places = zip(
+                axes, starts, in_tile_order(problem.geometry.batch, fold.sizes), strict=True
+            )
+            action = Action.ADD
+            axes = [folded(a, fold.padding_mode, *place) for a, *place in places]
+        channel_pitch = problem.dtype.itemsize if is_pixels else spread(self.phases * phase_pitch)
+        return make_window(
+            action,
+            problem.y,
+            problem.dtype,
+            axes,
+            extents,
+            channel_pitch,
+            is_pixels=is_pixels,
+            epilogue=problem.epilogue,
+        )
+
+    def output_list_bytes(self, extents: Shape) -> int:
+        return list_bytes(self.outputs, extents, self.axes[-1].output if self.problem.fold else 0)[
+            1
+        ]
+
+
+class BlockLayout:
+    """The layout of one channel's block, `[replicas of each axis][elements of each axis]`.
+
+    With `pixel_bytes`, each element is instead a pixel of several channels. Each replica is
+    followed by `slack` bytes.
+    """
+
+    def __init__(
+        self,
+        positions: Positions,
+        extents: Shape,
+        axes: Sequence[AxisLayout],
+        *,
+        slack: int = 0,
+        pixel_bytes: int | None = None,
+    ) -> None:
+        self.positions, self.extents, self.axes = positions, extents, axes
+        self.grid, self.is_pixels = Grid(positions.sizes, extents), pixel_bytes is not None
+        size = pixel_bytes or positions.problem.dtype.itemsize
+        lengths = [axis.replicas.length(extent) for axis, extent in zip(axes, extents, strict=True)]
+        self._row = lengths[-1]
+        lengths[-1] -= (shared := self._shared_padding())
+        self.pitches = dense_pitches(lengths, size)
+        self.columns = 1 + sum((e - 1) * p for e, p in zip(extents, self.pitches)) // size
+        plane = spread((math.prod(lengths) + shared) * size + slack)
+        counts = [len(axis.replicas.origins) for axis in axes]
+        self.replica_pitches = dense_pitches(counts, plane)
+        self.nbytes = spread(math.prod(counts) * plane)
+
+    def _shared_padding(self) -> int:
+        """Return how many of the zeros that end one whole row may also begin the next."""
+        positions, last = self.positions, self.axes[-1].replicas
+        is_whole = self.extents[-1] == positions.sizes[-1] and last.step == len(last.origins) == 1
+        if not is_whole or positions.problem.geometry.padding_mode != "zeros":
+            return 0
+        after = last.origins[0] + self._row - positions.axes[-1].size
+        return max(0, min(-last.origins[0], after, last.halo))
+
+    def input_window(self) -> Window:
+        problem, dtype = self.positions.problem, self.positions.problem.dtype
+        sides = zip(
+            self.positions.axes,
+            tile_strides(problem.x),
+            self.axes,
+            self.pitches,
+            self.replica_pitches,
+            strict=True,
+        )
+        axes = [
+            window_axis(axis, problem.geometry.padding_mode, stride, layout.replicas, *pitches)
+            for axis, stride, layout, *pitches in sides
+        ]
+        pitch = dtype.itemsize if self.is_pixels else self.nbytes
+        return make_window(
+            Action.LOAD, problem.x, dtype, axes, self.extents, pitch, is_pixels=self.is_pixels
+        )
+
+    def output_window(self, action: Action, phase_pitch: int) -> Window:
+        """Return a window on a block that has the same padding lanes as this one."""
+        return self.positions.output_window(
+            action, self.extents, self.pitches, phase_pitch, self.is_pixels
+        )
+
+    def list_bytes(self) -> int:
+        """Return the bytes of both windows' copy lists, without the cost of making them."""
+        last = self.positions.axes[-1]
+        is_zeros = self.positions.problem.geometry.padding_mode == "zeros"
+        padding = 0 if is_zeros else max(0, last.before) + max(0, last.after)
+        _, source = list_bytes([axis.replicas for axis in self.axes], self.extents, padding)
+        return source + self.positions.output_list_bytes(self.extents)
+
+    def taps(self) -> Taps:
+        size = self.positions.problem.dtype.itemsize
+        pitch = size if self.is_pixels else self.nbytes
+        return _taps(self.positions, self.axes, self.pitches, self.replica_pitches, pitch)
+
+    def strip_bytes(self, columns: int) -> int:
+        """Return the cache lines of one channel that `columns` read, in an average phase."""
+        positions, last = self.positions, self.axes[-1].replicas
+        geometry, size = positions.problem.geometry, positions.problem.dtype.itemsize
+        taps = ceil_div(geometry.taps, positions.phases)
+        is_aligned = all(
+            a.replicas.halo * p % ALIGNMENT == 0 for a, p in zip(self.axes, self.pitches)
+        )
+        apart = taps * (columns * size + (0 if is_aligned else ALIGNMENT))
+        rows = ceil_div(geometry.taps, geometry.axes[-1].kernel) * len(last.origins)
+        return min(apart, rows * ((columns + last.halo) * size + ALIGNMENT), self.nbytes)
+
+    def load_cycles(self, channels: int) -> float:
+        runs = math.prod(map(AxisLayout.elements, self.axes, self.extents)) / self._row
+        step = self.axes[-1].replicas.step
+        return runs * self.positions.load_cycles(step, self._row, channels, self.is_pixels)
+
+
+def taps_in_place(positions: Positions) -> Taps:
+    """Return the taps in the input itself, from the corner that `corner_inside` gives."""
+    x, axes = positions.problem.x, [unsplit(a, positions.transposed) for a in positions.axes]
+    shifted = [
+        axis._replace(starts=[(0, shift + axis.replicas.origins[0]) for _, shift in axis.starts])
+        for axis in axes
+    ]
+    return _taps(positions, shifted, tile_strides(x), [0] * len(axes), x.strides[1])
+
+
+def _taps(
+    positions: Positions,
+    layouts: Sequence[AxisLayout],
+    pitches: Shape,
+    replica_pitches: Sequence[int],
+    channel_pitch: int,
+) -> Taps:
+    axes = []
+    for axis, layout, pitch, replica_pitch in zip(
+        positions.axes, layouts, pitches, replica_pitches, strict=True
+    ):
+        *starts, step = (r * replica_pitch + s * pitch for r, s in (*layout.starts, layout.step))
+        axes.append(
+            TapAxis(axis.kernel, first_taps(axis, positions.transposed), tuple(starts), step)
+        )
+    return make_taps(axes, channel_pitch)
+
+
+def dense_pitches(counts: Sequence[int], innermost: int) -> Shape:
+    pitches = [innermost]
+    for count in reversed(counts[1:]):
+        pitches.append(pitches[-1] * count)
+    return tuple(reversed(pitches))

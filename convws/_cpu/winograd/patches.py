@@ -1,0 +1,288 @@
+"""Patches: rectangles of tiles, the unit in which maps are packed and transformed.
+
+A patch is packed a *chunk* of channels at a time as `[replica][row][column][channel]`, and is
+transformed to `[point][tile][replica][channel]`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convws._core.geometry import Axis, Layout, Problem, ceil_div, even_block
+from convws._cpu import machine
+from convws._cpu.jit.compiler import Kernel, helper
+from convws._cpu.jit.structs import call, local_table
+from convws._cpu.pack.blocks import is_channels_last
+from convws._cpu.pack.copies import Action, CopyList
+from convws._cpu.pack.grid import MAX_AXES, Grid, Tile, blocks, find_tile
+from convws._cpu.pack.phases import Phase
+from convws._cpu.pack.window import (
+    Replicas,
+    Window,
+    clear,
+    make_window,
+    plain_axis,
+    window_axis,
+)
+from convws._cpu.scratch import spread
+from convws._cpu.winograd.transforms import Sweep, Values, transform
+
+_PIXEL_BYTES = 256  # of a chunk: whole lines stream from memory, yet a row of tiles stays in L1
+
+
+class Side(NamedTuple):
+    """One of the two transformed axes."""
+
+    points: int
+    taps: int  # of each stride phase
+    outputs: int  # of a tile
+    dilation: int
+    size: int  # of the output
+
+    @classmethod
+    def of(cls, axis: Axis, points: int) -> "Side":
+        taps = ceil_div(axis.kernel, axis.stride)
+        return cls(points, taps, points - taps + 1, axis.dilation, axis.output)
+
+    @property
+    def phases(self) -> int:
+        return min(self.dilation, self.size)
+
+    @property
+    def positions(self) -> int:
+        """Those of the longest phase of the dilation."""
+        return ceil_div(self.size, self.dilation)
+
+    @property
+    def tiles(self) -> int:
+        """Those of all phases, of which some may be shorter by one position."""
+        least, longer = divmod(self.size, self.dilation)
+        shorter = self.dilation - longer
+        return longer * ceil_div(least + 1, self.outputs) + shorter * ceil_div(least, self.outputs)
+
+
+class Patches(NamedTuple):
+    grid: Grid  # sample, outer axes, row phase, row, column phase, column
+    number: int
+    height: int  # in tiles, of a whole patch
+    width: int
+    rows: Side
+    columns: Side
+
+
+class Extent(NamedTuple):
+    """A patch's tiles."""
+
+    height: int
+    width: int
+
+
+class Transformer(NamedTuple):
+    """Takes one array between its own layout and the transformed one."""
+
+    window: Window
+    down: Kernel
+    across: Kernel
+    rows: Side
+    columns: Side
+    replicas: int
+    chunk: int  # channels of a pixel
+    lanes: int
+    item_size: int
+    pixel_bytes: int
+    row_pitch: int
+    plane_bytes: int  # of a replica
+    nbytes: int  # of all replicas, and a spare row of tiles
+
+
+def two_sides(phase: Phase) -> Phase:
+    """Give a one-dimensional problem an axis of rows."""
+    if len(phase.axes) > 1:
+        return phase
+    y = phase.y._replace(strides=(*phase.y.strides[:2], 0, phase.y.strides[2]))
+    return phase._replace(axes=(Axis(1, 1), *phase.axes), y=y)
+
+
+def replica_counts(axes: Sequence[Axis]) -> list[int]:
+    return [axis.kernel for axis in axes[:-2]] + [axis.phases for axis in axes[-2:]]
+
+
+def input_chunk(problem: Problem) -> int:
+    """Return whole pixels if they lie so in memory, or else one vector of planes."""
+    lanes = machine.current.lanes(problem.dtype)
+    most = _PIXEL_BYTES // machine.current.vector_bytes if is_channels_last(problem.x) else 1
+    return lanes * even_block(ceil_div(problem.geometry.group_inputs, lanes), most)
+
+
+def patch_extent(rows: Side, columns: Side, most_outputs: int) -> Extent:
+    """Long rows stream best from memory, and more of them share their halos."""
+    tiles = max(1, most_outputs // (rows.outputs * columns.outputs))
+    width = even_block(ceil_div(columns.positions, columns.outputs), tiles)
+    return Extent(even_block(ceil_div(rows.positions, rows.outputs), tiles // width), width)
+
+
+def make_patches(
+    problem: Problem, axes: Sequence[Axis], rows: Side, columns: Side, extent: Extent
+) -> Patches:
+    maps = (problem.geometry.batch, *(axis.output for axis in axes[:-2]))
+    grid = Grid(
+        (*maps, rows.phases, rows.positions, columns.phases, columns.positions),
+        (*(1 for _ in maps), 1, extent.height * rows.outputs, 1, extent.width * columns.outputs),
+    )
+    return Patches(grid, grid.tiles, *extent, rows, columns)
+
+
+def make_transformer(
+    problem: Problem,
+    phase: Phase,
+    patches: Patches,
+    chunk: int,
+    role: str,
+    action: Action = Action.LOAD,
+) -> Transformer:
+    """Return one for the "input" or the "output". That which loads the output is its adjoint."""
+    is_input, size, (*_, rows, columns) = role == "input", problem.dtype.itemsize, patches
+    array: Layout = problem.x if is_input else phase.y
+    axes = phase.axes if is_input else [Axis(axis.output, axis.output) for axis in phase.axes]
+    *maps, _, height, _, width = patches.grid.extents
+    row_pitch = spread((width + columns.taps - 1) * chunk * size)
+    plane_bytes, counts = (height + (rows.taps - 1) * is_input) * row_pitch, replica_counts(axes)
+
+    window_axes = [plain_axis(problem.geometry.batch, array.strides[0], 0)]
+    for a, (axis, count) in enumerate(zip(axes, counts, strict=True), -len(axes)):
+        dilation, pitch = {
+            -2: (rows.dilation, row_pitch),
+            -1: (columns.dilation, chunk * size),
+        }.get(a, (1, 0))
+        origins = range(-axis.before, count * axis.dilation - axis.before, axis.dilation)
+        replicas = Replicas(axis.stride * dilation, origins, halo=ceil_div(axis.kernel, count) - 1)
+        replica_pitch = plane_bytes * math.prod(counts[len(axes) + a + 1 :])
+        mode = problem.geometry.padding_mode if is_input else "zeros"
+        made = window_axis(axis, mode, array.strides[a], replicas, pitch, replica_pitch)
+        window_axes.append(made._replace(scale=axis.stride))
+    is_adjoint = not is_input and action is Action.LOAD
+    down, across = (
+        transform(problem.dtype, role, s.points, s.taps, 0, is_adjoint) for s in (rows, columns)
+    )
+    window = make_window(
+        action,
+        array,
+        problem.dtype,
+        window_axes,
+        (*maps, height, width),
+        size,
+        is_pixels=True,
+        epilogue=problem.epilogue if action is Action.STORE else None,
+        offset=0 if is_input else phase.y_offset,
+    )
+    return Transformer(
+        window=window,
+        down=down,
+        across=across,
+        rows=rows,
+        columns=columns,
+        replicas=math.prod(counts),
+        chunk=chunk,
+        lanes=machine.current.lanes(problem.dtype),
+        item_size=size,
+        pixel_bytes=chunk * size,
+        row_pitch=row_pitch,
+        plane_bytes=plane_bytes,
+        nbytes=math.prod(counts) * plane_bytes + rows.points * row_pitch,
+    )
+
+
+@helper
+def find_patch(patches: Patches, index: int, tile: Tile) -> Extent:
+    """Set `tile` in the terms of the windows. Past the end of a short phase, the extent is 0."""
+    whole = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+    find_tile(patches.grid, index, whole)
+    maps = len(patches.grid.sizes) - 4
+    for axis in range(maps):
+        tile.starts[axis], tile.extents[axis] = whole.starts[axis], 1
+    for a in range(2):
+        side, phase = patches.columns if a else patches.rows, maps + 2 * a
+        start = whole.starts[phase] + whole.starts[phase + 1] * side.dilation
+        left = max(0, blocks(side.size - start, side.dilation))
+        tile.starts[maps + a], tile.extents[maps + a] = start, min(whole.extents[phase + 1], left)
+    height, width = tile.extents[maps], tile.extents[maps + 1]
+    return Extent(blocks(height, patches.rows.outputs), blocks(width, patches.columns.outputs))
+
+
+class Transformed(NamedTuple):
+    """Where a patch's first tile lies among the transformed values."""
+
+    address: int
+    point_pitch: int
+    tile_pitch: int
+
+
+@helper
+def _tile_row(
+    x: Transformer, spare: int, values: Transformed, first_tile: int
+) -> tuple[Values, Values]:
+    """Return the two sides of a transform across a row of tiles: the pixels, and the points."""
+    address, point_pitch, tile_pitch = values
+    return (
+        Values(spare, x.pixel_bytes, x.row_pitch, x.columns.outputs * x.pixel_bytes),
+        Values(
+            address + first_tile * tile_pitch,
+            point_pitch,
+            x.columns.points * point_pitch,
+            tile_pitch,
+        ),
+    )
+
+
+@helper
+def to_points(
+    x: Transformer, plane: int, spare: int, extent: Extent, nbytes: int, values: Transformed
+) -> None:
+    """Transform `nbytes` of each pixel of a plane, down its columns and then across its rows."""
+    row_bytes = (extent.width * x.columns.outputs + x.columns.taps - 1) * x.pixel_bytes
+    for row in range(extent.height):
+        rows = Values(plane + row * x.rows.outputs * x.row_pitch, x.row_pitch, 0, 0)
+        call(x.down, Sweep(rows, Values(spare, x.row_pitch, 0, 0), 1, 1, row_bytes, bias=0))
+        pixels, points = _tile_row(x, spare, values, row * extent.width)
+        call(x.across, Sweep(pixels, points, x.rows.points, extent.width, nbytes, bias=0))
+
+
+@helper
+def from_points(
+    y: Transformer, plane: int, extent: Extent, nbytes: int, values: Transformed, bias: int
+) -> None:
+    spare, width = plane + y.plane_bytes, extent.width * y.columns.outputs
+    for row in range(extent.height):
+        pixels, points = _tile_row(y, spare, values, row * extent.width)
+        call(y.across, Sweep(points, pixels, y.rows.points, extent.width, nbytes, bias=0))
+        rows = Values(plane + row * y.rows.outputs * y.row_pitch, y.row_pitch, 0, y.pixel_bytes)
+        call(
+            y.down,
+            Sweep(Values(spare, y.row_pitch, 0, y.pixel_bytes), rows, 1, width, nbytes, bias),
+        )
+
+
+@helper
+def clear_unless_covered(
+    x: Transformer, where: CopyList, tile: Tile, channels: int, block: int
+) -> None:
+    """A transform mixes in whatever lies beyond the array, so that must be zero."""
+    last = len(x.window.axes) - 1
+    is_ragged = tile.extents[last - 1] % x.rows.outputs or tile.extents[last] % x.columns.outputs
+    if where.is_padded or is_ragged or channels < x.chunk:
+        clear(block, x.replicas * x.plane_bytes)
+
+
+@helper
+def transform_chunk(
+    x: Transformer,
+    block: int,
+    extent: Extent,
+    channels: int,
+    values: Transformed,
+    replica_pitch: int,
+) -> None:
+    spare, (address, point_pitch, tile_pitch) = block + x.replicas * x.plane_bytes, values
+    for replica in range(x.replicas):
+        place = Transformed(address + replica * replica_pitch, point_pitch, tile_pitch)
+        to_points(x, block + replica * x.plane_bytes, spare, extent, channels * x.item_size, place)

@@ -1,0 +1,76 @@
+"""The implicit algorithm's forms give the same bits, and every plan feeds many cores."""
+
+import math
+
+import pytest
+
+import engine
+from algorithms import assert_matches, assert_same_bits
+from convws._cpu import select
+from convws._cpu.implicit import depthwise, pixel, planar_planning
+from convws._cpu.launch import Launch
+from engine import in_layout
+from problems import conv, deconv
+
+DENSE = {
+    "stem": conv((2, 3, 37, 41), (24, 3, 7, 7), stride=2, padding=3),
+    "patches": conv((2, 3, 32, 48), (70, 3, 8, 8), stride=8),
+    "pointwise": conv((3, 67, 13, 11), (83, 67, 1, 1)),
+    "deep": conv((1, 700, 5, 7), (65, 700, 3, 3), padding=1),
+    "reflected": conv((2, 9, 23, 19), (17, 9, 3, 2), dilation=3, padding=4, padding_mode="reflect"),
+    "grouped": conv((2, 34, 11, 9), (38, 17, 3, 3), padding=1, groups=2),
+    "signal": conv((1, 21, 1031), (33, 21, 5), stride=3, padding="causal"),
+    "volume": conv((1, 5, 7, 9, 11), (18, 5, 3, 3, 3), padding=1),
+    "up": deconv((2, 19, 13, 11), (19, 21, 3, 3), stride=2, padding=1, output_padding=1),
+    "up-signal": deconv((1, 33, 101), (33, 18, 16), stride=8, padding=4),
+}
+NARROW = {
+    "3x3": conv((2, 37, 19, 23), (37, 1, 3, 3), padding=1, groups=37),
+    "strided": conv((1, 48, 31, 29), (48, 1, 5, 5), stride=2, padding=2, groups=48),
+    "7x7": conv((3, 20, 7, 7), (20, 1, 7, 7), padding=3, groups=20),
+    "dilated": conv((1, 17, 301), (17, 1, 4), dilation=5, padding=9, groups=17),
+    "wrapped": conv((1, 32, 9, 70), (32, 1, 3, 3), padding=2, padding_mode="circular", groups=32),
+    "pairs": conv((2, 38, 13, 11), (38, 2, 3, 3), padding=1, groups=19),
+    "up": deconv((2, 19, 9, 11), (19, 1, 4, 3), stride=2, padding=1, groups=19),
+}
+FORMS = [(pixel, *item) for item in DENSE.items()] + [(depthwise, *item) for item in NARROW.items()]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("form", "name", "problem"), FORMS, ids=[name for _, name, _ in FORMS])
+def test_a_form_is_right_and_has_the_planar_bits(form, name, problem, channels_last, monkeypatch):
+    def run(form, x, w, bias, budget=math.inf):
+        x = in_layout(x, channels_last)
+        call = engine.described(problem, x, w, monkeypatch, channels_last=channels_last)
+        return engine.run(form.schedule(call.problem, budget, 3), call, x=x, w=w, bias=bias)
+
+    expected = in_layout(problem.expected, channels_last)
+    assert_matches(run(form, *problem.integers()), expected, "implicit")
+    planar = run(planar_planning, *problem.noise())
+    for budget in (math.inf, 200_000 + 2 * 4 * math.prod(problem.w_shape)):
+        assert_same_bits(run(form, *problem.noise(), budget), planar)
+
+
+ORDINARY = {
+    "stem": conv((4, 3, 256, 256), (48, 3, 7, 7), stride=2, padding=3),
+    "3x3": conv((4, 96, 64, 64), (96, 96, 3, 3), padding=1),
+    "one small map": conv((1, 640, 20, 20), (640, 640, 3, 3), padding=1),
+    "pointwise": conv((1, 320, 40, 40), (960, 320, 1, 1)),
+    "depthwise": conv((4, 192, 80, 80), (192, 1, 3, 3), padding=1, groups=192),
+    "signal": conv((1, 128, 20000), (128, 128, 7), padding=3),
+    "up": deconv((1, 96, 100, 100), (96, 48, 4, 4), stride=2, padding=1),
+}
+
+
+@pytest.mark.parametrize("threads", [16, 64])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("problem", ORDINARY.values(), ids=ORDINARY)
+def test_a_layer_is_shared_evenly_among_many_threads(problem, channels_last, threads, monkeypatch):
+    batch, channels, *space = problem.x_shape
+    x = (batch, *space, channels) if channels_last else problem.x_shape
+    call = engine.described(problem, x, problem.w_shape, monkeypatch, channels_last=channels_last)
+    layer = call.problem._replace(prepared_limit=28 * math.prod(problem.w_shape))
+    for launch, _ in select.select_forward(layer, "auto", 2**30, threads).schedule.steps:
+        assert isinstance(launch, Launch)
+        turns = math.ceil(launch.tasks / launch.threads)
+        assert launch.tasks / (turns * threads) >= 0.7

@@ -1,0 +1,37 @@
+"""Running a problem beneath the public API, to choose its form or to give it an epilogue."""
+
+import math
+
+import numpy as np
+
+import convws
+from convws._args.call import check_request
+from convws._args.operands import address, aligned_bytes
+from convws._cpu import backend
+from convws._cpu.program import Program
+
+
+def described(problem, x, w, monkeypatch, **settings):
+    """Return the engine's own description of a call."""
+    requests, plan = [], backend._plan
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "_plan", lambda r, *rest: requests.append(r) or plan(r, *rest))
+        planner = getattr(convws, f"plan_{problem.operation}")
+        planner(x, w, **problem.geometry, **settings)
+    return check_request(requests[0])
+
+
+def run(schedule, call, **arrays):
+    """Return the result, computed in scratch that is full of NaN."""
+    y, workspace = np.full(call.output_shape, np.nan, call.dtype), aligned_bytes(schedule.nbytes)
+    workspace[:] = 255
+    schedule.check([*arrays, "y"], math.inf)
+    addresses = {name: address(a) for name, a in {**arrays, "y": y, "workspace": workspace}.items()}
+    if "residual" in arrays:
+        addresses["residual"] -= address(y)
+    Program(schedule).run(addresses)
+    return y
+
+
+def in_layout(array, channels_last):
+    return np.ascontiguousarray(np.moveaxis(array, 1, -1) if channels_last else array)
