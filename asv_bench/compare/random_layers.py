@@ -20,7 +20,7 @@ CHANNELS = (3, 8, 13, 16, 24, 32, 40, 50, 64, 96, 100, 128, 192, 256, 384, 512)
 SIDES = {1: (50, 20_000), 2: (7, 224), 3: (6, 48)}
 FILTER_SIDES = {1: (5_000, 500_000), 2: (64, 1500), 3: (24, 100)}
 FILTER_TAPS = {1: (5, 2000), 2: (3, 63), 3: (3, 11)}
-FLOPS = (1e6, 1e9)  # below this range, every algorithm takes the fixed cost of a call
+FLOPS = (1e6, 4e9)  # below this range, every algorithm takes the fixed cost of a call
 LARGEST_ARRAY = 2**23  # elements
 
 

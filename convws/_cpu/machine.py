@@ -41,8 +41,10 @@ class Costs(NamedTuple):
     run: float = 5.0  # starting to copy a run of elements
     call: float = 60.0  # from one kernel to another
     task: float = 600.0  # claiming one, and listing its copies
-    far_byte: float = 0.1  # waiting for one from beyond L2
-    launch: float = 15_000.0  # Python's time for each
+    # For each byte from beyond L2.
+    array_byte: float = 0.06  # of the caller's, which is partly fetched ahead
+    weight_byte: float = 0.03  # of packed weights, which are wholly fetched ahead
+    scratch_byte: float = 0.08  # which is not
 
 
 class Machine(NamedTuple):
@@ -64,9 +66,16 @@ class Machine(NamedTuple):
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
-    def memory_cycles(self, nbytes: float) -> float:
-        """Return the wait for an array of this size, which is none if it stays in L2."""
-        return self.costs.far_byte * nbytes * min(1, max(0, 2 * nbytes / self.l2_bytes - 1))
+    def far_share(self, nbytes: float) -> float:
+        """Return how much of some memory is missed, if this many bytes pass between its uses.
+
+        What is too large for L3 as well, of which a core can expect 16 times its L2, counts twice.
+        """
+        size = nbytes / self.l2_bytes
+        return min(1, max(0, size - 0.5)) + min(1, max(0, size / 16 - 1))
+
+    def far_bytes(self, nbytes: float) -> float:
+        return nbytes * self.far_share(nbytes)
 
 
 def _shapes(*pairs: tuple[int, int]) -> tuple[Shape, ...]:

@@ -5,7 +5,6 @@ Nothing is compiled until the first run.
 
 import bisect
 import ctypes
-import functools
 import itertools
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -70,7 +69,7 @@ def _run_part() -> Body:
                 operands[o] = offset if slot < 0 else addresses[slot] and addresses[slot] + offset
             first = entry.first_task + part.turn * entry.turn_tasks
             while start < stop:
-                end = min(stop, start - start % entry.wave + entry.wave)
+                end = min(stop, start - start % entry.wave + entry.wave, start + team.MOST_TASKS)
                 work = team.Work(entry.task, entry.job, table_address(operands))
                 team.share(part.team, work, first + start, first + end, entry.threads)
                 start = end
@@ -97,9 +96,9 @@ class _Launches:
         self._cycles = [0, *itertools.accumulate((a.cycles + 1) / a.threads for a in launches)]
         self.tasks, self._threads = self._earlier[-1], max(each.threads for each in launches)
         self._part_cycles: float = PART_CYCLES
+        self._native: tuple[Callable[[int, bytes, bytes], None], Image] | None = None
 
-    @functools.cached_property
-    def _native(self) -> tuple[Callable[[int, bytes, bytes], None], Image]:
+    def _compile(self) -> tuple[Callable[[int, bytes, bytes], None], Image]:
         slots = {name: slot for slot, name in enumerate(self._names)}
 
         def bind(place: Place | None) -> _Binding:
@@ -138,7 +137,8 @@ class _Launches:
         return min(stop, self._earlier[last + 1])
 
     def run(self, given: Mapping[str, int], turn: int, tally: _Tally | None) -> None:
-        (run_part, entries), start = self._native, 0
+        run_part, entries = self._native = self._native or self._compile()
+        start = 0
         control = team.team_of(self._threads) if self._threads > 1 else 0
         addresses = [given.get(name, 0) for name in self._names]
         while start < self.tasks:

@@ -15,6 +15,8 @@ from convws._core.plan import ALIGNMENT, Buffer, PlanningError, total_bytes
 from convws._cpu import machine
 from convws._cpu.launch import Launch
 
+_TURN_CYCLES = 15_000  # Python's time for each turn of a `Repeat`
+
 
 class Place(NamedTuple):
     """`offset` bytes into a named operand, or into a constant array that the schedule owns."""
@@ -94,7 +96,7 @@ class Schedule(NamedTuple):
         if times == 1:
             return self
         step = _enclosing(Repeat(self.steps, times, strides))
-        launches = machine.current.costs.launch * len(self.steps) * (times - 1)
+        launches = _TURN_CYCLES * (times - 1)
         return self._replace(steps=(step,), cycles=times * self.cycles + launches)
 
     def where_not_finite(self, size: int, dtype: DType) -> "Schedule":
@@ -201,9 +203,20 @@ def direct_cycles(problem: Problem) -> float:
     return products / current.lanes(problem.dtype) * current.costs.fma * current.passes
 
 
-def array_cycles(problem: Problem, input_passes: float = 1) -> float:
-    """Estimate the wait for the input, which may be read several times, and for the output."""
+def array_cycles(problem: Problem, input_passes: float = 1, output_passes: float = 1) -> float:
+    """Estimate the wait for the input and the output, whose lines may each be met several times."""
     geometry, current = problem.geometry, machine.current
     x_bytes = math.prod(geometry.input_shape) * problem.x.dtype.itemsize
     y_bytes = math.prod(geometry.output_shape) * problem.y.dtype.itemsize
-    return input_passes * current.memory_cycles(x_bytes) + current.memory_cycles(y_bytes)
+    far = input_passes * x_bytes + output_passes * y_bytes
+    return current.costs.array_byte * far * current.far_share((x_bytes + y_bytes) / 2)
+
+
+LOOK = 1
+
+
+def is_far(problem: Problem) -> bool:
+    """Whether the arrays are too large for the L2 of a few cores, and so worth fetching ahead."""
+    geometry = problem.geometry
+    elements = math.prod(geometry.input_shape) + math.prod(geometry.output_shape)
+    return LOOK and elements * problem.dtype.itemsize > 4 * machine.current.l2_bytes

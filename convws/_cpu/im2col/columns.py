@@ -154,7 +154,9 @@ def _schedule(
         tasks=grid.tiles * wave,
         scratch=scratch,
         cycles=cycles
-        + 2 * machine.current.memory_cycles(elements * dtype.itemsize)
+        + 2
+        * machine.current.costs.array_byte
+        * machine.current.far_bytes(elements * dtype.itemsize)
         + grid.tiles * wave * machine.current.costs.task,
         wave=wave if action is Action.ADD else 0,
     )

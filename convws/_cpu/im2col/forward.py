@@ -31,7 +31,9 @@ def lower_bounds(problem: Problem) -> tuple[float, float]:
     copy_cycles = (
         geometry.batch * nbytes / machine.current.vector_bytes * machine.current.costs.copy
     )
-    copy_cycles += 2 * machine.current.memory_cycles(geometry.batch * nbytes)
+    copy_cycles += (
+        2 * machine.current.costs.array_byte * machine.current.far_bytes(geometry.batch * nbytes)
+    )
     return nbytes, 1.05 * direct_cycles(problem) + copy_cycles + array_cycles(problem)
 
 

@@ -29,10 +29,18 @@ from convws._cpu.pack.copies import Action, CopyList
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
 from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.window import Window, clear, copy, copy_out, list_copies, list_pixels
-from convws._cpu.schedule import Schedule, array_cycles, result_operands, single, with_packing
+from convws._cpu.schedule import (
+    Schedule,
+    array_cycles,
+    is_far,
+    result_operands,
+    single,
+    with_packing,
+)
 from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, spread
 
 _MOST_TAPS = 256
+_LEAD_BYTES = 8192  # how far ahead a signal is fetched
 _MOST_PIXELS = 1024  # of a tile that is read in place, whose addresses then stay in L1
 
 
@@ -59,6 +67,8 @@ class _DepthwiseJob(NamedTuple):
     item_size: int
     row_pixels: int
     phase_pixels: int
+    ahead: int  # the bytes from a row of x to the one that is fetched meanwhile
+    lines: int  # to fetch for each microkernel
     tables: PerThread  # the two copy lists, and the steps
 
 
@@ -99,6 +109,7 @@ def _convolve_tile() -> Body:
         for tap in range(job.kernel_size):  # from the bytes of a block to those of its addresses
             step = records(Step, steps)[tap]
             records(Step, steps)[tap] = Step(8 * (step.a // (lanes * size)), step.b)
+        last_tap = records(Step, steps)[job.kernel_size - 1].a
         block, sums = locate(x.block, operands, slot), locate(y.block, operands, slot)
         inputs, outputs = locate(x.addresses, operands, slot), locate(y.addresses, operands, slot)
         clear(block, x.block.pitch)
@@ -126,6 +137,8 @@ def _convolve_tile() -> Body:
                         input_pitch=job.weights.channel_pitch,
                         bias=operands.bias + channel * size if operands.bias else 0,
                         finish=Finish(y.window.epilogue, operands.residual),
+                        ahead=table_at(inputs + 8 * row + last_tap)[0] + job.ahead,
+                        lines=job.lines,
                     )
                     call(job.microkernel, stencil)
                 phase_steps += STEP_BYTES * job.taps.per_phase[phase]
@@ -200,6 +213,9 @@ def launch(
 
     scratch, y_pixels = Scratch(min(threads, tasks)), positions.phases * phase_pixels
     block_bytes = channel_block * size if x_stays else x_pixels * pixel_bytes
+    # A microkernel visits a few pixels at a stride, which the hardware's prefetchers follow badly.
+    is_linear = channel_block >= channels and is_far(problem) and not geometry.transposed
+    new_bytes = pixels * pixel_bytes * math.prod(axis.stride for axis in geometry.axes[-2:])
     job = _DepthwiseJob(
         grid=block.grid,
         channels=Split(channels, channel_block),
@@ -232,6 +248,8 @@ def launch(
         item_size=size,
         row_pixels=row_pixels,
         phase_pixels=phase_pixels,
+        ahead=problem.x.strides[-2] if len(geometry.axes) > 1 else _LEAD_BYTES,
+        lines=ceil_div(new_bytes, ALIGNMENT) * (is_linear and x_stays),
         tables=scratch.per_thread(
             "offsets", block.list_bytes() + STEP_BYTES * geometry.taps, INDEX
         ),

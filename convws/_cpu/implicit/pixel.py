@@ -23,6 +23,7 @@ from convws._cpu.launch import PART_CYCLES, Launch
 from convws._cpu.micro import epilogue, gemm
 from convws._cpu.micro.epilogue import Finish
 from convws._cpu.micro.gemm import STEP_BYTES, Microkernels, Prefetch, Product, Rows
+from convws._cpu.micro.lookahead import new_queue, queue_bytes
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import (
     BlockLayout,
@@ -35,11 +36,20 @@ from convws._cpu.pack.blocks import (
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile, list_positions
 from convws._cpu.pack.taps import Taps, list_tap_steps
-from convws._cpu.pack.window import Window, clear, copy, copy_out, corner_inside, list_copies
+from convws._cpu.pack.window import (
+    Window,
+    clear,
+    copy,
+    copy_out,
+    corner_inside,
+    list_copies,
+    look_ahead,
+)
 from convws._cpu.schedule import (
     Schedule,
     array_cycles,
     busiest,
+    is_far,
     result_operands,
     single,
     with_packing,
@@ -90,6 +100,7 @@ class _Buffers(NamedTuple):
     block: PerThread
     partial_sums: PerThread
     sums: PerThread
+    queue: PerThread
 
 
 class _PixelJob(NamedTuple):
@@ -137,7 +148,14 @@ def _list_phase(
 
 @helper
 def _multiply_panel(
-    job: _PixelJob, operands: Operands, slot: int, panel: int, a: _Matrix, corner: int, c: int
+    job: _PixelJob,
+    operands: Operands,
+    slot: int,
+    panel: int,
+    a: _Matrix,
+    corner: int,
+    c: int,
+    queue: int,
 ) -> None:
     w, inputs, size, width = job.weights, job.inputs, job.item_size, job.weights.final.columns
     group, place = divmod(panel, w.per_group)
@@ -165,7 +183,7 @@ def _multiply_panel(
                 start=gemm.from_matrix(partial.address, width * size) if channel else bias,
                 finish=Finish(job.result.window.epilogue, operands.residual),
                 fetch=Prefetch(
-                    b + nbytes, nbytes * w.is_far, result=is_last * job.result.is_direct
+                    is_last * job.result.is_direct, b + nbytes, nbytes * w.is_far, queue
                 ),
             )
             gemm.multiply(
@@ -202,13 +220,27 @@ def _convolve_tile() -> Body:
         for panel in range(first, min(first + job.panels.block, job.panels.size)):
             group, place = divmod(panel, w.per_group)
             channel, output = group * job.inputs.size, group * job.outputs + place * width
+            outputs = min(width, job.outputs - place * width)
             if not stays and (place == 0 or panel == first):
                 copy(x.window, source, operands.x, channel, job.inputs.size, block)
+            queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.pitch)
+            if not job.result.is_direct:
+                look_ahead(y, result, operands.y, output, outputs, queue)
+            if queue and panel == job.panels.size - 1:
+                find_tile(job.grid, index + 1, tile)
+                look_ahead(
+                    x.window,
+                    list_copies(x.window, tile, lists),
+                    operands.x,
+                    0,
+                    job.inputs.size,
+                    queue,
+                )
             start = operands.x + corner + channel * x.window.channel_stride if stays else block
             c = operands.y + output * y.channel_stride if job.result.is_direct else sums
-            _multiply_panel(job, operands, slot, panel, a, start, c)
+            _multiply_panel(job, operands, slot, panel, a, start, c, queue)
             if not job.result.is_direct:
-                copy_out(y, result, operands, output, min(width, job.outputs - place * width), sums)
+                copy_out(y, result, operands, output, outputs, sums)
 
     return convolve_tile
 
@@ -261,7 +293,8 @@ class _Blocking:
             8 * self.count + 16 * (1 + self.count) * positions.phases,
             self.block_bytes,
             self.phase_pitch * (self.channels < geometry.group_inputs),
-            self.phase_pitch * positions.phases * (not self.is_direct),
+            sum_bytes := self.phase_pitch * positions.phases * (not self.is_direct),
+            queue_bytes((self.block_bytes + sum_bytes) * is_far(problem)),
         )
         self.thread_bytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in self._sizes)
 
@@ -290,9 +323,8 @@ class _Blocking:
             )
         tables = self.channels * geometry.taps + self.count * positions.phases / 2
         tile += panel_blocks * (current.costs.task + current.costs.element * tables)
-        tile += (
-            current.memory_cycles(weights.packed_bytes(self.problem, self.width)) / 2
-        )  # half is hidden
+        far = current.far_bytes(weights.packed_bytes(self.problem, self.width))
+        tile += current.costs.weight_byte * far
         return tiles * tile + array_cycles(self.problem, packings / geometry.groups)
 
     def launch(self, panel_block: int, threads: int) -> Schedule:
@@ -301,8 +333,18 @@ class _Blocking:
         tasks = block.grid.tiles * ceil_div(self.panels, panel_block)
         scratch = Scratch(min(threads, tasks))
         sum_pitches = dense_pitches(block.extents, self.width * size)
-        names = "copy lists", "steps", "row offsets", "input block", "partial sums", "sums"
-        buffers = _Buffers(*map(scratch.per_thread, names, self._sizes, [INDEX] * 3 + [dtype] * 3))
+        names = (
+            "copy lists",
+            "steps",
+            "row offsets",
+            "input block",
+            "partial sums",
+            "sums",
+            "lookahead",
+        )
+        buffers = _Buffers(
+            *map(scratch.per_thread, names, self._sizes, [INDEX] * 3 + [dtype] * 3 + [INDEX])
+        )
 
         x = block.input_window()
         y = positions.output_window(

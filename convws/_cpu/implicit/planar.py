@@ -18,7 +18,6 @@ from convws._cpu.jit.structs import call, local_table, records
 from convws._cpu.jit.team import Operands
 from convws._cpu.micro.epilogue import UNFINISHED, Finish
 from convws._cpu.micro.gemm import (
-    NO_PREFETCH,
     STEP_BYTES,
     Microkernels,
     Prefetch,
@@ -30,12 +29,21 @@ from convws._cpu.micro.gemm import (
     list_rows,
     multiply,
 )
+from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.pack.blocks import count_columns
 from convws._cpu.pack.copies import CopyList, Row, Run
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
 from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.weights import Packer, WeightBlock, pack_block
-from convws._cpu.pack.window import Window, clear, copy, copy_out, corner_inside, list_copies
+from convws._cpu.pack.window import (
+    Window,
+    clear,
+    copy,
+    copy_out,
+    corner_inside,
+    list_copies,
+    look_ahead,
+)
 from convws._cpu.scratch import PerThread, locate
 
 
@@ -55,6 +63,7 @@ class Source(NamedTuple):
     block_bytes: int
     may_stay: int  # a tile that needs no padding is read in place
     taps_in_place: Taps
+    ahead_bytes: int  # of a later channel, for each product to fetch
 
 
 class Buffers(NamedTuple):
@@ -63,6 +72,7 @@ class Buffers(NamedTuple):
     block: PerThread
     sums: PerThread
     panel: PerThread
+    queue: PerThread
 
 
 class PlanarJob(NamedTuple):
@@ -114,7 +124,7 @@ def _write_output(
     job: PlanarJob, product: Product, direct: _Stretches, y: Rows, finish: Finish
 ) -> None:
     """Go a few channels at a time from end to end, since memory serves a few long streams best."""
-    kernels, first_row = job.final_kernels, 0
+    kernels, first_row, queue = job.final_kernels, 0, product.fetch.queue
     for left in range(blocks(product.m, kernels.rows), 0, -1):
         height = blocks(product.m - first_row, left)
         for i in range(direct.number):
@@ -129,7 +139,7 @@ def _write_output(
                 c=Rows(y.address + row.array + direct.offset, y.table),
                 start=from_column(product.start, row.block),
                 finish=finish,
-                fetch=Prefetch(0, 0, result=1),
+                fetch=Prefetch(result=1, address=0, nbytes=0, queue=queue),
             )
             microkernel = kernels.tall if height == kernels.rows else kernels.short
             call(microkernel, final, first_row, first_row + height)
@@ -186,6 +196,19 @@ def convolve_tile() -> Body:
                     part = WeightBlock(group, first_row, rows, chunk=channel // inputs.block)
                     pack_block(w.packer, operands.w, part, a, table)
 
+                queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.pitch)
+                is_last = channel + channels == inputs.size
+                if not is_last:
+                    more = min(inputs.block, inputs.size - channel - channels)
+                    look_ahead(x.window, source, operands.x, first + channels, more, queue)
+                elif not direct.number:
+                    look_ahead(y, result, operands.y, output, rows, queue)
+                if queue and is_last and groups.size == 1 and first_row + rows == outputs.size:
+                    find_tile(job.grid, index + 1, tile)
+                    coming = list_copies(x.window, tile, lists)
+                    look_ahead(x.window, coming, operands.x, 0, inputs.block, queue)
+
+                later = operands.x + corner + (first + channels + 1) * x.window.channel_stride
                 phase_steps = steps
                 for phase in range(len(x.taps.per_phase)):
                     taps, phase_sums = x.taps.per_phase[phase], sums + phase * job.phase_pitch
@@ -200,9 +223,9 @@ def convolve_tile() -> Body:
                         c=Rows(phase_sums, sum_rows),
                         start=from_matrix(phase_sums, y.channel_pitch) if channel else bias,
                         finish=UNFINISHED,
-                        fetch=NO_PREFETCH,
+                        fetch=Prefetch(0, later, x.ahead_bytes, queue),
                     )
-                    if direct.number and channel + channels == inputs.size:
+                    if direct.number and is_last:
                         target = Rows(operands.y + output * y.channel_stride, y_rows)
                         _write_output(
                             job, product, direct, target, Finish(y.epilogue, operands.residual)

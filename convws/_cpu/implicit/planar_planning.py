@@ -10,6 +10,7 @@ from convws._cpu import machine
 from convws._cpu.implicit.planar import Buffers, PlanarJob, Source, Weights, convolve_tile
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
 from convws._cpu.micro import epilogue, gemm
+from convws._cpu.micro.lookahead import queue_bytes
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import BlockLayout, Positions, taps_in_place, worst_case
 from convws._cpu.pack.copies import Action
@@ -19,6 +20,7 @@ from convws._cpu.schedule import (
     Schedule,
     array_cycles,
     busiest,
+    is_far,
     result_operands,
     single,
     with_packing,
@@ -36,6 +38,7 @@ _DEPTH = 256  # enough steps to hide loading and storing the sums
 _WIDEST = 8  # vectors of any microkernel
 _THREAD_BYTES = 32 * 1024  # with less than this, another thread does not make up for tiny blocks
 _IN_PLACE_ROWS = 32  # with more output channels, a packed copy repays itself in aligned loads
+_BUSY_ROWS = 16  # with fewer, a product is too short to fetch much for the copies
 _NONE: Any = 0  # a null pointer
 
 
@@ -85,18 +88,20 @@ class _Blocking:
         self.packer, depth = None, self.channels * geometry.taps
         if problem.w.dtype != problem.dtype and geometry.in_channels:
             self.packer = weights.make_packer(problem, self.channels, row_pitch=depth * size)
+        looks_ahead = not is_least and is_far(problem) and self.rows >= _BUSY_ROWS
         self._sizes = (
             block.list_bytes() + (self.packer.window.table_bytes if self.packer else 0),
             24 * self.rows + gemm.STEP_BYTES * depth,
             self.block_bytes,
-            self.rows * spread(positions.phases * self.phase_pitch),
+            sum_bytes := self.rows * spread(positions.phases * self.phase_pitch),
             self.rows * depth * size if self.packer else 0,
+            queue_bytes((self.block_bytes + sum_bytes) * looks_ahead),
         )
         self.thread_bytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in self._sizes)
 
     def reserve(self, scratch: Scratch) -> Buffers:
-        names = "copy lists", "offsets", "input block", "sums", "weight panel"
-        dtypes = INDEX, INDEX, *[self.problem.dtype] * 3
+        names = "copy lists", "offsets", "input block", "sums", "weight panel", "lookahead"
+        dtypes = INDEX, INDEX, *[self.problem.dtype] * 3, INDEX
         return Buffers(*map(scratch.per_thread, names, self._sizes, dtypes))
 
     def direct_share(self) -> int:
@@ -108,13 +113,22 @@ class _Blocking:
             return 0
         return int(100 * (1 + _COPY_DEPTH / max(1, geometry.group_inputs * geometry.taps)))
 
+    def ahead_bytes(self) -> int:
+        """Thin products list no lines, but fetch the start of a plane whose rows they use whole."""
+        problem, extents = self.problem, self.block.extents
+        is_whole = len(extents) > 2 and extents[2:] == self.positions.sizes[2:]
+        is_wanted = self.rows < _BUSY_ROWS and is_whole and is_far(problem)
+        return is_wanted * extents[0] * problem.geometry.axes[0].stride * problem.x.strides[2]
+
     def task_cycles(self) -> float:
         """Estimate one tile, one block of rows and one group."""
         geometry, positions, block = self.problem.geometry, self.positions, self.block
         passes = ceil_div(max(geometry.group_inputs, 1), self.channels) * positions.phases
         depth = geometry.group_inputs * geometry.taps / passes
         vectors = ceil_div(block.columns, self.lanes)
-        cycles = passes * gemm.product_cycles(self.shape, self.rows, vectors, depth)
+        cycles = passes * gemm.product_cycles(
+            self.shape, self.rows, vectors, depth, block.split_share()
+        )
         cycles += block.load_cycles(geometry.group_inputs)
         cycles += positions.store_cycles(block.extents, self.rows)
         if self.packer:
@@ -243,6 +257,7 @@ def launch(
             block_bytes=blocking.block_bytes,
             may_stay=_may_stay(problem),
             taps_in_place=taps_in_place(positions),
+            ahead_bytes=blocking.ahead_bytes(),
         ),
         weights=matrix,
         result=block.output_window(Action.STORE, blocking.phase_pitch),
@@ -258,7 +273,8 @@ def launch(
     reads = [] if not geometry.in_channels else ["x"] if kernels else ["x", "w"]
     cycles = task_cycles * blocking.tasks * geometry.groups + tasks * costs.task
     cycles += array_cycles(problem, ceil_div(geometry.group_outputs, blocking.rows))
-    cycles += block.grid.tiles * machine.current.memory_cycles(weights.packed_bytes(problem))
+    far = machine.current.far_bytes(weights.packed_bytes(problem))
+    cycles += block.grid.tiles * costs.scratch_byte * far
     operands = [*reads, *result_operands(problem)]
     run = Launch(
         convolve_tile(), job, operands=operands, tasks=tasks, scratch=scratch, cycles=cycles

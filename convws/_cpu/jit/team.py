@@ -4,6 +4,9 @@ Numba's `parallel=True` aborts under concurrent callers or hangs after a fork, d
 threading layer that it finds. Here the caller runs tasks too and waits only for tasks that were
 claimed, so a missing or sleeping worker costs speed and nothing else. A caller that finds the team
 busy runs its job alone. When the call returns no task is running, whatever signal arrived.
+
+Each thread is dealt a range of neighbouring tasks, so that a task can fetch what the next one reads
+and finds in its cache what the last layer wrote. Whoever runs out takes from the end of another's.
 """
 
 import contextlib
@@ -25,12 +28,14 @@ from convws._cpu.jit.structs import WORD, call
 
 # Byte offsets in the control block; what different threads write has a cache line of its own.
 _OWNED = 0
-_TICKET = 128  # the thread limit << 32 | the number of unclaimed tasks
-_UNFINISHED = 256
-_TASK, _JOB, _OPERANDS, _STOP = 384, 392, 400, 408
-_SLOTS, _SLOT_BYTES = 512, 128  # each thread's "asleep" flag, then the lock that it sleeps on
+_UNFINISHED = 128
+_TASK, _JOB, _OPERANDS, _START = 256, 264, 272, 280
+_SLOTS, _SLOT_BYTES = 384, 128
+_RANGE, _ASLEEP, _LOCK = 0, 64, 72  # within a slot
 
-_TASK_MASK = 2**32 - 1
+# A range is one word: the job's thread limit, the end of its tasks, and the first unclaimed one.
+_BITS = 26
+MOST_TASKS = (1 << _BITS) - 1
 # About 0.1 ms: long enough to catch the next call of a loop, short enough not to burn a core.
 _SPIN_ROUNDS, _SPINS_PER_YIELD = 64, 64
 
@@ -127,10 +132,20 @@ def _lock(typing: Any, action: Any, lock: Any) -> Any:
 
 
 @helper
+def _slot(team: int, slot: int) -> int:
+    return team + _SLOTS + _SLOT_BYTES * slot
+
+
+@helper
+def _unpack(word: int) -> tuple[int, int, int]:
+    return word >> 2 * _BITS, word >> _BITS & MOST_TASKS, word & MOST_TASKS
+
+
+@helper
 def _wake(team: int, slot: int) -> None:
-    asleep = team + _SLOTS + _SLOT_BYTES * slot
-    if _read(asleep) and _atomic("xchg", asleep, 0):
-        _lock("release", _read(asleep + 8))
+    own = _slot(team, slot)
+    if _read(own + _ASLEEP) and _atomic("xchg", own + _ASLEEP, 0):
+        _lock("release", _read(own + _LOCK))
 
 
 @helper
@@ -138,8 +153,8 @@ def _is_ready(team: int, slot: int) -> bool:
     """The caller, in slot 0, waits for the end of its job; a worker, for a task."""
     if slot == 0:
         return bool(_read(team + _UNFINISHED) == 0)
-    ticket = _read(team + _TICKET)
-    return bool(ticket & _TASK_MASK != 0 and slot < ticket >> 32)
+    _, stop, first = _unpack(_read(_slot(team, slot) + _RANGE))
+    return first < stop
 
 
 @helper
@@ -150,25 +165,32 @@ def _wait(team: int, slot: int) -> None:
                 return
             _pause()
         _yield_core()  # the thread that we wait for may need this core
-    asleep = team + _SLOTS + _SLOT_BYTES * slot
-    _atomic("xchg", asleep, 1)
-    if not (_is_ready(team, slot) and _atomic("xchg", asleep, 0)):
-        _lock("acquire", _read(asleep + 8))
+    own = _slot(team, slot)
+    _atomic("xchg", own + _ASLEEP, 1)
+    if not (_is_ready(team, slot) and _atomic("xchg", own + _ASLEEP, 0)):
+        _lock("acquire", _read(own + _LOCK))
 
 
 @helper
 def _work(team: int, slot: int) -> None:
+    owner, done = slot, 0
     while True:
-        ticket = _read(team + _TICKET)
-        unclaimed = ticket & _TASK_MASK
-        if unclaimed == 0 or slot >= ticket >> 32:
-            return
-        # The job is read only after the claim: it cannot end while one of its tasks is held.
-        if _replace(team + _TICKET, ticket, ticket - 1):
-            index = _read(team + _STOP) - unclaimed
+        place = _slot(team, owner) + _RANGE
+        word = _read(place)
+        threads, stop, first = _unpack(word)
+        if slot >= threads:  # this range belongs to a later job, which has no room for us
+            break
+        if first == stop:
+            owner = (owner + 1) % threads
+            if owner == slot:
+                break
+        # The job is read only after the claim: it cannot end before we count what we have done.
+        elif _replace(place, word, word + 1 if owner == slot else word - (1 << _BITS)):
+            index = _read(team + _START) + (first if owner == slot else stop - 1)
             call(_read(team + _TASK), _read(team + _JOB), _read(team + _OPERANDS), index, slot)
-            if _atomic("add", team + _UNFINISHED, -1) == 1 and slot != 0:
-                _wake(team, 0)
+            done += 1
+    if done and _atomic("add", team + _UNFINISHED, -done) == done and slot != 0:
+        _wake(team, 0)
 
 
 @kernel
@@ -183,7 +205,7 @@ def _serve() -> Body:
 
 @helper
 def share(team: int, work: Work, start: int, stop: int, threads: int) -> None:
-    """Run the tasks from `start` to `stop`, in slots below `threads`."""
+    """Run up to `MOST_TASKS` tasks, from `start` to `stop`, in slots below `threads`."""
     tasks = stop - start
     threads = min(threads, tasks)
     if threads < 2 or not _replace(team + _OWNED, 0, 1):
@@ -193,9 +215,11 @@ def share(team: int, work: Work, start: int, stop: int, threads: int) -> None:
     _atomic("xchg", team + _TASK, work.task)
     _atomic("xchg", team + _JOB, work.job)
     _atomic("xchg", team + _OPERANDS, work.operands)
-    _atomic("xchg", team + _STOP, stop)
+    _atomic("xchg", team + _START, start)
     _atomic("xchg", team + _UNFINISHED, tasks)
-    _atomic("xchg", team + _TICKET, threads << 32 | tasks)
+    for slot in range(threads):
+        first, end = slot * tasks // threads, (slot + 1) * tasks // threads
+        _atomic("xchg", _slot(team, slot) + _RANGE, (threads << _BITS | end) << _BITS | first)
     for slot in range(1, threads):
         _wake(team, slot)
     _work(team, 0)
@@ -228,7 +252,9 @@ class _Team:
         for slot in range(self.size, threads):
             lock = _new_lock()
             _acquire(lock, 1)
-            ctypes.c_int64.from_address(self.address + _SLOTS + _SLOT_BYTES * slot + 8).value = lock
+            ctypes.c_int64.from_address(
+                self.address + _SLOTS + _SLOT_BYTES * slot + _LOCK
+            ).value = lock
             self.size = slot + 1
             if slot == 0:
                 continue

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from convws._core.geometry import DType
+from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
@@ -20,6 +21,7 @@ from convws._cpu.jit.simd import (
     maximum,
     multiply_add,
     permutation,
+    prefetch,
     registers,
     splat,
     store,
@@ -52,6 +54,17 @@ class Stencil(NamedTuple):
     input_pitch: int  # of the weights
     bias: int
     finish: Finish
+    ahead: int  # where to start fetching x, in the order of memory
+    lines: int  # to fetch for each microkernel
+
+
+@helper
+def _fetch(address: int, lines: int) -> int:
+    stop = address + lines * ALIGNMENT
+    while address < stop:
+        prefetch(address)
+        address = opaque(address + ALIGNMENT)
+    return stop
 
 
 def _accumulator(
@@ -108,8 +121,10 @@ def _microkernel(
 
     def microkernel(stencil: Stencil) -> None:
         sums, last = registers(kind, pixels), max(0, stencil.channels - lanes)
+        ahead = stencil.ahead
         for first in range(0, stencil.width, pixels):
             for c in range(0, stencil.channels, lanes):
+                ahead = _fetch(ahead, stencil.lines)
                 channel = min(c, last) * size  # the last vector steps back rather than overrun
                 start = splat(kind, -math.inf) if takes_maximum else zeros(kind)
                 if stencil.bias:

@@ -34,11 +34,13 @@ from convws._cpu.jit.simd import (
     unroll,
     zeros,
 )
-from convws._cpu.jit.structs import call, local_table, opaque, records, table_at
+from convws._cpu.jit.structs import Table, call, local_table, opaque, records, table_at
 from convws._cpu.machine import Shape
+from convws._cpu.micro import lookahead
 from convws._cpu.micro.epilogue import Finish, finisher
 
 STEP_BYTES = 16
+_SCALE = ALIGNMENT // STEP_BYTES
 _FMA_LATENCY = 4
 
 
@@ -71,11 +73,12 @@ class Start(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """What to fetch meanwhile: memory that the next product reads, and perhaps the lines of C."""
+    """What to fetch meanwhile."""
 
-    address: int
+    result: int  # whether the lines of C are far
+    address: int  # of memory that the next product reads
     nbytes: int
-    result: int
+    queue: int  # see `lookahead`
 
 
 class Product(NamedTuple):
@@ -92,7 +95,7 @@ class Product(NamedTuple):
 
 
 _ROW_BIAS, _MATRIX = int(From.ROW_BIAS), int(From.MATRIX)
-ZERO, NO_PREFETCH = Start(int(From.ZERO), 0, 0), Prefetch(0, 0, 0)
+ZERO, NO_PREFETCH = Start(int(From.ZERO), 0, 0), Prefetch(0, 0, 0, 0)
 
 
 @helper
@@ -131,28 +134,36 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
                     a[m] = opaque(
                         product.a.address + table_at(product.a.table)[row + min(m, height - 1)]
                     )
-                ahead, fetched = fetch(product, row, height, column, fetched)
+                fetch_result(product, row, height, column)
                 start(sums, product, row, height, column)
 
-                step = first_step
+                # Each step fetches a line of the next product's B, and one from the queue.
+                ahead = product.fetch.address + fetched if fetched < product.fetch.nbytes else b
+                ahead = opaque(ahead - first_step * _SCALE)
+                fetched = fetched + ALIGNMENT * product.k
+                step, (entry, lines) = first_step, lookahead.take(product.fetch.queue, product.k)
+                while step < first_step + STEP_BYTES * lines:
+                    accumulate(sums, a, b, step, ahead)
+                    prefetch(table_at(entry)[0])
+                    step, entry = opaque(step + STEP_BYTES), entry + 8
                 while step < stop_step:
-                    offsets = records(Step, step)[0]
-                    for m in range(mr):
-                        element = broadcast(kind, a[m] + offsets.a)
-                        for v in range(vectors):
-                            vector = load(kind, b + offsets.b + v * vector_bytes)
-                            i = m * vectors + v
-                            sums[i] = multiply_add(element, vector, sums[i])
-                    prefetch(ahead + step * (ALIGNMENT // STEP_BYTES))
+                    accumulate(sums, a, b, step, ahead)
                     step = opaque(step + STEP_BYTES)
 
                 store(sums, product, row, height, column)
 
     @helper
-    def fetch(
-        product: Product, row: int, height: int, column: int, fetched: int
-    ) -> tuple[int, int]:
-        """Each step fetches one line. When none is left to fetch, it asks for the same again."""
+    def accumulate(sums: Any, a: Table, b: int, step: int, ahead: int) -> None:
+        offsets = records(Step, step)[0]
+        for m in range(mr):
+            element = broadcast(kind, a[m] + offsets.a)
+            for v in range(vectors):
+                vector = load(kind, b + offsets.b + v * vector_bytes)
+                sums[m * vectors + v] = multiply_add(element, vector, sums[m * vectors + v])
+        prefetch(ahead + step * _SCALE)
+
+    @helper
+    def fetch_result(product: Product, row: int, height: int, column: int) -> None:
         if product.fetch.result:
             for m in range(height):
                 place = product.c.address + table_at(product.c.table)[row + m] + column * size
@@ -160,11 +171,6 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
                     prefetch(place + line)
                     if activation is not None:
                         prefetch(place + product.finish.residual + line)
-        is_done = fetched >= product.fetch.nbytes
-        first = product.b if is_done else product.fetch.address + fetched
-        return opaque(
-            first - product.steps * (ALIGNMENT // STEP_BYTES)
-        ), fetched + ALIGNMENT * product.k
 
     @helper
     def start(sums: Any, product: Product, row: int, height: int, column: int) -> None:
@@ -244,12 +250,12 @@ def list_steps(table: int, depth: int, a_pitch: int, b_pitch: int) -> int:
     return table
 
 
-def product_cycles(shape: Shape, m: int, vectors: int, k: float) -> float:
-    """Estimate a product whose N is this many vectors."""
+def product_cycles(shape: Shape, m: int, vectors: int, k: float, split: float = 0) -> float:
+    """Estimate a product whose N is this many vectors, of which a share are `split` loads."""
     costs, passes = machine.current.costs, machine.current.passes
     tiles = ceil_div(m, shape.rows)
     rows = max(m / tiles, shape.rows - 1)
-    fmas, loads = rows * shape.vectors, shape.vectors * passes + rows + 2
+    fmas, loads = rows * shape.vectors, shape.vectors * (passes + split) + rows + 2
     step = max(
         costs.fma * passes * fmas + 0.1 * costs.load * loads, costs.load * loads, _FMA_LATENCY
     )

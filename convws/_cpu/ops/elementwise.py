@@ -244,7 +244,7 @@ def schedule(
     passes = (
         2 * current.passes * current.costs.copy * (len(instructions) + 1) / current.vector_bytes
     )
-    cycles = nbytes * passes + 2 * current.memory_cycles(nbytes)
+    cycles = nbytes * passes + 2 * current.costs.array_byte * current.far_bytes(nbytes)
     operands = (*{each.operand: None for each in inputs}, "y")
     return single(
         Launch(

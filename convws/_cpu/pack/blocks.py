@@ -25,6 +25,7 @@ from convws._cpu.scratch import spread
 Item = TypeVar("Item")
 
 _EXPANSION_LOSS = 0.04  # replicas crowd L1, which makes products shallower and this much slower
+_BATCHED_POSITIONS = 1024  # a tile gains nothing from more samples, and its copies jump among them
 
 
 class AxisLayout(NamedTuple):
@@ -152,7 +153,7 @@ class Positions:
         sizes, halos = list(self.sizes), [axis.replicas.halo for axis in self.compact]
         batch, _ = sizes.pop(self.batch_axis), halos.pop(self.batch_axis)
         extents = fit_extents(sizes, halos, positions, long_row)
-        most = min(batch, positions // math.prod(extents))
+        most = min(batch, max(1, min(positions, _BATCHED_POSITIONS) // math.prod(extents)))
         samples = min(range(most, max(most // 2, most - 16), -1), key=lambda n: round_up(batch, n))
         return in_tile_order(samples, extents)
 
@@ -320,15 +321,17 @@ class BlockLayout:
         pitch = size if self.is_pixels else self.nbytes
         return _taps(self.positions, self.axes, self.pitches, self.replica_pitches, pitch)
 
+    def split_share(self) -> float:
+        """Return the share of vectors that straddle two cache lines, as a tap reads them."""
+        shifts = (axis.replicas.halo * pitch for axis, pitch in zip(self.axes, self.pitches))
+        return any(shift % ALIGNMENT for shift in shifts) * machine.current.vector_bytes / ALIGNMENT
+
     def strip_bytes(self, columns: int) -> int:
         """Return the cache lines of one channel that `columns` read, in an average phase."""
         positions, last = self.positions, self.axes[-1].replicas
         geometry, size = positions.problem.geometry, positions.problem.dtype.itemsize
         taps = ceil_div(geometry.taps, positions.phases)
-        is_aligned = all(
-            a.replicas.halo * p % ALIGNMENT == 0 for a, p in zip(self.axes, self.pitches)
-        )
-        apart = taps * (columns * size + (0 if is_aligned else ALIGNMENT))
+        apart = taps * (columns * size + ALIGNMENT * (self.split_share() > 0))
         rows = ceil_div(geometry.taps, geometry.axes[-1].kernel) * len(last.origins)
         return min(apart, rows * ((columns + last.halo) * size + ALIGNMENT), self.nbytes)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from convws._core.geometry import DType, ceil_div
+from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
@@ -21,6 +22,7 @@ from convws._cpu.jit.simd import (
     interleave,
     load,
     load_some,
+    prefetch,
     registers,
     store_some,
     transpose,
@@ -119,6 +121,16 @@ def _copy_along(form: Form, is_pixels: bool) -> Body:
     lanes, size = form.lanes, form.dtype.itemsize
     loads, steps_back = form.action is Action.LOAD, form.action is not Action.ADD
 
+    lines = max(1, lanes * form.step * form.stored.itemsize // ALIGNMENT) * (
+        lanes > 1 and not is_pixels
+    )
+
+    @helper
+    def fetch(place: int) -> None:
+        """The hardware would find the next channel's stream only when it is waited for."""
+        for line in range(lines):
+            prefetch(place + line * ALIGNMENT)
+
     @helper
     def copy_vector(prepared: Any, array: int, block: int, count: int) -> None:
         if loads:
@@ -127,18 +139,23 @@ def _copy_along(form: Form, is_pixels: bool) -> Body:
             write(prepared, array, load_some(kind, block, count, 1), count)
 
     @helper
-    def copy_line(prepared: Any, array: int, stride: int, block: int, length: int) -> None:
+    def copy_line(
+        prepared: Any, array: int, stride: int, block: int, length: int, ahead: int
+    ) -> None:
         i = 0
         while i + lanes <= length:
+            fetch(array + i * stride + ahead)
             copy_vector(prepared, array + i * stride, block + i * size, lanes)
             i = opaque(i + lanes)
         if i < length:
+            fetch(array + i * stride + ahead)
             i = length - lanes if steps_back and i else i  # whole vectors need no mask
             copy_vector(prepared, array + i * stride, block + i * size, length - i)
 
     def copy_planes(copy: Copy) -> None:
         rows, runs = records(Row, copy.where.rows), records(Run, copy.where.runs)
         prepared, stride, row_count = prepare(copy.finish), copy.array.element, copy.where.row_count
+        ahead = copy.array.channel
         for channel in range(copy.channels):
             for r in range(copy.where.run_count):
                 array = copy.array.address + channel * copy.array.channel + runs[r].array
@@ -146,7 +163,12 @@ def _copy_along(form: Form, is_pixels: bool) -> Body:
                 length = runs[r].length
                 for i in range(row_count):
                     copy_line(
-                        prepared, array + rows[i].array, stride, block + rows[i].block, length
+                        prepared,
+                        array + rows[i].array,
+                        stride,
+                        block + rows[i].block,
+                        length,
+                        ahead,
                     )
 
     def copy_pixels(copy: Copy) -> None:
@@ -168,6 +190,7 @@ def _copy_along(form: Form, is_pixels: bool) -> Body:
                         stride,
                         block + line * pixel_pitch,
                         length,
+                        0,
                     )
 
     return copy_pixels if is_pixels else copy_planes

@@ -171,7 +171,7 @@ def packing(problem: Problem, budget: float, threads: int, width: int | None = N
         pack_cycles(problem, packer, min(rows, row_block), width is not None)
         + machine.current.costs.task
     )
-    cycles += 2 * machine.current.memory_cycles(nbytes)
+    cycles += 2 * machine.current.costs.scratch_byte * machine.current.far_bytes(nbytes)
     launch = Launch(
         _pack_all(), job, operands=("w", "packed"), tasks=tasks, scratch=scratch, cycles=cycles
     )

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._core.geometry import PADDING_MODES, Axis, DType, Epilogue, Layout, Shape
-from convws._cpu.jit.compiler import Kernel, helper
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, load, store, zeros
 from convws._cpu.jit.structs import call, opaque, records, table_at
 from convws._cpu.jit.team import Operands
+from convws._cpu.micro import lookahead
 from convws._cpu.micro.epilogue import Constants, Finish, variant
 from convws._cpu.pack.copies import (
     WEAVES,
@@ -71,6 +72,7 @@ class Window(NamedTuple):
     channel_pitch: int
     weave: int  # how many of the last axis's replicas the kernel interleaves at once
     kernel: Kernel
+    lister: Kernel
     epilogue: Constants
     row_bytes: int  # of the copy list, before its runs
     table_bytes: int
@@ -141,6 +143,7 @@ def make_window(
         channel_pitch=channel_pitch,
         weave=(weave := step if weaves else 1),
         kernel=copy_kernel(action, strides, dtype, is_pixels, weave, variant(epilogue)),
+        lister=list_lines(),
         epilogue=Constants.of(epilogue),
         row_bytes=row_bytes,
         table_bytes=table_bytes,
@@ -310,3 +313,36 @@ def list_pixels(window: Window, where: CopyList, array: int, pixel_bytes: int, t
             first = array + window.offset + rows[i].array + runs[r].array
             for pixel in range(runs[r].length):
                 addresses[pixel] = first + pixel * stride
+
+
+@kernel
+def list_lines() -> Body:
+    def list_lines(window: Window, where: CopyList, array: int, channels: int, queue: int) -> None:
+        """Add what a copy touches of `array` to a `lookahead` queue, in the order of memory."""
+        rows, runs, last = records(Row, where.rows), records(Run, where.runs), len(window.axes) - 1
+        stride, pitch = window.axes[last].stride, window.channel_stride
+        step = stride * (window.axes[last].replicas.step // window.weave)
+        is_pixels = pitch < stride
+        low, high = window.axes[last].size * stride, 0
+        for r in range(where.run_count):
+            low = min(low, runs[r].array)
+            high = max(high, runs[r].array + (runs[r].length - 1) * step)
+        high += channels * pitch if is_pixels else stride
+        for channel in range((1 if is_pixels else channels) * (low < high)):
+            corner, start, stop = array + window.offset + channel * pitch, 0, 0
+            for i in range(where.row_count):  # rows that follow one another are one run
+                if not start <= rows[i].array + low <= stop:
+                    lookahead.add_run(queue, corner + start, (stop - start) * (i > 0))
+                    start = stop = rows[i].array + low
+                stop = max(stop, rows[i].array + high)
+            lookahead.add_run(queue, corner + start, stop - start)
+
+    return list_lines
+
+
+@helper
+def look_ahead(
+    window: Window, where: CopyList, array: int, first: int, channels: int, queue: int
+) -> None:
+    if queue:
+        call(window.lister, window, where, array + first * window.channel_stride, channels, queue)

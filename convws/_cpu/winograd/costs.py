@@ -17,11 +17,13 @@ from convws._cpu.winograd.transforms import POINT_COUNTS, error_growth
 # The largest error over the largest output measures a quarter of a rounding, times the transforms'
 # growth, times the root of the depth. Keeping that below this leaves a margin under 5e-5.
 _MOST_ERROR = 2.5e-5
-PATCH_OUTPUTS = 256  # its pixels pass between the transforms' stages in L1, or nearly
+PATCH_OUTPUTS = 512  # more would share more of their halos, but crowd L2 between the stages
+_PACKED_DEPTH = 1024  # of a product; it only bounds the table of steps
+_PANEL_SHARE = 0.35  # of L2; the rest is for the sums
 
 
 class Costs:
-    """Cycles for each stage of one choice of tile, for one group."""
+    """Cycles for one choice of tile: its `input` and `output`, and all the `weights` of a group."""
 
     def __init__(self, problem: Problem, phase: Phase, rows: Side, columns: Side) -> None:
         geometry, dtype, current = problem.geometry, problem.dtype, machine.current
@@ -36,9 +38,6 @@ class Costs:
         self.tile_bytes = points * replicas * round_up(geometry.group_inputs, lanes) * size
         self.weight_bytes = points * depth * vectors * lanes * size
         self.shape = gemm.panel_shape(dtype, geometry.group_outputs)
-        # Each phase may keep its own share of a layer's limit.
-        share = geometry.taps / math.prod(map(len, phase.taps))
-        self.is_kept = problem.keeps(self.packed_bytes(self.shape.vectors * lanes) * share)
 
         height, width = patch_extent(rows, columns, PATCH_OUTPUTS)
         tiles, sweep, chunk = height * width, costs.transform * current.passes, input_chunk(problem)
@@ -56,9 +55,7 @@ class Costs:
         )
         plane = (lines + rows.taps - 1) * packing + (2 * height + 2) * costs.call
         plane += chunk_vectors * (sweeps + pixels) * sweep
-        self.input = (
-            replicas * chunks * plane + costs.task / 2 + pixels * sweep
-        ) / tiles  # of a tile
+        self.input = (replicas * chunks * plane + costs.task / 2 + pixels * sweep) / tiles
 
         panel = min(self.shape.vectors * lanes, geometry.group_outputs)
         storing = copy_cycles(
@@ -91,26 +88,44 @@ class Costs:
         panels = self.problem.geometry.groups * ceil_div(self.problem.geometry.group_outputs, width)
         return panels * self.points * self.point_pitch(width)
 
-    def cycles(
-        self, shape: machine.Shape, tile_block: int, row_blocks: int, is_packed: bool
-    ) -> float:
-        """Estimate one group, on one thread."""
-        current, panels = machine.current, self.vectors / shape.vectors
-        block = (
-            panels * self.points * gemm.product_cycles(shape, tile_block, shape.vectors, self.depth)
+    def is_kept(self, width: int) -> bool:
+        """Each phase may keep its own share of a layer's limit."""
+        share = self.problem.geometry.taps / math.prod(map(len, self.phase.taps))
+        return self.problem.keeps(self.packed_bytes(width) * share)
+
+    def product_depth(self, shape: machine.Shape, is_packed: bool) -> int:
+        """A task's own transformed weights stay in L2 until they are used."""
+        current = machine.current
+        room = (
+            _PANEL_SHARE * current.l2_bytes / (self.points * shape.vectors * current.vector_bytes)
         )
-        block += (
-            row_blocks * (tile_block * self.input + current.costs.task) + tile_block * self.output
-        )
-        # What leaves L2 is waited for when it is written, and again for each panel that reads it.
-        sums = tile_block * self.points * shape.vectors * current.vector_bytes
-        held = tile_block * self.tile_bytes + sums
-        block += current.memory_cycles(held) * row_blocks * (1 + panels / row_blocks / 2) / 2
-        block += current.memory_cycles(self.weight_bytes) / 3 if is_packed else self.weights
-        once = is_packed and not self.is_kept
-        return self.tiles / tile_block * block + once * (
-            self.weights + 2 * current.memory_cycles(self.weight_bytes)
-        )
+        return _PACKED_DEPTH if is_packed else max(1, int(room))
+
+    def cycles(self, shape: machine.Shape, tiles: int, row_blocks: int, is_packed: bool) -> float:
+        """Estimate all groups on one thread, in tasks of this many tiles."""
+        current, costs = machine.current, machine.current.costs
+        panels = self.vectors / shape.vectors
+        passes = ceil_div(self.depth, self.product_depth(shape, is_packed))
+        product = gemm.product_cycles(shape, tiles, shape.vectors, self.depth / passes)
+        block = panels * self.points * passes * product + tiles * self.output
+        block += row_blocks * (tiles * self.input + costs.task)
+
+        inputs = tiles * self.tile_bytes
+        sums = tiles * self.points * self.vectors * current.vector_bytes
+        if is_packed:
+            far = current.far_share(max(inputs, sums / row_blocks) + self.weight_bytes / row_blocks)
+            block += far * costs.weight_byte * self.weight_bytes
+            block += min(far, 1) * costs.scratch_byte * (row_blocks * inputs + sums)
+        else:
+            far = current.far_share((sums + self.weight_bytes / passes) / panels + inputs / passes)
+            block += self.weights + far * costs.scratch_byte * 2 * passes * sums
+            block += costs.scratch_byte * (row_blocks + panels) * current.far_bytes(inputs)
+        return self.problem.geometry.groups * self.tiles / tiles * block
+
+    def packing_cycles(self) -> float:
+        current, groups = machine.current, self.problem.geometry.groups
+        far = current.far_bytes(groups * self.weight_bytes)
+        return groups * self.weights + current.costs.scratch_byte * far
 
 
 def _sides(axis: Axis) -> list[Side]:
@@ -124,9 +139,9 @@ def _sides(axis: Axis) -> list[Side]:
 
 
 def candidates(
-    problem: Problem, phase: Phase, gradient_tiles: int = 0, most: int = 6
+    problem: Problem, phase: Phase, gradient_tiles: int = 0, most: int = 4
 ) -> list[Costs]:
-    """Return the smallest, and the accurate ones that multiply least.
+    """Return the smallest, and of the accurate ones, the squares and those that multiply least.
 
     A weight gradient sums over tiles instead of depth.
     """
@@ -149,7 +164,6 @@ def candidates(
             math.prod(s.points for s in sides) * (maps * math.prod(s.tiles for s in sides) + 12)
         )
     )
-    return [
-        Costs(problem, phase, *sides)
-        for sides in [smallest, *list(filter(is_accurate, others))[:most]]
-    ]
+    accurate = list(filter(is_accurate, others)) if most else []
+    squares = [sides for sides in accurate[most:] if sides[0].points == sides[1].points]
+    return [Costs(problem, phase, *sides) for sides in [smallest, *accurate[:most], *squares]]

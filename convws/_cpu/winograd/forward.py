@@ -1,6 +1,6 @@
 """Winograd's forward kernel.
 
-    for block of patches, group and block of output channels:       a task
+    for group, block of patches and block of output channels:       a task
         for patch: pack it, check it for outliers, and transform it
         for some panels of output channels:
             for block of input channels, point, and panel:
@@ -18,11 +18,12 @@ from convws._cpu.jit.team import Operands
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import UNFINISHED
 from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, Microkernels, Prefetch, Product, Rows
+from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.pack.copies import CopyList
 from convws._cpu.pack.grid import MAX_AXES, Split, Tile, blocks
 from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.weights import WeightBlock
-from convws._cpu.pack.window import clear, copy, copy_bytes, copy_out, list_copies
+from convws._cpu.pack.window import clear, copy, copy_bytes, copy_out, list_copies, look_ahead
 from convws._cpu.scratch import PerThread, locate
 from convws._cpu.winograd.filters import Filters, gather_weights, transform_weights
 from convws._cpu.winograd.patches import (
@@ -54,9 +55,17 @@ class Inputs(NamedTuple):
     """Matrix A, `[point][tile][replica][channel]`."""
 
     taps: Taps
+    offset: int  # from the sums; if it is one point, each point's overwrite inputs that are spent
     point_pitch: int
     tile_pitch: int
     replica_pitch: int
+
+
+class Sums(NamedTuple):
+    """Matrix C, `[point][panel][tile][output channel]`."""
+
+    point_pitch: int
+    panel_pitch: int
 
 
 class Weights(NamedTuple):
@@ -70,8 +79,7 @@ class Weights(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    inputs: PerThread
-    sums: PerThread  # `[panel][point][tile][output channel]`
+    transformed: PerThread  # the sums, and then the inputs
     panel: PerThread
     pixels: PerThread
     magnitudes: PerThread
@@ -79,12 +87,12 @@ class Buffers(NamedTuple):
     bias: PerThread
     tables: PerThread
     copy_lists: PerThread  # the input's, then one for each patch's output
+    queue: PerThread
 
 
 class WinogradJob(NamedTuple):
     patches: Patches
     patch_block: int
-    groups: int
     outputs: Split  # channels of a group, by the task
     inputs: Split  # by the product
     panel_block: int  # summed before they are transformed back
@@ -94,7 +102,7 @@ class WinogradJob(NamedTuple):
     screen: Screen
     a: Inputs
     b: Weights
-    sum_pitch: int
+    c: Sums
     kernels: Microkernels
     narrow_kernels: Microkernels  # for a group's last panel
     fallback: Kernel
@@ -196,6 +204,14 @@ def _kept_at(job: WinogradJob, operands: Operands, slot: int, patch: int) -> int
 
 
 @helper
+def _recall(job: WinogradJob, operands: Operands, slot: int, patch: int) -> tuple[Kept, CopyList]:
+    table = _kept_at(job, operands, slot, patch)
+    kept, rows = records(Kept, table)[0], table + KEPT_BYTES
+    runs = rows + job.result.window.row_bytes
+    return kept, CopyList(rows, kept.row_count, runs, kept.run_count, is_padded=0)
+
+
+@helper
 def _transform_inputs(
     job: WinogradJob, operands: Operands, slot: int, first: int, outputs: _Channels
 ) -> tuple[int, int]:
@@ -236,7 +252,8 @@ def _transform_inputs(
                     int(channel == replica == 0),
                 )
             place = (
-                locate(job.buffers.inputs, operands, slot)
+                locate(job.buffers.transformed, operands, slot)
+                + a.offset
                 + tiles * a.tile_pitch
                 + channel * x.item_size
             )
@@ -262,12 +279,13 @@ def _transform_inputs(
 
 @helper
 def _multiply_points(
-    job: WinogradJob, operands: Operands, slot: int, outputs: _Channels, tiles: int
+    job: WinogradJob, operands: Operands, slot: int, outputs: _Channels, tiles: int, queue: int
 ) -> None:
     a, b, filters, tables = job.a, job.b, job.filters, locate(job.buffers.tables, operands, slot)
     points = filters.rows * filters.columns
     panels = blocks(outputs.stop - outputs.first, filters.width)
-    inputs, panel_pitch = locate(job.buffers.inputs, operands, slot), points * b.point_pitch
+    transformed = locate(job.buffers.transformed, operands, slot)
+    panel_pitch = points * b.point_pitch
     for channel in range(0, job.inputs.size, job.inputs.block):
         channels = min(job.inputs.block, job.inputs.size - channel)
         weights = locate(job.buffers.panel, operands, slot)
@@ -295,21 +313,19 @@ def _multiply_points(
                     if panel + 1 < panels
                     else weights + (point + 1) * b.point_pitch
                 )
-                sums = (
-                    locate(job.buffers.sums, operands, slot)
-                    + (panel * points + point) * job.sum_pitch
-                )
+                inputs = transformed + a.offset + point * a.point_pitch
+                sums = transformed + point * job.c.point_pitch + panel * job.c.panel_pitch
                 product = Product(
                     m=tiles,
                     n=blocks(columns, job.source.lanes) * job.source.lanes,
                     k=channels * job.source.replicas,
-                    a=Rows(inputs + point * a.point_pitch + channel * job.source.item_size, tables),
+                    a=Rows(inputs + channel * job.source.item_size, tables),
                     b=own,
                     steps=tables + 16 * tiles,
                     c=Rows(sums, tables + 8 * tiles),
                     start=gemm.from_matrix(sums, filters.pixel_bytes) if channel else ZERO,
                     finish=UNFINISHED,
-                    fetch=Prefetch(coming, channels * b.taps.channel_pitch * b.is_far, result=0),
+                    fetch=Prefetch(0, coming, channels * b.taps.channel_pitch * b.is_far, queue),
                 )
                 gemm.multiply(
                     job.kernels if columns == filters.width else job.narrow_kernels, product
@@ -321,31 +337,48 @@ def _store_outputs(
     job: WinogradJob, operands: Operands, slot: int, outputs: _Channels, patches: int
 ) -> None:
     y, plane = job.result, locate(job.buffers.pixels, operands, slot)
-    sums = locate(job.buffers.sums, operands, slot)
+    sums = locate(job.buffers.transformed, operands, slot)
     for row in range(outputs.first, outputs.stop, y.chunk):
         count, first = min(y.chunk, outputs.stop - row), outputs.group * job.outputs.size + row
         place = sums
         bias = _panel_bias(job, operands, slot, first, count)
         for patch in range(patches):
-            table = _kept_at(job, operands, slot, patch)
-            kept, rows = records(Kept, table)[0], table + KEPT_BYTES
-            values = Transformed(place, job.sum_pitch, y.pixel_bytes)
+            kept, where = _recall(job, operands, slot, patch)
+            values = Transformed(place, job.c.point_pitch, y.pixel_bytes)
             from_points(
                 y, plane, Extent(kept.height, kept.width), count * y.item_size, values, bias
             )
-            where = CopyList(
-                rows, kept.row_count, rows + y.window.row_bytes, kept.run_count, is_padded=0
-            )
             copy_out(y.window, where, operands, first, count, plane)
             place += kept.height * kept.width * y.pixel_bytes
-        sums += y.rows.points * y.columns.points * job.sum_pitch
+        sums += job.c.panel_pitch
+
+
+@helper
+def _look_ahead(
+    job: WinogradJob, operands: Operands, slot: int, outputs: _Channels, patches: int, coming: int
+) -> int:
+    """Queue these outputs, and after a group's last, the input of the `coming` patches."""
+    x, y = job.source.window, job.result.window
+    queue = new_queue(locate(job.buffers.queue, operands, slot), job.buffers.queue.pitch)
+    first, count = outputs.group * job.outputs.size + outputs.first, outputs.stop - outputs.first
+    for patch in range(patches if queue else 0):
+        look_ahead(y, _recall(job, operands, slot, patch)[1], operands.y, first, count, queue)
+    if queue and outputs.stop == job.outputs.size:
+        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        for index in range(coming, min(coming + job.patch_block, job.patches.number)):
+            find_patch(job.patches, index, tile)
+            where = list_copies(x, tile, locate(job.buffers.copy_lists, operands, slot))
+            look_ahead(
+                x, where, operands.x, outputs.group * job.inputs.size, job.inputs.size, queue
+            )
+    return queue
 
 
 @kernel
 def convolve_patches() -> Body:
     def convolve_patches(job: WinogradJob, operands: Operands, index: int, slot: int) -> None:
         index, row_index = divmod(index, blocks(job.outputs.size, job.outputs.block))
-        index, group = divmod(index, job.groups)
+        group, index = divmod(index, blocks(job.patches.number, job.patch_block))
         first = row_index * job.outputs.block
         outputs = _Channels(group, first, min(first + job.outputs.block, job.outputs.size))
         patches, tiles = _transform_inputs(job, operands, slot, index * job.patch_block, outputs)
@@ -357,7 +390,8 @@ def convolve_patches() -> Body:
         list_tap_steps(job.a.taps, job.b.taps, job.inputs.block, tables + 16 * tiles)
         for row in range(outputs.first, outputs.stop if tiles else 0, step):
             some = _Channels(group, row, min(row + step, outputs.stop))
-            _multiply_points(job, operands, slot, some, tiles)
+            queue = _look_ahead(job, operands, slot, some, patches, (index + 1) * job.patch_block)
+            _multiply_points(job, operands, slot, some, tiles, queue)
             _store_outputs(job, operands, slot, some, patches)
 
     return convolve_patches

@@ -296,7 +296,9 @@ class _GradientPlan:
             self.shape, x.channels.block, g.channels.block // self.source.lanes, tiles
         )
         block *= costs.points * costs.replicas
-        block += current.memory_cycles(job.sums.pitch + x.values.pitch + g.values.pitch) / 2
+        block += current.costs.scratch_byte * current.far_bytes(
+            job.sums.pitch + x.values.pitch + g.values.pitch
+        )
         per_tile = (
             row_blocks * costs.input
             + channel_blocks * costs.output

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from convws._core.geometry import Axis, Layout, Problem, ceil_div, even_block
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Kernel, helper
-from convws._cpu.jit.structs import call, local_table
+from convws._cpu.jit.structs import call, local_table, records
 from convws._cpu.pack.blocks import is_channels_last
-from convws._cpu.pack.copies import Action, CopyList
+from convws._cpu.pack.copies import Action, CopyList, Row, Run
 from convws._cpu.pack.grid import MAX_AXES, Grid, Tile, blocks, find_tile
 from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.window import (
@@ -268,9 +268,18 @@ def clear_unless_covered(
 ) -> None:
     """A transform mixes in whatever lies beyond the array, so that must be zero."""
     last = len(x.window.axes) - 1
-    is_ragged = tile.extents[last - 1] % x.rows.outputs or tile.extents[last] % x.columns.outputs
-    if where.is_padded or is_ragged or channels < x.chunk:
+    height = blocks(tile.extents[last - 1], x.rows.outputs) * x.rows.outputs
+    width = blocks(tile.extents[last], x.columns.outputs) * x.columns.outputs
+    height = height + x.window.axes[last - 1].replicas.halo
+    width = width + x.window.axes[last].replicas.halo
+    if where.row_count < x.replicas * height or where.run_count != 1 or channels < x.chunk:
         clear(block, x.replicas * x.plane_bytes)
+        return
+    rows, run = records(Row, where.rows), records(Run, where.runs)[0]
+    end = run.block + run.length * x.pixel_bytes
+    for i in range(where.row_count):
+        clear(block + rows[i].block, run.block)
+        clear(block + rows[i].block + end, width * x.pixel_bytes - end)
 
 
 @helper

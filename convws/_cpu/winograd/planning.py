@@ -12,6 +12,7 @@ from convws._cpu import machine
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.launch import PART_CYCLES, Launch
 from convws._cpu.micro import gemm
+from convws._cpu.micro.lookahead import queue_bytes
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import Split
 from convws._cpu.pack.phases import Phase, split_phases
@@ -23,6 +24,7 @@ from convws._cpu.schedule import (
     busiest,
     direct_cycles,
     in_turn,
+    is_far,
     result_operands,
     single,
     with_packing,
@@ -38,9 +40,8 @@ from convws._cpu.winograd.transforms import POINT_COUNTS
 _MOST_PHASES = 16
 _MOST_TAPS = 512  # of a kernel, which is gathered whole
 _TILE_BLOCKS = (192, 96, 64, 48, 32, 24, 12, 1)
-_PACKED_DEPTH = 1024  # of a product; it only bounds the table of steps
-# Of L2: for weights that a task transforms, for the sums, and for weights that need no prefetch.
-_PANEL_SHARE, _SUMS_SHARE, _NEAR_SHARE = 0.4, 1.0, 0.25
+_SUMS_SHARE, _NEAR_SHARE = 1.0, 0.25  # of L2: for the sums, and for weights that need no prefetch
+_SHALLOW = 48  # a product of less depth spends much of its time on loading and storing sums
 _SMALL_PATCH_BYTES = 512 * 1024  # a budget below this has patches of a quarter the size
 
 
@@ -95,16 +96,17 @@ class _Blocks(NamedTuple):
 class _PhasePlan:
     """One phase with its tile, its patches and its panels chosen."""
 
-    def __init__(self, costs: Costs, shape: machine.Shape, patch_outputs: int) -> None:
-        self.costs, self.shape, problem, phase = costs, shape, costs.problem, costs.phase
+    def __init__(
+        self, costs: Costs, shape: machine.Shape, patch_outputs: int, is_packed: bool
+    ) -> None:
+        self.costs, self.shape, self.is_packed = costs, shape, is_packed
+        problem, phase, rows, columns = costs.problem, costs.phase, costs.rows, costs.columns
         lanes = machine.current.lanes(problem.dtype)
-        extent = patch_extent(costs.rows, costs.columns, patch_outputs)
+        extent = patch_extent(rows, columns, patch_outputs)
         self.width, self.patch_tiles = shape.vectors * lanes, extent.height * extent.width
         self.panels = ceil_div(problem.geometry.group_outputs, self.width)
         chunk = input_chunk(problem) if patch_outputs > 1 else lanes
-        self.patches = patches = make_patches(
-            problem, phase.axes, costs.rows, costs.columns, extent
-        )
+        self.patches = patches = make_patches(problem, phase.axes, rows, columns, extent)
         self.source = make_transformer(problem, phase, patches, chunk, "input")
         self.result = make_transformer(problem, phase, patches, self.width, "output", Action.STORE)
         self.filters = make_filters(
@@ -112,41 +114,39 @@ class _PhasePlan:
         )
         self.screen = make_screen(problem.dtype, patches)
         self.tile_pitch = spread(costs.tile_bytes // costs.points)
+        chunk = self.filters.chunk
+        depth = costs.product_depth(shape, is_packed) * (patch_outputs > 1)
+        chunks = ceil_div(problem.geometry.group_inputs, chunk)
+        self.channel_block = chunk * even_block(chunks, depth // (chunk * costs.replicas))
+        self.looks_ahead = patch_outputs == PATCH_OUTPUTS and is_far(problem)
 
-    def channel_block(self, is_packed: bool) -> int:
-        """A task's own transformed weights stay in L2 until they are used."""
-        costs, chunk = self.costs, self.filters.chunk
-        depth = (
-            _PACKED_DEPTH
-            if is_packed
-            else _PANEL_SHARE
-            * machine.current.l2_bytes
-            // (costs.points * self.filters.pixel_bytes)
-        )
-        chunks = ceil_div(costs.problem.geometry.group_inputs, chunk)
-        return chunk * even_block(
-            chunks,
-            int(depth // (chunk * costs.replicas)) if self.patch_tiles > 1 or is_packed else 1,
-        )
+    def matrices(self, tiles: int, row_blocks: int) -> tuple[forward.Inputs, forward.Sums, int]:
+        """Return where the transformed inputs and sums lie, and how many panels the sums hold."""
+        costs, size = self.costs, self.costs.problem.dtype.itemsize
+        inputs, panel = spread(tiles * self.tile_pitch), tiles * self.filters.pixel_bytes
+        panels = ceil_div(self.panels, row_blocks)
+        room = max(inputs, _SUMS_SHARE * machine.current.l2_bytes / costs.points)
+        block = even_block(panels, int(room // panel)) if self.is_packed else 1
+        sums = spread(block * panel)
+        offset = costs.points * sums
+        if block == panels and self.channel_block >= costs.problem.geometry.group_inputs:
+            offset = inputs = sums = max(inputs, sums)
+        replica_pitch = costs.tile_bytes // costs.points // costs.replicas
+        taps = make_taps([TapAxis(costs.replicas, (0,), (0,), replica_pitch)], size)
+        a = forward.Inputs(taps, offset, inputs, self.tile_pitch, replica_pitch)
+        return a, forward.Sums(sums, panel), block
 
-    def panel_block(self, tiles: int, is_packed: bool) -> int:
-        sums = self.costs.points * tiles * self.filters.pixel_bytes
-        return (
-            even_block(self.panels, int(_SUMS_SHARE * machine.current.l2_bytes // sums))
-            if is_packed
-            else 1
-        )
-
-    def sizes(self, patch_block: int, is_packed: bool) -> dict[str, int]:
+    def sizes(self, patch_block: int, row_blocks: int) -> dict[str, int]:
         x, y = self.source, self.result
         points, tiles = self.costs.points, patch_block * self.patch_tiles
-        depth, row = self.channel_block(is_packed) * x.replicas, self.patches.grid.extents[-1]
+        depth, row = self.channel_block * x.replicas, self.patches.grid.extents[-1]
+        a, c, panels = self.matrices(tiles, row_blocks)
+        arrays = (
+            (tiles * self.tile_pitch + panels * c.panel_pitch) * y.rows.outputs * y.columns.outputs
+        )
         return {
-            "transformed input": points * spread(tiles * self.tile_pitch),
-            "transformed sums": self.panel_block(tiles, is_packed)
-            * points
-            * spread(tiles * y.pixel_bytes),
-            "weight panel": 0 if is_packed else points * spread(depth * y.pixel_bytes),
+            "transformed values": a.offset + points * a.point_pitch,
+            "weight panel": 0 if self.is_packed else points * spread(depth * y.pixel_bytes),
             "pixels": max(x.nbytes, y.nbytes, x.replicas * x.plane_bytes + y.plane_bytes),
             "magnitudes": self.screen.nbytes,
             "gathered weights": self.filters.scratch_bytes,
@@ -154,98 +154,77 @@ class _PhasePlan:
             "offsets": 16 * max(tiles, row) + gemm.STEP_BYTES * depth,
             "copy lists": x.window.table_bytes
             + patch_block * (forward.KEPT_BYTES + y.window.table_bytes),
+            "lookahead": queue_bytes(min(arrays, machine.current.l2_bytes / 2) * self.looks_ahead),
         }
 
-    def thread_bytes(self, patch_block: int, is_packed: bool) -> int:
-        return sum(
-            round_up(nbytes, ALIGNMENT) for nbytes in self.sizes(patch_block, is_packed).values()
-        )
+    def thread_bytes(self, patch_block: int = 1, row_blocks: int = 1) -> int:
+        return sum(round_up(n, ALIGNMENT) for n in self.sizes(patch_block, row_blocks).values())
 
-    def options(self, is_packed: bool, budget: float, threads: int) -> Iterator[_Blocks]:
+    def options(self, budget: float, threads: int) -> Iterator[_Blocks]:
         costs, patches, groups = self.costs, self.patches.number, self.costs.problem.geometry.groups
         wanted = {max(1, round(tiles * patches / costs.tiles)) for tiles in _TILE_BLOCKS}
         wanted.add(min(max(wanted), ceil_div(patches * groups, threads)))
         for patch_block in sorted({even_block(patches, most) for most in wanted}):
-            fitting = int(min(threads, budget / self.thread_bytes(patch_block, is_packed)))
-            count, row_blocks = ceil_div(patches, patch_block), 1
-            while fitting:
+            count = ceil_div(patches, patch_block)
+            for row_blocks in _row_blocks(self.panels):
                 tasks = count * groups * row_blocks
-                cycles = groups * costs.cycles(
-                    self.shape, ceil_div(costs.tiles, count), row_blocks, is_packed
+                cycles = costs.cycles(
+                    self.shape, ceil_div(costs.tiles, count), row_blocks, self.is_packed
                 )
-                is_short = cycles / tasks < PART_CYCLES
-                if is_short or row_blocks == self.panels:
-                    yield _Blocks(
-                        busiest(cycles, tasks, fitting),
-                        patch_block,
-                        row_blocks,
-                        min(fitting, tasks),
-                    )
-                if row_blocks == self.panels or (is_short and tasks >= 4 * fitting):
+                if cycles / tasks > PART_CYCLES and row_blocks < self.panels:
+                    continue
+                if fitting := int(
+                    min(threads, tasks, budget / self.thread_bytes(patch_block, row_blocks))
+                ):
+                    yield _Blocks(busiest(cycles, tasks, fitting), patch_block, row_blocks, fitting)
+                if tasks >= 4 * threads:
                     break
-                row_blocks = ceil_div(self.panels, ceil_div(self.panels, 2 * row_blocks))
 
-    def launch(self, chosen: _Blocks, packed_offset: int | None = None) -> Schedule:
-        costs, problem, is_packed = self.costs, self.costs.problem, packed_offset is not None
-        geometry, dtype = problem.geometry, problem.dtype
-        tiles = chosen.patch_block * self.patch_tiles
-        channel_block, pixel_bytes = self.channel_block(is_packed), self.filters.pixel_bytes
-        row_block = ceil_div(self.panels, chosen.row_blocks) * self.width
+    def launch(self, chosen: _Blocks, packed_offset: int = 0) -> Schedule:
+        costs, problem, geometry = self.costs, self.costs.problem, self.costs.problem.geometry
+        dtype, pixel_bytes = problem.dtype, self.filters.pixel_bytes
         scratch = Scratch(chosen.threads)
-        sizes = self.sizes(chosen.patch_block, is_packed).items()
-        replica_pitch = costs.tile_bytes // costs.points // costs.replicas
-        a_taps, b_taps = (
-            make_taps([TapAxis(costs.replicas, (0,), (0,), replica)], channel)
-            for replica, channel in (
-                (replica_pitch, dtype.itemsize),
-                (pixel_bytes, costs.replicas * pixel_bytes),
-            )
+        row_block = ceil_div(self.panels, chosen.row_blocks) * self.width
+        a, c, panel_block = self.matrices(chosen.patch_block * self.patch_tiles, chosen.row_blocks)
+        taps = make_taps(
+            [TapAxis(costs.replicas, (0,), (0,), pixel_bytes)], costs.replicas * pixel_bytes
         )
+        sizes = self.sizes(chosen.patch_block, chosen.row_blocks)
+        panel_pitch = spread(self.channel_block * taps.channel_pitch)
+        last_vectors = (costs.vectors - 1) % self.shape.vectors + 1
         job = forward.WinogradJob(
             patches=self.patches,
             patch_block=chosen.patch_block,
-            groups=geometry.groups,
             outputs=Split(geometry.group_outputs, row_block),
-            inputs=Split(geometry.group_inputs, channel_block),
-            panel_block=self.panel_block(tiles, is_packed),
+            inputs=Split(geometry.group_inputs, self.channel_block),
+            panel_block=panel_block,
             source=self.source,
             result=self.result,
             filters=self.filters,
             screen=self.screen,
-            a=forward.Inputs(
-                a_taps, spread(tiles * self.tile_pitch), self.tile_pitch, replica_pitch
-            ),
+            a=a,
             b=forward.Weights(
-                taps=b_taps,
-                is_packed=is_packed,
-                offset=packed_offset or 0,
-                point_pitch=costs.point_pitch(self.width)
-                if is_packed
-                else spread(channel_block * b_taps.channel_pitch),
-                is_far=is_packed and costs.weight_bytes > _NEAR_SHARE * machine.current.l2_bytes,
+                taps=taps,
+                is_packed=self.is_packed,
+                offset=packed_offset,
+                point_pitch=costs.point_pitch(self.width) if self.is_packed else panel_pitch,
+                is_far=self.is_packed
+                and costs.weight_bytes > _NEAR_SHARE * machine.current.l2_bytes,
             ),
-            sum_pitch=spread(tiles * pixel_bytes),
+            c=c,
             kernels=gemm.microkernels(dtype, self.shape),
-            narrow_kernels=gemm.microkernels(
-                dtype, gemm.tallest((costs.vectors - 1) % self.shape.vectors + 1)
-            ),
+            narrow_kernels=gemm.microkernels(dtype, gemm.tallest(last_vectors)),
             fallback=forward.fallback(),
             buffers=forward.Buffers(
-                *(
-                    scratch.per_thread(
-                        name, n, INDEX if name in ("offsets", "copy lists") else dtype
-                    )
-                    for name, n in sizes
-                )
+                *map(scratch.per_thread, sizes, sizes.values(), [dtype] * 6 + [INDEX] * 3)
             ),
         )
         tasks = ceil_div(self.patches.number, chosen.patch_block) * geometry.groups
-        tasks *= ceil_div(geometry.group_outputs, row_block)
         launch = Launch(
             forward.convolve_patches(),
             job,
-            operands=("x", "w", *result_operands(problem), *["packed"] * is_packed),
-            tasks=tasks,
+            operands=("x", "w", *result_operands(problem), *["packed"] * self.is_packed),
+            tasks=tasks * ceil_div(geometry.group_outputs, row_block),
             scratch=scratch,
             cycles=chosen.cycles * chosen.threads,
         )
@@ -254,7 +233,7 @@ class _PhasePlan:
 
     def pack(self, offset: int, threads: int) -> Schedule:
         geometry, dtype = self.costs.problem.geometry, self.costs.problem.dtype
-        tasks = geometry.groups * self.panels
+        tasks, cycles = geometry.groups * self.panels, self.costs.packing_cycles()
         scratch = Scratch(min(threads, tasks))
         job = PackJob(
             filters=self.filters,
@@ -263,104 +242,124 @@ class _PhasePlan:
             offset=offset,
             scratch=scratch.per_thread("gathered weights", self.filters.scratch_bytes, dtype),
         )
-        cycles = geometry.groups * self.costs.weights
-        launch = Launch(
-            pack_filters(),
-            job,
-            operands=("w", "packed"),
-            tasks=tasks,
-            scratch=scratch,
-            cycles=cycles,
+        operands = "w", "packed"
+        return single(
+            Launch(
+                pack_filters(), job, operands=operands, tasks=tasks, scratch=scratch, cycles=cycles
+            )
         )
-        return single(launch)._replace(cycles=0)  # `Costs` counts it
+
+
+def _row_blocks(panels: int) -> list[int]:
+    """Return the numbers of nearly equal blocks that some panels can be cut into."""
+    return sorted(
+        {ceil_div(panels, ceil_div(panels, 2**n)) for n in range(panels.bit_length() + 1)}
+    )
 
 
 def _least(problem: Problem, phase: Phase) -> _PhasePlan:
     """Return the smallest tile, alone in its patch, with one vector of channels on each side."""
-    return _PhasePlan(candidates(problem, phase, most=0)[0], gemm.tallest(1), patch_outputs=1)
+    return _PhasePlan(candidates(problem, phase, most=0)[0], gemm.tallest(1), 1, is_packed=False)
 
 
 @functools.lru_cache(maxsize=16)
 def minimum_bytes(problem: Problem) -> int:
     gaps = implicit.fill_bytes(problem) if problem.geometry.has_gaps else 0
-    return max(
-        [gaps, *(_least(problem, phase).thread_bytes(1, False) for phase in split_phases(problem))]
-    )
+    return max([gaps, *(_least(problem, phase).thread_bytes() for phase in split_phases(problem))])
 
 
-def _choose_tile(problem: Problem, phase: Phase, budget: float) -> _PhasePlan:
-    """The tile and the patch decide the bits, so they are chosen without regard to the threads."""
-    threads, groups = machine.current.nominal_threads, problem.geometry.groups
-
-    def rough_cycles(costs: Costs) -> float:
-        def estimate(is_packed: bool, tiles: int) -> float:
-            room = budget - (is_packed and not costs.is_kept) * costs.weight_bytes * groups
-            tiles = int(min(room / 2 / (1.5 * costs.tile_bytes), tiles, costs.tiles))
-            return (
-                costs.cycles(costs.shape, even_block(costs.tiles, tiles), 1, is_packed)
-                if tiles > 0
-                else math.inf
-            )
-
-        return min(itertools.starmap(estimate, [(True, 32), (True, 96), (False, 96)]))
-
-    every = sorted(candidates(problem, phase), key=rough_cycles)
-    for costs in every:
-        shape, outputs = costs.shape, PATCH_OUTPUTS // (1 if budget > _SMALL_PATCH_BYTES else 4)
-        tasks = groups * ceil_div(costs.tiles, 24)
-        while shape.vectors > 1 and (
-            tasks * ceil_div(costs.vectors, shape.vectors) < threads
-            or budget < shape.vectors * _SMALL_PATCH_BYTES
-        ):
-            shape = gemm.tallest(ceil_div(shape.vectors, 2))
-        if (plan := _PhasePlan(costs, shape, outputs)).thread_bytes(1, False) <= budget:
-            return plan
-    return _least(problem, phase)
-
-
-def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
-    gaps = [implicit.fill_with_bias(problem, budget, threads)] if problem.geometry.has_gaps else []
-    phases = split_phases(problem)
-    if budget < _SMALL_PATCH_BYTES and budget <= minimum_bytes(problem):
-        plans = [_least(problem, phase) for phase in phases]
-        least = (
-            min(p.options(False, p.thread_bytes(1, False), 1), key=lambda b: b[1:]) for p in plans
+def _panel_shape(costs: Costs, is_packed: bool, budget: float, threads: int) -> machine.Shape:
+    """Narrow the panels until they make enough tasks, fit the budget, and can be deep enough."""
+    shape, tasks = costs.shape, costs.problem.geometry.groups * ceil_div(costs.tiles, 12)
+    while shape.vectors > 1 and (
+        tasks * ceil_div(costs.vectors, shape.vectors) < threads
+        or budget < shape.vectors * _SMALL_PATCH_BYTES
+        or (
+            shape.vectors > 2 and costs.product_depth(shape, is_packed) < min(costs.depth, _SHALLOW)
         )
-        return in_turn(*gaps, *map(_PhasePlan.launch, plans, least))
+    ):
+        shape = gemm.tallest(ceil_div(shape.vectors, 2))
+    return shape
 
-    plans = [_choose_tile(problem, phase, budget) for phase in phases]
+
+def _rough_cycles(costs: Costs, is_packed: bool, budget: float) -> float:
+    """The tile decides the bits, so it is judged without regard to the threads."""
+    threads, groups = machine.current.nominal_threads, costs.problem.geometry.groups
+    shape = _panel_shape(costs, is_packed, budget, threads)
+    width, best = shape.vectors * machine.current.lanes(costs.problem.dtype), math.inf
+    packs = is_packed and not costs.is_kept(width)
+    share = (budget - packs * costs.packed_bytes(width)) / threads
+    tile_bytes = costs.tile_bytes + costs.points * shape.vectors * machine.current.vector_bytes
+    most = int(min(0.75 * share / tile_bytes, costs.tiles))
+    for tiles in {even_block(costs.tiles, min(most, n)) for n in (24, 48, 128) if most > 0}:
+        tasks = groups * ceil_div(costs.tiles, tiles)
+        row_blocks = min(ceil_div(threads, tasks), ceil_div(costs.vectors, shape.vectors))
+        cycles = costs.cycles(shape, tiles, row_blocks, is_packed)
+        best = min(best, busiest(cycles, tasks * row_blocks, threads))
+    return best + packs * costs.packing_cycles() / threads
+
+
+def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | None:
+    problem = plans[0].costs.problem
     *offsets, nbytes = itertools.accumulate(
         (p.costs.packed_bytes(p.width) for p in plans), initial=0
     )
     is_kept = problem.keeps(nbytes)
     left = budget if is_kept else max(budget - nbytes, 0)
-    unpacked = [min(plan.options(False, budget, threads)) for plan in plans]
-    packed = [
-        best for plan in plans if (best := min(plan.options(True, left, threads), default=None))
-    ]
-    if len(packed) < len(plans) or sum(b.cycles for b in packed) >= sum(b.cycles for b in unpacked):
-        product = in_turn(*map(_PhasePlan.launch, plans, unpacked))
-    else:
-        packers = threads_that_fit(
-            threads, left, round_up(max(p.filters.scratch_bytes for p in plans), ALIGNMENT)
-        )
-        packing = Packing(
-            form=(
-                problem.dtype,
-                *(
-                    (p.costs.phase.taps, p.costs.rows.points, p.costs.columns.points, p.width)
-                    for p in plans
-                ),
-            ),
-            buffer=Buffer(
-                "transformed weights", (nbytes // problem.dtype.itemsize,), problem.dtype
-            ),
-            schedule=in_turn(*(plan.pack(offset, packers) for plan, offset in zip(plans, offsets))),
-        )
-        product = with_packing(
-            packing, in_turn(*map(_PhasePlan.launch, plans, packed, offsets)), is_kept
-        )
-    waiting = array_cycles(problem, len(plans)) / min(
-        threads, max((b.threads for b in unpacked), default=1)
+    blocks = [best for plan in plans if (best := min(plan.options(left, threads), default=None))]
+    if len(blocks) < len(plans):
+        return None
+    gathered = round_up(max(plan.filters.scratch_bytes for plan in plans), ALIGNMENT)
+    packers = threads_that_fit(threads, left, gathered)
+    packing = Packing(
+        form=(
+            problem.dtype,
+            *((p.costs.phase.taps, p.filters.rows, p.filters.columns, p.width) for p in plans),
+        ),
+        buffer=Buffer("transformed weights", (nbytes // problem.dtype.itemsize,), problem.dtype),
+        schedule=in_turn(*(plan.pack(offset, packers) for plan, offset in zip(plans, offsets))),
     )
+    return with_packing(packing, in_turn(*map(_PhasePlan.launch, plans, blocks, offsets)), is_kept)
+
+
+def _unpacked(costs: Costs, outputs: int, budget: float, threads: int) -> Schedule:
+    for shape in (_panel_shape(costs, False, budget, threads), gemm.tallest(1)):
+        if (plan := _PhasePlan(costs, shape, outputs, is_packed=False)).thread_bytes() <= budget:
+            break
+    return plan.launch(min(plan.options(budget, threads)))
+
+
+def _product(problem: Problem, budget: float, threads: int) -> Schedule:
+    every = [candidates(problem, phase) for phase in split_phases(problem)]
+    outputs = PATCH_OUTPUTS // (1 if budget > _SMALL_PATCH_BYTES else 4)
+
+    def best_tiles(is_packed: bool) -> tuple[float, bool, list[Costs]]:
+        ranked = [
+            min((_rough_cycles(c, is_packed, budget), i, c) for i, c in enumerate(some))
+            for some in every
+        ]
+        return sum(cycles for cycles, *_ in ranked), is_packed, [costs for *_, costs in ranked]
+
+    _, is_packed, tiles = min(best_tiles(False), best_tiles(True))
+    # The tile and the patch decide the bits, so what fits is judged by the narrowest panels.
+    if any(_PhasePlan(c, gemm.tallest(1), outputs, False).thread_bytes() > budget for c in tiles):
+        tiles, outputs, is_packed = [some[0] for some in every], 1, False
+    if is_packed:
+        plans = [
+            _PhasePlan(c, _panel_shape(c, True, budget, threads), outputs, True) for c in tiles
+        ]
+        if plans and (packed := _packed(plans, budget, threads)):
+            return packed
+    return in_turn(*(_unpacked(costs, outputs, budget, threads) for costs in tiles))
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
+    gaps = [implicit.fill_with_bias(problem, budget, threads)] if problem.geometry.has_gaps else []
+    phases = split_phases(problem)
+    if budget <= minimum_bytes(problem):  # an enlarged call takes one tile at a time
+        plans = [_least(problem, phase) for phase in phases]
+        least = (min(p.options(p.thread_bytes(), 1), key=lambda b: b[1:]) for p in plans)
+        return in_turn(*gaps, *map(_PhasePlan.launch, plans, least))
+    product = _product(problem, budget, threads)
+    waiting = array_cycles(problem, len(phases), output_passes=len(phases) ** 0.5) / threads
     return in_turn(*gaps, product._replace(cycles=product.cycles + waiting))

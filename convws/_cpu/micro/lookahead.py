@@ -1,0 +1,61 @@
+"""A queue of cache lines that later copies will touch, for the microkernel to fetch meanwhile.
+
+A copy between an array and a block does little but wait for memory, and a product hardly uses
+memory at all. So a task lists the lines of its output and of the next task's input, and each step
+of its products asks for one of them.
+"""
+
+from typing import NamedTuple
+
+from convws._core.plan import ALIGNMENT
+from convws._cpu.jit.compiler import helper
+from convws._cpu.jit.structs import opaque, records, table_at
+
+
+class Queue(NamedTuple):
+    """The addresses of the entries that are still to fetch, and of the end of their room."""
+
+    first: int
+    stop: int
+    end: int
+
+
+_HEADER = 8 * len(Queue._fields)
+_BATCH = 8  # entries that are written at once, perhaps past the last
+
+
+def queue_bytes(array_bytes: float) -> int:
+    """Return room for about this much memory, whose runs begin and end inside lines."""
+    return _HEADER + 8 * (_BATCH + int(1.5 * array_bytes / ALIGNMENT)) if array_bytes else 0
+
+
+@helper
+def new_queue(address: int, nbytes: int) -> int:
+    """Return an empty queue, or 0 if there is no room for one. Nothing is ever added to that."""
+    if nbytes:
+        first = address + _HEADER
+        records(Queue, address)[0] = Queue(first, first, address + nbytes - 8 * _BATCH)
+    return address if nbytes else 0
+
+
+@helper
+def add_run(queue: int, address: int, nbytes: int) -> None:
+    first, stop, end = records(Queue, queue)[0]
+    line = address & -ALIGNMENT
+    lines = min((address + nbytes - line + ALIGNMENT - 1) // ALIGNMENT, (end - stop) // 8)
+    for at in range(stop, stop + 8 * lines, 8 * _BATCH):
+        for i in range(_BATCH):
+            table_at(at)[i] = line + i * ALIGNMENT
+        line = opaque(line + _BATCH * ALIGNMENT)
+    records(Queue, queue)[0] = Queue(first, stop + 8 * lines, end)
+
+
+@helper
+def take(queue: int, most: int) -> tuple[int, int]:
+    """Return the address of some entries, and their number."""
+    if not queue:
+        return 0, 0
+    first, stop, end = records(Queue, queue)[0]
+    count = min(most, (stop - first) // 8)
+    records(Queue, queue)[0] = Queue(first + 8 * count, stop, end)
+    return first, count
