@@ -148,6 +148,11 @@ class Layout(NamedTuple):
         strides = (dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(dtype, tuple(strides))
 
+    @classmethod
+    def channels_last(cls, dtype: DType, shape: Shape) -> "Layout":
+        batch, *space, channel = cls.contiguous(dtype, (shape[0], *shape[2:], shape[1])).strides
+        return cls(dtype, (batch, channel, *space))
+
     def flattens(self, shape: Shape, first: int) -> bool:
         """Whether the axes from `first` on are one gapless run."""
         tight = Layout.contiguous(self.dtype, shape).strides

@@ -212,11 +212,8 @@ def array_cycles(problem: Problem, input_passes: float = 1, output_passes: float
     return current.costs.array_byte * far * current.far_share((x_bytes + y_bytes) / 2)
 
 
-LOOK = 1
-
-
 def is_far(problem: Problem) -> bool:
     """Whether the arrays are too large for the L2 of a few cores, and so worth fetching ahead."""
     geometry = problem.geometry
     elements = math.prod(geometry.input_shape) + math.prod(geometry.output_shape)
-    return LOOK and elements * problem.dtype.itemsize > 4 * machine.current.l2_bytes
+    return elements * problem.dtype.itemsize > 4 * machine.current.l2_bytes

@@ -7,7 +7,7 @@ import pytest
 import engine
 from algorithms import assert_matches, assert_same_bits
 from convws._cpu import select
-from convws._cpu.implicit import depthwise, pixel, planar_planning
+from convws._cpu.implicit import depthwise, pixel_planning, planar_planning
 from convws._cpu.launch import Launch
 from engine import in_layout
 from problems import conv, deconv
@@ -33,7 +33,9 @@ NARROW = {
     "pairs": conv((2, 38, 13, 11), (38, 2, 3, 3), padding=1, groups=19),
     "up": deconv((2, 19, 9, 11), (19, 1, 4, 3), stride=2, padding=1, groups=19),
 }
-FORMS = [(pixel, *item) for item in DENSE.items()] + [(depthwise, *item) for item in NARROW.items()]
+FORMS = [(pixel_planning, *item) for item in DENSE.items()] + [
+    (depthwise, *item) for item in NARROW.items()
+]
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -37,9 +37,7 @@ from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import INDEX, PerThread, Scratch, locate
 
 _TILE_ROWS = 256  # over all taps; bounds the copy list
-_TILE_ELEMENTS = (
-    32_768  # over all taps; what a task writes stays in L2 between clearing and copying
-)
+_TILE_ELEMENTS = 32_768  # likewise; what a task writes stays in L2 between clearing and copying
 
 
 class _ColumnsJob(NamedTuple):
@@ -47,6 +45,7 @@ class _ColumnsJob(NamedTuple):
     window: Window
     samples: int
     sample_stride: int
+    sample_pitch: int
     channels: Split
     cleared_taps: int  # 0 for col2im
     table: PerThread
@@ -63,7 +62,7 @@ def _copy_columns() -> Body:
 
         first = channel_index * job.channels.block
         channels = min(job.channels.block, job.channels.size - first)
-        columns = operands.y + (sample * job.channels.size + first) * window.channel_pitch
+        columns = operands.y + sample * job.sample_pitch + first * window.channel_pitch
         last = window.axes[len(window.axes) - 1]
         tile_bytes = last.pitch
         for axis in range(len(window.axes)):  # a tile is one run of positions
@@ -98,10 +97,13 @@ def store(
     budget: float,
     threads: int,
     epilogue: Epilogue | None = None,
+    *,
+    action: Action = Action.STORE,
+    is_pixels: bool = False,
 ) -> Schedule:
-    """Copy a contiguous block to `x`: the columns of a one-tap kernel are the block itself."""
+    """Copy a contiguous block to `x`, or back: the columns of a one-tap kernel are the block."""
     geometry = Geometry(shape[0], shape[1], shape[1], 1, tuple(Axis(n, n) for n in shape[2:]))
-    return _schedule(Action.STORE, geometry, x, dtype, budget, threads, epilogue)
+    return _schedule(action, geometry, x, dtype, budget, threads, epilogue, is_pixels)
 
 
 def _schedule(
@@ -112,21 +114,29 @@ def _schedule(
     budget: float,
     threads: int,
     epilogue: Epilogue | None = None,
+    is_pixels: bool = False,
 ) -> Schedule:
     (*outer, width) = geometry.output_shape[2:]
     kernel, taps = geometry.weight_shape[2:], geometry.taps
-    row = even_block(width, max(64, _TILE_ELEMENTS // taps))
-    rows = max(1, min(_TILE_ROWS // math.prod(kernel[:-1]), _TILE_ELEMENTS // (taps * row)))
+    tile_elements = _TILE_ELEMENTS // (32 if is_pixels else 1)
+    row = even_block(width, max(64, tile_elements // taps))
+    rows = max(1, min(_TILE_ROWS // math.prod(kernel[:-1]), tile_elements // (taps * row)))
     extents = (*fit_extents(outer, [0] * len(outer), rows if row == width else 1), row)
 
     channel_pitch, *pitches = Layout.contiguous(dtype, (1, *kernel, *outer, width)).strides
+    if is_pixels:
+        channel_pitch, pitches = dtype.itemsize, [pitch * geometry.in_channels for pitch in pitches]
     sides = zip(geometry.axes, x.strides[2:], pitches[len(kernel) :], pitches)
     axes = [
         window_axis(axis, geometry.padding_mode, stride, expanded(axis, False).replicas, *pitch)
         for axis, stride, *pitch in sides
     ]
-    window = make_window(action, x, dtype, axes, extents, channel_pitch, epilogue=epilogue)
-    channel_block = even_block(geometry.in_channels, _TILE_ELEMENTS // (taps * math.prod(extents)))
+    window = make_window(
+        action, x, dtype, axes, extents, channel_pitch, is_pixels=is_pixels, epilogue=epilogue
+    )
+    unit = machine.current.lanes(dtype) if is_pixels else 1
+    most = _TILE_ELEMENTS // (taps * math.prod(extents) * unit)
+    channel_block = unit * even_block(ceil_div(geometry.in_channels, unit), most)
     grid = Grid((*outer, width), extents)
     wave = geometry.batch * ceil_div(geometry.in_channels, channel_block)
 
@@ -138,26 +148,24 @@ def _schedule(
         window=window,
         samples=geometry.batch,
         sample_stride=x.strides[0],
+        sample_pitch=math.prod(columns_shape(geometry)[1:]) * dtype.itemsize,
         channels=Split(geometry.in_channels, channel_block),
         cleared_taps=taps if action is Action.LOAD else 0,
         table=scratch.per_thread("copy lists", window.table_bytes, INDEX),
     )
     elements = math.prod(columns_shape(geometry))
     strides = Strides(x.dtype, x.strides[1], x.strides[-1] * geometry.axes[-1].stride)
-    cycles = (
-        elements / (channel_block * row) * copy_cycles(strides, dtype, False, channel_block, row)
-    )
+    tasks, current = grid.tiles * wave, machine.current
+    copying = copy_cycles(strides, dtype, is_pixels, channel_block, row)
+    cycles = elements / (channel_block * row) * copying + tasks * current.costs.task
+    cycles += 2 * current.costs.array_byte * current.far_bytes(elements * dtype.itemsize)
     launch = Launch(
         _copy_columns(),
         job,
         operands=("x", "y", *["residual"] * bool(epilogue and epilogue.adds_residual)),
-        tasks=grid.tiles * wave,
+        tasks=tasks,
         scratch=scratch,
-        cycles=cycles
-        + 2
-        * machine.current.costs.array_byte
-        * machine.current.far_bytes(elements * dtype.itemsize)
-        + grid.tiles * wave * machine.current.costs.task,
+        cycles=cycles,
         wave=wave if action is Action.ADD else 0,
     )
     return single(launch, geometry.batch)

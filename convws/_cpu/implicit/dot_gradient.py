@@ -16,11 +16,10 @@ import functools
 import math
 from typing import NamedTuple
 
-from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
+from convws._core.geometry import Problem, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, kernel
-from convws._cpu.jit.simd import Vector, load, store
 from convws._cpu.jit.structs import call, local_table
 from convws._cpu.jit.team import Operands
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
@@ -36,6 +35,7 @@ from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import MAX_AXES, Grid, Tile, blocks, find_tile, is_whole
 from convws._cpu.pack.taps import Taps, list_taps
 from convws._cpu.pack.window import Window, clear, copy, list_copies
+from convws._cpu.partials import PARTIAL_BYTES, Partials, add_partials
 from convws._cpu.schedule import (
     Schedule,
     array_cycles,
@@ -50,8 +50,7 @@ from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, threads_that_
 _ROWS, _PACKED_BYTES = 64, 96 * 1024  # the gradient's rows and the input stay in any L2
 # A microkernel's rows of the gradient stay in L1, yet are long enough to hide their lane sums.
 _ROW_BYTES, _THIN_ROW_BYTES = 3584, 16384
-_PARTIAL_BYTES, _MOST_PARTIALS = 1024 * 1024, 64
-_SUM_BYTES = 16 * 1024  # of the result, for each task that adds up partial sums
+_MOST_PARTIALS = 64
 
 unsupported_reason, lower_bounds = covers_all, no_bounds
 
@@ -138,38 +137,6 @@ def _correlate_tiles() -> Body:
                     call(job.dots, dots)
 
     return correlate_tiles
-
-
-class _Partials(NamedTuple):
-    number: int
-    nbytes: int
-
-
-@kernel
-def _add_partials(dtype: DType) -> Body:
-    cell, size = Vector(dtype, 1), dtype.itemsize
-
-    def add_partials(partials: _Partials, operands: Operands, index: int, slot: int) -> None:
-        start, result = index * _SUM_BYTES, operands.w
-        for partial in range(partials.number):
-            source = operands.workspace + partial * partials.nbytes
-            for at in range(start, min(start + _SUM_BYTES, partials.nbytes), size):
-                store(result + at, load(cell, result + at) + load(cell, source + at))
-
-    return add_partials
-
-
-def add_partials(dtype: DType, number: int, nbytes: int, scratch: Scratch) -> Schedule:
-    """Add the partial sums that begin `scratch` to operand `w`, in order."""
-    launch = Launch(
-        _add_partials(dtype),
-        _Partials(number, nbytes),
-        operands=("w",),
-        tasks=ceil_div(nbytes, _SUM_BYTES),
-        scratch=scratch,
-        cycles=number * nbytes / dtype.itemsize,
-    )
-    return single(launch)
 
 
 class _Blocks:
@@ -283,7 +250,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     geometry, dtype, positions = problem.geometry, problem.dtype, Positions(problem)
     held = _fit_blocks(positions, budget / 2) if budget > minimum else _least_blocks(positions)
     tiles, result_bytes = held.grid.tiles, math.prod(geometry.weight_shape) * dtype.itemsize
-    room = min(_PARTIAL_BYTES, budget / 4, budget - 2 * held.nbytes - ALIGNMENT)
+    room = min(PARTIAL_BYTES, budget / 4, budget - 2 * held.nbytes - ALIGNMENT)
     most_partials = min(room / result_bytes, _MOST_PARTIALS / geometry.groups)
     partials = ceil_div(tiles, even_block(tiles, ceil_div(tiles, max(1, int(most_partials)))))
 
@@ -335,6 +302,6 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     )
     total = single(launch)
     if partials > 1:
-        total = in_turn(total, add_partials(dtype, partials, result_bytes, scratch))
+        total = in_turn(total, add_partials(dtype, Partials(partials, result_bytes), scratch))
     samples = held.grid.extents[positions.batch_axis]
     return total._replace(batch_tile=samples, cycles=busiest(cycles, wave, threads))

@@ -1,18 +1,19 @@
-"""The implicit weight gradient, which leaves out the padding where that is most of the work.
+"""The implicit weight gradient: by dot products, by panels, or as a convolution.
 
-A weight gradient is itself a convolution: the output's gradient is its kernel, the batch is its
-channels, and stride and dilation change places. The forward algorithm knows how to trim that.
+The last is for where padding is most of the work, which the forward algorithm knows how to trim.
+The output's gradient is then the kernel, the batch is the channels, and stride and dilation change
+places.
 """
 
 import math
 
 from convws._core.geometry import Axis, Geometry, Layout, Problem, ceil_div
 from convws._cpu import machine
-from convws._cpu.implicit import dot_gradient
+from convws._cpu.implicit import dot_gradient, panel_gradient
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.schedule import Schedule
 
-_LEAST_SAVING = 8  # the dot products along positions are otherwise much the faster
+_LEAST_SAVING = 8  # the other ways are otherwise much the faster
 
 unsupported_reason, lower_bounds = dot_gradient.unsupported_reason, dot_gradient.lower_bounds
 minimum_bytes = dot_gradient.minimum_bytes
@@ -42,29 +43,30 @@ def _as_convolution(problem: Problem) -> Problem:
     return problem._replace(geometry=swapped, x=x, w=w, y=y)
 
 
+def _by_convolution(problem: Problem, budget: float, threads: int) -> Schedule | None:
+    geometry, group = problem.geometry, _as_convolution(problem)
+    is_mostly_padding = _LEAST_SAVING * math.prod(map(_live_share, geometry.axes)) <= 1
+    if (
+        geometry.padding_mode != "zeros"
+        or not is_mostly_padding
+        or implicit.minimum_bytes(group) > budget
+    ):
+        return None
+    one = implicit.schedule(group, budget, threads).bound(w="y", y="w", bias=None)
+    return one._replace(batch_tile=1).repeated(
+        geometry.groups,
+        x=geometry.group_inputs * problem.x.strides[1],
+        y=geometry.group_outputs * problem.y.strides[1],
+        w=geometry.group_outputs * problem.w.strides[0],
+    )
+
+
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
-    geometry = problem.geometry
-    live_share = math.prod(map(_live_share, geometry.axes))
-    if geometry.padding_mode != "zeros" or _LEAST_SAVING * live_share > 1:
-        return dot_gradient.schedule(problem, budget, threads)
-    group = _as_convolution(problem)
-
-    def by_dots(threads: int) -> Schedule:
-        return dot_gradient.schedule(problem, budget, threads)
-
-    def by_convolution(threads: int) -> Schedule:
-        one = implicit.schedule(group, budget, threads).bound(w="y", y="w", bias=None)
-        return one._replace(batch_tile=1).repeated(
-            geometry.groups,
-            x=geometry.group_inputs * problem.x.strides[1],
-            y=geometry.group_outputs * problem.y.strides[1],
-            w=geometry.group_outputs * problem.w.strides[0],
-        )
-
-    if implicit.minimum_bytes(group) > budget:
-        return by_dots(threads)
-    nominal = {
-        way: way(machine.current.nominal_threads) for way in (by_dots, by_convolution)
-    }  # their bits differ
-    best = min(nominal, key=lambda way: nominal[way].cycles)
-    return nominal[best] if threads == machine.current.nominal_threads else best(threads)
+    """The ways give different bits, so they are judged without regard to the threads."""
+    ways = (dot_gradient.schedule, panel_gradient.schedule, _by_convolution)
+    nominal = machine.current.nominal_threads
+    schedules = {way: each for way in ways if (each := way(problem, budget, nominal))}
+    best = min(schedules, key=lambda way: schedules[way].cycles)
+    chosen = schedules[best] if threads == nominal else best(problem, budget, threads)
+    assert chosen, "whether a way fits does not depend on the threads"
+    return chosen

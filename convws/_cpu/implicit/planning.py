@@ -2,7 +2,8 @@
 
 from convws._core.geometry import Axis, Problem
 from convws._cpu import machine
-from convws._cpu.implicit import depthwise, pixel
+from convws._cpu.implicit import depthwise
+from convws._cpu.implicit import pixel_planning as pixel
 from convws._cpu.implicit import planar_planning as planar
 from convws._cpu.implicit.swapping import swapped
 from convws._cpu.implicit.trimming import trimmed

@@ -41,7 +41,7 @@ from convws._cpu.micro.epilogue import Finish, finisher
 
 STEP_BYTES = 16
 _SCALE = ALIGNMENT // STEP_BYTES
-_FMA_LATENCY = 4
+_IN_FLIGHT = 8  # with fewer accumulators, each multiply-add waits for its last
 
 
 class Rows(NamedTuple):
@@ -257,7 +257,9 @@ def product_cycles(shape: Shape, m: int, vectors: int, k: float, split: float = 
     rows = max(m / tiles, shape.rows - 1)
     fmas, loads = rows * shape.vectors, shape.vectors * (passes + split) + rows + 2
     step = max(
-        costs.fma * passes * fmas + 0.1 * costs.load * loads, costs.load * loads, _FMA_LATENCY
+        costs.fma * passes * fmas + 0.1 * costs.load * loads,
+        costs.load * loads,
+        costs.fma * _IN_FLIGHT,
     )
     ends = costs.accumulator * passes * fmas + costs.call / 3
     return costs.call + tiles * ceil_div(vectors, shape.vectors) * (k * step + ends)

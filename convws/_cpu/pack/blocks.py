@@ -239,6 +239,35 @@ class Positions:
             epilogue=problem.epilogue,
         )
 
+    def pixel_window(self, action: Action, extents: Shape, pixel_bytes: int) -> Window:
+        """Return one on a block that holds a tile of the output as a channels-last array would."""
+        problem = self.problem
+        dense = [Replicas(halo=phases.step - 1, spacing=phases.step) for phases in self.outputs]
+        pitches = dense_pitches(list(map(Replicas.length, dense, extents)), pixel_bytes)
+        axes = [
+            window_axis(Axis(axis.output, axis.output), "zeros", stride, replicas, pitch)
+            for axis, stride, replicas, pitch in zip(
+                self.axes, tile_strides(problem.y), dense, pitches
+            )
+        ]
+        dtype, epilogue = problem.dtype, problem.epilogue
+        return make_window(
+            action,
+            problem.y,
+            dtype,
+            axes,
+            extents,
+            dtype.itemsize,
+            is_pixels=True,
+            epilogue=epilogue,
+        )
+
+    def pixel_cycles(self, extents: Shape, channels: int) -> float:
+        """Estimate a copy through that window."""
+        y, (*rows, length) = self.problem.y, (n * a.step for n, a in zip(extents, self.outputs))
+        strides = Strides(y.dtype, y.strides[1], y.strides[-1])
+        return math.prod(rows) * copy_cycles(strides, self.problem.dtype, True, channels, length)
+
     def output_list_bytes(self, extents: Shape) -> int:
         return list_bytes(self.outputs, extents, self.axes[-1].output if self.problem.fold else 0)[
             1

@@ -34,6 +34,7 @@ from convws._cpu.micro.epilogue import UNFINISHED, Finish, finisher
 
 WEAVES = (2, 4, 8)  # the strides whose phases are interleaved in registers
 STEPS = (1, 2, 3, 4)  # the strides, in elements, that vectors reach by shuffling
+_LEAD_BYTES = 512
 
 
 class Action(enum.Enum):
@@ -208,6 +209,8 @@ def _copy_across(form: Form, is_pixels: bool) -> Body:
         """The array has `lines` lines of `length` elements, and the block their columns."""
         square = registers(kind, lanes)
         for i in range(lanes):
+            if is_pixels and lanes > 1:  # so many streams at once are too many for the hardware
+                prefetch(array + (0 if loads else i * stride) + _LEAD_BYTES)
             if loads:
                 square[i] = read(array, length) if i < lines else zeros(kind)
                 array = opaque(array + stride)
@@ -318,7 +321,7 @@ class Strides(NamedTuple):
             step, rest = divmod(stride, self.dtype.itemsize)
             if step in steps and not rest:
                 return transposes, step
-        return False, None
+        return 0 < abs(across) < abs(along), None
 
 
 def copy_kernel(
@@ -344,14 +347,14 @@ def copy_cycles(array: Strides, dtype: DType, is_pixels: bool, channels: int, le
     costs, passes = machine.current.costs, machine.current.passes
     lanes = machine.current.lanes(dtype)
     transposes, step = array.way(is_pixels)
-    if transposes and step:
+    if step is None:
+        return costs.run + channels * length * costs.element * (1 + transposes)
+    if transposes:
         squares = ceil_div(channels, lanes) * ceil_div(length, lanes)
         return costs.run + squares * lanes * step * costs.transposition * passes
     lines, length = (length, channels) if is_pixels else (channels, length)
     if is_pixels and array.element == channels * array.channel:
         lines, length = 1, lines * length
-    if step is None:
-        return lines * (costs.run + length * costs.element)
     return lines * (costs.run + ceil_div(length, lanes) * max(step, 1) * costs.copy * passes)
 
 

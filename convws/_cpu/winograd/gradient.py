@@ -29,7 +29,8 @@ from convws._cpu.pack.grid import MAX_AXES, Split, Tile, blocks
 from convws._cpu.pack.phases import split_phases
 from convws._cpu.pack.weights import WeightBlock
 from convws._cpu.pack.window import copy, list_copies
-from convws._cpu.schedule import Schedule, array_cycles, busiest, in_turn, single
+from convws._cpu.partials import Partials, over_spans, result_of_span
+from convws._cpu.schedule import Schedule, array_cycles, busiest, in_turn
 from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, spread
 from convws._cpu.winograd import planning
 from convws._cpu.winograd.costs import PATCH_OUTPUTS, Costs, candidates
@@ -55,7 +56,6 @@ from convws._cpu.winograd.patches import (
 )
 
 _SPAN_TILES = 512  # one chain of multiply-adds; its rounding error grows with the root of this
-_PARTIAL_BYTES, _MOST_PARTIALS = 1024 * 1024, 16
 # Channels of a block of the weights on each side, and tiles for each product.
 _BLOCKS = ((128, 96), (64, 96), (64, 48), (32, 48), (16, 24), (1, 1))
 _ROOMY_BYTES = 1024 * 1024  # a smaller budget has narrow panels and small patches
@@ -81,8 +81,7 @@ class _GradientJob(NamedTuple):
     gradient: _Operand
     filters: Filters
     kernels: Microkernels
-    partials: int
-    partial_bytes: int  # 0 if there is one span, which goes straight to the result
+    partials: Partials
     sum_pitch: int  # between points; the rows lie as the gradient's tiles do
     sums: PerThread
     pixels: PerThread
@@ -184,11 +183,7 @@ def _correlate_span() -> Body:
                     )
                     gemm.multiply(job.kernels, product)
 
-        result = (
-            operands.workspace + span % job.partials * job.partial_bytes
-            if job.partial_bytes
-            else operands.w
-        )
+        result = result_of_span(job.partials, operands, span)
         for row in range(0, rows, filters.width):
             for channel in range(0, channels, filters.chunk):
                 chunk = (first_channel + channel) // filters.chunk
@@ -222,10 +217,8 @@ class _GradientPlan:
         self.patch_tiles = extent.height * extent.width
         self.span = even_block(patches.number, _SPAN_TILES // self.patch_tiles)
         self.spans = ceil_div(patches.number, self.span)
-        self.result_bytes = math.prod(problem.geometry.weight_shape) * problem.dtype.itemsize
-        self.partials = even_block(
-            self.spans, min(_MOST_PARTIALS, _PARTIAL_BYTES // self.result_bytes)
-        )
+        result_bytes = math.prod(problem.geometry.weight_shape) * problem.dtype.itemsize
+        self.partials = Partials.of_spans(self.spans, result_bytes)
 
     def job(self, channels: int, tiles: int, threads: int) -> tuple[_GradientJob, Scratch]:
         geometry, dtype = self.costs.problem.geometry, self.costs.problem.dtype
@@ -233,7 +226,7 @@ class _GradientPlan:
         patch_block, scratch = even_block(self.span, tiles // self.patch_tiles), Scratch(threads)
         tiles, has_partials = patch_block * self.patch_tiles, self.spans > 1
         scratch.shared(
-            "partial sums", (self.partials * has_partials, *geometry.weight_shape), dtype
+            "partial sums", (self.partials.number * has_partials, *geometry.weight_shape), dtype
         )
 
         def operand(name: str, x: Transformer, count: int) -> _Operand:
@@ -256,7 +249,6 @@ class _GradientPlan:
             filters=self.filters,
             kernels=gemm.microkernels(dtype, self.shape),
             partials=self.partials,
-            partial_bytes=self.result_bytes * has_partials,
             sum_pitch=spread(depth * g.tile_pitch),
             sums=scratch.per_thread(
                 "transformed sums", points * spread(depth * g.tile_pitch), dtype
@@ -273,7 +265,7 @@ class _GradientPlan:
     def options(self, budget: float, threads: int) -> Iterator[tuple[float, int, int, int]]:
         for channels, tiles in _BLOCKS:
             job, scratch = self.job(channels, tiles, 1)
-            shared = job.partials * job.partial_bytes + 64
+            shared = math.prod(job.partials) + 64
             if scratch.nbytes <= budget:
                 fitting = int(
                     min(threads, 1 + (budget - scratch.nbytes) / (scratch.nbytes - shared + 128))
@@ -281,7 +273,7 @@ class _GradientPlan:
                 tasks, cycles = self._work(job)
                 is_long = cycles / (tasks * self.spans) > PART_CYCLES  # Ctrl-C would wait for it
                 yield (
-                    busiest(cycles, tasks * self.partials, fitting) * (1 + is_long),
+                    busiest(cycles, tasks * self.partials.number, fitting) * (1 + is_long),
                     channels,
                     tiles,
                     fitting,
@@ -314,9 +306,8 @@ class _GradientPlan:
         job, scratch = self.job(*chosen)
         tasks, cycles = self._work(job)
 
-        def some_spans(spans: int, first: int) -> Schedule:
-            """Run as many as there are partial sums, and then add those to the result."""
-            launch = Launch(
+        def launch(spans: int, first: int) -> Launch:
+            return Launch(
                 _correlate_span(),
                 job,
                 operands=("x", "w", "y"),
@@ -326,17 +317,8 @@ class _GradientPlan:
                 first_task=tasks * first,
                 advances=True,
             )
-            if self.spans == 1:
-                return single(launch)
-            add = dot_gradient.add_partials(
-                self.costs.problem.dtype, spans, self.result_bytes, scratch
-            )
-            return in_turn(single(launch), add)
 
-        turns, rest = divmod(self.spans, self.partials)
-        total = some_spans(self.partials, 0).repeated(turns)
-        if rest:
-            total = in_turn(total, some_spans(rest, self.spans - rest))
+        total = over_spans(self.spans, self.partials, self.costs.problem.dtype, launch)
         samples = ceil_div(job.span.block * self.costs.problem.geometry.batch, job.patches.number)
         return total._replace(batch_tile=samples, cycles=estimate)
 

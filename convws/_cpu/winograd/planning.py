@@ -33,6 +33,7 @@ from convws._cpu.scratch import INDEX, Scratch, spread, threads_that_fit
 from convws._cpu.winograd import forward
 from convws._cpu.winograd.costs import PATCH_OUTPUTS, Costs, candidates
 from convws._cpu.winograd.filters import PackJob, make_filters, pack_filters, weight_chunk
+from convws._cpu.winograd.layouts import through_pixels
 from convws._cpu.winograd.patches import input_chunk, make_patches, make_transformer, patch_extent
 from convws._cpu.winograd.screen import make_screen
 from convws._cpu.winograd.transforms import POINT_COUNTS
@@ -353,7 +354,7 @@ def _product(problem: Problem, budget: float, threads: int) -> Schedule:
     return in_turn(*(_unpacked(costs, outputs, budget, threads) for costs in tiles))
 
 
-def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
+def _in_place(problem: Problem, budget: float, threads: int) -> Schedule:
     gaps = [implicit.fill_with_bias(problem, budget, threads)] if problem.geometry.has_gaps else []
     phases = split_phases(problem)
     if budget <= minimum_bytes(problem):  # an enlarged call takes one tile at a time
@@ -363,3 +364,9 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     product = _product(problem, budget, threads)
     waiting = array_cycles(problem, len(phases), output_passes=len(phases) ** 0.5) / threads
     return in_turn(*gaps, product._replace(cycles=product.cycles + waiting))
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
+    is_roomy = budget > 4 * max(minimum_bytes(problem), _SMALL_PATCH_BYTES / 2)
+    turned = through_pixels(problem, budget, threads, _in_place) if is_roomy else None
+    return turned or _in_place(problem, budget, threads)

@@ -1,0 +1,268 @@
+"""A convolution's weight gradient with vectors across output channels, as in the pixel form.
+
+    for span of positions, group, block of panels and block of input channels:      a task
+        for tile of the span:
+            pack the input, unless it may be read in place
+            for panel: pack the output's gradient, and add
+                sums[(channel, tap), output] += x[(channel, tap), position] * y[position, output]
+        copy the sums to the result
+
+Spans depend only on the shapes, and their results are added in order, so threads never change the
+bits.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convws._core.geometry import Problem, ceil_div, even_block, round_up
+from convws._core.plan import ALIGNMENT
+from convws._cpu import machine
+from convws._cpu.implicit.pixel import Matrix, Source
+from convws._cpu.implicit.pixel_planning import InputBlock
+from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.structs import local_table, records, table_at
+from convws._cpu.jit.team import Operands
+from convws._cpu.launch import Launch
+from convws._cpu.micro import gemm
+from convws._cpu.micro.epilogue import UNFINISHED
+from convws._cpu.micro.gemm import ZERO, Microkernels, Prefetch, Product, Rows, Step
+from convws._cpu.micro.lookahead import new_queue, queue_bytes
+from convws._cpu.pack import weights
+from convws._cpu.pack.blocks import Positions, flatten_pointwise
+from convws._cpu.pack.copies import Action
+from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile, list_positions
+from convws._cpu.pack.taps import list_taps
+from convws._cpu.pack.weights import Packer, WeightBlock, pack_block
+from convws._cpu.pack.window import Window, clear, copy, corner_inside, list_copies, look_ahead
+from convws._cpu.partials import Partials, over_spans, result_of_span
+from convws._cpu.schedule import Schedule, array_cycles, busiest, is_far
+from convws._cpu.scratch import INDEX, PerThread, Scratch, locate
+
+_TILE_POSITIONS = 256  # the depth of a product
+_SPAN_POSITIONS = 2048  # one chain of multiply-adds; its rounding error grows with the root of this
+# Rows and panels of a task's sums, which stay in L2. With fewer, copies are repeated more often.
+_BLOCKS = ((576, 2), (288, 2), (288, 1), (144, 1), (48, 1))
+
+
+class _Buffers(NamedTuple):
+    copy_lists: PerThread
+    tables: PerThread  # the rows of A and of C; then the steps, and their two halves
+    queue: PerThread
+    block: PerThread
+    panel: PerThread
+    sums: PerThread  # `[panel][channel][tap][output channel]`
+
+
+class _SpanJob(NamedTuple):
+    grid: Grid
+    tiles: Split  # by the span
+    positions: int  # of a whole tile
+    groups: int
+    outputs: Split  # channels of a group
+    inputs: Split
+    taps: int
+    source: Source
+    gradient: Window
+    gradient_pitches: Sequence[int]
+    result: Packer
+    partials: Partials
+    kernels: Microkernels
+    pixel_bytes: int
+    buffers: _Buffers
+
+
+@helper
+def _list_steps(job: _SpanJob, tile: Tile, a: Matrix, steps: int) -> int:
+    """Return how many positions the tile has."""
+    in_a, in_b = steps + 16 * job.positions, steps + 24 * job.positions
+    list_positions(tile.extents, job.gradient_pitches, in_b)
+    positions = list_positions(tile.extents, a.pitches, in_a)
+    for k in range(positions):
+        records(Step, steps)[k] = Step(table_at(in_a)[k], table_at(in_b)[k])
+    return positions
+
+
+@kernel
+def _correlate_span() -> Body:
+    def correlate_span(job: _SpanJob, operands: Operands, index: int, slot: int) -> None:
+        x, y, buffers, width = job.source, job.gradient, job.buffers, job.kernels.columns
+        index, chunk = divmod(index, blocks(job.inputs.size, job.inputs.block))
+        index, row_index = divmod(index, blocks(job.outputs.size, job.outputs.block))
+        span, group = divmod(index, job.groups)
+        channel, first_row = chunk * job.inputs.block, row_index * job.outputs.block
+        channels = min(job.inputs.block, job.inputs.size - channel)
+        rows = min(job.outputs.block, job.outputs.size - first_row)
+        channel = channel + group * job.inputs.size
+        m, output = channels * job.taps, group * job.outputs.size + first_row
+
+        lists = locate(buffers.copy_lists, operands, slot)
+        a_rows = locate(buffers.tables, operands, slot)
+        c_rows, steps = gemm.list_rows(a_rows + 8 * m, m, job.pixel_bytes), a_rows + 16 * m
+        block, panel = locate(buffers.block, operands, slot), locate(buffers.panel, operands, slot)
+        sums = locate(buffers.sums, operands, slot)
+        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        clear(panel, buffers.panel.pitch)  # stale subnormals in its spare lanes would be slow
+        first = span * job.tiles.block
+        for turn in range(first, min(first + job.tiles.block, job.tiles.size)):
+            queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.pitch)
+            if queue:
+                find_tile(job.grid, turn + 1, tile)
+                look_ahead(
+                    x.window,
+                    list_copies(x.window, tile, lists),
+                    operands.x,
+                    channel,
+                    channels,
+                    queue,
+                )
+                look_ahead(y, list_copies(y, tile, lists), operands.y, output, rows, queue)
+            find_tile(job.grid, turn, tile)
+            is_inside, corner = corner_inside(x.window, tile)
+            a, corner = x.in_place, operands.x + corner + channel * x.window.channel_stride
+            if not (is_inside and x.may_stay):
+                a, corner, source = x.packed, block, list_copies(x.window, tile, lists)
+                clear(block, x.block_bytes * source.is_padded)
+                copy(x.window, source, operands.x, channel, channels, block)
+            list_taps(a.taps, channels, a_rows, 1)
+            positions, where = _list_steps(job, tile, a, steps), list_copies(y, tile, lists)
+            for row in range(0, rows, width):
+                copy(y, where, operands.y, output + row, min(width, rows - row), panel)
+                total = sums + row // width * m * job.pixel_bytes
+                product = Product(
+                    m=m,
+                    n=width,
+                    k=positions,
+                    a=Rows(corner, a_rows),
+                    b=panel,
+                    steps=steps,
+                    c=Rows(total, c_rows),
+                    start=gemm.from_matrix(total, job.pixel_bytes) if turn > first else ZERO,
+                    finish=UNFINISHED,
+                    fetch=Prefetch(result=0, address=0, nbytes=0, queue=queue),
+                )
+                gemm.multiply(job.kernels, product)
+
+        result = result_of_span(job.partials, operands, span)
+        for row in range(0, rows, width):
+            part = WeightBlock(group, first_row + row, min(width, rows - row), chunk)
+            pack_block(job.result, result, part, sums + row // width * m * job.pixel_bytes, lists)
+
+    return correlate_span
+
+
+class _Blocking:
+    """A size of task, with the scratch and the time that it takes."""
+
+    def __init__(self, positions: Positions, most_rows: int, most_panels: int) -> None:
+        self.positions, problem, current = positions, positions.problem, machine.current
+        geometry, dtype, size = problem.geometry, problem.dtype, problem.dtype.itemsize
+        self.shape = shape = gemm.panel_shape(dtype, geometry.group_outputs)
+        width = shape.vectors * current.lanes(dtype)
+        extents = positions.tile_of(_TILE_POSITIONS, 128)
+        panels = even_block(ceil_div(geometry.group_outputs, width), most_panels)
+        channels = even_block(geometry.group_inputs, most_rows // geometry.taps)
+        self.outputs = Split(geometry.group_outputs, panels * width)
+        self.inputs = Split(geometry.group_inputs, channels)
+        self.block, self.count = InputBlock(positions, extents, channels), math.prod(extents)
+        tiles, m = self.block.layout.grid.tiles, channels * geometry.taps
+        self.pixel_bytes = width * size
+        self.tiles = Split(tiles, even_block(tiles, _SPAN_POSITIONS // self.count))
+        self.spans = ceil_div(*self.tiles)
+        self.result_bytes = math.prod(geometry.weight_shape) * size
+        self.partials = Partials.of_spans(self.spans, self.result_bytes)
+        self.tasks = geometry.groups * ceil_div(*self.outputs) * ceil_div(*self.inputs)  # of a span
+        self.packer = weights.make_packer(
+            problem, channels, panel_pitch=self.pixel_bytes, action=Action.STORE
+        )
+        panel_bytes = self.count * self.pixel_bytes
+        self._sizes = {
+            "copy lists": max(self.block.layout.list_bytes(), self.packer.window.table_bytes),
+            "offsets": 16 * m + 32 * self.count,
+            "lookahead": queue_bytes((self.block.nbytes + panels * panel_bytes) * is_far(problem)),
+            "input block": self.block.nbytes,
+            "gradient panel": panel_bytes,
+            "sums": panels * m * self.pixel_bytes,
+        }
+        self.thread_bytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in self._sizes.values())
+
+        depth, outputs = math.prod(positions.sizes) / tiles, min(width, geometry.group_outputs)
+        tile = panels * (
+            gemm.product_cycles(shape, m, shape.vectors, depth)
+            + positions.pixel_cycles(extents, outputs)
+        )
+        tile += self.block.cycles() + current.costs.task + current.costs.element * (m + depth)
+        storing = geometry.groups * weights.pack_cycles(
+            problem, self.packer, geometry.group_outputs, True
+        )
+        self.cycles = (
+            self.tasks * tiles * tile
+            + self.spans * storing
+            + array_cycles(problem, ceil_div(*self.outputs), ceil_div(*self.inputs))
+        )
+
+    def threads(self, budget: float, most: int) -> int:
+        left = budget - round_up(math.prod(self.partials), ALIGNMENT)
+        return int(max(0, min(most, self.tasks * self.partials.number, left / self.thread_bytes)))
+
+    def time(self, budget: float, threads: int) -> float:
+        fitting = self.threads(budget, threads)
+        return (
+            busiest(self.cycles, self.tasks * self.partials.number, fitting)
+            if fitting
+            else math.inf
+        )
+
+    def schedule(self, threads: int) -> Schedule:
+        problem, grid, scratch = self.positions.problem, self.block.layout.grid, Scratch(threads)
+        dtypes, extents = [INDEX] * 3 + [problem.dtype] * 3, tuple(grid.extents)
+        scratch.shared(
+            "partial sums", (math.prod(self.partials) // problem.dtype.itemsize,), problem.dtype
+        )
+        gradient = self.positions.pixel_window(Action.LOAD, extents, self.pixel_bytes)
+        job = _SpanJob(
+            grid=grid,
+            tiles=self.tiles,
+            positions=self.count,
+            groups=problem.geometry.groups,
+            outputs=self.outputs,
+            inputs=self.inputs,
+            taps=problem.geometry.taps,
+            source=self.block.source(),
+            gradient=gradient,
+            gradient_pitches=tuple(axis.pitch for axis in gradient.axes),
+            result=self.packer,
+            partials=self.partials,
+            kernels=gemm.microkernels(problem.dtype, self.shape),
+            pixel_bytes=self.pixel_bytes,
+            buffers=_Buffers(*map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes)),
+        )
+
+        def launch(spans: int, first: int) -> Launch:
+            return Launch(
+                _correlate_span(),
+                job,
+                operands=("x", "w", "y"),
+                tasks=self.tasks * spans,
+                scratch=scratch,
+                cycles=self.cycles * spans / self.spans,
+                first_task=self.tasks * first,
+                advances=True,
+            )
+
+        total = over_spans(self.spans, self.partials, problem.dtype, launch)
+        return total._replace(batch_tile=extents[self.positions.batch_axis])
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
+    """Return None where few lanes would be used, or the smallest task does not fit."""
+    geometry = problem.geometry
+    if (
+        2 * geometry.group_outputs < machine.current.lanes(problem.dtype)
+        or geometry.taps > _BLOCKS[0][0]
+    ):
+        return None
+    positions = Positions(flatten_pointwise(problem))
+    blockings = [_Blocking(positions, *block) for block in _BLOCKS]
+    best = min(blockings, key=lambda blocking: blocking.time(budget, threads))
+    return best.schedule(fitting) if (fitting := best.threads(budget, threads)) else None

@@ -1,0 +1,247 @@
+"""Cutting the pixel form into tiles and panels that suit the caches, the budget and the threads."""
+
+import math
+import operator
+from collections.abc import Iterator
+
+from convws._core.geometry import Problem, Shape, ceil_div, even_block, round_up
+from convws._core.plan import ALIGNMENT
+from convws._cpu import machine
+from convws._cpu.implicit.pixel import (
+    Buffers,
+    Matrix,
+    Panels,
+    PixelJob,
+    Result,
+    Source,
+    convolve_tile,
+)
+from convws._cpu.launch import PART_CYCLES, Launch
+from convws._cpu.micro import epilogue, gemm
+from convws._cpu.micro.lookahead import queue_bytes
+from convws._cpu.pack import weights
+from convws._cpu.pack.blocks import (
+    BlockLayout,
+    Positions,
+    is_channels_last,
+    taps_in_place,
+    tile_strides,
+    unsplit,
+)
+from convws._cpu.pack.copies import Action
+from convws._cpu.pack.grid import Split
+from convws._cpu.schedule import (
+    Schedule,
+    array_cycles,
+    busiest,
+    is_far,
+    result_operands,
+    single,
+    with_packing,
+)
+from convws._cpu.scratch import INDEX, Scratch, spread
+
+_BLOCK_SHARE, _PANEL_SHARE = 1 / 4, 1 / 4  # of L2; the rest is for the sums and the arrays
+_MOST_POSITIONS = 384  # of a tile: enough to hide its tables and the fetch of each panel
+_FEW_CHANNELS = 8  # planes that may be read in place: each is a stream for the prefetcher
+
+
+class InputBlock:
+    """Some channels of a tile's input, which run the same way as in the array."""
+
+    def __init__(self, positions: Positions, extents: Shape, channels: int) -> None:
+        problem, self.channels = positions.problem, channels
+        is_pixels = is_channels_last(problem.x) and problem.geometry.group_inputs > 1
+        layouts = [unsplit(axis, positions.transposed) for axis in positions.axes]
+        axes = [
+            plain if plain.elements(extent) <= 1.2 * split.elements(extent) else split
+            for plain, split, extent in zip(layouts, positions.smallest(extents), extents)
+        ]
+        pixel_bytes = channels * problem.dtype.itemsize
+        pixel_bytes = pixel_bytes if pixel_bytes < 4 * ALIGNMENT else spread(pixel_bytes)
+        self.layout = BlockLayout(
+            positions, extents, axes, pixel_bytes=pixel_bytes if is_pixels else None
+        )
+        self.nbytes = self.layout.nbytes * (1 if is_pixels else channels)
+        # Neighbouring taps that lie a few kilobytes apart would evict one another from L1.
+        crowds_cache = problem.geometry.taps > positions.phases and problem.x.strides[-1] % 512 == 0
+        is_near = not crowds_cache if is_pixels else channels <= _FEW_CHANNELS
+        self.may_stay = problem.x.dtype == problem.dtype and is_near
+        self._is_padded = any(
+            axis.replicas.origins[0] < 0
+            or axis.replicas.origins[0] + axis.replicas.length(count) > side.size
+            for axis, side, count in zip(layouts, positions.axes, positions.sizes)
+        )
+
+    def cycles(self) -> float:
+        return self.layout.load_cycles(self.channels) if self._is_padded or not self.may_stay else 0
+
+    def source(self) -> Source:
+        window, in_place = self.layout.input_window(), taps_in_place(self.layout.positions)
+        return Source(
+            window=window,
+            block_bytes=self.nbytes,
+            packed=Matrix(
+                self.layout.taps(), tuple(a.pitch * a.replicas.spacing for a in window.axes)
+            ),
+            may_stay=self.may_stay,
+            in_place=Matrix(in_place, tuple(a.stride * a.scale for a in window.axes)),
+        )
+
+
+def _is_direct(problem: Problem) -> bool:
+    return problem.y.dtype == problem.dtype and problem.y.strides[1] == problem.dtype.itemsize
+
+
+class _Blocking:
+    """A size of tile, with the scratch and the time that it takes."""
+
+    def __init__(self, positions: Positions, shape: machine.Shape, most_positions: int) -> None:
+        self.positions, self.shape, self.problem = positions, shape, positions.problem
+        problem, current = self.problem, machine.current
+        geometry, size = problem.geometry, problem.dtype.itemsize
+        lanes = current.lanes(problem.dtype)
+        self.width, self.is_direct = shape.vectors * lanes, _is_direct(problem)
+        self.panels = geometry.groups * ceil_div(geometry.group_outputs, self.width)
+        long_row = 16 if self.is_direct and is_channels_last(problem.x) else 8 * lanes
+        self.extents = positions.tile_of(most_positions, long_row)
+        self.block = InputBlock(positions, self.extents, geometry.group_inputs)
+        self.count, self.tiles = math.prod(self.extents), self.block.layout.grid.tiles
+
+        # A block of the panel stays in L2 while the positions stream past.
+        most_channels = _PANEL_SHARE * current.l2_bytes // (geometry.taps * self.width * size)
+        self.channels = even_block(geometry.group_inputs, int(most_channels))
+        phase_bytes = self.count * self.width * size
+        sum_bytes = phase_bytes * positions.phases * (not self.is_direct)
+        self._sizes = {
+            "copy lists": self.block.layout.list_bytes(),
+            "steps": gemm.STEP_BYTES * self.channels * geometry.taps,
+            "row offsets": 8 * self.count + 16 * (1 + self.count) * positions.phases,
+            "lookahead": queue_bytes((self.block.nbytes + sum_bytes) * is_far(problem)),
+            "input block": self.block.nbytes,
+            "partial sums": phase_bytes * (self.channels < geometry.group_inputs),
+            "sums": sum_bytes,
+        }
+        self.thread_bytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in self._sizes.values())
+
+        passes = ceil_div(geometry.group_inputs, self.channels) * positions.phases
+        m = ceil_div(math.prod(positions.sizes), self.tiles)
+        depth = geometry.group_inputs * geometry.taps
+        panels = geometry.groups * ceil_div(geometry.group_outputs, lanes) / shape.vectors
+        far = current.far_bytes(weights.packed_bytes(problem, self.width))
+        self._tile_cycles = (
+            passes * panels * gemm.product_cycles(shape, m, shape.vectors, depth / passes)
+        )
+        self._tile_cycles += current.costs.weight_byte * far
+        if not self.is_direct:
+            columns = min(self.width, geometry.group_outputs)
+            self._tile_cycles += self.panels * positions.pixel_cycles(self.extents, columns)
+        tables = self.channels * geometry.taps + self.count * positions.phases / 2
+        self._task_cycles = current.costs.task + current.costs.element * tables
+        self._packing_cycles = self.block.cycles()
+
+    def cycles(self, panel_block: int) -> float:
+        """Estimate the whole problem on one thread."""
+        tasks, groups = ceil_div(self.panels, panel_block), self.problem.geometry.groups
+        tile = (
+            self._tile_cycles
+            + tasks * self._task_cycles
+            + max(tasks, groups) * self._packing_cycles
+        )
+        return self.tiles * tile + array_cycles(self.problem, max(tasks / groups, 1))
+
+    def _result(self) -> Result:
+        positions, pixel_bytes = self.positions, self.width * self.problem.dtype.itemsize
+        window = positions.pixel_window(Action.STORE, self.extents, pixel_bytes)
+        strides = (
+            tile_strides(self.problem.y) if self.is_direct else tuple(a.pitch for a in window.axes)
+        )
+        pitches = tuple(map(operator.mul, strides, (phases.step for phases in positions.outputs)))
+        return Result(window, self.is_direct, tuple(positions.outputs), strides, pitches)
+
+    def _panels(self, threads: int) -> Panels:
+        problem, geometry, dtype = self.problem, self.problem.geometry, self.problem.dtype
+        activation = epilogue.variant(problem.epilogue) if self.is_direct else None
+        final = gemm.microkernels(dtype, self.shape, activation)
+        rest = ceil_div((geometry.group_outputs - 1) % self.width + 1, machine.current.lanes(dtype))
+        nbytes = weights.packed_bytes(problem, self.width)
+        is_cut = self.channels < geometry.group_inputs
+        return Panels(
+            taps=weights.packed_taps(problem, self.width * dtype.itemsize),
+            per_group=self.panels // geometry.groups,
+            nbytes=nbytes // self.panels,
+            is_far=nbytes > machine.current.l2_bytes / 2 or self.tiles <= 2 * threads,
+            partial=gemm.microkernels(dtype, self.shape) if is_cut else final,
+            final=final,
+            narrow=gemm.microkernels(dtype, gemm.tallest(rest), activation),
+        )
+
+    def launch(self, panel_block: int, threads: int) -> Schedule:
+        problem, tasks = self.problem, self.tiles * ceil_div(self.panels, panel_block)
+        scratch, dtypes = Scratch(min(threads, tasks)), [INDEX] * 4 + [problem.dtype] * 3
+        job = PixelJob(
+            grid=self.block.layout.grid,
+            positions=self.count,
+            panels=Split(self.panels, panel_block),
+            outputs=problem.geometry.group_outputs,
+            inputs=Split(problem.geometry.group_inputs, self.channels),
+            item_size=problem.dtype.itemsize,
+            source=self.block.source(),
+            weights=self._panels(threads),
+            result=self._result(),
+            buffers=Buffers(*map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes)),
+        )
+        operands, cycles = ("x", "packed", *result_operands(problem)), self.cycles(panel_block)
+        run = Launch(
+            convolve_tile(), job, operands=operands, tasks=tasks, scratch=scratch, cycles=cycles
+        )
+        return single(run, self.extents[self.positions.batch_axis])
+
+
+def _options(
+    positions: Positions, shape: machine.Shape, budget: float, threads: int
+) -> Iterator[tuple[float, _Blocking, int, int]]:
+    """Yield the time, blocking, panels of a task and threads, for ever smaller tiles."""
+    problem = positions.problem
+    replicas = math.prod(len(axis.replicas.origins) for axis in positions.compact)
+    sums = (
+        positions.phases * shape.vectors * machine.current.vector_bytes * (not _is_direct(problem))
+    )
+    position_bytes = max(problem.geometry.group_inputs * problem.dtype.itemsize * replicas, sums)
+    room = _BLOCK_SHARE * machine.current.l2_bytes / position_bytes
+    most = int(min(max(room, 16 * shape.rows), _MOST_POSITIONS))
+    while most:
+        blocking = _Blocking(positions, shape, most)
+        fitting, panel_block = int(min(threads, budget / blocking.thread_bytes)), blocking.panels
+        while fitting:
+            tasks = blocking.tiles * ceil_div(blocking.panels, panel_block)
+            cycles = blocking.cycles(panel_block)
+            is_short = cycles / tasks < PART_CYCLES / 2
+            if is_short or panel_block == 1:
+                yield busiest(cycles, tasks, fitting), blocking, panel_block, fitting
+            if panel_block == 1 or (is_short and tasks >= 16 * fitting):
+                break
+            panel_block = ceil_div(panel_block, 2)
+        if fitting == threads and blocking.tiles >= 16 * threads and is_short:
+            return
+        most = blocking.count // 2 * (blocking.count > shape.rows)
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
+    """Return None where few lanes would be used, or the panels and a small tile do not fit."""
+    geometry, lanes = problem.geometry, machine.current.lanes(problem.dtype)
+    leaves_holes = geometry.has_gaps and not _is_direct(problem)
+    if problem.fold or leaves_holes or 4 * geometry.group_outputs < lanes:
+        return None
+    shape = gemm.panel_shape(problem.dtype, geometry.group_outputs)
+    nbytes = weights.packed_bytes(problem, shape.vectors * lanes)
+    is_kept = problem.keeps(nbytes)
+    if (left := budget if is_kept else budget - round_up(nbytes, ALIGNMENT)) <= 0:
+        return None
+    options = _options(Positions(problem), shape, left, threads)
+    best = min(options, key=operator.itemgetter(0), default=None)
+    packing = weights.packing(problem, left, threads, shape.vectors * lanes)
+    if best is None or packing.schedule.nbytes > left:
+        return None
+    _, blocking, panel_block, fitting = best
+    return with_packing(packing, blocking.launch(panel_block, fitting), is_kept)

@@ -1,0 +1,87 @@
+"""Partial sums of a weight gradient, which let threads share a small result in a fixed order."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from convws._core.geometry import DType, ceil_div, even_block
+from convws._cpu import machine
+from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.simd import Vector, load_some, store_some
+from convws._cpu.jit.team import Operands
+from convws._cpu.launch import Launch
+from convws._cpu.schedule import Schedule, in_turn, single
+from convws._cpu.scratch import Scratch
+
+PARTIAL_BYTES = 1024 * 1024  # of all together, unless one is larger
+_MOST_SPANS = 16
+_TASK_BYTES = 16 * 1024  # of the result
+
+
+class Partials(NamedTuple):
+    """They begin the workspace."""
+
+    number: int
+    nbytes: int  # of each; 0 if the sums go straight to the result
+
+    @classmethod
+    def of_spans(cls, spans: int, result_bytes: int) -> "Partials":
+        number = even_block(spans, min(_MOST_SPANS, PARTIAL_BYTES // result_bytes))
+        return cls(number, result_bytes * (spans > 1))
+
+
+@helper
+def result_of_span(partials: Partials, operands: Operands, span: int) -> int:
+    return (
+        operands.workspace + span % partials.number * partials.nbytes
+        if partials.nbytes
+        else operands.w
+    )
+
+
+@kernel
+def _add_partials(dtype: DType, lanes: int) -> Body:
+    kind, size = Vector(dtype, lanes), dtype.itemsize
+
+    def add_partials(partials: Partials, operands: Operands, index: int, slot: int) -> None:
+        stop = min((index + 1) * _TASK_BYTES, partials.nbytes)
+        for at in range(index * _TASK_BYTES, stop, lanes * size):
+            left = (stop - at) // size
+            total = load_some(kind, operands.w + at, left, 1)
+            for partial in range(partials.number):
+                total = total + load_some(
+                    kind, operands.workspace + partial * partials.nbytes + at, left, 1
+                )
+            store_some(operands.w + at, total, left, 1)
+
+    return add_partials
+
+
+def add_partials(dtype: DType, partials: Partials, scratch: Scratch) -> Schedule:
+    """Add them to operand `w`, in order."""
+    current, tasks = machine.current, ceil_div(partials.nbytes, _TASK_BYTES)
+    task = _add_partials(dtype, current.lanes(dtype))
+    cycles = (1 + partials.number) * partials.nbytes * 2 * current.costs.scratch_byte
+    return single(
+        Launch(task, partials, operands=("w",), tasks=tasks, scratch=scratch, cycles=cycles)
+    )
+
+
+def over_spans(
+    spans: int, partials: Partials, dtype: DType, launch: Callable[[int, int], Launch]
+) -> Schedule:
+    """Run as many spans of positions as there are partial sums, add those up, and so on.
+
+    `launch(spans, first)` runs some spans, and advances.
+    """
+
+    def some_spans(count: int, first: int) -> Schedule:
+        run = launch(count, first)
+        if not partials.nbytes:
+            return single(run)
+        return in_turn(
+            single(run), add_partials(dtype, partials._replace(number=count), run.scratch)
+        )
+
+    turns, rest = divmod(spans, partials.number)
+    total = some_spans(partials.number, 0).repeated(turns)
+    return in_turn(total, some_spans(rest, spans - rest)) if rest else total
