@@ -17,6 +17,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 import convws
+from convws._api import dispatch
 from convws._cpu import backend, machine, select
 from convws._cpu.machine import Costs
 
@@ -40,6 +41,7 @@ def costing(costs):
         return selection
 
     backend._plan.cache_clear()
+    dispatch._recall.cache_clear()
     machine.current, backend.select_forward = before._replace(costs=Costs(*costs)), record
     try:
         yield schedules

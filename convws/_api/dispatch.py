@@ -8,7 +8,9 @@ complex or out-of-core operands    `_tiled.host` copies tiles for the CPU's kern
 all else                           `_cpu.backend`
 """
 
-from collections.abc import Callable, Mapping
+import functools
+import operator
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,17 +32,20 @@ from convws._args.settings import Settings
 from convws._args.stored import Chunks, is_dask, is_traced, unwrap
 from convws._core.loading import late
 from convws._core.plan import Plan, format_bytes
+from convws._core.threads import get_num_threads
 from convws._cpu.tuning import UntunedError
 from convws._memory import is_on_gpu, pool
 
 if TYPE_CHECKING:
+    from convws._cpu.backend import Cpu
     from convws._cuda.backend import Resident
 
 _BEYOND_KERNELS = "gFDG"  # the codes of long double and of the complex dtypes
+_description = operator.attrgetter("shape", "strides", "dtype")
 
 
 @late
-def _cpu() -> Callable[[Context], Backend]:
+def _cpu() -> "type[Cpu]":
     from convws._cpu.backend import Cpu
 
     return Cpu
@@ -84,7 +89,22 @@ def _gpu_source() -> pool.GpuSource:
 pool.sources["cuda"] = _gpu_source
 
 
+@functools.lru_cache(maxsize=128)
+def _recall(*facts: Hashable) -> list[Planned]:
+    """Return a place for a plain call's plan, since routing takes longer than a tiny layer."""
+    return []
+
+
 def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: Context) -> Any:
+    is_plain = type(x) is type(w) is np.ndarray and (bias is None or type(bias) is np.ndarray)
+    recalled = None
+    if is_plain and out is context.device is context.stream is context.progress is None:
+        scratch, arrays = pool.host_pool(context.pool), {"x": x, "w": w}
+        if bias is not None:
+            arrays["bias"] = bias
+        limits = scratch._limit_bytes, get_num_threads(), context.packed is None
+        if recalled := _recall(settings, limits, *map(_description, arrays.values())):
+            return _cpu().again(recalled[0], arrays, scratch, context.packed)
     if type(x) is not np.ndarray:
         if is_traced(x := unwrap(x)):
             return x._record_convolution(settings, w, bias, out, context)
@@ -108,7 +128,10 @@ def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: C
         None,
         context.packed is not None,
     )
-    results = _run(request, context, arrays, is_resident)
+    backend, planned = _plan(request, context, arrays, is_resident)
+    results = _run(backend, planned, arrays)
+    if recalled is not None and type(backend) is _cpu() and not planned.plan.enlarged:
+        recalled[:] = [planned]
     return results["y"] if out is None else out
 
 
@@ -132,7 +155,7 @@ def differentiate(
     else:  # it is not read, so it does not matter where it lies
         x = Spec.contiguous(*describe(arrays.pop("x"))[:2])
     request = Request(settings, x, w, y=describe(arrays["y"]), needs=needs)
-    return _run(request, context, arrays, is_resident)
+    return _run(*_plan(request, context, arrays, is_resident), arrays)
 
 
 def explain(
@@ -204,20 +227,19 @@ def _route(
     return _cpu()(context)
 
 
-def _run(
+def _plan(
     request: Request, context: Context, arrays: dict[str, Any], is_resident: bool
-) -> dict[str, Any]:
+) -> tuple[Backend, Planned]:
     backend = _route(request, context, arrays, is_resident)
     try:
-        planned = backend.plan(request)
+        return backend, backend.plan(request)
     except UntunedError as untuned:
         # The trials report no progress, and a layer does not keep the losers' packed weights.
         trial = _cpu()(context._replace(progress=None, packed=context.packed and PackedWeights()))
-        planned = untuned.race(lambda candidate: _run_planned(trial, candidate, arrays))
-    return _run_planned(backend, planned, arrays)
+        return backend, untuned.race(lambda candidate: _run(trial, candidate, arrays))
 
 
-def _run_planned(backend: Backend, planned: Planned, arrays: dict[str, Any]) -> dict[str, Any]:
+def _run(backend: Backend, planned: Planned, arrays: dict[str, Any]) -> dict[str, Any]:
     call, plan, _ = planned
     results = {name: backend.allocate(name, call) for name in call.results}
     if plan.enlarged:

@@ -10,14 +10,15 @@ import numpy as np
 from convws._args.call import Call, Context, Planned, Request, check_request, make_plan
 from convws._args.dtypes import compute_bias
 from convws._args.operands import Array, address
+from convws._args.prepared import PackedWeights
 from convws._args.settings import ALGORITHMS
 from convws._core.plan import Selection
-from convws._core.progress import reporter
+from convws._core.progress import Report, reporter
 from convws._core.threads import get_num_threads
 from convws._cpu import tuning
 from convws._cpu.program import Program, packed_weights
 from convws._cpu.select import select_backward, select_forward
-from convws._memory.pool import host_pool
+from convws._memory.pool import WorkspacePool, host_pool
 
 
 class Cpu:
@@ -33,20 +34,38 @@ class Cpu:
         return (np.empty if is_written else np.zeros)(call.results[name], call.dtype)
 
     def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
-        (call, plan, program), context = planned, self._context
-        addresses = {name: address(array) for name, array in arrays.items()}
-        if "bias" in arrays:
-            addresses["bias"] = address(_bias := compute_bias(arrays["bias"], call.dtype))
-        if context.packed and (packing := program.schedule.packing):
-            held = packed_weights(packing, context.packed, arrays["w"], call.problem.prepared_limit)
-            addresses["packed"] = address(held)
-        reporting = _SILENCE if context.progress is None else reporter(context.progress)
-        with reporting as report, self._pool._workspace(plan.workspace_bytes) as workspace:
-            addresses["workspace"] = workspace.address
-            program.run(addresses, report)
+        if (progress := self._context.progress) is None:
+            _run(planned, arrays, self._pool, self._context.packed, None)
+        else:
+            with reporter(progress) as report:
+                _run(planned, arrays, self._pool, self._context.packed, report)
+
+    @staticmethod
+    def again(
+        planned: Planned, arrays: dict[str, Any], pool: WorkspacePool, packed: PackedWeights | None
+    ) -> Array:
+        """Repeat a convolution that has run before, with as little Python as can be."""
+        arrays["y"] = y = np.empty(planned.call.output_shape, planned.call.dtype)
+        _run(planned, arrays, pool, packed, None)
+        return y
 
 
-_SILENCE = contextlib.nullcontext()
+def _run(
+    planned: Planned,
+    arrays: Mapping[str, Any],
+    pool: WorkspacePool,
+    packed: PackedWeights | None,
+    report: Report | None,
+) -> None:
+    (call, plan, program), addresses = planned, dict(zip(arrays, map(address, arrays.values())))
+    if "bias" in arrays:
+        addresses["bias"] = address(_bias := compute_bias(arrays["bias"], call.dtype))
+    if packed and (packing := program.schedule.packing):
+        held = packed_weights(packing, packed, arrays["w"], call.problem.prepared_limit)
+        addresses["packed"] = address(held)
+    with pool._workspace(plan.workspace_bytes) as workspace:
+        addresses["workspace"] = workspace.address
+        program.run(addresses, report)
 
 
 @functools.lru_cache(maxsize=128)

@@ -15,7 +15,7 @@ from convws._cpu.micro import activations, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
 from convws._cpu.ops import elementwise, pooling  # noqa: F401  (pooling has kernels too)
 from convws._cpu.pack.copies import STEPS, WEAVES, Action, Strides, copy_kernel
-from convws._cpu.winograd.transforms import POINT_COUNTS, transform
+from convws._cpu.winograd.transforms import MOST_TAPS, POINT_COUNTS, transform
 
 is_cache_writable = cache.is_writable
 
@@ -83,7 +83,7 @@ def _microkernels(dtype: DType) -> Iterator[Kernel]:
 def _transforms(dtype: DType) -> Iterator[Kernel]:
     yield from (transform(dtype, role, 1, 1) for role in ("input", "output"))
     for points, adjoint in product(POINT_COUNTS, (False, True)):
-        for taps in range(2, points):
+        for taps in range(2, min(points, MOST_TAPS + 1)):
             yield transform(dtype, "input", points, taps)
             yield transform(dtype, "output", points, taps, adjoint=adjoint)
             for used in (taps - 1, taps):  # stride phases differ by at most one tap

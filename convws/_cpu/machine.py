@@ -30,21 +30,21 @@ class Costs(NamedTuple):
 
     # For each vector, on a CPU that runs whole vectors.
     fma: float = 0.52  # two a cycle, at best
-    load: float = 0.55  # bounds the microkernels that load nearly as often as they multiply
-    accumulator: float = 2.1  # starting one, and storing it
-    copy: float = 3.0
-    transposition: float = 5.5  # a vector's share of the shuffles of its square, and its copy
-    transform: float = 4.0  # a vector's way through one pass of a Winograd transform
-    butterfly: float = 2.9  # likewise through a radix-2 stage of the FFT
+    load: float = 0.6  # bounds the microkernels that load nearly as often as they multiply
+    accumulator: float = 2.4  # starting one, and storing it
+    copy: float = 3.4
+    transposition: float = 7.2  # a vector's share of the shuffles of its square, and its copy
+    transform: float = 4.4  # a vector's way through one pass of a Winograd transform
+    butterfly: float = 3.3  # likewise through a radix-2 stage of the FFT
     # The same on all.
-    element: float = 1.8  # copying one, where no vector reaches it
-    run: float = 6.0  # starting to copy a run of elements
+    element: float = 2.3  # copying one, where no vector reaches it
+    run: float = 6.8  # starting to copy a run of elements
     call: float = 70.0  # from one kernel to another
-    task: float = 1000.0  # claiming one, and listing its copies
+    task: float = 1400.0  # claiming one, and listing its copies
     # For each byte from beyond L2.
-    array_byte: float = 0.07  # of the caller's, which is partly fetched ahead
-    weight_byte: float = 0.03  # of packed weights, which are wholly fetched ahead
-    scratch_byte: float = 0.05  # which is not
+    array_byte: float = 0.062  # of the caller's, which is partly fetched ahead
+    weight_byte: float = 0.028  # of packed weights, which are wholly fetched ahead
+    scratch_byte: float = 0.035  # which is not
 
 
 class Machine(NamedTuple):

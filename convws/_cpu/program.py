@@ -141,6 +141,11 @@ class _Launches:
         start = 0
         control = team.team_of(self._threads) if self._threads > 1 else 0
         addresses = [given.get(name, 0) for name in self._names]
+        if self._cycles[-1] < _GIL_CYCLES and tally is None:  # too short to be worth a clock
+            run_part(
+                entries.address, part := self._pack(control, 0, self.tasks, turn, *addresses), part
+            )
+            return
         while start < self.tasks:
             stop, began = self._end_of_part(start), perf_counter()
             run_part(

@@ -36,8 +36,9 @@ _RANGE, _ASLEEP, _LOCK = 0, 64, 72  # within a slot
 # A range is one word: the job's thread limit, the end of its tasks, and the first unclaimed one.
 _BITS = 26
 MOST_TASKS = (1 << _BITS) - 1
-# About 0.1 ms: long enough to catch the next call of a loop, short enough not to burn a core.
-_SPIN_ROUNDS, _SPINS_PER_YIELD = 64, 64
+# Waking a thread can take a millisecond, and may put it on the waker's core. So threads spin for
+# some milliseconds while a job runs, and then for 0.5 ms, to catch the next call of a loop.
+_MOST_ROUNDS, _IDLE_ROUNDS, _SPINS_PER_YIELD = 4096, 320, 64
 
 
 class Operands(NamedTuple):
@@ -159,12 +160,16 @@ def _is_ready(team: int, slot: int) -> bool:
 
 @helper
 def _wait(team: int, slot: int) -> None:
-    for _ in range(_SPIN_ROUNDS):
+    idle = 0
+    for _ in range(_MOST_ROUNDS):
         for _ in range(_SPINS_PER_YIELD):
             if _is_ready(team, slot):
                 return
             _pause()
         _yield_core()  # the thread that we wait for may need this core
+        idle = 0 if _read(team + _UNFINISHED) else idle + 1
+        if idle == _IDLE_ROUNDS:
+            break
     own = _slot(team, slot)
     _atomic("xchg", own + _ASLEEP, 1)
     if not (_is_ready(team, slot) and _atomic("xchg", own + _ASLEEP, 0)):

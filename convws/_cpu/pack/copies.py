@@ -34,7 +34,8 @@ from convws._cpu.micro.epilogue import UNFINISHED, Finish, finisher
 
 WEAVES = (2, 4, 8)  # the strides whose phases are interleaved in registers
 STEPS = (1, 2, 3, 4)  # the strides, in elements, that vectors reach by shuffling
-_LEAD_BYTES = 512
+_LEAD_BYTES = 512  # how far ahead the lines of a transposition are fetched
+_SQUARES = 8  # that are transposed on the stack before they are stored
 
 
 class Action(enum.Enum):
@@ -197,72 +198,92 @@ def _copy_along(form: Form, is_pixels: bool) -> Body:
     return copy_pixels if is_pixels else copy_planes
 
 
+class _Strip(NamedTuple):
+    """Up to a vector's lanes of lines in the array, whose columns are lines of the block."""
+
+    array: int
+    stride: int  # between the lines
+    step: int  # along them
+    lines: int
+    length: int
+    block: int
+    pitch: int
+
+
 @kernel
 def _copy_across(form: Form, is_pixels: bool) -> Body:
     (prepare, read, write), kind = _array_access(form), Vector(form.dtype, form.lanes)
-    lanes, loads = form.lanes, form.action is Action.LOAD
+    lanes, loads, fetches = form.lanes, form.action is Action.LOAD, is_pixels and form.lanes > 1
+    span = lanes * _SQUARES
 
     @helper
-    def copy_square(
-        prepared: Any, array: int, stride: int, lines: int, block: int, pitch: int, length: int
-    ) -> None:
-        """The array has `lines` lines of `length` elements, and the block their columns."""
+    def load_strip(strip: _Strip, prepared: Any) -> None:
         square = registers(kind, lanes)
-        for i in range(lanes):
-            if is_pixels and lanes > 1:  # so many streams at once are too many for the hardware
-                prefetch(array + (0 if loads else i * stride) + _LEAD_BYTES)
-            if loads:
-                square[i] = read(array, length) if i < lines else zeros(kind)
-                array = opaque(array + stride)
-            else:
-                square[i] = load_some(kind, block, lines, 1) if i < length else zeros(kind)
-                block = opaque(block + pitch)
-            unroll()
-        transpose(square)
-        for i in range(lanes):
-            if loads and i < length:
-                store_some(block, square[i], lines, 1)
-                block = opaque(block + pitch)
-            elif not loads and i < lines:
-                write(prepared, array, square[i], length)
-                array = opaque(array + stride)
-            unroll()
+        for first in range(0, strip.length, lanes):
+            array, length = strip.array + first * strip.step, strip.length - first
+            for i in range(lanes):
+                if fetches:  # these are more streams than the hardware follows
+                    prefetch(array + _LEAD_BYTES)
+                square[i] = read(array, length) if i < strip.lines else zeros(kind)
+                array = opaque(array + strip.stride)
+                unroll()
+            transpose(square)
+            block = strip.block + first * strip.pitch
+            for i in range(lanes):
+                if i < length:
+                    store_some(block, square[i], strip.lines, 1)
+                    block = opaque(block + strip.pitch)
+                unroll()
+
+    @helper
+    def store_strip(strip: _Strip, prepared: Any) -> None:
+        """Write several vectors to each line in turn, since the lines may share a cache set."""
+        square, squares = registers(kind, lanes), registers(kind, span)
+        for start in range(0, strip.length, span):
+            stop = min(start + span, strip.length)
+            for first in range(start, stop, lanes):
+                block = strip.block + first * strip.pitch
+                for i in range(lanes):
+                    square[i] = (
+                        load_some(kind, block, strip.lines, 1) if first + i < stop else zeros(kind)
+                    )
+                    block = opaque(block + strip.pitch)
+                    unroll()
+                transpose(square)
+                for i in range(lanes):
+                    squares[first - start + i] = square[i]
+                    unroll()
+            for i in range(min(lanes, strip.lines)):
+                first = start
+                while first < stop:
+                    place = strip.array + i * strip.stride + first * strip.step
+                    write(prepared, place, squares[first - start + i], stop - first)
+                    first = opaque(first + lanes)
+
+    copy_strip = load_strip if loads else store_strip
 
     def copy_across(copy: Copy) -> None:
         rows, runs = records(Row, copy.where.rows), records(Run, copy.where.runs)
-        prepared, channels = prepare(copy.finish), copy.channels
-        array = Side(copy.array.address, copy.array.channel, copy.array.element)
-        block = Side(copy.block.address, copy.block.channel, copy.block.element)
-        sweep = lanes if is_pixels else max(channels, 1)  # the loops follow the array's memory
-        for first in range(0, channels, sweep):
+        prepared, channels, x, y = prepare(copy.finish), copy.channels, copy.array, copy.block
+        for c in range(0, channels if is_pixels else 1, lanes):  # the loops follow the array
             for i in range(copy.where.row_count):
                 for r in range(copy.where.run_count):
-                    for e in range(0, runs[r].length, lanes):
-                        here = array.address + rows[i].array + runs[r].array + e * array.element
-                        there = block.address + rows[i].block + runs[r].block + e * block.element
-                        elements = runs[r].length - e
-                        for c in range(first, min(first + sweep, channels), lanes):
-                            at, to = here + c * array.channel, there + c * block.channel
-                            if is_pixels:
-                                copy_square(
-                                    prepared,
-                                    at,
-                                    array.channel,
-                                    channels - c,
-                                    to,
-                                    block.element,
-                                    elements,
-                                )
-                            else:
-                                copy_square(
-                                    prepared,
-                                    at,
-                                    array.element,
-                                    elements,
-                                    to,
-                                    block.channel,
-                                    channels - c,
-                                )
+                    array = x.address + c * x.channel + rows[i].array + runs[r].array
+                    block = y.address + c * y.channel + rows[i].block + runs[r].block
+                    length = runs[r].length
+                    if is_pixels:
+                        strip = _Strip(
+                            array, x.channel, x.element, channels - c, length, block, y.element
+                        )
+                        copy_strip(strip, prepared)
+                    for e in range(0, 0 if is_pixels else length, lanes):
+                        here, there = array + e * x.element, block + e * y.element
+                        copy_strip(
+                            _Strip(
+                                here, x.element, x.channel, length - e, channels, there, y.channel
+                            ),
+                            prepared,
+                        )
 
     return copy_across
 

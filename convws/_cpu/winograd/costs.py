@@ -12,7 +12,7 @@ from convws._cpu.pack.copies import Strides, copy_cycles
 from convws._cpu.pack.phases import Phase
 from convws._cpu.scratch import spread
 from convws._cpu.winograd.patches import Side, input_chunk, patch_extent, replica_counts, two_sides
-from convws._cpu.winograd.transforms import POINT_COUNTS, error_growth
+from convws._cpu.winograd.transforms import MOST_SQUARE, POINT_COUNTS, error_growth
 
 # The largest error over the largest output measures a quarter of a rounding, times the transforms'
 # growth, times the root of the depth. Keeping that below this leaves a margin under 5e-5.
@@ -128,11 +128,13 @@ class Costs:
         return groups * self.weights + current.costs.scratch_byte * far
 
 
-def _sides(axis: Axis) -> list[Side]:
+def _sides(axis: Axis, most_points: int) -> list[Side]:
     """Leave out a tile that takes no fewer multiplications than a smaller one."""
     taps = ceil_div(axis.kernel, axis.stride)
     sides: list[Side] = []
-    for side in [Side.of(axis, n) for n in POINT_COUNTS if n > taps > 1] or [Side.of(axis, 1)]:
+    for side in [Side.of(axis, n) for n in POINT_COUNTS if most_points >= n > taps > 1] or [
+        Side.of(axis, 1)
+    ]:
         if not sides or side.tiles * side.points < sides[-1].tiles * sides[-1].points:
             sides.append(side)
     return sides
@@ -157,7 +159,9 @@ def candidates(
         growth = math.prod(error_growth(s.points, s.taps, gradient_tiles > 0) for s in sides)
         return rounding / 4 * growth * math.sqrt(terms) <= _MOST_ERROR
 
-    smallest, *others = product(*map(_sides, phase.axes[-2:]))
+    is_line = any(axis.kernel <= axis.stride for axis in phase.axes[-2:])
+    most_points = POINT_COUNTS[-1] if is_line else MOST_SQUARE
+    smallest, *others = product(*(_sides(axis, most_points) for axis in phase.axes[-2:]))
     # Each point also costs the transform of a weight, which is about that of a few more tiles.
     others.sort(
         key=lambda sides: (

@@ -36,10 +36,10 @@ from convws._cpu.winograd.filters import PackJob, make_filters, pack_filters, we
 from convws._cpu.winograd.layouts import through_pixels
 from convws._cpu.winograd.patches import input_chunk, make_patches, make_transformer, patch_extent
 from convws._cpu.winograd.screen import make_screen
-from convws._cpu.winograd.transforms import POINT_COUNTS
+from convws._cpu.winograd.transforms import MOST_SQUARE, MOST_TAPS, POINT_COUNTS
 
 _MOST_PHASES = 16
-_MOST_TAPS = 512  # of a kernel, which is gathered whole
+_MOST_WEIGHTS = 512  # of a kernel, which is gathered whole
 _TILE_BLOCKS = (192, 96, 64, 48, 32, 24, 12, 1)
 _SUMS_SHARE, _NEAR_SHARE = 1.0, 0.25  # of L2: for the sums, and for weights that need no prefetch
 _SHALLOW = 48  # a product of less depth spends much of its time on loading and storing sums
@@ -54,10 +54,10 @@ def unsupported_reason(problem: Problem) -> str | None:
     if any(axis.stride > 1 and axis.dilation > 1 for axis in sides):
         return "it takes a stride or a dilation on an axis, but not both"
     taps = [ceil_div(axis.kernel, axis.stride) for axis in sides]
-    if not 2 <= max(taps) < POINT_COUNTS[-1] or geometry.taps > _MOST_TAPS:
+    if not 2 <= max(taps) <= MOST_TAPS or geometry.taps > _MOST_WEIGHTS:
         return (
-            f"it takes 2 to {POINT_COUNTS[-1] - 1} taps in each stride phase of the last two axes, "
-            f"and {_MOST_TAPS} in all"
+            f"it takes 2 to {MOST_TAPS} taps in each stride phase of the last two axes, "
+            f"and {_MOST_WEIGHTS} in all"
         )
     if math.prod(axis.phases for axis in geometry.axes) > _MOST_PHASES:
         return f"it takes at most {_MOST_PHASES} stride phases"
@@ -69,7 +69,8 @@ def lower_bounds(problem: Problem) -> tuple[float, float]:
     geometry, current = problem.geometry, machine.current
     lanes = machine.current.lanes(problem.dtype)
     taps = [axis.kernel / axis.phases for axis in geometry.axes[-2:]]
-    saving = math.prod(n * (POINT_COUNTS[-1] - n + 1) / POINT_COUNTS[-1] for n in taps)
+    points = MOST_SQUARE if len(taps) > 1 and min(taps) > 1 else POINT_COUNTS[-1]
+    saving = math.prod(n * (points - n + 1) / points for n in taps)
     inputs, outputs = (ceil_div(n, lanes) for n in (geometry.group_inputs, geometry.group_outputs))
     pixels = (
         geometry.batch

@@ -20,9 +20,18 @@ from convws._cpu.jit.simd import Vector, linear_map, load, registers, store
 from convws._cpu.jit.structs import opaque
 
 # Exact in binary, and close to the points that make `error_growth` least.
-_PAIRS = {4: (1.0,), 5: (1.0,), 6: (0.6875, 1.5), 7: (0.6875, 1.5), 8: (1.0, 0.5, 2.0)}
-_UNPAIRED = {5: (2.0,), 7: (3.0,)}
+_PAIRS = {
+    4: (1.0,),
+    5: (0.6875,),
+    6: (0.6875, 1.5),
+    7: (0.625, 1.0),
+    8: (1.0, 0.5, 2.0),
+    10: (0.4375, 0.8125, 1.25, 2.25),
+}
+_UNPAIRED = {5: (2.0,), 7: (2.75,)}
 POINT_COUNTS = tuple(_PAIRS)
+MOST_TAPS = 7
+MOST_SQUARE = 8  # more points round too much, unless the other axis has a single one
 
 Matrix = np.ndarray
 Steps = list[list[tuple[float, int]]]
