@@ -102,9 +102,8 @@ def fit(rows):
         weights = 1 / np.hypot(1, 5 * np.log(matrix @ factors))
         system = np.vstack([matrix * weights[:, None], PRIOR * np.eye(len(present))])
         factors, _ = nnls(system, np.append(weights, np.full(len(present), PRIOR)))
-    return Costs(
-        *(float(f"{cost:.2g}") for cost in present * factors / factors[0])
-    ), matrix @ factors
+    scaled = present * factors / factors[0]
+    return Costs(*(float(f"{cost:.3g}") for cost in scaled)), matrix @ factors
 
 
 def main():

@@ -62,7 +62,9 @@ def _without_variants(dtype: DType) -> Iterator[Kernel]:
 
 
 def _copies(dtype: DType) -> Iterator[Kernel]:
-    strides = [step * dtype.itemsize for step in (0, *STEPS, -1)]  # the last stands for any other
+    strides = [
+        step * dtype.itemsize for step in (0, *STEPS, 9, 99)
+    ]  # the last stand for all others
     for action, channel, element, is_pixels in product(Action, strides, strides, (False, True)):
         if not (is_pixels and action is Action.ADD):
             yield copy_kernel(action, Strides(dtype, channel, element), dtype, is_pixels)

@@ -11,9 +11,6 @@ from numba.core.codegen import get_host_cpu_features
 
 from convws._core.geometry import DType
 
-# These run a vector as two halves, so that every vector operation takes twice as long.
-_HALF_WIDTH = {("znver4", "avx512"), ("znver1", "avx2")}
-
 
 class Shape(NamedTuple):
     """A microkernel's accumulators."""
@@ -28,15 +25,16 @@ class Costs(NamedTuple):
     They only rank the ways to run a call, so what counts is how they stand to one another.
     """
 
-    # For each vector, on a CPU that runs whole vectors.
+    # For each vector.
     fma: float = 0.52  # two a cycle, at best
+    broadcast: float = 0.6  # or any other load of one element
     load: float = 0.6  # bounds the microkernels that load nearly as often as they multiply
     accumulator: float = 2.4  # starting one, and storing it
     copy: float = 3.4
     transposition: float = 7.2  # a vector's share of the shuffles of its square, and its copy
     transform: float = 4.4  # a vector's way through one pass of a Winograd transform
     butterfly: float = 3.3  # likewise through a radix-2 stage of the FFT
-    # The same on all.
+    # For each of these.
     element: float = 2.3  # copying one, where no vector reaches it
     run: float = 6.8  # starting to copy a run of elements
     call: float = 70.0  # from one kernel to another
@@ -47,6 +45,13 @@ class Costs(NamedTuple):
     scratch_byte: float = 0.035  # which is not
 
 
+# Some CPUs run a vector as two halves. That doubles arithmetic, but not the wait for caches.
+_HALF_WIDTH = {("znver4", "avx512"), ("znver1", "avx2")}
+_HALF_WIDTH_COSTS = Costs(
+    fma=1.04, load=1.0, accumulator=3.8, copy=5.4, transposition=7.2, transform=5.7, butterfly=4.3
+)
+
+
 class Machine(NamedTuple):
     name: str
     vector_bytes: int
@@ -55,7 +60,6 @@ class Machine(NamedTuple):
     # other way round. More than 8 rows would run out of integer registers for their addresses.
     shapes: tuple[Shape, ...]
     dot_shape: Shape  # output channels by taps, in the weight gradient
-    passes: int = 1  # that a vector makes through the arithmetic units
     l1_bytes: int = 32 * 1024  # typical ones, where the system does not say
     l2_bytes: int = 512 * 1024
     # Choices that decide a result's bits must not depend on the thread count, so they assume this
@@ -124,7 +128,7 @@ def detect() -> Machine:
         names = {"+avx512f": "avx512", "+avx2": "avx2"}
         name = next((names[each] for each in names if each in features.split(",")), "sse2")
     return TARGETS[name]._replace(
-        passes=2 if (cpu_name(), name) in _HALF_WIDTH else 1,
+        costs=_HALF_WIDTH_COSTS if (cpu_name(), name) in _HALF_WIDTH else Costs(),
         nominal_threads=min(os.cpu_count() or 1, 8),
         **cache_sizes(),  # type: ignore[arg-type]
     )

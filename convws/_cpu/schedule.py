@@ -200,7 +200,7 @@ def direct_cycles(problem: Problem) -> float:
     """Return the least time for the plain multiply-adds of a problem."""
     geometry, current = problem.geometry, machine.current
     products = geometry.batch * geometry.positions * math.prod(geometry.weight_shape)
-    return products / current.lanes(problem.dtype) * current.costs.fma * current.passes
+    return products / current.lanes(problem.dtype) * current.costs.fma
 
 
 def array_cycles(problem: Problem, input_passes: float = 1, output_passes: float = 1) -> float:

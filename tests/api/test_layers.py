@@ -132,15 +132,14 @@ def test_input_with_other_channels_is_refused(operation):
 
 
 def test_one_layer_may_pack_its_weights_for_two_algorithms():
-    """On one cell "auto" takes im2col, whose matrix is not the implicit algorithm's."""
     rng = np.random.default_rng(0)
-    w = rng.integers(-3, 4, (64, 3, 9)).astype("float32")
+    w = rng.integers(-3, 4, (64, 64, 5)).astype("float32")
     layer, algorithms = convws.Deconv(w), set()
-    for shape in [(256, 64, 1), (1, 64, 100)]:
+    for shape in [(1, 64, 1), (8, 64, 1000), (1, 64, 1)]:
         x = rng.integers(-3, 4, shape).astype("float32")
         algorithms.add(layer.plan(x).algorithm)
-        np.testing.assert_array_equal(layer(x), convws.deconv(x, w, algorithm="implicit"))
-    assert algorithms == {"im2col", "implicit"}
+        np.testing.assert_array_equal(layer(x).round(), convws.deconv(x, w, algorithm="implicit"))
+    assert algorithms == {"implicit", "winograd"}
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "fft"])

@@ -8,7 +8,6 @@ import engine
 from algorithms import assert_matches, assert_same_bits
 from convws._cpu import select
 from convws._cpu.implicit import depthwise, pixel_planning, planar_planning
-from convws._cpu.launch import Launch
 from engine import in_layout
 from problems import conv, deconv
 
@@ -67,12 +66,13 @@ ORDINARY = {
 @pytest.mark.parametrize("threads", [16, 64])
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("problem", ORDINARY.values(), ids=ORDINARY)
-def test_a_layer_is_shared_evenly_among_many_threads(problem, channels_last, threads, monkeypatch):
+def test_a_layer_is_shared_among_many_threads(problem, channels_last, threads, monkeypatch):
+    """Some may idle, where smaller tasks would repeat more work than they shared."""
     batch, channels, *space = problem.x_shape
     x = (batch, *space, channels) if channels_last else problem.x_shape
     call = engine.described(problem, x, problem.w_shape, monkeypatch, channels_last=channels_last)
     layer = call.problem._replace(prepared_limit=28 * math.prod(problem.w_shape))
-    for launch, _ in select.select_forward(layer, "auto", 2**30, threads).schedule.steps:
-        assert isinstance(launch, Launch)
-        turns = math.ceil(launch.tasks / launch.threads)
-        assert launch.tasks / (turns * threads) >= 0.7
+    schedule = select.select_forward(layer, "auto", 2**30, threads).schedule
+    launch = max((step.action for step in schedule.steps), key=lambda launch: launch.cycles)
+    turns = math.ceil(launch.tasks / launch.threads)
+    assert launch.tasks / (turns * threads) >= 0.6

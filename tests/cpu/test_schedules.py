@@ -24,7 +24,7 @@ OPERANDS = ("x", "w", "bias", "y")
 
 def layer(transposed=False, prepared_limit=0):
     axes = (Axis(20, 22 if transposed else 18, 3),)
-    geometry = Geometry(2, 4, 4, 1, axes, transposed)
+    geometry = Geometry(2, 40, 40, 1, axes, transposed)
     shapes = geometry.input_shape, geometry.weight_shape, geometry.output_shape
     layouts = (Layout.contiguous(FLOAT32, shape) for shape in shapes)
     return Layer(geometry, FLOAT32, *layouts, prepared_limit)

@@ -28,8 +28,9 @@ def peak_bytes(call):
 
 def run_measured(problem, *arrays, **settings):
     """The result, and the peak allocation beside it of a call on an empty pool."""
-    # The first call compiles and starts threads, which the budget leaves out.
+    # These calls compile, plan and start threads, which the budget leaves out.
     out = problem.run(*arrays, pool=convws.WorkspacePool(), **settings)
+    problem.run(*arrays, out=out, pool=convws.WorkspacePool(), **settings)
     out[...] = np.nan
     pool = convws.WorkspacePool()
     return out, peak_bytes(lambda: problem.run(*arrays, out=out, pool=pool, **settings))

@@ -16,6 +16,7 @@ from algorithms import EXACT_ALGORITHMS, transform_tolerance
 from guard_pages import guarded_bytes
 from layouts import LAYOUTS, WRITABLE_LAYOUTS
 from problems import MIB, Problem
+from targets import forced_target
 
 # Of x, w and the result. Each combination compiles kernels of its own, so the lists are short.
 QUICK_DTYPES = [("float32", "float32", "float32")]
@@ -55,6 +56,7 @@ class Case:
     needs: tuple
     unbatched: bool
     threads: int
+    l2_bytes: int  # small caches cut a small case into as many blocks as a large one has
     settings: dict
 
 
@@ -70,6 +72,8 @@ def draw_channels(rng):
             (1, many, few),
             (1, few, many),
             (1, rng.randint(5, 18), rng.randint(5, 18)),
+            (1, many, rng.choice([16, 24, 33, 70])),
+            (rng.choice([8, 16, 19]), *[rng.choice([1, 2, 4])] * 2),
         ]
     )
 
@@ -118,7 +122,7 @@ def draw_problem(rng, algorithm):
     planes = batch * groups * outputs
     cells = math.prod(max(pair) for pair in zip(dense_sizes, sizes))
     products = planes * inputs * cells * math.prod(spans)
-    if min(dense_sizes) < 1 or planes > 70 or products > MOST_PRODUCTS:
+    if min(dense_sizes) < 1 or planes > 80 or products > MOST_PRODUCTS:
         return draw_problem(rng, algorithm)
     return Problem(operation, (batch, groups * inputs, *sizes), w_shape, geometry)
 
@@ -138,6 +142,7 @@ def draw_case(seed, dtypes):
         needs=rng.choice([("x", "w", "bias")] * 3 + [("x",), ("w",), ("bias",)]),
         unbatched=problem.x_shape[0] == 1 and rng.random() < 0.3,
         threads=rng.choice([1, 1, 2, 3, 8]),
+        l2_bytes=rng.choice([2**14, 2**16, 2**20]),
         settings={
             "algorithm": algorithm,
             "workspace_mb": rng.choice(BUDGETS) * rng.uniform(1, 1.5),
@@ -251,7 +256,8 @@ def check(case):
     x, w = map(laid_out, [as_given(case, x), w], case.layouts)
     convws.set_num_threads(case.threads)
     try:
-        plan = (check_backward if case.form == "backward" else check_forward)(case, rng, x, w)
+        with forced_target(l1_bytes=case.l2_bytes // 16, l2_bytes=case.l2_bytes):
+            plan = (check_backward if case.form == "backward" else check_forward)(case, rng, x, w)
     except ValueError as error:
         if case.settings["algorithm"] in ("winograd", "fft") and "does not cover" in str(error):
             return False

@@ -22,8 +22,9 @@ def forget_plans():
 
 
 @contextlib.contextmanager
-def forced_target(name):
-    before, machine.current = machine.current, machine.TARGETS[name]
+def forced_target(name=None, **changes):
+    before = machine.current
+    machine.current = machine.TARGETS.get(name, before)._replace(**changes)
     forget_plans()
     try:
         yield

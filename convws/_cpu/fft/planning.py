@@ -52,7 +52,7 @@ def lower_bounds(problem: Problem) -> tuple[float, float]:
     geometry, elements = problem.geometry, math.prod(_smallest_block(problem))
     least_bytes = 2 * (3 + geometry.group_inputs) * elements * problem.dtype.itemsize
     vectors = math.prod(geometry.output_shape) / machine.current.lanes(problem.dtype)
-    vectors *= machine.current.passes * machine.current.costs.butterfly / 2
+    vectors *= machine.current.costs.butterfly / 2
     return least_bytes, vectors * (16 + 2.5 * geometry.group_inputs)
 
 
@@ -103,7 +103,7 @@ def _cycles(
     vectors, nbytes = elements / machine.current.lanes(problem.dtype), 4 * elements * size
     current = machine.current
     distance = 1.0 if nbytes <= current.l1_bytes else 1.2 if nbytes <= current.l2_bytes else 1.7
-    vectors *= current.passes * current.costs.butterfly / 2  # the figures below are in its halves
+    vectors *= current.costs.butterfly / 2  # the figures below are in its halves
     fourier = (
         distance * vectors * (2.0 * math.log2(elements) + (12 if len(lengths) == 1 else 6)) + 600
     )

@@ -194,9 +194,9 @@ def launch(
     x_pixels, phase_pixels = block.nbytes // pixel_bytes + pixels, block.columns + pixels
 
     costs, row_pixels = current.costs, block.pitches[-2] // pixel_bytes
-    loads = costs.load * (current.passes + 1) * (pixels + 2 * run - 1)
-    step = max(costs.fma * current.passes * run * pixels, loads) + 0.2 * loads
-    ends = positions.phases * (costs.accumulator * current.passes * pixels + costs.run)
+    loads = (costs.load + costs.broadcast) * (pixels + 2 * run - 1)
+    step = max(costs.fma * run * pixels, loads) + 0.2 * loads
+    ends = positions.phases * (costs.accumulator * pixels + costs.run)
     rows = math.prod(extents[:-1]) if y_stays else ceil_div(block.columns, row_pixels)
     vector_cycles = (
         rows * ceil_div(extents[-1], pixels) * (group * geometry.taps / run * step + ends)

@@ -153,7 +153,7 @@ class _Blocks:
         if packed_bytes:
             extents = positions.tile_of(most_positions, 32 * self.lanes)
             axes = positions.fastest(
-                extents, geometry.taps * self.rows * machine.current.passes / (2 * self.lanes)
+                extents, geometry.taps * self.rows * machine.current.costs.fma / self.lanes
             )
         else:
             extents = positions.part_of_a_row(most_positions)
@@ -190,7 +190,7 @@ class _Blocks:
             channels * self.problem.geometry.taps, self.tile_taps
         )
         fmas, loads = self.tile_rows * self.tile_taps, self.tile_rows + self.tile_taps
-        step = current.passes * max(1.1 * current.costs.fma * fmas, 2 * current.costs.load * loads)
+        step = max(1.1 * current.costs.fma * fmas, 2 * current.costs.load * loads)
         copies = layout.load_cycles(channels) + layout.positions.store_cycles(layout.extents, rows)
         return (
             shapes * (step * layout.columns / self.lanes + current.costs.call)

@@ -69,7 +69,7 @@ class _Blocking:
             *outer, row = positions.tile_of(most_positions, 32 * lanes)
             # A row that is cut anyway is cut into whole strips.
             extents = (*outer, min(round_up(row, self.width), positions.sizes[-1]))
-            fma = current.costs.fma * current.passes
+            fma = current.costs.fma
             axes = positions.fastest(extents, geometry.taps * self.rows * fma / lanes)
         self.block = block = BlockLayout(positions, extents, axes)
         most_channels = min(

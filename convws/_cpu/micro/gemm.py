@@ -41,7 +41,7 @@ from convws._cpu.micro.epilogue import Finish, finisher
 
 STEP_BYTES = 16
 _SCALE = ALIGNMENT // STEP_BYTES
-_IN_FLIGHT = 8  # with fewer accumulators, each multiply-add waits for its last
+_LATENCY = 4  # cycles from one multiply-add to the next in the same accumulator
 
 
 class Rows(NamedTuple):
@@ -252,16 +252,12 @@ def list_steps(table: int, depth: int, a_pitch: int, b_pitch: int) -> int:
 
 def product_cycles(shape: Shape, m: int, vectors: int, k: float, split: float = 0) -> float:
     """Estimate a product whose N is this many vectors, of which a share are `split` loads."""
-    costs, passes = machine.current.costs, machine.current.passes
-    tiles = ceil_div(m, shape.rows)
+    costs, tiles = machine.current.costs, ceil_div(m, shape.rows)
     rows = max(m / tiles, shape.rows - 1)
-    fmas, loads = rows * shape.vectors, shape.vectors * (passes + split) + rows + 2
-    step = max(
-        costs.fma * passes * fmas + 0.1 * costs.load * loads,
-        costs.load * loads,
-        costs.fma * _IN_FLIGHT,
-    )
-    ends = costs.accumulator * passes * fmas + costs.call / 3
+    fmas = rows * shape.vectors
+    loads = costs.load * shape.vectors + costs.broadcast * (shape.vectors * split + rows + 2)
+    step = max(costs.fma * fmas + 0.1 * loads, loads, _LATENCY)
+    ends = costs.accumulator * fmas + costs.call / 3
     return costs.call + tiles * ceil_div(vectors, shape.vectors) * (k * step + ends)
 
 

@@ -241,9 +241,7 @@ def schedule(
         table=scratch.per_thread("copy lists", sources[0].window.table_bytes, INDEX),
     )
     current, nbytes = machine.current, math.prod(shape) * dtype.itemsize
-    passes = (
-        2 * current.passes * current.costs.copy * (len(instructions) + 1) / current.vector_bytes
-    )
+    passes = 2 * current.costs.copy * (len(instructions) + 1) / current.vector_bytes
     cycles = nbytes * passes + 2 * current.costs.array_byte * current.far_bytes(nbytes)
     operands = (*{each.operand: None for each in inputs}, "y")
     return single(

@@ -365,18 +365,17 @@ def copy_kernel(
 
 def copy_cycles(array: Strides, dtype: DType, is_pixels: bool, channels: int, length: int) -> float:
     """Estimate copying one run of `length` elements of some channels."""
-    costs, passes = machine.current.costs, machine.current.passes
-    lanes = machine.current.lanes(dtype)
+    costs, lanes = machine.current.costs, machine.current.lanes(dtype)
     transposes, step = array.way(is_pixels)
     if step is None:
         return costs.run + channels * length * costs.element * (1 + transposes)
     if transposes:
         squares = ceil_div(channels, lanes) * ceil_div(length, lanes)
-        return costs.run + squares * lanes * step * costs.transposition * passes
+        return costs.run + squares * lanes * step * costs.transposition
     lines, length = (length, channels) if is_pixels else (channels, length)
     if is_pixels and array.element == channels * array.channel:
         lines, length = 1, lines * length
-    return lines * (costs.run + ceil_div(length, lanes) * max(step, 1) * costs.copy * passes)
+    return lines * (costs.run + ceil_div(length, lanes) * max(step, 1) * costs.copy)
 
 
 class Matrix(NamedTuple):

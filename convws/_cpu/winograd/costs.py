@@ -19,7 +19,7 @@ from convws._cpu.winograd.transforms import MOST_SQUARE, POINT_COUNTS, error_gro
 _MOST_ERROR = 2.5e-5
 PATCH_OUTPUTS = 512  # more would share more of their halos, but crowd L2 between the stages
 _PACKED_DEPTH = 1024  # of a product; it only bounds the table of steps
-_PANEL_SHARE = 0.35  # of L2; the rest is for the sums
+_PANEL_SHARE = 0.6  # of L2; the rest is for the sums
 
 
 class Costs:
@@ -40,7 +40,7 @@ class Costs:
         self.shape = gemm.panel_shape(dtype, geometry.group_outputs)
 
         height, width = patch_extent(rows, columns, PATCH_OUTPUTS)
-        tiles, sweep, chunk = height * width, costs.transform * current.passes, input_chunk(problem)
+        tiles, sweep, chunk = height * width, costs.transform, input_chunk(problem)
         lines = min(height * rows.outputs, rows.positions)
         length = min(width * columns.outputs, columns.positions)
         x, y, chunks = problem.x, phase.y, ceil_div(geometry.group_inputs, chunk)
@@ -72,9 +72,7 @@ class Costs:
             / tiles
         )
         self.output += vectors * (points + rows.points * columns.outputs) * sweep
-        gathering = (
-            costs.transposition * current.passes * geometry.taps * (1 + 2 * geometry.transposed)
-        )
+        gathering = costs.transposition * geometry.taps * (1 + 2 * geometry.transposed)
         self.weights = (
             vectors
             * geometry.group_inputs
@@ -124,7 +122,7 @@ class Costs:
 
     def packing_cycles(self) -> float:
         current, groups = machine.current, self.problem.geometry.groups
-        far = current.far_bytes(groups * self.weight_bytes)
+        far = 2 * current.far_bytes(groups * self.weight_bytes)  # a line is read, to be written
         return groups * self.weights + current.costs.scratch_byte * far
 
 

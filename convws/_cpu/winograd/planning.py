@@ -79,12 +79,7 @@ def lower_bounds(problem: Problem) -> tuple[float, float]:
         * (not geometry.has_gaps)
     )
     cycles = direct_cycles(problem) / saving * outputs * lanes / geometry.group_outputs
-    cycles += (
-        pixels
-        * (inputs + outputs)
-        * current.passes
-        * (2 * current.costs.transform + current.costs.copy)
-    )
+    cycles += pixels * (inputs + outputs) * (2 * current.costs.transform + current.costs.copy)
     return (geometry.taps + 32) * current.vector_bytes, cycles + array_cycles(problem)
 
 
@@ -165,7 +160,7 @@ class _PhasePlan:
     def options(self, budget: float, threads: int) -> Iterator[_Blocks]:
         costs, patches, groups = self.costs, self.patches.number, self.costs.problem.geometry.groups
         wanted = {max(1, round(tiles * patches / costs.tiles)) for tiles in _TILE_BLOCKS}
-        wanted.add(min(max(wanted), ceil_div(patches * groups, threads)))
+        wanted |= {1, min(max(wanted), ceil_div(patches * groups, threads))}
         for patch_block in sorted({even_block(patches, most) for most in wanted}):
             count = ceil_div(patches, patch_block)
             for row_blocks in _row_blocks(self.panels):
