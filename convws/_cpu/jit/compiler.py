@@ -5,11 +5,14 @@ import functools
 import gc
 import re
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar, cast, get_type_hints
 
 import numba
 from numba import types
 from numba.core.ccallback import CFunc
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 
 from convws._core.loading import shielded
 from convws._cpu.jit.cache import KernelCache
@@ -24,10 +27,31 @@ Body = Callable[..., None]
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "boundscheck": False}
 
 
+class _HelperLibrary(JITCodeLibrary):
+    """Holds IR for kernels to link. Optimising it alone too would take a third of the time."""
+
+    codegen = SimpleNamespace(set_env=lambda name, environment: None)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0
+
+
+class _HelperCompiler(Compiler):
+    def compile_extra(self, function: Any) -> Any:
+        self.state.library = _HelperLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        return super().compile_extra(function)
+
+
 def helper(function: Function) -> Function:
     """Mark a function that kernels call. It is compiled into them, and has no cache of its own."""
     options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    compiled = numba.njit(**options, **_OPTIONS)(function)
+    compiled = numba.njit(pipeline_class=_HelperCompiler, **options, **_OPTIONS)(function)
     # Numba would compile it again for every constant that it is called with.
     template = compiled.get_call_template
     compiled.get_call_template = lambda args, kws: template(tuple(map(types.unliteral, args)), kws)
