@@ -33,11 +33,11 @@ def pad(workload, array):
 
 
 def _taps(workload, grid):
-    """Yield each tap's index in the weights, and the cells of a padded sample that it meets."""
+    """Yield each tap's index in the weights, and the elements of a padded sample that it meets."""
     steps = list(zip(workload.per_axis("dilation"), workload.per_axis("stride"), grid))
     for tap in np.ndindex(workload.w_shape[2:]):
-        cells = (slice(k * d, k * d + (n - 1) * s + 1, s) for k, (d, s, n) in zip(tap, steps))
-        yield (..., *tap), (..., *cells)
+        elements = (slice(k * d, k * d + (n - 1) * s + 1, s) for k, (d, s, n) in zip(tap, steps))
+        yield (..., *tap), (..., *elements)
 
 
 def _by_group(workload, array):
@@ -55,8 +55,8 @@ def _product(left, right):
 def _gather(workload, fine, w, shape):
     coarse = np.zeros(shape)
     for source, target in zip(pad(workload, fine), coarse):
-        for tap, cells in _taps(workload, shape[2:]):
-            term = _product(_by_group(workload, w[tap]), _by_group(workload, source[cells]))
+        for tap, elements in _taps(workload, shape[2:]):
+            term = _product(_by_group(workload, w[tap]), _by_group(workload, source[elements]))
             target += term.reshape(target.shape)
     return coarse
 
@@ -64,17 +64,17 @@ def _gather(workload, fine, w, shape):
 def _scatter(workload, coarse, w, shape):
     fine = pad(workload, np.zeros(shape))
     for source, target in zip(coarse, fine):
-        for tap, cells in _taps(workload, coarse.shape[2:]):
+        for tap, elements in _taps(workload, coarse.shape[2:]):
             term = _product(_by_group(workload, w[tap]).mT, _by_group(workload, source))
-            target[cells] += term.reshape(target[cells].shape)
+            target[elements] += term.reshape(target[elements].shape)
     return fine[..., *(slice(p, p + n) for p, n in zip(workload.per_axis("padding"), shape[2:]))]
 
 
 def _weight_gradient(workload, fine, coarse):
     dw = np.zeros(workload.w_shape)
     for image, factors in zip(pad(workload, fine), coarse):
-        for tap, cells in _taps(workload, coarse.shape[2:]):
-            term = _by_group(workload, factors) @ _by_group(workload, image[cells]).mT
+        for tap, elements in _taps(workload, coarse.shape[2:]):
+            term = _by_group(workload, factors) @ _by_group(workload, image[elements]).mT
             dw[tap] += term.reshape(dw.shape[:2])
     return dw
 

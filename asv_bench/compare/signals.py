@@ -53,11 +53,13 @@ def main():
     columns, rows = CASES[0][-1], []
     with new_process() as process:
         for name, *shapes, dtypes in CASES:
-            cells = dict.fromkeys(columns, "-")
+            elements = dict.fromkeys(columns, "-")
             for dtype in dtypes:
                 ours, theirs = process.submit(race, name, shapes, dtype, options.rounds).result()
-                cells[dtype] = f"{theirs / ours:.1f} ({1e3 * ours:.1f} ms)"
-            rows.append([name, *("x".join(map(str, shape)) for shape in shapes), *cells.values()])
+                elements[dtype] = f"{theirs / ours:.1f} ({1e3 * ours:.1f} ms)"
+            rows.append(
+                [name, *("x".join(map(str, shape)) for shape in shapes), *elements.values()]
+            )
     print(markdown_table(["function", "in1", "in2", *columns], rows))
 
 

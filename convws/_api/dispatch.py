@@ -27,9 +27,9 @@ from convws._args.operands import (
     imagine,
     is_shape,
 )
+from convws._args.out_of_core import Chunks, is_dask, is_traced, unwrap
 from convws._args.prepared import PackedWeights
 from convws._args.settings import Settings
-from convws._args.stored import Chunks, is_dask, is_traced, unwrap
 from convws._core.loading import late
 from convws._core.plan import Plan, format_bytes
 from convws._core.threads import get_num_threads

@@ -119,9 +119,9 @@ def deconv(
     padding
         Cropped from the result: an integer; an integer or `(before, after)` for each axis; or
         "valid", "same" or "same_lower". The last two give `output_size`, or else `n * stride`,
-        and crop an odd cell from the end and from the start respectively.
+        and crop an odd element from the end and from the start respectively.
     output_padding
-        Cells added at the end of each axis, fewer than `max(stride, dilation)`.
+        Elements added at the end of each axis, fewer than `max(stride, dilation)`.
     output_size
         The result's spatial sizes, in place of `output_padding`.
 

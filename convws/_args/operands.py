@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from convws._args.out_of_core import OutOfCore, is_out_of_core, unwrap
 from convws._args.settings import integers
-from convws._args.stored import Stored, is_stored, unwrap
 from convws._core.geometry import DType, Layout, Shape
 from convws._core.plan import ALIGNMENT
 from convws._memory import is_on_gpu
@@ -46,12 +46,12 @@ def real_parts(array: Array) -> tuple[Array, ...]:
     return (array.real, array.imag) if array.dtype.kind == "c" else (array,)
 
 
-def as_source(name: str, value: Any) -> Array | Stored:
+def as_source(name: str, value: Any) -> Array | OutOfCore:
     """Take in an operand that may be too large to read whole."""
     if type(value) is np.ndarray:
         return value
     value = unwrap(value)
-    return Stored(name, value) if is_stored(value) else as_array(name, value)
+    return OutOfCore(name, value) if is_out_of_core(value) else as_array(name, value)
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -64,9 +64,9 @@ def as_array(name: str, value: Any) -> Array:
         )
     if is_on_gpu(value):  # NumPy would copy it to the host without a word
         raise different_devices(name)
-    if is_stored(value):
-        stored = Stored(name, value)
-        return np.asarray(stored[(slice(None),) * len(stored.shape)], stored.dtype, order="C")
+    if is_out_of_core(value):
+        wrapped = OutOfCore(name, value)
+        return np.asarray(wrapped[(slice(None),) * len(wrapped.shape)], wrapped.dtype, order="C")
     if _is_tensor(value):
         return _view_of_tensor(name, value)
     try:
@@ -123,16 +123,16 @@ def is_shape(value: Any) -> bool:
     return isinstance(value, (tuple, list)) and all(np.ndim(item) == 0 for item in value)
 
 
-def as_target(out: Any, x: Any, w: Any, bias: Any = None) -> Array | Stored:
+def as_target(out: Any, x: Any, w: Any, bias: Any = None) -> Array | OutOfCore:
     """Return `out`, once it is known to be safe to write."""
-    inputs = {"x": x.memory() if isinstance(x, Stored) else x, "w": w, "bias": bias}
+    inputs = {"x": x.memory() if isinstance(x, OutOfCore) else x, "w": w, "bias": bias}
     if type(out) is not np.ndarray:
-        if is_stored(out):
-            stored = Stored("out", out)
-            stored.check_writable(x)
-            if (memory := stored.memory()) is not None:
+        if is_out_of_core(out):
+            wrapped = OutOfCore("out", out)
+            wrapped.check_writable(x)
+            if (memory := wrapped.memory()) is not None:
                 _check_apart(memory, inputs)
-            return stored
+            return wrapped
         if _is_tensor(out):
             out = as_array("out", out)
     check_writable(out, **inputs)

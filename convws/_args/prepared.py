@@ -13,9 +13,9 @@ _GROWTH, _SMALL_BYTES = 8, 4 * MIB
 
 def prepared_limit(w: Spec, bias_bytes: int, compute: DType) -> int:
     """Return the bytes that the bound leaves for packed weights, beside the snapshot."""
-    weights, stored = math.prod(w.shape), w.dtype
+    weights, own = math.prod(w.shape), w.dtype
     bound = max(_GROWTH * weights * compute.itemsize, _SMALL_BYTES)
-    return max(0, bound - weights * stored.itemsize - bias_bytes)
+    return max(0, bound - weights * own.itemsize - bias_bytes)
 
 
 class PackedWeights:

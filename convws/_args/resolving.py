@@ -60,7 +60,8 @@ def _conv_axis(axis: Axis, padding: Shape | str) -> Axis:
     padded = axis.size + sum(padding)
     if padded < axis.span:
         raise ValueError(
-            f"w's kernel spans {axis.span} cells (size {axis.kernel}, dilation {axis.dilation}), "
+            f"w's kernel spans {axis.span} elements (size {axis.kernel}, "
+            f"dilation {axis.dilation}), "
             f"more than x's {axis.size} with padding {padding}; pad more or use a smaller kernel"
         )
     return axis._replace(output=(padded - axis.span) // axis.stride + 1, before=padding[0])
@@ -82,7 +83,7 @@ def _deconv_axis(axis: Axis, padding: Shape | str, extra: int, size: int | None)
     if size is not None and not least <= size < least + limit:
         raise ValueError(f"output_size must be from {least} to {least + limit - 1}, got {size}")
     if (size := size or least + extra) < 1:
-        raise ValueError(f"padding {padding} crops all of the output's {full + extra} cells")
+        raise ValueError(f"padding {padding} crops all of the output's {full + extra} elements")
     return axis._replace(output=size, before=padding[0])
 
 
@@ -102,7 +103,7 @@ def _drawn_in(axis: Axis, settings: Settings) -> Axis:
     sweep = (coarse - 1) * axis.stride + 1
     if axis.dilation <= sweep + fine:
         return axis
-    # At most one tap reaches the fine cells. The others need only stay on their own sides.
+    # At most one tap reaches the fine elements. The others need only stay on their own sides.
     tap = axis.live_taps(settings.transposed).start
     start = min(max(tap * axis.dilation - axis.before, -sweep), fine)
     return axis._replace(dilation=sweep + fine, before=tap * (sweep + fine) - start)
@@ -182,7 +183,9 @@ def make_geometry(settings: Settings, x_shape: Shape, w_shape: Shape) -> Geometr
     if found != in_channels:
         raise _channel_error(settings, x_shape, w_shape, found)
     if 0 in sizes:
-        raise ValueError(f"x must have at least one cell on each spatial axis, got shape {x_shape}")
+        raise ValueError(
+            f"x must have at least one element on each spatial axis, got shape {x_shape}"
+        )
 
     axes = []
     for size, kernel, (stride, dilation, padding, *sizing) in zip(
@@ -196,7 +199,7 @@ def make_geometry(settings: Settings, x_shape: Shape, w_shape: Shape) -> Geometr
         )
         if max(axis.size, axis.output, axis.span) > 4 * MAX_EXTENT:
             raise ValueError(
-                f"an axis may have at most 2**42 cells, but x has {axis.size}, the output "
+                f"an axis may have at most 2**42 elements, but x has {axis.size}, the output "
                 f"{axis.output} and the kernel {axis.span}; check stride, padding and dilation"
             )
         axes.append(_drawn_in(axis if kernel > 1 else axis._replace(dilation=1), settings))

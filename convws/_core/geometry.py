@@ -1,6 +1,6 @@
 """The shape of one convolution or transposed convolution, at any rank.
 
-These are frozen values, checked once by `_resolving`; no array and no choice belongs here.
+These are frozen values, checked once by `_args.resolving`; no array and no choice belongs here.
 """
 
 import math
@@ -24,14 +24,14 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def even_block(size: int, most: int) -> int:
-    """The smallest block that cuts `size` into as few pieces as a block of `most` does."""
+    """The smallest block that cuts `size` into as few blocks as a block of `most` does."""
     return ceil_div(size, ceil_div(size, max(1, most)))
 
 
 class Axis(NamedTuple):
-    """One spatial axis. Tap `t` joins coarse cell `o` to fine `o*stride + t*dilation - before`.
+    """One spatial axis. Tap `t` joins coarse element `o` to fine `o*stride + t*dilation - before`.
 
-    A convolution reads fine cells and writes coarse ones; its transpose does the opposite.
+    A convolution reads fine elements and writes coarse ones; its transpose does the opposite.
     `before` is negative where the output is a part of a larger one.
     """
 
@@ -44,17 +44,17 @@ class Axis(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The fine cells from the first tap to the last."""
+        """The fine elements from the first tap to the last."""
         return (self.kernel - 1) * self.dilation + 1
 
     @property
     def after(self) -> int:
-        """The cells that a convolution reads past the end of its input."""
+        """The elements that a convolution reads past the end of its input."""
         return (self.output - 1) * self.stride + self.span - self.before - self.size
 
     @property
     def period(self) -> int:
-        """Taps this far apart meet the same stride phase of the fine cells."""
+        """Taps this far apart meet the same stride phase of the fine elements."""
         return self.stride // math.gcd(self.stride, self.dilation)
 
     @property
@@ -67,7 +67,7 @@ class Axis(NamedTuple):
         return self == Axis(self.size, self.size)
 
     def live_taps(self, transposed: bool = False) -> range:
-        """The taps that come within reach of the fine cells, and at least one."""
+        """The taps that come within reach of the fine elements, and at least one."""
         fine, coarse = (self.output, self.size) if transposed else (self.size, self.output)
         first = ceil_div(self.before - (coarse - 1) * self.stride, self.dilation)
         first = min(max(0, first), self.kernel - 1)
@@ -119,7 +119,7 @@ class Geometry(NamedTuple):
 
     @property
     def positions(self) -> int:
-        """The coarse cells of one sample: the width of its column matrix."""
+        """The coarse elements of one sample: the width of its column matrix."""
         return math.prod(axis.size if self.transposed else axis.output for axis in self.axes)
 
     @property
@@ -160,10 +160,10 @@ class Layout(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """An output that is a slab of padding, to be added to the cells that the padding repeats."""
+    """An output that is a strip of padding, to be added to the elements that it repeats."""
 
     padding_mode: str
-    starts: Shape  # of the slab, counted from the array's first cell
+    starts: Shape  # of the strip, counted from the array's first element
     sizes: Shape  # of the array
 
 

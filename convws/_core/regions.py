@@ -70,7 +70,7 @@ def gather(source: Any, region: Region, padding_mode: str, out: NDArray[Any]) ->
 
 
 def scatter_add(values: NDArray[Any], region: Region, padding_mode: str, target: Any) -> None:
-    """The adjoint of `gather`: add each value to the cell that it would have been read from."""
+    """The adjoint of `gather`: add each value to the element that it would have been read from."""
     for here, there in _matches(region, target.shape, padding_mode):
         part = values[here]
         repeated = [axis for axis, at in enumerate(there) if at.stop - at.start < part.shape[axis]]
@@ -83,32 +83,32 @@ def _matches(region: Region, shape: Shape, mode: str) -> Iterator[tuple[tuple[sl
         yield tuple(zip(*runs))
 
 
-def padded_runs(cells: range, size: int, mode: str) -> Iterator[tuple[slice, slice]]:
-    """Pairs of a slice of the padded `cells`, and the slice of an axis of `size` that fills it.
+def padded_runs(elements: range, size: int, mode: str) -> Iterator[tuple[slice, slice]]:
+    """Pairs of a slice of the padded `elements`, and the slice of an axis of `size` that fills it.
 
-    A mirrored run walks the cells backwards, since files cannot.
+    A mirrored run walks the elements backwards, since files cannot.
     """
-    cell = cells.start
-    while cell < cells.stop:
-        here, left = cell - cells.start, cells.stop - cell
-        source, direction, length = _repeated_cell(cell, size, mode)
+    element = elements.start
+    while element < elements.stop:
+        here, left = element - elements.start, elements.stop - element
+        source, direction, length = _repeated_element(element, size, mode)
         length = min(length, left) if length else left
         if direction < 0:
             backwards = slice(here + length - 1, here - 1 if here else None, -1)
             yield backwards, slice(source - length + 1, source + 1)
         elif direction or mode != "zeros":
             yield slice(here, here + length), slice(source, source + (length if direction else 1))
-        cell += length
+        element += length
 
 
-def _repeated_cell(cell: int, size: int, mode: str) -> tuple[int, int, int | None]:
-    """The array's cell that `cell` repeats, the step to the next one, and how long that lasts."""
-    if 0 <= cell < size or mode == "circular":
-        return cell % size, 1, size - cell % size
+def _repeated_element(element: int, size: int, mode: str) -> tuple[int, int, int | None]:
+    """Return what `element` repeats, the step to the next one, and how long that step lasts."""
+    if 0 <= element < size or mode == "circular":
+        return element % size, 1, size - element % size
     if mode in ("zeros", "replicate") or size == 1:
-        return (0, 0, -cell) if cell < 0 else (size - 1, 0, None)
+        return (0, 0, -element) if element < 0 else (size - 1, 0, None)
     period = 2 * size if mode == "symmetric" else 2 * size - 2
-    phase = cell % period
+    phase = element % period
     if phase < size:
         return phase, 1, size - phase
     return period - phase - (mode == "symmetric"), -1, period - phase

@@ -27,7 +27,6 @@ class Costs(NamedTuple):
 
     # For each vector.
     fma: float = 0.52  # two a cycle, at best
-    broadcast: float = 0.6  # or any other load of one element
     load: float = 0.6  # bounds the microkernels that load nearly as often as they multiply
     accumulator: float = 2.4  # starting one, and storing it
     copy: float = 3.4
@@ -35,6 +34,7 @@ class Costs(NamedTuple):
     transform: float = 4.4  # a vector's way through one pass of a Winograd transform
     butterfly: float = 3.3  # likewise through a radix-2 stage of the FFT
     # For each of these.
+    broadcast: float = 0.6  # or any other load of one element
     element: float = 2.3  # copying one, where no vector reaches it
     run: float = 6.8  # starting to copy a run of elements
     call: float = 70.0  # from one kernel to another

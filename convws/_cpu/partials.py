@@ -31,11 +31,8 @@ class Partials(NamedTuple):
 
 @helper
 def result_of_span(partials: Partials, operands: Operands, span: int) -> int:
-    return (
-        operands.workspace + span % partials.number * partials.nbytes
-        if partials.nbytes
-        else operands.w
-    )
+    own = operands.workspace + span % partials.number * partials.nbytes
+    return own if partials.nbytes else operands.w
 
 
 @kernel
@@ -48,9 +45,8 @@ def _add_partials(dtype: DType, lanes: int) -> Body:
             left = (stop - at) // size
             total = load_some(kind, operands.w + at, left, 1)
             for partial in range(partials.number):
-                total = total + load_some(
-                    kind, operands.workspace + partial * partials.nbytes + at, left, 1
-                )
+                place = operands.workspace + partial * partials.nbytes + at
+                total = total + load_some(kind, place, left, 1)
             store_some(operands.w + at, total, left, 1)
 
     return add_partials

@@ -138,24 +138,21 @@ class _Launches:
 
     def run(self, given: Mapping[str, int], turn: int, tally: _Tally | None) -> None:
         run_part, entries = self._native = self._native or self._compile()
-        start = 0
         control = team.team_of(self._threads) if self._threads > 1 else 0
         addresses = [given.get(name, 0) for name in self._names]
         if self._cycles[-1] < _GIL_CYCLES and tally is None:  # too short to be worth a clock
-            run_part(
-                entries.address, part := self._pack(control, 0, self.tasks, turn, *addresses), part
-            )
+            part = self._pack(control, 0, self.tasks, turn, *addresses)
+            run_part(entries.address, part, part)
             return
+        start = 0
         while start < self.tasks:
             stop, began = self._end_of_part(start), perf_counter()
-            run_part(
-                entries.address, part := self._pack(control, start, stop, turn, *addresses), part
-            )
+            part = self._pack(control, start, stop, turn, *addresses)
+            run_part(entries.address, part, part)
             # Estimates know nothing of a memory map's disk, so a part's length follows the clock.
             if (seconds := perf_counter() - began) > 2 * _PART_SECONDS:
-                self._part_cycles = (
-                    min(self._part_cycles, self._cycles[-1]) * _PART_SECONDS / seconds
-                )
+                spent = min(self._part_cycles, self._cycles[-1])
+                self._part_cycles = spent * _PART_SECONDS / seconds
             elif self._part_cycles < PART_CYCLES and seconds < _PART_SECONDS / 2:
                 self._part_cycles = min(2 * self._part_cycles, PART_CYCLES)
             if tally:
@@ -168,7 +165,7 @@ class _Nested:
 
     def __init__(self, action: Repeat | Redo, bindings: Mapping[str, Place]) -> None:
         self._action, self._bindings, self._inner = action, bindings, _divide(action.steps)
-        self._inner_tasks = sum(piece.tasks for piece in self._inner)
+        self._inner_tasks = sum(stretch.tasks for stretch in self._inner)
         self.tasks: int = action.times * self._inner_tasks if isinstance(action, Repeat) else 1
 
     def run(self, given: Mapping[str, int], turn: int, tally: _Tally | None) -> None:
@@ -180,8 +177,8 @@ class _Nested:
             self._redo(action, addresses, tally)
             return
         for turn in range(action.times):
-            for piece in self._inner:
-                piece.run(addresses, turn, tally)
+            for stretch in self._inner:
+                stretch.run(addresses, turn, tally)
             for name in action.strides.keys() & addresses.keys():
                 addresses[name] += action.strides[name]
 
@@ -192,31 +189,31 @@ class _Nested:
             values[:] = 0
             if tally:
                 tally.total += self._inner_tasks
-            for piece in self._inner:
-                piece.run(addresses, 0, tally)
+            for stretch in self._inner:
+                stretch.run(addresses, 0, tally)
         if tally:
             tally(1)
 
 
 def _divide(steps: Sequence[Any]) -> list[_Launches | _Nested]:
-    pieces: list[_Launches | _Nested] = []
+    stretches: list[_Launches | _Nested] = []
     for are_launches, some in itertools.groupby(steps, lambda step: isinstance(step[0], Launch)):
         run = list(some)
-        pieces += [_Launches(run)] if are_launches else itertools.starmap(_Nested, run)
-    return pieces
+        stretches += [_Launches(run)] if are_launches else itertools.starmap(_Nested, run)
+    return stretches
 
 
 class Program:
     """A schedule that is ready to run."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self._pieces = schedule, _divide(schedule.steps)
+        self.schedule, self._stretches = schedule, _divide(schedule.steps)
 
     def run(self, addresses: Mapping[str, int], report: Report | None = None) -> None:
         """Run over the operands at these addresses, "workspace" among them."""
-        tally = None if report is None else _Tally(report, sum(p.tasks for p in self._pieces))
-        for piece in self._pieces:
-            piece.run(addresses, 0, tally)
+        tally = None if report is None else _Tally(report, sum(p.tasks for p in self._stretches))
+        for stretch in self._stretches:
+            stretch.run(addresses, 0, tally)
         if tally and tally.total == 0:
             tally.report(1, 1)
 

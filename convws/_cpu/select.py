@@ -74,22 +74,19 @@ class _Candidates:
                 self.minimum = min(self.minimum, self._minimum(name))
 
     def winner(self, budget: float, threads: int) -> tuple[str, Schedule]:
-        alone = len(self._bounds) == 1
+        alone, nominal = len(self._bounds) == 1, machine.current.nominal_threads
         best: dict[str, Schedule] = {}
         for name, (least_bytes, least_cycles) in self._bounds.items():
             to_beat = min((best[n].cycles * _MARGINS.get(n, 1) for n in best), default=math.inf)
             may_fit = alone or least_bytes <= budget
-            may_win = (
-                may_fit
-                and least_cycles * _MARGINS.get(name, 1) / machine.current.nominal_threads < to_beat
-            )
-            if may_win and self._minimum(name) <= budget:
-                count = threads if alone else machine.current.nominal_threads
+            may_win = least_cycles * _MARGINS.get(name, 1) / nominal < to_beat
+            if may_fit and may_win and self._minimum(name) <= budget:
+                count = threads if alone else nominal
                 best[name] = self._algorithms[name].schedule(self._problem, budget, count)
         if not best:
             raise PlanningError(f"no algorithm fits {budget} bytes, though that is their minimum")
         name = min(best, key=lambda name: best[name].cycles * _MARGINS.get(name, 1))
-        if alone or threads == machine.current.nominal_threads:
+        if alone or threads == nominal:
             return name, best[name]
         return name, self._algorithms[name].schedule(self._problem, budget, threads)
 
@@ -99,9 +96,7 @@ def _named(algorithm: str) -> str:
     return "implicit" if algorithm == "auto" else algorithm
 
 
-_candidates = functools.lru_cache(maxsize=128)(
-    _Candidates
-)  # a search for a tile meets problems again
+_candidates = functools.lru_cache(maxsize=128)(_Candidates)  # a search for a tile repeats them
 
 
 def forward_minimum(problem: Problem, algorithm: str) -> int:

@@ -35,6 +35,5 @@ class UntunedError(ValueError):
                     break
         if len(winners) >= _MOST_REMEMBERED:
             winners.clear()
-        return self._candidates[
-            winners.setdefault(self._key, min(seconds, key=seconds.__getitem__))
-        ]
+        fastest = min(seconds, key=seconds.__getitem__)
+        return self._candidates[winners.setdefault(self._key, fastest)]

@@ -11,7 +11,7 @@ inner index is a tap or a position, and its offset is looked up in a table:
     convolution        weights   input   output    output   sample, position  input, tap
     weight gradient    output    input   weights   output   input, tap        sample, position
 
-The input's offset depends on both inner indices, and is `cells[tap, position]`. That table holds
+The input's offset depends on both inner indices, and is `elements[tap, position]`. That table holds
 all there is to know of rank, stride, dilation and padding, so no other kernel depends on them.
 """
 
@@ -22,7 +22,7 @@ import numpy as np
 from convws._core.geometry import PADDING_MODES
 
 INDEX = np.int32
-OUTSIDE = -(2**31)  # in `cells`: a zero of the padding
+OUTSIDE = -(2**31)  # in `elements`: a zero of the padding
 ZEROS, REFLECT, REPLICATE, CIRCULAR, SYMMETRIC = (
     PADDING_MODES.index(mode) for mode in ("zeros", "reflect", "replicate", "circular", "symmetric")
 )
@@ -35,7 +35,7 @@ class Sizes(NamedTuple):
     column_inner: int
     depth_outer: int
     depth_inner: int
-    column_pitch: int  # of `cells`, from one inner column to the next
+    column_pitch: int  # of `elements`, from one inner column to the next
     depth_pitch: int
     part_depth: int  # of one partial sum
 
@@ -62,7 +62,7 @@ class Options(NamedTuple):
 
 
 class TableAxis(NamedTuple):
-    """One spatial axis of the tables. A tap meets cell `origin + position*step + tap*tap_step`."""
+    """One spatial axis of the tables. A tap reads at `origin + position*step + tap*tap_step`."""
 
     positions: int
     position_pitch: int  # the positions of all later axes
@@ -72,9 +72,9 @@ class TableAxis(NamedTuple):
     step: int
     tap_step: int
     size: int
-    anchor: int  # the cell at offset 0
-    cell_stride: int
-    cell_tap_stride: int  # in a column matrix, where each tap has cells of its own
+    anchor: int  # the element at offset 0
+    element_stride: int
+    element_tap_stride: int  # in a column matrix, where each tap has elements of its own
     position_stride: int
     tap_stride: int
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from convws._core.geometry import Axis, Geometry, Problem, Shape
 from convws._cuda import launches, nests
-from convws._cuda.nests import Cells, Nest, dense_strides, element_strides
+from convws._cuda.nests import Elements, Nest, dense_strides, element_strides
 from convws._cuda.schedule import Launch, Operand
 from convws._cuda.scratch import Scratch
 
@@ -53,15 +53,15 @@ def _unfolding(problem: Problem) -> Nest:
 
 
 def product(problem: Problem) -> Nest:
-    """A convolution that reads its columns: every tap meets the same cell of its own image."""
+    """A convolution that reads its columns: every tap meets the same element of its own image."""
     image, taps = _column_strides(problem.geometry)
     w, y = element_strides(problem.w), element_strides(problem.y)
     nest = nests.convolution(problem.geometry, image, w, y)
     walks = tuple(
         walk._replace(
-            positions=walk.positions._replace(cell=1),
-            taps=walk.taps._replace(cell=0, source=taps[a]),
-            cells=Cells(walk.positions.size, image[a]),
+            positions=walk.positions._replace(element=1),
+            taps=walk.taps._replace(element=0, source=taps[a]),
+            elements=Elements(walk.positions.size, image[a]),
         )
         for a, walk in enumerate(nest.walks, 2)
     )

@@ -1,4 +1,4 @@
-"""Nests as kernel launches: for each piece, its tables and then its arithmetic."""
+"""Nests as kernel launches: for each tile, its tables and then its arithmetic."""
 
 import functools
 import math
@@ -11,14 +11,14 @@ from convws._core.geometry import PADDING_MODES, DType, ceil_div, round_up
 from convws._cuda import splitting, tiles
 from convws._cuda.arguments import INDEX, Options, Sizes, Strides, TableAxis, TableSizes
 from convws._cuda.compiler import LazyKernel
-from convws._cuda.nests import Cells, Loop, Nest, Walk
+from convws._cuda.nests import Elements, Loop, Nest, Walk
 from convws._cuda.schedule import DeviceArray, Launch, Operand
 from convws._cuda.scratch import Scratch
 
 Record = TypeVar("Record", Options, Sizes, Strides, TableAxis, TableSizes)
 
 _ONCE = Loop(1)
-_NO_WALK = Walk(_ONCE, _ONCE, Cells(1, 0))
+_NO_WALK = Walk(_ONCE, _ONCE, Elements(1, 0))
 _TABLE_AXES = 3
 
 
@@ -56,23 +56,23 @@ def _matrix(
 
 
 def _table_axis(walk: Walk, later: tuple[Walk, ...], mode: str) -> TableAxis:
-    positions, taps, cells = walk
+    positions, taps, elements = walk
     axis = TableAxis(
         positions=positions.size,
         position_pitch=math.prod(other.positions.size for other in later),
         taps=taps.size,
         tap_pitch=math.prod(other.taps.size for other in later),
-        origin=splitting.first_cell(walk),
-        step=positions.cell,
-        tap_step=taps.cell,
-        size=cells.size,
-        anchor=splitting.cell_bounds(walk, mode)[0],
-        cell_stride=cells.stride,
-        cell_tap_stride=taps.source,
+        origin=splitting.first_element(walk),
+        step=positions.element,
+        tap_step=taps.element,
+        size=elements.size,
+        anchor=splitting.element_bounds(walk, mode)[0],
+        element_stride=elements.stride,
+        element_tap_stride=taps.source,
         position_stride=positions.target,
         tap_stride=taps.weight + taps.target,  # only im2col has the second, and it has no weights
     )
-    return _typed(axis, np.int64)  # an axis may be longer than any piece of it
+    return _typed(axis, np.int64)  # an axis may be longer than any tile of it
 
 
 @functools.lru_cache(splitting.REMEMBERED)
@@ -88,7 +88,7 @@ def _tables(nest: Nest, scratch: Scratch) -> Iterator[Launch]:
         yield for_items(
             LazyKernel("tables"),
             nest.taps * nest.positions,
-            scratch.cells,
+            scratch.elements,
             scratch.tap_offsets,
             scratch.position_offsets,
             _typed(TableSizes(nest.taps, nest.positions, mode, accumulate=first > 0)),
@@ -97,7 +97,7 @@ def _tables(nest: Nest, scratch: Scratch) -> Iterator[Launch]:
 
 
 def _pieces(nest: Nest, scratch: Scratch) -> Iterator[Nest]:
-    return splitting.pieces(nest, scratch.room.taps, scratch.room.positions)
+    return splitting.tiles(nest, scratch.room.taps, scratch.room.positions)
 
 
 def _nearest(nest: Nest, operand: str, *loops: Loop, spatial: str = "") -> float:
@@ -106,9 +106,9 @@ def _nearest(nest: Nest, operand: str, *loops: Loop, spatial: str = "") -> float
     for walk in nest.walks if spatial else ():
         loop = getattr(walk, spatial)
         if loop.size > 1:
-            # Neighbouring cells share a cache line even at a stride or dilation above one.
-            in_cells = walk.cells.stride if operand == "source" and loop.cell else 0
-            steps.append(getattr(loop, operand) + in_cells)
+            # Neighbouring elements share a cache line even at a stride or dilation above one.
+            in_elements = walk.elements.stride if operand == "source" and loop.element else 0
+            steps.append(getattr(loop, operand) + in_elements)
     return min(map(abs, steps), default=math.inf)
 
 
@@ -164,7 +164,7 @@ def correlate(
             along_groups=_nearest(nest, "source", groups) < along_positions,
         )
         args = (
-            *(w, x, biases, y, scratch.cells, scratch.tap_offsets, scratch.position_offsets),
+            *(w, x, biases, y, scratch.elements, scratch.tap_offsets, scratch.position_offsets),
             *(_forward_sizes(nest), w_strides, x_strides, y_strides, _typed(options)),
         )
 
@@ -179,7 +179,7 @@ def correlate(
 
 
 def unfold(whole: Nest, source: Operand, target: Operand, scratch: Scratch) -> Iterator[Launch]:
-    """Copy the cells of a depthwise nest whose taps move through the target."""
+    """Copy the elements of a depthwise nest whose taps move through the target."""
     for nest in _pieces(whole, scratch):
         x, x_strides = _matrix(nest, "source", source, _ONCE, nest.samples, _ONCE)
         columns, strides = _matrix(nest, "target", target, _ONCE, nest.samples, _ONCE)
@@ -187,7 +187,7 @@ def unfold(whole: Nest, source: Operand, target: Operand, scratch: Scratch) -> I
         yield for_items(
             LazyKernel("unfold", (scratch.room.dtype,)),
             nest.samples.size * nest.groups.size * nest.positions,
-            *(x, columns, scratch.cells, scratch.tap_offsets, scratch.position_offsets),
+            *(x, columns, scratch.elements, scratch.tap_offsets, scratch.position_offsets),
             *(_forward_sizes(nest), x_strides, strides),
         )
 
@@ -198,7 +198,7 @@ def _deal_gradient(nest: Nest, dtype: DType, most_parts: int) -> tiles.Dealing:
 
 
 def wanted_partials(nest: Nest, dtype: DType) -> tuple[int, int]:
-    """The partial sums with which a weight gradient would fill the card, and the size of one."""
+    """The partial sums with which a weight gradient would fill the GPU, and the size of one."""
     size = nest.groups.size * nest.outputs.size * nest.inputs.size * nest.taps
     most = min(tiles.MOST_PARTS, splitting.MAX_ELEMENTS // size)
     return _deal_gradient(nest, dtype, most).parts, size
@@ -246,12 +246,12 @@ def weight_gradient(
             along_groups=False,
         )
         args = (
-            *(y, x, w, w, scratch.cells, scratch.position_offsets, scratch.tap_offsets),
+            *(y, x, w, w, scratch.elements, scratch.position_offsets, scratch.tap_offsets),
             *(_typed(sizes), y_strides, x_strides, w_strides, _typed(options)),
         )
 
         yield from _tables(nest, scratch)
-        # Every piece writes every part, if only with zeros.
+        # Every tile writes every part, if only with zeros.
         tile, blocks, _ = _deal_gradient(nest, dtype, parts)
         if tile:
             kernel, threads = LazyKernel("product", (dtype, tile)), tile.threads
@@ -275,5 +275,5 @@ def _total(
 def zeros(dtype: DType, result: Operand, size: int) -> Iterator[Launch]:
     """Clear a dense operand."""
     for start in range(0, size, splitting.MAX_ELEMENTS):
-        piece = result._replace(offset=result.offset + start)
-        yield _total(dtype, None, 0, piece, min(size - start, splitting.MAX_ELEMENTS), False)
+        tile = result._replace(offset=result.offset + start)
+        yield _total(dtype, None, 0, tile, min(size - start, splitting.MAX_ELEMENTS), False)

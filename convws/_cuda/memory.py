@@ -23,7 +23,7 @@ from convws._cuda.runtime import LEGACY_STREAM, Gpu
 from convws._cuda.schedule import ALIGNMENT, DeviceArray, scratch_bytes
 from convws._memory.blocks import Allocator, Block, is_on_gpu
 from convws._memory.leases import Lease
-from convws._memory.ledger import Ledger, Ticket
+from convws._memory.ledger import PoolLedger, Ticket
 from convws._memory.segments import align_down, align_up
 
 _BYTE = np.dtype(np.uint8)
@@ -80,7 +80,7 @@ class DeviceLease(Lease):
 
     __slots__ = ("_blocks", "_stream")
 
-    def __init__(self, ledger: Ledger, stream: int) -> None:
+    def __init__(self, ledger: PoolLedger, stream: int) -> None:
         super().__init__(ledger)
         self._stream = stream
         self._blocks: list[Block] = []
@@ -110,7 +110,7 @@ class DeviceLease(Lease):
 class _UserLease(DeviceLease):
     __slots__ = ("_ordinal",)
 
-    def __init__(self, ledger: Ledger, ordinal: int) -> None:
+    def __init__(self, ledger: PoolLedger, ordinal: int) -> None:
         super().__init__(ledger, LEGACY_STREAM)
         self._ordinal = ordinal
 
@@ -156,7 +156,7 @@ class DeviceSource:
             block = _aligned_block(gpu, buffer, buffer.size * buffer.dtype.itemsize)
         return f"cuda:{gpu.ordinal}", block
 
-    def lease(self, ledger: Ledger) -> Lease:
+    def lease(self, ledger: PoolLedger) -> Lease:
         return _UserLease(ledger, self._ordinal)
 
     def after_trim(self) -> None:

@@ -1,7 +1,7 @@
 """Every geometry as plain correlations, each a nest of loops with strides in elements.
 
     for sample, group, output, position:
-        target[...] = bias[...] + sum over input, tap of weight[...] * source[..., cell]
+        target[...] = bias[...] + sum over input, tap of weight[...] * source[..., element]
 
 A transposed convolution is one nest for each stride phase, with only the taps that meet that phase.
 A weight gradient runs the same nest, summing over samples and positions into the weights.
@@ -23,16 +23,16 @@ class Loop(NamedTuple):
     weight: int = 0
     target: int = 0
     bias: int = 0
-    cell: int = 0  # and to the cell of its axis
+    element: int = 0  # and to the element of its axis
     start: int = 0
 
 
-class Cells(NamedTuple):
+class Elements(NamedTuple):
     """One spatial axis of the source."""
 
     size: int
     stride: int
-    origin: int = 0  # the cell where tap 0 meets position 0
+    origin: int = 0  # the element where tap 0 meets position 0
 
 
 class Walk(NamedTuple):
@@ -40,7 +40,7 @@ class Walk(NamedTuple):
 
     positions: Loop
     taps: Loop
-    cells: Cells
+    elements: Elements
 
 
 class Nest(NamedTuple):
@@ -62,7 +62,7 @@ class Nest(NamedTuple):
 
     def with_loops(self, loops: Iterable[Loop]) -> "Nest":
         samples, groups, outputs, inputs, *spatial = loops
-        walks = map(Walk, spatial[::2], spatial[1::2], (walk.cells for walk in self.walks))
+        walks = map(Walk, spatial[::2], spatial[1::2], (walk.elements for walk in self.walks))
         return self._replace(
             samples=samples, groups=groups, outputs=outputs, inputs=inputs, walks=tuple(walks)
         )
@@ -77,16 +77,16 @@ class Nest(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Consecutive cells of a padded axis that repeat distinct, evenly spaced cells of the array."""
+    """A stretch of a padded axis that repeats distinct, evenly spaced elements of the array."""
 
     start: int
     size: int
-    first: int  # the cell that `start` repeats
+    first: int  # the element that `start` repeats
     direction: int
 
 
 def runs(mode: str, size: int, start: int, stop: int) -> Iterator[Run]:
-    """The cells from `start` to `stop` of an axis that is padded with copies of its own."""
+    """The elements from `start` to `stop` of an axis that is padded with copies of its own."""
     while start < stop:
         if 0 <= start < size:
             run = Run(start, size - start, start, 1)
@@ -94,11 +94,11 @@ def runs(mode: str, size: int, start: int, stop: int) -> Iterator[Run]:
             run = Run(start, 1, 0 if start < 0 else size - 1, 1)
         else:
             period = {"circular": size, "reflect": 2 * size - 2, "symmetric": 2 * size}[mode]
-            cell = start % period
-            if cell < size:
-                run = Run(start, size - cell, cell, 1)
+            element = start % period
+            if element < size:
+                run = Run(start, size - element, element, 1)
             else:
-                run = Run(start, period - cell, period - cell - (mode == "symmetric"), -1)
+                run = Run(start, period - element, period - element - (mode == "symmetric"), -1)
         yield run._replace(size=min(run.size, stop - start))
         start += run.size
 
@@ -128,9 +128,9 @@ def convolution(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Nest:
     """Here and below, `x`, `w` and `y` are the operands' strides."""
     walks = tuple(
         Walk(
-            Loop(axis.output, target=y[a], cell=axis.stride),
-            Loop(axis.kernel, weight=w[a], cell=axis.dilation),
-            Cells(axis.size, x[a], -axis.before),
+            Loop(axis.output, target=y[a], element=axis.stride),
+            Loop(axis.kernel, weight=w[a], element=axis.dilation),
+            Elements(axis.size, x[a], -axis.before),
         )
         for a, axis in enumerate(geometry.axes, 2)
     )
@@ -154,7 +154,7 @@ class _Phase(NamedTuple):
 
 
 def _phases(axis: Axis, run: Run, x: int, w: int, y: int) -> Iterator[_Phase]:
-    """The stride phases of a run of fine cells. Those that no tap meets are left out."""
+    """The stride phases of a run of fine elements. Those that no tap meets are left out."""
     stride, period = axis.stride, axis.period
     for tap in range(axis.phases):
         skipped = (tap * axis.dilation - axis.before - run.start) % stride
@@ -163,19 +163,21 @@ def _phases(axis: Axis, run: Run, x: int, w: int, y: int) -> Iterator[_Phase]:
             back = period * axis.dilation // stride
             walk = Walk(
                 Loop(
-                    ceil_div(run.size - skipped, stride), target=run.direction * stride * y, cell=1
+                    ceil_div(run.size - skipped, stride),
+                    target=run.direction * stride * y,
+                    element=1,
                 ),
-                Loop(ceil_div(axis.kernel - tap, period), weight=period * w, cell=-back),
-                Cells(axis.size, x, origin),
+                Loop(ceil_div(axis.kernel - tap, period), weight=period * w, element=-back),
+                Elements(axis.size, x, origin),
             )
             first = run.first + run.direction * skipped
             yield _Phase(walk, tap * w, first * y, not 0 <= run.start < axis.output)
 
 
 def transposition(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Iterator[Nest]:
-    """With a padding mode, what falls on the padding is added to the cells that it repeats.
+    """With a padding mode, what falls on the padding is added to the elements that it repeats.
 
-    No nest writes a cell twice, and those for the padding come last, so none needs atomics.
+    No nest writes an element twice, and those for the padding come last, so none needs atomics.
     """
     by_axis, has_gaps = [], False
     for a, axis in enumerate(geometry.axes, 2):
@@ -192,11 +194,11 @@ def transposition(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Iterator[
         yield bias_only(geometry.output_shape, y)
     nest = _over_channels(geometry, x, w, y)
     for in_padding in (False, True):
-        for box in itertools.product(*by_axis):
-            if any(phase.in_padding for phase in box) == in_padding:
+        for choice in itertools.product(*by_axis):
+            if any(phase.in_padding for phase in choice) == in_padding:
                 yield nest._replace(
-                    walks=tuple(phase.walk for phase in box),
-                    weight=sum(phase.weight for phase in box),
-                    target=sum(phase.target for phase in box),
+                    walks=tuple(phase.walk for phase in choice),
+                    weight=sum(phase.weight for phase in choice),
+                    target=sum(phase.target for phase in choice),
                     accumulate=in_padding,
                 )

@@ -1,4 +1,4 @@
-"""Running a schedule on arrays that are already on the card."""
+"""Running a schedule on arrays that are already on the GPU."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,7 +47,7 @@ def run_resident(
     workspace: int,
     report: Report | None,
 ) -> None:
-    """`report` hears of launches as they are queued; the card may be far behind."""
+    """`report` hears of launches as they are queued; the GPU may be far behind."""
     operands: dict[str, Operand | None] = dict.fromkeys(OPERAND_NAMES)
     operands.update((name, array.operand(gpu)) for name, array in arrays.items())
     launches = schedule.launches(operands, carve(gpu, schedule.buffers, workspace))

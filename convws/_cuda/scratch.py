@@ -12,7 +12,9 @@ from convws._cuda.schedule import ALIGNMENT, DeviceArray, scratch_bytes
 
 MOST_TAPS = 2048  # in the tables at a time, which keeps the minimum near half a MiB at worst
 FEWEST_POSITIONS = 64
-MOST_CELLS = 2**22  # 16 MiB: a larger table would save few launches, and fall out of the L2 cache
+MOST_ELEMENTS = (
+    2**22
+)  # 16 MiB: a larger table would save few launches, and fall out of the L2 cache
 
 _INDEX = np.dtype(INDEX)
 
@@ -28,7 +30,7 @@ class Room(NamedTuple):
 
     def _all_buffers(self) -> tuple[Buffer, ...]:
         return (
-            Buffer("cell offsets", (self.taps, self.positions), _INDEX),
+            Buffer("element offsets", (self.taps, self.positions), _INDEX),
             Buffer("tap offsets", (self.taps,), _INDEX),
             Buffer("position offsets", (self.positions,), _INDEX),
             Buffer("partial sums", (self.partials,), self.dtype),
@@ -49,7 +51,7 @@ class Room(NamedTuple):
 
     def with_positions(self, wanted: int, budget: float) -> "Room":
         """Widen the tables as far as the budget allows."""
-        wide = self._replace(positions=max(self.positions, min(wanted, MOST_CELLS // self.taps)))
+        wide = self._replace(positions=max(self.positions, min(wanted, MOST_ELEMENTS // self.taps)))
         if wide.nbytes <= budget:
             return wide
         # Two buffers grow, and each may be rounded up.
@@ -65,7 +67,7 @@ class Room(NamedTuple):
 
 class Scratch(NamedTuple):
     room: Room
-    cells: DeviceArray
+    elements: DeviceArray
     tap_offsets: DeviceArray
     position_offsets: DeviceArray
     partials: DeviceArray

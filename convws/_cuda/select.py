@@ -25,7 +25,7 @@ class Algorithm(Protocol):
         y: Operand,
         scratch: Scratch,
     ) -> Iterator[Launch]:
-        """A convolution, or its transpose, which folds a padding mode's cells back."""
+        """A convolution, or its transpose, which folds a padding mode's elements back."""
 
     def weight_gradient(
         self,
@@ -79,7 +79,7 @@ def _fit(
     positions: int,
     gradients: Sequence[Nest] = (),
 ) -> Selection:
-    """Divide the budget. Tables of `positions` would do each nest in one piece; 0 needs none."""
+    """Divide the budget. Tables of `positions` would do each nest in one tile; 0 needs none."""
     geometry, dtype = problem.geometry, problem.dtype
     sample = _ALGORITHMS[name].sample_columns(geometry) if multiplies else 0
     room = least_room(dtype, geometry.taps if multiplies else 1)._replace(columns=sample)

@@ -1,4 +1,4 @@
-"""Cutting a nest into pieces that fit 32-bit indices, the grid, and the offset tables."""
+"""Cutting a nest into tiles that fit 32-bit indices, the grid, and the offset tables."""
 
 import functools
 import math
@@ -18,22 +18,22 @@ REMEMBERED = 1024  # results about nests: a network repeats its layers, and the 
 class Extent(NamedTuple):
     """The offsets that a nest reaches in one operand."""
 
-    start: int  # at the first turn of every loop and, in the source, the lowest cell of each axis
+    start: int  # at the first turn of every loop and, in the source, each axis's lowest element
     low: int
     high: int
 
 
-def first_cell(walk: Walk) -> int:
-    positions, taps, cells = walk
-    return cells.origin + positions.start * positions.cell + taps.start * taps.cell
+def first_element(walk: Walk) -> int:
+    positions, taps, elements = walk
+    return elements.origin + positions.start * positions.element + taps.start * taps.element
 
 
-def cell_bounds(walk: Walk, mode: str) -> tuple[int, int]:
-    """The lowest and the highest cell of the source that a walk may read."""
-    size = walk.cells.size
-    reaches = [(loop.size - 1) * loop.cell for loop in (walk.positions, walk.taps)]
-    low = first_cell(walk) + sum(min(reach, 0) for reach in reaches)
-    high = first_cell(walk) + sum(max(reach, 0) for reach in reaches)
+def element_bounds(walk: Walk, mode: str) -> tuple[int, int]:
+    """The lowest and the highest element of the source that a walk may read."""
+    size = walk.elements.size
+    reaches = [(loop.size - 1) * loop.element for loop in (walk.positions, walk.taps)]
+    low = first_element(walk) + sum(min(reach, 0) for reach in reaches)
+    high = first_element(walk) + sum(max(reach, 0) for reach in reaches)
     if mode in ("zeros", "replicate"):
         return min(max(low, 0), size - 1), min(max(high, 0), size - 1)
     if high - low >= 2 * size:
@@ -54,9 +54,9 @@ def extent(nest: Nest, operand: str) -> Extent:
         reaches.append(max(loop.size - 1, 0) * getattr(loop, operand))
     if operand == "source":
         for walk in nest.walks:
-            low, high = cell_bounds(walk, nest.padding_mode)
-            start += low * walk.cells.stride
-            reaches.append((high - low) * walk.cells.stride)
+            low, high = element_bounds(walk, nest.padding_mode)
+            start += low * walk.elements.stride
+            reaches.append((high - low) * walk.elements.stride)
     below, above = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
     return Extent(start, start + below, start + above)
 
@@ -66,9 +66,9 @@ def _reaches(nest: Nest, operand: str) -> list[int]:
     reaches = [abs(max(loop.size - 1, 0) * getattr(loop, operand)) for loop in nest.loops]
     if operand == "source":
         for a, walk in enumerate(nest.walks, -len(nest.walks)):
-            low, high = cell_bounds(walk, nest.padding_mode)
-            positions, taps = ((loop.size - 1) * abs(loop.cell) for loop in walk[:2])
-            reaches[2 * a + (taps > positions)] += (high - low) * abs(walk.cells.stride)
+            low, high = element_bounds(walk, nest.padding_mode)
+            positions, taps = ((loop.size - 1) * abs(loop.element) for loop in walk[:2])
+            reaches[2 * a + (taps > positions)] += (high - low) * abs(walk.elements.stride)
     return reaches
 
 
@@ -97,8 +97,8 @@ def _loop_to_cut(nest: Nest, most_taps: int, most_positions: int) -> int | None:
     return None
 
 
-def pieces(nest: Nest, most_taps: int, most_positions: int) -> Iterator[Nest]:
-    """Halve the nest until it fits. Of the pieces of one sum, that at turn 0 comes first."""
+def tiles(nest: Nest, most_taps: int, most_positions: int) -> Iterator[Nest]:
+    """Halve the nest until it fits. Of the tiles of one sum, that at turn 0 comes first."""
     index = _loop_to_cut(nest, most_taps, most_positions)
     if index is None:
         yield nest
@@ -108,4 +108,4 @@ def pieces(nest: Nest, most_taps: int, most_positions: int) -> Iterator[Nest]:
     half = whole.size // 2
     for start, size in ((whole.start, half), (whole.start + half, whole.size - half)):
         loops[index] = whole._replace(start=start, size=size)
-        yield from pieces(nest.with_loops(loops), most_taps, most_positions)
+        yield from tiles(nest.with_loops(loops), most_taps, most_positions)

@@ -1,6 +1,6 @@
 """How a product is dealt out to blocks of threads.
 
-A plan touches no GPU, so the choice is made for a nominal large card. The constants come from
+A plan touches no GPU, so the choice is made for a nominal large GPU. The constants come from
 instruction counts, not from timings.
 """
 
@@ -12,7 +12,7 @@ from convws._cuda.compiler import SIMULATED
 DEPTH = 8  # of the panels that a block multiplies between two barriers
 QUAD = 4  # the float32 values of one 16-byte load, and the sums of a thread in the untiled kernels
 
-# The simulator starts a Python thread for each CUDA thread, so it gets a very small card.
+# The simulator starts a Python thread for each CUDA thread, so it gets a very small GPU.
 THREADS = 2 if SIMULATED else 256  # of a block, in all kernels but the tiled product
 MULTIPROCESSORS = 1 if SIMULATED else 128
 BUSY_THREADS = 16 if SIMULATED else 512  # that one multiprocessor needs, to hide its loads

@@ -8,6 +8,8 @@ from operator import index
 
 import numpy as np
 
+from convws._core.geometry import ceil_div
+
 # Counted in neighbours visited, not in seconds, so that every machine gives the same answer.
 _MAX_WORK = 1_000_000
 # Array elements visited by the skyline search, which is far cheaper for each.
@@ -181,7 +183,7 @@ class _Problem:
             return
         # A key is floor * count + rank in 32 bits. Rounded sizes do, since only the order is kept.
         unit = max(math.gcd(*self.padded), sum(self.padded) * count // 2**30 + 1)
-        sizes = np.array([-(-n // unit) * count for n in self.padded], np.int32)
+        sizes = np.array([ceil_div(n, unit) * count for n in self.padded], np.int32)
         target = self.target // unit * count
         overlap = np.zeros((count, count), np.int32)
         for i, others in enumerate(self.neighbours):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from convws._core.plan import ALIGNMENT
-from convws._memory.ledger import Ledger, Segment
+from convws._memory.ledger import PoolLedger, Segment
 from convws._memory.segments import align_up
 
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
@@ -25,7 +25,7 @@ class Lease:
 
     __slots__ = ("__weakref__", "_ledger", "_ticket")
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: PoolLedger) -> None:
         self._ledger = ledger
         self._ticket = ref(self)
 
@@ -63,7 +63,7 @@ class Workspace:
 
     address: int
 
-    def __init__(self, ledger: Ledger, nbytes: int) -> None:
+    def __init__(self, ledger: PoolLedger, nbytes: int) -> None:
         if nbytes < 0 or nbytes % ALIGNMENT:
             raise ValueError(f"nbytes must be a multiple of {ALIGNMENT} and >= 0, got {nbytes}")
         self._ledger = ledger

@@ -63,7 +63,7 @@ class PoolStats:
     reuses: int
 
 
-class Ledger:
+class PoolLedger:
     """The state behind one pool. Without an allocator, it keeps the blocks it was given."""
 
     def __init__(
@@ -318,10 +318,10 @@ class Ledger:
 
 
 # Not a WeakSet, which cannot be iterated while another thread adds to it.
-_ledgers: set[weakref.ref[Ledger]] = set()
+_ledgers: set[weakref.ref[PoolLedger]] = set()
 
 
-def _live_ledgers() -> list[Ledger]:
+def _live_ledgers() -> list[PoolLedger]:
     return [ledger for reference in list(_ledgers) if (ledger := reference()) is not None]
 
 

@@ -16,7 +16,7 @@ from convws._memory.blocks import (
     numpy_allocator,
 )
 from convws._memory.leases import Lease, Workspace
-from convws._memory.ledger import Ledger, PoolStats
+from convws._memory.ledger import PoolLedger, PoolStats
 from convws._memory.segments import align_down, align_up
 
 _DEVICE = re.compile(r"cpu|cuda(?::([0-9]+))?")
@@ -34,7 +34,7 @@ class _Source(Protocol):
     alignment: int
 
     def allocate(self, nbytes: int) -> Block: ...
-    def lease(self, ledger: Ledger) -> Lease: ...
+    def lease(self, ledger: PoolLedger) -> Lease: ...
     def after_trim(self) -> None: ...
 
 
@@ -56,7 +56,7 @@ class _HostSource:
     def allocate(self, nbytes: int) -> Block:
         return allocate_block(self._allocator, nbytes)
 
-    def lease(self, ledger: Ledger) -> Lease:
+    def lease(self, ledger: PoolLedger) -> Lease:
         return Lease(ledger)
 
     def after_trim(self) -> None:
@@ -109,7 +109,7 @@ class WorkspacePool:
             source = sources["cuda"]()(ordinal, allocator)
         self._source, self._device = source, source.device
         self._limit_bytes = _limit_in_bytes(limit_mb, source.alignment)
-        self._ledger = Ledger(self._limit_bytes, source.allocate, (), source.alignment)
+        self._ledger = PoolLedger(self._limit_bytes, source.allocate, (), source.alignment)
 
     @classmethod
     def over(cls, buffer: object) -> Self:
@@ -130,7 +130,7 @@ class WorkspacePool:
             device, block = "cpu", borrow_block(buffer)
         pool = cls(device=device)
         pool._limit_bytes = block.nbytes
-        pool._ledger = Ledger(block.nbytes, None, (block,), pool._source.alignment)
+        pool._ledger = PoolLedger(block.nbytes, None, (block,), pool._source.alignment)
         return pool
 
     def lease(self) -> Lease:

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from convws._args.call import logger
 from convws._args.dtypes import check_out
 from convws._args.operands import Array, Spec, address, as_array, check_writable
+from convws._args.out_of_core import unwrap
 from convws._args.settings import integers, read_dtype, read_megabytes
-from convws._args.stored import unwrap
 from convws._core.plan import ALIGNMENT, MIB, format_bytes
 from convws._core.progress import Progress, reporter
 from convws._core.threads import get_num_threads

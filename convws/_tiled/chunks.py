@@ -15,7 +15,7 @@ from convws._tiled.tiles import window_of
 
 
 class Copy(NamedTuple):
-    """Cells `there` of a chunk fill cells `here` of a window. A single cell may fill many."""
+    """Elements `there` of a chunk fill those `here` in a window. A single one may fill many."""
 
     chunk: int
     here: slice
@@ -23,7 +23,7 @@ class Copy(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Cells of the output, and their window of `length` cells, zero where no copy fills it."""
+    """Some outputs, and their window of `length` elements, which is zero where no copy fills it."""
 
     output: range
     length: int
@@ -44,7 +44,7 @@ def cut_along_chunks(geometry: Geometry, chunks: tuple[Shape, ...]) -> list[list
     # A group stays in one task, so that its sum is rounded once and takes its bias once.
     group_edges = (ceil_div(edge, inputs) for edge in channels if inputs and outputs)
     parts = [
-        [_unpadded(cells, cells, samples) for cells in _between(samples, geometry.batch)],
+        [_unpadded(elements, elements, samples) for elements in _between(samples, geometry.batch)],
         [
             _unpadded(_scaled(groups, outputs), _scaled(groups, inputs), channels)
             for groups in _between(group_edges, geometry.groups)
@@ -57,7 +57,7 @@ def cut_along_chunks(geometry: Geometry, chunks: tuple[Shape, ...]) -> list[list
         if keeps_padding:
             parts.append([_unpadded(cut[0], range(axis.size), edges)])
         else:
-            parts.append([_padded(geometry, axis, cells, edges) for cells in cut])
+            parts.append([_padded(geometry, axis, elements, edges) for elements in cut])
     return parts
 
 
@@ -71,16 +71,16 @@ def settings_of_window(settings: Settings, space: Iterable[Part]) -> Settings:
     )
 
 
-def as_slice(cells: range) -> slice:
-    return slice(cells.start, cells.stop if cells.stop >= 0 else None, cells.step)
+def as_slice(elements: range) -> slice:
+    return slice(elements.start, elements.stop if elements.stop >= 0 else None, elements.step)
 
 
-def _scaled(cells: range, factor: int) -> range:
-    return range(cells.start * factor, cells.stop * factor)
+def _scaled(elements: range, factor: int) -> range:
+    return range(elements.start * factor, elements.stop * factor)
 
 
 def _between(edges: Iterable[int], size: int) -> list[range]:
-    """`range(size)`, cut at the edges inside it. Only an empty axis has an empty piece."""
+    """`range(size)`, cut at the edges inside it. Only an empty axis has an empty part."""
     inner = sorted({edge for edge in edges if 0 < edge < size})
     return list(itertools.starmap(range, itertools.pairwise([0, *inner, size])))
 
@@ -100,42 +100,45 @@ def _unpadded(output: range, window: range, edges: list[int]) -> Part:
     return Part(output, len(window), tuple(_copies(window, window.start, edges, "zeros")))
 
 
-def _padded(geometry: Geometry, axis: Axis, cells: range, edges: list[int]) -> Part:
-    window, local = window_of(axis, cells, geometry.transposed)
+def _padded(geometry: Geometry, axis: Axis, elements: range, edges: list[int]) -> Part:
+    window, local = window_of(axis, elements, geometry.transposed)
     before = excess = 0
     if geometry.transposed:
-        # Cells that start in a gap between kernels would need a negative crop: lead with a zero.
+        # Elements that start in a gap between kernels would need a negative crop: lead with a zero.
         lead = int(local.before < 0)
         window, before = range(window.start - lead, window.stop), local.before + lead * axis.stride
-        excess = (len(window) - 1) * axis.stride + axis.span - before - len(cells)
+        excess = (len(window) - 1) * axis.stride + axis.span - before - len(elements)
     copies = tuple(
         copy
-        for read in _cells_read(axis, cells, geometry.transposed)
+        for read in _elements_read(axis, elements, geometry.transposed)
         for copy in _copies(read, window.start, edges, geometry.padding_mode)
     )
-    return Part(cells, len(window), copies, (before, max(0, excess)), max(0, -excess))
+    return Part(elements, len(window), copies, (before, max(0, excess)), max(0, -excess))
 
 
-def _cells_read(axis: Axis, cells: range, transposed: bool) -> list[range]:
+def _elements_read(axis: Axis, elements: range, transposed: bool) -> list[range]:
     """The runs of a window that some tap meets. A wide dilation skips whole chunks between them."""
     runs: list[range] = []
     for tap in reversed(range(axis.kernel)) if transposed else range(axis.kernel):
         offset = tap * axis.dilation - axis.before
         if transposed:
-            start = ceil_div(cells.start - offset, axis.stride)
-            stop = ceil_div(cells.stop - offset, axis.stride)
+            start = ceil_div(elements.start - offset, axis.stride)
+            stop = ceil_div(elements.stop - offset, axis.stride)
         else:
-            start, stop = cells.start * axis.stride + offset, cells[-1] * axis.stride + offset + 1
+            start, stop = (
+                elements.start * axis.stride + offset,
+                elements[-1] * axis.stride + offset + 1,
+            )
         if runs and start <= runs[-1].stop:
             start = runs.pop().start
         runs.append(range(start, stop))
     return runs
 
 
-def _copies(cells: range, origin: int, edges: list[int], mode: str) -> Iterator[Copy]:
-    """Where padded `cells` come from, for a window whose first cell is `origin`."""
-    for here, there in padded_runs(cells, edges[-1], mode):
-        targets = range(cells.start - origin, cells.stop - origin)[here]
+def _copies(elements: range, origin: int, edges: list[int], mode: str) -> Iterator[Copy]:
+    """Where padded `elements` come from, for a window whose first element is `origin`."""
+    for here, there in padded_runs(elements, edges[-1], mode):
+        targets = range(elements.start - origin, elements.stop - origin)[here]
         start = there.start
         while start < there.stop:
             chunk = bisect.bisect_right(edges, start) - 1

@@ -18,8 +18,8 @@ from dask.highlevelgraph import HighLevelGraph
 
 from convws._args.call import Context, Request, check_request
 from convws._args.operands import Array, Spec, as_array, describe
+from convws._args.out_of_core import check_block
 from convws._args.settings import Settings, callers_shape, channels_first
-from convws._args.stored import check_block
 from convws._core.geometry import DType, Geometry, Shape
 from convws._core.plan import Plan
 from convws._core.threads import one_thread
@@ -31,7 +31,7 @@ Parts = tuple[Part, ...]  # one task's: batch, channel, then space
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Job:
+class _LazyJob:
     """What all tasks share, held once in the graph. Not a tuple, which Dask would look into."""
 
     settings: Settings
@@ -81,7 +81,9 @@ def convolve(
     specs = Spec.contiguous(x.shape, x.dtype), describe(w), None if bias is None else describe(bias)
     call = check_request(Request(settings, *specs))
     geometry, dtype = call.problem.geometry, call.dtype
-    job = _Job(settings, geometry, x.ndim, x.dtype, w, bias, Context(pool, device), convolve_window)
+    job = _LazyJob(
+        settings, geometry, x.ndim, x.dtype, w, bias, Context(pool, device), convolve_window
+    )
     one_sample: Any = (1,)
     chunks: Any = channels_first(settings, x.chunks, len(geometry.axes), missing=one_sample)
     axes = cut_along_chunks(geometry, chunks)
@@ -140,7 +142,7 @@ def _pool_for_tasks(pool: Any, device: Any) -> WorkspacePool | None:
     return None if pool is None and chosen._limit_bytes == math.inf else chosen
 
 
-def _check_plans(job: _Job, axes: list[list[Part]], explain: Callable[..., Plan]) -> None:
+def _check_plans(job: _LazyJob, axes: list[list[Part]], explain: Callable[..., Plan]) -> None:
     """Raise now what planning would raise in a task: a case not covered, or a limit too low."""
     largest = tuple(max(parts, key=lambda part: (len(part.output), part.length)) for parts in axes)
     window = np.broadcast_to(np.empty((), job.x_dtype), job.window_shape(largest))
@@ -153,28 +155,28 @@ def _chunks_read(parts: Parts) -> list[Shape]:
     return list(itertools.product(*(part.chunks for part in parts)))
 
 
-def _convolve_chunk(parts: Parts, job: _Job, *chunks: Any) -> Array:
+def _convolve_chunk(parts: Parts, job: _LazyJob, *chunks: Any) -> Array:
     window = _gather(job, parts, dict(zip(_chunks_read(parts), chunks, strict=True)))
     settings, w, bias = job.arguments(parts)
     with one_thread() if _has_neighbours() else contextlib.nullcontext():
         return job.convolve(settings, window, w, bias, None, job.context)
 
 
-def _gather(job: _Job, parts: Parts, chunks: dict[Shape, Any]) -> Array:
+def _gather(job: _LazyJob, parts: Parts, chunks: dict[Shape, Any]) -> Array:
     shape = job.window_shape(parts)
     window = None
     for copies in itertools.product(*(part.copies for part in parts)):
         index, here, there = zip(*copies)
-        piece = as_array("x", chunks[index][job.in_callers_order(there)])
+        chunk = as_array("x", chunks[index][job.in_callers_order(there)])
         check_block(
-            "x", piece, job.in_callers_order(at.stop - at.start for at in there), job.x_dtype
+            "x", chunk, job.in_callers_order(at.stop - at.start for at in there), job.x_dtype
         )
-        is_whole = piece.shape == shape and all(cells.step == 1 for cells in here)
-        if is_whole and piece.dtype == job.x_dtype:  # Dask does not hold chunks to its own dtype
-            return piece  # the window lies in one chunk, so it needs no copy
+        is_whole = chunk.shape == shape and all(elements.step == 1 for elements in here)
+        if is_whole and chunk.dtype == job.x_dtype:  # Dask does not hold chunks to its own dtype
+            return chunk  # the window lies in one chunk, so it needs no copy
         if window is None:
             window = np.zeros(shape, job.x_dtype)
-        window[job.in_callers_order(here)] = piece
+        window[job.in_callers_order(here)] = chunk
     return np.zeros(shape, job.x_dtype) if window is None else window
 
 

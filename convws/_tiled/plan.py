@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from convws._args.call import Call, Request
+from convws._args.out_of_core import Chunks
 from convws._args.settings import callers_shape, channels_first
-from convws._args.stored import Chunks
 from convws._core.geometry import DType, Geometry, Layout, Shape
 from convws._core.plan import Buffer, Selection
 from convws._tiled.tiles import Tiling, halvings

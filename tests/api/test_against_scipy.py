@@ -57,12 +57,12 @@ def test_rounding_error_without_bias(operation, algorithm, dtype, data, budget):
 def test_non_finite_value_reaches_only_its_windows(operation, algorithm, poison, data, budget):
     problem = data.draw(problems(operation))
     x, w, bias = problem.integers()
-    cell = data.draw(st.tuples(*[st.integers(0, size - 1) for size in x.shape]))
+    element = data.draw(st.tuples(*[st.integers(0, size - 1) for size in x.shape]))
     marker = np.zeros(x.shape, int)
-    marker[cell] = 1
+    marker[element] = 1
     reached = problem.reference(marker, np.ones(w.shape, int)) > 0
 
-    x[cell] = poison
+    x[element] = poison
     y = problem.run(x, w, bias, algorithm=algorithm, workspace_mb=budget)
 
     np.testing.assert_array_equal(~np.isfinite(y), reached)

@@ -19,7 +19,7 @@ COLUMN_HEAVY = {
     "conv": Problem("conv", (7, 8, 24, 24), (2, 8, 5, 5), {"padding": 2}),
     "deconv": Problem("deconv", (7, 2, 24, 24), (2, 8, 5, 5), {"padding": 2}),
 }
-COLUMN_CELLS = 8 * 5 * 5 * 24 * 24
+COLUMN_ELEMENTS = 8 * 5 * 5 * 24 * 24
 
 
 @given(data=st.data(), budget=budgets_mb)
@@ -71,7 +71,7 @@ def test_threads_change_neither_the_choice_nor_the_minimum(operation, data, budg
 @pytest.mark.parametrize("samples", [1, 2, 3, 6, 7, 20])
 def test_im2col_takes_the_most_samples_that_fit(operation, dtype, samples):
     problem = COLUMN_HEAVY[operation]
-    columns = COLUMN_CELLS * np.dtype(dtype).itemsize
+    columns = COLUMN_ELEMENTS * np.dtype(dtype).itemsize
     settings = {"algorithm": "im2col", "workspace_mb": (samples + 0.9) * columns / MIB}
     plan = problem.plan(dtype=dtype, **settings)
     assert plan.batch_tile == min(samples, 7)

@@ -76,7 +76,7 @@ def test_a_million_taps():
     np.testing.assert_allclose(convws.conv(x, w), np.full((1, 1, 10), 1e6), rtol=1e-9)
 
 
-def test_cells_past_32_bits(algorithm, tmp_path):
+def test_elements_past_32_bits(algorithm, tmp_path):
     step = 2**30
     x = np.memmap(tmp_path / "sparse", np.uint8, "w+", shape=(1, 1, 5 * step + 2))
     x[..., ::step], x[..., 1::step] = range(6), 1

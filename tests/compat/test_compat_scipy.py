@@ -232,8 +232,8 @@ def test_a_nan_stays_local_under_a_kernel_of_many_parts():
 
 def test_a_large_kernel_is_transformed_however_small_the_tails():
     """The transform's noise shows that no block was summed directly."""
-    cells = np.linspace(-12, 12, 100)
-    bell = np.exp(-(cells[:, None] ** 2) - cells**2)
+    elements = np.linspace(-12, 12, 100)
+    bell = np.exp(-(elements[:, None] ** 2) - elements**2)
     result, expected = ours.correlate(bell, bell), signal.correlate(bell, bell, method="fft")
     assert_allclose(result, expected, rtol=0, atol=1e-13 * expected.max())
     assert (result < 0).any()

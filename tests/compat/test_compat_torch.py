@@ -209,7 +209,7 @@ def test_channels_last_is_passed_on(case, index):
 
 @pytest.mark.parametrize("shape", [(2, 1, 4, 4), (2, 3, 1, 1), (1, 3, 1, 4), (2, 3, 4, 1)], ids=str)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_the_layout_where_axes_have_one_cell(shape, layout):
+def test_the_layout_where_axes_have_one_element(shape, layout):
     x, w = torch.empty(shape, memory_format=layout).normal_(), torch.randn(2, shape[1], 3, 3)
     assert_close(ours.conv2d(x, w, padding=2), theirs.conv2d(x, w, padding=2), check_stride=True)
 

@@ -239,7 +239,7 @@ def places(shape):
     """Masks over the batch and the spatial axes."""
     sizes = shape[2:]
     indices = {
-        "cell": (0, 0, *(n // 2 for n in sizes)),
+        "element": (0, 0, *(n // 2 for n in sizes)),
         "first corner": (0, 0, *(0 for _ in sizes)),
         "last corner": (-1, 0, *(-1 for _ in sizes)),
         "region": (-1, 0, *(slice(n // 3, n // 2 + 1) for n in sizes)),
@@ -253,7 +253,7 @@ def places(shape):
 
 @functools.cache
 def reaches(name):
-    """Each place, its cells of x, and the outputs whose windows hold one of them."""
+    """Each place, its elements of x, and the outputs whose windows hold one of them."""
     problem = LAYERS[name]
     ones = np.ones((1, 1, *problem.w_shape[2:]))
     return [
@@ -296,7 +296,7 @@ def test_wild_values_stay_in_their_windows(name, choice, value, kind):
 
 @pytest.mark.parametrize("operand", ["x", "gradient"])
 @pytest.mark.parametrize("name", LAYERS)
-def test_infinity_in_a_border_cell_gives_implicits_gradients(name, operand):
+def test_infinity_in_a_border_element_gives_implicits_gradients(name, operand):
     problem = LAYERS[name]
     for corner in (0, -1):
         gradient, x, w = noisy_operands(problem)

@@ -63,7 +63,7 @@ class Layer(NamedTuple):
         return forward(x, w, bias, **settings), *backward(gradient, x, w, **settings)
 
 
-class Stored(NamedTuple):
+class OutOfCore(NamedTuple):
     view: np.ndarray
     operand: Operand
     layout: Layout
@@ -89,7 +89,7 @@ def store(values, order="dense"):
     byte_strides = tuple(stride * values.itemsize for stride in strides)
     view = np.lib.stride_tricks.as_strided(flat[offset:], values.shape, byte_strides)
     view[...] = values
-    return Stored(view, Operand(flat, offset), Layout(values.dtype, byte_strides))
+    return OutOfCore(view, Operand(flat, offset), Layout(values.dtype, byte_strides))
 
 
 def junk(shape, dtype):

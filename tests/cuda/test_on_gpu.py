@@ -1,4 +1,4 @@
-"""The public API on a real card: `pytest -m gpu`. Without one, every test here is skipped."""
+"""The public API on a real GPU: `pytest -m gpu`. Without one, every test here is skipped."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from problems import MIB, NAMED, ORDINARY, conv
 
 pytestmark = pytest.mark.gpu
 
-# Long enough on the card that work queued after it, but not ordered after it, overtakes it.
+# Long enough on the GPU that work queued after it, but not ordered after it, overtakes it.
 SLOW_LAYER = conv((1, 32, 56, 56), (64, 32, 3, 3), padding=1)
 SLOW_BATCH = 256
 

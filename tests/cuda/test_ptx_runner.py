@@ -28,7 +28,7 @@ def numbers(count, dtype="float32"):
 def reverse_blocks(x, y, fault):
     tile = cuda.shared.array(THREADS, np.float32)
     t, i = cuda.threadIdx.x, cuda.grid(1)
-    if not (fault == NO_WRITE and i == THREADS):  # the block before did write this cell
+    if not (fault == NO_WRITE and i == THREADS):  # the block before did write this element
         tile[t + (fault == PAST_THE_END)] = x[i]
     if fault == EARLY_RETURN and t == 3:
         return

@@ -120,8 +120,8 @@ def draw_problem(rng, algorithm):
 
     batch = rng.choice([1, 1, 1, 2, 3, 7, 11])
     planes = batch * groups * outputs
-    cells = math.prod(max(pair) for pair in zip(dense_sizes, sizes))
-    products = planes * inputs * cells * math.prod(spans)
+    elements = math.prod(max(pair) for pair in zip(dense_sizes, sizes))
+    products = planes * inputs * elements * math.prod(spans)
     if min(dense_sizes) < 1 or planes > 80 or products > MOST_PRODUCTS:
         return draw_problem(rng, algorithm)
     return Problem(operation, (batch, groups * inputs, *sizes), w_shape, geometry)

@@ -88,7 +88,7 @@ ORDINARY = {
 
 # Sizes and channel counts are mostly prime, so that they fill no vector and no tile.
 SMALL = {
-    "single-cell": conv((1, 1, 1), (1, 1, 1)),
+    "single-element": conv((1, 1, 1), (1, 1, 1)),
     "pointwise": conv((2, 7, 5, 7), (13, 7, 1, 1)),
     "pointwise-strided": conv((2, 7, 9, 11), (5, 7, 1, 1), stride=2),
     "unpadded-3x3": conv((2, 3, 11, 13), (7, 3, 3, 3)),

@@ -95,7 +95,7 @@ class Memory:
 
     def __init__(self, translation, arrays):
         self.regions, self.array_addresses = [], []
-        self._cell_bytes = translation.cell_bytes
+        self._element_bytes = translation.element_bytes
         self._buffers = []
         for space, address, content in translation.variables.values():
             data = self._keep(np.frombuffer(content, np.uint8).copy())
@@ -110,7 +110,7 @@ class Memory:
                 raise TypeError("arrays must be contiguous, as ptx_of compiles for")
             data = array.ctypes.data
             start = max(start for start in histories if start <= data)
-            history = histories[start] + (data - start) // self._cell_bytes * HISTORY_BYTES
+            history = histories[start] + (data - start) // self._element_bytes * HISTORY_BYTES
             address = index * ARRAY_SPACING + data % 256  # as aligned as the array itself
             self.array_addresses.append(address)
             self._add(address, array.nbytes, "global", array.flags.writeable, data, history)
@@ -119,7 +119,7 @@ class Memory:
         self.regions.append(Region(address, size, SPACES.index(space), writable, data, history))
 
     def _history(self, nbytes):
-        return self._keep(np.zeros((nbytes // self._cell_bytes + 1) * HISTORY_BYTES, np.uint8))
+        return self._keep(np.zeros((nbytes // self._element_bytes + 1) * HISTORY_BYTES, np.uint8))
 
     def _keep(self, buffer):
         self._buffers.append(buffer)

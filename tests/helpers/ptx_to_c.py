@@ -106,7 +106,9 @@ class Translation:
         self.parameter_bytes = [int(bits) // 8 for bits in re.findall(r"\.param \.\w(\d+)", header)]
         self.variables = dict(read_variables(ptx))
         self.statements = ["entry", *split_statements(body)]  # 0 is not a barrier's number
-        self.cell_bytes = 4  # races are tracked in cells, none wider than the narrowest access
+        self.element_bytes = (
+            4  # races are tracked in elements, none wider than the narrowest access
+        )
         self._registers = {}
         self._barriers = []
 
@@ -116,7 +118,7 @@ class Translation:
             [
                 f"#define REGISTERS {len(self._registers)}",
                 f"#define LOCAL_BYTES {sum(local_bytes)}",
-                f"#define CELL_BYTES {self.cell_bytes}",
+                f"#define ELEMENT_BYTES {self.element_bytes}",
                 '#include "ptx_runtime.h"',
                 "static int run_to_barrier(Register *r) {",
                 *(f"if (thread->position == {n}) goto after_{n};" for n in self._barriers),
@@ -181,7 +183,7 @@ class Translation:
     def _access(self, number, space, element_type, address, vector, writing):
         items = elements(vector)
         size = len(items) * width(element_type) // 8
-        self.cell_bytes = min(self.cell_bytes, size)
+        self.element_bytes = min(self.element_bytes, size)
         where = " + ".join(self._read(term, "u64") for term in address.strip("[]").split("+"))
         place = f"locate({space.upper()}, {where}, {size}, {int(writing)}, {number})"
         moves = [

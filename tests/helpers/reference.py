@@ -87,9 +87,9 @@ def conv_backward(grad, x, w, stride=1, padding=0, dilation=1, groups=1, *, padd
         grad, w.conj(), None, stride, 0, 0, groups, dilation, output_size=padded.shape[2:]
     )
     for axis, pad in enumerate(pads, 2):
-        cells = np.arange(1, x.shape[axis] + 1)
-        folded = np.zeros((1 + len(cells), *np.delete(grad_x.shape, axis)), grad_x.dtype)
-        sources = np.pad(cells, pad, NUMPY_PAD_MODES[padding_mode])  # 0 for a zero
+        elements = np.arange(1, x.shape[axis] + 1)
+        folded = np.zeros((1 + len(elements), *np.delete(grad_x.shape, axis)), grad_x.dtype)
+        sources = np.pad(elements, pad, NUMPY_PAD_MODES[padding_mode])  # 0 for a zero
         np.add.at(folded, sources, np.moveaxis(grad_x, axis, 0))
         grad_x = np.moveaxis(folded[1:], 0, axis)
     grad_w = correlate_channels(padded.conj(), grad, stride, dilation, groups, w.shape)
@@ -128,7 +128,7 @@ def correlate_channels(fine, coarse, stride, dilation, groups, w_shape):
 
 
 def conv_pads(padding, size, span, stride):
-    """The cells added before and after one axis."""
+    """The elements added before and after one axis."""
     if padding in ("same", "same_lower"):
         outputs = -(-size // stride)
         return halves(max((outputs - 1) * stride + span - size, 0), padding)
@@ -168,7 +168,7 @@ def every(steps):
 
 
 def spread(array, steps):
-    """Move spatial cells `steps` apart, with zeros between them."""
+    """Move spatial elements `steps` apart, with zeros between them."""
     sizes = [(size - 1) * step + 1 for size, step in zip(array.shape[2:], steps)]
     result = np.zeros((*array.shape[:2], *sizes), array.dtype)
     result[every(steps)] = array

@@ -43,7 +43,7 @@ def counts(draw, rank):
 
 @st.composite
 def taps(draw, rank):
-    """Kernel, stride and dilation, and the cells that the dilated kernel spans."""
+    """Kernel, stride and dilation, and the elements that the dilated kernel spans."""
     kernel = draw(per_axis(rank, 1, MAX_KERNEL[rank]))
     stride = draw(st.just((1,) * rank) | per_axis(rank, 1, MAX_STEP[rank]))
     dilation = draw(st.just((1,) * rank) | per_axis(rank, 1, MAX_STEP[rank]))

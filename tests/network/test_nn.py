@@ -14,7 +14,7 @@ X = np.random.default_rng(0).standard_normal((2, 5, 37, 41), "f")
 
 
 def pool(x, kernel, stride, padding, ceil_mode, reduce):
-    """`reduce(window's real cells, its cells with padding)`, window by window."""
+    """`reduce(window's real elements, its elements with padding)`, window by window."""
     starts = []
     for size, k, s, p in zip(x.shape[2:], kernel, stride, padding):
         stop = size + p - k + 1 + (s - 1) * ceil_mode
@@ -40,14 +40,14 @@ def poolings(draw):
 @given(poolings())
 def test_max_pool(case):
     case[0].flat[::29] = np.nan
-    expected = pool(*case, lambda cells, _: cells.max(-1))
+    expected = pool(*case, lambda elements, _: elements.max(-1))
     np.testing.assert_array_equal(nn.max_pool(*case[:4], ceil_mode=case[4]), expected, strict=True)
 
 
 @given(poolings(), st.booleans())
 def test_avg_pool(case, include):
     expected = pool(
-        *case, lambda cells, padded: cells.sum(-1) / padded if include else cells.mean(-1)
+        *case, lambda elements, padded: elements.sum(-1) / padded if include else elements.mean(-1)
     )
     found = nn.avg_pool(*case[:4], ceil_mode=case[4], count_include_pad=include)
     np.testing.assert_allclose(found, expected, atol=1e-5)

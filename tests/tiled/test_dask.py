@@ -82,7 +82,7 @@ def test_padding_wider_than_the_array(mode, chunk):
     check(problem, (1, 2, chunk, chunk))
 
 
-def test_chunks_of_one_cell():
+def test_chunks_of_one_element():
     for stride, dilation, kernel, padding in itertools.product([1, 2, 5], [1, 3], [1, 3], [0, 2]):
         geometry = {"stride": stride, "dilation": dilation, "padding": padding}
         check(conv((1, 1, 9), (1, 1, kernel), **geometry), 1)

@@ -1,4 +1,4 @@
-"""Stored arrays and complex numbers, which run box by box."""
+"""OutOfCore arrays and complex numbers, which run box by box."""
 
 import math
 
@@ -131,7 +131,7 @@ def test_unsafe_out_is_refused(store):
     open_x = store("x", x)
     with pytest.raises(ValueError, match="read-only"):
         convws.conv(x, w, out=store("y", x)("r"))
-    with pytest.raises(ValueError, match="same stored array"):
+    with pytest.raises(ValueError, match="same out-of-core array"):
         convws.conv(open_x(), w, out=open_x())
     equal(open_x()[...], x)
 

@@ -45,12 +45,12 @@ def by_definition(geometry, x, w):
     y = np.zeros(geometry.output_shape, int)
     coarse = geometry.input_shape if geometry.transposed else geometry.output_shape
     for taps in np.ndindex(w.shape):
-        for cell in np.ndindex(coarse[2:]):
+        for element in np.ndindex(coarse[2:]):
             fine = [
                 o * a.stride + t * a.dilation - a.before
-                for o, t, a in zip(cell, taps, geometry.axes)
+                for o, t, a in zip(element, taps, geometry.axes)
             ]
-            source, target = (cell, fine) if geometry.transposed else (fine, cell)
+            source, target = (element, fine) if geometry.transposed else (fine, element)
             if geometry.padding_mode == "circular":
                 source = [at % axis.size for at, axis in zip(source, geometry.axes)]
             if all(0 <= at < n for at, n in zip((*source, *target), x.shape[2:] + y.shape[2:])):

@@ -1,4 +1,4 @@
-"""Time convws against torch, ONNX Runtime, SciPy and OpenCV, and print Markdown."""
+"""Time convws against torch, ONNX Runtime, OpenVINO, ncnn, SciPy and OpenCV, and print Markdown."""
 
 import argparse
 import sys

@@ -1,8 +1,10 @@
 """How each library runs a workload. Peers are imported late, since asv imports every module."""
 
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +34,13 @@ def _layer(workload, operands, options):
     return partial(workload.layer(w, **budget(options)), x)
 
 
+def _channels_last(workload, operands, options):
+    x = np.ascontiguousarray(np.moveaxis(operands[0], 1, -1))
+    layer = workload.layer(operands[1], channels_last=True, **budget(options))
+    order = (0, x.ndim - 1, *range(1, x.ndim - 1))
+    return lambda: layer(x).transpose(order)
+
+
 def _torch(workload, operands, options, channels_last=False):
     import torch
 
@@ -52,11 +61,9 @@ def _torch(workload, operands, options, channels_last=False):
     return partial(torch.ops.aten.convolution_backward, *tensors, bias_shape, *geometry, needs)
 
 
-def _onnx_runtime(workload, operands, options):
+def _onnx_model(workload, x, w):
     import onnx
-    import onnxruntime
 
-    x, w = operands
     attributes = {
         "strides": workload.per_axis("stride"),
         "dilations": workload.per_axis("dilation"),
@@ -75,14 +82,59 @@ def _onnx_runtime(workload, operands, options):
         outputs=[describe("y", shape=workload.output_shape)],
         initializer=[onnx.numpy_helper.from_array(w, "w")],  # constant, so that it is packed once
     )
-    model = onnx.helper.make_model_gen_version(
-        graph, opset_imports=[onnx.helper.make_opsetid("", 17)]
-    )
+    opsets = [onnx.helper.make_opsetid("", 17)]
+    return onnx.helper.make_model_gen_version(graph, opset_imports=opsets).SerializeToString()
+
+
+def _onnx_runtime(workload, operands, options):
+    import onnxruntime
+
     onnxruntime.disable_telemetry_events()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = options.threads
-    runtime = onnxruntime.InferenceSession(model.SerializeToString(), settings)
-    return lambda: runtime.run(["y"], {"x": x})[0]
+    runtime = onnxruntime.InferenceSession(_onnx_model(workload, *operands), settings)
+    return lambda: runtime.run(["y"], {"x": operands[0]})[0]
+
+
+def _openvino(workload, operands, options):
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(_onnx_model(workload, *operands))
+    # Left alone, it takes bfloat16 where the CPU has it.
+    settings = {"INFERENCE_NUM_THREADS": options.threads, "INFERENCE_PRECISION_HINT": "f32"}
+    infer = core.compile_model(model, "CPU", settings).create_infer_request().infer
+    return lambda: infer(operands[:1], share_inputs=True, share_outputs=True)[0]
+
+
+def _ncnn(workload, operands, options):
+    """It has no batch axis, so its results are a list of samples."""
+    import ncnn
+
+    (x, w), network = operands, ncnn.Net()
+    network.opt.num_threads = options.threads
+    network.opt.use_bf16_storage = network.opt.use_fp16_storage = False
+    network.opt.use_fp16_packed = network.opt.use_fp16_arithmetic = False
+    # Its parameters are numbered, and a height's number is 10 more than its width's.
+    sides = [w.shape[2:], *map(workload.per_axis, ("dilation", "stride", "padding"))]
+    numbered = [f"{n}={width} {n + 10}={height}" for n, (height, width) in enumerate(sides, 1)]
+    layers = ["Input input 0 1 x", f"Convolution conv 1 1 x y 0={len(w)} 6={w.size} "]
+    with tempfile.TemporaryDirectory() as folder:
+        text, weights = Path(folder, "layer.param"), Path(folder, "layer.bin")
+        text.write_text("\n".join(["7767517", "2 2", *layers]) + " ".join(numbered) + "\n")
+        weights.write_bytes(b"\0\0\0\0" + w.tobytes())  # the tag of float32
+        network.load_param(str(text))
+        network.load_model(str(weights))
+
+    def call():
+        samples = []
+        for sample in x:
+            extractor = network.create_extractor()
+            extractor.input("x", ncnn.Mat(sample))
+            samples.append(extractor.extract("y")[1])
+        return samples
+
+    return call
 
 
 def _scipy(workload, operands, options):
@@ -122,9 +174,21 @@ def _has_channels_to_move(workload):
     return not workload.backward and len(workload.x_shape) > 3 and workload.group != "filter"
 
 
+def _is_float32_layer(workload):
+    return not workload.backward and workload.dtype == "float32" and workload.group != "filter"
+
+
+def _is_dense_2d(workload):
+    is_dense = workload.operation == "conv" and "groups" not in workload.geometry
+    return _is_float32_layer(workload) and is_dense and len(workload.x_shape) == 4
+
+
 OURS = {
     "convws call": Contender(_function),
     "convws layer": Contender(_layer, lambda workload: not workload.backward),
+    "convws channels-last": Contender(
+        _channels_last, lambda workload: not workload.backward and workload.x_shape[1] > 1
+    ),
 }
 PEERS = {
     "torch": Contender(_torch, modules=("torch",)),
@@ -136,6 +200,8 @@ PEERS = {
         lambda workload: not workload.backward and workload.dtype == "float32",
         ("onnx", "onnxruntime"),
     ),
+    "OpenVINO": Contender(_openvino, _is_float32_layer, ("onnx", "openvino")),
+    "ncnn": Contender(_ncnn, _is_dense_2d, ("ncnn",)),
     "SciPy FFT": Contender(_scipy, lambda workload: workload.group == "filter", ("scipy",)),
     "OpenCV": Contender(
         _opencv,

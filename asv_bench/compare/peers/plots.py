@@ -20,7 +20,7 @@ def _plain_ticks(axis):
 
 def plot_peers(results, path):
     """A row per peer and a dot per case. Backward cases have no layer, and use the call."""
-    figure = _figure(8, 3.6)
+    figure = _figure(8, 4.4)
     axes, labels = figure.subplots(), []
     for peer in PEERS:
         ratios = [

@@ -11,9 +11,11 @@ import convws
 from benchmarks.workloads import ALL_WORKLOADS
 
 from ..measuring import markdown_table
-from .contenders import CONTENDERS, PEERS, budget
+from .contenders import CONTENDERS, OURS, PEERS, budget
 
-RIVALS = {"convws call": ("torch", "SciPy FFT"), "convws layer": tuple(PEERS)}
+RIVALS = dict.fromkeys(OURS, tuple(PEERS)) | {"convws call": ("torch", "SciPy FFT")}
+LABELS = [name.removeprefix("convws ") for name in RIVALS]
+ORDINARY = ("dense", "3x3", "pointwise", "grouped", "deconv", "backward")  # the float32 groups
 
 
 def ratio(seconds, ours):
@@ -30,18 +32,10 @@ def cases(results, options):
         ratios = [f"{value:.2f}" if (value := ratio(seconds, ours)) else "-" for ours in RIVALS]
         workspace = f"{plan.workspace_bytes / 2**20:.2f}"
         rows.append([case, workload.group, plan.algorithm, workspace, *times, *ratios])
-    header = [
-        "case",
-        "group",
-        "algorithm",
-        "workspace, MiB",
-        *CONTENDERS,
-        "call ratio",
-        "layer ratio",
-    ]
+    header = ["case", "group", "algorithm", "workspace, MiB", *CONTENDERS, *LABELS]
     legend = (
         "Times are in milliseconds; the algorithm and workspace are the call's. Above 1, convws\n"
-        "leads: the call against the faster of torch and SciPy, the layer against the fastest peer."
+        "leads: calls against the faster of torch and SciPy, and layers against the fastest peer."
     )
     return f"{legend}\n\n{markdown_table(header, rows)}"
 
@@ -50,23 +44,17 @@ def means(results):
     groups = {}
     for case, seconds in results.items():
         groups.setdefault(ALL_WORKLOADS[case].group, []).append(seconds)
-    groups["all"] = list(results.values())
+    groups["ordinary float32"] = [each for name in ORDINARY for each in groups.get(name, [])]
     rows = [
-        [
-            group,
-            len(members),
-            *_mean_and_worst(members, "convws call"),
-            *_mean_and_worst(members, "convws layer"),
-        ]
+        [group, len(members), *(_mean_and_worst(members, ours) for ours in RIVALS)]
         for group, members in groups.items()
     ]
-    header = ["group", "cases", "call, geometric mean", "worst", "layer, geometric mean", "worst"]
-    return markdown_table(header, rows)
+    return markdown_table(["group", "cases", *LABELS], rows)
 
 
 def _mean_and_worst(members, ours):
     ratios = [value for seconds in members if (value := ratio(seconds, ours))]
-    return (f"{geometric_mean(ratios):.2f}", f"{min(ratios):.2f}") if ratios else ("-", "-")
+    return f"{geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else "-"
 
 
 def machine(options):
@@ -75,7 +63,7 @@ def machine(options):
     processor = model[1] if model else platform.processor() or platform.machine()
     versions = [f"Python {platform.python_version()}", f"convws {convws.__version__}"]
     distributions = metadata.packages_distributions()
-    for module in ("numpy", "numba", "torch", "onnxruntime", "scipy", "cv2"):
+    for module in ("numpy", "numba", "torch", "onnxruntime", "openvino", "ncnn", "scipy", "cv2"):
         versions += [
             f"{name} {metadata.version(name)}" for name in distributions.get(module, [])[:1]
         ]

@@ -218,12 +218,8 @@ def convolve_pair() -> Body:
             where, plane = list_copies(job.source, tile, table), inputs + part * plane_bytes
             copy(job.source, where, operands.x, group * job.channels, job.channels, plane)
             for channel in range(job.channels):
-                call(
-                    job.screen.measure,
-                    job.screen,
-                    plane + 2 * channel * plane_bytes,
-                    table_address(extremes),
-                )
+                own = plane + 2 * channel * plane_bytes
+                call(job.screen.measure, job.screen, own, table_address(extremes))
         falls_back = has_outlier(job.screen.limits, extremes[0], extremes[1])
         if not falls_back:
             for channel in range(job.channels):  # each spectrum takes the place before its block
@@ -240,12 +236,8 @@ def convolve_pair() -> Body:
                 find_tile(job.grid, 2 * pair + part, tile)
                 plane = spare + part * plane_bytes
                 if operands.bias:
-                    call(
-                        job.add_bias,
-                        operands.bias + row * fourier.item_size,
-                        plane,
-                        job.valid_bytes,
-                    )
+                    bias = operands.bias + row * fourier.item_size
+                    call(job.add_bias, bias, plane, job.valid_bytes)
                 copy_out(job.result, list_copies(job.result, tile, table), operands, row, 1, plane)
 
     return convolve_pair

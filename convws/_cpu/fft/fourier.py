@@ -204,12 +204,12 @@ def _multiply(dtype: DType, lanes: int) -> Body:
 
 @kernel
 def fill_tables(dtype: DType) -> Body:
-    cell, size = Vector(dtype, 1), dtype.itemsize
+    scalar, size = Vector(dtype, 1), dtype.itemsize
 
     @helper
     def unit(turns: float) -> Complex:
         angle = -2 * math.pi * turns
-        return splat(cell, math.cos(angle)), splat(cell, math.sin(angle))
+        return splat(scalar, math.cos(angle)), splat(scalar, math.sin(angle))
 
     def fill_tables(fourier: Fourier, operands: Operands, index: int, slot: int) -> None:
         """The roots of unity, at operand `packed`, and a folded signal's twiddle factors."""

@@ -108,14 +108,8 @@ def _correlate_span() -> Body:
             queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.pitch)
             if queue:
                 find_tile(job.grid, turn + 1, tile)
-                look_ahead(
-                    x.window,
-                    list_copies(x.window, tile, lists),
-                    operands.x,
-                    channel,
-                    channels,
-                    queue,
-                )
+                coming = list_copies(x.window, tile, lists)
+                look_ahead(x.window, coming, operands.x, channel, channels, queue)
                 look_ahead(y, list_copies(y, tile, lists), operands.y, output, rows, queue)
             find_tile(job.grid, turn, tile)
             is_inside, corner = corner_inside(x.window, tile)
@@ -207,11 +201,8 @@ class _Blocking:
 
     def time(self, budget: float, threads: int) -> float:
         fitting = self.threads(budget, threads)
-        return (
-            busiest(self.cycles, self.tasks * self.partials.number, fitting)
-            if fitting
-            else math.inf
-        )
+        tasks = self.tasks * self.partials.number
+        return busiest(self.cycles, tasks, fitting) if fitting else math.inf
 
     def schedule(self, threads: int) -> Schedule:
         problem, grid, scratch = self.positions.problem, self.block.layout.grid, Scratch(threads)
@@ -256,11 +247,8 @@ class _Blocking:
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     """Return None where few lanes would be used, or the smallest task does not fit."""
-    geometry = problem.geometry
-    if (
-        2 * geometry.group_outputs < machine.current.lanes(problem.dtype)
-        or geometry.taps > _BLOCKS[0][0]
-    ):
+    geometry, lanes = problem.geometry, machine.current.lanes(problem.dtype)
+    if 2 * geometry.group_outputs < lanes or geometry.taps > _BLOCKS[0][0]:
         return None
     positions = Positions(flatten_pointwise(problem))
     blockings = [_Blocking(positions, *block) for block in _BLOCKS]

@@ -127,11 +127,8 @@ def _multiply_panel(
     w, inputs, size, width = job.weights, job.inputs, job.item_size, job.weights.final.columns
     group, place = divmod(panel, w.per_group)
     columns, output = min(width, job.outputs - place * width), group * job.outputs + place * width
-    c = (
-        operands.y + output * size
-        if job.result.is_direct
-        else locate(job.buffers.sums, operands, slot)
-    )
+    sums, is_direct = locate(job.buffers.sums, operands, slot), job.result.is_direct
+    c = operands.y + output * size if is_direct else sums
     bias = gemm.from_column_bias(operands.bias, output * size)
     tables = locate(job.buffers.rows, operands, slot)
     steps = locate(job.buffers.steps, operands, slot)
@@ -155,9 +152,7 @@ def _multiply_panel(
                 c=Rows(c + offset, c_rows) if is_last else partial,
                 start=gemm.from_matrix(partial.address, width * size) if channel else bias,
                 finish=Finish(job.result.window.epilogue, operands.residual),
-                fetch=Prefetch(
-                    is_last * job.result.is_direct, b + nbytes, nbytes * w.is_far, queue
-                ),
+                fetch=Prefetch(is_last * is_direct, b + nbytes, nbytes * w.is_far, queue),
             )
             gemm.multiply(final if is_last else w.partial, product)
         steps += STEP_BYTES * inputs.block * taps
@@ -174,9 +169,9 @@ def convolve_tile() -> Body:
         tables = locate(buffers.rows, operands, slot)
         block, sums = locate(buffers.block, operands, slot), locate(buffers.sums, operands, slot)
         source = list_copies(x.window, tile, lists)
-        result = (
-            source if job.result.is_direct else list_copies(y, tile, lists + x.window.table_bytes)
-        )
+        result, y_lists = source, lists + x.window.table_bytes
+        if not job.result.is_direct:
+            result = list_copies(y, tile, y_lists)
 
         is_inside, corner = corner_inside(x.window, tile)
         stays, width = is_inside and x.may_stay, w.final.columns

@@ -184,12 +184,8 @@ def convolve_tile() -> Body:
                 b = operands.x + corner + first * x.window.channel_stride if stays else block
                 if not stays:
                     copy(x.window, source, operands.x, first, channels, block)
-                a = (
-                    operands.w
-                    + group * w.group_pitch
-                    + first_row * w.row_pitch
-                    + channel * w.taps.channel_pitch
-                )
+                a = operands.w + group * w.group_pitch + first_row * w.row_pitch
+                a += channel * w.taps.channel_pitch
                 if w.is_converted:
                     a = locate(buffers.panel, operands, slot)
                     table = lists + x.window.table_bytes + y.table_bytes
@@ -227,9 +223,8 @@ def convolve_tile() -> Body:
                     )
                     if direct.number and is_last:
                         target = Rows(operands.y + output * y.channel_stride, y_rows)
-                        _write_output(
-                            job, product, direct, target, Finish(y.epilogue, operands.residual)
-                        )
+                        finish = Finish(y.epilogue, operands.residual)
+                        _write_output(job, product, direct, target, finish)
                     else:
                         multiply(job.kernels, product)
                     phase_steps += STEP_BYTES * inputs.block * taps

@@ -79,9 +79,8 @@ class _Blocking:
             _BLOCK_SHARE * current.l2_bytes // block.nbytes,
         )
         self.channels = even_block(max(geometry.group_inputs, 1), int(most_channels))
-        self.block_bytes = (
-            self.channels * block.nbytes + _WIDEST * lanes * size
-        )  # the last strip runs over
+        overrun = _WIDEST * lanes * size  # of the last strip
+        self.block_bytes = self.channels * block.nbytes + overrun
         self.phase_pitch = round_up(block.columns * size + lanes * size, ALIGNMENT)
         self.tasks = block.grid.tiles * ceil_div(geometry.group_outputs, self.rows)  # of a group
 
@@ -245,7 +244,7 @@ def launch(
         matrix = Weights(taps, group_stride, row_stride, is_converted=False, packer=_NONE)
     plain = kernels or gemm.microkernels(problem.dtype, blocking.shape)
     direct_share = 0 if kernels else blocking.direct_share()
-    activation = epilogue.variant(problem.epilogue)
+    final = gemm.microkernels(problem.dtype, blocking.shape, epilogue.variant(problem.epilogue))
     job = PlanarJob(
         grid=block.grid,
         groups=Split(geometry.groups, group_block),
@@ -264,9 +263,7 @@ def launch(
         phase_pitch=blocking.phase_pitch,
         item_size=size,
         kernels=plain,
-        final_kernels=gemm.microkernels(problem.dtype, blocking.shape, activation)
-        if direct_share
-        else plain,
+        final_kernels=final if direct_share else plain,
         direct_share=direct_share,
         buffers=blocking.reserve(scratch),
     )

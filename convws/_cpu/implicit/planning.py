@@ -47,10 +47,9 @@ def _fastest_form(problem: Problem, budget: float, threads: int) -> Schedule:
         each for form in (depthwise, pixel) if (each := form.schedule(problem, budget, threads))
     ]
     fills_vectors = problem.geometry.group_outputs >= machine.current.lanes(problem.dtype)
-    if not (
-        forms and fills_vectors and is_channels_last(problem.y) and budget > 2 * forms[0].nbytes
-    ):
-        forms.append(planar.schedule(problem, budget, threads))  # elsewhere it is sure to lose
+    is_ample = bool(forms) and budget > 2 * forms[0].nbytes
+    if not (is_ample and fills_vectors and is_channels_last(problem.y)):  # or it is sure to lose
+        forms.append(planar.schedule(problem, budget, threads))
     return min(forms, key=lambda form: form.cycles)
 
 

@@ -19,7 +19,9 @@ _LEAST_SAVING = 8  # with less, products of a single row lose what the swap woul
 class Swap(NamedTuple):
     problem: Problem
     plane: Problem  # of one sample and one output channel; its x is the problem's w, and so on
-    offsets: dict[str, int]  # of the first cell that `plane` sees of each of the problem's operands
+    offsets: dict[
+        str, int
+    ]  # of the first element that `plane` sees of each of the problem's operands
 
     def over_planes(self, plane: Schedule) -> Schedule:
         """Return the whole problem's schedule, given that of one plane."""

@@ -257,9 +257,8 @@ class _Team:
         for slot in range(self.size, threads):
             lock = _new_lock()
             _acquire(lock, 1)
-            ctypes.c_int64.from_address(
-                self.address + _SLOTS + _SLOT_BYTES * slot + _LOCK
-            ).value = lock
+            place = self.address + _SLOTS + _SLOT_BYTES * slot + _LOCK
+            ctypes.c_int64.from_address(place).value = lock
             self.size = slot + 1
             if slot == 0:
                 continue

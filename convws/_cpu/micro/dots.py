@@ -44,18 +44,18 @@ class Dots(NamedTuple):
 
 @kernel
 def _dots(dtype: DType, lanes: int, rows: int, taps: int) -> Body:
-    kind, cell, size, count = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize, rows * taps
+    kind, scalar, size, count = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize, rows * taps
 
     add_up_lanes = lane_sums(count)
 
     def dots(job: Dots) -> None:
         offsets, stop = table_at(job.offsets), job.columns * size
-        sums, totals = registers(kind, count), registers(cell, count)
+        sums, totals = registers(kind, count), registers(scalar, count)
         gradients, inputs = local_table(rows), local_table(taps)
         sum_pitch, is_first = job.sum_pitch, job.is_first
 
         def add_to(place: int, total: Lanes) -> None:
-            store(place, total if is_first else total + load(cell, place))
+            store(place, total if is_first else total + load(scalar, place))
 
         for row in range(0, job.rows, rows):
             for r in range(rows):  # a short one repeats its last row, and below, its last tap
@@ -88,11 +88,11 @@ def _dots(dtype: DType, lanes: int, rows: int, taps: int) -> Body:
 
     @helper
     def real_dot(job: Dots, gradient: int, packed: int) -> Lanes:
-        total, real_rows = zeros(cell), records(Row, job.real.rows)
+        total, real_rows = zeros(scalar), records(Row, job.real.rows)
         for row in range(job.real.row_count):
             start = real_rows[row].block
             for at in range(start, start + job.real_length * size, size):
-                total = multiply_add(load(cell, gradient + at), load(cell, packed + at), total)
+                total = multiply_add(load(scalar, gradient + at), load(scalar, packed + at), total)
                 if is_nan(total):
                     return total
         return total

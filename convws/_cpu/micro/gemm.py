@@ -130,10 +130,9 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
             b = product.b + column * size
             for row in range(first_row, stop_row, mr):
                 height = min(mr, stop_row - row)
+                offsets = table_at(product.a.table + 8 * row)
                 for m in range(mr):  # a short tile repeats its last row
-                    a[m] = opaque(
-                        product.a.address + table_at(product.a.table)[row + min(m, height - 1)]
-                    )
+                    a[m] = opaque(product.a.address + offsets[min(m, height - 1)])
                 fetch_result(product, row, height, column)
                 start(sums, product, row, height, column)
 

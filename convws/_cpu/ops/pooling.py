@@ -84,7 +84,12 @@ class _MeanJob(NamedTuple):
 
 @kernel
 def _average_planes(dtype: DType, lanes: int) -> Body:
-    kind, cell, size, add_up = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize, lane_sums(1)
+    kind, scalar, size, add_up = (
+        Vector(dtype, lanes),
+        Vector(dtype, 1),
+        dtype.itemsize,
+        lane_sums(1),
+    )
     wide = Vector(_WIDE, 1)
 
     def average_planes(job: _MeanJob, operands: Operands, index: int, slot: int) -> None:
@@ -94,7 +99,7 @@ def _average_planes(dtype: DType, lanes: int) -> Body:
         x, table = operands.x + sample * job.sample_stride, locate(job.table, operands, slot)
         planes, sums = locate(job.blocks, operands, slot), locate(job.sums, operands, slot)
         tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
-        total, part = registers(kind, 1), registers(cell, 1)
+        total, part = registers(kind, 1), registers(scalar, 1)
         clear(sums, 8 * channels)
         for tile_index in range(job.tiles):
             find_tile(job.grid, tile_index, tile)
@@ -110,7 +115,7 @@ def _average_planes(dtype: DType, lanes: int) -> Body:
                 store(sums + 8 * channel, load(wide, sums + 8 * channel) + cast(wide, part[0]))
         for channel in range(channels):
             mean = load(wide, sums + 8 * channel) / splat(wide, job.elements)
-            store(planes + channel * size, cast(cell, mean))
+            store(planes + channel * size, cast(scalar, mean))
         tile.starts[0], tile.extents[0] = first, channels
         y = operands.y + sample * job.result_sample_stride
         copy(job.result, list_copies(job.result, tile, table), y, 0, 1, planes)

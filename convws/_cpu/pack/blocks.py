@@ -172,19 +172,16 @@ class Positions:
         Each position of each input channel takes `product_cycles`.
         """
         axes, size = self.smallest(extents), self.problem.dtype.itemsize
-        element_cycles = (
-            self.load_cycles(axes[-1].replicas.step, extents[-1], 16) / extents[-1] / 16
-        )
+        step, row = axes[-1].replicas.step, extents[-1]
+        element_cycles = self.load_cycles(step, row, 16) / (16 * row)
         for a in reversed(range(len(extents))):
             if max(extents[:a], default=1) > 1:
                 elements = math.prod(map(AxisLayout.elements, axes, extents))
                 growth = self.expanded[a].elements(extents[a]) / axes[a].elements(extents[a]) - 1
                 copying = growth * elements / math.prod(extents) * element_cycles
                 saving = (axes[a].replicas.halo / extents[a] - _EXPANSION_LOSS) * product_cycles
-                if (
-                    copying < saving
-                    and (1 + growth) * elements * size <= machine.current.l2_bytes / 2
-                ):
+                fits_cache = (1 + growth) * elements * size <= machine.current.l2_bytes / 2
+                if copying < saving and fits_cache:
                     axes[a] = self.expanded[a]
         return axes
 
@@ -250,16 +247,9 @@ class Positions:
                 self.axes, tile_strides(problem.y), dense, pitches
             )
         ]
-        dtype, epilogue = problem.dtype, problem.epilogue
+        y, dtype, size = problem.y, problem.dtype, problem.dtype.itemsize
         return make_window(
-            action,
-            problem.y,
-            dtype,
-            axes,
-            extents,
-            dtype.itemsize,
-            is_pixels=True,
-            epilogue=epilogue,
+            action, y, dtype, axes, extents, size, is_pixels=True, epilogue=problem.epilogue
         )
 
     def pixel_cycles(self, extents: Shape, channels: int) -> float:
@@ -269,9 +259,9 @@ class Positions:
         return math.prod(rows) * copy_cycles(strides, self.problem.dtype, True, channels, length)
 
     def output_list_bytes(self, extents: Shape) -> int:
-        return list_bytes(self.outputs, extents, self.axes[-1].output if self.problem.fold else 0)[
-            1
-        ]
+        padding = self.axes[-1].output if self.problem.fold else 0
+        _, nbytes = list_bytes(self.outputs, extents, padding)
+        return nbytes
 
 
 class BlockLayout:

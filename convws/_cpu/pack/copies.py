@@ -104,9 +104,8 @@ def _array_access(form: Form) -> tuple[Callable[..., Any], ...]:
 
     @helper
     def read(place: int, count: int) -> Lanes:
-        return cast(
-            kind, broadcast(stored, place) if repeats else load_some(stored, place, count, step)
-        )
+        value = broadcast(stored, place) if repeats else load_some(stored, place, count, step)
+        return cast(kind, value)
 
     @helper
     def write(prepared: Any, place: int, value: Lanes, count: int) -> None:
@@ -122,10 +121,8 @@ def _copy_along(form: Form, is_pixels: bool) -> Body:
     (prepare, read, write), kind = _array_access(form), Vector(form.dtype, form.lanes)
     lanes, size = form.lanes, form.dtype.itemsize
     loads, steps_back = form.action is Action.LOAD, form.action is not Action.ADD
-
-    lines = max(1, lanes * form.step * form.stored.itemsize // ALIGNMENT) * (
-        lanes > 1 and not is_pixels
-    )
+    is_streamed = lanes > 1 and not is_pixels
+    lines = max(1, lanes * form.step * form.stored.itemsize // ALIGNMENT) * is_streamed
 
     @helper
     def fetch(place: int) -> None:
@@ -164,14 +161,8 @@ def _copy_along(form: Form, is_pixels: bool) -> Body:
                 block = copy.block.address + channel * copy.block.channel + runs[r].block
                 length = runs[r].length
                 for i in range(row_count):
-                    copy_line(
-                        prepared,
-                        array + rows[i].array,
-                        stride,
-                        block + rows[i].block,
-                        length,
-                        ahead,
-                    )
+                    here, there = array + rows[i].array, block + rows[i].block
+                    copy_line(prepared, here, stride, there, length, ahead)
 
     def copy_pixels(copy: Copy) -> None:
         rows, runs = records(Row, copy.where.rows), records(Run, copy.where.runs)
@@ -182,18 +173,11 @@ def _copy_along(form: Form, is_pixels: bool) -> Body:
             for r in range(copy.where.run_count):
                 array = copy.array.address + rows[i].array + runs[r].array
                 block = copy.block.address + rows[i].block + runs[r].block
-                lines, length = (
-                    (1, runs[r].length * channels) if is_dense else (runs[r].length, channels)
-                )
+                count = runs[r].length
+                lines, length = (1, count * channels) if is_dense else (count, channels)
                 for line in range(lines):
-                    copy_line(
-                        prepared,
-                        array + line * pixel_stride,
-                        stride,
-                        block + line * pixel_pitch,
-                        length,
-                        0,
-                    )
+                    here, there = array + line * pixel_stride, block + line * pixel_pitch
+                    copy_line(prepared, here, stride, there, length, 0)
 
     return copy_pixels if is_pixels else copy_planes
 
@@ -244,9 +228,8 @@ def _copy_across(form: Form, is_pixels: bool) -> Body:
             for first in range(start, stop, lanes):
                 block = strip.block + first * strip.pitch
                 for i in range(lanes):
-                    square[i] = (
-                        load_some(kind, block, strip.lines, 1) if first + i < stop else zeros(kind)
-                    )
+                    is_inside = first + i < stop
+                    square[i] = load_some(kind, block, strip.lines, 1) if is_inside else zeros(kind)
                     block = opaque(block + strip.pitch)
                     unroll()
                 transpose(square)
@@ -270,20 +253,14 @@ def _copy_across(form: Form, is_pixels: bool) -> Body:
                 for r in range(copy.where.run_count):
                     array = x.address + c * x.channel + rows[i].array + runs[r].array
                     block = y.address + c * y.channel + rows[i].block + runs[r].block
-                    length = runs[r].length
+                    n, rest = runs[r].length, channels - c
                     if is_pixels:
-                        strip = _Strip(
-                            array, x.channel, x.element, channels - c, length, block, y.element
-                        )
+                        strip = _Strip(array, x.channel, x.element, rest, n, block, y.element)
                         copy_strip(strip, prepared)
-                    for e in range(0, 0 if is_pixels else length, lanes):
-                        here, there = array + e * x.element, block + e * y.element
-                        copy_strip(
-                            _Strip(
-                                here, x.element, x.channel, length - e, channels, there, y.channel
-                            ),
-                            prepared,
-                        )
+                    for e in range(0, 0 if is_pixels else n, lanes):
+                        at, to = array + e * x.element, block + e * y.element
+                        strip = _Strip(at, x.element, x.channel, n - e, channels, to, y.channel)
+                        copy_strip(strip, prepared)
 
     return copy_across
 
@@ -300,29 +277,23 @@ def _weave(form: Form, phases: int) -> Body:
         prepared, stride, phase_pitch = prepare(copy.finish), copy.array.element, copy.phase_pitch
         parts, woven = registers(kind, phases), registers(kind, phases)
         for channel in range(copy.channels if copy.where.run_count else 0):
+            array_plane = copy.array.address + channel * copy.array.channel + run.array
+            block_plane = copy.block.address + channel * copy.block.channel + run.block
             for i in range(copy.where.row_count):
-                array = (
-                    copy.array.address + channel * copy.array.channel + rows[i].array + run.array
-                )
-                block = (
-                    copy.block.address + channel * copy.block.channel + rows[i].block + run.block
-                )
+                array, block = array_plane + rows[i].array, block_plane + rows[i].block
                 for first in range(0, run.length, lanes * phases):
                     for p in range(phases):
                         parts[p] = load(kind, block + p * phase_pitch + first // phases * size)
                     for _ in range(rounds):  # perfect shuffles
                         for p in range(half):
-                            woven[2 * p], woven[2 * p + 1] = interleave(
-                                parts[p], parts[half + p], lanes
-                            )
+                            pair = interleave(parts[p], parts[half + p], lanes)
+                            woven[2 * p], woven[2 * p + 1] = pair
                         for p in range(phases):
                             parts[p] = woven[p]
                     for p in range(phases):
                         element = first + p * lanes
-                        if element < run.length:
-                            write(
-                                prepared, array + element * stride, parts[p], run.length - element
-                            )
+                        if (left := run.length - element) > 0:
+                            write(prepared, array + element * stride, parts[p], left)
                         unroll()
 
     return weave

@@ -126,10 +126,8 @@ def _pack_all() -> Body:
         first_row, table = row_index * job.row_block, locate(job.table, operands, slot)
         rows = min(job.row_block, job.rows - first_row)
         packed = operands.packed + group * job.group_pitch + row_index * job.block_pitch
-        if (
-            job.is_panel and rows < job.row_block
-        ):  # stale subnormals in its spare lanes would be slow
-            clear(packed, job.block_pitch)
+        if job.is_panel and rows < job.row_block:
+            clear(packed, job.block_pitch)  # stale subnormals in its spare lanes would be slow
         for chunk in range(job.chunks):
             block = WeightBlock(group, first_row, rows, chunk)
             pack_block(job.packer, operands.w, block, packed + chunk * job.chunk_pitch, table)

@@ -241,12 +241,11 @@ def copy_with_residual(
 ) -> None:
     last = window.axes[len(window.axes) - 1]
     array += window.offset + first * window.channel_stride
+    step = last.stride * (last.replicas.step // window.weave)
     request = Copy(
         where=where,
         channels=channels,
-        array=Side(
-            array, window.channel_stride, last.stride * (last.replicas.step // window.weave)
-        ),
+        array=Side(array, window.channel_stride, step),
         block=Side(block, window.channel_pitch, last.pitch),
         phase_pitch=last.replica_pitch,
         finish=Finish(window.epilogue, residual),

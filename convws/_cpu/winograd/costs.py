@@ -58,26 +58,14 @@ class Costs:
         self.input = (replicas * chunks * plane + costs.task / 2 + pixels * sweep) / tiles
 
         panel = min(self.shape.vectors * lanes, geometry.group_outputs)
-        storing = copy_cycles(
-            Strides(y.dtype, y.strides[1], y.strides[-1] * columns.dilation),
-            dtype,
-            True,
-            panel,
-            length,
-        )
-        self.output = (
-            geometry.group_outputs
-            / panel
-            * (lines * storing + (2 * height + 1) * costs.call)
-            / tiles
-        )
+        y_strides = Strides(y.dtype, y.strides[1], y.strides[-1] * columns.dilation)
+        storing = lines * copy_cycles(y_strides, dtype, True, panel, length)
+        storing += (2 * height + 1) * costs.call
+        self.output = geometry.group_outputs / panel * storing / tiles
         self.output += vectors * (points + rows.points * columns.outputs) * sweep
         gathering = costs.transposition * geometry.taps * (1 + 2 * geometry.transposed)
-        self.weights = (
-            vectors
-            * geometry.group_inputs
-            * (gathering + replicas * (points + rows.points * columns.taps) * sweep)
-        )
+        transforming = replicas * (points + rows.points * columns.taps) * sweep
+        self.weights = vectors * geometry.group_inputs * (gathering + transforming)
 
     def point_pitch(self, width: int) -> int:
         return spread(self.depth * width * self.problem.dtype.itemsize)
@@ -130,9 +118,8 @@ def _sides(axis: Axis, most_points: int) -> list[Side]:
     """Leave out a tile that takes no fewer multiplications than a smaller one."""
     taps = ceil_div(axis.kernel, axis.stride)
     sides: list[Side] = []
-    for side in [Side.of(axis, n) for n in POINT_COUNTS if most_points >= n > taps > 1] or [
-        Side.of(axis, 1)
-    ]:
+    for points in [n for n in POINT_COUNTS if most_points >= n > taps > 1] or [1]:
+        side = Side.of(axis, points)
         if not sides or side.tiles * side.points < sides[-1].tiles * sides[-1].points:
             sides.append(side)
     return sides

@@ -81,6 +81,7 @@ def make_filters(
         replicas.append(Replica(offset, len(own[-2]), len(own[-1]), down, across))
     row_pitch, column_pitch = (taps[a].step * counts[a] * pitches[a] for a in (-2, -1))
     spare_pitch = spread(min(chunk, _SWEEP_CHANNELS) * patches.columns.taps * pixel_bytes)
+    spare_bytes = patches.rows.points * spare_pitch
     return Filters(
         packer=packer,
         replicas=tuple(replicas),
@@ -95,9 +96,7 @@ def make_filters(
         pixel_bytes=pixel_bytes,
         spare_pitch=spare_pitch,
         gathered_bytes=chunk * channel_pitch,
-        scratch_bytes=chunk * channel_pitch
-        + patches.rows.points * spare_pitch
-        + packer.window.table_bytes,
+        scratch_bytes=chunk * channel_pitch + spare_bytes + packer.window.table_bytes,
     )
 
 
@@ -160,18 +159,10 @@ def transform_weights(
     """Fill a panel from `chunks` chunks, of which `block` is the first."""
     channel_pitch = len(filters.replicas) * filters.pixel_bytes
     for i in range(chunks):
-        gather_weights(
-            filters,
-            w,
-            WeightBlock(block.group, block.first_row, block.rows, block.chunk + i),
-            scratch,
-        )
-        points = Points(
-            panel + i * filters.chunk * channel_pitch,
-            point_pitch,
-            channel_pitch,
-            filters.pixel_bytes,
-        )
+        part = WeightBlock(block.group, block.first_row, block.rows, block.chunk + i)
+        gather_weights(filters, w, part, scratch)
+        place = panel + i * filters.chunk * channel_pitch
+        points = Points(place, point_pitch, channel_pitch, filters.pixel_bytes)
         _sweep_chunk(filters, block.chunk + i, scratch, points, False)
 
 
@@ -199,9 +190,8 @@ def pack_filters() -> Body:
         group, place = divmod(index, blocks(job.outputs, filters.width))
         first_row, chunks = place * filters.width, blocks(filters.channels, filters.chunk)
         block = WeightBlock(group, first_row, min(filters.width, job.outputs - first_row), chunk=0)
-        panel = (
-            operands.packed + job.offset + index * filters.rows * filters.columns * job.point_pitch
-        )
+        panel_bytes = filters.rows * filters.columns * job.point_pitch
+        panel = operands.packed + job.offset + index * panel_bytes
         scratch = locate(job.scratch, operands, slot)
         transform_weights(filters, operands.w, block, chunks, scratch, panel, job.point_pitch)
 

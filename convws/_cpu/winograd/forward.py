@@ -148,46 +148,33 @@ def fallback() -> Body:
         x_rows = gemm.list_rows(tables, width, x.pixel_bytes)
         y_rows = gemm.list_rows(tables + 8 * width, width, y.pixel_bytes)
         steps = gemm.list_steps(tables + 16 * width, filters.chunk, size, filters.channel_pitch)
+        first_input = outputs.group * job.inputs.size
         for row in range(outputs.first, outputs.stop, y.chunk):
             count, first = min(y.chunk, outputs.stop - row), outputs.group * job.outputs.size + row
+            bias = gemm.from_column_bias(operands.bias, first * size)
             for chunk in range(blocks(job.inputs.size, filters.chunk)):
                 channel = chunk * filters.chunk
                 channels = min(filters.chunk, job.inputs.size - channel)
-                copy(
-                    x.window,
-                    source,
-                    operands.x,
-                    outputs.group * job.inputs.size + channel,
-                    channels,
-                    block,
-                )
-                gather_weights(
-                    filters, operands.w, WeightBlock(outputs.group, row, count, chunk), weights
-                )
+                copy(x.window, source, operands.x, first_input + channel, channels, block)
+                part = WeightBlock(outputs.group, row, count, chunk)
+                gather_weights(filters, operands.w, part, weights)
                 for r in range(x.replicas):
                     replica = filters.replicas[r]
                     for step in range(height * replica.rows * replica.columns):
                         line, tap = divmod(step, replica.rows * replica.columns)
-                        (down, across) = divmod(tap, replica.columns)
-                        total = sums + line * y.row_pitch
-                        corner = (
-                            r * x.plane_bytes + (line + down) * x.row_pitch + across * x.pixel_bytes
-                        )
-                        bias = gemm.from_column_bias(operands.bias, first * size)
+                        down, across = divmod(tap, replica.columns)
+                        total, is_first = sums + line * y.row_pitch, not (chunk or r or tap)
+                        corner = block + r * x.plane_bytes + (line + down) * x.row_pitch
+                        b = weights + replica.offset + down * filters.row_pitch
                         product = Product(
                             m=width,
                             n=count,
                             k=channels,
-                            a=Rows(block + corner, x_rows),
-                            b=weights
-                            + replica.offset
-                            + down * filters.row_pitch
-                            + across * filters.column_pitch,
+                            a=Rows(corner + across * x.pixel_bytes, x_rows),
+                            b=b + across * filters.column_pitch,
                             steps=steps,
                             c=Rows(total, y_rows),
-                            start=gemm.from_matrix(total, y.pixel_bytes)
-                            if chunk or r or tap
-                            else bias,
+                            start=bias if is_first else gemm.from_matrix(total, y.pixel_bytes),
                             finish=UNFINISHED,
                             fetch=NO_PREFETCH,
                         )
@@ -219,6 +206,8 @@ def _transform_inputs(
     x, a, screen, last = job.source, job.a, job.screen, len(job.source.window.axes) - 1
     tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
     block = locate(job.buffers.pixels, operands, slot)
+    inputs = locate(job.buffers.transformed, operands, slot) + a.offset
+    first_input = outputs.group * job.inputs.size
     magnitudes, patches, tiles = locate(job.buffers.magnitudes, operands, slot), 0, 0
     for index in range(first, min(first + job.patch_block, job.patches.number)):
         extent = find_patch(job.patches, index, tile)
@@ -227,52 +216,25 @@ def _transform_inputs(
         kept = _kept_at(job, operands, slot, patches)
         source = list_copies(x.window, tile, locate(job.buffers.copy_lists, operands, slot))
         result = list_copies(job.result.window, tile, kept + KEPT_BYTES)
-        pixels = Pixels(
-            tile.extents[last - 1] + x.rows.taps - 1,
-            tile.extents[last] + x.columns.taps - 1,
-            magnitudes,
-        )
+        height, width = tile.extents[last - 1], tile.extents[last]
+        pixels = Pixels(height + x.rows.taps - 1, width + x.columns.taps - 1, magnitudes)
         clear_unless_covered(x, source, tile, job.inputs.size, block)
         for channel in range(0, job.inputs.size, x.chunk):
             channels = min(x.chunk, job.inputs.size - channel)
-            copy(
-                x.window,
-                source,
-                operands.x,
-                outputs.group * job.inputs.size + channel,
-                channels,
-                block,
-            )
+            copy(x.window, source, operands.x, first_input + channel, channels, block)
             for replica in range(x.replicas):
-                call(
-                    screen.measure,
-                    x,
-                    block + replica * x.plane_bytes,
-                    pixels,
-                    int(channel == replica == 0),
-                )
-            place = (
-                locate(job.buffers.transformed, operands, slot)
-                + a.offset
-                + tiles * a.tile_pitch
-                + channel * x.item_size
-            )
-            transform_chunk(
-                x,
-                block,
-                extent,
-                channels,
-                Transformed(place, a.point_pitch, a.tile_pitch),
-                a.replica_pitch,
-            )
+                plane, is_first = block + replica * x.plane_bytes, int(channel == replica == 0)
+                call(screen.measure, x, plane, pixels, is_first)
+            place = inputs + tiles * a.tile_pitch + channel * x.item_size
+            values = Transformed(place, a.point_pitch, a.tile_pitch)
+            transform_chunk(x, block, extent, channels, values, a.replica_pitch)
 
         call(screen.check, screen.limits, job.patches, pixels)
         if table_at(magnitudes)[0]:
             call(job.fallback, job, operands, slot, outputs, source, result, pixels)
         else:
-            records(Kept, kept)[0] = Kept(
-                extent.height, extent.width, result.row_count, result.run_count
-            )
+            record = Kept(extent.height, extent.width, result.row_count, result.run_count)
+            records(Kept, kept)[0] = record
             patches, tiles = patches + 1, tiles + extent.height * extent.width
     return patches, tiles
 
@@ -283,36 +245,28 @@ def _multiply_points(
 ) -> None:
     a, b, filters, tables = job.a, job.b, job.filters, locate(job.buffers.tables, operands, slot)
     points = filters.rows * filters.columns
-    panels = blocks(outputs.stop - outputs.first, filters.width)
+    count, per_group = outputs.stop - outputs.first, blocks(job.outputs.size, filters.width)
+    panels = blocks(count, filters.width)
     transformed = locate(job.buffers.transformed, operands, slot)
     panel_pitch = points * b.point_pitch
+    first_panel = outputs.group * per_group + outputs.first // filters.width
+    packed = operands.packed + b.offset + first_panel * panel_pitch
     for channel in range(0, job.inputs.size, job.inputs.block):
         channels = min(job.inputs.block, job.inputs.size - channel)
         weights = locate(job.buffers.panel, operands, slot)
         if b.is_packed:
-            first = (
-                outputs.group * blocks(job.outputs.size, filters.width)
-                + outputs.first // filters.width
-            )
-            weights = (
-                operands.packed + b.offset + first * panel_pitch + channel * b.taps.channel_pitch
-            )
+            weights = packed + channel * b.taps.channel_pitch
         else:
-            block = WeightBlock(
-                outputs.group, outputs.first, outputs.stop - outputs.first, channel // filters.chunk
-            )
+            block = WeightBlock(outputs.group, outputs.first, count, channel // filters.chunk)
             chunks = blocks(channels, filters.chunk)
             scratch = locate(job.buffers.filters, operands, slot)
             transform_weights(filters, operands.w, block, chunks, scratch, weights, b.point_pitch)
         for point in range(points):
             for panel in range(panels):
-                columns = min(filters.width, outputs.stop - outputs.first - panel * filters.width)
+                columns = min(filters.width, count - panel * filters.width)
                 own = weights + panel * panel_pitch + point * b.point_pitch
-                coming = (
-                    own + panel_pitch
-                    if panel + 1 < panels
-                    else weights + (point + 1) * b.point_pitch
-                )
+                next_point = weights + (point + 1) * b.point_pitch
+                coming = own + panel_pitch if panel + 1 < panels else next_point
                 inputs = transformed + a.offset + point * a.point_pitch
                 sums = transformed + point * job.c.point_pitch + panel * job.c.panel_pitch
                 product = Product(
@@ -327,9 +281,8 @@ def _multiply_points(
                     finish=UNFINISHED,
                     fetch=Prefetch(0, coming, channels * b.taps.channel_pitch * b.is_far, queue),
                 )
-                gemm.multiply(
-                    job.kernels if columns == filters.width else job.narrow_kernels, product
-                )
+                is_whole = columns == filters.width
+                gemm.multiply(job.kernels if is_whole else job.narrow_kernels, product)
 
 
 @helper
@@ -345,9 +298,8 @@ def _store_outputs(
         for patch in range(patches):
             kept, where = _recall(job, operands, slot, patch)
             values = Transformed(place, job.c.point_pitch, y.pixel_bytes)
-            from_points(
-                y, plane, Extent(kept.height, kept.width), count * y.item_size, values, bias
-            )
+            extent = Extent(kept.height, kept.width)
+            from_points(y, plane, extent, count * y.item_size, values, bias)
             copy_out(y.window, where, operands, first, count, plane)
             place += kept.height * kept.width * y.pixel_bytes
         sums += job.c.panel_pitch
@@ -368,9 +320,8 @@ def _look_ahead(
         for index in range(coming, min(coming + job.patch_block, job.patches.number)):
             find_patch(job.patches, index, tile)
             where = list_copies(x, tile, locate(job.buffers.copy_lists, operands, slot))
-            look_ahead(
-                x, where, operands.x, outputs.group * job.inputs.size, job.inputs.size, queue
-            )
+            channels = job.inputs.size
+            look_ahead(x, where, operands.x, outputs.group * channels, channels, queue)
     return queue
 
 

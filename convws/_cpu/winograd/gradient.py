@@ -90,19 +90,26 @@ class _GradientJob(NamedTuple):
     copy_list: PerThread
 
 
+class _Channels(NamedTuple):
+    """Those of one task, in an array."""
+
+    array: int
+    first: int
+    number: int
+
+
 @helper
 def _transform(
     job: _GradientJob,
     operands: Operands,
     slot: int,
     side: _Operand,
-    array: int,
-    first: int,
-    count: int,
+    part: _Channels,
     tile: Tile,
     extent: Extent,
     done: int,
 ) -> None:
+    array, first, count = part
     x, block = side.transformer, locate(job.pixels, operands, slot)
     where = list_copies(x.window, tile, locate(job.copy_list, operands, slot))
     clear_unless_covered(x, where, tile, count, block)
@@ -125,6 +132,8 @@ def _correlate_span() -> Body:
         first_row, first_channel = row_index * g.channels.block, channel_index * x.channels.block
         rows = min(g.channels.block, g.channels.size - first_row)
         channels = min(x.channels.block, x.channels.size - first_channel)
+        inputs = _Channels(operands.x, group * x.channels.size + first_channel, channels)
+        outputs = _Channels(operands.y, group * g.channels.size + first_row, rows)
 
         depth = x.transformer.replicas * x.channels.block
         tables = locate(job.tables, operands, slot)
@@ -140,40 +149,18 @@ def _correlate_span() -> Body:
             for patch in range(start, min(start + job.span.block, stop)):
                 extent = find_patch(job.patches, patch, tile)
                 if extent.height * extent.width:
-                    _transform(
-                        job,
-                        operands,
-                        slot,
-                        x,
-                        operands.x,
-                        group * x.channels.size + first_channel,
-                        channels,
-                        tile,
-                        extent,
-                        tiles,
-                    )
-                    _transform(
-                        job,
-                        operands,
-                        slot,
-                        g,
-                        operands.y,
-                        group * g.channels.size + first_row,
-                        rows,
-                        tile,
-                        extent,
-                        tiles,
-                    )
+                    _transform(job, operands, slot, x, inputs, tile, extent, tiles)
+                    _transform(job, operands, slot, g, outputs, tile, extent, tiles)
                     tiles += extent.height * extent.width
             for point in range(filters.rows * filters.columns):
                 for replica in range(x.transformer.replicas):
                     total = sums + point * job.sum_pitch + replica * x.channels.block * g.tile_pitch
-                    inputs = locate(x.values, operands, slot) + point * x.point_pitch
+                    values = locate(x.values, operands, slot) + point * x.point_pitch
                     product = Product(
                         m=channels,
                         n=blocks(rows, filters.width) * filters.width,
                         k=tiles,
-                        a=Rows(inputs + replica * x.channels.block * size, x_rows),
+                        a=Rows(values + replica * x.channels.block * size, x_rows),
                         b=locate(g.values, operands, slot) + point * g.point_pitch,
                         steps=steps,
                         c=Rows(total, sum_rows),
@@ -184,17 +171,15 @@ def _correlate_span() -> Body:
                     gemm.multiply(job.kernels, product)
 
         result = result_of_span(job.partials, operands, span)
+        gathered = locate(job.gathered, operands, slot)
         for row in range(0, rows, filters.width):
             for channel in range(0, channels, filters.chunk):
                 chunk = (first_channel + channel) // filters.chunk
                 block = WeightBlock(group, first_row + row, min(filters.width, rows - row), chunk)
                 corner = sums + channel * g.tile_pitch + row * size
-                points = Points(
-                    corner, job.sum_pitch, g.tile_pitch, x.channels.block * g.tile_pitch
-                )
-                restore_weights(
-                    filters, result, block, locate(job.gathered, operands, slot), points
-                )
+                replica_pitch = x.channels.block * g.tile_pitch
+                points = Points(corner, job.sum_pitch, g.tile_pitch, replica_pitch)
+                restore_weights(filters, result, block, gathered, points)
 
     return correlate_span
 
@@ -267,17 +252,12 @@ class _GradientPlan:
             job, scratch = self.job(channels, tiles, 1)
             shared = math.prod(job.partials) + 64
             if scratch.nbytes <= budget:
-                fitting = int(
-                    min(threads, 1 + (budget - scratch.nbytes) / (scratch.nbytes - shared + 128))
-                )
+                others = (budget - scratch.nbytes) / (scratch.nbytes - shared + 128)
+                fitting = int(min(threads, 1 + others))
                 tasks, cycles = self._work(job)
                 is_long = cycles / (tasks * self.spans) > PART_CYCLES  # Ctrl-C would wait for it
-                yield (
-                    busiest(cycles, tasks * self.partials.number, fitting) * (1 + is_long),
-                    channels,
-                    tiles,
-                    fitting,
-                )
+                time = busiest(cycles, tasks * self.partials.number, fitting) * (1 + is_long)
+                yield time, channels, tiles, fitting
 
     def _work(self, job: _GradientJob) -> tuple[int, float]:
         """Return the tasks of each span, and the cycles of all."""
@@ -297,9 +277,8 @@ class _GradientPlan:
             + row_blocks * channel_blocks * block / tiles
         )
         cycles = job.groups * (costs.tiles * per_tile + self.spans * costs.weights)
-        return job.groups * row_blocks * channel_blocks, cycles + array_cycles(
-            costs.problem, row_blocks
-        )
+        cycles += array_cycles(costs.problem, row_blocks)
+        return job.groups * row_blocks * channel_blocks, cycles
 
     def schedule(self, budget: float, threads: int) -> Schedule:
         estimate, *chosen = min(self.options(budget, threads))
@@ -344,9 +323,8 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     plans = (
         _GradientPlan(c, roomy) for roomy in [True, False][budget < _ROOMY_BYTES :] for c in every
     )
-    fast = next(p for p in plans if p.job(*_BLOCKS[-1], 1)[1].nbytes <= budget).schedule(
-        budget, threads
-    )
+    plan = next(plan for plan in plans if plan.job(*_BLOCKS[-1], 1)[1].nbytes <= budget)
+    fast = plan.schedule(budget, threads)
     # The transforms smear a NaN or an infinity over taps that never meet it.
     direct = dot_gradient.schedule(problem, budget, threads)
     redo = direct.where_not_finite(math.prod(problem.geometry.weight_shape), problem.dtype)

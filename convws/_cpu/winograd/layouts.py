@@ -61,17 +61,11 @@ def through_pixels(
             layouts[name] = Layout.channels_last(dtype, (samples, *shape))
             arguments = (part.geometry.batch, *shape), getattr(part, name), dtype, left, threads
             if name == "x":
-                before.append(
-                    columns.store(*arguments, action=Action.LOAD, is_pixels=True).bound(
-                        y="x pixels"
-                    )
-                )
+                load = columns.store(*arguments, action=Action.LOAD, is_pixels=True)
+                before.append(load.bound(y="x pixels"))
             else:
-                after.append(
-                    columns.store(*arguments, part.epilogue, is_pixels=True).bound(
-                        x="y", y="y pixels"
-                    )
-                )
+                store = columns.store(*arguments, part.epilogue, is_pixels=True)
+                after.append(store.bound(x="y", y="y pixels"))
         turned = part._replace(
             x=layouts.get("x", part.x),
             y=layouts.get("y", part.y),

@@ -148,12 +148,10 @@ def make_transformer(
     row_pitch = spread((width + columns.taps - 1) * chunk * size)
     plane_bytes, counts = (height + (rows.taps - 1) * is_input) * row_pitch, replica_counts(axes)
 
+    sides = {-2: (rows.dilation, row_pitch), -1: (columns.dilation, chunk * size)}
     window_axes = [plain_axis(problem.geometry.batch, array.strides[0], 0)]
     for a, (axis, count) in enumerate(zip(axes, counts, strict=True), -len(axes)):
-        dilation, pitch = {
-            -2: (rows.dilation, row_pitch),
-            -1: (columns.dilation, chunk * size),
-        }.get(a, (1, 0))
+        dilation, pitch = sides.get(a, (1, 0))
         origins = range(-axis.before, count * axis.dilation - axis.before, axis.dilation)
         replicas = Replicas(axis.stride * dilation, origins, halo=ceil_div(axis.kernel, count) - 1)
         replica_pitch = plane_bytes * math.prod(counts[len(axes) + a + 1 :])
@@ -223,15 +221,9 @@ def _tile_row(
 ) -> tuple[Values, Values]:
     """Return the two sides of a transform across a row of tiles: the pixels, and the points."""
     address, point_pitch, tile_pitch = values
-    return (
-        Values(spare, x.pixel_bytes, x.row_pitch, x.columns.outputs * x.pixel_bytes),
-        Values(
-            address + first_tile * tile_pitch,
-            point_pitch,
-            x.columns.points * point_pitch,
-            tile_pitch,
-        ),
-    )
+    pixels = Values(spare, x.pixel_bytes, x.row_pitch, x.columns.outputs * x.pixel_bytes)
+    first = address + first_tile * tile_pitch
+    return pixels, Values(first, point_pitch, x.columns.points * point_pitch, tile_pitch)
 
 
 @helper
@@ -256,10 +248,8 @@ def from_points(
         pixels, points = _tile_row(y, spare, values, row * extent.width)
         call(y.across, Sweep(points, pixels, y.rows.points, extent.width, nbytes, bias=0))
         rows = Values(plane + row * y.rows.outputs * y.row_pitch, y.row_pitch, 0, y.pixel_bytes)
-        call(
-            y.down,
-            Sweep(Values(spare, y.row_pitch, 0, y.pixel_bytes), rows, 1, width, nbytes, bias),
-        )
+        columns = Values(spare, y.row_pitch, 0, y.pixel_bytes)
+        call(y.down, Sweep(columns, rows, 1, width, nbytes, bias))
 
 
 @helper

@@ -72,12 +72,8 @@ def lower_bounds(problem: Problem) -> tuple[float, float]:
     points = MOST_SQUARE if len(taps) > 1 and min(taps) > 1 else POINT_COUNTS[-1]
     saving = math.prod(n * (points - n + 1) / points for n in taps)
     inputs, outputs = (ceil_div(n, lanes) for n in (geometry.group_inputs, geometry.group_outputs))
-    pixels = (
-        geometry.batch
-        * geometry.groups
-        * math.prod(geometry.output_shape[2:])
-        * (not geometry.has_gaps)
-    )
+    planes = geometry.batch * geometry.groups * (not geometry.has_gaps)
+    pixels = planes * math.prod(geometry.output_shape[2:])
     cycles = direct_cycles(problem) / saving * outputs * lanes / geometry.group_outputs
     cycles += pixels * (inputs + outputs) * (2 * current.costs.transform + current.costs.copy)
     return (geometry.taps + 32) * current.vector_bytes, cycles + array_cycles(problem)
@@ -170,9 +166,8 @@ class _PhasePlan:
                 )
                 if cycles / tasks > PART_CYCLES and row_blocks < self.panels:
                     continue
-                if fitting := int(
-                    min(threads, tasks, budget / self.thread_bytes(patch_block, row_blocks))
-                ):
+                room = budget / self.thread_bytes(patch_block, row_blocks)
+                if fitting := int(min(threads, tasks, room)):
                     yield _Blocks(busiest(cycles, tasks, fitting), patch_block, row_blocks, fitting)
                 if tasks >= 4 * threads:
                     break
@@ -188,6 +183,7 @@ class _PhasePlan:
         )
         sizes = self.sizes(chosen.patch_block, chosen.row_blocks)
         panel_pitch = spread(self.channel_block * taps.channel_pitch)
+        is_far_away = costs.weight_bytes > _NEAR_SHARE * machine.current.l2_bytes
         last_vectors = (costs.vectors - 1) % self.shape.vectors + 1
         job = forward.WinogradJob(
             patches=self.patches,
@@ -205,8 +201,7 @@ class _PhasePlan:
                 is_packed=self.is_packed,
                 offset=packed_offset,
                 point_pitch=costs.point_pitch(self.width) if self.is_packed else panel_pitch,
-                is_far=self.is_packed
-                and costs.weight_bytes > _NEAR_SHARE * machine.current.l2_bytes,
+                is_far=self.is_packed and is_far_away,
             ),
             c=c,
             kernels=gemm.microkernels(dtype, self.shape),
@@ -268,13 +263,12 @@ def minimum_bytes(problem: Problem) -> int:
 def _panel_shape(costs: Costs, is_packed: bool, budget: float, threads: int) -> machine.Shape:
     """Narrow the panels until they make enough tasks, fit the budget, and can be deep enough."""
     shape, tasks = costs.shape, costs.problem.geometry.groups * ceil_div(costs.tiles, 12)
-    while shape.vectors > 1 and (
-        tasks * ceil_div(costs.vectors, shape.vectors) < threads
-        or budget < shape.vectors * _SMALL_PATCH_BYTES
-        or (
-            shape.vectors > 2 and costs.product_depth(shape, is_packed) < min(costs.depth, _SHALLOW)
-        )
-    ):
+    while shape.vectors > 1:
+        is_scarce = tasks * ceil_div(costs.vectors, shape.vectors) < threads
+        is_large = budget < shape.vectors * _SMALL_PATCH_BYTES
+        is_shallow = costs.product_depth(shape, is_packed) < min(costs.depth, _SHALLOW)
+        if not (is_scarce or is_large or (is_shallow and shape.vectors > 2)):
+            break
         shape = gemm.tallest(ceil_div(shape.vectors, 2))
     return shape
 

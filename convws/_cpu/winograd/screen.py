@@ -69,7 +69,7 @@ def _check(dtype: DType, lanes: int) -> Body:
     bits, vector_bytes = Vector(np.dtype(f"i{dtype.itemsize}"), lanes), lanes * dtype.itemsize
 
     def check(limits: Limits, patches: Patches, pixels: Pixels) -> None:
-        """Leave in the first word of the magnitudes whether some output would be swamped."""
+        """Leave in the first word of the magnitudes whether some output would lose its digits."""
         first, count = pixels.magnitudes + vector_bytes, pixels.height * pixels.width
         largest, word = largest_lane(load(bits, pixels.magnitudes)), local_table(1)
         word[0] = largest - limits.ratio

@@ -133,12 +133,9 @@ def _transform(
         source_pitch, result_pitch = sweep.source.pitch, sweep.result.pitch
         for outer in range(sweep.outer):
             for inner in range(sweep.inner):
-                source = (
-                    sweep.source.address + outer * sweep.source.outer + inner * sweep.source.inner
-                )
-                result = (
-                    sweep.result.address + outer * sweep.result.outer + inner * sweep.result.inner
-                )
+                x, y = sweep.source, sweep.result
+                source = x.address + outer * x.outer + inner * x.inner
+                result = y.address + outer * y.outer + inner * y.inner
                 at = 0
                 while at < run_bytes:
                     place = opaque(source + at)

@@ -3,7 +3,7 @@
 A thread computes one position of one channel in `QUAD` samples, which share its weights and its
 table entries. The sums have the same order as the tiled product's.
 
-Without weights this is col2im: each cell gathers its taps from the column matrix.
+Without weights this is col2im: each element gathers its taps from the column matrix.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def build(dtype: DType, weighted: bool) -> Callable[..., None]:
         x: Array,
         bias: Array,
         y: Array,
-        cells: Array,
+        elements: Array,
         tap_offsets: Array,
         position_offsets: Array,
         sizes: Sizes,
@@ -61,13 +61,13 @@ def build(dtype: DType, weighted: bool) -> Callable[..., None]:
             while inputs_left:
                 tap, entry = i32(0), u32(position)
                 while tap < sizes.depth_inner:
-                    cell = cells[entry]
+                    element = elements[entry]
                     weight = w[u32(w_start + tap_offsets[u32(tap)])] if weighted else one
                     for n in range(QUAD):
                         values[n] = zero
-                    if cell != OUTSIDE:
+                    if element != OUTSIDE:
                         for n in range(QUAD):
-                            values[n] = x[u32(x_start + cell + sample_offsets[n])]
+                            values[n] = x[u32(x_start + element + sample_offsets[n])]
                     for n in range(QUAD):
                         sums[n] += weight * values[n]
                     tap, entry = i32(tap + 1), u32(entry + positions)

@@ -27,7 +27,7 @@ def build(dtype: DType, has_input: bool) -> Callable[..., None]:
         x: Array,
         bias: Array,
         w: Array,
-        cells: Array,
+        elements: Array,
         position_offsets: Array,
         tap_offsets: Array,
         sizes: Sizes,
@@ -65,8 +65,10 @@ def build(dtype: DType, has_input: bool) -> Callable[..., None]:
             for n in range(width):
                 value = one
                 if has_input:
-                    cell = cells[u32(entries[n] + x_at.inner)]
-                    value = zero if cell == OUTSIDE else x[u32(x_starts[n] + x_at.offset + cell)]
+                    element = elements[u32(entries[n] + x_at.inner)]
+                    value = (
+                        zero if element == OUTSIDE else x[u32(x_starts[n] + x_at.offset + element)]
+                    )
                 sums[n] += gradient * value
             y_at = advance(y_at, y_by, positions, y_strides.depth)
             x_at = advance(x_at, x_by, positions, x_strides.depth)

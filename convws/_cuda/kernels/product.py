@@ -58,10 +58,10 @@ def build(dtype: DType, tile: Tile) -> Callable[..., None]:
 
     @device_function
     def locate_right(
-        at: Cursor, stop: int, cells: Array, pitch: int, entries: Array, found: Array
+        at: Cursor, stop: int, elements: Array, pitch: int, entries: Array, found: Array
     ) -> None:
         for n in range(right_loads):
-            found[n] = cells[u32(entries[n] + at.inner * pitch)] if at.step < stop else OUTSIDE
+            found[n] = elements[u32(entries[n] + at.inner * pitch)] if at.step < stop else OUTSIDE
 
     @device_function
     def fetch(array: Array, start: int, at: Cursor, found: int) -> Any:
@@ -95,7 +95,7 @@ def build(dtype: DType, tile: Tile) -> Callable[..., None]:
         right: Array,
         bias: Array,
         result: Array,
-        cells: Array,
+        elements: Array,
         depth_offsets: Array,
         column_offsets: Array,
         sizes: Sizes,
@@ -146,7 +146,7 @@ def build(dtype: DType, tile: Tile) -> Callable[..., None]:
         right_at = cursor_at(start + right_step, inner_size, right_strides.depth)
         right_by = cursor_at(DEPTH, inner_size, right_strides.depth)
         left_found = locate_left(left_at, stop, depth_offsets)
-        locate_right(right_at, stop, cells, sizes.depth_pitch, right_entries, right_found)
+        locate_right(right_at, stop, elements, sizes.depth_pitch, right_entries, right_found)
 
         down, across = divide(thread, threads_across)
         for i in range(thread_rows):
@@ -167,7 +167,7 @@ def build(dtype: DType, tile: Tile) -> Callable[..., None]:
             left_at = advance(left_at, left_by, inner_size, left_strides.depth)
             right_at = advance(right_at, right_by, inner_size, right_strides.depth)
             left_found = locate_left(left_at, stop, depth_offsets)
-            locate_right(right_at, stop, cells, sizes.depth_pitch, right_entries, right_found)
+            locate_right(right_at, stop, elements, sizes.depth_pitch, right_entries, right_found)
 
             panel, side = i32(panel + DEPTH), u32(side ^ 1)
             for n in range(left_loads):

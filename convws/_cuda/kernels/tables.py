@@ -19,41 +19,43 @@ cuda = cuda_module()
 
 
 @device_function
-def repeated_cell(cell: int, size: int, mode: int) -> int:
-    """The cell of the array that a cell of its padding repeats."""
+def repeated_element(element: int, size: int, mode: int) -> int:
+    """The element of the array that an element of its padding repeats."""
     if mode == REPLICATE or size == 1:
-        return 0 if cell < 0 else size - 1
+        return 0 if element < 0 else size - 1
     period = size if mode == CIRCULAR else 2 * size - 2 if mode == REFLECT else 2 * size
-    cell %= period
-    if cell < size:
-        return cell
-    return period - cell if mode == REFLECT else period - cell - 1
+    element %= period
+    if element < size:
+        return element
+    return period - element if mode == REFLECT else period - element - 1
 
 
 @device_function
 def add_axis(
     offsets: tuple[int, int, int], axis: TableAxis, tap: int, position: int, mode: int
 ) -> tuple[int, int, int]:
-    cell_offset, tap_offset, position_offset = offsets
+    element_offset, tap_offset, position_offset = offsets
     tap = divide(divide(tap, axis.tap_pitch)[0], axis.taps)[1]
     position = divide(divide(position, axis.position_pitch)[0], axis.positions)[1]
-    cell = axis.origin + position * axis.step + tap * axis.tap_step
-    if cell < 0 or cell >= axis.size:
+    element = axis.origin + position * axis.step + tap * axis.tap_step
+    if element < 0 or element >= axis.size:
         if mode == ZEROS:
-            cell_offset = i32(OUTSIDE)
+            element_offset = i32(OUTSIDE)
         else:
-            cell = repeated_cell(cell, axis.size, mode)
-    if cell_offset != OUTSIDE:
-        cell_offset += (cell - axis.anchor) * axis.cell_stride + tap * axis.cell_tap_stride
+            element = repeated_element(element, axis.size, mode)
+    if element_offset != OUTSIDE:
+        element_offset += (
+            element - axis.anchor
+        ) * axis.element_stride + tap * axis.element_tap_stride
     return (
-        i32(cell_offset),
+        i32(element_offset),
         i32(tap_offset + tap * axis.tap_stride),
         i32(position_offset + position * axis.position_stride),
     )
 
 
 def tables(
-    cells: DeviceArray,
+    elements: DeviceArray,
     tap_offsets: DeviceArray,
     position_offsets: DeviceArray,
     sizes: TableSizes,
@@ -63,21 +65,21 @@ def tables(
 ) -> None:
     for entry in range(cuda.grid(1), sizes.taps * sizes.positions, cuda.gridsize(1)):
         tap, position = divide(entry, sizes.positions)
-        cell_offset = tap_offset = position_offset = i32(0)
+        element_offset = tap_offset = position_offset = i32(0)
         if sizes.accumulate:
-            cell_offset = cells[u32(entry)]
+            element_offset = elements[u32(entry)]
             if position == 0:
                 tap_offset = tap_offsets[u32(tap)]
             if tap == 0:
                 position_offset = position_offsets[u32(position)]
 
-        offsets = cell_offset, tap_offset, position_offset
+        offsets = element_offset, tap_offset, position_offset
         offsets = add_axis(offsets, first, tap, position, sizes.padding_mode)
         offsets = add_axis(offsets, second, tap, position, sizes.padding_mode)
         offsets = add_axis(offsets, third, tap, position, sizes.padding_mode)
-        cell_offset, tap_offset, position_offset = offsets
+        element_offset, tap_offset, position_offset = offsets
 
-        cells[u32(entry)] = cell_offset
+        elements[u32(entry)] = element_offset
         if position == 0:
             tap_offsets[u32(tap)] = tap_offset
         if tap == 0:

@@ -1,4 +1,4 @@
-"""im2col: copy the input's cells to `columns[sample, channel, tap, position]`.
+"""im2col: copy the input's elements to `columns[sample, channel, tap, position]`.
 
 Each channel is a group. A thread copies all the taps of one position.
 """
@@ -20,7 +20,7 @@ def build(dtype: DType) -> Callable[..., None]:
     def unfold(
         x: Array,
         columns: Array,
-        cells: Array,
+        elements: Array,
         tap_offsets: Array,
         position_offsets: Array,
         sizes: Sizes,
@@ -35,8 +35,8 @@ def build(dtype: DType) -> Callable[..., None]:
             start = strides.start + channel * strides.group + sample * strides.column
             start = i32(start + position_offsets[u32(position)])
             for tap in range(sizes.depth_inner):
-                cell = cells[u32(tap * positions + position)]
-                value = zero if cell == OUTSIDE else x[u32(x_start + cell)]
+                element = elements[u32(tap * positions + position)]
+                value = zero if element == OUTSIDE else x[u32(x_start + element)]
                 columns[u32(start + tap_offsets[u32(tap)])] = value
 
     return unfold

@@ -120,7 +120,7 @@ def correlate2d(
 ) -> Array:
     """Cross-correlate two 2-D arrays, as `scipy.signal.correlate2d` does.
 
-    The parameters are those of `convolve2d`. Like SciPy's, it centres an even kernel one cell
+    The parameters are those of `convolve2d`. Like SciPy's, it centres an even kernel one element
     further on than `correlate` does.
 
     >>> from convws.compat.scipy import correlate2d

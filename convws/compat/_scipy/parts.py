@@ -18,7 +18,7 @@ from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
 _MANY_TAPS = 2048  # with more, a block that is summed directly takes longer than SciPy's FFT
 _FEW_TAPS = 512  # smaller parts are not worth their passes over the output
 _FFT_AXES = 3
-_LEAST_BOX_BYTES = 64 * 1024
+_LEAST_TILE_BYTES = 64 * 1024
 
 
 def convolve_finite(image: Array, kernel: Array, region: Region, how: Method) -> Array:
@@ -35,15 +35,15 @@ def convolve_finite(image: Array, kernel: Array, region: Region, how: Method) ->
             most = _MANY_TAPS
 
     # An infinite tap first stands in as its sign: a zero would turn the image's infinities to NaN.
-    tame = taps if _is_finite(taps) else np.nan_to_num(taps, posinf=1, neginf=-1)
-    if (shape := _part_shape(tame, most, how)) == tame.shape:
-        slide(image, tame, region, out, how)
+    finite = taps if _is_finite(taps) else np.nan_to_num(taps, posinf=1, neginf=-1)
+    if (shape := _part_shape(finite, most, how)) == finite.shape:
+        slide(image, finite, region, out, how)
     else:
         out[...] = 0
-        for part in tiles_of(whole(tame.shape), shape):
-            _add_part(image, tame, part, region, out, how)
-    if tame is not taps:
-        rest = taps - tame
+        for part in tiles_of(whole(finite.shape), shape):
+            _add_part(image, finite, part, region, out, how)
+    if finite is not taps:
+        rest = taps - finite
         for tap in np.argwhere(rest).tolist():
             _add_part(image, rest, tuple(range(i, i + 1) for i in tap), region, out, how)
     return out
@@ -57,7 +57,7 @@ def _is_finite(array: Array) -> bool:
 
 
 def _part_shape(taps: Array, most: float, how: Method) -> Shape:
-    """Of at most `most` taps, and such that the algorithm fits beside a box of sums."""
+    """Of at most `most` taps, and such that the algorithm fits beside a tile of sums."""
     if taps.size <= _MANY_TAPS:
         return taps.shape
     dtype = real_dtype(taps.dtype)
@@ -87,17 +87,17 @@ def _part_shape(taps: Array, most: float, how: Method) -> Shape:
 def _add_part(
     image: Array, taps: Array, part: Region, region: Region, out: Array, how: Method
 ) -> None:
-    """Add the products of some taps to the outputs that they reach, a box at a time."""
+    """Add the products of some taps to the outputs that they reach, a tile at a time."""
     reach = tuple(range(p.start, p.stop + n - 1) for p, n in zip(part, image.shape))
     reach = overlap(reach, region)
     if not all(reach):
         return
-    most = max(how.workspace_mb * MIB / 4, _LEAST_BOX_BYTES) / out.itemsize
+    most = max(how.workspace_mb * MIB / 4, _LEAST_TILE_BYTES) / out.itemsize
     shape = next(s[1:] for s in halvings((1, *shape_of(reach))) if math.prod(s) <= most)
     how = how._replace(workspace_mb=how.workspace_mb * 3 / 4)
     scratch = np.empty(shape, out.dtype)
-    for box in tiles_of(reach, shape):
-        sums = scratch[slices(shifted(box, box))]
-        slide(image, taps[slices(part)], shifted(box, part), sums, how)
+    for tile in tiles_of(reach, shape):
+        sums = scratch[slices(shifted(tile, tile))]
+        slide(image, taps[slices(part)], shifted(tile, part), sums, how)
         with np.errstate(all="ignore"):
-            out[slices(shifted(box, region))] += sums
+            out[slices(shifted(tile, region))] += sums

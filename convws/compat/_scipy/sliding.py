@@ -56,7 +56,7 @@ def prepare(kernel: Array, outputs: int, how: Method, in_floats: bool) -> tuple[
 
 
 def slide(image: Array, taps: Array, region: Region, out: Array, how: Method) -> None:
-    """Fill `out`. Every output of `region` must meet some cell of the image."""
+    """Fill `out`. Every output of `region` must meet some element of the image."""
     inputs = tuple(range(axis.start - k + 1, axis.stop) for axis, k in zip(region, taps.shape))
     padding = [(max(0, -c.start), max(0, c.stop - n)) for c, n in zip(inputs, image.shape)]
     if how.padding_mode == "zeros":

@@ -142,9 +142,9 @@ def conv_transpose2d(
     weight
         `(C_in, C_out/groups, kH, kW)`.
     padding
-        Cells cropped from both ends of each axis of the result.
+        Elements cropped from both ends of each axis of the result.
     output_padding
-        Cells added at the end of each axis, fewer than `max(stride, dilation)`.
+        Elements added at the end of each axis, fewer than `max(stride, dilation)`.
 
     The others are as for `conv2d`; note that `groups` comes before `dilation`.
 

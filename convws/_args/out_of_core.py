@@ -58,7 +58,7 @@ def check_block(name: str, block: Any, shape: Shape, dtype: DType) -> None:
         )
 
 
-def is_stored(value: Any) -> bool:
+def is_out_of_core(value: Any) -> bool:
     return (
         not isinstance(value, (np.ndarray, np.generic))
         and isinstance(getattr(value, "dtype", None), np.dtype)
@@ -70,7 +70,7 @@ def is_stored(value: Any) -> bool:
     )
 
 
-class Stored:
+class OutOfCore:
     """Gives all such arrays one interface. No element is read until it is sliced.
 
     Its dtype is that of an empty slice, since netCDF and NIfTI declare the integers in the file and
@@ -145,8 +145,8 @@ class Stored:
             or getattr(getattr(array, "file", None), "mode", None) == "r"
         ):
             raise ValueError("out must be writable, but it is read-only")
-        if isinstance(x, Stored) and _identity(x._array) == _identity(array):
-            raise ValueError("out is the same stored array as x; pass a separate array")
+        if isinstance(x, OutOfCore) and _identity(x._array) == _identity(array):
+            raise ValueError("out is the same out-of-core array as x; pass a separate array")
 
 
 def _compute(lazy: Any) -> Any:
