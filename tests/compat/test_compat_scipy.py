@@ -121,7 +121,8 @@ def test_the_image_is_not_copied(name, dtypes):
     result = getattr(ours, name)(*arguments, workspace_mb=0.5)
     convws.set_default_pool(convws.WorkspacePool())
     peak = peak_bytes(lambda: getattr(ours, name)(*arguments, workspace_mb=0.5))
-    assert peak - result.nbytes <= MIB / 2 + PYTHON_OBJECT_BYTES
+    # Over hundreds of tiles, the interpreter's lists of freed tuples fill up too.
+    assert peak - result.nbytes <= MIB / 2 + 2 * PYTHON_OBJECT_BYTES
 
 
 @pytest.mark.parametrize("method", METHODS)

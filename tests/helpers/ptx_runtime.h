@@ -4,7 +4,7 @@
  * between two barriers is an epoch. Accesses by two threads are ordered only if a barrier of their
  * block lies between them, so a race is found whichever order would have made it visible.
  *
- * The includer defines REGISTERS, LOCAL_BYTES and CELL_BYTES, and then run_to_barrier().
+ * The includer defines REGISTERS, LOCAL_BYTES and ELEMENT_BYTES, and then run_to_barrier().
  */
 #include <math.h>
 #include <setjmp.h>
@@ -42,7 +42,7 @@ typedef struct {
 enum { SEVERAL_THREADS = -1 };
 
 typedef struct { u32 epoch; s32 thread; } Access; /* epoch 0 means never */
-typedef struct { Access write, read; } History;   /* of CELL_BYTES of memory */
+typedef struct { Access write, read; } History;   /* of ELEMENT_BYTES of memory */
 
 /* These three are mirrored in ptx_runner.py. */
 typedef enum { GENERIC, GLOBAL, SHARED, LOCAL, CONST } Space;
@@ -111,8 +111,8 @@ static __attribute__((noinline)) void *locate(
     u64 offset = address - region->address;
     if (region->space == LOCAL) return thread->local + offset;
     if (region->writable)
-        for (u64 byte = offset; byte < offset + size; byte += CELL_BYTES)
-            record(&region->history[byte / CELL_BYTES], region->space, writing, statement);
+        for (u64 byte = offset; byte < offset + size; byte += ELEMENT_BYTES)
+            record(&region->history[byte / ELEMENT_BYTES], region->space, writing, statement);
     return region->data + offset;
 }
 

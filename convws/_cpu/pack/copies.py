@@ -292,7 +292,8 @@ def _weave(form: Form, phases: int) -> Body:
                             parts[p] = woven[p]
                     for p in range(phases):
                         element = first + p * lanes
-                        if (left := run.length - element) > 0:
+                        left = run.length - element
+                        if left > 0:
                             write(prepared, array + element * stride, parts[p], left)
                         unroll()
 
