@@ -73,3 +73,12 @@ def check_out(out: DType, result: DType) -> None:
     if not np.can_cast(result, out, "same_kind") or (out.kind == "i" and out.itemsize != 8):
         fitting = {"i": "int64 or a float", "f": "a float", "c": "complex"}[result.kind]
         raise TypeError(f"out must be {fitting} to hold a {result} result, got dtype {out}")
+
+
+def check_real(name: str, dtype: DType) -> None:
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise TypeError(f"{name} must hold real numbers of up to 64 bits, got dtype {dtype}")
+
+
+def floating_dtype(dtype: DType) -> DType:
+    return np.result_type(dtype if dtype.kind == "f" else np.result_type(dtype, FLOAT32))

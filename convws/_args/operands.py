@@ -123,13 +123,13 @@ def is_shape(value: Any) -> bool:
     return isinstance(value, (tuple, list)) and all(np.ndim(item) == 0 for item in value)
 
 
-def as_target(out: Any, x: Any, w: Any, bias: Any = None) -> Array | OutOfCore:
-    """Return `out`, once it is known to be safe to write."""
-    inputs = {"x": x.memory() if isinstance(x, OutOfCore) else x, "w": w, "bias": bias}
+def as_target(out: Any, **others: Any) -> Array | OutOfCore:
+    """Return `out`, once it is known to be safe to write beside the other operands."""
+    inputs = {n: a.memory() if isinstance(a, OutOfCore) else a for n, a in others.items()}
     if type(out) is not np.ndarray:
         if is_out_of_core(out):
             wrapped = OutOfCore("out", out)
-            wrapped.check_writable(x)
+            wrapped.check_writable(others)
             if (memory := wrapped.memory()) is not None:
                 _check_apart(memory, inputs)
             return wrapped

@@ -133,7 +133,7 @@ class OutOfCore:
         # Libraries differ in how they round. And they may keep what they are given, so copy.
         self._array[index] = values.astype(self.dtype)
 
-    def check_writable(self, x: Any) -> None:
+    def check_writable(self, others: dict[str, Any]) -> None:
         array = self._array
         if is_dask(array):
             raise TypeError(
@@ -145,8 +145,11 @@ class OutOfCore:
             or getattr(getattr(array, "file", None), "mode", None) == "r"
         ):
             raise ValueError("out must be writable, but it is read-only")
-        if isinstance(x, OutOfCore) and _identity(x._array) == _identity(array):
-            raise ValueError("out is the same out-of-core array as x; pass a separate array")
+        for name, other in others.items():
+            if isinstance(other, OutOfCore) and _identity(other._array) == _identity(array):
+                raise ValueError(
+                    f"out is the same out-of-core array as {name}; pass a separate array"
+                )
 
 
 def _compute(lazy: Any) -> Any:

@@ -36,10 +36,14 @@ def _paddings(settings: Settings, rank: int) -> list[Shape | str]:
         names = _DECONV_PADDINGS if settings.transposed else _CONV_PADDINGS
         name = choice("padding", settings.padding, names)
         return [(0, 0) if name == "valid" else name] * rank
-    items = _broadcast("padding", settings.padding, rank)
+    return [*padding_pairs(settings.padding, rank)]
+
+
+def padding_pairs(padding: Integers, rank: int) -> list[Shape]:
+    items = _broadcast("padding", padding, rank)
     if any(isinstance(item, tuple) and len(item) != 2 for item in items):
         raise ValueError(
-            f"padding takes an integer or (before, after) for each axis, got {settings.padding!r}"
+            f"padding takes an integer or (before, after) for each axis, got {padding!r}"
         )
     return [per_axis("padding", item, 2, least=0) for item in items]
 

@@ -81,6 +81,14 @@ class Axis(NamedTuple):
         return self._replace(kernel=len(taps), dilation=dilation, before=before)
 
 
+class Places(NamedTuple):
+    """Element `i` of a resampled axis lies at `(start + i * step) / denominator` in its input."""
+
+    start: int
+    step: int
+    denominator: int
+
+
 class Geometry(NamedTuple):
     batch: int
     in_channels: int
@@ -190,6 +198,7 @@ class Problem(NamedTuple):
     prepared_limit: int = 0  # the bytes of packed weights that a layer may keep outside the budget
     fold: Fold | None = None
     epilogue: Epilogue | None = None
+    is_cold: bool = False  # in a large network, weights leave the caches between their uses
     guards_outliers: bool = True  # or else the FFT takes any block that is finite
 
     def keeps(self, packed_bytes: float) -> bool:

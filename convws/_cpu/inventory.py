@@ -13,7 +13,7 @@ from convws._cpu.jit import cache, compiler
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro import activations, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
-from convws._cpu.ops import elementwise, pooling  # noqa: F401  (pooling has kernels too)
+from convws._cpu.ops import elementwise, moments, pooling, resampling, softmax  # noqa: F401
 from convws._cpu.pack.copies import STEPS, WEAVES, Action, Strides, copy_kernel
 from convws._cpu.winograd.transforms import MOST_TAPS, POINT_COUNTS, transform
 
@@ -48,8 +48,9 @@ def list_kernels(dtype: DType) -> set[Kernel]:
         fourier.inverse,
         *(
             elementwise.function_kernel(dtype, name)
-            for name in activations.NAMES + elementwise.BINARY
+            for name in activations.UNARY + activations.BINARY
         ),
+        *(resampling.kernel_for(dtype, dtype, dtype, has_vectors) for has_vectors in (False, True)),
     }
 
 

@@ -65,6 +65,10 @@ class Schedule(NamedTuple):
     def nbytes(self) -> int:
         return total_bytes(self.buffers)
 
+    def operands(self) -> set[str]:
+        bases = (place.base for step in self.steps for place in step.bindings.values())
+        return {base for base in bases if isinstance(base, str)}
+
     def bound(self, **places: Place | str | None) -> "Schedule":
         """Return the schedule with these of its operands found elsewhere, or left out if None."""
         moved = {old: Place(new) if isinstance(new, str) else new for old, new in places.items()}
@@ -119,8 +123,9 @@ class Schedule(NamedTuple):
 
 
 def _enclosing(action: Repeat | Redo) -> Step:
-    bases = (place.base for step in action.steps for place in step.bindings.values())
-    return Step(action, {base: Place(base) for base in bases if isinstance(base, str)})
+    return Step(
+        action, {name: Place(name) for name in sorted(Schedule(tuple(action.steps)).operands())}
+    )
 
 
 def _check(steps: Sequence[Step], room: Mapping[str, float]) -> None:
@@ -210,6 +215,12 @@ def array_cycles(problem: Problem, input_passes: float = 1, output_passes: float
     y_bytes = math.prod(geometry.output_shape) * problem.y.dtype.itemsize
     far = input_passes * x_bytes + output_passes * y_bytes
     return current.costs.array_byte * far * current.far_share((x_bytes + y_bytes) / 2)
+
+
+def cold_cycles(problem: Problem, weight_bytes: float) -> float:
+    """Estimate a thread's wait for weights that are in no cache when the call begins."""
+    current = machine.current
+    return problem.is_cold * current.costs.cold_byte * weight_bytes / current.nominal_threads
 
 
 def is_far(problem: Problem) -> bool:

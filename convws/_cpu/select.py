@@ -14,7 +14,8 @@ from convws._cpu.im2col import forward as im2col
 from convws._cpu.im2col import gradient as im2col_gradient
 from convws._cpu.implicit import gradient as implicit_gradient
 from convws._cpu.implicit import planning as implicit
-from convws._cpu.schedule import Schedule, in_turn, result_operands
+from convws._cpu.pack.weights import packed_bytes
+from convws._cpu.schedule import Schedule, cold_cycles, in_turn, result_operands
 from convws._cpu.winograd import gradient as winograd_gradient
 from convws._cpu.winograd import planning as winograd
 
@@ -76,8 +77,14 @@ class _Candidates:
     def winner(self, budget: float, threads: int) -> tuple[str, Schedule]:
         alone, nominal = len(self._bounds) == 1, machine.current.nominal_threads
         best: dict[str, Schedule] = {}
+
+        def handicapped(name: str) -> float:
+            packing = best[name].packing
+            weights = packing.buffer.nbytes if packing else packed_bytes(self._problem)
+            return best[name].cycles * _MARGINS.get(name, 1) + cold_cycles(self._problem, weights)
+
         for name, (least_bytes, least_cycles) in self._bounds.items():
-            to_beat = min((best[n].cycles * _MARGINS.get(n, 1) for n in best), default=math.inf)
+            to_beat = min(map(handicapped, best), default=math.inf)
             may_fit = alone or least_bytes <= budget
             may_win = least_cycles * _MARGINS.get(name, 1) / nominal < to_beat
             if may_fit and may_win and self._minimum(name) <= budget:
@@ -85,7 +92,7 @@ class _Candidates:
                 best[name] = self._algorithms[name].schedule(self._problem, budget, count)
         if not best:
             raise PlanningError(f"no algorithm fits {budget} bytes, though that is their minimum")
-        name = min(best, key=lambda name: best[name].cycles * _MARGINS.get(name, 1))
+        name = min(best, key=handicapped)
         if alone or threads == nominal:
             return name, best[name]
         return name, self._algorithms[name].schedule(self._problem, budget, threads)

@@ -1,12 +1,22 @@
-"""Whole networks in one planned arena: trace a model, simplify it, place its tensors, and run.
+"""Whole networks in one planned arena: trace a model, simplify it, tile it, place it, and run.
 
-functions.py  `convws.nn`
-trace.py      the stand-in that records a model
-operations/   each step's shape and kernels
-graph.py      the steps, simplified, and how long each tensor lives
-blueprint.py  the batch tile, and where everything lies
-network.py    checking a call, and running it
-report.py     `print(net)`
+What a model is
+    graph.py       tensors, and the steps between them
+    operations.py  what a step does, and which part of its input a part of its result needs
+    weights.py     a layer's weights, and their packed forms
+Where it comes from
+    primitives.py  operations on shapes, each recorded for a stand-in or run at once on arrays
+    recording.py   the stand-in, and the steps so far
+    functions.py   `convws.nn`; trace.py has the operators, and onnx/ reads files
+    simplify.py    folding and fusing steps, and choosing layouts
+How it runs
+    crop.py        the graph that computes one tile of another
+    staging.py     which tensors to keep whole, and how large each stage's tiles are
+    storage.py     which tensors share memory
+    lowering.py    a step's kernels
+    tile.py        one cropped graph, placed and made into one native program
+    plan.py        all the stages in one arena, and the loop over their tiles
+    network.py     checking a call; lazy.py makes one on Dask, and report.py prints a plan
 """
 
 from convws._network.network import Network

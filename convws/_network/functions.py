@@ -1,60 +1,306 @@
-"""The functions of `convws.nn`: each records its operation in a trace, or runs it at once."""
+"""The functions of `convws.nn`. They check their arguments, and leave the rest to `primitives`."""
 
 import functools
+import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convws._api.functional import Ints
-from convws._args.operands import Array, Spec, address, as_array, describe
-from convws._args.resolving import per_axis
-from convws._args.settings import flag, integers
-from convws._core.geometry import Shape
-from convws._core.plan import MIB
-from convws._core.threads import get_num_threads
-from convws._memory.pool import default_pool
-from convws._network import operations
-from convws._network.trace import Traced
+from convws._api.functional import Ints, conv
+from convws._args.dtypes import check_real, floating_dtype
+from convws._args.operands import Array, as_array
+from convws._args.resolving import padding_pairs, per_axis
+from convws._args.settings import choice, flag, integers
+from convws._core.chain import Instruction
+from convws._core.geometry import PADDING_MODES, Places, Shape
+from convws._network import primitives
+from convws._network.recording import Symbol
 
-_SCRATCH_BYTES = 16 * MIB  # these take no budget, and their blocks are sized for the caches
+Parameters = ParamSpec("Parameters")
 
 
-def relu(x: ArrayLike) -> Array:
+def _step(function: Callable[Parameters, Any]) -> Callable[Parameters, Array]:
+    """Make a function one step of a traced model, which its errors name."""
+
+    @functools.wraps(function)
+    def step(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
+        for given in (*arguments, *keywords.values()):
+            for value in given if isinstance(given, (tuple, list)) else [given]:
+                if isinstance(value, Symbol):
+                    with value._recording.naming(function.__name__):
+                        return function(*arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    return step
+
+
+def _value(name: str, value: Any) -> Any:
+    if not isinstance(value, Symbol):
+        check_real(name, (value := as_array(name, value)).dtype)
+    return value
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    return float(value)
+
+
+def _epsilon(value: Any) -> float:
+    if not _number("eps", value) >= 0:
+        raise ValueError(f"eps must not be negative, got {value!r}")
+    return float(value)
+
+
+def _integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    number = integers(name, value)
+    if not isinstance(number, int) or not least <= number <= most:
+        raise ValueError(f"{name} must be one integer from {least} to {most}, got {value!r}")
+    return number
+
+
+def _spatial_rank(x: Any) -> int:
+    if x.ndim < 3:
+        raise ValueError(f"x must have shape (N, C, *spatial), but it has {x.ndim} axes")
+    return int(x.ndim - 2)
+
+
+def _spatial(name: str, value: Any, x: Any, least: int) -> Shape:
+    return per_axis(name, integers(name, value), _spatial_rank(x), least)
+
+
+def _for_channels(x: Any, **given: Any) -> list[Array | None]:
+    """Return constants that have an item for each channel, or are None."""
+    if x.ndim < 2:
+        raise ValueError(f"x must have shape (N, C, ...), got {x.shape}")
+    arrays = {name: None if v is None else as_array(name, v) for name, v in given.items()}
+    for name, array in arrays.items():
+        if array is not None:
+            check_real(name, array.dtype)
+            if array.shape != x.shape[1:2]:
+                raise ValueError(f"{name} must have shape {x.shape[1:2]}, got {array.shape}")
+    return list(arrays.values())
+
+
+@_step
+def relu(x: ArrayLike) -> Any:
     """Return `max(x, 0)`; NaN stays NaN.
 
     >>> convws.nn.relu([-1.0, 2.0])
     array([0., 2.])
     """
-    return _apply("relu", lambda ndim: operations.Elementwise("relu"), x)
+    value = _value("x", x)
+    steps = [Instruction("clip", (0,), 0.0, math.inf)] * (value.dtype.kind not in "bu")
+    return primitives.chain([value], steps, np.result_type(value.dtype))
 
 
-def leaky_relu(x: ArrayLike, negative_slope: float = 0.01) -> Array:
+@_step
+def clip(x: ArrayLike, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Any:
+    """Return `x`, held between two numbers or arrays. Integers stay so between integers.
+
+    >>> convws.nn.clip([-1.0, 2.0, 7.0], 0, 6)
+    array([0., 2., 6.])
+    """
+    value = _value("x", x)
+    low = _value("min", -math.inf if min is None else min)
+    high = _value("max", math.inf if max is None else max)
+    dtype = floating_dtype(value.dtype)
+    if low.ndim or high.ndim or np.isnan([low, high]).any():
+        steps = [Instruction("maximum", (0, 1)), Instruction("minimum", (3, 2))]
+        return primitives.chain([value, low, high], steps, dtype)
+    bounds = [each for each, given in ((low, min), (high, max)) if given is not None]
+    if np.can_cast(value.dtype, np.int64) and all(
+        each.dtype.kind != "f" and each.astype(value.dtype) == each and abs(each) <= 2**53
+        for each in bounds
+    ):
+        dtype = np.result_type(value.dtype)
+    return primitives.chain([value], [Instruction("clip", (0,), float(low), float(high))], dtype)
+
+
+@_step
+def leaky_relu(x: ArrayLike, negative_slope: float = 0.01) -> Any:
     """Return `x`, times `negative_slope` where it is negative.
 
     >>> convws.nn.leaky_relu([-1.0, 2.0], 0.5)
     array([-0.5,  2. ])
     """
-
-    def make(ndim: int) -> operations.Operation:
-        if not isinstance(negative_slope, numbers.Real):
-            raise TypeError(f"negative_slope must be a real number, got {negative_slope!r}")
-        return operations.Elementwise("leaky_relu", float(negative_slope))
-
-    return _apply("leaky_relu", make, x)
+    slope = _number("negative_slope", negative_slope)
+    return primitives.activate("leaky_relu", _value("x", x), slope)
 
 
-def sigmoid(x: ArrayLike) -> Array:
+@_step
+def prelu(x: ArrayLike, weight: ArrayLike) -> Any:
+    """Return `x`, times `weight` where it is negative: one slope, or one for each channel.
+
+    >>> convws.nn.prelu([[-1.0, -1.0]], [0.5, 0.25])
+    array([[-0.5 , -0.25]])
+    """
+    value, slopes = _value("x", x), as_array("weight", weight)
+    check_real("weight", slopes.dtype)
+    if slopes.size == 1:
+        return primitives.activate("leaky_relu", value, float(slopes.item()))
+    _for_channels(value, weight=slopes)
+    slopes = primitives.per_channel(slopes, value, floating_dtype(value.dtype))
+    return primitives.combine("prelu", value, slopes)
+
+
+@_step
+def elu(x: ArrayLike, alpha: float = 1.0) -> Any:
+    """Return `x`, or `alpha * (exp(x) - 1)` where it is negative.
+
+    >>> convws.nn.elu([-np.inf, 2.0], 0.5)
+    array([-0.5,  2. ])
+    """
+    return primitives.activate("elu", _value("x", x), _number("alpha", alpha))
+
+
+@_step
+def gelu(x: ArrayLike) -> Any:
+    """Return `x` times the share of a normal distribution that lies below it.
+
+    >>> convws.nn.gelu([0.0, 1.0]).round(4)
+    array([0.    , 0.8413])
+    """
+    return primitives.activate("gelu", _value("x", x))
+
+
+@_step
+def sigmoid(x: ArrayLike) -> Any:
     """Return `1 / (1 + exp(-x))`.
 
     >>> convws.nn.sigmoid([-np.inf, 0.0, np.inf])
     array([0. , 0.5, 1. ])
     """
-    return _apply("sigmoid", lambda ndim: operations.Elementwise("sigmoid"), x)
+    return primitives.activate("sigmoid", _value("x", x))
 
 
+@_step
+def silu(x: ArrayLike) -> Any:
+    """Return `x * sigmoid(x)`.
+
+    >>> convws.nn.silu([0.0, 1.0]).round(4)
+    array([0.    , 0.7311])
+    """
+    return primitives.activate("silu", _value("x", x))
+
+
+@_step
+def tanh(x: ArrayLike) -> Any:
+    """Return the hyperbolic tangent.
+
+    >>> convws.nn.tanh([-np.inf, 0.0, np.inf])
+    array([-1.,  0.,  1.])
+    """
+    return primitives.activate("tanh", _value("x", x))
+
+
+@_step
+def hardsigmoid(x: ArrayLike) -> Any:
+    """Return `clip(x / 6 + 1 / 2, 0, 1)`.
+
+    >>> convws.nn.hardsigmoid([-4.0, 0.0, 4.0])
+    array([0. , 0.5, 1. ])
+    """
+    return primitives.activate("hardsigmoid", _value("x", x), 1 / 6, 1 / 2)
+
+
+@_step
+def hardswish(x: ArrayLike) -> Any:
+    """Return `x * hardsigmoid(x)`.
+
+    >>> convws.nn.hardswish([1.5, 4.0])
+    array([1.125, 4.   ])
+    """
+    return primitives.activate("hardswish", _value("x", x), 1 / 6, 1 / 2)
+
+
+@_step
+def softmax(x: ArrayLike, axis: int = 1) -> Any:
+    """Return `exp(x)`, scaled to sum to 1 along `axis`.
+
+    >>> convws.nn.softmax([[0.0, 0.0, -np.inf]])
+    array([[0.5, 0.5, 0. ]])
+    """
+    value = _value("x", x)
+    return primitives.softmax(
+        value, _integer("axis", axis, -value.ndim, value.ndim - 1) % value.ndim
+    )
+
+
+def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
+    """Return `x @ weight.T + bias`, where `weight` is `(outputs, inputs)`.
+
+    >>> convws.nn.linear([[1.0, 2.0]], [[3.0, 4.0]], [0.5])
+    array([[11.5]])
+    """
+    value, matrix = _value("x", x), as_array("weight", weight)
+    check_real("weight", matrix.dtype)
+    if matrix.ndim != 2 or value.shape[-1:] != matrix.shape[1:]:
+        raise ValueError(
+            f"weight must have shape (outputs, inputs), with the inputs on the last axis of x; "
+            f"got {matrix.shape} for x of shape {value.shape}"
+        )
+    if 0 in value.shape[:-1] and not isinstance(value, Symbol):
+        some = linear(np.zeros(matrix.shape[1:], value.dtype), matrix, bias)
+        return np.empty((*value.shape[:-1], len(some)), some.dtype)
+
+    def layer(pixels: Any) -> Any:
+        w = np.expand_dims(matrix, tuple(range(2, pixels.ndim)))
+        return conv(pixels, w, bias, channels_last=True)
+
+    y: Array = primitives.over_last_axis(value, layer)
+    return y
+
+
+@_step
+def batch_norm(
+    x: ArrayLike,
+    mean: ArrayLike,
+    var: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    """Return `(x - mean) / sqrt(var + eps) * weight + bias`, with an item of each for a channel.
+
+    >>> convws.nn.batch_norm([[3.0, 5.0]], [1, 1], [4, 1], eps=0)
+    array([[1., 4.]])
+    """
+    if mean is None or var is None:
+        raise TypeError("mean and var must be given, since a batch's own are never used")
+    value = _value("x", x)
+    means, variances, weights, biases = _for_channels(
+        value, mean=mean, var=var, weight=weight, bias=bias
+    )
+    return primitives.batch_norm(value, means, variances, weights, biases, _epsilon(eps))
+
+
+@_step
+def group_norm(
+    x: ArrayLike,
+    groups: int,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    """Normalise each sample over each group of its channels; `weight` and `bias` are by channel.
+
+    With a group for each channel, this is instance normalisation.
+
+    >>> convws.nn.group_norm([[[1.0, 3.0]]], 1, eps=0)
+    array([[[-1.,  1.]]])
+    """
+    value = _value("x", x)
+    weights, biases = _for_channels(value, weight=weight, bias=bias)
+    return primitives.group_norm(
+        value, _integer("groups", groups, 1), weights, biases, _epsilon(eps)
+    )
+
+
+@_step
 def max_pool(
     x: ArrayLike,
     kernel_size: Ints,
@@ -62,7 +308,7 @@ def max_pool(
     padding: Ints = 0,
     *,
     ceil_mode: bool = False,
-) -> Array:
+) -> Any:
     """Return each window's largest value. `stride` is `kernel_size` by default.
 
     With `ceil_mode`, a last window that starts inside the input counts although it is cut short.
@@ -70,9 +316,10 @@ def max_pool(
     >>> convws.nn.max_pool([[[1.0, 3.0, 2.0]]], 2, ceil_mode=True)
     array([[[3., 2.]]])
     """
-    return _pool("max_pool", x, kernel_size, stride, padding, ceil_mode, True)
+    return _pool(x, kernel_size, stride, padding, ceil_mode, takes_maximum=True)
 
 
+@_step
 def avg_pool(
     x: ArrayLike,
     kernel_size: Ints,
@@ -81,36 +328,94 @@ def avg_pool(
     *,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-) -> Array:
+) -> Any:
     """Return each window's mean; see `max_pool`. Padding counts as zeros if `count_include_pad`.
 
     >>> convws.nn.avg_pool([[[1.0, 3.0, 2.0]]], 2, padding=1, count_include_pad=False)
     array([[[1. , 2.5]]])
     """
-    return _pool("avg_pool", x, kernel_size, stride, padding, ceil_mode, count_include_pad)
+    counts = flag("count_include_pad", count_include_pad)
+    return _pool(
+        x, kernel_size, stride, padding, ceil_mode, takes_maximum=False, counts_padding=counts
+    )
 
 
-def global_avg_pool(x: ArrayLike) -> Array:
+def _pool(x: Any, kernel_size: Any, stride: Any, padding: Any, ceil_mode: Any, **kind: Any) -> Any:
+    x = _value("x", x)
+    kernel, pads = _spatial("kernel_size", kernel_size, x, 1), _spatial("padding", padding, x, 0)
+    for taps, side in zip(kernel, pads):
+        if 2 * side > taps:
+            raise ValueError(f"padding must be at most half of kernel_size {taps}, got {side}")
+    steps = kernel if stride is None else _spatial("stride", stride, x, 1)
+    sides = list(zip(pads, pads))
+    return primitives.pool(x, kernel, steps, sides, ceil_mode=flag("ceil_mode", ceil_mode), **kind)
+
+
+@_step
+def global_avg_pool(x: ArrayLike) -> Any:
     """Return the mean over all spatial axes, which are kept with size 1.
 
     >>> convws.nn.global_avg_pool([[[1.0, 3.0]]])
     array([[[2.]]])
     """
-    return _apply("global_avg_pool", lambda ndim: operations.GlobalAverage(), x)
+    return primitives.plane_means(_value("x", x))
 
 
-def upsample(x: ArrayLike, scale: Ints) -> Array:
-    """Repeat each cell `scale` times on each spatial axis (nearest neighbour).
+@_step
+def pad(x: ArrayLike, padding: Any, mode: str = "zeros") -> Any:
+    """Pad the spatial axes as `conv` would: by an integer or `(before, after)` for each.
 
-    >>> convws.nn.upsample([[[1.0, 3.0]]], 2)
-    array([[[1., 1., 3., 3.]]])
+    >>> convws.nn.pad([[[1.0, 2.0, 3.0]]], [(2, 0)], "reflect")
+    array([[[3., 2., 1., 2., 3.]]])
     """
-    return _apply(
-        "upsample", lambda ndim: operations.Upsample(_spatial("scale", scale, ndim, 1)), x
-    )
+    value = _value("x", x)
+    pairs = padding_pairs(integers("padding", padding), _spatial_rank(value))
+    y = primitives.pad(value, pairs, choice("mode", mode, PADDING_MODES))
+    return primitives.chain([y], [], np.result_type(y.dtype)) if y is value else y
 
 
-def concat(arrays: Sequence[ArrayLike], axis: int = 1) -> Array:
+@_step
+def upsample(
+    x: ArrayLike, scale: Ints, *, mode: str = "nearest", align_corners: bool = False
+) -> Any:
+    """Make each spatial axis `scale` times as long, by repeating elements or `"linear"`ly.
+
+    With `align_corners`, the centres of the first and last elements stay where they are.
+
+    >>> convws.nn.upsample([[[1.0, 3.0]]], 2), convws.nn.upsample([[[1.0, 3.0]]], 2, mode="linear")
+    (array([[[1., 1., 3., 3.]]]), array([[[1. , 1.5, 2.5, 3. ]]]))
+    """
+    value, aligns = _value("x", x), flag("align_corners", align_corners)
+    scales = _spatial("scale", scale, value, 1)
+    primitives.check_planes(value)
+    if choice("mode", mode, ("nearest", "linear")) == "nearest":
+        if aligns:
+            raise ValueError("align_corners is for mode='linear' only")
+        return primitives.expand(value, scales)
+    axes = {
+        axis: (size * n, Places(0, size - 1, size * n - 1) if aligns else Places(1 - n, 2, 2 * n))
+        for axis, (size, n) in enumerate(zip(value.shape[2:], scales), 2)
+        if n > 1
+    }
+    y = primitives.resample(value, axes, is_linear=True)
+    return y if axes else primitives.chain([y], [], floating_dtype(y.dtype))
+
+
+@_step
+def pixel_shuffle(x: ArrayLike, scale: int) -> Any:
+    """Take `(..., C * scale**2, H, W)` to `(..., C, H * scale, W * scale)`.
+
+    >>> convws.nn.pixel_shuffle(np.arange(4.0).reshape(1, 4, 1, 1), 2)[0, 0]
+    array([[0., 1.],
+           [2., 3.]])
+    """
+    if (value := _value("x", x)).ndim < 3:
+        raise ValueError(f"x must have shape (..., C, H, W), got {value.shape}")
+    return primitives.expand(value, (_integer("scale", scale, 1),) * 2, "neighbouring channels")
+
+
+@_step
+def concat(arrays: Sequence[ArrayLike], axis: int = 1) -> Any:
     """Join arrays along `axis`, by default the channels.
 
     >>> convws.nn.concat([[[1.0]], [[2.0, 3.0]]])
@@ -120,66 +425,7 @@ def concat(arrays: Sequence[ArrayLike], axis: int = 1) -> Array:
         raise TypeError(f"arrays must be a tuple or a list of arrays, got {type(arrays).__name__}")
     if not arrays:
         raise ValueError("arrays must hold at least one array")
-
-    def make(ndim: int) -> operations.Operation:
-        if not ndim:
-            raise ValueError("arrays must have an axis to be joined along, got scalars")
-        index = integers("axis", axis)
-        if not isinstance(index, int) or not -ndim <= index < ndim:
-            raise ValueError(f"axis must be one integer from {-ndim} to {ndim - 1}, got {axis!r}")
-        return operations.Concat(index % ndim)
-
-    return _apply("concat", make, *arrays)
-
-
-def _spatial(name: str, value: Any, ndim: int, least: int) -> Shape:
-    if ndim < 3:
-        raise ValueError(f"x must have shape (N, C, *spatial), but it has {ndim} axes")
-    return per_axis(name, integers(name, value), ndim - 2, least)
-
-
-def _pool(
-    name: str, x: Any, kernel_size: Any, stride: Any, padding: Any, ceil_mode: Any, include_pad: Any
-) -> Array:
-    def make(ndim: int) -> operations.Operation:
-        kernel = _spatial("kernel_size", kernel_size, ndim, 1)
-        return operations.Pool(
-            name,
-            kernel,
-            kernel if stride is None else _spatial("stride", stride, ndim, 1),
-            _spatial("padding", padding, ndim, 0),
-            flag("ceil_mode", ceil_mode),
-            flag("count_include_pad", include_pad),
-        )
-
-    return _apply(name, make, x)
-
-
-def _apply(name: str, make: Callable[[int], operations.Operation], *values: Any) -> Array:
-    """Record the operation if a model is being traced, and otherwise run it."""
-    for value in values:
-        if isinstance(value, Traced):
-            return value._record(name, functools.partial(make, value.ndim), values)  # type: ignore[return-value]
-    argument = "arrays[i]" if name == "concat" else "x"
-    arrays, pool = [as_array(argument, value) for value in values], default_pool()
-    for array in arrays:
-        operations.check_real(argument, array.dtype)
-    operation, specs = make(arrays[0].ndim), tuple(map(describe, arrays))
-    result = np.empty(*operation.infer(specs))
-    if result.size:
-        budget = min(_SCRATCH_BYTES, pool._limit_bytes)
-        scheduled = _schedule(operation, specs, describe(result), budget, get_num_threads())
-        with pool._workspace(scheduled.nbytes) as scratch:
-            scheduled.run([address(array) for array in arrays], address(result), scratch.address)
-    return result
-
-
-@functools.lru_cache(maxsize=64)
-def _schedule(
-    operation: operations.Operation,
-    inputs: tuple[Spec, ...],
-    result: Spec,
-    budget: float,
-    threads: int,
-) -> operations.Scheduled:
-    return operation.schedule(inputs, result, result[1], budget, threads)
+    values = [_value("arrays[i]", array) for array in arrays]
+    if not (ndim := values[0].ndim):
+        raise ValueError("arrays must have an axis to be joined along, got scalars")
+    return primitives.concat(values, _integer("axis", axis, -ndim, ndim - 1) % ndim)

@@ -1,81 +1,110 @@
-"""`Network`: checking a call, and running the steps tile by tile in the leased arena."""
+"""`Network`: checking a call, and running its plans in the leased arena."""
 
-import functools
 import itertools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from convws._args.call import logger
-from convws._args.dtypes import check_out
-from convws._args.operands import Array, Spec, address, as_array, check_writable
-from convws._args.out_of_core import unwrap
-from convws._args.settings import integers, read_dtype, read_megabytes
-from convws._core.plan import ALIGNMENT, MIB, format_bytes
+from convws._args.dtypes import check_out, check_real
+from convws._args.operands import Array, Spec, as_source, as_target, describe, imagine, is_shape
+from convws._args.out_of_core import OutOfCore, is_dask, unwrap
+from convws._args.settings import integers, read_dtype
+from convws._core.geometry import Shape
+from convws._core.loading import late
+from convws._core.plan import format_bytes
 from convws._core.progress import Progress, reporter
 from convws._core.threads import get_num_threads
-from convws._memory import WorkspaceError
-from convws._memory.pool import WorkspacePool, host_pool
-from convws._network.blueprint import make_blueprint, schedule_step
-from convws._network.graph import Graph, Tensor
-from convws._network.operations import Convolve, Run, check_real
-from convws._network.report import describe_network
-from convws._network.trace import trace
+from convws._memory.pool import WorkspacePool
+from convws._network.limits import MemorySettings
+from convws._network.operations import Convolve
+from convws._network.trace import Trace
+
+if TYPE_CHECKING:
+    from convws._network.onnx.model import OnnxModel
+    from convws._network.plan import Plan
+    from convws._network.planner import Planner
+    from convws._network.report import NetworkPlan
+
+_PICKLE_FORMAT = 1
 
 
-class _Bound(NamedTuple):
-    """A step made ready for one size of tile and one layout of the input and the outputs."""
+@late
+def _planner() -> "type[Planner]":
+    from convws._network.planner import Planner
 
-    run: Run
-    inputs: list[tuple[int, int]]  # (slot, byte offset)
-    result: int
-    scratch: int
+    return Planner
 
 
-def _borrowed_weights(graph: Graph) -> dict[str, Array | None]:
-    """Those of layers with `copy=False`, which stay the caller's, and which `out` could overlap."""
-    return {
-        f"the {name} of step {i}": array
-        for i, (layer, *_) in enumerate(graph.steps)
-        if isinstance(layer, Convolve) and layer.packed is None
-        for name, array in (("w", layer.w), ("bias", layer.bias))
-    }
+@late
+def _onnx_model() -> "type[OnnxModel]":
+    try:
+        from convws._network.onnx.model import OnnxModel
+    except ImportError as error:
+        raise ImportError("from_onnx needs the onnx package: install convws[onnx]") from error
+
+    return OnnxModel
+
+
+@late
+def _lazy() -> Callable[..., Any]:
+    from convws._network.lazy import run_lazily
+
+    return run_lazily
+
+
+def _read_sizes(input_shape: Any, least_rank: int) -> tuple[int | None, ...]:
+    if isinstance(input_shape, (tuple, list)):
+        sizes: Any = tuple(n if n is None else integers("input_shape", n) for n in input_shape)
+    else:
+        sizes = integers("input_shape", input_shape)
+    is_shape = isinstance(sizes, tuple) and len(sizes) >= least_rank
+    if is_shape and all(
+        n is None or (type(n) is int and n >= (a > 0)) for a, n in enumerate(sizes)
+    ):
+        return tuple(sizes)
+    raise ValueError(
+        f"input_shape must be (N, C, *spatial), with None for a free size; got {input_shape!r}"
+    )
 
 
 class Network:
-    """A model traced once, whose tensors and scratch all have fixed places in one arena.
+    """A model whose tensors and scratch all have planned places in one arena.
 
     Parameters
     ----------
     model
         A function from one array to an array or a tuple of them. It may use convolutions, as
-        functions or layers, `+`, basic slices and `convws.nn`.
+        functions or layers, `+ - * /`, basic slices, `reshape` and `convws.nn`.
     input_shape, dtype
-        `(N, C, *spatial)` and the dtype that the input is read as. Any batch size runs.
+        `(N, C, *spatial)` and the dtype that the input is read as. Any batch size runs. None leaves
+        a size free, and the model is then traced again for each new one.
     workspace_mb
-        The ceiling on intermediates and scratch together, in MiB, kept by tiling the batch. One
-        that is too small for a batch of one is enlarged.
+        The ceiling on intermediates and scratch together, in MiB, kept by tiling the batch and then
+        space. One that is too small even for that is enlarged.
     arena_mb
-        A hard size for the arena. What does not fit is leased from `spill_pool` while it lives.
-        Without a `spill_pool` that is `pool` itself, so no memory is saved.
+        A hard size for the arena. What does not fit is leased from `spill_pool`. Without a
+        `spill_pool` that is `pool` itself, so no memory is saved.
     pool, spill_pool
         Where the arena and the spilled tensors come from; by default, `default_pool()` and `pool`.
+        A `spill_pool` also takes what must be kept whole and does not fit `workspace_mb`.
 
     Examples
     --------
     >>> layer = convws.Conv(np.ones((8, 3, 3, 3), np.float32), padding=1)
-    >>> net = convws.Network(lambda x: convws.nn.max_pool(layer(x), 2), (4, 3, 16, 16))
+    >>> net = convws.Network(lambda x: convws.nn.max_pool(layer(x), 2), (4, 3, None, None))
     >>> net(np.ones((5, 3, 16, 16), np.float32)).shape, net.batch_tile
     ((5, 8, 8, 8), 4)
     """
 
+    _file: "OnnxModel | None" = None
+
     def __init__(
         self,
         model: Callable[[Any], Any],
-        input_shape: Sequence[int],
+        input_shape: Sequence[int | None],
         dtype: DTypeLike = "float32",
         *,
         workspace_mb: float = 1024,
@@ -85,60 +114,95 @@ class Network:
     ) -> None:
         if not callable(model):
             raise TypeError(f"model must be a function of one array, got {type(model).__name__}")
-        shape: Any = integers("input_shape", input_shape)
-        is_flat = isinstance(shape, tuple) and all(isinstance(size, int) for size in shape)
-        if not is_flat or len(shape) < 3 or shape[0] < 0 or min(shape[1:]) < 1:
-            raise ValueError(f"input_shape must be (N, C, *spatial), got {input_shape!r}")
-        if (dtype := read_dtype(dtype)) not in (np.float16, np.float32, np.float64):
-            raise TypeError(f"dtype must be float16, float32 or float64, got {dtype}")
-        self._pool, self._spill_pool = pool, spill_pool
-        pool, spill_pool = self._pools()
-        limit, spill_limit = pool._limit_bytes, spill_pool._limit_bytes
-        self._budget, capacity = read_megabytes("workspace_mb", workspace_mb) * MIB, math.inf
-        if arena_mb is not None:
-            capacity = min(read_megabytes("arena_mb", arena_mb) * MIB, limit)
-        if arena_mb is not None and spill_pool is not pool:
-            limit = capacity + spill_limit
-        self._budget = min(self._budget, limit)
+        is_file = model is self._file
+        self._sizes, self._dtype = _read_sizes(input_shape, 1 if is_file else 3), read_dtype(dtype)
+        if self._dtype not in (np.float16, np.float32, np.float64):
+            raise TypeError(f"dtype must be float16, float32 or float64, got {self._dtype}")
+        self._memory = MemorySettings(workspace_mb, arena_mb, pool, spill_pool)
+        self._planner = _planner()(model, self._sizes, self._dtype, self._memory.limits(), is_file)
+        self._latest: tuple[Trace, Plan, int] | None = None
+        if None not in self._sizes[1:]:
+            self._runs(Spec.contiguous(self._planner.trial_shape, self._dtype), None)
 
-        batch = max(shape[0], 1)
-        self._graph = trace(model, (batch, *shape[1:]), dtype)
-        room = None if capacity == math.inf else int(capacity) // ALIGNMENT * ALIGNMENT
-        self._threads = get_num_threads()
-        self._blueprint = make_blueprint(
-            self._graph, batch, self._budget, room, spill_limit, self._threads
-        )
-        needed = self._blueprint.total_bytes
-        if self._blueprint.peak_spill > spill_limit:
-            needed, limit = self._blueprint.peak_spill, spill_limit
-        if needed > limit:
-            raise WorkspaceError(
-                f"this network needs {format_bytes(needed)} at batch size 1, above the pools' "
-                f"limit of {format_bytes(int(limit))}; raise limit_mb, or pass arena_mb with a "
-                "spill_pool of its own, such as one over a file (without one, spills go to pool)"
+    @classmethod
+    def from_onnx(
+        cls,
+        model: Any,
+        input_shape: Sequence[int | None] | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        workspace_mb: float = 1024,
+        arena_mb: float | None = None,
+        pool: WorkspacePool | None = None,
+        spill_pool: WorkspacePool | None = None,
+    ) -> Self:
+        """Read a convolutional model from an ONNX file's path, its bytes or a `ModelProto`.
+
+        The sizes and the dtype are the file's unless they are given, and its symbolic sizes are
+        free. A `ValueError` lists every node that is not supported. The network pickles.
+
+        >>> import onnx.parser
+        >>> text = "relu (float[1, 1, n] x) => (float[1, 1, n] y) { y = Relu(x) }"
+        >>> model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]>' + text)
+        >>> convws.Network.from_onnx(model)([[[-1.0, 2.0]]])
+        array([[[0., 2.]]], dtype=float32)
+        """
+        network, memory = cls.__new__(cls), MemorySettings(workspace_mb, arena_mb, pool, spill_pool)
+        network._open(model, input_shape, dtype, **memory._asdict())
+        return network
+
+    def _open(self, model: Any, input_shape: Any, dtype: Any, **memory: Any) -> None:
+        file = self._file = _onnx_model()(model)
+        sizes = file.check_sizes(None if input_shape is None else _read_sizes(input_shape, 1))
+        Network.__init__(self, file, sizes, file.dtype if dtype is None else dtype, **memory)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._file is None:
+            raise TypeError(
+                "only a Network from ONNX can be pickled or copied; otherwise pickle its model or "
+                "layers, and make a Network of them where it is to run"
             )
-        self._borrowed = _borrowed_weights(self._graph)
-        self._bind = functools.lru_cache(maxsize=16)(self._bind_steps)
+        arguments = {
+            "input_shape": self._sizes,
+            "dtype": self._dtype.name,
+            **self._memory._asdict(),
+        }
+        return {
+            "format": _PICKLE_FORMAT,
+            "arguments": {"model": self._file.to_bytes(), **arguments},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _PICKLE_FORMAT:
+            raise ValueError(
+                f"this network was pickled by a later convws (format {state['format']})"
+            )
+        self._open(**state["arguments"])
+
+    def _explained(self) -> "NetworkPlan":
+        if self._latest is None:
+            raise ValueError("a network with free sizes has no plan yet; call it, or its plan(x)")
+        return self._planner.explain(*self._latest)
 
     @property
     def batch_tile(self) -> int:
         """How many samples go through the network at a time.
 
         >>> model = lambda x: convws.nn.global_avg_pool(convws.nn.relu(x))
-        >>> convws.Network(model, (8, 1, 512, 512), workspace_mb=4).batch_tile
+        >>> convws.Network(model, (8, 1, 512, 512), workspace_mb=4.5).batch_tile
         3
         """
-        return self._blueprint.samples
+        return self._explained().batch_tile
 
     @property
     def enlarged(self) -> bool:
-        """Whether a batch of one needs more than the budget.
+        """Whether even tiles of one sample need more than the budget.
 
         >>> model = lambda x: convws.nn.global_avg_pool(convws.nn.relu(x))
-        >>> convws.Network(model, (8, 1, 512, 512), workspace_mb=0.5).enlarged
-        True
+        >>> [convws.Network(model, (8, 1, 512, 512), workspace_mb=n).enlarged for n in (0.5, 0)]
+        [False, True]
         """
-        return self._blueprint.total_bytes > self._budget
+        return self._explained().enlarged
 
     @property
     def arena_bytes(self) -> int:
@@ -148,7 +212,7 @@ class Network:
         >>> convws.Network(model, (8, 1, 512, 512), workspace_mb=4).arena_bytes <= 4 * 2**20
         True
         """
-        return self._blueprint.arena.size
+        return self._explained().arena_bytes
 
     @property
     def lower_bound_bytes(self) -> int:
@@ -158,145 +222,134 @@ class Network:
         >>> net.lower_bound_bytes <= net.arena_bytes
         True
         """
-        return self._blueprint.arena.lower_bound
+        return self._explained()._lower_bound
 
     @property
     def spilled_bytes(self) -> int:
-        """The total size of the tensors and scratch that did not fit `arena_mb`.
+        """The total size of the tensors and scratch that are leased from the spill pool.
 
         >>> model = lambda x: convws.nn.global_avg_pool(convws.nn.relu(x))
-        >>> convws.Network(model, (8, 1, 512, 512), arena_mb=1).spilled_bytes // 2**20
-        8
+        >>> convws.Network(model, (2, 1, 256, 256), arena_mb=0.1).spilled_bytes // 1024
+        512
         """
-        return sum(nbytes for nbytes, *_ in self._blueprint.spilled)
+        return self._explained().spilled_bytes
+
+    @property
+    def weight_bytes(self) -> int:
+        """What is kept outside the budget: weights, constants, and the plans' packed forms.
+
+        >>> layer = convws.Conv(np.ones((8, 3, 3, 3), np.float32))
+        >>> convws.Network(layer, (1, 3, 16, 16)).weight_bytes >= 8 * 3 * 3 * 3 * 4
+        True
+        """
+        return self._planner.weight_bytes(self._file.constants.values() if self._file else ())
+
+    def plan(self, x: Any) -> "NetworkPlan":
+        """Return the plan for an array, or for a shape, which stands for a C-contiguous one.
+
+        It has `output_shape`, `batch_tile`, `tile_shape`, `enlarged`, `arena_bytes` and
+        `spilled_bytes`, and prints as a table.
+
+        >>> layer = convws.Conv(np.ones((16, 16, 3, 3), np.float32), padding=1)
+        >>> net = convws.Network(lambda x: layer(layer(x)), (1, 16, None, None), workspace_mb=8)
+        >>> plan = net.plan((1, 16, 4000, 4000))
+        >>> plan.output_shape, plan.tile_shape < plan.output_shape, plan.arena_bytes <= 8 * 2**20
+        ((1, 16, 4000, 4000), True, True)
+        """
+        spec = imagine("x", x, self._dtype) if is_shape(x) else describe(as_source("x", x))
+        traced, runs = self._runs(spec, None)
+        return self._planner.explain(traced, runs[0][0], spec.shape[0])
 
     def __str__(self) -> str:
-        pool, spill_pool = self._pools()
-        return describe_network(self._graph, self._blueprint, self.enlarged, spill_pool is pool)
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a Network cannot be pickled or copied, as it is planned for this process; "
-            "pickle its model or layers, and make a Network of them where it is to run"
-        )
+        if self._latest is None:
+            return f"a network for inputs of shape {self._sizes}, which has no plan yet"
+        return str(self._explained())
 
     def __call__(self, x: ArrayLike, out: Any = None, progress: Progress = None) -> Any:
         """Return `model(x)`. `out` is an array, or a tuple of them if the model returns one.
 
-        `progress` is as for `conv`, and counts the steps of every batch tile.
+        Both may be out-of-core, and a Dask `x` gives a lazy result. `progress` is as for `conv`,
+        and counts the steps of every tile.
 
         >>> net = convws.Network(lambda x: convws.nn.relu(x + 1), (1, 1, 2))
         >>> net([[[-3.0, 2.0]]])
         array([[[0., 3.]]], dtype=float32)
         """
-        x, source = as_array("x", x), self._graph.source
-        if x.shape[1:] != source.shape:
-            raise ValueError(
-                f"step 0 (input): x must have shape (N, {str(source.shape)[1:]}, as the network "
-                f"was built for; got {x.shape}"
-            )
-        check_real("x", x.dtype)
-        results = self._results(x, out)
-        if self.enlarged:
-            needed = format_bytes(self._blueprint.total_bytes)
-            logger.info("workspace enlarged to %s, what the network needs at batch size 1", needed)
+        if type(x) is not np.ndarray and is_dask(x := unwrap(x)) and out is None:
+            return _lazy()(x, progress, self._trace, self._memory)
+        source = as_source("x", x)
+        traced = self._trace(source)
+        outs = list(out) if traced.returns_tuple and isinstance(out, (tuple, list)) else [out]
+        shapes = self._planner.output_shapes(traced, source.shape[0])
+        if out is None:
+            results = outs = [np.empty(s, t.dtype) for s, t in zip(shapes, traced.graph.outputs)]
+        else:
+            results = list(_targets(outs, source, traced, shapes))
+        _, runs = self._runs(describe(source), list(map(describe, results)))
+        self._run(runs, [source, *results], progress)
+        return tuple(outs) if traced.returns_tuple else outs[0]
 
-        arrays, (pool, spill_pool) = (x, *results), self._pools()
-        layouts = tuple((array.dtype, array.strides) for array in arrays)
-        starts, threads = range(0, len(x), self.batch_tile), get_num_threads()
-        sizes = {min(self.batch_tile, len(x) - first) for first in (*starts[:1], *starts[-1:])}
-        steps = {samples: self._bind(samples, layouts, threads) for samples in sizes}
-        done, total = itertools.count(1), len(starts) * len(self._graph.steps)
-        if spill_pool is pool and self._blueprint.peak_spill:
-            # Or the arena could take an idle block whose rest is too small for the spills.
-            pool._reserve(self._blueprint.total_bytes)
-        with reporter(progress) as report, pool._workspace(self.arena_bytes) as arena:
-            slots = [arena.address + (offset or 0) for offset in self._blueprint.arena.offsets]
-            for first in starts:
-                ends = [address(array) + first * array.strides[0] for array in arrays]
-                tile = steps[min(self.batch_tile, len(x) - first)]
-                places = [*slots, *ends, 0]
-                self._run_tile(tile, places, spill_pool, lambda: report(next(done), total))
+    def _trace(self, x: Any) -> Trace:
+        sizes = self._sizes[1:]
+        if x.shape[1:] != sizes or not x.shape:
+            is_met = (
+                found == size or (size is None and found) for size, found in zip(sizes, x.shape[1:])
+            )
+            if len(x.shape) != len(self._sizes) or not all(is_met):
+                wanted = ", ".join(["N", *("any" if size is None else str(size) for size in sizes)])
+                raise ValueError(
+                    f"step 0 (input): x must have shape ({wanted}), as the network was built for; "
+                    f"got {x.shape}"
+                )
+        check_real("x", x.dtype)
+        return self._planner.trace(x.shape)
+
+    def _runs(
+        self, x: Spec, results: list[Spec] | None
+    ) -> "tuple[Trace, list[tuple[Plan, range]]]":
+        traced = self._trace(x)
+        if results is None:
+            shapes = self._planner.output_shapes(traced, x.shape[0])
+            results = [Spec.contiguous(s, t.dtype) for s, t in zip(shapes, traced.graph.outputs)]
+        runs = list(self._planner.runs(traced, [x, *results], get_num_threads()))
+        if self._latest is None or None in self._sizes:
+            self._latest = traced, runs[0][0], x.shape[0]
+        return traced, runs
+
+    def _run(self, runs: "list[tuple[Plan, range]]", arrays: list[Any], progress: Progress) -> None:
+        if runs[0][0].is_enlarged:
+            needed = format_bytes(runs[0][0].nbytes)
+            logger.info("workspace enlarged to %s, what the network needs at batch size 1", needed)
+        arena = max(plan.tiers.arena_bytes for plan, _ in runs)
+        spill = max(plan.tiers.spill_bytes for plan, _ in runs)
+        done, total = 0, sum(plan.total_steps * len(starts) for plan, starts in runs)
+
+        def advance(steps: int) -> None:
+            nonlocal done
+            report(done := done + steps, total)
+
+        with reporter(progress) as report, self._memory.lease(arena, spill) as leases:
+            for plan, starts in runs:
+                for first in starts:
+                    plan.run(arrays, first, leases, None if progress is None else advance)
             if total == 0:
                 report(1, 1)
-        if out is not None:
-            results = list(out) if isinstance(out, (tuple, list)) else [out]
-        return tuple(results) if self._graph.returns_tuple else results[0]
 
-    def _pools(self) -> tuple[WorkspacePool, WorkspacePool]:
-        pool = host_pool(self._pool)
-        if self._spill_pool is None:
-            return pool, pool
-        return pool, host_pool(self._spill_pool, name="spill_pool")
 
-    def _results(self, x: Array, out: Any) -> list[Array]:
-        specs = [tensor.spec(len(x)) for tensor in self._graph.outputs]
-        if out is None:
-            return [np.empty(shape, dtype) for shape, dtype, _ in specs]
-        results = (
-            list(out) if self._graph.returns_tuple and isinstance(out, (tuple, list)) else [out]
-        )
-        if len(results) != len(specs):
-            raise ValueError(f"out must be a tuple of {len(specs)} arrays, got {len(results)}")
-        results = list(map(unwrap, results))
-        for i, (result, (shape, dtype, _)) in enumerate(zip(results, specs, strict=True)):
-            earlier = {f"out[{j}]": results[j] for j in range(i)}
-            check_writable(result, x=x, **earlier, **self._borrowed)
-            if result.shape != shape:
-                raise ValueError(f"out must have the result's shape {shape}, got {result.shape}")
-            check_out(result.dtype, dtype)
-            if result.dtype.kind != "f":
-                raise TypeError(f"a network's out must hold real floats, got dtype {result.dtype}")
-        return results
-
-    def _bind_steps(self, samples: int, layouts: tuple[Any, ...], threads: int) -> list[_Bound]:
-        """The slots are the blueprint's, then the input, the outputs, and one at address 0."""
-        graph, blueprint = self._graph, self._blueprint
-        ends = (graph.source, *graph.outputs)
-        given: dict[Tensor, Spec] = {
-            t: Spec(t.spec(samples)[0], dtype, strides)
-            for t, (dtype, strides) in zip(ends, layouts)
-        }
-        slot_of = blueprint.slot_of | {t: i for i, t in enumerate(ends, len(blueprint.slots))}
-
-        bound = []
-        for i, step in enumerate(graph.steps):
-            scratch = blueprint.scratch_slot(i)
-            room = blueprint.slots[scratch][0]
-            # The budget decides the algorithm and the bits, so threads give way before it does.
-            counts = dict.fromkeys((threads, min(threads, self._threads), 1, self._threads))
-            for budget, count in (*((blueprint.budgets[i], n) for n in counts), (room, threads)):
-                scheduled, offsets = schedule_step(step, samples, budget, count, given)
-                if scheduled.nbytes <= room:
-                    break
-            else:
-                raise WorkspaceError(
-                    f"step {i} ({step.operation.name}) needs more scratch for these arrays than "
-                    "the network planned; pass C-contiguous ones of its own dtypes"
-                )
-            inputs = [
-                (slot_of[tensor], offset)
-                if tensor.constant is None
-                else (-1, address(tensor.constant))
-                for (tensor, _), offset in zip(step.inputs, offsets, strict=True)
-            ]
-            bound.append(_Bound(scheduled.run, inputs, slot_of[step.result], scratch))
-        return bound
-
-    def _run_tile(
-        self,
-        steps: list[_Bound],
-        places: list[int],
-        spill_pool: WorkspacePool,
-        after_step: Callable[[], object],
-    ) -> None:
-        """`places` has each slot's address; those of spilled slots are filled in here."""
-        for stretch in self._blueprint.stretches:
-            with spill_pool._workspace(stretch.nbytes) as spill:
-                for slot, offset in stretch.offsets.items():
-                    places[slot] = spill.address + offset
-                for i in stretch.steps:
-                    run, inputs, result, scratch = steps[i]
-                    addresses = [places[slot] + offset for slot, offset in inputs]
-                    run(addresses, places[result], places[scratch])
-                    after_step()
+def _targets(outs: list[Any], x: Any, traced: Trace, shapes: list[Shape]) -> Iterator[Any]:
+    """Yield the `out` of each result, once it is known to be safe to write."""
+    if len(outs) != len(shapes):
+        raise ValueError(f"out must be a tuple of {len(shapes)} arrays, got {len(outs)}")
+    others: dict[str, Array | OutOfCore | None] = {"x": x}
+    for layer, _, _, number in traced.graph.steps:
+        if isinstance(layer, Convolve) and layer.weights.is_borrowed:
+            others[f"the w of step {number}"] = layer.weights.w
+            others[f"the bias of step {number}"] = layer.weights.bias
+    for i, out, shape, tensor in zip(itertools.count(), outs, shapes, traced.graph.outputs):
+        others[f"out[{i}]"] = target = as_target(unwrap(out), **others)
+        if target.shape != shape:
+            raise ValueError(f"out must have the result's shape {shape}, got {target.shape}")
+        check_out(target.dtype, tensor.dtype)
+        if target.dtype.kind != "f":
+            raise TypeError(f"a network's out must hold real floats, got dtype {target.dtype}")
+        yield target

@@ -1,50 +1,142 @@
-"""What `print(net)` shows."""
+"""What `net.plan` returns, and `print` shows."""
 
 import string
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from convws._core.geometry import Shape, ceil_div
 from convws._core.plan import format_bytes
-from convws._network.blueprint import Blueprint, live_bytes
-from convws._network.graph import Graph
+from convws._network import operations as ops
+from convws._network.graph import Tensor
+from convws._network.plan import Plan, PlannedStage
+from convws._network.tile import Interval, Tiers
 
 _WIDTH = 40
 
 
-def _picture(blueprint: Blueprint, step: int) -> str:
-    """The arena during one step: a letter for each tensor, `#` for scratch."""
-    cells, scale = ["."] * _WIDTH, _WIDTH / max(blueprint.arena.size, 1)
-    for slot in reversed(range(len(blueprint.slots))):  # tensors are drawn over scratch
-        (nbytes, start, stop), offset = blueprint.slots[slot], blueprint.arena.offsets[slot]
-        if offset is not None and nbytes and start <= step < stop:
-            mark = "#" if slot >= blueprint.scratch_slot(0) else string.ascii_letters[slot % 52]
+@dataclass(frozen=True)
+class NetworkPlan:
+    """Shapes come in a tuple if the model returns one."""
+
+    output_shape: Any
+    batch_tile: int
+    tile_shape: Any
+    enlarged: bool
+    arena_bytes: int
+    spilled_bytes: int
+    _lower_bound: int = field(repr=False)
+    _table: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._table
+
+
+def _live_bytes(intervals: Sequence[Interval], step: int) -> int:
+    return sum(nbytes for nbytes, start, stop in intervals if start <= step < stop)
+
+
+def _picture(tiers: Tiers, step: int) -> str:
+    """Draw the arena during one step: a letter for each tensor, `#` for scratch."""
+    marks, scale = ["."] * _WIDTH, _WIDTH / max(tiers.arena_bytes, 1)
+    for slot in reversed(range(len(tiers.places))):  # tensors are drawn over scratch
+        (nbytes, start, stop), (tier, offset) = tiers.intervals[slot], tiers.places[slot]
+        if tier == "arena" and nbytes and start <= step < stop:
+            mark = "#" if slot == len(tiers.places) - 1 else string.ascii_letters[slot % 52]
             first = int(offset * scale)
             count = max(1, round((offset + nbytes) * scale) - first)
-            cells[first : first + count] = mark * count
-    return "".join(cells)
+            marks[first : first + count] = mark * count
+    spilled = _live_bytes(tiers.spilled, step)
+    return "".join(marks) + f" +{format_bytes(spilled)} spilled" * (spilled > 0)
 
 
-def describe_network(
-    graph: Graph, blueprint: Blueprint, enlarged: bool, spills_to_pool: bool
-) -> str:
-    warning = "spills go to pool, beside the arena, and save no memory: pass a spill_pool"
-    count = len(graph.steps)
-    live, spilled = live_bytes(blueprint.slots, count), live_bytes(blueprint.spilled, count)
-    rows = [("step", "operation", "algorithm", "shape", "live", "arena (# is scratch)")]
-    for i, step in enumerate(graph.steps):
-        shape = str(step.result.spec(blueprint.samples)[0])
-        picture = _picture(blueprint, i)
-        if spilled[i]:
-            picture += f" +{format_bytes(spilled[i])} spilled"
-        algorithm = blueprint.algorithms[i] or "-"
-        rows.append((str(i), step.operation.name, algorithm, shape, format_bytes(live[i]), picture))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        [
-            f"batch tile {blueprint.samples}{' (enlarged)' * enlarged}, "
-            f"arena {format_bytes(blueprint.arena.size)}, "
-            f"lower bound {format_bytes(blueprint.arena.lower_bound)}",
-            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
-            f"spilled {format_bytes(sum(slot[0] for slot in blueprint.spilled))}, of which "
-            f"{format_bytes(blueprint.arena.fragmented_bytes)} only through fragmentation",
-            *[warning] * (spills_to_pool and any(spilled)),
-        ]
+def _rows(stage: PlannedStage) -> Iterator[tuple[str, ...]]:
+    tile = stage.typical
+    for i, algorithm in tile.algorithms.items():
+        (operation, _, result, number), live = (
+            tile.graph.steps[i],
+            _live_bytes(tile.tiers.intervals, i),
+        )
+        name = "copy" if isinstance(operation, ops.View) else operation.name
+        label = "-" if number is None else str(number)
+        yield (
+            label,
+            name,
+            algorithm or "-",
+            str(result.shape),
+            format_bytes(live),
+            _picture(tile.tiers, i),
+        )
+
+
+def _reasons(plan: Plan) -> Iterator[str]:
+    """Name what is kept whole, and the steps that force it."""
+    steps = {step.result: step for step in plan.graph.steps}
+
+    def name(tensor: Tensor) -> str:
+        return f"step {steps[tensor].number} ({steps[tensor].operation.name})"
+
+    is_tiled = plan.is_enlarged or len(plan.stages) > 1
+    forcing = [t for t, s in steps.items() if isinstance(s.operation, (ops.Moments, ops.Reshape))]
+    if forcing and is_tiled:
+        yield f"all of the image is needed by {', '.join(map(name, forcing))}"
+    for tensor, (tier, _) in zip(plan.kept, plan.tiers.places):
+        if not isinstance(steps[tensor].operation, ops.Moments):
+            size = format_bytes(tensor.nbytes)
+            yield f"the result of {name(tensor)} is kept whole: {size} in the {tier}"
+    if plan.is_enlarged:
+        yield "smaller tiles would be all overhead, or make the work over four times the whole"
+
+
+def explain(plan: Plan, shapes: Sequence[Shape], returns_tuple: bool) -> NetworkPlan:
+    own, last = plan.tiers.places[len(plan.kept) :: 2], plan.stages[-1]
+    kept = plan.tiers.intervals[: len(plan.kept)]
+    lower_bound = max(_live_bytes(kept, i) + s.lower_bound for i, s in enumerate(plan.stages))
+    spilled = sum(n for (n, *_), (tier, _) in zip(kept, plan.tiers.places) if tier == "spill")
+    fragmented = plan.tiers.fragmented_bytes
+    for stage, (tier, _) in zip(plan.stages, own):
+        spilled += sum(n for n, *_ in stage.typical.tiers.spilled) + stage.arena_bytes * (
+            tier == "spill"
+        )
+        fragmented += stage.typical.tiers.fragmented_bytes
+
+    header = ("step", "operation", "algorithm", "shape", "live", "arena (# is scratch)")
+    tables = [list(_rows(stage)) for stage in plan.stages]
+    widths = [max(map(len, column)) for column in zip(header, *(r for t in tables for r in t))]
+    lines = [
+        f"batch tile {plan.samples}{' (enlarged)' * plan.is_enlarged}, "
+        f"arena {format_bytes(plan.tiers.arena_bytes)}, lower bound {format_bytes(lower_bound)}",
+        "  ".join(map(str.ljust, header, widths)).rstrip(),
+    ]
+    for stage, table in zip(plan.stages, tables):
+        if len(tables) > 1 or stage.grid.total > 1:
+            lines.append(
+                f"in {stage.grid.total} tiles of {stage.extents}:" if stage.grid.bands else "whole:"
+            )
+        lines += ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    lines += _reasons(plan)
+    lines.append(
+        f"spilled {format_bytes(spilled)}, "
+        f"of which {format_bytes(fragmented)} only through fragmentation"
+    )
+    if spilled and not plan.limits.has_spill_pool:
+        lines.append("spills go to pool, beside the arena, and save no memory: pass a spill_pool")
+
+    sides = list(zip(last.extents, last.stage.largest.shape))
+    tiles = [
+        (
+            *(ceil_div(n * extent, size or 1) for n, (extent, size) in zip(t.shape, sides)),
+            *t.shape[len(sides) :],
+        )
+        for t in plan.graph.outputs
+    ]
+    return NetworkPlan(
+        output_shape=tuple(shapes) if returns_tuple else shapes[0],
+        batch_tile=plan.samples,
+        tile_shape=tuple(tiles) if returns_tuple else tiles[0],
+        enlarged=plan.is_enlarged,
+        arena_bytes=plan.tiers.arena_bytes,
+        spilled_bytes=spilled,
+        _lower_bound=lower_bound,
+        _table="\n".join(lines),
     )

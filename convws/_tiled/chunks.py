@@ -97,7 +97,9 @@ def _output_chunks(axis: Axis, edges: list[int], transposed: bool) -> list[range
 
 
 def _unpadded(output: range, window: range, edges: list[int]) -> Part:
-    return Part(output, len(window), tuple(_copies(window, window.start, edges, "zeros")))
+    return Part(
+        output, len(window), tuple(copies_from_chunks(window, window.start, edges, "zeros"))
+    )
 
 
 def _padded(geometry: Geometry, axis: Axis, elements: range, edges: list[int]) -> Part:
@@ -111,7 +113,7 @@ def _padded(geometry: Geometry, axis: Axis, elements: range, edges: list[int]) -
     copies = tuple(
         copy
         for read in _elements_read(axis, elements, geometry.transposed)
-        for copy in _copies(read, window.start, edges, geometry.padding_mode)
+        for copy in copies_from_chunks(read, window.start, edges, geometry.padding_mode)
     )
     return Part(elements, len(window), copies, (before, max(0, excess)), max(0, -excess))
 
@@ -135,7 +137,7 @@ def _elements_read(axis: Axis, elements: range, transposed: bool) -> list[range]
     return runs
 
 
-def _copies(elements: range, origin: int, edges: list[int], mode: str) -> Iterator[Copy]:
+def copies_from_chunks(elements: range, origin: int, edges: list[int], mode: str) -> Iterator[Copy]:
     """Where padded `elements` come from, for a window whose first element is `origin`."""
     for here, there in padded_runs(elements, edges[-1], mode):
         targets = range(elements.start - origin, elements.stop - origin)[here]

@@ -6,7 +6,7 @@ import itertools
 import math
 import multiprocessing
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,7 +75,7 @@ def convolve(
     explain: Callable[..., Plan],
 ) -> Any:
     """Tasks may run in other processes, so they do not share a layer's packed weights."""
-    _check_can_be_lazy(x, out, context.stream, context.progress or None)
+    check_can_be_lazy(x, out, context.stream, context.progress or None)
     w, bias = _snapshot("w", w), None if bias is None else _snapshot("bias", bias)
     pool, device = _pool_for_tasks(context.pool, context.device), context.device
     specs = Spec.contiguous(x.shape, x.dtype), describe(w), None if bias is None else describe(bias)
@@ -93,24 +93,36 @@ def convolve(
     token = tokenize(x.name, x.chunks, repr(settings), w, bias, pool and pool._limit_bytes, device)
     name, job_key = f"{operation}-{token}", f"{operation}-weights-{token}"
     layer: dict[Any, Any] = {job_key: job}
-    source = next(flatten(x.__dask_keys__()))[0]  # not `x.name`, once an expression is lowered
+    source = name_of_chunks(x)
     for numbered in itertools.product(*map(enumerate, axes)):
         index, parts = zip(*numbered)
         sources = [(source, *job.in_callers_order(at)) for at in _chunks_read(parts)]
         task = functools.partial(_convolve_chunk, parts)
         layer[(name, *job.in_callers_order(index))] = (task, job_key, *sources)
     chunks = job.in_callers_order(tuple(len(part.output) for part in parts) for parts in axes)
-    meta = np.empty((0,) * x.ndim, dtype)
-    if isinstance(x, DaskArray):
-        graph = HighLevelGraph.from_collections(name, layer, [x])  # type: ignore[list-item]
+    return lazy_array(name, layer, [x], chunks, dtype)
+
+
+def lazy_array(
+    name: str, layer: dict[Any, Any], inputs: Sequence[Any], chunks: Any, dtype: DType
+) -> Any:
+    """Return the array whose chunks are the keys `(name, *index)` of a layer over some others."""
+    meta = np.empty((0,) * len(chunks), dtype)
+    if isinstance(inputs[0], DaskArray):
+        graph = HighLevelGraph.from_collections(name, layer, inputs)
         return DaskArray(graph, name, chunks, meta=meta)
     # Under query planning, arrays are of another class, which has no public constructor.
-    from_graph, _ = x.__dask_postpersist__()
-    keys = [key for key in layer if key != job_key]
-    return from_graph({**x.__dask_graph__(), **layer}, meta, chunks, keys, operation)
+    from_graph, _ = inputs[0].__dask_postpersist__()
+    keys = [(name, *index) for index in itertools.product(*map(range, map(len, chunks)))]
+    tasks = {key: task for each in inputs for key, task in each.__dask_graph__().items()}
+    return from_graph(tasks | layer, meta, chunks, keys, name.rpartition("-")[0])
 
 
-def _check_can_be_lazy(x: Any, out: Any, stream: Any, progress: Any) -> None:
+def name_of_chunks(x: Any) -> Any:
+    return next(flatten(x.__dask_keys__()))[0]  # not `x.name`, once an expression is lowered
+
+
+def check_can_be_lazy(x: Any, out: Any, stream: Any, progress: Any) -> None:
     for name, value, hint in (
         ("out", out, "write the result with its store() or to_zarr()"),
         ("progress", progress, "use Dask's ProgressBar or dashboard when computing the result"),
@@ -158,7 +170,7 @@ def _chunks_read(parts: Parts) -> list[Shape]:
 def _convolve_chunk(parts: Parts, job: _LazyJob, *chunks: Any) -> Array:
     window = _gather(job, parts, dict(zip(_chunks_read(parts), chunks, strict=True)))
     settings, w, bias = job.arguments(parts)
-    with one_thread() if _has_neighbours() else contextlib.nullcontext():
+    with sharing_cores():
         return job.convolve(settings, window, w, bias, None, job.context)
 
 
@@ -180,9 +192,8 @@ def _gather(job: _LazyJob, parts: Parts, chunks: dict[Shape, Any]) -> Array:
     return np.zeros(shape, job.x_dtype) if window is None else window
 
 
-def _has_neighbours() -> bool:
+def sharing_cores() -> contextlib.AbstractContextManager[None]:
     """Every scheduler but the synchronous one runs its tasks in threads or child processes."""
-    return (
-        threading.current_thread() is not threading.main_thread()
-        or multiprocessing.parent_process() is not None
-    )
+    is_main = threading.current_thread() is threading.main_thread()
+    is_alone = is_main and multiprocessing.parent_process() is None
+    return contextlib.nullcontext() if is_alone else one_thread()

@@ -26,6 +26,23 @@ def window_of(axis: Axis, outputs: range, transposed: bool) -> tuple[range, Axis
     return window, axis._replace(size=len(window), output=len(outputs), before=before)
 
 
+def clipped_window(
+    axis: Axis, outputs: range, transposed: bool = False, padding_mode: str = "zeros"
+) -> tuple[range, Axis]:
+    """Return a window inside the input, which the new axis pads just as the whole is padded.
+
+    Circular padding has no such window.
+    """
+    window, local = window_of(axis, outputs, transposed)
+    low, high = window.start, window.stop
+    if padding_mode in ("reflect", "symmetric"):
+        low, high = min(low, 2 * axis.size - high - 1), max(high, 1 - low)
+    low = min(max(low, 0), axis.size - 1)
+    inside, skipped = range(low, min(max(high, low + 1), axis.size)), low - window.start
+    before = local.before + (-skipped * axis.stride if transposed else skipped)
+    return inside, local._replace(size=len(inside), before=before)
+
+
 def halvings(sizes: Sequence[int], grids: Sequence[Shape] = ()) -> Iterator[Shape]:
     """Yield `sizes` and then ever smaller extents, which are multiples of each grid in turn.
 

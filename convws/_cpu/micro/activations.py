@@ -1,4 +1,7 @@
-"""The functions of one vector and two constants that epilogues and elementwise steps apply."""
+"""The functions of one vector and two constants that epilogues and elementwise steps apply.
+
+In an elementwise step, a binary function takes another vector in place of the first constant.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,21 +21,15 @@ from convws._cpu.jit.simd import (
     where_less,
     zeros,
 )
+from convws._cpu.jit.simd import maximum as larger
 
 Activation = Callable[[Lanes, Lanes, Lanes], Lanes]
 
-NAMES = (
-    "identity",
-    "clip",
-    "leaky_relu",
-    "hardsigmoid",
-    "hardswish",
-    "sigmoid",
-    "silu",
-    "tanh",
-    "elu",
-    "gelu",
+UNARY = (
+    *("identity", "affine", "clip", "leaky_relu", "hardsigmoid", "hardswish"),
+    *("decay", "sigmoid", "silu", "tanh", "elu", "erf", "gelu"),
 )
+BINARY = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu")
 _LOG_2, _LOG_2_REST = 0.693359375, -2.1219444005469058e-4  # multiples of the first are exact
 
 
@@ -42,7 +39,7 @@ def activation(name: str, kind: Vector) -> Activation:
     info, is_single = np.finfo(dtype), dtype.itemsize == 4
     series = tuple(1 / math.factorial(n) for n in range(7 if is_single else 13, 0, -1))
     lowest, rounder = math.log(2) * info.minexp, 1.5 * 2.0**info.nmant + info.maxexp - 1
-    tail = _normal_tail(9 if is_single else 24) if name == "gelu" else (0.0,)
+    tail = _normal_tail(9 if is_single else 24) if name in ("gelu", "erf") else (0.0,)
 
     @helper
     def exponential(power: Lanes) -> tuple[Lanes, Lanes]:
@@ -67,6 +64,10 @@ def activation(name: str, kind: Vector) -> Activation:
         return x
 
     @helper
+    def affine(x: Lanes, slope: Lanes, offset: Lanes) -> Lanes:
+        return multiply_add(x, slope, offset)
+
+    @helper
     def clip(x: Lanes, low: Lanes, high: Lanes) -> Lanes:
         x = where_less(x, low, low, x)
         return where_less(high, x, high, x)
@@ -82,6 +83,11 @@ def activation(name: str, kind: Vector) -> Activation:
     @helper
     def hardswish(x: Lanes, slope: Lanes, offset: Lanes) -> Lanes:
         return x * hardsigmoid(x, slope, offset)
+
+    @helper
+    def decay(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
+        """Return exp(x), where x is not positive."""
+        return exponential(x)[0]
 
     @helper
     def sigmoid(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
@@ -103,15 +109,34 @@ def activation(name: str, kind: Vector) -> Activation:
         return where_less(x, zeros(kind), alpha * exponential(downwards(x))[1], x)
 
     @helper
-    def gelu(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
+    def normal_tail(x: Lanes) -> Lanes:
         t, total = splat(kind, 3.0) / (splat(kind, 3.0) - downwards(x)), zeros(kind)
         for term in tail:
             total = multiply_add(total, t - splat(kind, 0.5), splat(kind, term))
-        beyond = exponential(x * x * splat(kind, -0.5))[0] * t * total
+        return exponential(x * x * splat(kind, -0.5))[0] * t * total
+
+    @helper
+    def erf(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
+        beyond = normal_tail(x * splat(kind, math.sqrt(2)))
+        inside = multiply_add(beyond, splat(kind, -2.0), splat(kind, 1.0))
+        return where_less(x, zeros(kind), negative(inside), inside)
+
+    @helper
+    def gelu(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
+        beyond = normal_tail(x)
         return x * where_less(x, zeros(kind), beyond, splat(kind, 1.0) - beyond)
 
-    every = identity, clip, leaky_relu, hardsigmoid, hardswish, sigmoid, silu, tanh, elu, gelu
-    return every[NAMES.index(name)]
+    add, subtract = helper(lambda a, b, _: a + b), helper(lambda a, b, _: a - b)
+    multiply, divide = helper(lambda a, b, _: a * b), helper(lambda a, b, _: a / b)
+    maximum = helper(lambda a, b, _: larger(a, b))
+    minimum = helper(lambda a, b, _: negative(larger(negative(a), negative(b))))
+    every = (
+        *(identity, affine, clip, leaky_relu, hardsigmoid, hardswish),
+        *(decay, sigmoid, silu, tanh, elu, erf, gelu),
+        *(add, subtract, multiply, divide, maximum, minimum, leaky_relu),
+    )
+    function: Activation = every[(UNARY + BINARY).index(name)]
+    return function
 
 
 def _normal_tail(degree: int) -> tuple[float, ...]:

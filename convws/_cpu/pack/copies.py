@@ -360,12 +360,16 @@ def transposer(dtype: DType) -> Kernel:
 
 
 @helper
+def copy_matrix(kernel: Kernel, array: Side, rows: int, columns: int, block: Side) -> None:
+    """The rows are taken for channels, and the columns for one run."""
+    row, run = table_address(local_table(2)), table_address(local_table(3))
+    records(Row, row)[0], records(Run, run)[0] = Row(0, 0), Run(0, 0, columns)
+    call(kernel, Copy(CopyList(row, 1, run, 1, 0), rows, array, block, 0, UNFINISHED))
+
+
+@helper
 def transpose_matrix(
     kernel: Kernel, source: Matrix, rows: int, columns: int, size: int, result: Matrix
 ) -> None:
-    """The source's rows are taken for channels, and the result's for pixels."""
-    row, run = table_address(local_table(2)), table_address(local_table(3))
-    records(Row, row)[0], records(Run, run)[0] = Row(0, 0), Run(0, 0, columns)
     array = Side(source.address, source.pitch, size)
-    block = Side(result.address, size, result.pitch)
-    call(kernel, Copy(CopyList(row, 1, run, 1, 0), rows, array, block, 0, UNFINISHED))
+    copy_matrix(kernel, array, rows, columns, Side(result.address, size, result.pitch))

@@ -22,6 +22,7 @@ from convws._cpu.schedule import (
     Schedule,
     array_cycles,
     busiest,
+    cold_cycles,
     direct_cycles,
     in_turn,
     is_far,
@@ -287,7 +288,8 @@ def _rough_cycles(costs: Costs, is_packed: bool, budget: float) -> float:
         row_blocks = min(ceil_div(threads, tasks), ceil_div(costs.vectors, shape.vectors))
         cycles = costs.cycles(shape, tiles, row_blocks, is_packed)
         best = min(best, busiest(cycles, tasks * row_blocks, threads))
-    return best + packs * costs.packing_cycles() / threads
+    cold = cold_cycles(costs.problem, costs.packed_bytes(width)) * (is_packed and not packs)
+    return best + packs * costs.packing_cycles() / threads + cold
 
 
 def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | None:

@@ -1,0 +1,286 @@
+"""The mean and the variance of each plane, for global pooling and for normalisation.
+
+    for sample, block of channels and part:                         a task
+        for tile of that part's positions:
+            sum it, and sum its squares about its own mean
+            merge both into the part's moments
+
+Moments are float64, `[sample][part][count, sum, squares][channel]`. They merge by Chan's formula,
+which loses nothing to a large mean, so an image may be measured one tile after another.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from convws._core.geometry import DType, Layout, Shape, ceil_div, even_block
+from convws._cpu import machine
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import (
+    Lanes,
+    Vector,
+    broadcast,
+    cast,
+    lane_sums,
+    load,
+    load_some,
+    multiply_add,
+    registers,
+    splat,
+    store,
+    store_some,
+    zeros,
+)
+from convws._cpu.jit.structs import (
+    as_float,
+    call,
+    float_bits,
+    local_table,
+    opaque,
+    table_address,
+    table_at,
+)
+from convws._cpu.jit.team import Operands
+from convws._cpu.launch import Launch
+from convws._cpu.ops import matrices
+from convws._cpu.ops.matrices import MOST_AXES, Dimension, Operand, exchange, matrix_of
+from convws._cpu.pack.copies import Action, Matrix
+from convws._cpu.pack.grid import Grid, Split, Tile, blocks, find_tile
+from convws._cpu.pack.window import clear
+from convws._cpu.schedule import Schedule, single
+from convws._cpu.scratch import PerThread, Scratch, locate
+
+_WIDE = np.dtype(np.float64)
+_CHAIN = 64  # vectors that are added in the compute dtype, before float64 takes over
+_BLOCK_BYTES = 16 * 1024
+
+
+class _Tally(NamedTuple):
+    """A tile, and the moments of its first channel."""
+
+    values: Matrix
+    positions: int
+    channels: int
+    moments: int
+    pitch: int  # from the counts to the sums, and on to the squares
+    has_squares: int
+
+
+class _MomentsJob(NamedTuple):
+    grid: Grid  # over the positions of a sample
+    tiles: int
+    parts: int
+    channels: Split
+    source: Operand
+    is_pixels: int  # the channels are the columns of a tile, and not its rows
+    sample_stride: int
+    result_stride: int  # between samples
+    tally: Kernel
+    has_squares: int
+    adds: int
+    block: PerThread
+
+
+def _merger(wide: Vector) -> Callable[..., None]:
+    @helper
+    def merge(tile: _Tally, channel: int, total: Lanes, squares: Lanes) -> None:
+        at, left, pitch = tile.moments + 8 * channel, tile.channels - channel, tile.pitch
+        count, added = load_some(wide, at, left, 1), splat(wide, tile.positions)
+        earlier, total = load_some(wide, at + pitch, left, 1), cast(wide, total)
+        store_some(at, count + added, left, 1)
+        store_some(at + pitch, earlier + total, left, 1)
+        if tile.has_squares:
+            squares = load_some(wide, at + 2 * pitch, left, 1) + cast(wide, squares)
+            gap = total * count - earlier * added
+            scale = multiply_add(count * added, count + added, splat(wide, 1e-300))  # never 0
+            store_some(at + 2 * pitch, squares + gap * gap / scale, left, 1)
+
+    return merge
+
+
+@kernel
+def _tally_pixels(dtype: DType, lanes: int) -> Body:
+    kind, size, merge = Vector(dtype, lanes), dtype.itemsize, _merger(Vector(_WIDE, lanes))
+
+    def tally_pixels(tile: _Tally) -> None:
+        pitch = tile.values.pitch
+        for channel in range(0, tile.channels, lanes):
+            first, left = tile.values.address + channel * size, tile.channels - channel
+            total, squares = zeros(kind), zeros(kind)
+            for i in range(tile.positions):
+                total = total + load_some(kind, first + i * pitch, left, 1)
+            mean = total / splat(kind, tile.positions)
+            for i in range(tile.positions * tile.has_squares):
+                gap = load_some(kind, first + i * pitch, left, 1) - mean
+                squares = multiply_add(gap, gap, squares)
+            merge(tile, channel, total, squares)
+
+    return tally_pixels
+
+
+@kernel
+def _tally_planes(dtype: DType, lanes: int) -> Body:
+    kind, scalar, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
+    add_up, merge = lane_sums(1), _merger(Vector(_WIDE, 1))
+
+    def tally_planes(tile: _Tally) -> None:
+        vector, sums, word = registers(kind, 1), registers(scalar, 1), local_table(1)
+        for channel in range(tile.channels):
+            first, vector[0] = tile.values.address + channel * tile.values.pitch, zeros(kind)
+            for i in range(0, tile.positions, lanes):
+                vector[0] = vector[0] + load_some(kind, first + i * size, tile.positions - i, 1)
+            add_up(vector, sums)
+            total, squares = sums[0], zeros(scalar)
+            if tile.has_squares:
+                at, vector[0] = first, zeros(kind)
+                stop, mean = first + tile.positions * size, total / splat(scalar, tile.positions)
+                store(table_address(word), mean)
+                while at + lanes * size <= stop:
+                    gaps = load(kind, at) - broadcast(kind, table_address(word))
+                    vector[0], at = multiply_add(gaps, gaps, vector[0]), opaque(at + lanes * size)
+                add_up(vector, sums)
+                squares = sums[0]
+                for place in range(at, stop, size):
+                    gap = load(scalar, place) - mean
+                    squares = multiply_add(gap, gap, squares)
+            merge(tile, channel, total, squares)
+
+    return tally_planes
+
+
+@kernel
+def _measure_part() -> Body:
+    def measure_part(job: _MomentsJob, operands: Operands, index: int, slot: int) -> None:
+        index, channel_index = divmod(index, blocks(job.channels.size, job.channels.block))
+        sample, part = divmod(index, job.parts)
+        first, pitch = channel_index * job.channels.block, 8 * job.channels.size
+        channels = min(job.channels.block, job.channels.size - first)
+        moments = operands.y + sample * job.result_stride + 3 * part * pitch + 8 * first
+        for moment in range(0 if job.adds else 3):
+            clear(moments + moment * pitch, 8 * channels)
+
+        tile, last = Tile(local_table(MOST_AXES), local_table(MOST_AXES)), len(job.grid.sizes) - 1
+        x, block = operands.x + sample * job.sample_stride, locate(job.block, operands, slot)
+        channel_axis, position_axis = last - 1 + job.is_pixels, last - job.is_pixels
+        for turn in range(part * job.tiles // job.parts, (part + 1) * job.tiles // job.parts):
+            find_tile(job.grid, turn, tile)
+            tile.starts[channel_axis], tile.extents[channel_axis] = first, channels
+            values, positions = matrix_of(job.source, x, tile, block), tile.extents[position_axis]
+            exchange(job.source, x, tile, values)
+            call(job.tally, _Tally(values, positions, channels, moments, pitch, job.has_squares))
+
+    return measure_part
+
+
+def measure(
+    shape: Shape,
+    x: Layout,
+    result: Layout,
+    dtype: DType,
+    budget: float,
+    threads: int,
+    *,
+    parts: int,
+    has_squares: bool,
+    adds: bool,
+) -> Schedule:
+    """Write the moments of `x`, or add them to those that operand `y` holds."""
+    current, (batch, channels, *space) = machine.current, matrices.dimensions(shape, [x])
+    lanes, size = current.lanes(dtype), dtype.itemsize
+    *outer, last = matrices.merged(space, 1, least=1)
+    is_pixels = channels.size > 1 and (channels.strides[0] == x.dtype.itemsize or last.size < lanes)
+    length = even_block(last.size, _CHAIN * (1 if is_pixels else lanes))
+    unit = lanes if is_pixels else 1
+    block = unit * even_block(ceil_div(channels.size, unit), _BLOCK_BYTES // (unit * length * size))
+    block, one = min(block, channels.size), Dimension(1, channels.strides)
+    axes = [*outer, last, one] if is_pixels else [*outer, one, last]
+    extents = (*[1] * len(outer), *((length, 1) if is_pixels else (1, length)))
+    grid = Grid(tuple(axis.size for axis in axes), extents)
+    source = matrices.make_operand(Action.LOAD, axes, 0, x.dtype, dtype)
+    source = source._replace(stays=x.dtype == dtype and source.strides[-1] == size)
+
+    tasks = batch.size * parts * ceil_div(channels.size, block)
+    scratch = Scratch(int(max(1, min(threads, tasks, budget / _BLOCK_BYTES))))
+    job = _MomentsJob(
+        grid=grid,
+        tiles=grid.tiles,
+        parts=parts,
+        channels=Split(channels.size, block),
+        source=source,
+        is_pixels=is_pixels,
+        sample_stride=batch.strides[0],
+        result_stride=result.strides[0],
+        tally=(_tally_pixels if is_pixels else _tally_planes)(dtype, lanes),
+        has_squares=has_squares,
+        adds=adds,
+        block=scratch.per_thread("block", block * length * size * (not source.stays), dtype),
+    )
+    cycles = 2 * math.prod(shape) / lanes * current.costs.copy
+    return single(
+        Launch(
+            _measure_part(), job, operands=("x", "y"), tasks=tasks, scratch=scratch, cycles=cycles
+        )
+    )
+
+
+class _SummaryJob(NamedTuple):
+    parts: int
+    channels: int
+    group: int  # channels that share a statistic
+    is_mean: int
+    epsilon: int
+    sample_stride: int
+    result_strides: Sequence[int]
+
+
+@kernel
+def _summarise(dtype: DType) -> Body:
+    stored, wide = Vector(dtype, 1), Vector(_WIDE, 1)
+
+    def summarise(job: _SummaryJob, operands: Operands, sample: int, slot: int) -> None:
+        pitch, y = 8 * job.channels, operands.y + sample * job.result_strides[0]
+        for first in range(0, job.channels, job.group):
+            corner = operands.x + sample * job.sample_stride + 8 * first
+            count = total = squares = 0.0
+            for part in range(corner, corner + 3 * pitch * job.parts, 3 * pitch):
+                for at in range(part, part + 8 * job.group, 8):
+                    count, total = count + _number(at), total + _number(at + pitch)
+            mean = total / count
+            for part in range(
+                corner, corner + 3 * pitch * job.parts * (not job.is_mean), 3 * pitch
+            ):
+                for at in range(part, part + 8 * job.group, 8):
+                    gap = _number(at + pitch) - mean * _number(at)
+                    squares += _number(at + 2 * pitch) + gap * gap / max(_number(at), 1.0)
+            value = mean if job.is_mean else 1 / math.sqrt(squares / count + as_float(job.epsilon))
+            for channel in range(first, first + job.group):
+                store(y + channel * job.result_strides[1], cast(stored, splat(wide, value)))
+
+    return summarise
+
+
+@helper
+def _number(address: int) -> float:
+    return float(as_float(table_at(address)[0]))
+
+
+def summarise(
+    shape: Shape, moments: Layout, result: Layout, group: int, epsilon: float | None
+) -> Schedule:
+    """Write each channel's mean; or given `epsilon`, one over its standard deviation."""
+    batch, parts, _, channels = shape
+    job = _SummaryJob(
+        parts=parts,
+        channels=channels,
+        group=group,
+        is_mean=epsilon is None,
+        epsilon=float_bits(epsilon or 0.0),
+        sample_stride=moments.strides[0],
+        result_strides=result.strides[:2],
+    )
+    task, cycles = _summarise(result.dtype), math.prod(shape) * machine.current.costs.element
+    return single(
+        Launch(task, job, operands=("x", "y"), tasks=batch, scratch=Scratch(1), cycles=cycles)
+    )

@@ -1,0 +1,68 @@
+"""Computing nodes from constants with the `onnx` package's evaluator, within an allowance."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper, shape_inference
+
+from convws._args.operands import Array
+from convws._core.loading import load
+from convws._core.plan import MIB, format_bytes
+from convws._network.recording import UnsupportedError
+
+# The time of each follows its operands' size. Only the second kind can make much more than it takes.
+_BOUNDED = """Abs Cast CastLike Ceil DequantizeLinear Erf Exp Flatten Floor Log Neg Not Reciprocal
+    ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round Sigmoid Sign Slice
+    Split Sqrt Squeeze Tanh Transpose Unsqueeze Clip ScatterND"""
+_GROWING = """Add And Concat ConstantOfShape Div Equal Expand Gather Greater GreaterOrEqual Less
+    LessOrEqual Max Min Mod Mul Or Pad Pow Range Sub Sum Tile Where"""
+FOLDABLE = dict.fromkeys(_BOUNDED.split(), False) | dict.fromkeys(_GROWING.split(), True)
+_LEAST_ALLOWANCE, _GROWTH = 64 * MIB, 8  # in bytes read and written; times the file's constants
+_MOST_SHAPE_ITEMS = 256  # a larger input is data, which no shape depends on
+
+
+class Folder:
+    def __init__(self, opset: int, constant_bytes: int) -> None:
+        self._opset, self._left = opset, _LEAST_ALLOWANCE + _GROWTH * constant_bytes
+
+    def fold(self, node: onnx.NodeProto, inputs: Mapping[str, Array]) -> list[Array]:
+        cost = sum(inputs[name].nbytes for name in filter(None, node.input))
+        cost += self._result_bytes(node, inputs) if FOLDABLE[node.op_type] else 0
+        if cost > self._left:
+            raise UnsupportedError(
+                f"folding its {format_bytes(cost)} of constants would take too much memory"
+            )
+        self._left -= cost
+        ends = (
+            [helper.make_empty_tensor_value_info(n) for n in names]
+            for names in (inputs, node.output)
+        )
+        graph = helper.make_graph([node], "constants", *ends)  # type: ignore[arg-type]
+        evaluator = load("onnx.reference").ReferenceEvaluator(graph, opsets={"": self._opset})
+        with np.errstate(all="ignore"):
+            return list(map(np.asarray, evaluator.run(None, dict(inputs))))
+
+    def _result_bytes(self, node: onnx.NodeProto, inputs: Mapping[str, Array]) -> int:
+        types = {
+            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+            for name, a in inputs.items()
+        }
+        data = {
+            n: numpy_helper.from_array(a, n)
+            for n, a in inputs.items()
+            if a.size <= _MOST_SHAPE_ITEMS
+        }
+        schema = onnx.defs.get_schema(node.op_type, self._opset)
+        opsets = [helper.make_opsetid("", self._opset)]
+        (found,) = shape_inference.infer_node_outputs(
+            schema, node, types, data, opset_imports=opsets
+        ).values()
+        result = found.tensor_type
+        if not result.HasField("shape") or not all(
+            d.HasField("dim_value") for d in result.shape.dim
+        ):
+            raise UnsupportedError("the size of its constant result cannot be known in advance")
+        size = helper.tensor_dtype_to_np_dtype(result.elem_type).itemsize
+        return int(size * math.prod(abs(d.dim_value) for d in result.shape.dim))
