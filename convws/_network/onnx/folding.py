@@ -12,10 +12,10 @@ from convws._core.loading import load
 from convws._core.plan import MIB, format_bytes
 from convws._network.recording import UnsupportedError
 
-# The time of each follows its operands' size. Only the second kind can make much more than it takes.
+# Each takes a time that follows its operands' size. Only the second kind can make them much larger.
 _BOUNDED = """Abs Cast CastLike Ceil DequantizeLinear Erf Exp Flatten Floor Log Neg Not Reciprocal
-    ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round Sigmoid Sign Slice
-    Split Sqrt Squeeze Tanh Transpose Unsqueeze Clip ScatterND"""
+    ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round Sigmoid Sign
+    Slice Split Sqrt Squeeze Tanh Transpose Unsqueeze Clip ScatterND"""
 _GROWING = """Add And Concat ConstantOfShape Div Equal Expand Gather Greater GreaterOrEqual Less
     LessOrEqual Max Min Mod Mul Or Pad Pow Range Sub Sum Tile Where"""
 FOLDABLE = dict.fromkeys(_BOUNDED.split(), False) | dict.fromkeys(_GROWING.split(), True)

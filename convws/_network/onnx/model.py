@@ -46,7 +46,8 @@ def _objections(node: onnx.NodeProto, inputs: Sequence[Any]) -> Iterator[str]:
             hint
         ):
             yield f"attribute {name}={value!r}"
-    for parameter, value in zip(parameters.values(), inputs):
+    positional = (each for each in parameters.values() if each.kind is not each.KEYWORD_ONLY)
+    for parameter, value in zip(positional, inputs):
         if parameter.annotation is not Tensor and not _is_constant(value):
             yield f"input {parameter.name} that is not a constant"
 
@@ -121,10 +122,10 @@ class OnnxModel:
                 "\n  ".join(["the model has nodes that are not supported:", *refused])
             )
         if failures:
-            text, error = failures[0]
+            text, cause = failures[0]
             raise ValueError(
                 f"the model cannot run on an input of shape {x.shape}: {text}"
-            ) from error
+            ) from cause
         outputs = [values[output.name] for output in self._graph.output]
         for output, value in zip(self._graph.output, outputs):
             if _is_constant(value) or output.name in integers:

@@ -480,7 +480,7 @@ def resize(
     how = coordinate_transformation_mode, nearest_mode * (mode == "nearest")
     sides = zip(_axes(axes, x.ndim), before, after, ratios)
     changed = {
-        a: (new, _places(old, new, r, *how)) for a, old, new, r in sides if (new, r) != (old, 1)
+        a: (new, _places(old, new, r, *how)) for a, old, new, r in sides if new != old or r != 1
     }
     return _resampled(x, changed, mode == "linear")
 
