@@ -43,7 +43,8 @@ class Costs(NamedTuple):
     array_byte: float = 0.062  # of the caller's, which is partly fetched ahead
     weight_byte: float = 0.028  # of packed weights, which are wholly fetched ahead
     scratch_byte: float = 0.035  # which is not
-    cold_byte: float = 0.2  # the more that weights take from main memory, which threads share
+    # Weights from main memory take about 0.1 more. The rest is the price of the memory itself.
+    cold_byte: float = 0.5
 
 
 # Some CPUs run a vector as two halves. That doubles arithmetic, but not the wait for caches.

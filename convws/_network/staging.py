@@ -26,7 +26,7 @@ MOST_WORK = 4  # of all tiles, over that of the whole
 _LEAST_TILE_BYTES = 16 * 1024  # a smaller tile is all overhead
 _LAUNCH_CYCLES, _TILE_CYCLES = 6000, 30_000  # for which every thread waits; the second is Python's
 _WINOGRAD_GAIN = 2.5
-_LEAST_GAIN = 0.97  # estimates are rough, so tiles must save this much where the whole would fit
+_MEMORY_WEIGHT = 0.015  # beyond the caches, half of the memory is worth 1% of the time
 _SPILL_CYCLES = 2  # for a byte, since the spill pool may be a file
 
 
@@ -52,6 +52,10 @@ def _work(step: Step) -> float:
         gain = min(_WINOGRAD_GAIN, math.sqrt(taps)) if min(w.shape[:2]) >= 16 else 1
         cycles += vectors * current.costs.fma / gain
     return cycles
+
+
+def _score(cycles: float, nbytes: float) -> float:
+    return float(cycles * max(nbytes, 8 * machine.current.l2_bytes) ** _MEMORY_WEIGHT)
 
 
 class Option(NamedTuple):
@@ -199,13 +203,12 @@ class _Candidate(NamedTuple):
             held = 0 if spills else kept
             if not (fitting := [o for o in options if o.nbytes + held <= room]):
                 return None
-            best = min(fitting, key=lambda o: o.cycles * (_LEAST_GAIN if o is options[0] else 1))
+            best = min(fitting, key=lambda o, held=held: _score(o.cycles, o.nbytes + held))
             chosen.append(best)
             peak = max(peak, best.nbytes + held)
         if sum(option.work for option in chosen) > most_work:
             return None
         cycles = sum(o.cycles for o in chosen) + spills * _SPILL_CYCLES * sum(self.kept_bytes)
-        cycles *= _LEAST_GAIN if len(chosen) == 1 and chosen[0] is self.options[0][0] else 1
         return Staging([(s, o.extents) for s, o in zip(self.stages, chosen)], peak, cycles, spills)
 
 
@@ -270,7 +273,7 @@ class Stager:
 
             def fastest(room: float) -> Staging | None:
                 fitting = (each.within(room, self._most_work, spills) for each in candidates)  # noqa: B023
-                return min(filter(None, fitting), key=lambda each: each.cycles, default=None)
+                return min(filter(None, fitting), key=lambda s: _score(s.cycles, s.nbytes), default=None)
 
             if best := fastest(room):
                 return self._merged(best)

@@ -41,6 +41,7 @@ from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, spread
 
 _MOST_TAPS = 256
 _LEAD_BYTES = 8192  # how far ahead a signal is fetched
+_LEAST_VECTORS = 512  # of a task, to hide its tables
 _MOST_PIXELS = 1024  # of a tile that is read in place, whose addresses then stay in L1
 
 
@@ -180,7 +181,7 @@ def launch(
         most = min(
             _MOST_PIXELS,
             budget / threads / (64 * growth),
-            max(total / (4 * threads), 256 / vectors),
+            max(total / (4 * threads), min(total / threads, _LEAST_VECTORS / vectors)),
         )
     else:  # in L2: whole planes stream from memory much faster than strips do
         most = min(current.l2_bytes / 4, budget / threads / 4) / (pixel_bytes * growth)

@@ -38,10 +38,11 @@ def variant(epilogue: Epilogue | None) -> str | None:
     return epilogue and epilogue.activation
 
 
-def finisher(kind: Vector, name: str | None, step: int = 1) -> tuple[Callable[..., Any], ...]:
+def finisher(kind: Vector, name: str | None, step: int = 1, adds: bool = True) -> tuple[Callable[..., Any], ...]:
     """Return `prepare(finish)`, and `finished(prepared, value, place, count)`.
 
     The second gives the value to store in the `count` elements of the result from `place` on.
+    Unless it `adds`, the residual is left to the caller.
     """
     if name is None:
         return helper(lambda finish: 0), helper(lambda prepared, value, place, count: value)
@@ -55,7 +56,7 @@ def finisher(kind: Vector, name: str | None, step: int = 1) -> tuple[Callable[..
 
     def finished(prepared: Any, value: Lanes, place: int, count: int) -> Lanes:
         first, second, adds_residual, residual = prepared
-        if adds_residual:
+        if adds and adds_residual:
             value = value + load_some(kind, place + residual, count, step)
         return activate(value, first, second)
 

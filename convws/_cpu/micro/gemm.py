@@ -121,7 +121,8 @@ def from_column(start: Start, offset: int) -> Start:
 @kernel
 def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: str | None) -> Body:
     kind, size, count, nr = Vector(dtype, lanes), dtype.itemsize, mr * vectors, vectors * lanes
-    vector_bytes, (prepare, finished) = lanes * size, finisher(kind, activation)
+    vector_bytes, (prepare, finished) = lanes * size, finisher(kind, activation, adds=False)
+    has_epilogue = activation is not None
 
     def microkernel(product: Product, first_row: int, stop_row: int) -> None:
         sums, a = registers(kind, count), local_table(mr)
@@ -149,6 +150,8 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
                     accumulate(sums, a, b, step, ahead)
                     step = opaque(step + STEP_BYTES)
 
+                if has_epilogue and product.finish.constants.adds_residual:
+                    add_residual(sums, product, row, height, column)
                 store(sums, product, row, height, column)
 
     @helper
@@ -164,17 +167,28 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
     @helper
     def fetch_result(product: Product, row: int, height: int, column: int) -> None:
         if product.fetch.result:
-            for m in range(height):
-                place = product.c.address + table_at(product.c.table)[row + m] + column * size
-                for line in range(0, nr * size, ALIGNMENT):
-                    prefetch(place + line)
-                    if activation is not None:
-                        prefetch(place + product.finish.residual + line)
+            corner, rows = product.c.address + column * size, table_at(product.c.table + 8 * row)
+            fetch_rows(corner, rows, height)
+            if has_epilogue and product.finish.constants.adds_residual:
+                fetch_rows(corner + product.finish.residual, rows, height)
+
+    @helper
+    def fetch_rows(corner: int, rows: Table, height: int) -> None:
+        for m in range(mr):
+            for line in range(0, nr * size, ALIGNMENT):
+                prefetch(corner + rows[min(m, height - 1)] + line)
 
     @helper
     def start(sums: Any, product: Product, row: int, height: int, column: int) -> None:
         source, pitch = product.start.address + row * product.start.pitch, product.start.pitch
-        if product.start.kind == _MATRIX:
+        if product.start.kind == _MATRIX and pitch == 0:
+            for v in range(vectors):
+                left = product.n - column - v * lanes
+                bias = load_some(kind, source + column * size + v * vector_bytes, left, 1)
+                for m in range(mr):
+                    sums[m * vectors + v] = bias
+                unroll()
+        elif product.start.kind == _MATRIX:
             for m in range(mr):
                 place = source + min(m, height - 1) * pitch + column * size
                 for v in range(vectors):
@@ -189,6 +203,17 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
         else:
             for i in range(count):
                 sums[i] = zeros(kind)
+
+    @helper
+    def add_residual(sums: Any, product: Product, row: int, height: int, column: int) -> None:
+        corner = product.c.address + column * size + product.finish.residual
+        for m in range(mr):
+            first = corner + table_at(product.c.table)[row + min(m, height - 1)]
+            for v in range(vectors):
+                other = load_some(kind, first + v * vector_bytes, product.n - column - v * lanes, 1)
+                sums[m * vectors + v] = sums[m * vectors + v] + other
+                unroll()
+            unroll()
 
     @helper
     def store(sums: Any, product: Product, row: int, height: int, column: int) -> None:

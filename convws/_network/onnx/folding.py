@@ -19,7 +19,7 @@ _BOUNDED = """Abs Cast CastLike Ceil DequantizeLinear Erf Exp Flatten Floor Log 
 _GROWING = """Add And Concat ConstantOfShape Div Equal Expand Gather Greater GreaterOrEqual Less
     LessOrEqual Max Min Mod Mul Or Pad Pow Range Sub Sum Tile Where"""
 FOLDABLE = dict.fromkeys(_BOUNDED.split(), False) | dict.fromkeys(_GROWING.split(), True)
-_LEAST_ALLOWANCE, _GROWTH = 64 * MIB, 8  # in bytes read and written; times the file's constants
+_LEAST_ALLOWANCE, _GROWTH = 256 * MIB, 8  # in bytes read and written; times the file's constants
 _MOST_SHAPE_ITEMS = 256  # a larger input is data, which no shape depends on
 
 
