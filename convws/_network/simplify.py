@@ -15,11 +15,12 @@ from convws._network import operations as ops
 from convws._network.graph import Graph, Step, Tensor
 
 _FEW_CHANNELS = 8  # with fewer, vectors along the positions are the better filled
+_MOST_SHIFT = 4  # times the scale; a larger one, folded into a bias, would cancel digits
 _ANY = 0.0, 0.0  # the constants of a function that takes none
 
 
 def simplify(graph: Graph) -> Graph:
-    for rewrite in (_separate_outputs, _recognise_activations, _fuse):
+    for rewrite in (_separate_outputs, _recognise_activations, _fuse, _fold_input_scales):
         graph = rewrite(graph.leading_to(graph.outputs))
     _choose_layouts(graph)
     numbers = iter(range(len(graph.steps)))
@@ -93,6 +94,7 @@ def _recognise_activations(graph: Graph) -> Graph:
     gated = {"hardsigmoid": "hardswish", "sigmoid": "silu", "normal": "gelu"}
     itself = ("affine", 1.0, 0.0)
     terms: dict[Tensor, _Term] = {}
+    readers = graph.readers()
     steps = []
     for step in graph.steps:
         if instruction := _lone_instruction(step):
@@ -100,7 +102,8 @@ def _recognise_activations(graph: Graph) -> Graph:
             known = [terms.get(term.root, term) for term in own]
             tries = [known, [own[0], *known[1:]], [*known[:-1], own[-1]]]
             if term := next(filter(None, (_next_term(instruction, each) for each in tries)), None):
-                terms[step.result] = term
+                if len(readers[step.result]) == 1:  # or it may be the root of another
+                    terms[step.result] = term
                 (name, *constants), is_gated = term.factors[-1], term.factors[:-1] == (itself,)
                 is_alone = len(term.factors) == 1 and name == "hardsigmoid"
                 function = gated.get(name) if is_gated else name * is_alone
@@ -209,6 +212,37 @@ def _into_chain(before: Step, step: Step) -> Step | None:
     if len(inputs) + len(chain) > MOST_VALUES:
         return None
     return Step(ops.Elementwise(tuple(chain)), tuple(inputs), step.result)
+
+
+def _fold_input_scales(graph: Graph) -> Graph:
+    """Let a layer take in an `a * x + b` before it, unless it would then pad wrongly."""
+    readers, writers = graph.readers(), {step.result: step for step in graph.steps}
+    for step in graph.steps:
+        layer, x = step.operation, step.inputs[0]
+        if not isinstance(layer, ops.Convolve) or len(readers[x]) > 1 or x in step.inputs[1:]:
+            continue
+        line, weights = x in writers and _lone_instruction(writers[x]), layer.weights
+        if not line or line.function != "affine" or layer.transposed or weights.is_borrowed:
+            continue
+        pads_zeros = layer.padding_mode == "zeros" and any(
+            a.before > 0 or a.after > 0 for a in layer.axes
+        )
+        most_shift = 0 if pads_zeros else _MOST_SHIFT * abs(line.first)
+        if abs(line.second) <= most_shift and _is_moderate((line.first, line.second)):
+            dtype, w = compute_dtype(step.result.dtype), weights.w
+            scale = np.ones(len(w)) if weights.scale is None else weights.scale
+            bias = (
+                line.second * scale * w.sum(tuple(range(1, w.ndim)), float)
+                if line.second
+                else 0 * scale
+            )
+            bias = bias + (0 if weights.bias is None else compute_bias(weights.bias, dtype))
+            weights = replace(
+                weights, bias=bias.astype(dtype), scale=(line.first * scale).astype(dtype)
+            )
+            inputs = (*writers.pop(x).inputs, *step.inputs[1:])
+            writers[step.result] = Step(replace(layer, weights=weights), inputs, step.result)
+    return graph._replace(steps=tuple(writers.values()))
 
 
 def _choose_layouts(graph: Graph) -> None:

@@ -203,7 +203,7 @@ class _Candidate(NamedTuple):
             held = 0 if spills else kept
             if not (fitting := [o for o in options if o.nbytes + held <= room]):
                 return None
-            best = min(fitting, key=lambda o, held=held: _score(o.cycles, o.nbytes + held))
+            _, best = min((_score(o.cycles, o.nbytes + held), o) for o in fitting)
             chosen.append(best)
             peak = max(peak, best.nbytes + held)
         if sum(option.work for option in chosen) > most_work:
@@ -273,7 +273,9 @@ class Stager:
 
             def fastest(room: float) -> Staging | None:
                 fitting = (each.within(room, self._most_work, spills) for each in candidates)  # noqa: B023
-                return min(filter(None, fitting), key=lambda s: _score(s.cycles, s.nbytes), default=None)
+                return min(
+                    filter(None, fitting), key=lambda s: _score(s.cycles, s.nbytes), default=None
+                )
 
             if best := fastest(room):
                 return self._merged(best)

@@ -12,12 +12,13 @@ other passes through a block of sums that is channels-last, and is transposed fr
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convws._core.geometry import Axis
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import local_table, records
 from convws._cpu.jit.team import Operands
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import Finish
-from convws._cpu.micro.gemm import STEP_BYTES, Microkernels, Prefetch, Product, Rows
+from convws._cpu.micro.gemm import STEP_BYTES, Microkernels, Prefetch, Product, Rows, Step
 from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile, list_positions
 from convws._cpu.pack.taps import Taps, list_tap_steps
@@ -86,6 +87,7 @@ class PixelJob(NamedTuple):
     outputs: int  # channels of a group
     inputs: Split
     item_size: int
+    outermost: Axis  # with one tap, unless some may be left out
     source: Source
     weights: Panels
     result: Result
@@ -121,9 +123,38 @@ def _list_phase(job: PixelJob, tile: Tile, a: Matrix, tables: int, phase: int) -
 
 
 @helper
+def _drop_dead_taps(job: PixelJob, tile: Tile, steps: int) -> int:
+    """Leave out the outermost axis's taps that meet only zeros, and return how many they were.
+
+    Under a wide dilation they are many.
+    """
+    axis, taps = job.outermost, job.weights.taps.per_phase[0]
+    start = tile.starts[0] * axis.stride - axis.before
+    first = max(0, blocks(-start - (tile.extents[0] - 1) * axis.stride, axis.dilation))
+    stop = min(axis.kernel, blocks(axis.size - start, axis.dilation))
+    if not 0 < stop - first < axis.kernel:
+        return 0
+    table, inner = records(Step, steps), taps // axis.kernel
+    live = (stop - first) * inner
+    for channel in range(job.inputs.block):
+        for tap in range(live):
+            table[channel * live + tap] = table[channel * taps + first * inner + tap]
+    return taps - live
+
+
+class _Input(NamedTuple):
+    """Matrix A of one tile and group."""
+
+    matrix: Matrix
+    corner: int
+    dead_taps: int
+
+
+@helper
 def _multiply_panel(
-    job: PixelJob, operands: Operands, slot: int, panel: int, a: Matrix, corner: int, queue: int
+    job: PixelJob, operands: Operands, slot: int, panel: int, x: _Input, queue: int
 ) -> None:
+    a, corner, dead_taps = x
     w, inputs, size, width = job.weights, job.inputs, job.item_size, job.weights.final.columns
     group, place = divmod(panel, w.per_group)
     columns, output = min(width, job.outputs - place * width), group * job.outputs + place * width
@@ -135,7 +166,8 @@ def _multiply_panel(
     partial = Rows(locate(job.buffers.partial_sums, operands, slot), tables)
     final = w.final if columns == width else w.narrow
     for phase in range(len(w.taps.per_phase)):
-        (record, a_rows, c_rows), taps = _phase_at(job, tables, phase), w.taps.per_phase[phase]
+        record, a_rows, c_rows = _phase_at(job, tables, phase)
+        taps = w.taps.per_phase[phase] - dead_taps
         positions, offset = records(_Phase, record)[0]
         for channel in range(0, inputs.size if positions else 0, inputs.block):
             channels = min(inputs.block, inputs.size - channel)
@@ -176,7 +208,9 @@ def convolve_tile() -> Body:
         is_inside, corner = corner_inside(x.window, tile)
         stays, width = is_inside and x.may_stay, w.final.columns
         a = x.in_place if stays else x.packed
-        list_tap_steps(a.taps, w.taps, job.inputs.block, locate(buffers.steps, operands, slot))
+        steps = locate(buffers.steps, operands, slot)
+        list_tap_steps(a.taps, w.taps, job.inputs.block, steps)
+        dead_taps = _drop_dead_taps(job, tile, steps)
         if job.inputs.block < job.inputs.size:
             gemm.list_rows(tables, job.positions, width * job.item_size)
         for phase in range(len(w.taps.per_phase)):
@@ -199,7 +233,7 @@ def convolve_tile() -> Body:
                 coming = list_copies(x.window, tile, lists)
                 look_ahead(x.window, coming, operands.x, 0, job.inputs.size, queue)
             start = operands.x + corner + channel * x.window.channel_stride if stays else block
-            _multiply_panel(job, operands, slot, panel, a, start, queue)
+            _multiply_panel(job, operands, slot, panel, _Input(a, start, dead_taps), queue)
             if not job.result.is_direct:
                 copy_out(y, result, operands, output, outputs, sums)
 

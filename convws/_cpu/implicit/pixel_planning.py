@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterator
 
-from convws._core.geometry import Problem, Shape, ceil_div, even_block, round_up
+from convws._core.geometry import Axis, Problem, Shape, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.implicit.pixel import (
@@ -93,6 +93,19 @@ def _is_direct(problem: Problem) -> bool:
     return problem.y.dtype == problem.dtype and problem.y.strides[1] == problem.dtype.itemsize
 
 
+def _outermost(positions: Positions) -> Axis:
+    geometry = positions.problem.geometry
+    is_plain = geometry.padding_mode == "zeros" and not geometry.transposed
+    return positions.axes[0] if is_plain else Axis(1, 1)
+
+
+def _live_share(positions: Positions, extent: int) -> float:
+    """Estimate the share of the taps that tiles this tall do not leave out."""
+    axis = _outermost(positions)
+    dead = max(0, axis.before - extent * axis.stride) + max(0, axis.after - extent * axis.stride)
+    return max(1 / axis.kernel, 1 - dead / (3 * axis.output * axis.stride))
+
+
 class _Blocking:
     """A size of tile, with the scratch and the time that it takes."""
 
@@ -126,7 +139,7 @@ class _Blocking:
 
         passes = ceil_div(geometry.group_inputs, self.channels) * positions.phases
         m = ceil_div(math.prod(positions.sizes), self.tiles)
-        depth = geometry.group_inputs * geometry.taps
+        depth = geometry.group_inputs * geometry.taps * _live_share(positions, self.extents[0])
         panels = geometry.groups * ceil_div(geometry.group_outputs, lanes) / shape.vectors
         far = current.far_bytes(weights.packed_bytes(problem, self.width))
         self._tile_cycles = (
@@ -186,6 +199,7 @@ class _Blocking:
             outputs=problem.geometry.group_outputs,
             inputs=Split(problem.geometry.group_inputs, self.channels),
             item_size=problem.dtype.itemsize,
+            outermost=_outermost(self.positions),
             source=self.block.source(),
             weights=self._panels(threads),
             result=self._result(),

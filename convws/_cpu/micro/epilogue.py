@@ -4,7 +4,7 @@ A kernel's variant names the activation, or is None and has no such code at all.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from convws._core.geometry import Epilogue
 from convws._cpu.jit.compiler import helper
@@ -27,18 +27,20 @@ class Constants(NamedTuple):
 
 
 class Finish(NamedTuple):
-    constants: Constants | int
+    constants: Constants
     residual: int  # the offset from any element of the result to that of the residual
 
 
-UNFINISHED = Finish(0, 0)  # for the variants that have no epilogue
+UNFINISHED = Finish(cast(Constants, 0), 0)  # a null pointer, for the variants with no epilogue
 
 
 def variant(epilogue: Epilogue | None) -> str | None:
     return epilogue and epilogue.activation
 
 
-def finisher(kind: Vector, name: str | None, step: int = 1, adds: bool = True) -> tuple[Callable[..., Any], ...]:
+def finisher(
+    kind: Vector, name: str | None, step: int = 1, adds: bool = True
+) -> tuple[Callable[..., Any], ...]:
     """Return `prepare(finish)`, and `finished(prepared, value, place, count)`.
 
     The second gives the value to store in the `count` elements of the result from `place` on.

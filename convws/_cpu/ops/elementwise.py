@@ -118,6 +118,8 @@ def _run_chain() -> Body:
             rows, columns = tile.extents[last - 1], tile.extents[last]
             for i in range(inputs):
                 values[i] = matrix_of(job.inputs[i], arrays[i], tile, blocks + i * job.block_bytes)
+                if final == 0 and job.result.stays:  # a plain copy goes straight there
+                    values[0] = matrix_of(job.result, operands.y, tile, blocks)
                 exchange(job.inputs[i], arrays[i], tile, values[i])
             for i in range(inputs, final + 1):
                 instruction, block = job.instructions[i - inputs], blocks + i * job.block_bytes
@@ -143,13 +145,14 @@ def schedule(
 ) -> Schedule:
     """The inputs are broadcast to the shape. With no instruction, this copies the one input."""
     current, layouts = machine.current, [*inputs, result]
-    instructions = instructions or [Instruction("identity")]
     axes = matrices.merged(matrices.dimensions(shape, layouts), len(layouts), least=2)
     axes = matrices.for_vectors(axes, [layout.dtype for layout in layouts])
     *sources, target = (
         matrices.make_operand(action, axes, i, layouts[i].dtype, dtype)
         for i, action in enumerate([*[Action.LOAD] * len(inputs), Action.STORE])
     )
+    if not instructions and target.stays:
+        sources = [sources[0]._replace(stays=False)]
     values = len(inputs) + len(instructions)
     room = min(current.l1_bytes, max(budget / threads, _LEAST_BYTES))
     block_bytes = int(room / max(values, 3)) // ALIGNMENT * ALIGNMENT

@@ -162,6 +162,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
+    if transA and a.ndim != 2:
+        raise UnsupportedError(f"transA of {a.ndim} axes")
     a, b = p.transpose(a, (1, 0)) if transA else a, b if transB else b.T
     if alpha == beta == 1 and (c is None or c.shape in (b.shape[:1], (1, len(b)))):
         return _dense(a, b, None if c is None else c.ravel())
