@@ -1,47 +1,39 @@
-"""A whole network."""
-
-import itertools
-from functools import partial
-from types import SimpleNamespace
+"""Whole networks, and one in tiles."""
 
 import numpy as np
 
 import convws
 
-
-def resnet18(library):
-    """With batch norms folded away, and seeded weights. `library.conv` makes a layer."""
-    rng = np.random.default_rng(0)
-
-    def conv(inputs, outputs, size, stride=1):
-        w = rng.standard_normal((outputs, inputs, size, size), "f") / (size * inputs**0.5)
-        return library.conv(w, rng.standard_normal(outputs, "f"), stride, size // 2)
-
-    stem, head, blocks = conv(3, 64, 7, 2), conv(512, 1000, 1), []
-    for inputs, outputs in itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512)):
-        skip = conv(inputs, outputs, 1, 2) if outputs > inputs else lambda x: x
-        blocks.append(
-            (conv(inputs, outputs, 3, outputs // inputs), conv(outputs, outputs, 3), skip)
-        )
-
-    def model(x):
-        x = library.max_pool(library.relu(stem(x)), 3, 2, 1)
-        for first, second, skip in blocks:
-            x = library.relu(library.add(second(library.relu(first(x))), skip(x)))
-        return head(library.global_avg_pool(x))
-
-    return model
+from .models import CASES, CONVWS, unet
 
 
-def with_convws(x, **budget):
-    library = SimpleNamespace(**vars(convws.nn), conv=convws.Conv, add=lambda a, b: a + b)
-    return partial(convws.Network(resnet18(library), x.shape, **budget), x)
+class Models:
+    params, param_names = list(CASES), ["model"]
+    timeout = 180
+
+    def setup(self, name):
+        build, shape = CASES[name]
+        self.net, self.x = convws.Network(build(CONVWS), shape), np.ones(shape, "f")
+        self.net(self.x)
+
+    def time_call(self, name):
+        self.net(self.x)
 
 
-class ResNet18:
-    def setup(self):
-        self.call = with_convws(np.ones((1, 3, 224, 224), "f"))
-        self.call()
+class TiledUNet:
+    """Sixteen times the pixels of the smaller image are in the larger."""
 
-    def time_call(self):
-        self.call()
+    params, param_names = [[512, 2048], [16, 64]], ["side", "workspace_mb"]
+    timeout = 180
+
+    def setup(self, side, workspace_mb):
+        self.x = np.ones((1, 1, side, side), "f")
+        self.net = convws.Network(unet(CONVWS), self.x.shape, workspace_mb=workspace_mb)
+
+    def time_call(self, side, workspace_mb):
+        self.net(self.x)
+
+    def track_arena_bytes(self, side, workspace_mb):
+        return self.net.arena_bytes
+
+    track_arena_bytes.unit = "bytes"

@@ -1,6 +1,7 @@
 """All the stages of a graph in one arena, and the loop over their tiles."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -131,8 +132,7 @@ class Plan:
         own = regions[len(self.kept) :]
         for stage, arena, spill in zip(self.stages, own[::2], own[1::2]):
             if reduction := stage.stage.reduction:
-                lease, offset = regions[list(self.kept).index(reduction.result)]
-                lease.array(offset, reduction.result.shape, reduction.result.dtype)[...] = 0
+                ctypes.memset(bases[reduction.result], 0, reduction.result.nbytes)
             for bands in stage.grid.tiles():
                 tile = stage.tile(tuple([band.kind for band in bands]))
                 memory = {"arena": arena, "spill": spill}

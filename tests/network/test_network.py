@@ -96,6 +96,17 @@ SMALL_MODELS = {
     "a wider constant": lambda x: nn.relu(x + np.ones(1)),
     "pooling": lambda x: nn.upsample(nn.avg_pool(x, 3, 2, 1, count_include_pad=False), 2),
     "+=": rebinds,
+    "arithmetic": lambda x: (1 - (y := LAYER(x)) * 0.5) / (2 + y * y) - 3 / (1 + nn.relu(x)),
+    "constants on both sides": lambda x: X[0, :, :1, :1] * LAYER(x) / (X[0, 0] ** 2 + 1),
+    "a scale before a padded layer": lambda x: LAYER(x * X[0, :, :1, :1] + 1),
+    "a batch norm to fold": lambda x: nn.batch_norm(LAYER(x), X[0, :, 0, 0], X[0, :, 0, 1] ** 2),
+    "a head": lambda x: nn.softmax(
+        nn.linear(LAYER(x)[..., :2].reshape(x.shape[0], -1), X[0].reshape(-1, 512) / 99)
+    ),
+    "nested joins": lambda x: LAYER(
+        nn.concat([nn.concat([(y := LAYER(x))[:, :2], x[:, :2]]), y[:, 4:]])
+    ),
+    "a join of one tensor twice": lambda x: nn.concat([y := LAYER(x), y]),
 }
 
 
@@ -137,15 +148,16 @@ def test_threads_share_a_network():
 
 def test_print_has_a_row_for_each_step():
     rows = str(convws.Network(residual, SHAPE)).splitlines()[2:-1]
-    assert [row.split()[1] for row in rows] == ["relu", "conv", "relu", "conv", "add+relu", "add"]
+    names = [row[6:].split("  ")[0] for row in rows]
+    assert names == ["relu", "conv 3x3", "relu", "conv 3x3+add+relu", "add"]
     assert all(str(SHAPE) in row for row in rows)
 
 
 @pytest.mark.parametrize(
     "wrong",
     [
-        lambda y: y * 2,
-        lambda y: y.reshape(4, -1),
+        lambda y: y**0.3,
+        lambda y: y.sum(),
         lambda y: np.tanh(y),
         lambda y: np.concatenate([y, y]),
         lambda y: convws.conv2d(np.ones(SHAPE), y),
@@ -238,6 +250,30 @@ def test_spills_fit_a_pool_that_just_holds_them(role, idle_share):
     assert (net(x) == 1).all()
 
 
+def test_free_sizes_are_planned_as_they_come():
+    net = convws.Network(residual, (None, 8, None, None))
+    with pytest.raises(ValueError, match="no plan yet"):
+        net.batch_tile  # noqa: B018
+    arenas = []
+    for x in (X, X[:1, :, :5, :7], X[:3, :, :20], X):
+        np.testing.assert_allclose(net(x), residual(x), atol=1e-4)
+        plan = net.plan(x.shape)
+        assert (plan.output_shape, plan.tile_shape, plan.batch_tile) == (x.shape, x.shape, len(x))
+        assert (str(net), net.arena_bytes) == (str(plan), plan.arena_bytes)
+        arenas.append(plan.arena_bytes)
+    assert arenas[1] < arenas[2] < arenas[3] == arenas[0]
+    with pytest.raises(ValueError, match=r"\(N, 8, any, any\)"):
+        net(X[:, :3])
+
+
+def test_what_is_kept_does_not_grow_with_the_sizes_met():
+    layer = conv(64, 64, 3)
+    net = convws.Network(lambda x: layer(layer(x)), (1, 64, None, None))
+    for size in range(4, 100, 3):
+        net.plan((1, 64, size, size + 1))
+    assert 1 < net.weight_bytes / (64 * 64 * 9 * 4) < 8 * 8  # a form for each of eight plans
+
+
 def test_functions_with_constant_weights_may_be_traced():
     rng = np.random.default_rng(0)
     x, w = (rng.integers(-3, 4, shape).astype("float32") for shape in ((2, 3, 9, 9), (3, 3, 3, 3)))
@@ -255,8 +291,8 @@ def test_functions_with_constant_weights_may_be_traced():
 
 def test_a_network_says_where_its_spills_go():
     def build(**settings):
-        model = lambda x: convws.nn.global_avg_pool(convws.nn.relu(x))  # noqa: E731
-        return convws.Network(model, (1, 1, 1024, 1024), arena_mb=1, **settings)
+        model = lambda x: nn.softmax(nn.relu(x), -1) + 1  # noqa: E731
+        return convws.Network(model, (1, 1, 2**20), arena_mb=1, **settings)
 
     assert "save no memory" in str(build())
     assert "save no memory" not in str(build(spill_pool=convws.WorkspacePool()))

@@ -1,6 +1,7 @@
 """The operations between layers, against NumPy."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -99,6 +100,14 @@ def test_an_empty_batch():
         (lambda: nn.concat([1.0, 2.0], 0), ValueError, "scalars"),
         (lambda: nn.concat([X, X * 1j]), TypeError, "arrays"),
         (lambda: nn.relu(X * 1j), TypeError, "real numbers"),
+        (lambda: nn.group_norm(X, 2), ValueError, "groups"),
+        (lambda: nn.prelu(X, [1, 2]), ValueError, "weight"),
+        (lambda: nn.batch_norm(X, [0], [1]), ValueError, "mean"),
+        (lambda: nn.linear(X, np.ones((3, 3))), ValueError, "weight"),
+        (lambda: nn.pixel_shuffle(X, 2), ValueError, "channels"),
+        (lambda: nn.softmax(X, 4), ValueError, "axis"),
+        (lambda: nn.pad(X, -1), ValueError, "padding"),
+        (lambda: nn.upsample(X, 2, align_corners=True), ValueError, "linear"),
     ],
 )
 def test_errors(call, error, message):
@@ -109,3 +118,87 @@ def test_errors(call, error, message):
 def test_the_mean_of_a_large_plane_does_not_drift():
     plane = np.broadcast_to(np.float32(0.1), (1, 1, 4000, 4000))
     np.testing.assert_allclose(nn.global_avg_pool(plane), 0.1, rtol=5e-6)
+
+
+def erf(x):
+    return np.vectorize(math.erf)(x)
+
+
+FORMULAS = {
+    "clip": (lambda x: nn.clip(x, -1, 6), lambda x: np.clip(x, -1, 6)),
+    "clip above": (lambda x: nn.clip(x, max=2), lambda x: np.minimum(x, 2)),
+    "elu": (lambda x: nn.elu(x, 0.5), lambda x: np.where(x < 0, np.expm1(x) / 2, x)),
+    "gelu": (nn.gelu, lambda x: x * (1 + erf(x / 2**0.5)) / 2),
+    "silu": (nn.silu, lambda x: x / (1 + np.exp(-x))),
+    "tanh": (nn.tanh, np.tanh),
+    "hardsigmoid": (nn.hardsigmoid, lambda x: np.clip(x / 6 + 0.5, 0, 1)),
+    "hardswish": (nn.hardswish, lambda x: x * np.clip(x / 6 + 0.5, 0, 1)),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_an_activation_follows_its_formula(name, dtype):
+    ours, formula = FORMULAS[name]
+    small = np.geomspace(1e-20, 1, 99)
+    x = np.concatenate([np.linspace(-40, 40, 4001), small, -small, [np.nan]]).astype(dtype)
+    found, eps = ours(x), np.finfo(dtype).eps
+    assert found.dtype == dtype
+    errors = np.abs(found - formula(x.astype("float64")))
+    assert np.isnan(found[-1])
+    scale = np.maximum(np.abs(found), 1 if name == "hardsigmoid" else np.minimum(np.abs(x), 4))
+    assert (errors <= 8 * eps * scale)[:-1].all()
+
+
+A, B = X[0, :, 0, 0], X[0, :, 0, 1] ** 2
+LIKE_TORCH = {
+    "prelu": (lambda x: nn.prelu(x, A), lambda f, x, t: f.prelu(x, t(A))),
+    "softmax": (nn.softmax, lambda f, x, t: f.softmax(x, 1)),
+    "softmax of rows": (lambda x: nn.softmax(99 * x, -1), lambda f, x, t: f.softmax(99 * x, -1)),
+    "linear": (
+        lambda x: nn.linear(x, X[0, :, 0], A),
+        lambda f, x, t: f.linear(x, t(X[0, :, 0]), t(A)),
+    ),
+    "batch_norm": (
+        lambda x: nn.batch_norm(x, A, B, B, A, 0.1),
+        lambda f, x, t: f.batch_norm(x, t(A), t(B), t(B), t(A), eps=0.1),
+    ),
+    "group_norm": (
+        lambda x: nn.group_norm(x, 1, A, B),
+        lambda f, x, t: f.group_norm(x, 1, t(A), t(B)),
+    ),
+    "instance_norm": (lambda x: nn.group_norm(x, 5), lambda f, x, t: f.instance_norm(x)),
+    "pad": (
+        lambda x: nn.pad(x, [(1, 2), (3, 0)], "reflect"),
+        lambda f, x, t: f.pad(x, (3, 0, 1, 2), "reflect"),
+    ),
+    "linear upsampling": (
+        lambda x: nn.upsample(x, (2, 3), mode="linear"),
+        lambda f, x, t: f.interpolate(x, scale_factor=(2, 3), mode="bilinear"),
+    ),
+    "aligned corners in 3-D": (
+        lambda x: nn.upsample(x[None], 2, mode="linear", align_corners=True),
+        lambda f, x, t: f.interpolate(
+            x[None], scale_factor=2, mode="trilinear", align_corners=True
+        ),
+    ),
+    "pixel_shuffle": (
+        lambda x: nn.pixel_shuffle(x[:, 1:], 2),
+        lambda f, x, t: f.pixel_shuffle(x[:, 1:], 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LIKE_TORCH)
+@pytest.mark.parametrize("is_channels_last", [False, True])
+def test_meanings_are_torchs(name, is_channels_last):
+    torch, (ours, theirs) = pytest.importorskip("torch"), LIKE_TORCH[name]
+    x = np.moveaxis(np.moveaxis(X, 1, -1).copy(), -1, 1) if is_channels_last else X
+    expected = theirs(torch.nn.functional, torch.tensor(X), torch.tensor).numpy()
+    np.testing.assert_allclose(ours(x), expected, atol=5e-5, strict=True)
+
+
+def test_a_norm_survives_a_large_mean():
+    x = X + np.float32(10_000)
+    centred = (exact := x.astype("float64")) - exact.mean((2, 3), keepdims=True)
+    expected = centred / centred.std((2, 3), keepdims=True)
+    np.testing.assert_allclose(nn.group_norm(x, 5, eps=0), expected, atol=3e-3)

@@ -1,0 +1,185 @@
+"""ONNX files as exporters write them, damaged and hostile ones, and pickles."""
+
+import pickle
+import random
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+
+import convws
+from allocation import peak_bytes
+from convws import Network
+from onnx_models import assert_like_onnx_runtime, make_model
+
+SHAPE = (1, 3, 12, 14)
+X = np.random.default_rng(0).standard_normal(SHAPE, "f")
+
+
+def small_model(shape=SHAPE):
+    return make_model("c = Conv<pads=[1,1,1,1]>(x, w) y = Relu(c)", shape, w=(4, 3, 3, 3))
+
+
+def saved_apart(folder):
+    path = folder / "model.onnx"
+    onnx.save(small_model(), path, save_as_external_data=True, location="w.bin", size_threshold=0)
+    return path
+
+
+def test_every_kind_of_source(tmp_path):
+    model, path = small_model(), saved_apart(tmp_path)
+    expected = assert_like_onnx_runtime(model, SHAPE)(X)
+    listed, as_node = small_model(), small_model()
+    listed.graph.input.insert(0, onnx.helper.make_tensor_value_info("w", 1, (4, 3, 3, 3)))
+    constant = onnx.helper.make_node("Constant", [], ["w"], value=as_node.graph.initializer.pop())
+    as_node.graph.node.insert(0, constant)
+    for source in (path, str(path), model.SerializeToString(), listed, as_node):
+        np.testing.assert_array_equal(Network.from_onnx(source)(X), expected)
+    assert model == small_model()
+
+
+def test_symbolic_sizes_are_free_and_input_shape_overrides():
+    free = small_model(("n", 3, "h", "w"))
+    for shape in (SHAPE, (3, 3, 5, 40)):
+        assert_like_onnx_runtime(free, shape)
+    with pytest.raises(ValueError, match=r"\(N, 3, 12, 14\)"):
+        Network.from_onnx(small_model())(X[..., 1:])
+    assert Network.from_onnx(small_model(), (1, 3, None, 13))(X[..., 1:]).shape == (1, 4, 12, 13)
+    assert Network.from_onnx(small_model(), dtype="float64")(X).dtype == "float64"
+
+
+def test_several_outputs():
+    body = "a = Relu(x) b = Sigmoid(a)"
+    assert_like_onnx_runtime(make_model(body, SHAPE, outputs="float b, float a"), SHAPE)
+
+
+def test_a_pickle_needs_no_file(tmp_path):
+    net = Network.from_onnx(saved_apart(tmp_path), (1, 3, None, None), workspace_mb=0)
+    stored = pickle.dumps(net)
+    (tmp_path / "w.bin").unlink()
+    copy = pickle.loads(stored)
+    np.testing.assert_array_equal(copy(X), net(X))
+    assert copy.plan(X) == net.plan(X)
+    assert copy.enlarged
+
+
+def test_one_error_lists_all_that_is_unsupported():
+    body = (
+        '[first] a = Cos(x) [second] b = Resize<mode="cubic">(a, , s) c = Relu(b) '
+        "[third] d = Conv(c, c) [fourth] y = LeakyRelu<novel=1>(d)"
+    )
+    with pytest.raises(ValueError, match="not supported") as caught:
+        Network.from_onnx(make_model(body, ("n", 3, "h", "w"), s=[1, 1, 2.0, 2.0]))
+    assert str(caught.value).splitlines()[1:] == [
+        "  Cos 'first': this operation",
+        "  Resize 'second': attribute mode='cubic'",
+        "  Conv 'third': input w that is not a constant",
+        "  LeakyRelu 'fourth': attribute novel",
+    ]
+
+
+def test_a_second_input_is_named():
+    model = make_model("y = Add(x, mask)", SHAPE)
+    model.graph.input.append(onnx.helper.make_tensor_value_info("mask", 1, SHAPE))
+    with pytest.raises(ValueError, match=r"one input.*mask"):
+        Network.from_onnx(model)
+
+
+def test_a_damaged_file_is_a_value_error_or_still_a_model():
+    whole, rng, refused = small_model().SerializeToString(), random.Random(0), 0
+    damaged = [whole[:length] for length in range(0, len(whole), 37)]
+    for at in (rng.randrange(len(whole)) for _ in range(300)):
+        damaged.append(whole[:at] + bytes([rng.randrange(256)]) + whole[at + 1 :])
+    for data in damaged:
+        try:
+            Network.from_onnx(data, SHAPE)(X)
+        except ValueError:
+            refused += 1
+    assert refused > 40
+
+
+@pytest.mark.parametrize("how", ["relative", "absolute", "link"])
+def test_external_data_stays_in_the_models_folder(how, tmp_path):
+    model = onnx.load(saved_apart(tmp_path), load_external_data=False)
+    (inner := tmp_path / "inner").mkdir()
+    (inner / "link.bin").symlink_to(tmp_path / "w.bin")
+    location = {"relative": "../w.bin", "absolute": str(tmp_path / "w.bin"), "link": "link.bin"}
+    model.graph.initializer[0].external_data[0].value = location[how]
+    (inner / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ValueError, match="outside the model's folder"):
+        Network.from_onnx(inner / "model.onnx")
+
+
+def test_external_data_that_is_short_or_has_no_folder(tmp_path):
+    path = saved_apart(tmp_path)
+    with pytest.raises(ValueError, match="pass the model's path"):
+        Network.from_onnx(path.read_bytes())
+    (tmp_path / "w.bin").write_bytes(bytes(8))
+    with pytest.raises(ValueError, match="not a valid ONNX model"):
+        Network.from_onnx(path)
+
+
+@pytest.mark.parametrize("node", ["ConstantOfShape(s)", "Expand(one, s)", "Tile(one, s)"])
+def test_a_tiny_file_folds_no_gigabytes(node):
+    body = f"c = {node} m = ReduceMax(c) y = Add(x, m)"
+    model = make_model(body, SHAPE, s=[50_000, 50_000], one=[[1.0]])
+
+    def load():
+        with pytest.raises(ValueError, match="too much memory"):
+            Network.from_onnx(model)
+
+    Network.from_onnx(small_model())  # its imports are not to be counted
+    assert peak_bytes(load) < 2**24
+
+
+def test_a_source_of_another_type():
+    with pytest.raises(TypeError, match="a path, bytes or a ModelProto"):
+        Network.from_onnx(convws.nn.relu)
+
+
+def torch_model(torch):
+    nn, functional = torch.nn, torch.nn.functional
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Sequential(
+                *(nn.Conv2d(3, 8, 3, padding=1, padding_mode="reflect"), nn.BatchNorm2d(8)),
+                *(nn.Hardswish(), nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.PReLU(8)),
+            )
+            self.low = nn.Sequential(
+                *(nn.MaxPool2d(2), nn.Conv2d(8, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.GELU()),
+                *(nn.ConvTranspose2d(16, 16, 2, 2), nn.InstanceNorm2d(16), nn.SiLU()),
+            )
+            self.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(24, 5))
+
+        def forward(self, x):
+            skip = self.stem(x * 0.5)
+            low = functional.interpolate(self.low(skip), size=skip.shape[2:], mode="bilinear")
+            both = torch.cat([skip, low], 1)
+            return functional.pixel_shuffle(both, 2), self.head(both).softmax(1)
+
+    torch.manual_seed(0)
+    return Model().eval()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"dynamo": False, "opset_version": 11},
+        {"dynamo": False, "opset_version": 20},
+        pytest.param({"dynamo": True}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_torchs_exporters(how, tmp_path):
+    torch, path = pytest.importorskip("torch"), str(tmp_path / "model.onnx")
+    if how["dynamo"]:
+        pytest.importorskip("onnxscript")
+    names = {"input_names": ["x"], "dynamic_axes": {"x": {2: "h", 3: "w"}}}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(torch_model(torch), (torch.tensor(X),), path, **names, **how)
+    assert_like_onnx_runtime(path, SHAPE)
+    net = assert_like_onnx_runtime(path, (1, 3, 150, 170), workspace_mb=2)
+    assert not net.enlarged

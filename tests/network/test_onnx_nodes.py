@@ -1,0 +1,151 @@
+"""ONNX's operations, against its own cases and against ONNX Runtime."""
+
+import itertools
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+
+import convws
+from convws._network.onnx.nodes import NODES
+from convws._network.recording import UnsupportedError
+from onnx_models import assert_like_onnx_runtime, make_model
+
+IMAGE = (2, 4, 21, 26)
+W = (8, 4, 3, 3)
+# It counts taps beyond the padding, which ONNX Runtime and torch do not.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+
+
+def with_one_input(case):
+    """Return the model with its other inputs as constants, its first input, and the answers."""
+    (x, *others), answers = case.data_sets[0]
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for described, value in zip(model.graph.input[1:], others):
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(np.array(value), described.name)
+        )
+    return model, x, answers
+
+
+@pytest.mark.slow
+def test_every_node_case_is_right_or_refused():
+    with warnings.catch_warnings(action="ignore"):
+        cases = collect_testcases(None)
+    passed = set()
+    for case in cases:
+        kinds, inputs = {node.op_type for node in case.model.graph.node}, case.data_sets[0][0]
+        is_plain = inputs and all(isinstance(each, (np.ndarray, np.generic)) for each in inputs)
+        if is_plain and kinds <= {*NODES, "Constant"} and inputs[0].dtype == "float32":
+            model, x, answers = with_one_input(case)
+            if not (x.ndim and x.size) or case.name == DISPUTED:
+                continue
+            try:
+                found = convws.Network.from_onnx(model)(x)
+            except UnsupportedError:
+                continue
+            for result, answer in zip(found if len(answers) > 1 else [found], answers, strict=True):
+                np.testing.assert_allclose(
+                    result, answer, 1e-3, 1e-5, err_msg=case.name, strict=True
+                )
+            passed |= kinds
+    assert set(NODES) - passed <= {
+        "Swish",
+        "Cast",
+    }  # one is new, and the other's cases are not arrays
+
+
+GRAPHS = {
+    "conv": (
+        "y = Conv<pads=[0,1,2,3], strides=[2,1], dilations=[1,2]>(x, w, b)",
+        {"w": W, "b": (8,)},
+    ),
+    "same_lower": (
+        'y = Conv<auto_pad="SAME_LOWER", strides=[2,2], group=2>(x, w)',
+        {"w": (6, 2, 2, 3)},
+    ),
+    "deconv": (
+        "y = ConvTranspose<strides=[2,3], output_padding=[1,2], pads=[1,0,0,2], group=2>(x, w)",
+        {"w": (4, 3, 3, 4)},
+    ),
+    "output_shape": (
+        "y = ConvTranspose<strides=[2,2], output_shape=[42,52]>(x, w)",
+        {"w": (4, 2, 3, 3)},
+    ),
+    "batch norm": (
+        "c = Conv(x, w) v = Mul(a, a) n = BatchNormalization(c, a, b, b, v) y = Relu(n)",
+        {"w": W, "a": (8,), "b": (8,)},
+    ),
+    "group norm by reshaping": (
+        "r = Reshape(x, s) n = InstanceNormalization(r, a, b) z = Shape(x) y = Reshape(n, z)",
+        {"s": [0, 2, -1], "a": (2,), "b": (2,)},
+    ),
+    "hardswish spelled out": (
+        "c = Conv(x, w) a = Add(c, three) k = Clip(a, zero, six) m = Mul(c, k) y = Div(m, six)",
+        {"w": W, "three": 3.0, "zero": 0.0, "six": 6.0},
+    ),
+    "gelu spelled out": (
+        "d = Div(x, root) e = Erf(d) a = Add(e, one) m = Mul(x, a) y = Mul(m, half)",
+        {"root": 2**0.5, "one": 1.0, "half": 0.5},
+    ),
+    "squeeze and excite": (
+        "m = ReduceMean<axes=[2,3]>(x) c = Conv(m, w) g = HardSigmoid(c) y = Mul(x, g)",
+        {"w": (4, 4, 1, 1)},
+    ),
+    "channels last": (
+        "t = Transpose<perm=[0,3,1,2]>(x) c = Conv(t, w) "
+        "u = Transpose<perm=[0,2,3,1]>(c) y = Add(u, b)",
+        {"w": (5, 26, 3, 3), "b": (5,)},
+    ),
+    "head": (
+        "p = GlobalAveragePool(x) f = Flatten(p) d = Dropout(f) g = Gemm<transB=1>(d, w, b) "
+        "m = MatMul(g, w) y = Softmax(m)",
+        {"w": (7, 4), "b": (7,)},
+    ),
+    "shape arithmetic": (
+        "p = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x) s = Shape(x) "
+        'r = Resize<mode="linear">(p, , , s) y = Sum(r, x, x)',
+        {},
+    ),
+    "a mean cut short": (
+        "y = AveragePool<kernel_shape=[3,4], strides=[3,3], pads=[1,1,1,1], ceil_mode=1, "
+        "count_include_pad=1>(x)",
+        {},
+    ),
+    "split and join": ("a, b = Split<axis=1>(x) r = Relu(a) y = Concat<axis=1>(b, r, x)", {}),
+    "slice and pad": (
+        's = Slice(x, a, b, axes, steps) y = Pad<mode="reflect">(s, pads)',
+        {"a": [-2, 1], "b": [0, 99], "axes": [2, 3], "steps": [-2, 3], "pads": [0, 0, 1, 2] * 2},
+    ),
+    "depth to space": ("c = Conv(x, w) y = DepthToSpace<blocksize=2>(c)", {"w": W}),
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_graph(name):
+    body, constants = GRAPHS[name]
+    model = make_model(body, IMAGE, **constants)
+    for workspace_mb in (1024, 0):
+        assert_like_onnx_runtime(model, IMAGE, workspace_mb=workspace_mb)
+
+
+@pytest.mark.parametrize(
+    "coordinates", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+)
+def test_resize(coordinates):
+    modes = [("linear", "floor"), ("nearest", "floor"), ("nearest", "round_prefer_ceil")]
+    for (mode, rounding), scales in itertools.product(modes, [(2.0, 4.0), (0.5, 1.75)]):
+        how = f'coordinate_transformation_mode="{coordinates}", nearest_mode="{rounding}"'
+        body = f'y = Resize<mode="{mode}", {how}>(x, , s)'
+        assert_like_onnx_runtime(make_model(body, (1, 3, 16, 8), s=[1, 1, *scales]), (1, 3, 16, 8))
+
+
+def test_opset_9():
+    body = (
+        "p = Pad<pads=[0,0,1,1,0,0,1,1], value=2.0>(x) c = Clip<min=0.0, max=1.0>(p) "
+        "s = Slice<starts=[1], ends=[3], axes=[1]>(c) "
+        'u = Upsample<mode="linear">(s, k) y = Softmax(u)'
+    )
+    assert_like_onnx_runtime(make_model(body, IMAGE, opset=9, k=[1, 1, 2.0, 3.0]), IMAGE)
