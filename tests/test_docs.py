@@ -3,8 +3,10 @@
 import runpy
 import sys
 
+import onnx
 import pytest
 
+from onnx_models import make_model
 from pages import ROOT, python_blocks
 
 EXAMPLES = sorted(ROOT.glob("docs/examples/*.py"))
@@ -17,12 +19,15 @@ PAGES.remove(ROOT / "docs/cuda.md")  # cuda/simulated.py runs it, under the simu
 
 @pytest.fixture(autouse=True)
 def in_a_temporary_folder(tmp_path, monkeypatch):
+    """It holds the file that the pages ask their reader for."""
     monkeypatch.chdir(tmp_path)
+    body = "c = Conv<pads=[1,1,1,1]>(x, w) y = Relu(c)"
+    onnx.save(make_model(body, ("n", 3, "h", "w"), w=(2, 3, 3, 3)), "model.onnx")
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_example(example, monkeypatch, capsys):
-    options = ["--random"] if example.name == "resnet18.py" else []  # tests download nothing
+    options = ["model.onnx"] if example.name == "resnet.py" else []
     monkeypatch.setattr(sys, "argv", [str(example), *options])
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out

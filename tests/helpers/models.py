@@ -1,12 +1,11 @@
 """Networks of the usual shapes, with seeded weights."""
 
-import runpy
+import itertools
 
 import numpy as np
 
 import convws
 from convws import nn
-from pages import ROOT
 
 
 def conv(inputs, outputs, size, stride=1, groups=1):
@@ -17,8 +16,20 @@ def conv(inputs, outputs, size, stride=1, groups=1):
 
 
 def resnet():
-    example = runpy.run_path(str(ROOT / "docs/examples/resnet18.py"))
-    return example["resnet18"](example["untrained"]())
+    stem, head, blocks = conv(3, 32, 7, 2), conv(256, 100, 1), []
+    for inputs, outputs in itertools.pairwise((32, 32, 64, 64, 128, 256)):
+        skip = conv(inputs, outputs, 1, 2) if outputs > inputs else lambda x: x
+        blocks.append(
+            (conv(inputs, outputs, 3, outputs // inputs), conv(outputs, outputs, 3), skip)
+        )
+
+    def model(x):
+        x = nn.max_pool(nn.relu(stem(x)), 3, 2, 1)
+        for first, second, skip in blocks:
+            x = nn.relu(second(nn.relu(first(x))) + skip(x))
+        return head(nn.global_avg_pool(x))
+
+    return model
 
 
 def mobilenet():

@@ -52,9 +52,6 @@ def test_every_node_case_is_right_or_refused():
                 )
             passed |= kinds
     assert set(NODES) - passed <= {"Cast", "Gather", "Swish"}  # which have no case of our kind
-        "Swish",
-        "Cast",
-    }  # one is new, and the other's cases are not arrays
 
 
 GRAPHS = {
