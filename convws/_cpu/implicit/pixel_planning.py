@@ -145,6 +145,8 @@ class _Blocking:
         self._tile_cycles = (
             passes * panels * gemm.product_cycles(shape, m, shape.vectors, depth / passes)
         )
+        if not self.block.layout.is_pixels and self._spills_l1():
+            far += panels * ceil_div(m, shape.rows) * geometry.group_inputs * ALIGNMENT
         self._tile_cycles += current.costs.weight_byte * far
         if not self.is_direct:
             columns = min(self.width, geometry.group_outputs)
@@ -152,6 +154,11 @@ class _Blocking:
         tables = self.channels * geometry.taps + self.count * positions.phases / 2
         self._task_cycles = current.costs.task + current.costs.element * tables
         self._packing_cycles = self.block.cycles()
+
+    def _spills_l1(self) -> bool:
+        """Whether the panel evicts a planar block's lines, one of each channel, between uses."""
+        step_bytes = self.problem.geometry.taps * self.width * self.problem.dtype.itemsize
+        return self.channels * (step_bytes + ALIGNMENT) > machine.current.l1_bytes
 
     def cycles(self, panel_block: int) -> float:
         """Estimate the whole problem on one thread."""
