@@ -10,7 +10,6 @@ import engine
 from algorithms import assert_matches
 from convws._core.geometry import Epilogue
 from convws._cpu import select
-from convws._cpu.micro.activations import NAMES
 from engine import in_layout
 from problems import conv, deconv
 
@@ -68,7 +67,7 @@ def test_the_direct_fallback_applies_it_too(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FORMULAS)
 def test_each_activation(name, dtype, monkeypatch):
     x = np.concatenate(
         [np.linspace(-12, 12, 999), np.geomspace(1e-20, 1e20, 41) * [[1], [-1]]], None

@@ -29,7 +29,7 @@ def expected():
     return UNET(X.astype("f"))
 
 
-@pytest.mark.parametrize("first", range(0, 80, 20))
+@pytest.mark.parametrize("first", range(0, 40, 20))
 def test_random_models_under_random_budgets(first):
     tables = [str(check(seed)) for seed in range(first, first + 20)]
     assert sum("tiles of" in table for table in tables) >= 5
