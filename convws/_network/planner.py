@@ -44,7 +44,9 @@ class Planner:
         self, model: Callable[[Any], Any], sizes: Sizes, dtype: DType, limits: Limits, is_file: bool
     ) -> None:
         """A file's model may mix its samples, and may have been written for another batch size."""
-        self._sizes, self._batch = sizes, getattr(model, "batch", None) if is_file else None
+        self._sizes, self._batch = sizes, sizes[0] if sizes[0] is None else max(sizes[0], 1)
+        if is_file and self._batch:
+            self._batch = getattr(model, "batch", None)
         self._snapshots: MutableMapping[Hashable, Array] = weakref.WeakValueDictionary()
         self._plans: weakref.WeakSet[Plan] = weakref.WeakSet()
         tracer = functools.partial(
@@ -68,8 +70,8 @@ class Planner:
 
     def trace(self, shape: Shape) -> Trace:
         """Unless the batch is free, the one trace at the declared size serves for any other."""
-        if self._sizes[0] is not None:
-            traced = self._trace((self._batch or max(self._sizes[0], 1), *shape[1:]))
+        if self._batch:
+            traced = self._trace((self._batch, *shape[1:]))
             if traced.keeps_batch:
                 return traced
         return self._trace((max(shape[0], 1), *shape[1:]))

@@ -4,6 +4,7 @@ Each is recorded if an operand is a `Symbol`, and otherwise runs at once. Their 
 the right types already; `convws.nn` and the ONNX reader see to that.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -164,7 +165,7 @@ def pad(x: Value, padding: Sequence[Shape], mode: str, fill: float = 0) -> Value
             y = concat([*head, y, *tail], axis)
     is_plain = fill == 0 and all(x.shape) and min(map(min, padding), default=0) >= 0
     if isinstance(y, Symbol) and y is not x and is_plain:
-        y._recording.padded[y._tensor] = Padded(x, padding, mode)
+        y._recording.padded[y._tensor] = Padded(copy.copy(x), padding, mode)  # `+=` may rebind x
     return y
 
 

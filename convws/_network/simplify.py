@@ -171,14 +171,23 @@ def _into_layer(before: Step, step: Step) -> Step | None:
     ((function, _, first, second),) = step.operation.instructions
     epilogue, inputs, line = layer.epilogue, before.inputs, _as_line(step, y)
     other = step.inputs[step.inputs[0] is y] if function == "add" else y
-    if line and epilogue is None and not layer.weights.is_borrowed and _is_moderate(line):
+    # A constant has one sample, however many the result has when it runs.
+    is_residual = other is not y and other.constant is None
+    if line and epilogue is None and not layer.weights.is_borrowed:
         weights, dtype = layer.weights, compute_dtype(y.dtype)
         scale, shift = (np.broadcast_to(each, y.shape[1:2]) for each in line)
-        bias = shift + (0 if weights.bias is None else scale * compute_bias(weights.bias, y.dtype))
-        scale = scale if weights.scale is None else scale * weights.scale
+        with np.errstate(all="ignore"):
+            bias = (
+                shift
+                if weights.bias is None
+                else shift + scale * compute_bias(weights.bias, y.dtype)
+            )
+            scale = scale if weights.scale is None else scale * weights.scale
+        if not _is_moderate((scale, bias)):
+            return None
         kept = scale.astype(dtype) if (scale != 1).any() else None
         layer = replace(layer, weights=replace(weights, bias=bias.astype(dtype), scale=kept))
-    elif other is not y and epilogue is None and (other.shape, other.dtype) == (y.shape, y.dtype):
+    elif is_residual and epilogue is None and (other.shape, other.dtype) == (y.shape, y.dtype):
         layer, inputs = replace(layer, epilogue=Epilogue(adds_residual=True)), (*inputs, other)
     elif len(step.inputs) == 1 and (epilogue is None or epilogue.activation == "identity"):
         layer = replace(layer, epilogue=Epilogue(function, first, second, len(inputs) > 1))

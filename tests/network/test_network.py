@@ -85,7 +85,14 @@ def rebinds(x):
     return alias
 
 
+def pads_and_then_updates(x):
+    padded = nn.pad(y := x * 1, 1)
+    y += 10
+    return LAYER(padded)
+
+
 SMALL_MODELS = {
+    "+= after padding": pads_and_then_updates,
     "the input": lambda x: x,
     "a tuple with a repeat": lambda x: (y := LAYER(x), nn.relu(y), y),
     "views": lambda x: (LAYER(x[..., ::-1, 1:])[:, 2:5, ::2], LAYER(x)[:, 0]),
@@ -119,6 +126,14 @@ def test_small_model(name):
     for result, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(result, wanted, atol=1e-4, strict=True)
         assert not np.shares_memory(result, X)
+
+
+def test_scales_are_folded_only_while_they_cannot_overflow():
+    def model(x):
+        return LAYER(x) * 1e10 * 1e10 * 1e10 * 1e10
+
+    found = convws.Network(model, SHAPE)(X * 1e-20)
+    np.testing.assert_allclose(found, 1e20 * LAYER(X), atol=1e16)
 
 
 def test_other_layouts_and_dtypes_of_x_and_out():

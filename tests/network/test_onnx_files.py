@@ -11,7 +11,7 @@ import pytest
 import convws
 from allocation import peak_bytes
 from convws import Network
-from onnx_models import assert_like_onnx_runtime, make_model
+from onnx_models import assert_like_onnx_runtime, make_model, onnx_runtime
 
 SHAPE = (1, 3, 12, 14)
 X = np.random.default_rng(0).standard_normal(SHAPE, "f")
@@ -47,6 +47,30 @@ def test_symbolic_sizes_are_free_and_input_shape_overrides():
         Network.from_onnx(small_model())(X[..., 1:])
     assert Network.from_onnx(small_model(), (1, 3, None, 13))(X[..., 1:]).shape == (1, 4, 12, 13)
     assert Network.from_onnx(small_model(), dtype="float64")(X).dtype == "float64"
+
+
+def test_a_constant_map_serves_every_sample_of_a_larger_batch():
+    model = make_model("c = Conv(x, w) y = Add(c, k)", SHAPE, w=(4, 3, 1, 1), k=(1, 4, 12, 14))
+    found = Network.from_onnx(model, (3, *SHAPE[1:]))(X.repeat(3, 0))
+    np.testing.assert_allclose(found, onnx_runtime(model, X)[0].repeat(3, 0), atol=1e-5)
+
+
+def test_a_slice_of_a_symbolic_batch_is_kept():
+    model = make_model("y = Gather(x, first)", ("n", *SHAPE[1:]), first=[0])
+    assert_like_onnx_runtime(model, (5, *SHAPE[1:]), input_shape=SHAPE)
+
+
+def test_an_integer_input_may_be_moved_before_its_cast(dtype):
+    def of_bytes(body):
+        model = make_model(body, SHAPE)
+        model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.UINT8
+        return Network.from_onnx(model, dtype=dtype)
+
+    x = (40 * np.abs(X)).astype("uint8")
+    found = of_bytes("t = Transpose<perm=[0,3,1,2]>(x) y = Cast<to=1>(t)")(x)
+    np.testing.assert_array_equal(found, x.transpose(0, 3, 1, 2).astype(dtype), strict=True)
+    with pytest.raises(ValueError, match="before any Cast"):
+        of_bytes("t = Add(x, x) y = Cast<to=1>(t)")
 
 
 def test_several_outputs():

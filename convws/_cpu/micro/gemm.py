@@ -157,11 +157,12 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
     @helper
     def accumulate(sums: Any, a: Table, b: int, step: int, ahead: int) -> None:
         offsets = records(Step, step)[0]
-        for m in range(mr):
+        for i in range(count):  # the shorter side is the inner loop, and stays in registers
+            m, v = (i // vectors, i % vectors) if mr >= vectors else (i % mr, i // mr)
             element = broadcast(kind, a[m] + offsets.a)
-            for v in range(vectors):
-                vector = load(kind, b + offsets.b + v * vector_bytes)
-                sums[m * vectors + v] = multiply_add(element, vector, sums[m * vectors + v])
+            vector = load(kind, b + offsets.b + v * vector_bytes)
+            sums[m * vectors + v] = multiply_add(element, vector, sums[m * vectors + v])
+            unroll()
         prefetch(ahead + step * _SCALE)
 
     @helper

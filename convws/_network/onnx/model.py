@@ -10,13 +10,18 @@ import onnx
 from onnx import helper
 
 from convws._args.operands import Array
+from convws._core.geometry import DType
 from convws._network.onnx import reading
 from convws._network.onnx.folding import FOLDABLE, Folder
 from convws._network.onnx.nodes import MOVES, NODES, Tensor
 from convws._network.recording import Symbol, UnsupportedError
 
 _FIRST_OPSET = 7  # older ones broadcast by rules of their own
-_CONTEXT = ("opset", "outputs")  # parameters of a node's function that are not in the file
+_CONTEXT = (
+    "opset",
+    "outputs",
+    "dtypes",
+)  # parameters of a node's function that are not in the file
 _signature = functools.cache(inspect.signature)
 
 
@@ -104,10 +109,10 @@ class OnnxModel:
             inputs = [values[name] for name in node.input]
             try:
                 if integers.intersection(node.input) and node.op_type not in ("Cast", "Shape"):
-                    integers.update(node.output * (node.op_type in MOVES))
                     if node.op_type not in MOVES:
                         raise UnsupportedError("it computes on the integer input, before any Cast")
-                results = self._run(node, inputs, folder)
+                    integers.update(node.output)
+                results = self._run(node, inputs, folder, x.dtype)
             except Exception as error:  # whatever a damaged node causes, it is named
                 failures.append((f"{node.op_type} {node.name or node.output[0]!r}: {error}", error))
                 results = [_Unknown(all(map(_is_constant, inputs)))] * len(node.output)
@@ -134,7 +139,9 @@ class OnnxModel:
                 )
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _run(self, node: onnx.NodeProto, inputs: list[Any], folder: Folder) -> list[Any]:
+    def _run(
+        self, node: onnx.NodeProto, inputs: list[Any], folder: Folder, dtype: DType
+    ) -> list[Any]:
         kind, is_known = node.op_type, not any(isinstance(value, _Unknown) for value in inputs)
         is_constant = kind == "Shape" or all(map(_is_constant, inputs))
         if node.domain not in reading.STANDARD_DOMAINS:
@@ -155,7 +162,7 @@ class OnnxModel:
                 node, {name: value for name, value in zip(node.input, inputs) if name}
             )
 
-        context = dict(zip(_CONTEXT, (self._opset, len(node.output))))
+        context = dict(zip(_CONTEXT, (self._opset, len(node.output), {self.dtype: dtype})))
         attributes |= {
             name: context[name] for name in _CONTEXT if name in _signature(NODES[kind]).parameters
         }

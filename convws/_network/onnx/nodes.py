@@ -532,8 +532,11 @@ def dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: in
 
 
 @node
-def cast(x: Tensor, *, to: Literal[1, 10, 11], saturate: int = 1, round_mode: str = "") -> Any:
-    dtype = helper.tensor_dtype_to_np_dtype(to)
+def cast(
+    x: Tensor, *, to: Literal[1, 10, 11], saturate: int = 1, round_mode: str = "", dtypes: Any
+) -> Any:
+    """`dtypes` maps the file's own float to the one that the caller chose."""
+    dtype = dtypes.get(named := helper.tensor_dtype_to_np_dtype(to), named)
     return x if x.dtype == dtype else p.chain([x], [], dtype)
 
 
