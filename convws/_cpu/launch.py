@@ -12,6 +12,11 @@ PART_CYCLES = 60_000_000
 TASK_CYCLES = 15_000
 
 
+def worth_waking(cycles: float, threads: int) -> int:
+    """Return how many of some threads this much work repays."""
+    return min(threads, max(1, int(cycles / TASK_CYCLES)))
+
+
 class Launch:
     """`task(job, operands, index, slot)` for every index, on up to `scratch.threads` threads.
 
@@ -36,4 +41,4 @@ class Launch:
         self.task, self.job, self.operands = task, job, (*operands, "workspace")
         self.tasks, self.scratch, self.cycles = tasks, scratch, cycles
         self.wave, self.first_task, self.advances = wave or max(tasks, 1), first_task, advances
-        self.threads = min(scratch.threads, max(1, min(self.wave, int(cycles / TASK_CYCLES))))
+        self.threads = worth_waking(cycles, min(scratch.threads, self.wave))

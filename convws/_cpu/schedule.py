@@ -165,7 +165,7 @@ def result_operands(problem: Problem) -> tuple[str, ...]:
 def single(launch: Launch, batch_tile: int = 1) -> Schedule:
     """Return the schedule of one launch, whose operands are the schedule's own."""
     step = Step(launch, {name: Place(name) for name in launch.operands})
-    cycles = busiest(launch.cycles, launch.tasks, max(launch.scratch.threads, 1))
+    cycles = busiest(launch.cycles, launch.tasks, max(launch.threads, 1))
     return Schedule((step,), launch.scratch.buffers, cycles, batch_tile)
 
 

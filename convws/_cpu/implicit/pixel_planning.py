@@ -16,7 +16,7 @@ from convws._cpu.implicit.pixel import (
     Source,
     convolve_tile,
 )
-from convws._cpu.launch import PART_CYCLES, Launch
+from convws._cpu.launch import PART_CYCLES, Launch, worth_waking
 from convws._cpu.micro import epilogue, gemm
 from convws._cpu.micro.lookahead import queue_bytes
 from convws._cpu.pack import weights
@@ -239,7 +239,12 @@ def _options(
             cycles = blocking.cycles(panel_block)
             is_short = cycles / tasks < PART_CYCLES / 2
             if is_short or panel_block == 1:
-                yield busiest(cycles, tasks, fitting), blocking, panel_block, fitting
+                yield (
+                    busiest(cycles, tasks, worth_waking(cycles, fitting)),
+                    blocking,
+                    panel_block,
+                    fitting,
+                )
             if panel_block == 1 or (is_short and tasks >= 16 * fitting):
                 break
             panel_block = ceil_div(panel_block, 2)
