@@ -46,7 +46,7 @@ _WEIGHT_GRADIENT: dict[str, Algorithm] = {
     "winograd": winograd_gradient,
 }
 # Estimates err by about a tenth, and the others round more or take more memory, so they must gain.
-_MARGINS = {"im2col": 1.1, "winograd": 1.2, "fft": 1.2}
+_MARGINS = {"im2col": 1.1, "winograd": 1.15, "fft": 1.2}
 
 
 class _Candidates:

@@ -106,6 +106,8 @@ class Costs:
             far = current.far_share((sums + self.weight_bytes / passes) / panels + inputs / passes)
             block += self.weights + far * costs.scratch_byte * 2 * passes * sums
             block += costs.scratch_byte * (row_blocks + panels) * current.far_bytes(inputs)
+        # A line is read, to be written, and the points are more streams than the hardware follows.
+        block += 2 * costs.scratch_byte * row_blocks * current.far_bytes(inputs)
         return self.problem.geometry.groups * self.tiles / tiles * block
 
     def packing_cycles(self) -> float:

@@ -16,7 +16,7 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 from convws._core.geometry import DType
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, kernel
-from convws._cpu.jit.simd import Vector, linear_map, load, registers, store
+from convws._cpu.jit.simd import Vector, linear_map, load, prefetch, registers, store
 from convws._cpu.jit.structs import opaque
 
 # Exact in binary, and close to the points that make `error_growth` least.
@@ -127,6 +127,7 @@ def _transform(
     steps = _from_points(rows) if (role == "output") != adjoint else _to_points(rows)
     apply, takes_bias = linear_map(steps, inputs, outputs), role == "output" and not adjoint
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
+    fetches = role == "weights" and not adjoint
 
     def transform(sweep: Sweep) -> None:
         values, run_bytes, bias = registers(kind, count), sweep.run_bytes, sweep.bias
@@ -147,6 +148,8 @@ def _transform(
                             values[i] = values[i] + load(kind, bias + at)
                     place = opaque(result + at)
                     for i in range(outputs):
+                        if fetches:  # these are more streams than the hardware follows
+                            prefetch(place + sweep.inner * y.inner)
                         store(place, values[i])
                         place = opaque(place + result_pitch)
                     at += vector_bytes
