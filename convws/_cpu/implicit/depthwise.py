@@ -28,7 +28,15 @@ from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
 from convws._cpu.pack.copies import Action, CopyList
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
 from convws._cpu.pack.taps import Taps, list_tap_steps
-from convws._cpu.pack.window import Window, clear, copy, copy_out, list_copies, list_pixels
+from convws._cpu.pack.window import (
+    Window,
+    clear,
+    close_up,
+    copy,
+    copy_out,
+    list_copies,
+    list_pixels,
+)
 from convws._cpu.schedule import (
     Schedule,
     array_cycles,
@@ -51,7 +59,7 @@ class _Side(NamedTuple):
     window: Window
     stays: int
     pixels: int
-    block: PerThread  # its pixels; or for an input that stays, one of zeros
+    block: PerThread  # for the input, a pixel of zeros; then the pixels, unless the array stays
     addresses: PerThread
 
 
@@ -82,13 +90,15 @@ def _list_addresses(
     block: int,
     absent: int,
     table: int,
-) -> None:
+) -> CopyList:
+    """Return what to copy, if the array does not stay."""
     pixel_bytes, addresses = job.lanes * job.item_size, table_at(table)
-    first, pitch = (absent, 0) if side.stays else (block, pixel_bytes)
     for i in range(side.pixels):
-        addresses[i] = first + i * pitch
-    if side.stays:
-        list_pixels(side.window, where, array, pixel_bytes, table)
+        addresses[i] = absent
+    if not side.stays:
+        return close_up(side.window, where, block, pixel_bytes, table)
+    list_pixels(side.window, where, array, pixel_bytes, table)
+    return where
 
 
 @kernel
@@ -111,11 +121,13 @@ def _convolve_tile() -> Body:
             step = records(Step, steps)[tap]
             records(Step, steps)[tap] = Step(8 * (step.a // (lanes * size)), step.b)
         last_tap = records(Step, steps)[job.kernel_size - 1].a
-        block, sums = locate(x.block, operands, slot), locate(y.block, operands, slot)
+        zeros, sums = locate(x.block, operands, slot), locate(y.block, operands, slot)
+        block = zeros + lanes * size
         inputs, outputs = locate(x.addresses, operands, slot), locate(y.addresses, operands, slot)
-        clear(block, x.block.pitch)
-        _list_addresses(job, x, source, operands.x + start * size, block, block, inputs)
-        _list_addresses(job, y, result, operands.y + start * size, sums, 0, outputs)
+        is_full = stop - start >= lanes  # or else stale subnormals in spare lanes would be slow
+        clear(zeros, lanes * size if is_full and not x.stays else x.block.pitch)
+        source = _list_addresses(job, x, source, operands.x + start * size, block, zeros, inputs)
+        result = _list_addresses(job, y, result, operands.y + start * size, sums, 0, outputs)
 
         sweep = stop - start if x.stays and y.stays else lanes
         for channel in range(start, stop, sweep):
@@ -198,7 +210,7 @@ def launch(
     loads = (costs.load + costs.broadcast) * (pixels + 2 * run - 1)
     step = max(costs.fma * run * pixels, loads) + 0.2 * loads
     ends = positions.phases * (costs.accumulator * pixels + costs.run)
-    rows = math.prod(extents[:-1]) if y_stays else ceil_div(block.columns, row_pixels)
+    rows = math.prod(extents[:-1])
     vector_cycles = (
         rows * ceil_div(extents[-1], pixels) * (group * geometry.taps / run * step + ends)
     )

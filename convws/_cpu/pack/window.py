@@ -314,6 +314,35 @@ def list_pixels(window: Window, where: CopyList, array: int, pixel_bytes: int, t
                 addresses[pixel] = first + pixel * stride
 
 
+@helper
+def close_up(window: Window, where: CopyList, block: int, pixel_bytes: int, table: int) -> CopyList:
+    """Likewise for a block that is copied, but with no gaps, so that short rows join in one run."""
+    rows, runs, length = records(Row, where.rows), records(Run, where.runs), 0
+    for r in range(where.run_count):
+        length += runs[r].length
+    for i in range(where.row_count):
+        place = block + i * length * pixel_bytes
+        for r in range(where.run_count):
+            addresses = table_at(table + 8 * ((rows[i].block + runs[r].block) // pixel_bytes))
+            for pixel in range(runs[r].length):
+                addresses[pixel], place = place, place + pixel_bytes
+    offset, last = 0, window.axes[len(window.axes) - 1]
+    for r in range(where.run_count):
+        runs[r] = Run(runs[r].array, offset, runs[r].length)
+        offset += runs[r].length * pixel_bytes
+
+    row_bytes, joined = length * last.stride * last.replicas.step, where.row_count
+    for i in range(1, where.row_count):  # every break between rows must fall between the new ones
+        if where.run_count != 1 or rows[i].array != rows[i - 1].array + row_bytes:
+            joined = math.gcd(joined, i)
+    count = where.row_count // max(joined, 1)
+    for i in range(count):
+        rows[i] = Row(rows[i * joined].array, i * joined * length * pixel_bytes)
+    if where.run_count == 1:
+        runs[0] = Run(runs[0].array, 0, joined * length)
+    return CopyList(where.rows, count, where.runs, where.run_count, is_padded=0)
+
+
 @kernel
 def list_lines() -> Body:
     def list_lines(window: Window, where: CopyList, array: int, channels: int, queue: int) -> None:
