@@ -354,7 +354,9 @@ def _in_place(problem: Problem, budget: float, threads: int) -> Schedule:
         least = (min(p.options(p.thread_bytes(), 1), key=lambda b: b[1:]) for p in plans)
         return in_turn(*gaps, *map(_PhasePlan.launch, plans, least))
     product = _product(problem, budget, threads)
-    waiting = array_cycles(problem, len(phases), output_passes=len(phases) ** 0.5) / threads
+    # The hardware does not fetch ahead where a stride skips pixels of whole lines.
+    is_scattered = problem.x.strides[-1] >= ALIGNMENT and any(p.axes[-1].stride > 1 for p in phases)
+    waiting = array_cycles(problem, len(phases) + is_scattered, len(phases) ** 0.5) / threads
     return in_turn(*gaps, product._replace(cycles=product.cycles + waiting))
 
 
