@@ -92,6 +92,15 @@ def test_a_layer_whose_last_batch_tile_needs_no_packing(megabytes):
     assert (convws.Deconv(w, groups=16, algorithm="im2col", workspace_mb=megabytes)(x) == 1).all()
 
 
+def test_a_layer_whose_last_batch_tile_would_pack_another_form():
+    convws.set_num_threads(8)
+    problem = deconv((9, 7, 92, 3), (7, 1, 1, 5), stride=(1, 2), dilation=(1, 12), padding=1)
+    x, w, bias = problem.integers("int64")
+    with forced_target("avx2"):
+        y = problem.layer(w, bias, algorithm="im2col", workspace_mb=0.05717)(x)
+    np.testing.assert_array_equal(y, problem.expected)
+
+
 def test_a_wide_kernel_on_a_narrow_axis_is_enlarged():
     problem = conv((5, 8, 32, 2), (4, 8, 31, 31), stride=(5, 2), padding="same")
     x, w, _ = problem.integers()

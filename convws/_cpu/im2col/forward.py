@@ -64,14 +64,18 @@ def over_batch(
 ) -> Schedule:
     """Run the batch `samples` at a time, and then the short tile that is left."""
 
-    def tile(size: int) -> Schedule:
-        return for_samples(problem._replace(geometry=problem.geometry._replace(batch=size)))
+    def tile(size: int, prepared_limit: int = problem.prepared_limit) -> Schedule:
+        geometry = problem.geometry._replace(batch=size)
+        return for_samples(problem._replace(geometry=geometry, prepared_limit=prepared_limit))
 
     tiles, rest = divmod(problem.geometry.batch, samples)
     x_step, y_step = samples * problem.x.strides[0], samples * problem.y.strides[0]
     schedule = tile(samples).repeated(tiles, x=x_step, y=y_step)
     if rest:
-        last = tile(rest).bound(x=Place("x", tiles * x_step), y=Place("y", tiles * y_step))
+        last = tile(rest)
+        if schedule.packing and last.packing and last.packing.form != schedule.packing.form:
+            last = tile(rest, prepared_limit=0)  # a call reads one kept form of its weights
+        last = last.bound(x=Place("x", tiles * x_step), y=Place("y", tiles * y_step))
         schedule = in_turn(schedule, last)
     return schedule._replace(batch_tile=samples)
 
@@ -98,8 +102,11 @@ class _BatchTile:
             problem = problem._replace(w=w, prepared_limit=0)
         self.problem, self.nbytes = problem, total_bytes(self.buffers.values())
 
-    def product(self, samples: int) -> Problem:
-        problem, forward = self.problem, self.forward._replace(batch=samples)
+    def product(self, part: Problem) -> Problem:
+        """Return the matrix product for a part of the batch."""
+        limit = min(self.problem.prepared_limit, part.prepared_limit)
+        problem = self.problem._replace(prepared_limit=limit)
+        forward = self.forward._replace(batch=part.geometry.batch)
         twin = pointwise_twin(problem._replace(geometry=forward))
         if not problem.geometry.transposed:
             return twin
@@ -108,14 +115,14 @@ class _BatchTile:
 
 def _convolve(tile: _BatchTile, problem: Problem, budget: float, threads: int) -> Schedule:
     unfold = columns.im2col(problem.geometry, problem.x, problem.dtype, budget, threads)
-    product = implicit.schedule(tile.product(problem.geometry.batch), budget, threads)
+    product = implicit.schedule(tile.product(problem), budget, threads)
     return in_turn(unfold.bound(y="columns"), product.bound(x="columns"))
 
 
 def _deconvolve(tile: _BatchTile, problem: Problem, budget: float, threads: int) -> Schedule:
     geometry, dtype = problem.geometry, problem.dtype
     sums = Layout.contiguous(dtype, geometry.output_shape) if tile.has_sums else problem.y
-    product = implicit.schedule(tile.product(geometry.batch), budget, threads)
+    product = implicit.schedule(tile.product(problem), budget, threads)
     fill = implicit.fill_with_bias(problem._replace(y=sums, epilogue=None), budget, threads)
     fold = columns.col2im(geometry.adjoint(), sums, dtype, budget, threads)
     total = in_turn(product.bound(y="columns", bias=None), fill, fold.bound(x="y", y="columns"))
@@ -130,7 +137,8 @@ def _deconvolve(tile: _BatchTile, problem: Problem, budget: float, threads: int)
 def _block_bytes(tile: _BatchTile) -> int:
     """Return the least that the launches of one tile need, beside the columns."""
     problem = tile.problem
-    least = [tile.pack.nbytes, implicit.minimum_bytes(tile.product(1))]
+    sample = problem._replace(geometry=problem.geometry._replace(batch=1))
+    least = [tile.pack.nbytes, implicit.minimum_bytes(tile.product(sample))]
     least.append(columns.col2im(tile.forward, problem.x, problem.dtype, 0, 1).nbytes)
     if problem.geometry.transposed:
         least.append(columns.store(tile.forward.input_shape, problem.y, problem.dtype, 0, 1).nbytes)
