@@ -14,6 +14,7 @@ and so neither do the bits.
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from convws._core.geometry import Problem, ceil_div, even_block, round_up
@@ -45,7 +46,7 @@ from convws._cpu.schedule import (
     no_bounds,
     single,
 )
-from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, threads_that_fit
+from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, spread, threads_that_fit
 
 _ROWS, _PACKED_BYTES = 64, 96 * 1024  # the gradient's rows and the input stay in any L2
 # A microkernel's rows of the gradient stay in L1, yet are long enough to hide their lane sums.
@@ -161,27 +162,20 @@ class _Blocks:
         # The last vector must not read a neighbouring channel, which depends on the threads.
         self.layout = BlockLayout(positions, extents, axes, slack=self.lanes * size)
         self.grid = Grid(positions.sizes, extents)
-        self.source = self.layout.input_window()
-        row_bytes = round_up(self.layout.columns * size, ALIGNMENT)
-        self.gradient = self.layout.output_window(Action.LOAD, row_bytes)
+        self.row_bytes = round_up(self.layout.columns * size, ALIGNMENT)
         channels = max(1, packed_bytes // self.layout.nbytes)
         whole_tiles = self.tile_taps // math.gcd(self.tile_taps, geometry.taps)
         self.channels = min(geometry.group_inputs, channels - channels % whole_tiles or channels)
+        self._sizes = {
+            "offsets": self.layout.list_bytes() + 8 * self.channels * geometry.taps,
+            "input block": self.channels * self.layout.nbytes,
+            "gradient block": self.rows * spread(self.row_bytes),
+        }
+        self.nbytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in self._sizes.values())
 
-    def reserve(self, scratch: Scratch) -> tuple[PerThread, PerThread, PerThread]:
-        dtype, depth = self.problem.dtype, self.channels * self.problem.geometry.taps
-        tables = self.source.table_bytes + self.gradient.table_bytes + 8 * depth
-        return (
-            scratch.per_thread("offsets", tables, INDEX),
-            scratch.per_thread("input block", self.channels * self.source.channel_pitch, dtype),
-            scratch.per_thread("gradient block", self.rows * self.gradient.channel_pitch, dtype),
-        )
-
-    @property
-    def nbytes(self) -> int:
-        scratch = Scratch(1)
-        self.reserve(scratch)
-        return scratch.nbytes
+    def reserve(self, scratch: Scratch) -> Iterator[PerThread]:
+        dtypes = INDEX, self.problem.dtype, self.problem.dtype
+        return map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes)
 
     def cycles(self, rows: int, channels: int) -> float:
         """Estimate adding one tile to a block of the result."""
@@ -271,8 +265,8 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
         tiles=tiles,
         tile_block=tile_block,
         partials=partials,
-        source=held.source,
-        gradient=held.gradient,
+        source=held.layout.input_window(),
+        gradient=held.layout.output_window(Action.LOAD, held.row_bytes),
         taps=held.layout.taps(),
         dots=held.dots,
         item_size=dtype.itemsize,

@@ -5,7 +5,9 @@ The output's gradient is then the kernel, the batch is the channels, and stride 
 places.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 from convws._core.geometry import Axis, Geometry, Layout, Problem, ceil_div
 from convws._cpu import machine
@@ -61,12 +63,18 @@ def _by_convolution(problem: Problem, budget: float, threads: int) -> Schedule |
     )
 
 
-def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
+@functools.lru_cache(maxsize=4)  # a winner is scheduled again, for the threads that there are
+def _best_way(problem: Problem, budget: float) -> tuple[Callable[..., Schedule | None], Schedule]:
     """The ways give different bits, so they are judged without regard to the threads."""
     ways = (dot_gradient.schedule, panel_gradient.schedule, _by_convolution)
     nominal = machine.current.nominal_threads
-    schedules = {way: each for way in ways if (each := way(problem, budget, nominal))}
-    best = min(schedules, key=lambda way: schedules[way].cycles)
-    chosen = schedules[best] if threads == nominal else best(problem, budget, threads)
+    schedules = [(way, each) for way in ways if (each := way(problem, budget, nominal))]
+    return min(schedules, key=lambda pair: pair[1].cycles)
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
+    way, nominal = _best_way(problem, budget)
+    is_nominal = threads == machine.current.nominal_threads
+    chosen = nominal if is_nominal else way(problem, budget, threads)
     assert chosen, "whether a way fits does not depend on the threads"
     return chosen

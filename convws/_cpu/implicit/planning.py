@@ -1,5 +1,7 @@
 """Choosing among the implicit algorithm's forms, for the part of a problem that meets data."""
 
+import functools
+
 from convws._core.geometry import Axis, Problem
 from convws._cpu import machine
 from convws._cpu.implicit import depthwise
@@ -26,6 +28,7 @@ def fill_bytes(problem: Problem) -> int:
     return planar.minimum_bytes(_bias_problem(problem))
 
 
+@functools.lru_cache(maxsize=4)  # every algorithm that leaves gaps wants the same
 def fill_with_bias(problem: Problem, budget: float, threads: int) -> Schedule:
     return planar.launch(_bias_problem(problem), budget, threads)
 
@@ -36,6 +39,7 @@ def _needs_fill(problem: Problem, live: Problem) -> bool:
     return (is_cropped or live.geometry.has_gaps) and not problem.fold
 
 
+@functools.lru_cache(maxsize=16)
 def minimum_bytes(problem: Problem) -> int:
     live = trimmed(problem).problem
     fill = fill_bytes(problem) if _needs_fill(problem, live) else 0

@@ -1,5 +1,6 @@
 """Leaving out the taps and the outputs that meet nothing but zero padding."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ def _live_outputs(axis: Axis) -> range:
     return range(first, max(stop, first + 1))
 
 
+@functools.lru_cache(maxsize=16)  # each step of planning asks again
 def trimmed(problem: Problem) -> Trimmed:
     """Trim only if that halves the products, since a part of the weights has to be packed."""
     geometry = problem.geometry

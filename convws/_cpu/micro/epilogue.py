@@ -22,7 +22,9 @@ class Constants(NamedTuple):
 
     @classmethod
     def of(cls, epilogue: Epilogue | None) -> "Constants":
-        _, first, second, adds_residual = epilogue or Epilogue()
+        if epilogue is None:
+            return cls()
+        _, first, second, adds_residual = epilogue
         return cls(float_bits(first), float_bits(second), adds_residual)
 
 

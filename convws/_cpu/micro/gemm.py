@@ -297,6 +297,7 @@ def panel_shape(dtype: DType, outputs: int) -> Shape:
     return tallest(ceil_div(vectors, ceil_div(vectors, widest.vectors)))
 
 
+@functools.lru_cache(maxsize=256)
 def fastest_shape(m: int, vectors: int, k: int) -> Shape:
     return min(
         machine.current.shapes, key=functools.partial(product_cycles, m=m, vectors=vectors, k=k)

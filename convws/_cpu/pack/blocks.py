@@ -8,6 +8,7 @@ computed and dropped; expanding costs more copying instead. The batch is the sec
 the outermost halo, which is free, can be a spatial one.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -39,6 +40,7 @@ class AxisLayout(NamedTuple):
         return self.replicas.elements(extent)
 
 
+@functools.lru_cache(maxsize=64)  # every candidate asks again
 def compact(axis: Axis, transposed: bool) -> AxisLayout:
     jump, phases = axis.dilation * axis.period // axis.stride, range(axis.phases)
     if transposed:
@@ -50,6 +52,7 @@ def compact(axis: Axis, transposed: bool) -> AxisLayout:
     return AxisLayout(Replicas(axis.stride, origins, halo), [(tap, 0) for tap in phases], (0, jump))
 
 
+@functools.lru_cache(maxsize=64)
 def expanded(axis: Axis, transposed: bool) -> AxisLayout:
     if not transposed:
         origins = range(-axis.before, axis.span - axis.before, axis.dilation)

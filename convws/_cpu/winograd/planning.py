@@ -322,7 +322,9 @@ def _unpacked(costs: Costs, outputs: int, budget: float, threads: int) -> Schedu
     return plan.launch(min(plan.options(budget, threads)))
 
 
-def _product(problem: Problem, budget: float, threads: int) -> Schedule:
+@functools.lru_cache(maxsize=4)  # a winner is scheduled again, for the threads that there are
+def _choose_tiles(problem: Problem, budget: float) -> tuple[list[Costs], int, bool]:
+    """Return each phase's tile, the outputs of a patch, and whether weights are packed first."""
     every = [candidates(problem, phase) for phase in split_phases(problem)]
     outputs = PATCH_OUTPUTS // (1 if budget > _SMALL_PATCH_BYTES else 4)
 
@@ -336,7 +338,12 @@ def _product(problem: Problem, budget: float, threads: int) -> Schedule:
     _, is_packed, tiles = min(best_tiles(False), best_tiles(True))
     # The tile and the patch decide the bits, so what fits is judged by the narrowest panels.
     if any(_PhasePlan(c, gemm.tallest(1), outputs, False).thread_bytes() > budget for c in tiles):
-        tiles, outputs, is_packed = [some[0] for some in every], 1, False
+        return [some[0] for some in every], 1, False
+    return tiles, outputs, is_packed
+
+
+def _product(problem: Problem, budget: float, threads: int) -> Schedule:
+    tiles, outputs, is_packed = _choose_tiles(problem, budget)
     if is_packed:
         plans = [
             _PhasePlan(c, _panel_shape(c, True, budget, threads), outputs, True) for c in tiles
