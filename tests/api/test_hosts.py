@@ -67,6 +67,7 @@ def cache_copy(warm_cache, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_cache")
 @pytest.mark.parametrize(
     "script",
@@ -127,6 +128,7 @@ def test_unwritable_cache(tmp_path):
     assert run_python("workload.py", CONVWS_CACHE_DIR=str(tmp_path / "file" / "cache")) == "ok"
 
 
+@pytest.mark.slow
 def test_processes_fill_one_cache_at_once(cache_copy):
     run = partial(run_python, "workload.py", CONVWS_CACHE_DIR=str(cache_copy))
     for path in cache_files(cache_copy):
@@ -150,6 +152,7 @@ def test_nothing_is_written_into_the_install(warm_cache, tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 @pytest.mark.usefixtures("warm_cache")
 def test_beside_torch():

@@ -71,6 +71,7 @@ def test_budget_covers_all_threads(threads):
     assert_matches(run_within_budget(problem, ones(problem), 16), box_sums(problem))
 
 
+@pytest.mark.slow
 def test_new_shapes_neither_compile_nor_pile_up():
     heights = np.random.default_rng(0).integers(16, 513, 1000)
     x, w = ones(conv((1, 3, 512, 32), (8, 3, 3, 3)))

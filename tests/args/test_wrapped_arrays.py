@@ -159,6 +159,7 @@ def test_a_lazy_gradient_in_a_data_array_on_a_limited_pool():
     equal(ours.bias, blur(IMAGE).sum())
 
 
+@pytest.mark.slow
 def test_dask_with_query_planning_gets_its_own_class():
     program = """
 import dask, numpy as np

@@ -71,6 +71,7 @@ def test_the_variants_are_those_that_layers_launch():
     assert {kernel.module for kernel in VARIANTS} == modules - {"indexing", "gather"}
 
 
+@pytest.mark.slow
 @ARCHITECTURES
 @pytest.mark.parametrize("kernel", VARIANTS, ids=lambda kernel: kernel.name)
 def test_kernel_stays_in_registers_and_in_its_precision(kernel, cc):

@@ -144,6 +144,7 @@ def test_a_dask_call_computes_nothing():
     assert (y.dtype, y.chunks) == ("float32", ((1,), (1,), (128, 128, 8), (128, 128, 72)))
 
 
+@pytest.mark.slow
 def test_a_cluster_runs_a_model(expected):
     x = da.from_array(X, (1, 2, 100, 200))
     lazy = [convws.Network(model, FREE, workspace_mb=6)(x) for model in (UNET, normalised)]

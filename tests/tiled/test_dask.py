@@ -269,6 +269,7 @@ def test_tasks_side_by_side_use_one_thread(scheduler, expected):
     assert seen == {expected}
 
 
+@pytest.mark.slow
 def test_cluster_of_two_processes(tmp_path):
     distributed = pytest.importorskip("distributed")
     cluster = distributed.LocalCluster(
