@@ -42,6 +42,7 @@ def conv_backward(
     channels_last: bool = False,
     dtype: DTypeLike | None = None,
     algorithm: str = "auto",
+    precision: str = "high",
     pool: WorkspacePool | None = None,
     progress: Progress = None,
     device: str | None = None,
@@ -68,7 +69,7 @@ def conv_backward(
     """
     settings = read_settings(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
-        workspace_mb, channels_last, dtype, algorithm,
+        workspace_mb, channels_last, dtype, algorithm, precision,
     )  # fmt: skip
     return _differentiate(
         settings, grad_output, x, w, needs, Context(pool, device, stream, progress)
@@ -91,6 +92,7 @@ def deconv_backward(
     channels_last: bool = False,
     dtype: DTypeLike | None = None,
     algorithm: str = "auto",
+    precision: str = "high",
     pool: WorkspacePool | None = None,
     progress: Progress = None,
     device: str | None = None,
@@ -104,7 +106,7 @@ def deconv_backward(
     """
     settings = read_settings(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
-        workspace_mb, channels_last, dtype, algorithm,
+        workspace_mb, channels_last, dtype, algorithm, precision,
     )  # fmt: skip
     return _differentiate(
         settings, grad_output, x, w, needs, Context(pool, device, stream, progress)

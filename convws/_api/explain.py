@@ -30,6 +30,7 @@ def plan_conv(
     channels_last: bool = False,
     dtype: DTypeLike | None = None,
     algorithm: str = "auto",
+    precision: str = "high",
     out: Any = None,
     pool: WorkspacePool | None = None,
     progress: Progress = None,
@@ -48,7 +49,7 @@ def plan_conv(
     """
     settings = read_settings(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
-        workspace_mb, channels_last, dtype, algorithm,
+        workspace_mb, channels_last, dtype, algorithm, precision,
     )  # fmt: skip
     values = {"x": x, "w": w, "bias": bias, "out": out}
     return explain(settings, values, _needs(backward, needs, out), Context(pool, device, stream))
@@ -71,6 +72,7 @@ def plan_deconv(
     channels_last: bool = False,
     dtype: DTypeLike | None = None,
     algorithm: str = "auto",
+    precision: str = "high",
     out: Any = None,
     pool: WorkspacePool | None = None,
     progress: Progress = None,
@@ -84,7 +86,7 @@ def plan_deconv(
     """
     settings = read_settings(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
-        workspace_mb, channels_last, dtype, algorithm,
+        workspace_mb, channels_last, dtype, algorithm, precision,
     )  # fmt: skip
     values = {"x": x, "w": w, "bias": bias, "out": out}
     return explain(settings, values, _needs(backward, needs, out), Context(pool, device, stream))

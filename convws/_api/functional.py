@@ -32,6 +32,7 @@ def conv(
     channels_last: bool = False,
     dtype: DTypeLike | None = None,
     algorithm: str = "auto",
+    precision: str = "high",
     out: Any = None,
     pool: WorkspacePool | None = None,
     progress: Progress = None,
@@ -66,6 +67,9 @@ def conv(
         The dtype to compute in and return; by default `np.result_type(x, w)`, or int64.
     algorithm
         "auto", "implicit", "im2col", "winograd", "fft" or "tune".
+    precision
+        "high" keeps each output's error small beside its own window's sum of `|w * x|`. Under
+        "fast", Winograd's and the FFT's errors may scale with the largest finite value nearby.
     out
         A writable array of the result's shape, which is filled and returned.
     pool
@@ -83,7 +87,7 @@ def conv(
     """
     settings = read_settings(
         False, stride, padding, dilation, groups, 0, None, padding_mode,
-        workspace_mb, channels_last, dtype, algorithm,
+        workspace_mb, channels_last, dtype, algorithm, precision,
     )  # fmt: skip
     y: Array = convolve(settings, x, w, bias, out, Context(pool, device, stream, progress))
     return y
@@ -104,6 +108,7 @@ def deconv(
     channels_last: bool = False,
     dtype: DTypeLike | None = None,
     algorithm: str = "auto",
+    precision: str = "high",
     out: Any = None,
     pool: WorkspacePool | None = None,
     progress: Progress = None,
@@ -134,7 +139,7 @@ def deconv(
     """
     settings = read_settings(
         True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
-        workspace_mb, channels_last, dtype, algorithm,
+        workspace_mb, channels_last, dtype, algorithm, precision,
     )  # fmt: skip
     y: Array = convolve(settings, x, w, bias, out, Context(pool, device, stream, progress))
     return y

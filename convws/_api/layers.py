@@ -18,7 +18,7 @@ from convws._core.progress import Progress
 from convws._memory import is_on_gpu
 from convws._memory.pool import WorkspacePool
 
-_PICKLE_FORMAT = 1
+_PICKLE_FORMAT = 2  # format 1 lacks `precision`, and takes its default
 
 
 class _Layer:
@@ -125,6 +125,7 @@ class Conv(_Layer):
         channels_last: bool = False,
         dtype: DTypeLike | None = None,
         algorithm: str = "auto",
+        precision: str = "high",
         pool: WorkspacePool | None = None,
         device: str | None = None,
         stream: Any = None,
@@ -132,7 +133,7 @@ class Conv(_Layer):
     ) -> None:
         settings = read_settings(
             False, stride, padding, dilation, groups, 0, None, padding_mode,
-            workspace_mb, channels_last, dtype, algorithm,
+            workspace_mb, channels_last, dtype, algorithm, precision,
         )  # fmt: skip
         super().__init__(settings, w, bias, Context(pool, device, stream), copy)
 
@@ -178,6 +179,7 @@ class Deconv(_Layer):
         channels_last: bool = False,
         dtype: DTypeLike | None = None,
         algorithm: str = "auto",
+        precision: str = "high",
         pool: WorkspacePool | None = None,
         device: str | None = None,
         stream: Any = None,
@@ -185,7 +187,7 @@ class Deconv(_Layer):
     ) -> None:
         settings = read_settings(
             True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
-            workspace_mb, channels_last, dtype, algorithm,
+            workspace_mb, channels_last, dtype, algorithm, precision,
         )  # fmt: skip
         super().__init__(settings, w, bias, Context(pool, device, stream), copy)
 

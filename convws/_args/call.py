@@ -109,7 +109,7 @@ def check_request(request: Request) -> Call:
         w=Layout(w.dtype, w.strides),
         y=layout(y),
         prepared_limit=prepared_limit(w, bias_bytes, compute) if is_prepared else 0,
-        guards_outliers=settings.guards_outliers,
+        precision=settings.precision,
     )
     if needs is None:
         results = {} if request.y else {"y": shape}

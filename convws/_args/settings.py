@@ -31,9 +31,8 @@ class Settings(NamedTuple):
     channels_last: bool
     dtype: DType | None
     algorithm: str
-    # The rest are for `compat` alone.
-    casts_out: bool = False  # `out` may be any integer or bool: sums are rounded, and wrap
-    guards_outliers: bool = True
+    precision: str  # see `Problem`
+    casts_out: bool = False  # for `compat`: `out` may be any integer or bool; sums round, and wrap
 
 
 def read_settings(
@@ -49,6 +48,7 @@ def read_settings(
     channels_last: Any,
     dtype: Any,
     algorithm: Any,
+    precision: Any,
 ) -> Settings:
     """Runs on every call, so the usual types skip their checks."""
     return Settings(
@@ -68,6 +68,7 @@ def read_settings(
         channels_last is not False and flag("channels_last", channels_last),
         None if dtype is None else read_dtype(dtype),
         choice("algorithm", algorithm, ALGORITHMS),
+        choice("precision", precision, ("high", "fast")),
     )
 
 

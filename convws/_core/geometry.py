@@ -199,7 +199,9 @@ class Problem(NamedTuple):
     fold: Fold | None = None
     epilogue: Epilogue | None = None
     is_cold: bool = False  # in a large network, weights leave the caches between their uses
-    guards_outliers: bool = True  # or else the FFT takes any block that is finite
+    # "high" or "fast", as callers name them. Between them, "local" keeps outliers in their windows,
+    # but takes no trouble over data that fades.
+    precision: str = "high"
 
     def keeps(self, packed_bytes: float) -> bool:
         """Whether packed weights of this size outlive the call, and so cost it nothing."""

@@ -267,6 +267,7 @@ class Lowerer:
             prepared_limit=0 if weights.is_borrowed else prepared_limit(w, 0, specs.dtype),
             epilogue=epilogue if is_fused else None,
             is_cold=self._is_cold,
+            precision=layer.precision,
         )
         how = layer.algorithm, min(specs.budget, layer.budget), specs.threads
         chosen = select.select_forward(problem, *how)

@@ -88,6 +88,7 @@ class Convolve(Operation):
     transposed: bool = False
     padding_mode: str = "zeros"
     algorithm: str = "auto"
+    precision: str = "high"
     budget: float = math.inf
     epilogue: Epilogue | None = None
 

@@ -211,6 +211,7 @@ def convolve(x: Symbol, settings: Settings, weights: Weights) -> Value:
         transposed=geometry.transposed,
         padding_mode=mode,
         algorithm=settings.algorithm.replace("tune", "auto"),
+        precision=settings.precision,
         budget=settings.workspace_mb * MIB,
     )
     y = apply(layer, [x], geometry.output_shape, call.dtype)

@@ -104,8 +104,8 @@ class _HostJob(TiledJob):
 
         whole = self.call.problem
         w = whole.w._replace(dtype=real_dtype(whole.w.dtype))
-        real = Problem(tile, self._real, layout("x"), w, layout("y"))
-        return real._replace(guards_outliers=whole.guards_outliers), layout("dx")
+        real = Problem(tile, self._real, layout("x"), w, layout("y"), precision=whole.precision)
+        return real, layout("dx")
 
     def kernels(self, geometry: Geometry, budget: float) -> dict[str, Selection]:
         (problem, dx), how = self._problem(geometry), (self.algorithm, budget, self._threads)

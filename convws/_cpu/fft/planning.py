@@ -174,7 +174,7 @@ class _BlockPlan:
         lanes = machine.current.lanes(dtype)
         return forward.Screen(
             measure=forward.measure(dtype, lanes),
-            limits=make_limits(dtype, _LOST_DIGITS, self.problem.guards_outliers),
+            limits=make_limits(dtype, _LOST_DIGITS, self.problem.precision == "high"),
             rows=math.prod(self.lengths[:-1]),
             row_pitch=fourier.row_pitch,
             row_bytes=self.lengths[-1] * dtype.itemsize,

@@ -81,6 +81,7 @@ def _layer(x: Any, w: Array, b: Array | None, transposed: bool = False, **given:
         workspace_mb=math.inf,
         dtype=x.dtype,
         algorithm="auto",
+        precision="high",
     )
     return p.convolve(x, settings, Weights(w, b))
 

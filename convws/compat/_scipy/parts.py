@@ -30,7 +30,7 @@ def convolve_finite(image: Array, kernel: Array, region: Region, how: Method) ->
     most = most if in_floats else math.inf
     if taps.size > _MANY_TAPS and not how.is_direct:
         if _is_finite(image):  # the errors then scale with the largest value, as SciPy's do
-            how = how._replace(guards_outliers=False)
+            how = how._replace(precision="fast")
         else:
             most = _MANY_TAPS
 

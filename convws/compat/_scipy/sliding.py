@@ -28,12 +28,12 @@ class Method(NamedTuple):
     is_direct: bool
     workspace_mb: float
     padding_mode: str = "zeros"
-    guards_outliers: bool = True
+    precision: str = "high"
 
     def settings(self, padding: Any, dtype: DType, algorithm: str) -> Settings:
         return Settings(
             False, 1, padding, 1, 1, 0, None, self.padding_mode, self.workspace_mb, False,
-            dtype, algorithm, casts_out=True, guards_outliers=self.guards_outliers,
+            dtype, algorithm, self.precision, casts_out=True,
         )  # fmt: skip
 
 

@@ -188,7 +188,7 @@ def _conv_settings(
 ) -> Settings:
     return read_settings(
         False, stride, padding, dilation, groups, 0, None, "zeros",
-        workspace_mb, False, None, "auto",
+        workspace_mb, False, None, "auto", "high",
     )  # fmt: skip
 
 
@@ -202,7 +202,7 @@ def _deconv_settings(
 ) -> Settings:
     return read_settings(
         True, stride, padding, dilation, groups, output_padding, None, "zeros",
-        workspace_mb, False, None, "auto",
+        workspace_mb, False, None, "auto", "high",
     )  # fmt: skip
 
 
