@@ -8,7 +8,7 @@ import numpy as np
 
 from convws._core.geometry import DType
 from convws._cpu import backend, machine  # noqa: F401  (the first imports every algorithm)
-from convws._cpu.fft.fourier import make_fourier
+from convws._cpu.fft.fourier import Plane, make_fourier
 from convws._cpu.jit import cache, compiler
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro import activations, depthwise, gemm
@@ -38,7 +38,7 @@ def compile_all() -> None:
 
 
 def list_kernels(dtype: DType) -> set[Kernel]:
-    fourier = make_fourier(dtype, (64, 64))
+    fourier = make_fourier(dtype, Plane(dtype, (64, 64)))
     return {
         *_without_variants(dtype),
         *_copies(dtype),

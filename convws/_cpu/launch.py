@@ -22,7 +22,8 @@ class Launch:
 
     The task is given the workspace and the `operands` named here, and null for all others. No task
     of one `wave` starts before the previous wave has ended. Indices start at `first_task`; inside a
-    `Repeat`, a launch that `advances` goes on from where its last turn stopped.
+    `Repeat`, a launch that `advances` goes on from where its last turn stopped. Tasks that may run
+    for too long to wait for look at `team.is_halted`, and their launch `halts`.
     """
 
     def __init__(
@@ -37,8 +38,9 @@ class Launch:
         wave: int = 0,
         first_task: int = 0,
         advances: bool = False,
+        halts: bool = False,
     ) -> None:
         self.task, self.job, self.operands = task, job, (*operands, "workspace")
-        self.tasks, self.scratch, self.cycles = tasks, scratch, cycles
+        self.tasks, self.scratch, self.cycles, self.halts = tasks, scratch, cycles, halts
         self.wave, self.first_task, self.advances = wave or max(tasks, 1), first_task, advances
         self.threads = worth_waking(cycles, min(scratch.threads, self.wave))

@@ -3,10 +3,14 @@
 Nothing is compiled until the first run.
 """
 
+import _thread
 import bisect
+import contextlib
 import ctypes
 import itertools
+import queue
 import struct
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -25,7 +29,7 @@ from convws._cpu.schedule import Packing, Place, Redo, Repeat, Schedule
 _PART_SECONDS = 0.02
 # Beside a busy Python thread, getting the GIL back takes 5 ms; a job this short keeps it.
 _GIL_CYCLES = 300_000
-_OPERANDS = len(team.Operands._fields)
+_OPERANDS, _HALT = len(team.Operands._fields), team.Operands._fields.index("halt")
 
 
 class _Binding(NamedTuple):
@@ -48,6 +52,7 @@ class _Entry(NamedTuple):
 class _Part(NamedTuple):
     """A range of all the entries' tasks. The call's addresses follow it in memory."""
 
+    halt: int
     team: int
     start: int
     stop: int
@@ -67,6 +72,7 @@ def _run_part() -> Body:
             for o in range(_OPERANDS * (start < stop)):
                 slot, offset = entry.operands[o].slot, entry.operands[o].offset
                 operands[o] = offset if slot < 0 else addresses[slot] and addresses[slot] + offset
+            operands[_HALT] = words
             first = entry.first_task + part.turn * entry.turn_tasks
             while start < stop:
                 end = min(stop, start - start % entry.wave + entry.wave, start + team.MOST_TASKS)
@@ -75,6 +81,30 @@ def _run_part() -> Body:
                 start = end
 
     return run_part
+
+
+def _run_aside(run_part: Callable[[int, Any, Any], None], entries: int, part: bytes) -> None:
+    """Leave a part to another thread, so that this one can answer Ctrl-C by halting it."""
+    words, running = ctypes.create_string_buffer(part), threading.Lock()
+    halt, ended = ctypes.c_int64.from_buffer(words), queue.SimpleQueue[None]()
+
+    def work() -> None:
+        with running:
+            if not halt.value:
+                run_part(entries, words, words)
+        ended.put(None)
+
+    try:
+        try:
+            _thread.start_new_thread(work, ())
+        except RuntimeError:  # no thread to be had
+            work()
+        ended.get()
+    finally:
+        halt.value = 1
+        while True:  # the arrays must outlive the tasks, however often Ctrl-C comes
+            with contextlib.suppress(KeyboardInterrupt), running:
+                break
 
 
 class _Tally:
@@ -95,6 +125,8 @@ class _Launches:
         self._earlier = [0, *itertools.accumulate(each.tasks for each in launches)]
         self._cycles = [0, *itertools.accumulate((a.cycles + 1) / a.threads for a in launches)]
         self.tasks, self._threads = self._earlier[-1], max(each.threads for each in launches)
+        self._halts = any(each.halts for each in launches)
+        self._is_brief = self._cycles[-1] < _GIL_CYCLES and not self._halts
         self._part_cycles: float = PART_CYCLES
         self._native: tuple[Callable[[int, bytes, bytes], None], Image] | None = None
 
@@ -122,7 +154,7 @@ class _Launches:
             )
             for (launch, bindings), earlier in zip(self._steps, self._earlier)
         )
-        prototype = ctypes.PYFUNCTYPE if self._cycles[-1] < _GIL_CYCLES else ctypes.CFUNCTYPE
+        prototype = ctypes.PYFUNCTYPE if self._is_brief else ctypes.CFUNCTYPE
         entry = prototype(None, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
         return entry(int(_run_part())), Image(entries)
 
@@ -140,15 +172,18 @@ class _Launches:
         run_part, entries = self._native = self._native or self._compile()
         control = team.team_of(self._threads) if self._threads > 1 else 0
         addresses = [given.get(name, 0) for name in self._names]
-        if self._cycles[-1] < _GIL_CYCLES and tally is None:  # too short to be worth a clock
-            part = self._pack(control, 0, self.tasks, turn, *addresses)
+        if self._is_brief and tally is None:  # too short to be worth a clock
+            part = self._pack(0, control, 0, self.tasks, turn, *addresses)
             run_part(entries.address, part, part)
             return
         start = 0
         while start < self.tasks:
             stop, began = self._end_of_part(start), perf_counter()
-            part = self._pack(control, start, stop, turn, *addresses)
-            run_part(entries.address, part, part)
+            part = self._pack(0, control, start, stop, turn, *addresses)
+            if self._halts and threading.current_thread() is threading.main_thread():
+                _run_aside(run_part, entries.address, part)
+            else:
+                run_part(entries.address, part, part)
             # Estimates know nothing of a memory map's disk, so a part's length follows the clock.
             if (seconds := perf_counter() - began) > 2 * _PART_SECONDS:
                 spent = min(self._part_cycles, self._cycles[-1])

@@ -38,6 +38,10 @@ LAYERS = {
     "fft-image": conv((1, 2, 150, 160), (2, 2, 25, 25), padding=12),
     "fft-volume": conv((1, 2, 23, 29, 37), (3, 2, 5, 4, 7), padding=2, padding_mode="circular"),
     "fft-up": deconv((3, 2, 61, 67), (2, 3, 9, 11), padding=2),
+    "fft-strided": conv((1, 2, 30011), (2, 2, 513), stride=3, dilation=2, padding=300),
+    "fft-long": conv((1, 1, 24001), (1, 1, 9001), padding=4000),
+    "fft-strided-up": deconv((2, 2, 61, 67), (2, 3, 9, 11), stride=2, dilation=(1, 2), padding=2),
+    "fft-four-axes": conv((1, 1, 9, 10, 17, 40), (2, 1, 3, 1, 5, 7), padding=1),
 }
 CHOSEN_BY_AUTO = ("winograd-3x3", "fft-signal", "fft-image")
 
@@ -61,8 +65,8 @@ def winograd_taps(draw, rank):
 
 
 def fft_taps(rank):
-    ones = st.just((1,) * rank)
-    return st.tuples(per_axis(rank, 1, {1: 70, 2: 11, 3: 4}[rank]), ones, ones)
+    steps = st.one_of(st.just((1,) * rank), per_axis(rank, 1, 6 if rank == 1 else 3))
+    return st.tuples(per_axis(rank, 1, {1: 70, 2: 11, 3: 4}[rank]), steps, steps)
 
 
 @st.composite
@@ -336,9 +340,6 @@ def test_error_bound_on_deep_layers(fast, dtype, kernel, data):
         ("winograd", conv((1, 2, 9, 9), (2, 2, 3, 3), stride=2, dilation=2), "float32"),
         ("winograd", deconv((1, 2, 3, 3), (2, 2, 10, 10), stride=5), "float32"),
         ("fft", PLAIN["conv"], "int64"),
-        ("fft", conv((1, 2, 40), (2, 2, 9), stride=2), "float32"),
-        ("fft", deconv((1, 2, 40), (2, 2, 9), dilation=2), "float32"),
-        ("fft", conv((1, 1, 3, 3, 3, 3), (1, 1, 2, 2, 2, 2)), "float32"),
     ],
 )
 def test_a_case_not_covered_is_refused(name, problem, stored):

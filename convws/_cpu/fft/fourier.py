@@ -3,6 +3,9 @@
 Butterflies always run down the columns, a vector of columns at a time. The last axis is reached by
 transposing, and the spectrum is left transposed. A long signal is folded into rows, and multiplied
 by twiddle factors between the two directions (the four-step transform).
+
+The transform works in place. The values lie one strip of rows into their plane, and each strip is
+transposed into the room that the one before it has left, so the spectrum is dense.
 """
 
 import math
@@ -22,6 +25,7 @@ from convws._cpu.jit.simd import (
     negative,
     splat,
     store,
+    zeros,
 )
 from convws._cpu.jit.structs import call, opaque
 from convws._cpu.jit.team import Operands
@@ -29,7 +33,7 @@ from convws._cpu.pack.copies import Matrix, transpose_matrix, transposer
 from convws._cpu.scratch import spread
 
 _STRIP_BYTES = 16 * 1024  # columns that go through all their stages together, in L1
-SLACK_BYTES = 1024  # after each plane: the widest microkernel may read this far past it
+_SLACK_BYTES = 2 * ALIGNMENT  # after each plane, for vectors that overhang it, and for a note
 
 Complex = tuple[Lanes, Lanes]
 
@@ -43,16 +47,11 @@ class Fourier(NamedTuple):
     rows: int
     columns: int
     row_pitch: int
-    column_pitch: int  # once transposed
+    strip_rows: int
     plane_bytes: int  # from the real plane to the imaginary
     item_size: int
     roots: int  # how many roots of unity the table holds; the twiddle planes follow it
     twiddle_offset: int  # 0 unless the block is a folded signal
-
-    @property
-    def table_bytes(self) -> int:
-        roots = round_up(2 * self.roots * self.item_size, ALIGNMENT)
-        return roots + 2 * self.plane_bytes * bool(self.twiddle_offset)
 
 
 class Columns(NamedTuple):
@@ -177,6 +176,7 @@ class Pointwise(NamedTuple):
     conjugates: int
     adds: int
     divisor: int
+    nbytes: int  # of each plane
 
 
 @kernel
@@ -184,20 +184,17 @@ def _multiply(dtype: DType, lanes: int) -> Body:
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
 
     def multiply(fourier: Fourier, job: Pointwise) -> None:
-        plane, row_bytes = fourier.plane_bytes, fourier.rows * fourier.item_size
-        scale = splat(kind, 1 / job.divisor)
-        signed = negative(scale) if job.conjugates else scale
+        plane, scale = fourier.plane_bytes, splat(kind, 1 / job.divisor)
+        sign = splat(kind, -1.0 if job.conjugates else 1.0)
         first, second, result, adds = job.first, job.second, job.result, job.adds
-        for column in range(fourier.columns):
-            at = column * fourier.column_pitch
-            stop = at + row_bytes
-            while at < stop:
-                real, imaginary = _read(kind, second + at, plane)
-                value = _times(_read(kind, first + at, plane), (real * scale, imaginary * signed))
-                if adds:
-                    value, _ = _sum_and_difference(value, _read(kind, result + at, plane))
-                _write(result + at, plane, value)
-                at = opaque(at + vector_bytes)
+        at, stop = 0, job.nbytes
+        while at < stop:
+            real, imaginary = _read(kind, second + at, plane)
+            real, imaginary = _times(_read(kind, first + at, plane), (real, imaginary * sign))
+            old = _read(kind, result + at, plane) if adds else (zeros(kind), zeros(kind))
+            value = multiply_add(real, scale, old[0]), multiply_add(imaginary, scale, old[1])
+            _write(result + at, plane, value)
+            at = opaque(at + vector_bytes)
 
     return multiply
 
@@ -207,27 +204,32 @@ def fill_tables(dtype: DType) -> Body:
     scalar, size = Vector(dtype, 1), dtype.itemsize
 
     @helper
-    def unit(turns: float) -> Complex:
-        angle = -2 * math.pi * turns
-        return splat(scalar, math.cos(angle)), splat(scalar, math.sin(angle))
+    def list_roots(table: int, count: int, order: int) -> None:
+        for power in range(count):
+            angle = -2 * math.pi * power / order
+            root = splat(scalar, math.cos(angle)), splat(scalar, math.sin(angle))
+            _write(table + 2 * size * power, size, root)
 
     def fill_tables(fourier: Fourier, operands: Operands, index: int, slot: int) -> None:
         """The roots of unity, at operand `packed`, and a folded signal's twiddle factors."""
-        roots, rows, columns = operands.packed, fourier.rows, fourier.columns
-        for power in range(fourier.roots):
-            _write(roots + 2 * size * power, size, unit(power / fourier.roots))
+        coarse, rows, columns = operands.packed, fourier.rows, fourier.columns
+        list_roots(coarse, fourier.roots, fourier.roots)
         if fourier.twiddle_offset == 0:
             return
-        twiddles, plane, frequency = roots + fourier.twiddle_offset, fourier.plane_bytes, 0
+        fine, height = coarse + 2 * size * rows, fourier.strip_rows
+        list_roots(fine, columns, rows * columns)
+        frequency = 0
         for row in range(rows):
-            # Exact factors for one column in eight, and a product for the others.
-            value = step = unit(frequency / (rows * columns))
-            for column in range(columns):
-                if column % 8 == 0:
-                    value = unit(frequency * column / (rows * columns))
-                else:
-                    value = _times(value, step)
-                _write(twiddles + column * fourier.column_pitch + row * size, plane, value)
+            corner = (row - row % height) * columns + row % height
+            place, whole, rest = coarse + fourier.twiddle_offset + corner * size, 0, 0
+            turns, shift = divmod(frequency, columns)
+            for _ in range(columns):  # the root to the power `whole * columns + rest`
+                first = _read(scalar, coarse + 2 * size * whole, size)
+                second = _read(scalar, fine + 2 * size * rest, size)
+                _write(place, fourier.plane_bytes, _times(first, second))
+                carry = int(rest + shift >= columns)
+                whole, rest = whole + turns + carry, rest + shift - carry * columns
+                place += height * size
             bit = rows >> 1  # rows come out of their transform in bit-reversed order
             while frequency & bit:
                 frequency, bit = frequency ^ bit, bit >> 1
@@ -236,51 +238,73 @@ def fill_tables(dtype: DType) -> Body:
     return fill_tables
 
 
-def _matrix(size: int, lengths: Shape) -> tuple[Shape, int, int]:
-    """Return a block's lengths, with a signal's folded in two, and its row and column pitches."""
-    if len(lengths) == 1:
-        rows = 1 << lengths[0].bit_length() // 2
-        return (rows, lengths[0] // rows), lengths[0] // rows * size, spread(rows * size)
-    return lengths, spread(lengths[-1] * size), spread(math.prod(lengths[:-1]) * size)
+class Plane:
+    """How a block of some `lengths` lies in memory. They are powers of two, and `is_whole`."""
+
+    def __init__(self, dtype: DType, lengths: Shape) -> None:
+        size, (*outer, columns) = dtype.itemsize, lengths
+        is_signal = math.prod(outer) == 1
+        row_pitch = spread(columns * size)
+        self.pitches = (*(row_pitch * math.prod(outer[a + 1 :]) for a in range(len(outer))), size)
+        if is_signal:
+            outer = [1 << columns.bit_length() // 2]
+            columns //= outer[0]
+            row_pitch = columns * size
+        self.lengths, self.rows = tuple(n for n in outer if n > 1), math.prod(outer)
+        self.columns, self.row_pitch, self.roots = columns, row_pitch, max(*outer, columns)
+        self.strip_rows = min(self.rows, max(2 * ALIGNMENT, _STRIP_BYTES // (2 * columns)) // size)
+        self.nbytes = spread((self.strip_rows + self.rows) * row_pitch + _SLACK_BYTES)
+        roots_bytes = round_up(2 * (self.roots + columns * is_signal) * size, ALIGNMENT)
+        self.twiddle_offset = roots_bytes * is_signal
+        self.table_bytes = roots_bytes + 2 * self.nbytes * is_signal
+
+    @staticmethod
+    def is_whole(dtype: DType, lengths: Shape) -> bool:
+        """Whether its rows are whole cache lines, and so are its columns once transposed."""
+        line, rows = ALIGNMENT // dtype.itemsize, math.prod(lengths[:-1])
+        return lengths[-1] >= line * line if rows == 1 else min(rows, lengths[-1]) >= line
 
 
-def plane_bytes(dtype: DType, lengths: Shape) -> int:
-    (*outer, columns), row_pitch, column_pitch = _matrix(dtype.itemsize, lengths)
-    return spread(max(math.prod(outer) * row_pitch, columns * column_pitch) + SLACK_BYTES)
-
-
-def make_fourier(dtype: DType, lengths: Shape) -> Fourier:
-    """`lengths` are powers of two; the last, and the product of the others, fill a vector."""
-    size, lanes, is_signal = dtype.itemsize, machine.current.lanes(dtype), len(lengths) == 1
-    plane = plane_bytes(dtype, lengths)
-    lengths, row_pitch, column_pitch = _matrix(size, lengths)
-    rows, columns = math.prod(lengths[:-1]), lengths[-1]
+def make_fourier(dtype: DType, plane: Plane) -> Fourier:
+    lanes = machine.current.lanes(dtype)
     return Fourier(
         forward=_butterflies(dtype, lanes, True),
         inverse=_butterflies(dtype, lanes, False),
         multiply=_multiply(dtype, lanes),
         transposer=transposer(dtype),
-        lengths=lengths[:-1],
-        rows=rows,
-        columns=columns,
-        row_pitch=row_pitch,
-        column_pitch=column_pitch,
-        plane_bytes=plane,
-        item_size=size,
-        roots=max(lengths),
-        twiddle_offset=round_up(2 * max(lengths) * size, ALIGNMENT) * is_signal,
+        lengths=plane.lengths,
+        rows=plane.rows,
+        columns=plane.columns,
+        row_pitch=plane.row_pitch,
+        strip_rows=plane.strip_rows,
+        plane_bytes=plane.nbytes,
+        item_size=dtype.itemsize,
+        roots=plane.roots,
+        twiddle_offset=plane.twiddle_offset,
     )
 
 
 @helper
-def _down_rows(fourier: Fourier, kernel: Kernel, tables: int, block: int) -> None:
+def values_of(fourier: Fourier, block: int) -> int:
+    """Return the address of a block's first value, before the transform or after its inverse."""
+    return block + fourier.strip_rows * fourier.row_pitch
+
+
+@helper
+def note_of(fourier: Fourier, block: int) -> int:
+    """Return the address of a cache line in the block that no transform touches."""
+    return block + 2 * fourier.plane_bytes - ALIGNMENT
+
+
+@helper
+def _down_rows(fourier: Fourier, kernel: Kernel, tables: int, values: int) -> None:
     """Transform along every axis but the last."""
     inner = fourier.rows
     for axis in range(len(fourier.lengths)):
         length, width = fourier.lengths[axis], fourier.columns * fourier.item_size
         inner //= length
         for line in range(fourier.rows // length):
-            start = block + (line // inner * length * inner + line % inner) * fourier.row_pitch
+            start = values + (line // inner * length * inner + line % inner) * fourier.row_pitch
             pitch = inner * fourier.row_pitch
             call(
                 kernel,
@@ -289,41 +313,52 @@ def _down_rows(fourier: Fourier, kernel: Kernel, tables: int, block: int) -> Non
 
 
 @helper
-def _along_last(fourier: Fourier, kernel: Kernel, tables: int, spectrum: int) -> None:
-    length, width = fourier.columns, fourier.rows * fourier.item_size
-    pitch = fourier.column_pitch
-    call(
-        kernel, Columns(spectrum, fourier.plane_bytes, length, pitch, width, tables, fourier.roots)
-    )
+def _along_last(fourier: Fourier, kernel: Kernel, tables: int, strip: Matrix) -> None:
+    (address, pitch), plane = strip, fourier.plane_bytes
+    call(kernel, Columns(address, plane, fourier.columns, pitch, pitch, tables, fourier.roots))
 
 
 @helper
-def _transpose(
-    fourier: Fourier, source: int, source_pitch: int, rows: int, result: int, result_pitch: int
-) -> None:
-    columns = fourier.rows * fourier.columns // rows
+def _strip(fourier: Fourier, block: int, row: int) -> tuple[Matrix, Matrix]:
+    """Return where the strip that begins at a row lies among the values, and in the spectrum."""
+    size, pitch = fourier.item_size, fourier.row_pitch
+    values = Matrix(values_of(fourier, block) + row * pitch, pitch)
+    return values, Matrix(block + row * fourier.columns * size, fourier.strip_rows * size)
+
+
+@helper
+def _transpose(fourier: Fourier, source: Matrix, rows: int, result: Matrix) -> None:
+    columns = fourier.strip_rows * fourier.columns // rows
     for plane in (0, fourier.plane_bytes):
-        before, after = Matrix(source + plane, source_pitch), Matrix(result + plane, result_pitch)
+        before = Matrix(source.address + plane, source.pitch)
+        after = Matrix(result.address + plane, result.pitch)
         transpose_matrix(fourier.transposer, before, rows, columns, fourier.item_size, after)
 
 
 @helper
-def to_spectrum(fourier: Fourier, tables: int, block: int, spectrum: int) -> None:
-    """The block is used up."""
-    _down_rows(fourier, fourier.forward, tables, block)
-    _transpose(fourier, block, fourier.row_pitch, fourier.rows, spectrum, fourier.column_pitch)
+def _twiddle(fourier: Fourier, tables: int, block: int, strip: Matrix, conjugates: int) -> None:
     if fourier.twiddle_offset:
-        twiddles = tables + fourier.twiddle_offset
-        call(fourier.multiply, fourier, Pointwise(spectrum, twiddles, spectrum, 0, 0, 1))
-    _along_last(fourier, fourier.forward, tables, spectrum)
+        at, nbytes = strip.address, fourier.columns * strip.pitch
+        twiddles = tables + fourier.twiddle_offset + at - block
+        call(fourier.multiply, fourier, Pointwise(at, twiddles, at, conjugates, 0, 1, nbytes))
 
 
 @helper
-def from_spectrum(fourier: Fourier, tables: int, spectrum: int, block: int) -> None:
+def to_spectrum(fourier: Fourier, tables: int, block: int) -> None:
+    _down_rows(fourier, fourier.forward, tables, values_of(fourier, block))
+    for row in range(0, fourier.rows, fourier.strip_rows):
+        values, spectrum = _strip(fourier, block, row)
+        _transpose(fourier, values, fourier.strip_rows, spectrum)
+        _twiddle(fourier, tables, block, spectrum, 0)
+        _along_last(fourier, fourier.forward, tables, spectrum)
+
+
+@helper
+def from_spectrum(fourier: Fourier, tables: int, block: int) -> None:
     """Undoes `to_spectrum`, but for a factor of the block's size."""
-    _along_last(fourier, fourier.inverse, tables, spectrum)
-    if fourier.twiddle_offset:
-        twiddles = tables + fourier.twiddle_offset
-        call(fourier.multiply, fourier, Pointwise(spectrum, twiddles, spectrum, 1, 0, 1))
-    _transpose(fourier, spectrum, fourier.column_pitch, fourier.columns, block, fourier.row_pitch)
-    _down_rows(fourier, fourier.inverse, tables, block)
+    for row in range(fourier.rows - fourier.strip_rows, -1, -fourier.strip_rows):
+        values, spectrum = _strip(fourier, block, row)
+        _along_last(fourier, fourier.inverse, tables, spectrum)
+        _twiddle(fourier, tables, block, spectrum, 1)
+        _transpose(fourier, spectrum, fourier.columns, values)
+    _down_rows(fourier, fourier.inverse, tables, values_of(fourier, block))

@@ -321,19 +321,39 @@ def magnitude(typing: Any, vector: Any) -> Any:
     return _emits(bits(vector), lambda b, value: b.and_(b.bitcast(value, bits.llvm), mask))
 
 
-def _larger(builder: Any, first: Any, second: Any) -> Any:
-    return builder.select(builder.icmp_signed(">", first, second), first, second)
+@intrinsic
+def absolute(typing: Any, vector: Any) -> Any:
+    return _emits(vector(vector), lambda builder, value: _llvm_call(builder, "fabs", value))
+
+
+def _reduction(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
+    """Return a function that folds the lanes of floats into a plain float64."""
+
+    def typing(context: Any, vector: Any) -> Any:
+        def emit(builder: Any, value: Any) -> Any:
+            one = _fold_lanes(builder, value, functools.partial(combine, builder, vector))
+            if vector.element.kind != "f":
+                return builder.sext(builder.extract_element(one, _INDEX(0)), ir.IntType(64))
+            wide = convert(builder, one, vector.element, np.dtype(float))
+            return builder.extract_element(wide, _INDEX(0))
+
+        return _emits((types.float64 if vector.element.kind == "f" else types.int64)(vector), emit)
+
+    return intrinsic(typing)
+
+
+def _larger(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
+    return builder.select(_is_less(builder, vector, second, first), first, second)
+
+
+lane_total = _reduction(lambda builder, vector, first, second: builder.fadd(first, second))
+largest_lane = _reduction(_larger)
 
 
 @intrinsic
-def largest_lane(typing: Any, vector: Any) -> Any:
-    """Of integers, as a plain integer."""
-
-    def emit(builder: Any, value: Any) -> Any:
-        largest = _fold_lanes(builder, value, functools.partial(_larger, builder))
-        return builder.sext(builder.extract_element(largest, _INDEX(0)), ir.IntType(64))
-
-    return _emits(types.int64(vector), emit)
+def larger(typing: Any, first: Any, second: Any) -> Any:
+    """Lane by lane, in one instruction; the second if either is NaN."""
+    return _emits(first(first, first), lambda builder, a, b: _larger(builder, first, a, b))
 
 
 @intrinsic(prefer_literal=True)

@@ -1,10 +1,11 @@
 """Named tuples that kernels read from memory, so that a job travels as one address.
 
-A struct is a `NamedTuple` class. Every field takes one 64-bit word: an integer, the address of a
-kernel, or a pointer to another struct or to a `Sequence` (a tuple or range), length first.
+A struct is a `NamedTuple` class. Every field takes one 64-bit word: an integer, a float, a kernel's
+address, or a pointer to another struct or to a `Sequence` (a tuple or range), length first.
 """
 
 import functools
+import itertools
 import operator
 from array import array
 from collections.abc import Sequence
@@ -54,15 +55,12 @@ class _PointerModel(models.PrimitiveModel):
 @functools.cache
 def numba_type(hint: Any) -> Any:
     """Return the type that a field or a kernel's parameter has in compiled code."""
+    if hint is float:
+        return types.float64
     if get_origin(hint) is Sequence:
         return _Sequence(numba_type(get_args(hint)[0]))
     struct = next((each for each in (hint, *get_args(hint)) if hasattr(each, "_fields")), None)
     return _Struct(struct) if struct else types.int64
-
-
-def float_bits(value: float) -> int:
-    """Return a number as a field holds it, for `as_float`."""
-    return array("q", array("d", [value]).tobytes())[0]
 
 
 def _word(builder: Any, address: Any, index: Any) -> Any:
@@ -79,7 +77,8 @@ class _FieldTypes(AttributeTemplate):
 
 @lower_getattr_generic(_Struct)
 def _field(context: Any, builder: Any, struct: _Struct, address: Any, name: str) -> Any:
-    return _word(builder, address, WORD(list(struct.fields).index(name)))
+    word = _word(builder, address, WORD(list(struct.fields).index(name)))
+    return builder.bitcast(word, context.get_value_type(struct.fields[name]))
 
 
 @type_callable(operator.getitem)
@@ -114,9 +113,10 @@ def table_at(typing: Any, address: Any) -> Any:
 
 @intrinsic
 def records(typing: Any, layout: Any, address: Any) -> Any:
-    """Return a writable array, at `address`, of named tuples of integers."""
+    """Return a writable array, at `address`, of named tuples of integers or of floats."""
     kind = layout.instance_class
-    pointer = types.CPointer(types.NamedUniTuple(types.int64, len(kind._fields), kind))
+    (field,) = set(numba_type(kind).fields.values())
+    pointer = types.CPointer(types.NamedUniTuple(field, len(kind._fields), kind))
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[1], context.get_value_type(pointer))
@@ -143,16 +143,6 @@ def local_table(typing: Any, size: Any) -> Any:
 
 
 @intrinsic
-def as_float(typing: Any, word: Any) -> Any:
-    """Return the float64 whose bits a field holds."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], ir.DoubleType())
-
-    return types.float64(types.int64), generate
-
-
-@intrinsic
 def opaque(typing: Any, value: Any) -> Any:
     """Return `value`, kept in a register of its own and not derived again inside a loop."""
 
@@ -169,8 +159,8 @@ def call(typing: Any, kernel: Any, *arguments: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def as_word(value: Any) -> Any:
-            if value.type == WORD:
-                return value
+            if value.type in (WORD, ir.DoubleType()):
+                return builder.bitcast(value, WORD)
             fields = cgutils.pack_array(builder, list(map(as_word, fields_of(value))))
             return builder.ptrtoint(cgutils.alloca_once_value(builder, fields), WORD)
 
@@ -196,11 +186,15 @@ class Image:
 
     def _write(self, value: Any, pointers: list[int]) -> int:
         """Append `value` after its children, and return its byte offset."""
-        own, nested = array("q", () if hasattr(value, "_fields") else (len(value),)), []
-        for item in value:
+        is_struct = hasattr(value, "_fields")
+        own, nested = array("q", () if is_struct else (len(value),)), []
+        kinds = numba_type(value.__class__).fields.values() if is_struct else ()
+        for item, kind in itertools.zip_longest(value, kinds):
             if isinstance(item, (tuple, range)):
                 nested.append(len(own))
                 own.append(self._write(item, pointers))
+            elif kind is types.float64:
+                own.frombytes(array("d", [item]).tobytes())
             else:
                 own.append(int(item))
         start = len(self._words)

@@ -51,6 +51,7 @@ class Operands(NamedTuple):
     packed: int  # the weights, in the form that the algorithm asked for
     residual: int  # as an offset from y, which holds wherever a schedule moves y
     workspace: int
+    halt: int  # of a word that is set when the result is no longer wanted
 
 
 class Work(NamedTuple):
@@ -130,6 +131,12 @@ def _lock(typing: Any, action: Any, lock: Any) -> Any:
             _external(builder, "PyThread_release_lock", ir.VoidType(), pointer)
 
     return types.void(action, types.int64), generate
+
+
+@helper
+def is_halted(halt: int) -> bool:
+    """A task that may take long asks this often, and if so leaves its work undone."""
+    return bool(_read(halt) != 0)
 
 
 @helper

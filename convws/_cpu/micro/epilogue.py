@@ -9,23 +9,19 @@ from typing import Any, NamedTuple, cast
 from convws._core.geometry import Epilogue
 from convws._cpu.jit.compiler import helper
 from convws._cpu.jit.simd import Lanes, Vector, load_some, splat
-from convws._cpu.jit.structs import as_float, float_bits
 from convws._cpu.micro.activations import activation
 
 
 class Constants(NamedTuple):
     """An `Epilogue` as kernels read it."""
 
-    first: int = 0
-    second: int = 0
+    first: float = 0
+    second: float = 0
     adds_residual: int = 0
 
     @classmethod
     def of(cls, epilogue: Epilogue | None) -> "Constants":
-        if epilogue is None:
-            return cls()
-        _, first, second, adds_residual = epilogue
-        return cls(float_bits(first), float_bits(second), adds_residual)
+        return cls(epilogue.first, epilogue.second, epilogue.adds_residual) if epilogue else cls()
 
 
 class Finish(NamedTuple):
@@ -54,8 +50,7 @@ def finisher(
 
     def prepare(finish: Any) -> tuple[Lanes, Lanes, int, int]:
         constants = finish.constants
-        first = splat(kind, as_float(constants.first))
-        second = splat(kind, as_float(constants.second))
+        first, second = splat(kind, constants.first), splat(kind, constants.second)
         return first, second, constants.adds_residual, finish.residual
 
     def finished(prepared: Any, value: Lanes, place: int, count: int) -> Lanes:

@@ -19,9 +19,7 @@ from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Lanes, Vector, load_some, splat, store_some
 from convws._cpu.jit.structs import (
-    as_float,
     call,
-    float_bits,
     local_table,
     opaque,
     records,
@@ -46,8 +44,8 @@ class _Instruction(NamedTuple):
     kernel: Kernel
     left: int
     right: int
-    first: int
-    second: int
+    first: float
+    second: float
 
 
 class _ChainJob(NamedTuple):
@@ -79,8 +77,8 @@ def _apply(dtype: DType, lanes: int, name: str) -> Body:
         store_some(y, function(load_some(kind, a, count, 1), other, second), count, 1)
 
     def apply(instruction: _Instruction, arguments: _Arguments) -> None:
-        first = splat(kind, as_float(instruction.first))
-        second = splat(kind, as_float(instruction.second))
+        first = splat(kind, instruction.first)
+        second = splat(kind, instruction.second)
         a, a_pitch = arguments.left.address, arguments.left.pitch
         b, b_pitch = arguments.right.address, arguments.right.pitch
         y, y_pitch = arguments.result.address, arguments.result.pitch
@@ -169,7 +167,7 @@ def schedule(
         tiles=tiles,
         inputs=tuple(sources),
         instructions=tuple(
-            _Instruction(function_kernel(dtype, name), at[0], at[-1], *map(float_bits, constants))
+            _Instruction(function_kernel(dtype, name), at[0], at[-1], *constants)
             for name, at, *constants in instructions
         ),
         result=target,

@@ -24,6 +24,7 @@ from convws._cpu.jit.simd import (
     broadcast,
     cast,
     lane_sums,
+    lane_total,
     load,
     load_some,
     multiply_add,
@@ -34,13 +35,10 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import (
-    as_float,
     call,
-    float_bits,
     local_table,
     opaque,
     table_address,
-    table_at,
 )
 from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
@@ -53,6 +51,7 @@ from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import PerThread, Scratch, locate
 
 _WIDE = np.dtype(np.float64)
+_DOUBLE = Vector(_WIDE, 1)
 _CHAIN = 64  # vectors that are added in the compute dtype, before float64 takes over
 _BLOCK_BYTES = 16 * 1024
 
@@ -230,14 +229,14 @@ class _SummaryJob(NamedTuple):
     channels: int
     group: int  # channels that share a statistic
     is_mean: int
-    epsilon: int
+    epsilon: float
     sample_stride: int
     result_strides: Sequence[int]
 
 
 @kernel
 def _summarise(dtype: DType) -> Body:
-    stored, wide = Vector(dtype, 1), Vector(_WIDE, 1)
+    stored = Vector(dtype, 1)
 
     def summarise(job: _SummaryJob, operands: Operands, sample: int, slot: int) -> None:
         pitch, y = 8 * job.channels, operands.y + sample * job.result_strides[0]
@@ -254,16 +253,16 @@ def _summarise(dtype: DType) -> Body:
                 for at in range(part, part + 8 * job.group, 8):
                     gap = _number(at + pitch) - mean * _number(at)
                     squares += _number(at + 2 * pitch) + gap * gap / max(_number(at), 1.0)
-            value = mean if job.is_mean else 1 / math.sqrt(squares / count + as_float(job.epsilon))
+            value = mean if job.is_mean else 1 / math.sqrt(squares / count + job.epsilon)
             for channel in range(first, first + job.group):
-                store(y + channel * job.result_strides[1], cast(stored, splat(wide, value)))
+                store(y + channel * job.result_strides[1], cast(stored, splat(_DOUBLE, value)))
 
     return summarise
 
 
 @helper
 def _number(address: int) -> float:
-    return float(as_float(table_at(address)[0]))
+    return float(lane_total(load(_DOUBLE, address)))
 
 
 def summarise(
@@ -276,7 +275,7 @@ def summarise(
         channels=channels,
         group=group,
         is_mean=epsilon is None,
-        epsilon=float_bits(epsilon or 0.0),
+        epsilon=epsilon or 0.0,
         sample_stride=moments.strides[0],
         result_strides=result.strides[:2],
     )
