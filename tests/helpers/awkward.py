@@ -5,7 +5,7 @@ import numpy as np
 TOLERANCE = {"float32": 1e-3, "float64": 1e-10}
 
 
-def _coordinates(rng, shape):
+def _distance(rng, shape):
     """Return the distance from a random point of space, where a whole axis counts as 1."""
     axes = np.ogrid[tuple(slice(n) for n in shape[2:])]
     return np.sqrt(sum(((a - rng.integers(n)) / n) ** 2 for a, n in zip(axes, shape[2:])))
@@ -28,17 +28,17 @@ DATA = {
     "tone": lambda rng, x: np.sin(np.arange(x.size) * rng.random()).reshape(x.shape),
     "sparse fill": lambda rng, x: _with(rng, x, 0.001, _fill(rng)),
     "dense fill": lambda rng, x: _with(rng, x, rng.choice([0.05, 0.5]), _fill(rng)),
-    "masked region": lambda rng, x: np.where(_coordinates(rng, x.shape) < 0.3, _fill(rng), x),
+    "masked region": lambda rng, x: np.where(_distance(rng, x.shape) < 0.3, _fill(rng), x),
     "stars": lambda rng, x: _with(rng, np.abs(x) * 1e-3, 0.002, 10 ** rng.uniform(-2, 6, x.shape)),
     "beads": lambda rng, x: _with(rng, 0 * x, 0.004, np.abs(x)),
-    "decay": lambda rng, x: x * 10 ** (-rng.uniform(5, 25) * _coordinates(rng, x.shape)),
-    "step": lambda rng, x: x * np.where(_coordinates(rng, x.shape) < 0.4, 1, 10 ** rng.uniform(1, 6)),
-    "black background": lambda rng, x: np.abs(x) * (_coordinates(rng, x.shape) < 0.25),
+    "decay": lambda rng, x: x * 10 ** (-rng.uniform(5, 25) * _distance(rng, x.shape)),
+    "step": lambda rng, x: x * 10 ** (rng.uniform(1, 6) * (_distance(rng, x.shape) > 0.4)),
+    "black background": lambda rng, x: np.abs(x) * (_distance(rng, x.shape) < 0.25),
     "heavy tails": lambda rng, x: np.exp(3 * x),
-    "uneven channels": lambda rng, x: x * 10 ** rng.uniform(-4, 4, x.shape[:2] + (1,) * (x.ndim - 2)),
+    "uneven channels": lambda rng, x: (x.T * 10 ** rng.uniform(-4, 4, x.T.shape[-2:])).T,
     "tiny": lambda rng, x: x * 1e-24,
     "nan": lambda rng, x: _with(rng, x, rng.choice([0.0005, 0.02]), np.nan),
-    "nan region": lambda rng, x: np.where(_coordinates(rng, x.shape) < 0.2, np.nan, x),
+    "nan region": lambda rng, x: np.where(_distance(rng, x.shape) < 0.2, np.nan, x),
     "infinity": lambda rng, x: _with(rng, x, 0.001, np.copysign(np.inf, x)),
 }
 

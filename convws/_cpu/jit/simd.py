@@ -356,6 +356,12 @@ def larger(typing: Any, first: Any, second: Any) -> Any:
     return _emits(first(first, first), lambda builder, a, b: _larger(builder, first, a, b))
 
 
+@intrinsic
+def smaller(typing: Any, first: Any, second: Any) -> Any:
+    """Likewise."""
+    return _emits(first(first, first), lambda b, x, y: b.select(_is_less(b, first, x, y), x, y))
+
+
 @intrinsic(prefer_literal=True)
 def interleave(typing: Any, first: Any, second: Any, group: Any) -> Any:
     """Within each `group` lanes, those of two vectors taken in turn, as a pair of vectors."""

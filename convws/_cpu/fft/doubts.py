@@ -1,0 +1,170 @@
+"""Outputs that are not well above a transform's rounding errors, a cache line of them at a time.
+
+An output near zero is most often one whose products cancel. Its error is still small beside their
+sizes, and a few of those, the *witnesses*, prove it. The rest lie where the data fades or is zero,
+and are summed directly.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from convws._core.geometry import DType
+from convws._core.plan import ALIGNMENT
+from convws._cpu.fft.fourier import Fourier
+from convws._cpu.fft.pieces import Pair, Pieces, Taps, list_outputs, tiles_of
+from convws._cpu.jit.compiler import helper
+from convws._cpu.jit.simd import (
+    Vector,
+    absolute,
+    any_less,
+    broadcast,
+    largest_lane,
+    load,
+    load_some,
+    multiply_add,
+    registers,
+    splat,
+    store,
+    unroll,
+    where_less,
+    zeros,
+)
+from convws._cpu.jit.structs import local_table, opaque, records, table_address, table_at
+from convws._cpu.jit.team import is_halted
+from convws._cpu.pack.copies import Row, Run
+
+_LINES, _CHAIN = 4, 64  # summed side by side; taps in one chain of multiply-adds
+_LINE_WORDS = ALIGNMENT // 8
+_HEARINGS, _GOLDEN = 12, (math.sqrt(5) - 1) / 2
+
+
+class Doubts(NamedTuple):
+    table: int  # of the lines' offsets in the block
+    number: int
+
+
+def doubt_lister(dtype: DType) -> Callable[..., Doubts]:
+    size = dtype.itemsize
+    lanes = ALIGNMENT // size
+    line = Vector(dtype, lanes)
+
+    @helper
+    def list_doubts(
+        pieces: Pieces, fourier: Fourier, pair: Pair, y: int, enough: float, table: int
+    ) -> Doubts:
+        doubts, count, bound = table_at(table), 0, splat(line, enough)
+        bounds = table_address(local_table(_LINE_WORDS))
+        store(bounds, bound)
+        for part in range(tiles_of(pieces, pair)):
+            where = list_outputs(pieces, pair, part)
+            whole, last = divmod(records(Run, where.runs)[0].length - 1, lanes)
+            last_bound = load_some(line, bounds, last + 1, 1)
+            for i in range(where.row_count * where.run_count):
+                at = part * fourier.plane_bytes + records(Row, where.rows)[i].block
+                stop = at + whole * ALIGNMENT
+                while at < stop:
+                    if any_less(absolute(load(line, y + at)), bound):
+                        doubts[count], count = at, count + 1
+                    at = opaque(at + ALIGNMENT)
+                values = load(line, y + at)
+                if any_less(absolute(values), last_bound):  # what is no output must raise no doubt
+                    store(y + at, where_less(zeros(line), last_bound, values, bound))
+                    doubts[count], count = at, count + 1
+        return Doubts(table, count)
+
+    return list_doubts
+
+
+def witness_hearer(dtype: DType) -> Callable[..., Doubts]:
+    size = dtype.itemsize
+    lanes = ALIGNMENT // size
+    line = Vector(dtype, lanes)
+
+    @helper
+    def strongest(taps: Taps) -> int:
+        count, best, largest = taps.rows * taps.row_taps, 0, zeros(line)
+        for first in range(0, count, lanes):
+            sizes = absolute(load_some(line, taps.values + first * size, count - first, 1))
+            if any_less(largest, sizes):
+                best, largest = first, splat(line, largest_lane(sizes))
+        while any_less(absolute(broadcast(line, taps.values + best * size)), largest):
+            best += 1
+        return best
+
+    @helper
+    def hear_witnesses(
+        x: int, taps: Taps, witnesses: int, y: int, enough: float, listed: Doubts
+    ) -> Doubts:
+        """Return the doubts that remain. After the strongest taps come some from all over."""
+        doubts, count = table_at(listed.table), listed.number
+        bound, total = splat(line, enough), taps.rows * taps.row_taps
+        length, index = min(witnesses, taps.row_taps), strongest(taps) if total else 0
+        for _ in range(min(_HEARINGS, total)):
+            row, tap = divmod(index, taps.row_taps)
+            tap, remaining = min(tap, taps.row_taps - length), 0
+            weights = taps.values + (row * taps.row_taps + tap) * size
+            inputs = x + table_at(taps.offsets)[row] + tap * size
+            for i in range(count):
+                at, t = doubts[i], 0
+                sizes = where_less(absolute(load(line, y + at)), bound, zeros(line), bound)
+                while t < length * size:
+                    product = broadcast(line, weights + t) * load(line, inputs + at + t)
+                    sizes, t = sizes + absolute(product), opaque(t + size)
+                doubts[remaining] = at
+                remaining += any_less(sizes, bound)
+            count, index = remaining, (index + int(total * _GOLDEN)) % total
+        return Doubts(listed.table, count)
+
+    return hear_witnesses
+
+
+def direct_summer(dtype: DType) -> Callable[..., None]:
+    size = dtype.itemsize
+    line = Vector(dtype, ALIGNMENT // size)
+
+    @helper
+    def is_zero(start: int, nbytes: int) -> bool:
+        """Whether this many bytes are, and a line more. NaN is not."""
+        one = splat(line, 1.0)
+        for at in range(start, start + nbytes + ALIGNMENT - size, ALIGNMENT):
+            sizes = absolute(load(line, min(at, start + nbytes - size)))
+            if any_less(zeros(line), where_less(sizes, one, sizes, one)):
+                return False
+        return True
+
+    @helper
+    def sum_directly(
+        x: int, taps: Taps, y: int, doubts: Doubts, skips_zeros: bool, halt: int
+    ) -> None:
+        totals, chains = registers(line, _LINES), registers(line, _LINES)
+        places = local_table(_LINES)
+        row_bytes, count = taps.row_taps * size, doubts.number
+        for first in range(0, count, _LINES):
+            if is_halted(halt):
+                return
+            for i in range(_LINES):  # the last few repeat the last line
+                places[i] = table_at(doubts.table)[min(first + i, count - 1)]
+                totals[i] = load(line, y + places[i])
+            for row in range(taps.rows):
+                weights, inputs = taps.values + row * row_bytes, x + table_at(taps.offsets)[row]
+                for start in range(0, row_bytes, _CHAIN * size):
+                    stop = min(start + _CHAIN * size, row_bytes)
+                    is_blank = skips_zeros
+                    for i in range(_LINES):
+                        is_blank = is_blank and is_zero(inputs + places[i] + start, stop - start)
+                        chains[i] = zeros(line)
+                        unroll()
+                    at = stop if is_blank else start
+                    while at < stop:
+                        weight = broadcast(line, weights + at)
+                        for i in range(_LINES):
+                            value = load(line, inputs + places[i] + at)
+                            chains[i] = multiply_add(weight, value, chains[i])
+                        at = opaque(at + size)
+                    for i in range(_LINES):
+                        totals[i] = totals[i] + chains[i]
+            for i in range(_LINES):
+                store(y + places[i], totals[i])
+
+    return sum_directly
