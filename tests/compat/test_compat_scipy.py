@@ -1,8 +1,11 @@
 """`convws.compat.scipy` gives what `scipy.signal` gives."""
 
 import inspect
+import shutil
+import subprocess
 import sys
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from convws.compat import scipy as ours
 
 MIB = 2**20
 ANY_RANK, TWO_AXES = ["convolve", "correlate"], ["convolve2d", "correlate2d"]
+BY_FFT = ["fftconvolve", "oaconvolve"]
 MODES, METHODS = ["full", "same", "valid"], ["auto", "direct", "fft"]
 DTYPE_PAIRS = [
     ("float64", "float64"),
@@ -48,7 +52,7 @@ def assert_agrees(name, *arguments, **options):
         assert_array_equal(getattr(ours, name)(*arguments, **options), expected, strict=True)
 
 
-@pytest.mark.parametrize("name", ANY_RANK + TWO_AXES)
+@pytest.mark.parametrize("name", ANY_RANK + TWO_AXES + BY_FFT)
 def test_signature_is_scipys_with_a_budget(name):
     def parameters(module):
         found = inspect.signature(getattr(module, name)).parameters.values()
@@ -232,12 +236,12 @@ def test_a_nan_stays_local_under_a_kernel_of_many_parts():
 
 
 def test_a_large_kernel_is_transformed_however_small_the_tails():
-    """The transform's noise shows that no block was summed directly."""
+    """Direct sums would give every output, however small."""
     elements = np.linspace(-12, 12, 100)
     bell = np.exp(-(elements[:, None] ** 2) - elements**2)
     result, expected = ours.correlate(bell, bell), signal.correlate(bell, bell, method="fft")
     assert_allclose(result, expected, rtol=0, atol=1e-13 * expected.max())
-    assert (result < 0).any()
+    assert result.min() == 0 < bell.min() ** 2
 
 
 @pytest.mark.parametrize("dtype", ["int16", "int64"])
@@ -257,3 +261,95 @@ def test_a_large_kernel_under_a_pools_limit(method):
 def test_a_large_kernel_of_four_axes():
     a, b = whole_numbers((9, 8, 9, 8), float), whole_numbers((6, 7, 8, 8), float, 1)
     assert_allclose(ours.convolve(a, b), signal.fftconvolve(a, b), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (100, 100)])
+def test_a_fill_stays_local_under_a_large_kernel(shape):
+    image, kernel = np.ones((300, 300)), np.ones((47, 47))
+    image[: shape[0], : shape[1]] = 1e20
+    result = ours.convolve(image, kernel, "valid")
+    assert_allclose(result, ours.convolve(image, kernel, "valid", "direct"), rtol=1e-10)
+    assert result.min() == pytest.approx(2209)
+
+
+LARGE_PAIRS = [
+    [(400, 380), (390, 370), "float64"],
+    [(30, 31, 32), (25, 26, 27), "float32"],
+    [(30, 1, 31, 32), (25, 1, 26, 27), "int16"],
+    [(90, 100), (70, 60), "complex128"],
+    [(300, 200), (50, 45), "complex64"],
+    [(9000,), (30_001,), "complex128"],
+]
+
+
+@pytest.mark.parametrize("budget", [1, 1024])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", [*ANY_RANK, "fftconvolve"])
+@pytest.mark.parametrize("pair", LARGE_PAIRS, ids=str)
+def test_two_large_operands(pair, name, mode, budget):
+    arrays = list(map(whole_numbers, pair[:2], [pair[2]] * 2, range(2)))
+    wide = [array.astype(np.result_type(array, float)) for array in arrays]
+    expected, results = getattr(signal, name)(*wide, mode).round(), []
+    for threads in (1, 3):
+        convws.set_num_threads(threads)
+        results.append(getattr(ours, name)(*arrays, mode, workspace_mb=budget))
+    assert_array_equal(*results)
+    if results[0].dtype.kind == "i":
+        expected = expected.astype("int64").astype("int16")
+    assert_allclose(results[0], expected, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("budget", [2, 8])
+@pytest.mark.parametrize("shape", [(600, 600), (60, 60, 60), (400_000,)], ids=str)
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_two_large_operands_stay_in_the_budget(shape, dtype, budget):
+    arrays = whole_numbers(shape, dtype), whole_numbers(shape, dtype, 1)
+    result = ours.correlate(*arrays, "same", workspace_mb=budget)
+    convws.set_default_pool(convws.WorkspacePool())
+    peak = peak_bytes(lambda: ours.correlate(*arrays, "same", workspace_mb=budget))
+    assert peak - result.nbytes <= budget * MIB + 2 * PYTHON_OBJECT_BYTES
+
+
+@pytest.mark.parametrize("value", [0, np.nan, 1e20])
+def test_two_large_operands_with_a_mark_on_black(value):
+    image, kernel = np.zeros((40, 40, 60)), np.ones((20, 21, 22))
+    image[..., :10], image[3, 4, 5] = 1, value
+    result, expected = ours.convolve(image, kernel), ours.convolve(image, kernel, method="direct")
+    assert_allclose(result, expected, rtol=1e-9, atol=0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", BY_FFT)
+@given(data=st.data(), rank=st.integers(1, 4), dtypes=st.sampled_from(DTYPE_PAIRS))
+def test_along_some_axes(name, mode, data, rank, dtypes):
+    axes = data.draw(st.none() | st.lists(st.integers(-rank, -1), min_size=1, unique=True))
+    first, second = (data.draw(array_shapes(min_dims=rank, max_dims=rank)) for _ in range(2))
+    is_paired = [axes is not None and a - rank not in axes for a in range(rank)]
+    second = [n if p and min(n, k) > 1 else k for n, k, p in zip(first, second, is_paired)]
+    arrays = list(map(whole_numbers, [first, second], dtypes, range(2)))
+    try:
+        expected = signal.fftconvolve(*arrays, mode, axes)
+    except ValueError:
+        with pytest.raises(ValueError, match="'valid' mode"):
+            getattr(ours, name)(*arrays, mode, axes)
+    else:
+        result = getattr(ours, name)(*arrays, mode, axes)
+        assert_allclose(result, expected, rtol=1e-5, atol=0.02, strict=True)
+
+
+@pytest.mark.parametrize("poisoned", [0, 1])
+def test_paired_rows_keep_a_nan_to_themselves(poisoned):
+    arrays = [np.ones((3, 4, 9000)), np.ones((3, 4, 400))]
+    arrays[poisoned][1, 2, 100] = np.nan
+    expected = [np.convolve(a, b) for a, b in zip(*(array.reshape(12, -1) for array in arrays))]
+    assert_allclose(ours.fftconvolve(*arrays, axes=2).reshape(12, -1), expected, rtol=1e-10)
+
+
+@pytest.mark.slow
+def test_scipys_own_tests_pass(tmp_path):
+    classes = "TestConvolve or TestFFTConvolve or TestOAConvolve or TestAllFreq or TestCorrelate"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "as_scipy", "-p", "no:cacheprovider"]
+    command += ["--pyargs", "scipy.signal.tests.test_signaltools", "-k", classes]
+    shutil.copy(Path(__file__).parents[1] / "helpers/as_scipy.py", tmp_path)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]

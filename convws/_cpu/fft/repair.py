@@ -24,8 +24,8 @@ from convws._cpu.jit.simd import (
     absolute,
     larger,
     largest_lane,
+    least_lane,
     load,
-    negative,
     smaller,
     splat,
     store,
@@ -127,7 +127,7 @@ def repair(dtype: DType) -> Body:
                 real, imaginary = absolute(load(line, at)), absolute(load(line, at + plane))
                 least = smaller(least, smaller(real, imaginary))
                 largest, at = larger(largest, larger(real, imaginary)), opaque(at + ALIGNMENT)
-        return -largest_lane(negative(least)), largest_lane(largest)
+        return least_lane(least), largest_lane(largest)
 
     @helper
     def flush(fourier: Fourier, y: int, error: float) -> None:

@@ -8,8 +8,6 @@ always what is not finite, or nearly so, and unless speed is all, a few values t
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from convws._core.geometry import DType
 from convws._cpu.fft.fourier import Fourier, note_of, values_of
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
@@ -26,11 +24,11 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import opaque, records
+from convws._cpu.precision import huge
 
-_HEADROOM = 28  # binary digits that a transform's sums may grow by
 _SPIKY = 32  # the largest magnitude over the mean; noise has about 6
 _LOWERING, _WORTHWHILE = 16, 256  # each trial lowers the limit; it stands if the rest fall so far
-_GAP, _GAP_STEPS = 64, 4
+_GAP, _GAP_STEPS, _SEVERAL = 64, 4, 4
 
 
 class Surveyor(NamedTuple):
@@ -63,7 +61,7 @@ def norm(survey: Survey) -> float:
 @kernel
 def survey(dtype: DType, lanes: int) -> Body:
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
-    huge = 2.0 ** (np.finfo(dtype).maxexp - _HEADROOM)
+    highest = huge(dtype)
 
     @helper
     def measure(fourier: Fourier, block: int, limit: float, target: int) -> Survey:
@@ -101,14 +99,14 @@ def survey(dtype: DType, lanes: int) -> Body:
     def has_gap(fourier: Fourier, block: int, level: float) -> bool:
         for _ in range(_GAP_STEPS):
             level /= _GAP
-            below = measure(fourier, block, level, 0).largest
-            if below < level / _GAP:
-                return bool(below > 0)
+            below = measure(fourier, block, level, 0)
+            if below.largest < level / _GAP:  # among a few values, that is chance
+                return bool(below.total > _SEVERAL * below.largest)
         return False
 
     def survey(job: Surveyor, fourier: Fourier, block: int, target: int) -> None:
         """Give `target`, which may be the block, all but the outliers. With none, only measure."""
-        found = measure(fourier, block, huge, 0 if target == block else target)
+        found = measure(fourier, block, highest, 0 if target == block else target)
         if job.most_spikes:
             found = without_spikes(fourier, block, found, job.most_spikes)
         if found.outliers and target:

@@ -314,16 +314,13 @@ def is_nan(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def magnitude(typing: Any, vector: Any) -> Any:
-    """Integers that sort as the absolute values do, with NaN above infinity."""
-    bits = Vector(np.dtype(f"i{vector.element.itemsize}"), vector.lanes)
-    mask = ir.Constant(bits.llvm, [np.iinfo(bits.element).max] * bits.lanes)
-    return _emits(bits(vector), lambda b, value: b.and_(b.bitcast(value, bits.llvm), mask))
+def absolute(typing: Any, vector: Any) -> Any:
+    return _emits(vector(vector), lambda builder, value: _llvm_call(builder, "fabs", value))
 
 
 @intrinsic
-def absolute(typing: Any, vector: Any) -> Any:
-    return _emits(vector(vector), lambda builder, value: _llvm_call(builder, "fabs", value))
+def square_root(typing: Any, vector: Any) -> Any:
+    return _emits(vector(vector), lambda builder, value: _llvm_call(builder, "sqrt", value))
 
 
 def _reduction(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
@@ -332,12 +329,10 @@ def _reduction(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
     def typing(context: Any, vector: Any) -> Any:
         def emit(builder: Any, value: Any) -> Any:
             one = _fold_lanes(builder, value, functools.partial(combine, builder, vector))
-            if vector.element.kind != "f":
-                return builder.sext(builder.extract_element(one, _INDEX(0)), ir.IntType(64))
             wide = convert(builder, one, vector.element, np.dtype(float))
             return builder.extract_element(wide, _INDEX(0))
 
-        return _emits((types.float64 if vector.element.kind == "f" else types.int64)(vector), emit)
+        return _emits(types.float64(vector), emit)
 
     return intrinsic(typing)
 
@@ -346,8 +341,12 @@ def _larger(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
     return builder.select(_is_less(builder, vector, second, first), first, second)
 
 
+def _smaller(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
+    return builder.select(_is_less(builder, vector, first, second), first, second)
+
+
 lane_total = _reduction(lambda builder, vector, first, second: builder.fadd(first, second))
-largest_lane = _reduction(_larger)
+largest_lane, least_lane = _reduction(_larger), _reduction(_smaller)
 
 
 @intrinsic
@@ -359,7 +358,7 @@ def larger(typing: Any, first: Any, second: Any) -> Any:
 @intrinsic
 def smaller(typing: Any, first: Any, second: Any) -> Any:
     """Likewise."""
-    return _emits(first(first, first), lambda b, x, y: b.select(_is_less(b, first, x, y), x, y))
+    return _emits(first(first, first), lambda builder, a, b: _smaller(builder, first, a, b))
 
 
 @intrinsic(prefer_literal=True)

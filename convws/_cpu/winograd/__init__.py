@@ -8,6 +8,7 @@ which count as more channels, and each phase of a dilation is a map of its own.
 transforms.py   the one-dimensional transforms
 patches.py      the input and the output, a patch of tiles at a time
 filters.py      the weights
-screen.py       the outlier check
-forward.py, gradient.py, costs.py and planning.py
+screen.py       which outputs can be trusted, with demands.py; fallback.py sums the others
+overlap.py      whether a weight gradient can be
+job.py, forward.py, gradient.py, costs.py, layouts.py and planning.py
 """

@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 
 from convws._core.geometry import Axis, Problem, ceil_div, round_up
+from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.micro import gemm
 from convws._cpu.pack.copies import Strides, copy_cycles
@@ -72,7 +73,7 @@ class Costs:
 
     def packed_bytes(self, width: int) -> int:
         panels = self.problem.geometry.groups * ceil_div(self.problem.geometry.group_outputs, width)
-        return panels * self.points * self.point_pitch(width)
+        return panels * (self.points * self.point_pitch(width) + ALIGNMENT)
 
     def is_kept(self, width: int) -> bool:
         """Each phase may keep its own share of a layer's limit."""

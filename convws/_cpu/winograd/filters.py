@@ -1,7 +1,8 @@
 """Transforming weights, for one panel of output channels and one chunk of input channels at a time.
 
 They are gathered as `[input channel][tap][output channel]`, and transformed to
-`[point][input channel][replica][output channel]`. Packed weights hold that for each panel in turn.
+`[point][input channel][replica][output channel]`. Packed weights hold that for each panel in turn,
+and after it a line with the panel's `demands`.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from itertools import product
 from typing import NamedTuple
 
 from convws._core.geometry import Problem
+from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import call
 from convws._cpu.jit.team import Operands
@@ -19,6 +21,7 @@ from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.weights import Packer, WeightBlock, make_packer, pack_block
 from convws._cpu.pack.window import clear
 from convws._cpu.scratch import PerThread, locate, spread
+from convws._cpu.winograd.demands import Demands, make_demands
 from convws._cpu.winograd.patches import Patches, replica_counts
 from convws._cpu.winograd.transforms import Sweep, Values, transform
 
@@ -39,6 +42,7 @@ class Replica(NamedTuple):
 class Filters(NamedTuple):
     packer: Packer
     replicas: Sequence[Replica]
+    demands: Demands
     row_pitch: int  # between a replica's taps; negative where the kernel is flipped
     column_pitch: int
     channel_pitch: int
@@ -50,7 +54,7 @@ class Filters(NamedTuple):
     pixel_bytes: int
     spare_pitch: int
     gathered_bytes: int
-    scratch_bytes: int  # the gathered weights, a spare for the transform, and the copy list
+    scratch_bytes: int  # the gathered weights, a spare, the demands' tallies, and the copy list
 
 
 def weight_chunk(problem: Problem, input_chunk: int) -> int:
@@ -82,9 +86,16 @@ def make_filters(
     row_pitch, column_pitch = (taps[a].step * counts[a] * pitches[a] for a in (-2, -1))
     spare_pitch = spread(min(chunk, _SWEEP_CHANNELS) * patches.columns.taps * pixel_bytes)
     spare_bytes = patches.rows.points * spare_pitch
+    offsets = [
+        replica.offset + row * row_pitch + column * column_pitch
+        for replica in (() if adjoint else replicas)
+        for row, column in product(range(replica.rows), range(replica.columns))
+    ]
+    demands = make_demands(problem, patches, offsets, chunk, (channel_pitch, pixel_bytes))
     return Filters(
         packer=packer,
         replicas=tuple(replicas),
+        demands=demands,
         row_pitch=row_pitch,
         column_pitch=column_pitch,
         channel_pitch=channel_pitch,
@@ -96,7 +107,10 @@ def make_filters(
         pixel_bytes=pixel_bytes,
         spare_pitch=spare_pitch,
         gathered_bytes=chunk * channel_pitch,
-        scratch_bytes=chunk * channel_pitch + spare_bytes + packer.window.table_bytes,
+        scratch_bytes=chunk * channel_pitch
+        + spare_bytes
+        + demands.tally_bytes
+        + packer.window.table_bytes,
     )
 
 
@@ -147,6 +161,11 @@ def _sweep_chunk(
 
 
 @helper
+def demands_of(filters: Filters, panel: int, point_pitch: int) -> int:
+    return panel + filters.rows * filters.columns * point_pitch
+
+
+@helper
 def transform_weights(
     filters: Filters,
     w: int,
@@ -158,21 +177,21 @@ def transform_weights(
 ) -> None:
     """Fill a panel from `chunks` chunks, of which `block` is the first."""
     channel_pitch = len(filters.replicas) * filters.pixel_bytes
+    tallies = scratch + filters.gathered_bytes + filters.rows * filters.spare_pitch
+    demands = demands_of(filters, panel, point_pitch)
     for i in range(chunks):
         part = WeightBlock(block.group, block.first_row, block.rows, block.chunk + i)
         gather_weights(filters, w, part, scratch)
+        call(filters.demands.kernel, filters.demands, scratch, part.chunk, tallies, demands)
         place = panel + i * filters.chunk * channel_pitch
         points = Points(place, point_pitch, channel_pitch, filters.pixel_bytes)
         _sweep_chunk(filters, block.chunk + i, scratch, points, False)
 
 
 @helper
-def restore_weights(
-    filters: Filters, w: int, block: WeightBlock, scratch: int, points: Points
-) -> None:
-    """Apply the adjoint of `transform_weights` to one chunk."""
-    _sweep_chunk(filters, block.chunk, scratch, points, True)
-    copy_weights(filters, w, block, scratch)
+def restore_weights(filters: Filters, chunk: int, scratch: int, points: Points) -> None:
+    """Apply the adjoint of a chunk's transform, as far as the gathered weights."""
+    _sweep_chunk(filters, chunk, scratch, points, True)
 
 
 class PackJob(NamedTuple):
@@ -190,7 +209,7 @@ def pack_filters() -> Body:
         group, place = divmod(index, blocks(job.outputs, filters.width))
         first_row, chunks = place * filters.width, blocks(filters.channels, filters.chunk)
         block = WeightBlock(group, first_row, min(filters.width, job.outputs - first_row), chunk=0)
-        panel_bytes = filters.rows * filters.columns * job.point_pitch
+        panel_bytes = filters.rows * filters.columns * job.point_pitch + ALIGNMENT
         panel = operands.packed + job.offset + index * panel_bytes
         scratch = locate(job.scratch, operands, slot)
         transform_weights(filters, operands.w, block, chunks, scratch, panel, job.point_pitch)

@@ -1,120 +1,57 @@
 """Winograd's forward kernel.
 
     for group, block of patches and block of output channels:       a task
-        for patch: pack it, check it for outliers, and transform it
+        for patch: pack it, grade it, and transform it
         for some panels of output channels:
             for block of input channels, point, and panel:
                 sums[point, tile, output] += inputs[point, tile, k] * weights[point, k, output]
             for panel and patch: transform the sums back, add the bias, and copy them to y
 
-A patch that holds an outlier is convolved directly instead, in the same buffers.
+Where a patch does not meet the demands of a vector of filters, their sums are replaced by direct
+ones before they are copied.
 """
 
 from typing import NamedTuple
 
-from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
-from convws._cpu.jit.structs import call, local_table, records, table_at
+from convws._core.plan import ALIGNMENT
+from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.structs import call, local_table, records
 from convws._cpu.jit.team import Operands
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import UNFINISHED
-from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, Microkernels, Prefetch, Product, Rows
+from convws._cpu.micro.gemm import ZERO, Prefetch, Product, Rows
 from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.pack.copies import CopyList
-from convws._cpu.pack.grid import MAX_AXES, Split, Tile, blocks
-from convws._cpu.pack.taps import Taps, list_tap_steps
+from convws._cpu.pack.grid import MAX_AXES, Tile, blocks
+from convws._cpu.pack.taps import list_tap_steps
 from convws._cpu.pack.weights import WeightBlock
 from convws._cpu.pack.window import clear, copy, copy_bytes, copy_out, list_copies, look_ahead
-from convws._cpu.scratch import PerThread, locate
-from convws._cpu.winograd.filters import Filters, gather_weights, transform_weights
+from convws._cpu.scratch import locate
+from convws._cpu.winograd.filters import demands_of, transform_weights
+from convws._cpu.winograd.job import Channels, WinogradJob
 from convws._cpu.winograd.patches import (
     Extent,
-    Patches,
     Transformed,
-    Transformer,
     clear_unless_covered,
     find_patch,
     from_points,
     transform_chunk,
 )
-from convws._cpu.winograd.screen import Pixels, Screen
+from convws._cpu.winograd.screen import GRADE_BYTES, Pixels, meets
 
 
 class Kept(NamedTuple):
-    """What is remembered of a transformed patch, before the copy list of its output."""
+    """What is remembered of a transformed patch, before its grade and its output's copy list."""
 
+    patch: int
     height: int
     width: int
     row_count: int
     run_count: int
 
 
-KEPT_BYTES = 8 * len(Kept._fields)
-
-
-class Inputs(NamedTuple):
-    """Matrix A, `[point][tile][replica][channel]`."""
-
-    taps: Taps
-    offset: int  # from the sums; if it is one point, each point's overwrite inputs that are spent
-    point_pitch: int
-    tile_pitch: int
-    replica_pitch: int
-
-
-class Sums(NamedTuple):
-    """Matrix C, `[point][panel][tile][output channel]`."""
-
-    point_pitch: int
-    panel_pitch: int
-
-
-class Weights(NamedTuple):
-    """Matrix B, `[panel][point][channel][replica][output channel]`."""
-
-    taps: Taps
-    is_packed: int  # or else each task transforms one block of one panel at a time
-    offset: int  # among the packed weights of all phases
-    point_pitch: int
-    is_far: int  # they do not stay in L2, so each product fetches the next one's
-
-
-class Buffers(NamedTuple):
-    transformed: PerThread  # the sums, and then the inputs
-    panel: PerThread
-    pixels: PerThread
-    magnitudes: PerThread
-    filters: PerThread
-    bias: PerThread
-    tables: PerThread
-    copy_lists: PerThread  # the input's, then one for each patch's output
-    queue: PerThread
-
-
-class WinogradJob(NamedTuple):
-    patches: Patches
-    patch_block: int
-    outputs: Split  # channels of a group, by the task
-    inputs: Split  # by the product
-    panel_block: int  # summed before they are transformed back
-    source: Transformer
-    result: Transformer
-    filters: Filters
-    screen: Screen
-    a: Inputs
-    b: Weights
-    c: Sums
-    kernels: Microkernels
-    narrow_kernels: Microkernels  # for a group's last panel
-    fallback: Kernel
-    buffers: Buffers
-
-
-class _Channels(NamedTuple):
-    """Output channels of one group."""
-
-    group: int
-    first: int
-    stop: int
+_GRADE_OFFSET = 8 * len(Kept._fields)
+KEPT_BYTES = _GRADE_OFFSET + GRADE_BYTES
 
 
 @helper
@@ -126,62 +63,6 @@ def _panel_bias(job: WinogradJob, operands: Operands, slot: int, first: int, cou
     clear(place, job.result.pixel_bytes)
     copy_bytes(operands.bias + first * size, place, count * size)
     return place
-
-
-@kernel
-def fallback() -> Body:
-    def fallback(
-        job: WinogradJob,
-        operands: Operands,
-        slot: int,
-        outputs: _Channels,
-        source: CopyList,
-        result: CopyList,
-        pixels: Pixels,
-    ) -> None:
-        x, y, filters, size = job.source, job.result, job.filters, job.source.item_size
-        height, width = pixels.height - x.rows.taps + 1, pixels.width - x.columns.taps + 1
-        block = locate(job.buffers.pixels, operands, slot)
-        weights = locate(job.buffers.filters, operands, slot)
-        sums = block + x.replicas * x.plane_bytes
-        tables = locate(job.buffers.tables, operands, slot)
-        x_rows = gemm.list_rows(tables, width, x.pixel_bytes)
-        y_rows = gemm.list_rows(tables + 8 * width, width, y.pixel_bytes)
-        steps = gemm.list_steps(tables + 16 * width, filters.chunk, size, filters.channel_pitch)
-        first_input = outputs.group * job.inputs.size
-        for row in range(outputs.first, outputs.stop, y.chunk):
-            count, first = min(y.chunk, outputs.stop - row), outputs.group * job.outputs.size + row
-            bias = gemm.from_column_bias(operands.bias, first * size)
-            for chunk in range(blocks(job.inputs.size, filters.chunk)):
-                channel = chunk * filters.chunk
-                channels = min(filters.chunk, job.inputs.size - channel)
-                copy(x.window, source, operands.x, first_input + channel, channels, block)
-                part = WeightBlock(outputs.group, row, count, chunk)
-                gather_weights(filters, operands.w, part, weights)
-                for r in range(x.replicas):
-                    replica = filters.replicas[r]
-                    for step in range(height * replica.rows * replica.columns):
-                        line, tap = divmod(step, replica.rows * replica.columns)
-                        down, across = divmod(tap, replica.columns)
-                        total, is_first = sums + line * y.row_pitch, not (chunk or r or tap)
-                        corner = block + r * x.plane_bytes + (line + down) * x.row_pitch
-                        b = weights + replica.offset + down * filters.row_pitch
-                        product = Product(
-                            m=width,
-                            n=count,
-                            k=channels,
-                            a=Rows(corner + across * x.pixel_bytes, x_rows),
-                            b=b + across * filters.column_pitch,
-                            steps=steps,
-                            c=Rows(total, y_rows),
-                            start=bias if is_first else gemm.from_matrix(total, y.pixel_bytes),
-                            finish=UNFINISHED,
-                            fetch=NO_PREFETCH,
-                        )
-                        gemm.multiply(job.kernels, product)
-            copy_out(y.window, result, operands, first, count, sums)
-
-    return fallback
 
 
 @helper
@@ -200,9 +81,9 @@ def _recall(job: WinogradJob, operands: Operands, slot: int, patch: int) -> tupl
 
 @helper
 def _transform_inputs(
-    job: WinogradJob, operands: Operands, slot: int, first: int, outputs: _Channels
+    job: WinogradJob, operands: Operands, slot: int, first: int, outputs: Channels
 ) -> tuple[int, int]:
-    """Return how many patches and tiles were transformed. The others are finished here."""
+    """Return how many patches and tiles there are."""
     x, a, screen, last = job.source, job.a, job.screen, len(job.source.window.axes) - 1
     tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
     block = locate(job.buffers.pixels, operands, slot)
@@ -224,38 +105,46 @@ def _transform_inputs(
             copy(x.window, source, operands.x, first_input + channel, channels, block)
             for replica in range(x.replicas):
                 plane, is_first = block + replica * x.plane_bytes, int(channel == replica == 0)
-                call(screen.measure, x, plane, pixels, is_first)
+                call(screen.measure, screen, x, plane, pixels, is_first)
             place = inputs + tiles * a.tile_pitch + channel * x.item_size
             values = Transformed(place, a.point_pitch, a.tile_pitch)
             transform_chunk(x, block, extent, channels, values, a.replica_pitch)
-
-        call(screen.check, screen.limits, job.patches, pixels)
-        if table_at(magnitudes)[0]:
-            call(job.fallback, job, operands, slot, outputs, source, result, pixels)
-        else:
-            record = Kept(extent.height, extent.width, result.row_count, result.run_count)
-            records(Kept, kept)[0] = record
-            patches, tiles = patches + 1, tiles + extent.height * extent.width
+        call(screen.grade, screen, job.patches, pixels, kept + _GRADE_OFFSET)
+        record = Kept(index, extent.height, extent.width, result.row_count, result.run_count)
+        records(Kept, kept)[0] = record
+        patches, tiles = patches + 1, tiles + extent.height * extent.width
     return patches, tiles
 
 
 @helper
+def _panel_pitch(job: WinogradJob) -> int:
+    return job.filters.rows * job.filters.columns * job.b.point_pitch + ALIGNMENT
+
+
+@helper
+def _panel(job: WinogradJob, operands: Operands, slot: int, group: int, row: int) -> int:
+    """Return the transformed weights of the panel that begins with an output channel."""
+    if not job.b.is_packed:
+        return locate(job.buffers.panel, operands, slot)
+    index = group * blocks(job.outputs.size, job.filters.width) + row // job.filters.width
+    return operands.packed + job.b.offset + index * _panel_pitch(job)
+
+
+@helper
 def _multiply_points(
-    job: WinogradJob, operands: Operands, slot: int, outputs: _Channels, tiles: int, queue: int
+    job: WinogradJob, operands: Operands, slot: int, outputs: Channels, tiles: int, queue: int
 ) -> None:
     a, b, filters, tables = job.a, job.b, job.filters, locate(job.buffers.tables, operands, slot)
     points = filters.rows * filters.columns
-    count, per_group = outputs.stop - outputs.first, blocks(job.outputs.size, filters.width)
+    count = outputs.stop - outputs.first
     panels = blocks(count, filters.width)
     transformed = locate(job.buffers.transformed, operands, slot)
-    panel_pitch = points * b.point_pitch
-    first_panel = outputs.group * per_group + outputs.first // filters.width
-    packed = operands.packed + b.offset + first_panel * panel_pitch
+    panel_pitch = _panel_pitch(job)
     for channel in range(0, job.inputs.size, job.inputs.block):
         channels = min(job.inputs.block, job.inputs.size - channel)
-        weights = locate(job.buffers.panel, operands, slot)
+        weights = _panel(job, operands, slot, outputs.group, outputs.first)
         if b.is_packed:
-            weights = packed + channel * b.taps.channel_pitch
+            weights += channel * b.taps.channel_pitch
         else:
             block = WeightBlock(outputs.group, outputs.first, count, channel // filters.chunk)
             chunks = blocks(channels, filters.chunk)
@@ -286,20 +175,38 @@ def _multiply_points(
 
 
 @helper
-def _store_outputs(
-    job: WinogradJob, operands: Operands, slot: int, outputs: _Channels, patches: int
+def _replace_unmet(
+    job: WinogradJob, operands: Operands, slot: int, kept: int, panel: Channels, plane: int
 ) -> None:
-    y, plane = job.result, locate(job.buffers.pixels, operands, slot)
-    sums = locate(job.buffers.transformed, operands, slot)
+    """Each vector has its own verdict, since the panels' width depends on the threads."""
+    (group, first, stop), y = panel, job.result
+    weights, patch = _panel(job, operands, slot, group, first), records(Kept, kept)[0].patch
+    demands, start = demands_of(job.filters, weights, job.b.point_pitch), first
+    for v in range(blocks(stop - first, y.lanes) + 1):
+        row = min(first + v * y.lanes, stop)
+        if row == stop or meets(kept + _GRADE_OFFSET, demands + v * GRADE_BYTES):
+            if start < row:
+                sums = plane + (start - first) * y.item_size
+                call(job.fallback, job, operands, slot, patch, Channels(group, start, row), sums)
+            start = row + y.lanes
+
+
+@helper
+def _store_outputs(
+    job: WinogradJob, operands: Operands, slot: int, outputs: Channels, patches: int
+) -> None:
+    x, y, sums = job.source, job.result, locate(job.buffers.transformed, operands, slot)
+    plane = locate(job.buffers.pixels, operands, slot) + x.replicas * x.plane_bytes
     for row in range(outputs.first, outputs.stop, y.chunk):
         count, first = min(y.chunk, outputs.stop - row), outputs.group * job.outputs.size + row
-        place = sums
-        bias = _panel_bias(job, operands, slot, first, count)
+        bias, place = _panel_bias(job, operands, slot, first, count), sums
+        panel = Channels(outputs.group, row, row + count)
         for patch in range(patches):
             kept, where = _recall(job, operands, slot, patch)
             values = Transformed(place, job.c.point_pitch, y.pixel_bytes)
             extent = Extent(kept.height, kept.width)
             from_points(y, plane, extent, count * y.item_size, values, bias)
+            _replace_unmet(job, operands, slot, _kept_at(job, operands, slot, patch), panel, plane)
             copy_out(y.window, where, operands, first, count, plane)
             place += kept.height * kept.width * y.pixel_bytes
         sums += job.c.panel_pitch
@@ -307,7 +214,7 @@ def _store_outputs(
 
 @helper
 def _look_ahead(
-    job: WinogradJob, operands: Operands, slot: int, outputs: _Channels, patches: int, coming: int
+    job: WinogradJob, operands: Operands, slot: int, outputs: Channels, patches: int, coming: int
 ) -> int:
     """Queue these outputs, and after a group's last, the input of the `coming` patches."""
     x, y = job.source.window, job.result.window
@@ -331,7 +238,7 @@ def convolve_patches() -> Body:
         index, row_index = divmod(index, blocks(job.outputs.size, job.outputs.block))
         group, index = divmod(index, blocks(job.patches.number, job.patch_block))
         first = row_index * job.outputs.block
-        outputs = _Channels(group, first, min(first + job.outputs.block, job.outputs.size))
+        outputs = Channels(group, first, min(first + job.outputs.block, job.outputs.size))
         patches, tiles = _transform_inputs(job, operands, slot, index * job.patch_block, outputs)
 
         tables = locate(job.buffers.tables, operands, slot)
@@ -340,7 +247,7 @@ def convolve_patches() -> Body:
         gemm.list_rows(tables + 8 * tiles, tiles, job.filters.pixel_bytes)
         list_tap_steps(job.a.taps, job.b.taps, job.inputs.block, tables + 16 * tiles)
         for row in range(outputs.first, outputs.stop if tiles else 0, step):
-            some = _Channels(group, row, min(row + step, outputs.stop))
+            some = Channels(group, row, min(row + step, outputs.stop))
             queue = _look_ahead(job, operands, slot, some, patches, (index + 1) * job.patch_block)
             _multiply_points(job, operands, slot, some, tiles, queue)
             _store_outputs(job, operands, slot, some, patches)

@@ -5,7 +5,7 @@
             transform the input and the output's gradient
             for point:
                 sums[point, c, k] += inputs[point, tile, c] * gradients[point, tile, k]
-        transform the sums back to taps
+        transform the sums back to taps, and judge them (see `overlap`)
 
 Spans depend only on the shapes, and their results are added in order, so threads never change the
 bits.
@@ -15,11 +15,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from convws._core.geometry import Problem, ceil_div, even_block
+from convws._core.geometry import Problem, ceil_div, even_block, round_up
+from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
-from convws._cpu.implicit import dot_gradient
+from convws._cpu.implicit import gradient as implicit
 from convws._cpu.jit.compiler import Body, helper, kernel
-from convws._cpu.jit.structs import local_table
+from convws._cpu.jit.structs import call, local_table
 from convws._cpu.jit.team import Operands
 from convws._cpu.launch import PART_CYCLES, Launch
 from convws._cpu.micro import gemm
@@ -28,7 +29,7 @@ from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, Microkernels, Product, Row
 from convws._cpu.pack.grid import MAX_AXES, Split, Tile, blocks
 from convws._cpu.pack.phases import split_phases
 from convws._cpu.pack.weights import WeightBlock
-from convws._cpu.pack.window import copy, list_copies
+from convws._cpu.pack.window import clear, copy, list_copies
 from convws._cpu.partials import Partials, over_spans, result_of_span
 from convws._cpu.schedule import Schedule, array_cycles, busiest, in_turn
 from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, spread
@@ -37,9 +38,18 @@ from convws._cpu.winograd.costs import PATCH_OUTPUTS, Costs, candidates
 from convws._cpu.winograd.filters import (
     Filters,
     Points,
+    copy_weights,
     make_filters,
     restore_weights,
     weight_chunk,
+)
+from convws._cpu.winograd.overlap import (
+    Moments,
+    Overlap,
+    Results,
+    is_likely_passed,
+    is_lost,
+    make_overlap,
 )
 from convws._cpu.winograd.patches import (
     Extent,
@@ -71,6 +81,7 @@ class _Operand(NamedTuple):
     tile_pitch: int
     point_pitch: int
     values: PerThread
+    moments: PerThread
 
 
 class _GradientJob(NamedTuple):
@@ -80,6 +91,7 @@ class _GradientJob(NamedTuple):
     source: _Operand
     gradient: _Operand
     filters: Filters
+    overlap: Overlap
     kernels: Microkernels
     partials: Partials
     sum_pitch: int  # between points; the rows lie as the gradient's tiles do
@@ -99,6 +111,12 @@ class _Channels(NamedTuple):
 
 
 @helper
+def _moments(side: _Operand, operands: Operands, slot: int, channel: int) -> Moments:
+    sizes = locate(side.moments, operands, slot) + channel * side.transformer.item_size
+    return Moments(sizes, sizes + side.moments.pitch // 2)
+
+
+@helper
 def _transform(
     job: _GradientJob,
     operands: Operands,
@@ -108,22 +126,38 @@ def _transform(
     tile: Tile,
     extent: Extent,
     done: int,
-) -> None:
+) -> int:
+    """Return how many values of each channel were measured."""
     array, first, count = part
+    last = len(side.transformer.window.axes) - 1
+    height = tile.extents[last - 1] + side.transformer.window.axes[last - 1].replicas.halo
+    width = tile.extents[last] + side.transformer.window.axes[last].replicas.halo
     x, block = side.transformer, locate(job.pixels, operands, slot)
     where = list_copies(x.window, tile, locate(job.copy_list, operands, slot))
     clear_unless_covered(x, where, tile, count, block)
     for channel in range(0, count, x.chunk):
         channels = min(x.chunk, count - channel)
         copy(x.window, where, array, first + channel, channels, block)
+        if job.overlap.is_strict:
+            call(
+                job.overlap.measure,
+                x,
+                block,
+                height,
+                width,
+                _moments(side, operands, slot, channel),
+            )
         place = locate(side.values, operands, slot) + done * side.tile_pitch + channel * x.item_size
         values = Transformed(place, side.point_pitch, side.tile_pitch)
         transform_chunk(x, block, extent, channels, values, side.channels.block * x.item_size)
+    return int(height * width * x.replicas)
 
 
 @kernel
 def _correlate_span() -> Body:
     def correlate_span(job: _GradientJob, operands: Operands, index: int, slot: int) -> None:
+        if is_lost(job.overlap, operands.w):
+            return
         x, g = job.source, job.gradient
         filters, size = job.filters, job.source.transformer.item_size
         index, channel_index = divmod(index, blocks(x.channels.size, x.channels.block))
@@ -144,12 +178,15 @@ def _correlate_span() -> Body:
         tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
         sums = locate(job.sums, operands, slot)
         first, stop = span * job.span.size, min((span + 1) * job.span.size, job.patches.number)
+        pixels, overlap = 0, job.overlap
+        for side in (x, g):
+            clear(locate(side.moments, operands, slot), side.moments.pitch)
         for start in range(first, stop, job.span.block):
             tiles = 0
             for patch in range(start, min(start + job.span.block, stop)):
                 extent = find_patch(job.patches, patch, tile)
                 if extent.height * extent.width:
-                    _transform(job, operands, slot, x, inputs, tile, extent, tiles)
+                    pixels += _transform(job, operands, slot, x, inputs, tile, extent, tiles)
                     _transform(job, operands, slot, g, outputs, tile, extent, tiles)
                     tiles += extent.height * extent.width
             for point in range(filters.rows * filters.columns):
@@ -172,6 +209,8 @@ def _correlate_span() -> Body:
 
         result = result_of_span(job.partials, operands, span)
         gathered = locate(job.gathered, operands, slot)
+        for side in (x, g):
+            call(overlap.settle, _moments(side, operands, slot, 0), side.moments.pitch // 2)
         for row in range(0, rows, filters.width):
             for channel in range(0, channels, filters.chunk):
                 chunk = (first_channel + channel) // filters.chunk
@@ -179,7 +218,18 @@ def _correlate_span() -> Body:
                 corner = sums + channel * g.tile_pitch + row * size
                 replica_pitch = x.channels.block * g.tile_pitch
                 points = Points(corner, job.sum_pitch, g.tile_pitch, replica_pitch)
-                restore_weights(filters, result, block, gathered, points)
+                restore_weights(filters, chunk, gathered, points)
+                if overlap.is_strict:
+                    results = Results(
+                        address=gathered,
+                        channels=min(filters.chunk, channels - channel),
+                        rows=block.rows,
+                        x=_moments(x, operands, slot, channel),
+                        gradient=_moments(g, operands, slot, row),
+                        pixels=pixels,
+                    )
+                    call(overlap.judge, overlap, results, operands.w)
+                copy_weights(filters, result, block, gathered)
 
     return correlate_span
 
@@ -220,7 +270,12 @@ class _GradientPlan:
             )
             tile_pitch = spread(block * x.replicas * dtype.itemsize)
             values = scratch.per_thread(name, points * spread(tiles * tile_pitch), dtype)
-            return _Operand(x, Split(count, block), tile_pitch, spread(tiles * tile_pitch), values)
+            moments = scratch.per_thread(
+                "moments", 2 * round_up(block * dtype.itemsize, ALIGNMENT), dtype
+            )
+            return _Operand(
+                x, Split(count, block), tile_pitch, spread(tiles * tile_pitch), values, moments
+            )
 
         x = operand("transformed input", self.source, geometry.group_inputs)
         g = operand("transformed gradient", self.gradient, geometry.group_outputs)
@@ -232,6 +287,7 @@ class _GradientPlan:
             source=x,
             gradient=g,
             filters=self.filters,
+            overlap=make_overlap(self.costs.problem, self.filters),
             kernels=gemm.microkernels(dtype, self.shape),
             partials=self.partials,
             sum_pitch=spread(depth * g.tile_pitch),
@@ -309,7 +365,7 @@ def _candidates(problem: Problem, most: int = 6) -> list[Costs]:
 
 def minimum_bytes(problem: Problem) -> int:
     _, scratch = _GradientPlan(_candidates(problem, 0)[0], is_roomy=False).job(*_BLOCKS[-1], 1)
-    return max(scratch.nbytes, dot_gradient.minimum_bytes(problem))
+    return max(scratch.nbytes, implicit.minimum_bytes(problem))
 
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
@@ -325,7 +381,8 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     )
     plan = next(plan for plan in plans if plan.job(*_BLOCKS[-1], 1)[1].nbytes <= budget)
     fast = plan.schedule(budget, threads)
-    # The transforms smear a NaN or an infinity over taps that never meet it.
-    direct = dot_gradient.schedule(problem, budget, threads)
+    # The transforms smear a NaN over taps that never meet it, and `overlap` leaves one on purpose.
+    direct = implicit.schedule(problem, budget, threads)
     redo = direct.where_not_finite(math.prod(problem.geometry.weight_shape), problem.dtype)
-    return in_turn(fast, redo)._replace(batch_tile=fast.batch_tile)
+    cycles = fast.cycles + direct.cycles * (not is_likely_passed(problem))
+    return in_turn(fast, redo)._replace(batch_tile=fast.batch_tile, cycles=cycles)

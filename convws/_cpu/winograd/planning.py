@@ -33,7 +33,10 @@ from convws._cpu.schedule import (
 from convws._cpu.scratch import INDEX, Scratch, spread, threads_that_fit
 from convws._cpu.winograd import forward
 from convws._cpu.winograd.costs import PATCH_OUTPUTS, Costs, candidates
+from convws._cpu.winograd.demands import is_likely_met
+from convws._cpu.winograd.fallback import fallback
 from convws._cpu.winograd.filters import PackJob, make_filters, pack_filters, weight_chunk
+from convws._cpu.winograd.job import Buffers, Inputs, Sums, Weights, WinogradJob
 from convws._cpu.winograd.layouts import through_pixels
 from convws._cpu.winograd.patches import input_chunk, make_patches, make_transformer, patch_extent
 from convws._cpu.winograd.screen import make_screen
@@ -106,7 +109,8 @@ class _PhasePlan:
         self.filters = make_filters(
             problem, phase, patches, weight_chunk(problem, chunk), self.width
         )
-        self.screen = make_screen(problem.dtype, patches)
+        last = self.filters.replicas[-1]  # which has the fewest taps
+        self.screen = make_screen(problem, patches, last.rows, last.columns)
         self.tile_pitch = spread(costs.tile_bytes // costs.points)
         chunk = self.filters.chunk
         depth = costs.product_depth(shape, is_packed) * (patch_outputs > 1)
@@ -114,7 +118,7 @@ class _PhasePlan:
         self.channel_block = chunk * even_block(chunks, depth // (chunk * costs.replicas))
         self.looks_ahead = patch_outputs == PATCH_OUTPUTS and is_far(problem)
 
-    def matrices(self, tiles: int, row_blocks: int) -> tuple[forward.Inputs, forward.Sums, int]:
+    def matrices(self, tiles: int, row_blocks: int) -> tuple[Inputs, Sums, int]:
         """Return where the transformed inputs and sums lie, and how many panels the sums hold."""
         costs, size = self.costs, self.costs.problem.dtype.itemsize
         inputs, panel = spread(tiles * self.tile_pitch), tiles * self.filters.pixel_bytes
@@ -127,25 +131,27 @@ class _PhasePlan:
             offset = inputs = sums = max(inputs, sums)
         replica_pitch = costs.tile_bytes // costs.points // costs.replicas
         taps = make_taps([TapAxis(costs.replicas, (0,), (0,), replica_pitch)], size)
-        a = forward.Inputs(taps, offset, inputs, self.tile_pitch, replica_pitch)
-        return a, forward.Sums(sums, panel), block
+        a = Inputs(taps, offset, inputs, self.tile_pitch, replica_pitch)
+        return a, Sums(sums, panel), block
 
     def sizes(self, patch_block: int, row_blocks: int) -> dict[str, int]:
         x, y = self.source, self.result
         points, tiles = self.costs.points, patch_block * self.patch_tiles
         depth, row = self.channel_block * x.replicas, self.patches.grid.extents[-1]
         a, c, panels = self.matrices(tiles, row_blocks)
+        taps = math.prod(map(len, self.costs.phase.taps))
         arrays = (
             (tiles * self.tile_pitch + panels * c.panel_pitch) * y.rows.outputs * y.columns.outputs
         )
         return {
             "transformed values": a.offset + points * a.point_pitch,
-            "weight panel": 0 if self.is_packed else points * spread(depth * y.pixel_bytes),
-            "pixels": max(x.nbytes, y.nbytes, x.replicas * x.plane_bytes + y.plane_bytes),
-            "magnitudes": self.screen.nbytes,
+            "weight panel": (points * spread(depth * y.pixel_bytes) + ALIGNMENT)
+            * (not self.is_packed),
+            "pixels": max(x.nbytes, x.replicas * x.plane_bytes + y.nbytes),
+            "magnitudes": 2 * self.screen.map_bytes,
             "gathered weights": self.filters.scratch_bytes,
             "bias": y.pixel_bytes,
-            "offsets": 16 * max(tiles, row) + gemm.STEP_BYTES * depth,
+            "offsets": 16 * (tiles + row) + gemm.STEP_BYTES * (depth + self.filters.chunk * taps),
             "copy lists": x.window.table_bytes
             + patch_block * (forward.KEPT_BYTES + y.window.table_bytes),
             "lookahead": queue_bytes(min(arrays, machine.current.l2_bytes / 2) * self.looks_ahead),
@@ -186,7 +192,7 @@ class _PhasePlan:
         panel_pitch = spread(self.channel_block * taps.channel_pitch)
         is_far_away = costs.weight_bytes > _NEAR_SHARE * machine.current.l2_bytes
         last_vectors = (costs.vectors - 1) % self.shape.vectors + 1
-        job = forward.WinogradJob(
+        job = WinogradJob(
             patches=self.patches,
             patch_block=chosen.patch_block,
             outputs=Split(geometry.group_outputs, row_block),
@@ -197,7 +203,7 @@ class _PhasePlan:
             filters=self.filters,
             screen=self.screen,
             a=a,
-            b=forward.Weights(
+            b=Weights(
                 taps=taps,
                 is_packed=self.is_packed,
                 offset=packed_offset,
@@ -207,8 +213,10 @@ class _PhasePlan:
             c=c,
             kernels=gemm.microkernels(dtype, self.shape),
             narrow_kernels=gemm.microkernels(dtype, gemm.tallest(last_vectors)),
-            fallback=forward.fallback(),
-            buffers=forward.Buffers(
+            fallback=fallback(),
+            fallback_tables=16 * chosen.patch_block * self.patch_tiles
+            + gemm.STEP_BYTES * self.channel_block * costs.replicas,
+            buffers=Buffers(
                 *map(scratch.per_thread, sizes, sizes.values(), [dtype] * 6 + [INDEX] * 3)
             ),
         )
@@ -307,6 +315,7 @@ def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | 
     packing = Packing(
         form=(
             problem.dtype,
+            problem.precision,
             *((p.costs.phase.taps, p.filters.rows, p.filters.columns, p.width) for p in plans),
         ),
         buffer=Buffer("transformed weights", (nbytes // problem.dtype.itemsize,), problem.dtype),
@@ -364,6 +373,8 @@ def _in_place(problem: Problem, budget: float, threads: int) -> Schedule:
     # The hardware does not fetch ahead where a stride skips pixels of whole lines.
     is_scattered = problem.x.strides[-1] >= ALIGNMENT and any(p.axes[-1].stride > 1 for p in phases)
     waiting = array_cycles(problem, len(phases) + is_scattered, len(phases) ** 0.5) / threads
+    if not all(is_likely_met(problem, phase) for phase in phases):
+        waiting += 2 * direct_cycles(problem) / threads
     return in_turn(*gaps, product._replace(cycles=product.cycles + waiting))
 
 

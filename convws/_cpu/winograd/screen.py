@@ -1,35 +1,68 @@
-"""The outlier check: finding the patches that must not be transformed, from their pixels' sizes."""
+"""Judging which outputs of a patch Winograd may be trusted with.
 
-from typing import NamedTuple
+An output's error scales with the largest pixels of its tile, and with the norm of its filter. It
+must be small beside its own window's sum of |w * x|. Finding that sum would cost a convolution, so
+it is estimated from what the patch *offers*, pixel by pixel, and what the filters *ask*, tap by tap
+(see `demands`). The estimate holds if a window's values are many, and its weights are not
+mostly zeros, so that is asked too.
+"""
 
-import numpy as np
+import math
+from typing import Any, NamedTuple
 
-from convws._core.geometry import DType
+from convws._core.geometry import DType, Problem, round_up
 from convws._cpu import machine
-from convws._cpu.jit.compiler import Body, Kernel, kernel
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
+    Lanes,
     Vector,
-    any_less,
-    broadcast,
+    absolute,
+    interleave,
+    lane_total,
+    larger,
     largest_lane,
+    least_lane,
     load,
-    magnitude,
-    maximum,
+    load_some,
+    multiply_add,
+    registers,
+    smaller,
+    splat,
     store,
+    unroll,
+    where_less,
     zeros,
 )
-from convws._cpu.jit.structs import local_table, opaque, table_address, table_at
-from convws._cpu.outliers import Limits, has_outlier, make_limits
+from convws._cpu.jit.structs import local_table, opaque, records, table_address
+from convws._cpu.precision import huge, least_square
 from convws._cpu.winograd.patches import Patches, Transformer
 
-_LOST_DIGITS = 4
+
+class Grade(NamedTuple):
+    """What a patch's worst windows offer, or what the worst of some filters ask."""
+
+    level: float  # a window's sum of magnitudes, over the largest norm of a pixel in its tile
+    crowd: float  # how many equal values would have a window's sum and norm
+
+
+GRADE_BYTES = 8 * len(Grade._fields)
+_VECTOR_WORDS = 8
+
+
+@helper
+def meets(offered: int, asked: int) -> bool:
+    """Compare the grades at two addresses."""
+    offer, demand = records(Grade, offered)[0], records(Grade, asked)[0]
+    return bool(offer.level >= demand.level and offer.crowd >= demand.crowd)
 
 
 class Screen(NamedTuple):
     measure: Kernel
-    check: Kernel
-    limits: Limits
-    nbytes: int  # of the magnitudes: a vector for the whole patch, and then one for each pixel
+    grade: Kernel
+    is_strict: int  # or else a patch only has to be finite
+    rows: int  # of the taps that every replica has
+    columns: int
+    map_bytes: int  # two maps hold each pixel's sum of magnitudes, and of squares
 
 
 class Pixels(NamedTuple):
@@ -37,68 +70,117 @@ class Pixels(NamedTuple):
 
     height: int
     width: int
-    magnitudes: int
+    maps: int
 
 
 @kernel
 def _measure(dtype: DType, lanes: int) -> Body:
-    kind, bits = Vector(dtype, lanes), Vector(np.dtype(f"i{dtype.itemsize}"), lanes)
-    vector_bytes = lanes * dtype.itemsize
+    kind, size, vector_bytes = Vector(dtype, lanes), dtype.itemsize, lanes * dtype.itemsize
+    rounds = lanes.bit_length() - 1
 
-    def measure(x: Transformer, plane: int, pixels: Pixels, is_first: int) -> None:
-        """Raise the magnitudes to those of one more chunk of channels."""
-        pixel_bytes, place, width = x.pixel_bytes, pixels.magnitudes, pixels.width
-        overall = zeros(bits) if is_first else load(bits, place)
-        for row in range(pixels.height):
-            at = plane + row * x.row_pitch
-            for _ in range(width):
-                place, stop = place + vector_bytes, at + pixel_bytes
-                largest = zeros(bits) if is_first else load(bits, place)
+    @helper
+    def add_totals(vectors: Any, place: int, is_first: int) -> None:
+        """Add the total of each vector's lanes to an element of a map."""
+        sums = registers(kind, lanes)
+        for i in range(lanes):
+            sums[i] = vectors[i]
+            unroll()
+        for turn in range(rounds):
+            for i in range(lanes // 2):
+                if i < lanes >> turn + 1:
+                    low, high = interleave(sums[i], sums[i + (lanes >> turn + 1)], lanes)
+                    sums[i] = low + high
+                unroll()
+            unroll()
+        store(place, sums[0] if is_first else sums[0] + load(kind, place))
+
+    def measure(screen: Screen, x: Transformer, plane: int, pixels: Pixels, is_first: int) -> None:
+        """Add one more chunk of channels to the maps."""
+        sizes, squares = registers(kind, lanes), registers(kind, lanes)
+        pixel_bytes, row_bytes, pitch = x.pixel_bytes, pixels.width * x.pixel_bytes, x.row_pitch
+        at, row_end, count = plane, plane + row_bytes, pixels.height * pixels.width
+        for first in range(0, count, lanes):
+            for i in range(lanes):
+                total, square = zeros(kind), zeros(kind)
+                stop = at + pixel_bytes * (first + i < count)
                 while at < stop:
-                    largest = maximum(largest, magnitude(load(kind, at)))
+                    value = load(kind, at)
+                    total, square = total + absolute(value), multiply_add(value, value, square)
                     at = opaque(at + vector_bytes)
-                store(place, largest)
-                overall = maximum(overall, largest)
-        store(pixels.magnitudes, overall)
+                sizes[i], squares[i] = total, square
+                if at == row_end:
+                    at, row_end = at + pitch - row_bytes, row_end + pitch
+            add_totals(sizes, pixels.maps + first * size, is_first)
+            add_totals(squares, pixels.maps + screen.map_bytes + first * size, is_first)
 
     return measure
 
 
 @kernel
-def _check(dtype: DType, lanes: int) -> Body:
-    bits, vector_bytes = Vector(np.dtype(f"i{dtype.itemsize}"), lanes), lanes * dtype.itemsize
+def _grade(dtype: DType, lanes: int) -> Body:
+    kind, size = Vector(dtype, lanes), dtype.itemsize
+    most, least = huge(dtype), least_square(dtype)
 
-    def check(limits: Limits, patches: Patches, pixels: Pixels) -> None:
-        """Leave in the first word of the magnitudes whether some output would lose its digits."""
-        first, count = pixels.magnitudes + vector_bytes, pixels.height * pixels.width
-        largest, word = largest_lane(load(bits, pixels.magnitudes)), local_table(1)
-        word[0] = largest - limits.ratio
-        is_doubtful, enough = has_outlier(limits, 0, largest), broadcast(bits, table_address(word))
-        for at in range(first, first + count * vector_bytes, vector_bytes):
-            if not any_less(enough, load(bits, at)) and any_less(zeros(bits), load(bits, at)):
-                is_doubtful = True  # some pixel is tiny, so a whole window may be
-                break
+    @helper
+    def peak(squares: int, pixels: Pixels, rows: range, first: int, stop: int) -> float:
+        largest = zeros(kind)
+        for row in rows:
+            for column in range(first, stop, lanes):
+                place = squares + (row * pixels.width + column) * size
+                largest = larger(largest, load_some(kind, place, stop - column, 1))
+        return float(largest_lane(largest))
 
-        sizes, verdict = table_at(pixels.magnitudes), False
-        if is_doubtful:
-            for i in range(count):
-                sizes[i] = largest_lane(load(bits, first + i * vector_bytes))
-            for row in range(pixels.height - patches.rows.taps + 1):
-                for column in range(pixels.width - patches.columns.taps + 1):
-                    local = 0
-                    for down in range(row, row + patches.rows.taps):
-                        for across in range(column, column + patches.columns.taps):
-                            local = max(local, sizes[down * pixels.width + across])
-                    verdict |= has_outlier(limits, local, largest)
-        sizes[0] = verdict
+    @helper
+    def windows(screen: Screen, pixels: Pixels, corner: int) -> Lanes:
+        total = zeros(kind)
+        for row in range(screen.rows):
+            for column in range(screen.columns):
+                total = total + load(kind, corner + (row * pixels.width + column) * size)
+        return total
 
-    return check
+    def grade(screen: Screen, patches: Patches, pixels: Pixels, result: int) -> None:
+        zero, squares, total = zeros(kind), pixels.maps + screen.map_bytes, zeros(kind)
+        for at in range(0, pixels.height * pixels.width * size, lanes * size):
+            sizes = load(kind, pixels.maps + at)
+            floor = where_less(zero, sizes, splat(kind, least), zero)
+            store(squares + at, load(kind, squares + at) + floor)
+            total = total + sizes
+        is_finite = lane_total(total) < most
+
+        down, across = patches.rows, patches.columns
+        height, width = pixels.height - down.taps + 1, pixels.width - across.taps + 1
+        level = crowd = splat(kind, math.inf)
+        ones = table_address(local_table(_VECTOR_WORDS))
+        store(ones, splat(kind, 1.0))
+        for top in range(0, height if is_finite and screen.is_strict else 0, down.outputs):
+            rows = range(top, min(top + down.points, pixels.height))
+            for left in range(0, width, lanes):
+                first, last = left - left % across.outputs, min(left + lanes, width) - 1
+                stop = min(last - last % across.outputs + across.points, pixels.width)
+                largest = peak(squares, pixels, rows, first, stop)
+                scale = splat(kind, 1 / math.sqrt(largest))
+                is_output = load_some(kind, ones, width - left, 1)
+                for row in range(top, min(top + down.outputs, height) if largest else 0):
+                    corner = (row * pixels.width + left) * size
+                    sizes = windows(screen, pixels, pixels.maps + corner)
+                    many = sizes / windows(screen, pixels, squares + corner) * sizes
+                    level = where_less(zero, is_output, smaller(sizes * scale, level), level)
+                    crowd = where_less(zero, is_output, smaller(many, crowd), crowd)
+        offered = Grade(least_lane(level), least_lane(crowd))
+        records(Grade, result)[0] = offered if is_finite else Grade(-1.0, -1.0)
+
+    return grade
 
 
-def make_screen(dtype: DType, patches: Patches) -> Screen:
-    lanes, (*_, height, _, width) = machine.current.lanes(dtype), patches.grid.extents
+def make_screen(problem: Problem, patches: Patches, rows: int, columns: int) -> Screen:
+    dtype, (*_, height, _, width) = problem.dtype, patches.grid.extents
+    lanes = machine.current.lanes(dtype)
     pixels = (height + patches.rows.taps - 1) * (width + patches.columns.taps - 1)
-    nbytes = (1 + pixels) * lanes * dtype.itemsize
     return Screen(
-        _measure(dtype, lanes), _check(dtype, lanes), make_limits(dtype, _LOST_DIGITS), nbytes
+        measure=_measure(dtype, lanes),
+        grade=_grade(dtype, lanes),
+        is_strict=problem.precision != "fast",
+        rows=rows,
+        columns=columns,
+        map_bytes=(round_up(pixels, lanes) + lanes) * dtype.itemsize,
     )

@@ -4,6 +4,7 @@ Every result is a region of the full convolution of two arrays.
 """
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from convws._args.operands import Array
 from convws._args.settings import read_megabytes
 from convws._core.geometry import DType, Shape
 from convws._core.loading import load
-from convws._core.regions import Region
+from convws._core.regions import Region, slices
+from convws.compat._scipy.axes import convolve_along
 from convws.compat._scipy.boundaries import convolve_extended
 from convws.compat._scipy.parts import convolve_finite
 from convws.compat._scipy.sliding import Method
@@ -79,6 +81,52 @@ def correlate(
     return _any_rank("correlate", np.asarray(in1), np.asarray(in2), mode, method, workspace_mb)
 
 
+def fftconvolve(
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    axes: int | Iterable[int] | None = None,
+    *,
+    workspace_mb: float = 1024,
+) -> Array:
+    """Convolve two arrays at `precision="fast"`, as `scipy.signal.fftconvolve` does.
+
+    Parameters
+    ----------
+    in1, in2
+        Integers count as float64, and the result is at least float32.
+    axes
+        Those to convolve along; by default, all. Along the others the arrays are broadcast.
+
+    The others are as for `convolve`.
+
+    Examples
+    --------
+    >>> from convws.compat.scipy import fftconvolve
+    >>> fftconvolve([[1, 2, 3]], [[1, 10], [0, 1]], axes=1)
+    array([[ 1., 12., 23., 30.],
+           [ 0.,  1.,  2.,  3.]])
+    """
+    return _some_axes("fftconvolve", np.asarray(in1), np.asarray(in2), mode, axes, workspace_mb)
+
+
+def oaconvolve(
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    axes: int | Iterable[int] | None = None,
+    *,
+    workspace_mb: float = 1024,
+) -> Array:
+    """The same as `fftconvolve`, which already works in blocks wherever that is faster.
+
+    >>> from convws.compat.scipy import oaconvolve
+    >>> oaconvolve([1, 2, 3], [1, 10], "same")
+    array([ 1., 12., 23.])
+    """
+    return _some_axes("oaconvolve", np.asarray(in1), np.asarray(in2), mode, axes, workspace_mb)
+
+
 def convolve2d(
     in1: ArrayLike,
     in2: ArrayLike,
@@ -137,10 +185,7 @@ def _any_rank(
     workspace_mb, correlates = read_megabytes("workspace_mb", workspace_mb), name == "correlate"
     if not _is_ours(in1, in2):
         return _hand_to_scipy(name, in1, in2, mode, method)
-    if in1.ndim != in2.ndim:
-        raise ValueError(
-            f"in1 and in2 should have the same dimensionality; got {in1.shape} and {in2.shape}"
-        )
+    _check_ranks(in1, in2)
     if in1.ndim == 0:
         return in1 * (_conjugate(in2) if correlates else in2)
     region = _region(mode, in1.shape, in2.shape)
@@ -154,12 +199,64 @@ def _any_rank(
 
     how = Method(dtype, method == "direct", workspace_mb)
     in2 = np.flip(in2) if correlates else in2
+    conjugates = correlates and in2.dtype.kind == "c"
     if in1.size >= in2.size:
-        return convolve_finite(in1, _conjugate(in2) if correlates else in2, region, how)
-    if not correlates or in2.dtype.kind != "c":
-        return convolve_finite(in2, in1, region, how)
-    result = convolve_finite(in2, _conjugate(in1), region, how)  # to spare copying the larger one
-    return np.conjugate(result, out=result)
+        return convolve_finite(in1, in2, region, how, (False, conjugates))
+    return convolve_finite(in2, in1, region, how, (conjugates, False))
+
+
+def _some_axes(
+    name: str, in1: Array, in2: Array, mode: str, axes: Any, workspace_mb: float
+) -> Array:
+    workspace_mb = read_megabytes("workspace_mb", workspace_mb)
+    if not _is_ours(in1, in2):
+        return _hand_to_scipy(name, in1, in2, mode, axes)
+    _check_ranks(in1, in2)
+    if in1.ndim == 0:
+        return in1 * in2
+    if in1.size == 0 or in2.size == 0:
+        return np.array([])
+    sizes = list(zip(in1.shape, in2.shape))
+    axes = [a for a in _read_axes(axes, in1.ndim) if min(sizes[a]) > 1]
+    if any(n != k and min(n, k) > 1 for a, (n, k) in enumerate(sizes) if a not in axes):
+        raise ValueError(f"incompatible shapes for in1 and in2: {in1.shape} and {in2.shape}")
+
+    first, second = (tuple(array.shape[a] for a in axes) for array in (in1, in2))
+    spans = _region(mode, first, second)
+    # "same" takes the middle of an axis that only `in2` has, too.
+    others = (
+        range((k - 1) // 2, (k + 1) // 2) if mode == "same" and n == 1 else range(max(n, k))
+        for n, k in sizes
+    )
+    region = tuple(dict(zip(axes, spans)).get(a, other) for a, other in enumerate(others))
+    if not axes:
+        return np.ascontiguousarray((in1 * in2)[slices(region)])
+    dtypes = (x.dtype if x.dtype.kind in "fc" else float for x in (in1, in2))
+    how = Method(np.result_type(*dtypes, np.float32), False, workspace_mb, precision="fast")
+    return convolve_along(in1, in2, region, axes, how)
+
+
+def _check_ranks(in1: Array, in2: Array) -> None:
+    if in1.ndim != in2.ndim:
+        raise ValueError(
+            f"in1 and in2 should have the same dimensionality; got {in1.shape} and {in2.shape}"
+        )
+
+
+def _read_axes(axes: Any, rank: int) -> list[int]:
+    if axes is None:
+        return list(range(rank))
+    try:
+        given = [operator.index(axis) for axis in (axes if np.iterable(axes) else [axes])]
+    except TypeError:
+        raise ValueError(f"axes must be a scalar or iterable of integers; got {axes!r}") from None
+    if not given:
+        raise ValueError("when provided, axes cannot be empty")
+    if not all(-rank <= axis < rank for axis in given):
+        raise ValueError(f"axes exceeds dimensionality of input; got {axes!r} for {rank} axes")
+    if len({axis % rank for axis in given}) < len(given):
+        raise ValueError(f"all axes must be unique; got {axes!r}")
+    return sorted(axis % rank for axis in given)
 
 
 def _two_axes(

@@ -14,28 +14,43 @@ from convws._core.regions import Region, overlap, shape_of, shifted, slices, til
 from convws._memory import WorkspaceError
 from convws._tiled.tiles import halvings
 from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
+from convws.compat._scipy.spectra import convolve_spectra
 
 _MANY_TAPS = 2048  # with more, a block that is summed directly takes longer than SciPy's FFT
 _FEW_TAPS = 512  # smaller parts are not worth their passes over the output
-_FFT_AXES = 3
 _LEAST_TILE_BYTES = 64 * 1024
 
 
-def convolve_finite(image: Array, kernel: Array, region: Region, how: Method) -> Array:
+def convolve_finite(
+    image: Array,
+    kernel: Array,
+    region: Region,
+    how: Method,
+    conjugates: tuple[bool, bool] = (False, False),
+) -> Array:
     """Nothing lies beyond the image, not even zeros that a NaN in the kernel would spoil."""
-    out = np.empty(shape_of(region), how.dtype)
+    if how.dtype.kind not in "fc":  # rounding the result removes every error
+        how = how._replace(precision="fast")
+    elif kernel.size > _MANY_TAPS and how.precision == "high":
+        how = how._replace(precision="local")
     most = exact_taps(image, kernel, how.dtype)
+    if how.precision != "high" and not how.is_direct and kernel.size <= most:
+        out = convolve_spectra(image, kernel, region, how, conjugates)
+        if out is not None:
+            return out
+    # To spare copying the larger operand, the other and the result are conjugated in its place.
+    out = _in_parts(image, kernel.conj() if any(conjugates) else kernel, region, how, most)
+    return np.conjugate(out, out=out) if conjugates[0] else out
+
+
+def _in_parts(image: Array, kernel: Array, region: Region, how: Method, most: float) -> Array:
+    out = np.empty(shape_of(region), how.dtype)
     in_floats = most >= min(kernel.size, _MANY_TAPS)
     taps, how = prepare(kernel, out.size, how, in_floats)
     most = most if in_floats else math.inf
-    if taps.size > _MANY_TAPS and not how.is_direct:
-        if _is_finite(image):  # the errors then scale with the largest value, as SciPy's do
-            how = how._replace(precision="fast")
-        else:
-            most = _MANY_TAPS
 
     # An infinite tap first stands in as its sign: a zero would turn the image's infinities to NaN.
-    finite = taps if _is_finite(taps) else np.nan_to_num(taps, posinf=1, neginf=-1)
+    finite = taps if is_finite(taps) else np.nan_to_num(taps, posinf=1, neginf=-1)
     if (shape := _part_shape(finite, most, how)) == finite.shape:
         slide(image, finite, region, out, how)
     else:
@@ -49,7 +64,7 @@ def convolve_finite(image: Array, kernel: Array, region: Region, how: Method) ->
     return out
 
 
-def _is_finite(array: Array) -> bool:
+def is_finite(array: Array) -> bool:
     """Unlike `np.isfinite`, this makes no array of the same size."""
     return all(
         math.isfinite(part.min()) and math.isfinite(part.max()) for part in real_parts(array)
@@ -57,31 +72,26 @@ def _is_finite(array: Array) -> bool:
 
 
 def _part_shape(taps: Array, most: float, how: Method) -> Shape:
-    """Of at most `most` taps, and such that the algorithm fits beside a tile of sums."""
+    """Of at most `most` taps, and such that a direct sum fits beside a tile of sums."""
     if taps.size <= _MANY_TAPS:
         return taps.shape
     dtype = real_dtype(taps.dtype)
-    # The FFT's least block is nearly all halo, so ask for one of twice the part's size.
-    algorithm, room = ("implicit", 1) if how.is_direct else ("fft", 1.6)
     share = 1 / 4 if how.dtype.kind == "c" else 1  # complex numbers need blocks of their own too
 
     def fits(shape: Shape, share: float) -> bool:
-        settings = how._replace(workspace_mb=how.workspace_mb * share).settings(0, dtype, algorithm)
-        w = (1, 1, *(int(size * room) for size in shape if size > 1))
+        if math.prod(shape) > most or not how.is_direct:  # the FFT cuts a kernel by itself
+            return math.prod(shape) <= most
+        budget, w = how.workspace_mb * share, (1, 1, *(size for size in shape if size > 1))
+        settings = how._replace(workspace_mb=budget).settings(0, dtype, "implicit")
         try:
-            plan = dispatch.explain(settings, {"x": w, "w": w}, None, Context())
-        except (ValueError, WorkspaceError):
+            return not dispatch.explain(settings, {"x": w, "w": w}, None, Context()).enlarged
+        except WorkspaceError:
             return False
-        return not plan.enlarged and math.prod(shape) <= most
 
     if fits(taps.shape, share):
         return taps.shape
-    spanned = [axis for axis, size in enumerate(taps.shape) if size > 1]
-    beyond_fft = () if how.is_direct else spanned[:-_FFT_AXES]
-    shape = tuple(1 if axis in beyond_fft else size for axis, size in enumerate(taps.shape))
-    return next(
-        s[1:] for s in halvings((1, *shape)) if math.prod(s) <= _FEW_TAPS or fits(s[1:], share / 2)
-    )
+    shapes = (shape[1:] for shape in halvings((1, *taps.shape)))
+    return next(s for s in shapes if math.prod(s) <= _FEW_TAPS or fits(s, share / 2))
 
 
 def _add_part(

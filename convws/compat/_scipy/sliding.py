@@ -21,6 +21,7 @@ _EXACT_IN_FLOATS = 2**44
 # A job this small takes about 0.1 ms, and its exact sums are worth more than a transform's speed.
 _FEW_PRODUCTS = 2**21
 _SHORT_ROW = 16
+_COPIED_TAPS = 2**13  # a larger kernel of floats is read where it lies
 
 
 class Method(NamedTuple):
@@ -46,35 +47,49 @@ def exact_taps(image: Array, kernel: Array, dtype: DType) -> float:
 
 
 def prepare(kernel: Array, outputs: int, how: Method, in_floats: bool) -> tuple[Array, Method]:
-    """The kernel in the dtype of the arithmetic, and whether that has to be direct."""
+    """Choose the arithmetic, and whether it has to be direct. A small kernel is converted to it."""
     if how.dtype.kind in "fc":
         dtype, is_direct = compute_dtype(how.dtype), how.is_direct
     else:  # floats multiply faster, and rounding the result makes even a transform exact
         dtype, is_direct = np.dtype(float) if in_floats else INT64, not in_floats
-    taps = kernel.astype(dtype if kernel.dtype.kind == "c" else real_dtype(dtype), copy=False)
-    return taps, how._replace(is_direct=is_direct or outputs * kernel.size < _FEW_PRODUCTS)
+    is_direct = is_direct or outputs * kernel.size < _FEW_PRODUCTS
+    if kernel.size <= _COPIED_TAPS or kernel.dtype.kind not in "fc":
+        own = dtype if kernel.dtype.kind == "c" else real_dtype(dtype)
+        kernel = kernel.astype(own, copy=False)
+    return kernel, how._replace(is_direct=is_direct)
 
 
-def slide(image: Array, taps: Array, region: Region, out: Array, how: Method) -> None:
-    """Fill `out`. Every output of `region` must meet some element of the image."""
-    inputs = tuple(range(axis.start - k + 1, axis.stop) for axis, k in zip(region, taps.shape))
+def slide(
+    image: Array, taps: Array, region: Region, out: Array, how: Method, paired: int | None = None
+) -> None:
+    """Fill `out`. Every output of `region` must meet some element of the image.
+
+    Along the `paired` axis, each slice of the image has its own taps.
+    """
+    spans = [1 if a == paired else k for a, k in enumerate(taps.shape)]
+    inputs = tuple(range(axis.start - k + 1, axis.stop) for axis, k in zip(region, spans))
     padding = [(max(0, -c.start), max(0, c.stop - n)) for c, n in zip(inputs, image.shape)]
     if how.padding_mode == "zeros":
         image = image[slices(overlap(inputs, whole(image.shape)))]
-    axes = [a for a in range(out.ndim) if image.shape[a] * taps.shape[a] > 1] or [0]
+    channel = [] if paired is None else [paired]
+    others = [a for a in range(out.ndim) if a != paired]
+    axes = [a for a in others if image.shape[a] * spans[a] > 1] or [others[0]]
     # An axis that the kernel does not span is a batch, unless it makes for good rows.
-    batch = [a for a in axes if taps.shape[a] == 1 and (a < axes[-1] or out.shape[a] < _SHORT_ROW)]
+    batch = [a for a in axes if spans[a] == 1 and (a < axes[-1] or out.shape[a] < _SHORT_ROW)]
     batch = batch[-1:] if len(axes) > 1 else []
     axes = [a for a in axes if a not in batch]
 
     def arrange(array: Array) -> Array:
         """As (batch, channel, *spatial)."""
-        unit = [a for a in range(array.ndim) if a not in batch + axes]
-        shape = [array.shape[batch[0]] if batch else 1, 1, *(array.shape[a] for a in axes)]
-        return array.transpose(batch + unit + axes).reshape(shape)
+        unit = [a for a in others if a not in batch + axes]
+        sizes = [math.prod(array.shape[a] for a in some) for some in (batch, channel)]
+        ordered = array.transpose(batch + channel + unit + axes)
+        return ordered.reshape(*sizes, *(array.shape[a] for a in axes))
 
-    w = np.ascontiguousarray(arrange(np.flip(taps)))
+    w = np.flip(arrange(taps), tuple(range(2, 2 + len(axes)))).swapaxes(0, 1)
+    w = np.ascontiguousarray(w) if w.size <= _COPIED_TAPS else w
     dtype = how.dtype if how.dtype.kind in "fc" else w.dtype
     algorithm = "implicit" if how.is_direct else "auto"
     settings = how.settings(tuple(padding[a] for a in axes), dtype, algorithm)
+    settings = settings._replace(groups=len(w))
     dispatch.convolve(settings, arrange(image), w, None, arrange(out), Context())

@@ -1,0 +1,200 @@
+"""What `precision` promises, on data that spoils a fast transform."""
+
+import zlib
+
+import numpy as np
+import pytest
+
+import convws
+from awkward import DATA, KERNELS, draw, excess
+from problems import conv, deconv
+
+EXACT = {"algorithm": "implicit", "dtype": "float64"}
+LAYERS = {
+    "fft": [
+        conv((1, 1, 9000), (1, 1, 513)),
+        conv((1, 1, 90, 130), (1, 1, 21, 21), padding=20),
+        conv((2, 3, 40, 50), (4, 3, 9, 11), padding=4, padding_mode="reflect"),
+        conv((1, 1, 20, 24, 30), (1, 1, 5, 7, 9), padding="same"),
+        conv((1, 1, 7000), (1, 1, 5001), padding=1000),
+        conv((1, 2, 90, 100), (2, 2, 15, 15), stride=2),
+        deconv((1, 2, 40, 50), (2, 1, 13, 15), stride=2),
+    ],
+    "winograd": [
+        conv((2, 32, 30, 30), (32, 32, 3, 3), padding=1),
+        conv((1, 64, 20, 20), (40, 64, 3, 3), padding=1),
+        conv((1, 3, 40, 40), (16, 3, 3, 3), padding=1),
+        conv((1, 16, 30, 30), (16, 16, 5, 5), padding=2),
+        conv((1, 48, 1500), (32, 48, 3)),
+        conv((1, 32, 41, 41), (32, 32, 3, 3), padding=1, stride=2),
+        deconv((1, 64, 19, 21), (64, 16, 4, 4), stride=2, padding=1),
+    ],
+}
+
+
+def seeded(*names):
+    return np.random.default_rng(zlib.crc32(repr(names).encode()))
+
+
+def check(problem, x, w, **options):
+    found = problem.run(x, w, **options)
+    sizes = problem.run(np.abs(x), np.abs(w), **EXACT)
+    return excess(found, problem.run(x, w, **EXACT), sizes, terms=w.size)
+
+
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("algorithm", LAYERS)
+def test_every_output_is_within_the_bound(algorithm, data, dtype):
+    for kernel in KERNELS:
+        rng = seeded(algorithm, data, kernel, str(dtype))
+        problem, budget = rng.choice(LAYERS[algorithm]), rng.choice([0, 1024, 1024])
+        x = draw(DATA, data, rng, problem.x_shape, dtype)
+        w = draw(KERNELS, kernel, rng, problem.w_shape, dtype)
+        assert check(problem, x, w, algorithm=algorithm, workspace_mb=budget) <= 1, kernel
+
+
+@pytest.mark.parametrize("algorithm", LAYERS)
+def test_fast_breaks_the_bound_but_errs_only_by_the_largest_value(algorithm):
+    """The first half is the control of the test above."""
+    problem, rng = LAYERS[algorithm][0], seeded(algorithm)
+    x, w, _ = problem.noise()
+    x = np.where(rng.random(x.shape[2:]) < 0.002, np.float32(1e9), x)
+    assert check(problem, x, w, algorithm=algorithm, precision="fast") > 10
+    found, exact = (
+        problem.run(x, w, algorithm=algorithm, precision="fast"),
+        problem.run(x, w, **EXACT),
+    )
+    assert np.abs(found - exact).max() < 1e-4 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("data", ["nan", "nan region", "infinity"])
+@pytest.mark.parametrize("algorithm", LAYERS)
+def test_fast_keeps_what_is_not_finite_in_its_windows(algorithm, data):
+    for problem in LAYERS[algorithm]:
+        x, w = draw(DATA, data, seeded(data), problem.x_shape, "float32"), problem.noise()[1]
+        found = problem.run(x, w, algorithm=algorithm, precision="fast")
+        np.testing.assert_allclose(found, problem.run(x, w, **EXACT), atol=0.02)
+
+
+@pytest.mark.parametrize("precision", ["high", "fast"])
+@pytest.mark.parametrize("algorithm", LAYERS)
+def test_clean_data_is_left_to_the_transform(algorithm, precision):
+    """A check that sent everything to direct sums would meet the bound too."""
+    problem = LAYERS[algorithm][0]
+    x, w, _ = problem.noise()
+    high, fast = (problem.run(x, w, algorithm=algorithm, precision=p) for p in ("high", "fast"))
+    assert np.mean(high == fast) > 0.99
+    layer = problem.layer(w, algorithm=algorithm, precision=precision)
+    assert np.mean(layer(x) == problem.run(x, w, algorithm="implicit")) < 0.5
+    gradient = problem.gradient("float32", noise=True)
+    high, fast = (
+        problem.backward(gradient, x, w, algorithm=algorithm, precision=p) for p in ("high", "fast")
+    )
+    np.testing.assert_array_equal(high.w, fast.w)
+
+
+@pytest.mark.parametrize("algorithm", LAYERS)
+def test_a_window_of_zeros_gives_the_bias(algorithm):
+    for problem in LAYERS[algorithm][:4]:
+        x = draw(DATA, "black background", seeded(algorithm), problem.x_shape, "float32")
+        _, w, bias = problem.noise()
+        y = problem.layer(w, bias, algorithm=algorithm)(x)
+        is_blank = problem.run(x, np.abs(w), **EXACT) == 0
+        assert is_blank.any()
+        assert not (y - bias.reshape(-1, *[1] * (x.ndim - 2)))[is_blank].any()
+
+
+@pytest.mark.parametrize("algorithm", LAYERS)
+def test_weights_that_are_not_finite_reach_their_own_channel(algorithm):
+    problem = conv((1, 16, 30, 30), (4, 16, 5, 5))
+    x, w, _ = problem.noise()
+    x[..., :15] = 0
+    w[1, 2, 3, 4], w[2, 0, 0, 0] = np.nan, np.inf
+    for precision in ("high", "fast")[: 1 + (algorithm == "fft")]:
+        found = problem.run(x, w, algorithm=algorithm, precision=precision)
+        np.testing.assert_allclose(found, problem.run(x, w, **EXACT), atol=1e-3)
+
+
+def test_spectra_that_would_overflow_are_not_used():
+    problem = LAYERS["fft"][0]
+    x, w = np.full(problem.x_shape, 1e25, "float32"), np.full(problem.w_shape, 1e10, "float32")
+    assert check(problem, x, w, algorithm="fft", precision="fast") <= 1
+
+
+def gradient_excess(problem, gradient, x, w, **options):
+    found = problem.backward(gradient, x, w, **options)
+    exact = problem.backward(gradient, x, w, **EXACT)
+    sizes = problem.backward(np.abs(gradient), np.abs(x), np.abs(w), **EXACT)
+    terms = w.size, gradient[:, 0].size + x[:, 0].size
+    return max(map(excess, found[:2], exact[:2], sizes[:2], terms))
+
+
+@pytest.mark.parametrize(
+    "data", [name for name in DATA if "fill" not in name and name != "masked region"]
+)
+@pytest.mark.parametrize("algorithm", LAYERS)
+def test_both_gradients_are_within_the_bound(algorithm, data):
+    for other in ("noise", "relu", "beads", "decay", "black background", "uneven channels"):
+        rng = seeded(algorithm, data, other)
+        problem, (first, second) = rng.choice(LAYERS[algorithm]), rng.permutation([data, other])
+        x = draw(DATA, first, rng, problem.x_shape, "float32")
+        gradient = draw(DATA, second, rng, problem.plan().output_shape, "float32")
+        w = draw(KERNELS, rng.choice(list(KERNELS)), rng, problem.w_shape, "float32")
+        assert gradient_excess(problem, gradient, x, w, algorithm=algorithm) <= 1, other
+
+
+@pytest.mark.parametrize("fill", [-9999, 1e20])
+@pytest.mark.parametrize("share", [0.0013, 0.05])
+@pytest.mark.parametrize("channels", [slice(None), slice(5, 6)])
+def test_a_masked_fill_stays_out_of_the_weight_gradient(fill, share, channels):
+    problem = conv((8, 64, 28, 28), (64, 64, 3, 3), padding=1)
+    (x, w, _), gradient = problem.noise(), problem.gradient("float32", noise=True)
+    is_missing = seeded(share).random((8, 1, 28, 28)) < share
+    x[:, channels] = np.where(is_missing, fill, x[:, channels])
+    gradient *= convws.conv(is_missing * 1.0, np.ones((1, 1, 3, 3)), padding=1) == 0
+    assert problem.plan(backward=True, needs=("w",)).algorithm == "winograd"
+    found, exact = (problem.backward(gradient, x, w, **how).w for how in ({}, EXACT))
+    np.testing.assert_allclose(found, exact, atol=0.02)
+
+
+def test_fills_under_a_kernel_with_zeros():
+    x = np.where(seeded().random((1, 1, 384, 384)) < 0.05, 1e20, 1).astype("float32")
+    y = convws.conv(x, np.eye(21, dtype="float32")[None, None] / 21, algorithm="fft")
+    assert y.min() == pytest.approx(1)
+
+
+def test_a_star_on_black_reaches_only_its_windows():
+    x = np.zeros((1, 1, 256, 256), "float32")
+    x[..., 100, 100] = 1e9
+    y = convws.conv(x, np.full((1, 1, 21, 21), 1 / 441, "float32"), algorithm="fft")
+    assert (np.count_nonzero(y), y.min()) == (441, 0)
+
+
+def test_a_mean_over_a_disk_is_never_negative():
+    x = np.zeros((1, 1, 256, 256), "float32")
+    x[..., 100:130, 100:130] = 1
+    disk = (np.hypot(*np.ogrid[-10:11, -10:11]) <= 10).astype("float32")[None, None]
+    y, counts = (convws.conv(x, disk / disk.sum(), algorithm=a) for a in ("fft", "implicit"))
+    np.testing.assert_allclose(y, counts, rtol=1e-3, atol=0)
+
+
+def test_later_samples_leave_a_causal_layer_within_the_bound():
+    problem = conv((1, 64, 4000), (64, 64, 3), padding=((2, 0),))
+    x, w, _ = problem.noise()
+    louder = x * np.where(np.arange(4000) > 2001, 100, 1).astype("float32")
+    assert check(problem, louder, w, algorithm="winograd") <= 1
+    quiet, loud = (problem.run(given, w, algorithm="implicit") for given in (x, louder))
+    np.testing.assert_array_equal(quiet[..., :2002], loud[..., :2002])
+
+
+@pytest.mark.parametrize("precision", ["exact", "local", None, 1])
+def test_an_unknown_precision_is_refused(precision):
+    x = np.ones((1, 1, 4), "float32")
+    for call in (
+        convws.conv,
+        convws.deconv,
+        convws.plan_conv,
+        lambda x, w, **o: convws.Conv(w, **o),
+    ):
+        with pytest.raises((TypeError, ValueError), match="precision"):
+            call(x, x, precision=precision)
