@@ -22,6 +22,8 @@ CASES = [
     ("convolve", (128,) * 3, (9,) * 3, ("float32", "float64")),
     ("correlate", (2**20,), (2**20,), ("float32", "float64")),
     ("correlate", (1024, 1024), (1024, 1024), ("float32", "float64")),
+    ("correlate", (100,) * 3, (100,) * 3, ("float32", "float64")),
+    ("correlate", (600, 600), (600, 600), ("complex128",)),
 ]
 SLOWEST_DIRECT = 5e9  # products; SciPy's direct method has no hope beyond this
 

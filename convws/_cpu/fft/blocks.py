@@ -77,6 +77,7 @@ class Block:
         self.small_buffers = {
             "taps": self.tap_rows * (8 + taps[-1].block * size),
             "doubts": 16 * math.prod(comb.block for comb in outputs[:-1]) * lines,
+            "flags": self.nbytes // ALIGNMENT + ALIGNMENT,
             "copy list": list_bytes([Replicas()] * len(lengths), lengths, padding)[1],
         }
         small_bytes = sum(round_up(n, ALIGNMENT) for n in self.small_buffers.values())

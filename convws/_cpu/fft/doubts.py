@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
 from convws._cpu.fft.fourier import Fourier
@@ -19,6 +21,7 @@ from convws._cpu.jit.simd import (
     absolute,
     any_less,
     broadcast,
+    larger,
     largest_lane,
     load,
     load_some,
@@ -33,8 +36,12 @@ from convws._cpu.jit.simd import (
 from convws._cpu.jit.structs import local_table, opaque, records, table_address, table_at
 from convws._cpu.jit.team import is_halted
 from convws._cpu.pack.copies import Row, Run
+from convws._cpu.pack.grid import blocks
+from convws._cpu.pack.window import clear
 
 _LINES, _CHAIN = 4, 64  # summed side by side; taps in one chain of multiply-adds
+_FLAG, _FLAGS = Vector(np.dtype(np.int8), 1), Vector(np.dtype(np.int8), ALIGNMENT)
+_HOPELESS = 32  # doubts, if a hearing clears none of them
 _LINE_WORDS = ALIGNMENT // 8
 _HEARINGS, _GOLDEN = 12, (math.sqrt(5) - 1) / 2
 
@@ -42,6 +49,13 @@ _HEARINGS, _GOLDEN = 12, (math.sqrt(5) - 1) / 2
 class Doubts(NamedTuple):
     table: int  # of the lines' offsets in the block
     number: int
+
+
+@helper
+def _has_values(line: Vector, address: int) -> bool:
+    """Whether any is not zero, NaN included."""
+    sizes, one = absolute(load(line, address)), splat(line, 1.0)
+    return bool(any_less(zeros(line), where_less(sizes, one, sizes, one)))
 
 
 def doubt_lister(dtype: DType) -> Callable[..., Doubts]:
@@ -113,10 +127,50 @@ def witness_hearer(dtype: DType) -> Callable[..., Doubts]:
                     sizes, t = sizes + absolute(product), opaque(t + size)
                 doubts[remaining] = at
                 remaining += any_less(sizes, bound)
+            if remaining == count > _HOPELESS:
+                break
             count, index = remaining, (index + int(total * _GOLDEN)) % total
         return Doubts(listed.table, count)
 
     return hear_witnesses
+
+
+def blank_finder(dtype: DType) -> Callable[..., Doubts]:
+    size = dtype.itemsize
+    line = Vector(dtype, ALIGNMENT // size)
+
+    @helper
+    def spread_back(flags: int, count: int, extent: int, pitch: int) -> None:
+        """Raise each flag if any of `extent`, this far apart, is raised."""
+        reach = 1
+        while reach < extent:
+            shift = min(reach, extent - reach)
+            for at in range(flags, flags + count - shift * pitch, ALIGNMENT):
+                store(at, larger(load(_FLAGS, at), load(_FLAGS, at + shift * pitch)))
+            reach += shift
+
+    @helper
+    def without_blanks(
+        pieces: Pieces, fourier: Fourier, x: int, doubts: Doubts, flags: int
+    ) -> Doubts:
+        """Move to the front the lines whose windows may hold more than zeros, and return those."""
+        count = (fourier.plane_bytes + fourier.rows * fourier.row_pitch) // ALIGNMENT
+        clear(flags, count + ALIGNMENT)
+        for i in range(count):
+            if _has_values(line, x + i * ALIGNMENT):
+                store(flags + i, splat(_FLAG, 1.0))
+        last = len(pieces.taps) - 1
+        spread_back(flags, count, blocks((pieces.taps[last].block - 1) * size, ALIGNMENT) + 1, 1)
+        for axis in range(1, last):
+            pitch = pieces.source.axes[axis].pitch // ALIGNMENT
+            spread_back(flags, count, pieces.taps[axis].block, pitch)
+        lines, live = table_at(doubts.table), 0
+        for i in range(doubts.number):
+            if any_less(zeros(_FLAG), load(_FLAG, flags + lines[i] // ALIGNMENT)):
+                lines[live], lines[i], live = lines[i], lines[live], live + 1
+        return Doubts(doubts.table, live)
+
+    return without_blanks
 
 
 def direct_summer(dtype: DType) -> Callable[..., None]:
@@ -125,11 +179,9 @@ def direct_summer(dtype: DType) -> Callable[..., None]:
 
     @helper
     def is_zero(start: int, nbytes: int) -> bool:
-        """Whether this many bytes are, and a line more. NaN is not."""
-        one = splat(line, 1.0)
+        """Whether this many bytes are, and a line more."""
         for at in range(start, start + nbytes + ALIGNMENT - size, ALIGNMENT):
-            sizes = absolute(load(line, min(at, start + nbytes - size)))
-            if any_less(zeros(line), where_less(sizes, one, sizes, one)):
+            if _has_values(line, min(at, start + nbytes - size)):
                 return False
         return True
 

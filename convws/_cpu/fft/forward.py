@@ -34,6 +34,7 @@ class Buffers(NamedTuple):
     weights: PerThread  # a block, unless all are stored
     taps: PerThread
     doubts: PerThread
+    flags: PerThread
     table: PerThread
 
 
@@ -136,6 +137,7 @@ def _correlate(
         held=held,
         taps=locate(job.buffers.taps, operands, slot),
         doubts=locate(job.buffers.doubts, operands, slot),
+        flags=locate(job.buffers.flags, operands, slot),
         halt=operands.halt,
     )
 

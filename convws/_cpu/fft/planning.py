@@ -137,7 +137,7 @@ def _job(block: Block, sharing: Sharing, scratch: Scratch) -> forward.FftJob:
         most=float(info.max) / 4,
         least=float(info.tiny) * block.elements,
         buffers=forward.Buffers(
-            *map(scratch.per_thread, sizes, sizes.values(), [dtype] * 4 + [INDEX] * 2)
+            *map(scratch.per_thread, sizes, sizes.values(), [dtype] * 4 + [INDEX] * 3)
         ),
     )
 

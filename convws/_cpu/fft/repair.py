@@ -13,7 +13,7 @@ import numpy as np
 
 from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
-from convws._cpu.fft.doubts import direct_summer, doubt_lister, witness_hearer
+from convws._cpu.fft.doubts import blank_finder, direct_summer, doubt_lister, witness_hearer
 from convws._cpu.fft.fourier import Fourier, values_of
 from convws._cpu.fft.outliers import outlier_adder
 from convws._cpu.fft.pieces import Pair, Pieces, load_taps
@@ -37,8 +37,9 @@ from convws._cpu.jit.team import is_halted
 from convws._cpu.pack.window import clear
 
 # A bound on the errors, in roundings of the largest output and of a typical one if all signs were
-# random. It is over twice the most that `python -m compare.accuracy` finds.
+# random. It is over twice the most that awkward data has shown.
 _ROUNDINGS = 4
+_FEW_DOUBTS = 8  # which are not worth a search for windows of zeros
 
 
 class Repairer(NamedTuple):
@@ -63,6 +64,7 @@ class Outcome(NamedTuple):
     held: int  # the terms' spectra, if they are kept
     taps: int  # a buffer
     doubts: int  # a table, with room for each line of outputs
+    flags: int  # a byte for each line of a block
     halt: int
 
 
@@ -71,7 +73,7 @@ def repair(dtype: DType) -> Body:
     size, info = dtype.itemsize, np.finfo(dtype)
     line, add_outliers = Vector(dtype, ALIGNMENT // size), outlier_adder(dtype)
     list_doubts, hear_witnesses = doubt_lister(dtype), witness_hearer(dtype)
-    sum_directly = direct_summer(dtype)
+    without_blanks, sum_directly = blank_finder(dtype), direct_summer(dtype)
     rounding, underflow = _ROUNDINGS * float(info.eps), float(info.tiny / info.eps)
 
     def repair(job: Repairer, pieces: Pieces, fourier: Fourier, pair: Pair, sums: Outcome) -> None:
@@ -114,7 +116,10 @@ def repair(dtype: DType) -> Body:
             if doubts.number and not is_halted(sums.halt):
                 call(pieces.loader, pieces, fourier, pair, term)
                 taps = load_taps(pieces, pair, sums.row, term, size, sums.taps)
-                sum_directly(x, taps, y, doubts, not sums.overflows, sums.halt)  # 0 * NaN is NaN
+                live, skips_zeros = doubts, not sums.overflows  # or else a weight may be NaN
+                if skips_zeros and doubts.number > _FEW_DOUBTS:
+                    live = without_blanks(pieces, fourier, x, doubts, sums.flags)
+                sum_directly(x, taps, y, live, skips_zeros, sums.halt)
 
     @helper
     def extremes(fourier: Fourier, y: int) -> tuple[float, float]:

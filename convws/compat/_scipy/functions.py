@@ -221,6 +221,8 @@ def _some_axes(
     if any(n != k and min(n, k) > 1 for a, (n, k) in enumerate(sizes) if a not in axes):
         raise ValueError(f"incompatible shapes for in1 and in2: {in1.shape} and {in2.shape}")
 
+    if mode not in ("full", "same", "valid"):  # SciPy spells this one without a capital
+        raise ValueError(f"acceptable mode flags are 'valid', 'same', or 'full'; got {mode!r}")
     first, second = (tuple(array.shape[a] for a in axes) for array in (in1, in2))
     spans = _region(mode, first, second)
     # "same" takes the middle of an axis that only `in2` has, too.

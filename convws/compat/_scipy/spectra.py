@@ -41,7 +41,7 @@ from convws._memory.pool import default_pool
 from convws._tiled.tiles import halvings
 from convws.compat._scipy.sliding import Method
 
-# The fewest taps in a piece for which this is the faster way, by the number of axes. The back end's
+# The fewest taps for which this is the faster way, by the number of axes. The back end's
 # blocks waste more with each axis, and nothing on a real signal.
 _COMPLEX_TAPS, _REAL_TAPS = 2**9, {1: math.inf, 2: 2**17, 3: 2**13}
 _LEAST_SHARE = 1 / 16  # of a real image, that its kernel must be
@@ -233,7 +233,7 @@ def convolve_spectra(
     region = (*whole(lone), *(region[a] for a in axes))
     budget = min(max(how.workspace_mb * MIB, _LEAST_BYTES), default_pool()._limit_bytes)
     cut = _cut(image.shape, kernel.shape, region, dtype, budget)
-    if math.prod(cut.kernel) < least:
+    if math.prod(cut.kernel) < _COMPLEX_TAPS:
         return None
     first, second = sizes = _measure(image), _measure(kernel)
     reach = (1 + first.largest) * (1 + second.largest) * image.size * kernel.size
