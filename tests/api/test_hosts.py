@@ -78,6 +78,7 @@ def cache_copy(warm_cache, tmp_path):
         "fork_during_calls",
         "spawn_and_joblib",
         "call_at_exit",
+        "halted",
         "interrupts",
     ],
 )

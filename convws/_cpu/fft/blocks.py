@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import product
 from typing import NamedTuple
 
 from convws._core.geometry import Axis, Problem, Shape, ceil_div, even_block, round_up
@@ -15,7 +15,8 @@ from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.window import Replicas, list_bytes
 from convws._cpu.schedule import array_cycles, busiest
 
-LEAST_ELEMENTS = 64 * 64  # with fewer, the direct sum is faster
+_FINALISTS = 9
+_LEAST_ELEMENTS = 64 * 64  # with fewer, the direct sum is faster
 _MOST_ELEMENTS = 2**22  # Ctrl-C waits for the transform of one block
 
 
@@ -30,7 +31,7 @@ def _dense(axis: Axis) -> tuple[Comb, Comb]:
     return outputs, Comb(axis.kernel, axis.period, ceil_div(axis.kernel, axis.period))
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _cut(axis: Axis, length: int) -> tuple[Comb, Comb]:
     """More taps in a block leave fewer outputs; about half of each takes the fewest transforms."""
     outputs, taps = _dense(axis)
@@ -91,9 +92,12 @@ class Block:
         distance = 1.0 if nbytes <= current.l1_bytes else 1.2 + 0.4 * current.far_share(nbytes)
         vectors = elements / current.lanes(self.problem.dtype)
         vectors *= current.costs.butterfly / 2  # the figures below are in its halves
+        vectors *= 0.9 + ALIGNMENT / (
+            self.plane.columns * self.problem.dtype.itemsize
+        )  # short rows
         passes = 2.0 * math.log2(elements) + (12 if self.plane.twiddle_offset else 6)
         step = self.outputs[-1].step * self.phase.axes[-1].stride
-        moves = distance * 8 * vectors + 10 * elements / self.lengths[-1] + 300
+        moves = distance * 8 * vectors + 300
         moves += 2 * elements * current.costs.element * (step > 4)
         is_far = self.spectra * self.nbytes > 8 * current.l2_bytes
         return distance * vectors * passes + 600, moves, vectors * (15 if is_far else 5)
@@ -140,56 +144,60 @@ class Block:
                 yield self._sharing(threads, row_block, 0, is_kept)
 
 
-def _scaled(lengths: Shape, longer: int | None, shorter: int | None) -> Shape:
-    return tuple(n * (1 + (a == longer)) // (1 + (a == shorter)) for a, n in enumerate(lengths))
-
-
-def _halvings(problem: Problem, phase: Phase) -> Iterator[Shape]:
-    """Yield a block of about twice the kernel, and then ever smaller ones."""
+def least_block(problem: Problem, phase: Phase) -> Block:
+    """Start from twice the kernel, and halve the longest axis that can be."""
     dtype, line = problem.dtype, ALIGNMENT // problem.dtype.itemsize
     spans = (taps.block - 1 + min(taps.block, out.block) for out, taps in map(_dense, phase.axes))
     *outer, last = map(_power_of_two, spans)
     if (rows := math.prod(outer)) > 1:
         outer[outer.index(max(outer))] *= max(1, line // rows)
     lengths = (*outer, max(last, line if rows > 1 else line * line))
-    while math.prod(lengths) > LEAST_ELEMENTS:
-        if math.prod(lengths) <= _MOST_ELEMENTS:
-            yield lengths
+    while math.prod(lengths) > _LEAST_ELEMENTS:
         longest = sorted(range(len(lengths)), key=lambda axis: -lengths[axis])
-        halved = (_scaled(lengths, None, axis) for axis in longest)
+        halved = ((*lengths[:a], lengths[a] // 2, *lengths[a + 1 :]) for a in longest)
         lengths = next(each for each in halved if Plane.is_whole(dtype, each))
-    yield lengths
-
-
-def least_block(problem: Problem, phase: Phase) -> Block:
-    *_, lengths = _halvings(problem, phase)
     return Block(problem, phase, lengths)
+
+
+def _axis_work(axis: Axis, most: int, enough: int) -> Iterator[tuple[float, int]]:
+    """Yield how many elements of an axis go through transforms, for each length that may serve."""
+    outputs, taps = _dense(axis)
+    most = min(most, max(enough, _power_of_two(outputs.block + taps.block - 1)), 256 * taps.block)
+    for length in (1 << n for n in range(most.bit_length())):
+        tile, part = _cut(axis, length)
+        yield length * tile.pieces * (part.pieces + 0.5), length
+
+
+def _promising(problem: Problem, phase: Phase, most: int) -> list[Shape]:
+    """Return the lengths of up to `most` elements that transform least, two of a size at most."""
+    (*outer, last), line = phase.axes, ALIGNMENT // problem.dtype.itemsize
+    best: dict[int, tuple[float, Shape]] = {1: (1, ())}  # by the number of rows
+    for axis in outer:
+        pairs = product(best.items(), _axis_work(axis, most, line))
+        longer = [(a * b, rows * n, (*lengths, n)) for (rows, (a, lengths)), (b, n) in pairs]
+        best = {rows: (work, ns) for work, rows, ns in sorted(longer, reverse=True) if rows <= most}
+    blocks = sorted(
+        (a * b * (1 + line / n * (rows > 1)) * (8 + math.log2(rows * n)), rows * n, (*lengths, n))
+        for (rows, (a, lengths)), (b, n) in product(best.items(), _axis_work(last, most, line**2))
+        if rows * n <= most and Plane.is_whole(problem.dtype, (rows, n))
+    )
+    chosen: list[Shape] = []
+    for _, elements, lengths in blocks:
+        if len(chosen) < _FINALISTS and sum(math.prod(each) == elements for each in chosen) < 2:
+            chosen.append(lengths)
+    return chosen
 
 
 @functools.lru_cache(maxsize=4)  # a winner is scheduled again, for the threads that there are
 def choose_block(problem: Problem, phase: Phase, budget: float, may_keep: bool) -> Block:
-    """Climb from one that fits. The block decides the bits, so the threads have no say."""
-    needs = [outputs.block + taps.block - 1 for outputs, taps in map(_dense, phase.axes)]
-    axes = [None, *(a for a, need in enumerate(needs) if need > 1 or a == len(needs) - 1)]
-
-    @functools.cache
-    def cycles(lengths: Shape) -> float:
-        elements = math.prod(lengths)
-        if not 0 < elements <= _MOST_ELEMENTS or not Plane.is_whole(problem.dtype, lengths):
-            return math.inf
-        block = Block(problem, phase, lengths)
-        if block.minimum_bytes > budget:
-            return math.inf
-        return min(block.sharings(budget, machine.current.nominal_threads, may_keep)).cycles
-
-    best = next(lengths for lengths in _halvings(problem, phase) if cycles(lengths) < math.inf)
-    while True:
-        moves = (
-            move
-            for move in permutations(axes, 2)
-            if move[0] is None or best[move[0]] < needs[move[0]]
-        )
-        rival = min((_scaled(best, *move) for move in moves), key=cycles)
-        if cycles(rival) >= cycles(best):
-            return Block(problem, phase, best)
-        best = rival
+    """The block decides the bits, so the threads have no say."""
+    most = int(min(_MOST_ELEMENTS, budget / (6 * problem.dtype.itemsize)))
+    blocks = [Block(problem, phase, lengths) for lengths in _promising(problem, phase, most)]
+    return min(
+        (
+            block
+            for block in [*blocks, least_block(problem, phase)]
+            if block.minimum_bytes <= budget
+        ),
+        key=lambda block: min(block.sharings(budget, machine.current.nominal_threads, may_keep)),
+    )

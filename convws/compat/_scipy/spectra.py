@@ -23,7 +23,7 @@ import numpy as np
 
 from convws._args.dtypes import compute_dtype, real_dtype
 from convws._args.operands import Array, real_parts
-from convws._core.geometry import DType, Shape, ceil_div
+from convws._core.geometry import DType, Shape, ceil_div, even_block
 from convws._core.loading import load
 from convws._core.plan import MIB
 from convws._core.regions import (
@@ -38,7 +38,6 @@ from convws._core.regions import (
 )
 from convws._core.threads import get_num_threads
 from convws._memory.pool import default_pool
-from convws._tiled.tiles import halvings
 from convws.compat._scipy.sliding import Method
 
 # The fewest taps for which this is the faster way, by the number of axes. The back end's
@@ -93,18 +92,21 @@ def _row_shape(lengths: Shape, dtype: DType) -> Shape:
 
 
 def _cut(image: Shape, kernel: Shape, region: Region, dtype: DType, budget: float) -> _Cut:
-    """Halve the longest axis of either operand until the spectra fit beside one thread's slabs."""
+    """Cut the longest axis of either operand until the spectra fit beside one thread's slabs."""
     size = 2 * real_dtype(dtype).itemsize
-    for _, *both in halvings((1, *image, *kernel)):
+    both = [*image, *kernel]
+    while True:
         first, second = tuple(both[: len(image)]), tuple(both[len(image) :])
         full = whole(tuple(n + k - 1 for n, k in zip(first, second)))
         lengths = _lengths(first, second, region if (first, second) == (image, kernel) else full)
         row = math.prod(_row_shape(lengths, dtype))
-        slab = max(size * max(row, lengths[0]), int(min(_SLAB_BYTES, budget / 8 / _SLABS)))
+        slab = max(size * max(row, lengths[0]), int(min(_SLAB_BYTES, budget / 5 / _SLABS)))
         cut = _Cut(first, second, slab, (first[0] + second[0]) * row * size)
-        if cut.spectra_bytes + _SLABS * slab <= budget and row <= _LONGEST_ROW:
-            break
-    return cut
+        fits = cut.spectra_bytes + _SLABS * slab <= budget and row <= _LONGEST_ROW
+        if fits or max(both) == 1:
+            return cut
+        axis = both.index(max(both))
+        both[axis] = even_block((*image, *kernel)[axis], both[axis] * 7 // 8)
 
 
 def _measure(array: Array) -> _Sizes:
@@ -243,6 +245,7 @@ def convolve_spectra(
 
     out, spectral = np.empty(shape_of(region), how.dtype), np.result_type(dtype, np.complex64)
     threads = int(min(get_num_threads(), (budget - cut.spectra_bytes) / (_SLABS * cut.slab_bytes)))
+    threads = threads if cut.slab_bytes >= _SLAB_BYTES / 2 else 1  # or they would wait for the GIL
     with default_pool().lease() as lease, ThreadPoolExecutor(threads) as executor:
 
         def share(tasks: Iterable[Callable[[], None]]) -> Any:
