@@ -17,7 +17,7 @@ from convws._cpu.schedule import array_cycles, busiest
 
 _FINALISTS = 9
 _LEAST_ELEMENTS = 64 * 64  # with fewer, the direct sum is faster
-_MOST_ELEMENTS = 2**22  # Ctrl-C waits for the transform of one block
+_MOST_ELEMENTS = 2**21  # Ctrl-C waits for the transform of one block
 
 
 def _power_of_two(least: int) -> int:

@@ -49,7 +49,7 @@ _SLAB_BYTES, _SLABS = (
     4,
 )  # of each, unless one row is larger; that a thread holds at once
 _LEAST_BYTES = MIB // 2
-_LONGEST_ROW = 2**22  # elements; Ctrl-C would wait too long for more
+_LONGEST_ROW = 2**21  # elements; Ctrl-C would wait too long for more
 _SAMPLES, _RANGE = 1024, 2**12
 _ROUNDINGS = 4  # of the largest output: anything smaller is noise
 
@@ -183,8 +183,6 @@ def _convolve(
     image: Array, kernel: Array, region: Region, out: Array, cut: _Cut, how: _Work
 ) -> None:
     is_cut = (cut.image, cut.kernel) != (image.shape, kernel.shape)
-    if is_cut:
-        out[...] = 0
     for here in tiles_of(whole(image.shape), cut.image):
         for taps in tiles_of(whole(kernel.shape), cut.kernel):
             full = tuple(range(a.start + b.start, a.stop + b.stop - 1) for a, b in zip(here, taps))
@@ -243,7 +241,7 @@ def convolve_spectra(
     if not (reach < float(np.finfo(dtype).max) and (is_even or how.precision == "fast")):
         return None
 
-    out, spectral = np.empty(shape_of(region), how.dtype), np.result_type(dtype, np.complex64)
+    out, spectral = np.zeros(shape_of(region), how.dtype), np.result_type(dtype, np.complex64)
     threads = int(min(get_num_threads(), (budget - cut.spectra_bytes) / (_SLABS * cut.slab_bytes)))
     threads = threads if cut.slab_bytes >= _SLAB_BYTES / 2 else 1  # or they would wait for the GIL
     with default_pool().lease() as lease, ThreadPoolExecutor(threads) as executor:
