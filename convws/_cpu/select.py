@@ -25,7 +25,10 @@ class Algorithm(Protocol):
         """Return why it does not cover this problem, if it does not."""
 
     def lower_bounds(self, problem: Problem) -> tuple[float, float]:
-        """Return quick lower bounds on its bytes and its cycles, to spare planning a sure loser."""
+        """Return quick lower bounds on its bytes and its cycles, to spare planning a loser.
+
+        Infinite bytes leave it to callers who ask for it.
+        """
 
     def minimum_bytes(self, problem: Problem) -> int:
         """Return the least workspace that it can run in."""
@@ -85,7 +88,7 @@ class _Candidates:
 
         for name, (least_bytes, least_cycles) in self._bounds.items():
             to_beat = min(map(handicapped, best), default=math.inf)
-            may_fit = alone or least_bytes <= budget
+            may_fit = alone or (least_bytes <= budget and least_bytes < math.inf)
             may_win = least_cycles * _MARGINS.get(name, 1) / nominal < to_beat
             if may_fit and may_win and self._minimum(name) <= budget:
                 count = threads if alone else nominal

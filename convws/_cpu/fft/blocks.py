@@ -16,7 +16,7 @@ from convws._cpu.pack.window import Replicas, list_bytes
 from convws._cpu.schedule import array_cycles, busiest
 
 _FINALISTS = 9
-_LEAST_ELEMENTS = 64 * 64  # with fewer, the direct sum is faster
+LEAST_ELEMENTS = 64 * 64  # with fewer, the direct sum is faster
 _MOST_ELEMENTS = 2**21  # Ctrl-C waits for the transform of one block
 
 
@@ -152,7 +152,7 @@ def least_block(problem: Problem, phase: Phase) -> Block:
     if (rows := math.prod(outer)) > 1:
         outer[outer.index(max(outer))] *= max(1, line // rows)
     lengths = (*outer, max(last, line if rows > 1 else line * line))
-    while math.prod(lengths) > _LEAST_ELEMENTS:
+    while math.prod(lengths) > LEAST_ELEMENTS:
         longest = sorted(range(len(lengths)), key=lambda axis: -lengths[axis])
         halved = ((*lengths[:a], lengths[a] // 2, *lengths[a + 1 :]) for a in longest)
         lengths = next(each for each in halved if Plane.is_whole(dtype, each))

@@ -8,7 +8,7 @@ from convws._core.geometry import Axis, Layout, Problem, Shape
 from convws._core.plan import Buffer
 from convws._cpu import machine
 from convws._cpu.fft import forward
-from convws._cpu.fft.blocks import Block, Sharing, choose_block, least_block
+from convws._cpu.fft.blocks import LEAST_ELEMENTS, Block, Sharing, choose_block, least_block
 from convws._cpu.fft.fourier import fill_tables, make_fourier
 from convws._cpu.fft.pieces import Comb, Pieces, load_inputs
 from convws._cpu.fft.repair import Repairer, repair
@@ -31,7 +31,7 @@ from convws._cpu.schedule import (
 )
 from convws._cpu.scratch import INDEX, Scratch
 
-_PHASE_CYCLES = 20_000
+_FEWEST_TAPS = 16  # in a stride phase; with fewer, a product of spectra alone costs about as much
 
 
 def unsupported_reason(problem: Problem) -> str | None:
@@ -46,7 +46,9 @@ def lower_bounds(problem: Problem) -> tuple[float, float]:
     ends = inputs * phases + outputs * (phases if geometry.transposed else 1)
     vectors = geometry.batch * geometry.groups * geometry.positions / current.lanes(problem.dtype)
     cycles = vectors * current.costs.butterfly / 2 * (16 * ends + 2.5 * phases * inputs * outputs)
-    return 6 * 16 * 64, cycles + _PHASE_CYCLES * phases * geometry.transposed
+    elements = min(max(geometry.taps / phases, 256), LEAST_ELEMENTS / 2)
+    least_bytes = 6 * elements * 4  # three blocks of two planes
+    return least_bytes if geometry.taps >= _FEWEST_TAPS * phases else math.inf, cycles
 
 
 def _window(
