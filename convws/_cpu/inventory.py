@@ -9,6 +9,7 @@ import numpy as np
 from convws._core.geometry import DType
 from convws._cpu import backend, machine  # noqa: F401  (the first imports every algorithm)
 from convws._cpu.fft.fourier import Plane, make_fourier
+from convws._cpu.implicit import stencil
 from convws._cpu.jit import cache, compiler
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro import activations, depthwise, gemm
@@ -76,6 +77,8 @@ def _copies(dtype: DType) -> Iterator[Kernel]:
 def _microkernels(dtype: DType) -> Iterator[Kernel]:
     for shape in machine.current.shapes:
         yield from gemm.microkernels(dtype, shape)[:2]
+    for taps, stride in stencil.SHAPES:
+        yield stencil.sweep_planes(dtype, machine.current.lanes(dtype), taps, stride, None)
     for rows in range(1, 5):
         yield dots_for(dtype, rows)[0]
     for pixels, (group, runs) in product(depthwise.PIXELS, depthwise.RUNS.items()):

@@ -6,9 +6,10 @@ import pytest
 
 import engine
 from algorithms import assert_matches, assert_same_bits
-from convws._cpu import select
-from convws._cpu.implicit import depthwise, pixel_planning, planar_planning
+from convws._cpu import machine, select
+from convws._cpu.implicit import depthwise, pixel_planning, planar_planning, stencil
 from engine import in_layout
+from guard_pages import guarded_copy, needs_mprotect
 from problems import conv, deconv
 
 DENSE = {
@@ -50,6 +51,30 @@ def test_a_form_is_right_and_has_the_planar_bits(form, name, problem, channels_l
     planar = run(planar_planning, *problem.noise())
     for budget in (math.inf, 200_000 + 2 * 4 * math.prod(problem.w_shape)):
         assert_same_bits(run(form, *problem.noise(), budget), planar)
+
+
+PLANES = {
+    "3x3": conv((2, 5, 19, 37), (5, 1, 3, 3), padding=1, groups=5),
+    "strided": conv((1, 3, 30, 67), (3, 1, 3, 3), stride=2, padding=[(0, 1), (1, 1)], groups=3),
+    "5x5": conv((1, 1, 150, 33), (1, 1, 5, 5), padding=[(0, 9), (20, 2)]),
+    "one pixel": conv((3, 2, 1, 1), (2, 1, 3, 3), padding=1, groups=2),
+}
+
+
+@needs_mprotect
+@pytest.mark.skipif(machine.current.vector_bytes < 32, reason="it needs masked loads")
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("problem", PLANES.values(), ids=PLANES)
+def test_the_stencil_has_the_planar_bits_and_reads_only_its_arrays(
+    problem, side, dtype, monkeypatch
+):
+    x, w, bias = (guarded_copy(array, side) for array in problem.noise(dtype))
+    call = engine.described(problem, x, w, monkeypatch)
+    found, planar = (
+        engine.run(form.schedule(call.problem, math.inf, 3), call, x=x, w=w, bias=bias)
+        for form in (stencil, planar_planning)
+    )
+    assert_same_bits(found, planar)
 
 
 ORDINARY = {

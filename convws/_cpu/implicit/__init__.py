@@ -1,9 +1,10 @@
 """Implicit im2col: the column matrix is addressed through a table of offsets, and never built.
 
-It has three forms, named for what the lanes of a vector hold. All add an output's products in the
+It has four forms, named for what the lanes of a vector hold. All add an output's products in the
 order of input channel and then tap, so the fastest may be taken whatever the layout or the budget.
 
 planar.py      positions; for channels-first maps and few output channels, and in any budget
 pixel.py       output channels; for channels-last data, stems, patches and small maps
 depthwise.py   the channels of several groups
+stencil.py     positions, with no packing; for small kernels on single planes
 """

@@ -4,7 +4,7 @@ import functools
 
 from convws._core.geometry import Axis, Problem
 from convws._cpu import machine
-from convws._cpu.implicit import depthwise
+from convws._cpu.implicit import depthwise, stencil
 from convws._cpu.implicit import pixel_planning as pixel
 from convws._cpu.implicit import planar_planning as planar
 from convws._cpu.implicit.swapping import swapped
@@ -54,6 +54,7 @@ def _fastest_form(problem: Problem, budget: float, threads: int) -> Schedule:
     is_ample = bool(forms) and budget > 2 * forms[0].nbytes
     if not (is_ample and fills_vectors and is_channels_last(problem.y)):  # or it is sure to lose
         forms.append(planar.schedule(problem, budget, threads))
+    forms += filter(None, [stencil.schedule(problem, budget, threads)])
     return min(forms, key=lambda form: form.cycles)
 
 

@@ -182,6 +182,33 @@ def load_some(typing: Any, kind: Any, address: Any, count: Any, step: Any) -> An
 
 
 @intrinsic(prefer_literal=True)
+def load_between(typing: Any, kind: Any, address: Any, first: Any, stop: Any, step: Any) -> Any:
+    """Load elements 1 or 2 apart, with zeros for any whose index is outside [first, stop)."""
+    vector, every = kind.instance_type, step.literal_value
+    lanes, zero = vector.lanes, ir.Constant(vector.llvm, None)
+    integer = ir.IntType(8 * vector.element.itemsize)
+
+    def emit(builder: Any, _: Any, address: Any, first: Any, stop: Any, __: Any) -> Any:
+        def bound(value: Any) -> Any:
+            for order, limit in ((">", value.type(0)), ("<", value.type(lanes * every))):
+                value = builder.select(builder.icmp_signed(order, value, limit), value, limit)
+            one = builder.bitcast(builder.trunc(value, integer), ir.VectorType(integer, 1))
+            return _shuffle(builder, one, one, [0] * lanes)
+
+        low, high, parts = bound(first), bound(stop), []
+        for start in range(0, lanes * every, lanes):
+            places = ir.Constant(low.type, list(range(start, start + lanes)))
+            mask = builder.icmp_signed(">=", places, low)
+            mask = builder.and_(mask, builder.icmp_signed("<", places, high))
+            at = builder.add(address, address.type(start * vector.element.itemsize))
+            arguments = builder.inttoptr(at, vector.llvm.as_pointer()), _INDEX(1), mask, zero
+            parts.append(_masked(builder, "load", vector, vector.llvm, *arguments))
+        return _shuffle(builder, parts[0], parts[-1], range(0, lanes * every, every))
+
+    return _emits(vector(kind, types.int64, types.int64, types.int64, step), emit)
+
+
+@intrinsic(prefer_literal=True)
 def store_some(typing: Any, address: Any, vector: Any, count: Any, step: Any) -> Any:
     """Store up to `count` lanes, a constant `step` apart, and touch nothing between them."""
     lanes, every = vector.lanes, step.literal_value

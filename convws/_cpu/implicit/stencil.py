@@ -1,0 +1,177 @@
+"""The stencil form: small square kernels over single planes, read and written where they lie.
+
+    for run of planes, or strip of one plane:                       a task
+        for block of rows, and vector of columns:
+            for input row, and tap of that row:
+                load the vector once, and add its product to every output row that it reaches
+
+Masks stand in for the padding, so nothing is packed. Each block fetches the one below it.
+"""
+
+from typing import Any, NamedTuple
+
+from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
+from convws._cpu import machine
+from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.simd import (
+    Vector,
+    broadcast,
+    load_between,
+    multiply_add,
+    prefetch,
+    registers,
+    store_some,
+    unroll,
+    zeros,
+)
+from convws._cpu.jit.structs import local_table, opaque, table_address
+from convws._cpu.jit.team import Operands
+from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
+from convws._cpu.micro.epilogue import Constants, Finish, finisher, variant
+from convws._cpu.pack.grid import Split, blocks
+from convws._cpu.pack.window import clear
+from convws._cpu.schedule import Schedule, array_cycles, result_operands, single
+from convws._cpu.scratch import Scratch
+
+SHAPES = ((3, 1), (3, 2), (5, 1))  # taps and stride; more taps would wait for their broadcasts
+_ROWS = 7  # of a block: nearly enough chains for the multipliers, and it divides the usual maps
+_ZERO_WORDS = 24  # two vectors, and the taps between
+
+
+class _Array(NamedTuple):
+    sample: int  # strides, in bytes
+    channel: int
+    row: int
+    height: int
+    width: int
+
+
+class _StencilJob(NamedTuple):
+    planes: Split  # of the output
+    strips: Split  # its rows
+    channels: int
+    top: int  # padding
+    left: int
+    x: _Array
+    y: _Array
+    filter_stride: int
+    epilogue: Constants
+
+
+@kernel
+def sweep_planes(dtype: DType, lanes: int, taps: int, stride: int, activation: str | None) -> Body:
+    kind, size, span = Vector(dtype, lanes), dtype.itemsize, (_ROWS - 1) * stride + taps
+    prepare, finished = finisher(kind, activation)
+
+    @helper
+    def accumulate(
+        job: _StencilJob, sums: Any, plane: int, top: int, left: int, w: int, blank: int
+    ) -> None:
+        x = job.x
+        height, width, pitch, ahead = x.height, x.width, x.row, _ROWS * stride * x.row
+        place = plane + top * pitch + left * size
+        for i in range(span):
+            row = place if 0 <= top + i < height else blank
+            for line in range(stride if i < _ROWS * stride else 0):
+                prefetch(place + ahead + line * lanes * size)
+            for t in range(taps):
+                vector = load_between(kind, row + t * size, -left - t, width - left - t, stride)
+                for r in range(_ROWS):
+                    if 0 <= i - r * stride < taps:
+                        weight = broadcast(kind, w + ((i - r * stride) * taps + t) * size)
+                        sums[r] = multiply_add(weight, vector, sums[r])
+                    unroll()
+                unroll()
+            place = opaque(place + pitch)
+            w = opaque(w) if taps > 3 else w  # too many weights to keep in registers
+            unroll()
+
+    def sweep_planes(job: _StencilJob, operands: Operands, index: int, slot: int) -> None:
+        x, y, sums = job.x, job.y, registers(kind, _ROWS)
+        prepared = prepare(Finish(job.epilogue, operands.residual))
+        blank = table_address(local_table(_ZERO_WORDS))
+        clear(blank, 8 * _ZERO_WORDS)
+        run, strip = divmod(index, blocks(job.strips.size, job.strips.block))
+        first, stop = strip * job.strips.block, min((strip + 1) * job.strips.block, y.height)
+        start = run * job.planes.block
+        for plane in range(start, min(start + job.planes.block, job.planes.size)):
+            sample, channel = divmod(plane, job.channels)
+            source = operands.x + sample * x.sample + channel * x.channel
+            result = operands.y + sample * y.sample + channel * y.channel
+            w = operands.w + channel * job.filter_stride
+            bias = broadcast(kind, operands.bias + channel * size) if operands.bias else zeros(kind)
+            for row in range(first, stop, _ROWS):
+                for column in range(0, y.width, lanes):
+                    for r in range(_ROWS):
+                        sums[r] = bias
+                    top, left = row * stride - job.top, column * stride - job.left
+                    accumulate(job, sums, source, top, left, w, blank)
+                    pitch, count = y.row, y.width - column
+                    place = result + row * pitch + column * size
+                    for r in range(_ROWS):
+                        if row + r < stop:
+                            prefetch(place + _ROWS * pitch)
+                            store_some(place, finished(prepared, sums[r], place, count), count, 1)
+                        place = opaque(place + pitch)
+                        unroll()
+
+    return sweep_planes
+
+
+def _covers(problem: Problem) -> bool:
+    geometry, dtype, size = problem.geometry, problem.dtype, problem.dtype.itemsize
+    is_depthwise = geometry.in_channels == geometry.out_channels == geometry.groups
+    if len(geometry.axes) != 2 or not is_depthwise or geometry.transposed or problem.fold:
+        return False
+    (taps, stride, dilation), other = ((a.kernel, a.stride, a.dilation) for a in geometry.axes)
+    arrays = problem.x, problem.w, problem.y
+    return (
+        machine.current.vector_bytes >= 32  # narrower vectors have no masked loads
+        and dtype.kind == "f"
+        and (taps, stride, 1) == (taps, stride, dilation) == other
+        and (taps, stride) in SHAPES
+        and (
+            geometry.padding_mode == "zeros"
+            or all(max(a.before, a.after) <= 0 for a in geometry.axes)
+        )
+        and all(array.dtype == dtype and array.strides[-1] == size for array in arrays)
+        and problem.w.strides[2] == taps * size
+    )
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
+    if not _covers(problem):
+        return None
+    geometry, dtype, costs = problem.geometry, problem.dtype, machine.current.costs
+    (down, across), lanes = geometry.axes, machine.current.lanes(dtype)
+    planes, taps, stride = geometry.batch * geometry.out_channels, down.kernel, down.stride
+    loads = ((_ROWS - 1) * stride + taps) * taps * stride * 2 * costs.load  # most cross a line
+    block = max(loads + _ROWS * taps**2 * costs.broadcast * (taps > 3), _ROWS * taps**2 * costs.fma)
+    block += _ROWS * costs.accumulator + costs.call  # the masks and the addresses
+    cycles = planes * ceil_div(down.output, _ROWS) * ceil_div(across.output, lanes) * block
+    cycles += planes * costs.call + array_cycles(problem)
+
+    wanted = max(min(8 * threads, cycles / TASK_CYCLES), 4 * cycles / PART_CYCLES, 1)
+    runs = Split(planes, even_block(planes, int(planes / wanted)))
+    strips = Split(down.output, round_up(int(1 + down.output * min(1, planes / wanted)), _ROWS))
+
+    job = _StencilJob(
+        planes=runs,
+        strips=strips,
+        channels=geometry.out_channels,
+        top=down.before,
+        left=across.before,
+        x=_Array._make((*problem.x.strides[:3], down.size, across.size)),
+        y=_Array._make((*problem.y.strides[:3], down.output, across.output)),
+        filter_stride=problem.w.strides[0],
+        epilogue=Constants.of(problem.epilogue),
+    )
+    launch = Launch(
+        sweep_planes(dtype, lanes, taps, stride, variant(problem.epilogue)),
+        job,
+        operands=("x", "w", *result_operands(problem)),
+        tasks=ceil_div(*runs) * ceil_div(*strips),
+        scratch=Scratch(threads),
+        cycles=cycles,
+    )
+    return single(launch)
