@@ -23,8 +23,8 @@ LAYERS = {
 
 
 def sweep(name, call):
-    call(workspace_mb=BUDGETS[-1])
-    call(workspace_mb=BUDGETS[0])
+    for mb in BUDGETS:  # to plan and to compile
+        call(workspace_mb=mb)
     seconds = np.array([median_seconds(partial(call, workspace_mb=mb)) for mb in BUDGETS])
     return [name, *(f"{1e3 * s:.0f}" for s in seconds), f"{max(seconds[1:] / seconds[:-1]):.1f}"]
 

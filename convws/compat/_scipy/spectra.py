@@ -44,10 +44,7 @@ from convws.compat._scipy.sliding import Method
 # blocks waste more with each axis, and nothing on a real signal.
 _COMPLEX_TAPS, _REAL_TAPS = 2**9, {1: math.inf, 2: 2**17, 3: 2**13}
 _LEAST_SHARE = 1 / 16  # of a real image, that its kernel must be
-_SLAB_BYTES, _SLABS = (
-    256 * 1024,
-    4,
-)  # of each, unless one row is larger; that a thread holds at once
+_SLAB_BYTES, _SLABS = MIB, 4  # of each, unless one row is larger; that a thread holds at once
 _LEAST_BYTES = MIB // 2
 _LONGEST_ROW = 2**21  # elements; Ctrl-C would wait too long for more
 _SAMPLES, _RANGE = 1024, 2**12
@@ -206,14 +203,14 @@ def _convolve(
             )
 
 
-def _flush_noise(out: Array, how: _Work) -> None:
+def _flush_noise(out: Array, slab_bytes: int, how: _Work) -> None:
     """Windows of zeros then give zeros, and operands with no negative value give none."""
     noise = _ROUNDINGS * np.finfo(how.dtype).eps * max(-float(out.min()), float(out.max()))
 
     def flush(part: Array) -> None:
         np.copyto(part, 0, where=np.abs(part) < noise)
 
-    runs = runs_of(whole(out.shape), _SLAB_BYTES // 8)
+    runs = runs_of(whole(out.shape), slab_bytes // 8)
     how.share(functools.partial(flush, out[slices(run)]) for run in runs)
 
 
@@ -243,7 +240,7 @@ def convolve_spectra(
 
     out, spectral = np.zeros(shape_of(region), how.dtype), np.result_type(dtype, np.complex64)
     threads = int(min(get_num_threads(), (budget - cut.spectra_bytes) / (_SLABS * cut.slab_bytes)))
-    threads = threads if cut.slab_bytes >= _SLAB_BYTES / 2 else 1  # or they would wait for the GIL
+    threads = threads if cut.slab_bytes >= _SLAB_BYTES / 4 else 1  # or they would wait for the GIL
     with default_pool().lease() as lease, ThreadPoolExecutor(threads) as executor:
 
         def share(tasks: Iterable[Callable[[], None]]) -> Any:
@@ -253,5 +250,5 @@ def convolve_spectra(
         work = _Work(dtype, conjugates, buffer, share)
         _convolve(image, kernel, region, out, cut, work)
         if how.precision != "fast" and dtype.kind == "f" and any(s.may_be_blank for s in sizes):
-            _flush_noise(out, work)
+            _flush_noise(out, cut.slab_bytes, work)
     return out.reshape(result_shape)
