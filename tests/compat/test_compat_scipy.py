@@ -282,7 +282,7 @@ LARGE_PAIRS = [
 ]
 
 
-@pytest.mark.parametrize("budget", [1, 1024])
+@pytest.mark.parametrize("budget", [pytest.param(1, marks=pytest.mark.slow), 1024])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", [*ANY_RANK, "fftconvolve"])
 @pytest.mark.parametrize("pair", LARGE_PAIRS, ids=str)
@@ -299,7 +299,7 @@ def test_two_large_operands(pair, name, mode, budget):
     assert_allclose(results[0], expected, rtol=0, atol=0.05)
 
 
-@pytest.mark.parametrize("budget", [2, 8])
+@pytest.mark.parametrize("budget", [pytest.param(2, marks=pytest.mark.slow), 8])
 @pytest.mark.parametrize("shape", [(600, 600), (60, 60, 60), (400_000,)], ids=str)
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
 def test_two_large_operands_stay_in_the_budget(shape, dtype, budget):
@@ -316,6 +316,13 @@ def test_two_large_operands_with_a_mark_on_black(value):
     image[..., :10], image[3, 4, 5] = 1, value
     result, expected = ours.convolve(image, kernel), ours.convolve(image, kernel, method="direct")
     assert_allclose(result, expected, rtol=1e-9, atol=0)
+
+
+def test_a_little_data_amid_fills_under_a_kernel_nearly_as_large():
+    image, kernel = np.full((40, 40, 60), 1e20), np.ones((20, 21, 22))
+    image[:12, :12, :12] = 1
+    expected = np.einsum("i,j,k", *[np.arange(1.0, 13)] * 3)
+    assert_allclose(ours.convolve(image, kernel)[:12, :12, :12], expected, rtol=1e-9)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -47,7 +47,8 @@ _LEAST_SHARE = 1 / 16  # of a real image, that its kernel must be
 _SLAB_BYTES, _SLABS = MIB, 4  # of each, unless one row is larger; that a thread holds at once
 _LEAST_BYTES = MIB // 2
 _LONGEST_ROW = 2**21  # elements; Ctrl-C would wait too long for more
-_SAMPLES, _RANGE = 1024, 2**12
+_SAMPLES, _GOLDEN = 1024, (math.sqrt(5) - 1) / 2
+_RANGE = 2**12  # from the smallest tenth of the values to the largest
 _ROUNDINGS = 4  # of the largest output: anything smaller is noise
 
 
@@ -60,7 +61,7 @@ class _Cut(NamedTuple):
 
 class _Sizes(NamedTuple):
     largest: float
-    typical: float  # nine in ten of the values that are not zero are larger
+    is_even: bool  # no fill value or star dwarfs the rest
     may_be_blank: bool  # it has zeros, or no negative value
 
 
@@ -107,12 +108,14 @@ def _cut(image: Shape, kernel: Shape, region: Region, dtype: DType, budget: floa
 
 
 def _measure(array: Array) -> _Sizes:
+    """The largest value is exact, and the rest is judged from a sample."""
     ends = [float(end) for part in real_parts(array) for end in (part.min(), part.max())]
-    places = np.random.default_rng(0).integers(array.size, size=_SAMPLES)
+    places = (np.arange(_SAMPLES) * _GOLDEN % 1 * array.size).astype(int)
     sample = np.abs(array[np.unravel_index(places, array.shape)].astype(complex))
-    live = np.sort(sample[sample > 0])
-    typical = live[len(live) // 10] if len(live) else 0
-    return _Sizes(float(np.abs(ends).max()), float(typical), ends[0] >= 0 or not sample.all())
+    largest, live = float(np.abs(ends).max()), np.sort(sample[sample > 0])
+    least, typical = map(float, live[[0, len(live) // 10]]) if len(live) else (0, 0)
+    is_even = largest <= min(_RANGE * typical, _RANGE**2 * least)
+    return _Sizes(largest, is_even, may_be_blank=ends[0] >= 0 or not sample.all())
 
 
 class _Product:
@@ -234,7 +237,7 @@ def convolve_spectra(
         return None
     first, second = sizes = _measure(image), _measure(kernel)
     reach = (1 + first.largest) * (1 + second.largest) * image.size * kernel.size
-    is_even = all(each.largest <= _RANGE * each.typical for each in sizes)
+    is_even = all(each.is_even for each in sizes)
     if not (reach < float(np.finfo(dtype).max) and (is_even or how.precision == "fast")):
         return None
 
