@@ -7,8 +7,11 @@ of its products asks for one of them.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import helper
+from convws._cpu.jit.simd import Vector, load, splat, store
 from convws._cpu.jit.structs import opaque, records, table_at
 
 
@@ -22,6 +25,7 @@ class Queue(NamedTuple):
 
 _HEADER = 8 * len(Queue._fields)
 _BATCH = 8  # entries that are written at once, perhaps past the last
+_ENTRIES = Vector(np.dtype(np.int64), _BATCH)
 
 
 def queue_bytes(array_bytes: float) -> int:
@@ -48,6 +52,24 @@ def add_run(queue: int, address: int, nbytes: int) -> None:
             table_at(at)[i] = line + i * ALIGNMENT
         line = opaque(line + _BATCH * ALIGNMENT)
     records(Queue, queue)[0] = Queue(first, stop + 8 * lines, end)
+
+
+@helper
+def mark(queue: int) -> int:
+    return int(records(Queue, queue)[0].stop)
+
+
+@helper
+def repeat(queue: int, since: int, times: int, pitch: int) -> None:
+    """Add the entries since a `mark` again, each time a pitch further on."""
+    first, stop, end = records(Queue, queue)[0]
+    nbytes = stop - since
+    for time in range(1, times + 1):
+        room = min(nbytes, end - stop)
+        for at in range(0, room, 8 * _BATCH):
+            store(stop + at, load(_ENTRIES, since + at) + splat(_ENTRIES, time * pitch))
+        stop += room
+    records(Queue, queue)[0] = Queue(first, stop, end)
 
 
 @helper

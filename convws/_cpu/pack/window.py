@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._core.geometry import PADDING_MODES, Axis, DType, Epilogue, Layout, Shape
+from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, load, store, zeros
 from convws._cpu.jit.structs import call, opaque, records, table_at
@@ -356,14 +357,17 @@ def list_lines() -> Body:
             low = min(low, runs[r].array)
             high = max(high, runs[r].array + (runs[r].length - 1) * step)
         high += channels * pitch if is_pixels else stride
-        for channel in range((1 if is_pixels else channels) * (low < high)):
-            corner, start, stop = array + window.offset + channel * pitch, 0, 0
-            for i in range(where.row_count):  # rows that follow one another are one run
-                if not start <= rows[i].array + low <= stop:
-                    lookahead.add_run(queue, corner + start, (stop - start) * (i > 0))
-                    start = stop = rows[i].array + low
-                stop = max(stop, rows[i].array + high)
-            lookahead.add_run(queue, corner + start, stop - start)
+        if low >= high:
+            return
+        high += ALIGNMENT * (pitch % ALIGNMENT > 0 and not is_pixels)  # for the other channels
+        corner, start, stop, mark = array + window.offset, 0, 0, lookahead.mark(queue)
+        for i in range(where.row_count):  # rows that follow one another are one run
+            if not start <= rows[i].array + low <= stop:
+                lookahead.add_run(queue, corner + start, (stop - start) * (i > 0))
+                start = stop = rows[i].array + low
+            stop = max(stop, rows[i].array + high)
+        lookahead.add_run(queue, corner + start, stop - start)
+        lookahead.repeat(queue, mark, 0 if is_pixels else channels - 1, pitch)
 
     return list_lines
 

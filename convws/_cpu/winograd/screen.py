@@ -34,6 +34,7 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import local_table, opaque, records, table_address
+from convws._cpu.pack.grid import blocks
 from convws._cpu.precision import huge, least_square
 from convws._cpu.winograd.patches import Patches, Transformer
 
@@ -66,7 +67,7 @@ class Screen(NamedTuple):
 
 
 class Pixels(NamedTuple):
-    """The input pixels of a patch's outputs."""
+    """The input pixels of a patch's outputs. A map repeats a row's last to fill a vector."""
 
     height: int
     width: int
@@ -75,43 +76,48 @@ class Pixels(NamedTuple):
 
 @kernel
 def _measure(dtype: DType, lanes: int) -> Body:
-    kind, size, vector_bytes = Vector(dtype, lanes), dtype.itemsize, lanes * dtype.itemsize
-    rounds = lanes.bit_length() - 1
+    kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
+    half, rounds = lanes // 2, lanes.bit_length() - 1
 
     @helper
-    def add_totals(vectors: Any, place: int, is_first: int) -> None:
-        """Add the total of each vector's lanes to an element of a map."""
-        sums = registers(kind, lanes)
-        for i in range(lanes):
-            sums[i] = vectors[i]
+    def totals(at: int, pixel_bytes: int, last: int) -> tuple[Lanes, Lanes]:
+        """Return the sums over one vector of channels, with a lane for each pixel."""
+        sizes, squares, other = registers(kind, half), registers(kind, half), half * pixel_bytes
+        for i in range(half):
+            near, far = load(kind, min(at, last)), load(kind, min(at + other, last))
+            low, high = interleave(near, far, lanes)
+            sizes[i] = absolute(low) + absolute(high)
+            squares[i] = multiply_add(low, low, high * high)
+            at = opaque(at + pixel_bytes)
             unroll()
-        for turn in range(rounds):
-            for i in range(lanes // 2):
-                if i < lanes >> turn + 1:
-                    low, high = interleave(sums[i], sums[i + (lanes >> turn + 1)], lanes)
+        return fold(sizes), fold(squares)
+
+    @helper
+    def fold(sums: Any) -> Lanes:
+        for turn in range(1, rounds):
+            for i in range(half // 2):
+                if i < half >> turn:
+                    low, high = interleave(sums[i], sums[i + (half >> turn)], lanes)
                     sums[i] = low + high
                 unroll()
             unroll()
-        store(place, sums[0] if is_first else sums[0] + load(kind, place))
+        return sums[0]
 
     def measure(screen: Screen, x: Transformer, plane: int, pixels: Pixels, is_first: int) -> None:
         """Add one more chunk of channels to the maps."""
-        sizes, squares = registers(kind, lanes), registers(kind, lanes)
-        pixel_bytes, row_bytes, pitch = x.pixel_bytes, pixels.width * x.pixel_bytes, x.row_pitch
-        at, row_end, count = plane, plane + row_bytes, pixels.height * pixels.width
-        for first in range(0, count, lanes):
-            for i in range(lanes):
-                total, square = zeros(kind), zeros(kind)
-                stop = at + pixel_bytes * (first + i < count)
-                while at < stop:
-                    value = load(kind, at)
-                    total, square = total + absolute(value), multiply_add(value, value, square)
-                    at = opaque(at + vector_bytes)
-                sizes[i], squares[i] = total, square
-                if at == row_end:
-                    at, row_end = at + pitch - row_bytes, row_end + pitch
-            add_totals(sizes, pixels.maps + first * size, is_first)
-            add_totals(squares, pixels.maps + screen.map_bytes + first * size, is_first)
+        pixel_bytes, place, apart = x.pixel_bytes, pixels.maps, screen.map_bytes
+        for row in range(pixels.height):
+            for column in range(0, pixels.width, lanes):
+                size_sum = zeros(kind) if is_first else load(kind, place)
+                square_sum = zeros(kind) if is_first else load(kind, place + apart)
+                first = plane + row * x.row_pitch + column * pixel_bytes
+                rest = (pixels.width - column - 1) * pixel_bytes
+                for at in range(first, first + pixel_bytes, vector_bytes):
+                    sizes, squares = totals(at, pixel_bytes, at + rest)
+                    size_sum, square_sum = size_sum + sizes, square_sum + squares
+                store(place, size_sum)
+                store(place + apart, square_sum)
+                place += vector_bytes
 
     return measure
 
@@ -122,11 +128,15 @@ def _grade(dtype: DType, lanes: int) -> Body:
     most, least = huge(dtype), least_square(dtype)
 
     @helper
+    def offset(pixels: Pixels, row: int, column: int) -> int:
+        return (row * blocks(pixels.width, lanes) * lanes + column) * size
+
+    @helper
     def peak(squares: int, pixels: Pixels, rows: range, first: int, stop: int) -> float:
         largest = zeros(kind)
         for row in rows:
             for column in range(first, stop, lanes):
-                place = squares + (row * pixels.width + column) * size
+                place = squares + offset(pixels, row, column)
                 largest = larger(largest, load_some(kind, place, stop - column, 1))
         return float(largest_lane(largest))
 
@@ -135,12 +145,12 @@ def _grade(dtype: DType, lanes: int) -> Body:
         total = zeros(kind)
         for row in range(screen.rows):
             for column in range(screen.columns):
-                total = total + load(kind, corner + (row * pixels.width + column) * size)
+                total = total + load(kind, corner + offset(pixels, row, column))
         return total
 
     def grade(screen: Screen, patches: Patches, pixels: Pixels, result: int) -> None:
         zero, squares, total = zeros(kind), pixels.maps + screen.map_bytes, zeros(kind)
-        for at in range(0, pixels.height * pixels.width * size, lanes * size):
+        for at in range(0, offset(pixels, pixels.height, 0), lanes * size):
             sizes = load(kind, pixels.maps + at)
             floor = where_less(zero, sizes, splat(kind, least), zero)
             store(squares + at, load(kind, squares + at) + floor)
@@ -161,7 +171,7 @@ def _grade(dtype: DType, lanes: int) -> Body:
                 scale = splat(kind, 1 / math.sqrt(largest))
                 is_output = load_some(kind, ones, width - left, 1)
                 for row in range(top, min(top + down.outputs, height) if largest else 0):
-                    corner = (row * pixels.width + left) * size
+                    corner = offset(pixels, row, left)
                     sizes = windows(screen, pixels, pixels.maps + corner)
                     many = sizes / windows(screen, pixels, squares + corner) * sizes
                     level = where_less(zero, is_output, smaller(sizes * scale, level), level)
@@ -175,12 +185,12 @@ def _grade(dtype: DType, lanes: int) -> Body:
 def make_screen(problem: Problem, patches: Patches, rows: int, columns: int) -> Screen:
     dtype, (*_, height, _, width) = problem.dtype, patches.grid.extents
     lanes = machine.current.lanes(dtype)
-    pixels = (height + patches.rows.taps - 1) * (width + patches.columns.taps - 1)
+    pixels = (height + patches.rows.taps - 1) * round_up(width + patches.columns.taps - 1, lanes)
     return Screen(
         measure=_measure(dtype, lanes),
         grade=_grade(dtype, lanes),
         is_strict=problem.precision != "fast",
         rows=rows,
         columns=columns,
-        map_bytes=(round_up(pixels, lanes) + lanes) * dtype.itemsize,
+        map_bytes=(pixels + lanes) * dtype.itemsize,
     )
