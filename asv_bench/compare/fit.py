@@ -11,13 +11,13 @@ import functools
 import json
 import math
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
 from scipy.optimize import nnls
 
 import convws
-from convws._api import dispatch
 from convws._cpu import backend, machine, select
 from convws._cpu.machine import Costs
 
@@ -30,18 +30,25 @@ NUDGE = 1e-7  # too little to change a plan
 PRIOR = 0.5  # the weight that holds a cost near its present value, against that of one layer
 
 
+def forget_plans():
+    """Clear every bounded cache. Those with no bound hold kernels and constants."""
+    for name, module in list(sys.modules.items()):
+        for value in vars(module).values() if name.startswith("convws.") else ():
+            if hasattr(value, "cache_parameters") and value.cache_parameters()["maxsize"]:
+                value.cache_clear()
+
+
 @contextlib.contextmanager
 def costing(costs):
     """Plan under these costs, and yield the list that the schedules are added to."""
     schedules, planner, before = [], backend.select_forward, machine.current
 
     def record(*arguments):
-        selection = select.select_forward.__wrapped__(*arguments)
+        selection = select.select_forward(*arguments)
         schedules.append(selection.schedule)
         return selection
 
-    backend._plan.cache_clear()
-    dispatch._recall.cache_clear()
+    forget_plans()
     machine.current, backend.select_forward = before._replace(costs=Costs(*costs)), record
     try:
         yield schedules
