@@ -77,8 +77,8 @@ def _copies(dtype: DType) -> Iterator[Kernel]:
 def _microkernels(dtype: DType) -> Iterator[Kernel]:
     for shape in machine.current.shapes:
         yield from gemm.microkernels(dtype, shape)[:2]
-    for taps, stride in stencil.SHAPES:
-        yield stencil.sweep_planes(dtype, machine.current.lanes(dtype), taps, stride, None)
+    for (taps, stride), bands in product(stencil.SHAPES, stencil.BANDS):
+        yield stencil.sweep_planes(dtype, machine.current.lanes(dtype), taps, stride, bands, None)
     for rows in range(1, 5):
         yield dots_for(dtype, rows)[0]
     for pixels, (group, runs) in product(depthwise.PIXELS, depthwise.RUNS.items()):

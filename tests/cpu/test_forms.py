@@ -57,6 +57,7 @@ PLANES = {
     "3x3": conv((2, 5, 19, 37), (5, 1, 3, 3), padding=1, groups=5),
     "strided": conv((1, 3, 30, 67), (3, 1, 3, 3), stride=2, padding=[(0, 1), (1, 1)], groups=3),
     "5x5": conv((1, 1, 150, 33), (1, 1, 5, 5), padding=[(0, 9), (20, 2)]),
+    "7x7": conv((2, 2, 17, 19), (2, 1, 7, 7), padding=3, groups=2),
     "one pixel": conv((3, 2, 1, 1), (2, 1, 3, 3), padding=1, groups=2),
 }
 

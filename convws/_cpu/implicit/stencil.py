@@ -1,7 +1,7 @@
 """The stencil form: small square kernels over single planes, read and written where they lie.
 
     for run of planes, or strip of one plane:                       a task
-        for block of rows, and vector of columns:
+        for block of one or two bands of rows, and vector of columns:
             for input row, and tap of that row:
                 load the vector once, and add its product to every output row that it reaches
 
@@ -33,8 +33,9 @@ from convws._cpu.pack.window import clear
 from convws._cpu.schedule import Schedule, array_cycles, result_operands, single
 from convws._cpu.scratch import Scratch
 
-SHAPES = ((3, 1), (3, 2), (5, 1))  # taps and stride; more taps would wait for their broadcasts
-_ROWS = 7  # of a block: nearly enough chains for the multipliers, and it divides the usual maps
+SHAPES = ((3, 1), (3, 2), (5, 1), (7, 1))  # taps and stride
+BANDS = (1, 2)  # two share each load of a weight, and make enough chains for the multipliers
+_ROWS = 7  # of a band, which divides the usual maps
 _ZERO_WORDS = 24  # two vectors, and the taps between
 
 
@@ -59,9 +60,11 @@ class _StencilJob(NamedTuple):
 
 
 @kernel
-def sweep_planes(dtype: DType, lanes: int, taps: int, stride: int, activation: str | None) -> Body:
+def sweep_planes(
+    dtype: DType, lanes: int, taps: int, stride: int, bands: int, activation: str | None
+) -> Body:
     kind, size, span = Vector(dtype, lanes), dtype.itemsize, (_ROWS - 1) * stride + taps
-    prepare, finished = finisher(kind, activation)
+    rows, (prepare, finished) = bands * _ROWS, finisher(kind, activation)
 
     @helper
     def accumulate(
@@ -70,16 +73,26 @@ def sweep_planes(dtype: DType, lanes: int, taps: int, stride: int, activation: s
         x = job.x
         height, width, pitch, ahead = x.height, x.width, x.row, _ROWS * stride * x.row
         place = plane + top * pitch + left * size
+        lines, vectors = local_table(bands), registers(kind, bands)
         for i in range(span):
-            row = place if 0 <= top + i < height else blank
-            for line in range(stride if i < _ROWS * stride else 0):
-                prefetch(place + ahead + line * lanes * size)
+            for b in range(bands):
+                is_inside = 0 <= top + i + b * _ROWS * stride < height
+                lines[b] = place + b * ahead if is_inside else blank
+                for line in range(stride if i < _ROWS * stride else 0):
+                    prefetch(place + (bands + b) * ahead + line * lanes * size)
+                unroll()
             for t in range(taps):
-                vector = load_between(kind, row + t * size, -left - t, width - left - t, stride)
+                first, stop = -left - t, width - left - t
+                for b in range(bands):
+                    vectors[b] = load_between(kind, lines[b] + t * size, first, stop, stride)
+                    unroll()
                 for r in range(_ROWS):
                     if 0 <= i - r * stride < taps:
                         weight = broadcast(kind, w + ((i - r * stride) * taps + t) * size)
-                        sums[r] = multiply_add(weight, vector, sums[r])
+                        for b in range(bands):
+                            at = b * _ROWS + r
+                            sums[at] = multiply_add(weight, vectors[b], sums[at])
+                            unroll()
                     unroll()
                 unroll()
             place = opaque(place + pitch)
@@ -87,7 +100,7 @@ def sweep_planes(dtype: DType, lanes: int, taps: int, stride: int, activation: s
             unroll()
 
     def sweep_planes(job: _StencilJob, operands: Operands, index: int, slot: int) -> None:
-        x, y, sums = job.x, job.y, registers(kind, _ROWS)
+        x, y, sums, done = job.x, job.y, registers(kind, rows), registers(kind, rows)
         prepared = prepare(Finish(job.epilogue, operands.residual))
         blank = table_address(local_table(_ZERO_WORDS))
         clear(blank, 8 * _ZERO_WORDS)
@@ -100,20 +113,22 @@ def sweep_planes(dtype: DType, lanes: int, taps: int, stride: int, activation: s
             result = operands.y + sample * y.sample + channel * y.channel
             w = operands.w + channel * job.filter_stride
             bias = broadcast(kind, operands.bias + channel * size) if operands.bias else zeros(kind)
-            for row in range(first, stop, _ROWS):
+            for row in range(first, stop, rows):
                 for column in range(0, y.width, lanes):
-                    for r in range(_ROWS):
+                    for r in range(rows):
                         sums[r] = bias
                     top, left = row * stride - job.top, column * stride - job.left
                     accumulate(job, sums, source, top, left, w, blank)
                     pitch, count = y.row, y.width - column
                     place = result + row * pitch + column * size
-                    for r in range(_ROWS):
-                        if row + r < stop:
-                            prefetch(place + _ROWS * pitch)
-                            store_some(place, finished(prepared, sums[r], place, count), count, 1)
-                        place = opaque(place + pitch)
+                    # Through the stack, or each row's sums would sink to its store, and spill.
+                    for r in range(rows):
+                        done[r] = sums[r]
                         unroll()
+                    for r in range(opaque(min(rows, stop - row))):
+                        prefetch(place + rows * pitch)
+                        store_some(place, finished(prepared, done[r], place, count), count, 1)
+                        place = opaque(place + pitch)
 
     return sweep_planes
 
@@ -145,15 +160,19 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     geometry, dtype, costs = problem.geometry, problem.dtype, machine.current.costs
     (down, across), lanes = geometry.axes, machine.current.lanes(dtype)
     planes, taps, stride = geometry.batch * geometry.out_channels, down.kernel, down.stride
-    loads = ((_ROWS - 1) * stride + taps) * taps * stride * 2 * costs.load  # most cross a line
-    block = max(loads + _ROWS * taps**2 * costs.broadcast * (taps > 3), _ROWS * taps**2 * costs.fma)
-    block += _ROWS * costs.accumulator + costs.call  # the masks and the addresses
-    cycles = planes * ceil_div(down.output, _ROWS) * ceil_div(across.output, lanes) * block
+    bands = min(ceil_div(down.output, _ROWS), max(BANDS))
+    rows, vectors = bands * _ROWS, bands * ((_ROWS - 1) * stride + taps) * taps * stride
+    loads = vectors * 2 * costs.load  # most cross a line
+    products = rows * taps**2 * costs.fma
+    # Where weights are loaded too, the loads no longer pass in the shadow of the products.
+    block = max(loads, products) if taps <= 3 else loads + products * (1 + 0.3 / bands)
+    block += rows * costs.accumulator + costs.call  # the masks and the addresses
+    cycles = planes * ceil_div(down.output, rows) * ceil_div(across.output, lanes) * block
     cycles += planes * costs.call + array_cycles(problem)
 
     wanted = max(min(8 * threads, cycles / TASK_CYCLES), 4 * cycles / PART_CYCLES, 1)
     runs = Split(planes, even_block(planes, int(planes / wanted)))
-    strips = Split(down.output, round_up(int(1 + down.output * min(1, planes / wanted)), _ROWS))
+    strips = Split(down.output, round_up(int(1 + down.output * min(1, planes / wanted)), rows))
 
     job = _StencilJob(
         planes=runs,
@@ -167,7 +186,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         epilogue=Constants.of(problem.epilogue),
     )
     launch = Launch(
-        sweep_planes(dtype, lanes, taps, stride, variant(problem.epilogue)),
+        sweep_planes(dtype, lanes, taps, stride, bands, variant(problem.epilogue)),
         job,
         operands=("x", "w", *result_operands(problem)),
         tasks=ceil_div(*runs) * ceil_div(*strips),
