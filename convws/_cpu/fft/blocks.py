@@ -92,9 +92,8 @@ class Block:
         distance = 1.0 if nbytes <= current.l1_bytes else 1.2 + 0.4 * current.far_share(nbytes)
         vectors = elements / current.lanes(self.problem.dtype)
         vectors *= current.costs.butterfly / 2  # the figures below are in its halves
-        vectors *= 0.9 + ALIGNMENT / (
-            self.plane.columns * self.problem.dtype.itemsize
-        )  # short rows
+        row_bytes = self.plane.columns * self.problem.dtype.itemsize
+        vectors *= 0.9 + ALIGNMENT / row_bytes  # short rows cost more
         passes = 2.0 * math.log2(elements) + (12 if self.plane.twiddle_offset else 6)
         step = self.outputs[-1].step * self.phase.axes[-1].stride
         moves = distance * 8 * vectors + 300

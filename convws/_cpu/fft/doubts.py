@@ -5,7 +5,6 @@ sizes, and a few of those, the *witnesses*, prove it. The rest lie where the dat
 and are summed directly.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -38,12 +37,13 @@ from convws._cpu.jit.team import is_halted
 from convws._cpu.pack.copies import Row, Run
 from convws._cpu.pack.grid import blocks
 from convws._cpu.pack.window import clear
+from convws._cpu.precision import GOLDEN
 
 _LINES, _CHAIN = 4, 64  # summed side by side; taps in one chain of multiply-adds
 _FLAG, _FLAGS = Vector(np.dtype(np.int8), 1), Vector(np.dtype(np.int8), ALIGNMENT)
 _HOPELESS = 32  # doubts, if a hearing clears none of them
 _LINE_WORDS = ALIGNMENT // 8
-_HEARINGS, _GOLDEN = 12, (math.sqrt(5) - 1) / 2
+_HEARINGS = 12
 
 
 class Doubts(NamedTuple):
@@ -77,9 +77,9 @@ def doubt_lister(dtype: DType) -> Callable[..., Doubts]:
             for i in range(where.row_count * where.run_count):
                 at = part * fourier.plane_bytes + records(Row, where.rows)[i].block
                 stop = at + whole * ALIGNMENT
-                while at < stop:
-                    if any_less(absolute(load(line, y + at)), bound):
-                        doubts[count], count = at, count + 1
+                while at < stop:  # with no branch, since doubts come at random
+                    doubts[count] = at
+                    count += any_less(absolute(load(line, y + at)), bound)
                     at = opaque(at + ALIGNMENT)
                 values = load(line, y + at)
                 if any_less(absolute(values), last_bound):  # what is no output must raise no doubt
@@ -129,7 +129,7 @@ def witness_hearer(dtype: DType) -> Callable[..., Doubts]:
                 remaining += any_less(sizes, bound)
             if remaining == count > _HOPELESS:
                 break
-            count, index = remaining, (index + int(total * _GOLDEN)) % total
+            count, index = remaining, (index + int(total * GOLDEN)) % total
         return Doubts(listed.table, count)
 
     return hear_witnesses

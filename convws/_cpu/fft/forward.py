@@ -123,14 +123,17 @@ def _correlate(
             own = max(norm(x), job.least) * max(norm(w), job.least)
             products, typical = products + 1, math.hypot(typical, own)
 
+    least = largest = 0.0
     if products:
-        from_spectrum(fourier, operands.packed, total)
+        least, largest = from_spectrum(fourier, operands.packed, total, job.repairer.tolerance > 0)
     else:
         clear(total, block_bytes)
     return Outcome(
         row=row,
         block=total,
         norm=typical,
+        least=least,
+        largest=largest,
         overflows=int(reach > job.most),
         has_outliers=int(outliers > 0),
         has_gap=int(gaps > 0),

@@ -10,7 +10,7 @@ transposed into the room that the one before it has left, so the spectrum is den
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convws._core.geometry import DType, Shape, round_up
 from convws._core.plan import ALIGNMENT
@@ -19,15 +19,21 @@ from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
     Lanes,
     Vector,
+    absolute,
     broadcast,
+    larger,
+    largest_lane,
+    least_lane,
     load,
     multiply_add,
     negative,
+    registers,
+    smaller,
     splat,
     store,
     zeros,
 )
-from convws._cpu.jit.structs import call, opaque
+from convws._cpu.jit.structs import call, local_table, opaque, records, table_address
 from convws._cpu.jit.team import Operands
 from convws._cpu.pack.copies import Matrix, transpose_matrix, transposer
 from convws._cpu.scratch import spread
@@ -54,6 +60,13 @@ class Fourier(NamedTuple):
     twiddle_offset: int  # 0 unless the block is a folded signal
 
 
+class Extremes(NamedTuple):
+    """Of the magnitudes in a block."""
+
+    least: float
+    largest: float
+
+
 class Columns(NamedTuple):
     address: int
     plane_bytes: int
@@ -62,6 +75,7 @@ class Columns(NamedTuple):
     width_bytes: int
     roots: int
     root_count: int
+    extremes: int  # the address of those that take in an inverse's results, or 0
 
 
 @helper
@@ -121,7 +135,15 @@ def _butterflies(dtype: DType, lanes: int, is_forward: bool) -> Body:
         return broadcast(kind, address), sine if is_forward else negative(sine)
 
     @helper
-    def radix_4(job: Columns, strip: int, width: int, span: int) -> None:
+    def write(at: int, plane: int, value: Complex, ends: Any, measures: bool) -> None:
+        _write(at, plane, value)
+        if measures:
+            real, imaginary = absolute(value[0]), absolute(value[1])
+            ends[0] = smaller(ends[0], smaller(real, imaginary))
+            ends[1] = larger(ends[1], larger(real, imaginary))
+
+    @helper
+    def radix_4(job: Columns, strip: int, width: int, span: int, ends: Any, measures: bool) -> None:
         gap, plane, step = span // 4 * job.pitch, job.plane_bytes, job.root_count // span
         for j in range(span // 4):
             roots = root(job, j * step), root(job, 2 * j * step), root(job, 3 * j * step)
@@ -132,26 +154,34 @@ def _butterflies(dtype: DType, lanes: int, is_forward: bool) -> Body:
                     a, b = _read(kind, at, plane), _read(kind, at + gap, plane)
                     c, d = _read(kind, at + 2 * gap, plane), _read(kind, at + 3 * gap, plane)
                     a, b, c, d = butterfly(a, b, c, d, roots)
-                    _write(at, plane, a)
-                    _write(at + gap, plane, b)
-                    _write(at + 2 * gap, plane, c)
-                    _write(at + 3 * gap, plane, d)
+                    write(at, plane, a, ends, measures)
+                    write(at + gap, plane, b, ends, measures)
+                    write(at + 2 * gap, plane, c, ends, measures)
+                    write(at + 3 * gap, plane, d, ends, measures)
                     at = opaque(at + vector_bytes)
 
     @helper
-    def radix_2(job: Columns, strip: int, width: int) -> None:
+    def radix_2(job: Columns, strip: int, width: int, ends: Any, measures: bool) -> None:
         gap, plane = job.pitch, job.plane_bytes
         for row in range(0, job.length, 2):
             at = strip + row * gap
             stop = at + width
             while at < stop:
                 a, b = _sum_and_difference(_read(kind, at, plane), _read(kind, at + gap, plane))
-                _write(at, plane, a)
-                _write(at + gap, plane, b)
+                write(at, plane, a, ends, measures)
+                write(at + gap, plane, b, ends, measures)
                 at = opaque(at + vector_bytes)
 
+    @helper
+    def run_stage(job: Columns, at: int, width: int, span: int, ends: Any, measures: bool) -> None:
+        if span == 2:
+            radix_2(job, at, width, ends, measures)
+        else:
+            radix_4(job, at, width, span, ends, measures)
+
     def butterflies(job: Columns) -> None:
-        stages = 0
+        stages, ends = 0, registers(kind, 2)
+        ends[0], ends[1] = splat(kind, math.inf), zeros(kind)
         while job.length >> 2 * stages > 1:
             stages += 1
         width = max(2 * ALIGNMENT, _STRIP_BYTES // (2 * job.length))
@@ -159,10 +189,14 @@ def _butterflies(dtype: DType, lanes: int, is_forward: bool) -> Body:
             strip, strip_bytes = job.address + first, min(width, job.width_bytes - first)
             for stage in range(stages):
                 span = job.length >> 2 * (stage if is_forward else stages - 1 - stage)
-                if span == 2:
-                    radix_2(job, strip, strip_bytes)
+                if not is_forward and job.extremes and span == job.length:
+                    run_stage(job, strip, strip_bytes, span, ends, True)
                 else:
-                    radix_4(job, strip, strip_bytes, span)
+                    run_stage(job, strip, strip_bytes, span, ends, False)
+        if not is_forward and job.extremes:
+            found = records(Extremes, job.extremes)
+            least, largest = least_lane(ends[0]), largest_lane(ends[1])
+            found[0] = Extremes(min(found[0].least, least), max(found[0].largest, largest))
 
     return butterflies
 
@@ -297,25 +331,23 @@ def note_of(fourier: Fourier, block: int) -> int:
 
 
 @helper
-def _down_rows(fourier: Fourier, kernel: Kernel, tables: int, values: int) -> None:
+def _down_rows(fourier: Fourier, kernel: Kernel, tables: int, values: int, extremes: int) -> None:
     """Transform along every axis but the last."""
-    inner = fourier.rows
+    inner, plane, roots = fourier.rows, fourier.plane_bytes, fourier.roots
     for axis in range(len(fourier.lengths)):
         length, width = fourier.lengths[axis], fourier.columns * fourier.item_size
         inner //= length
         for line in range(fourier.rows // length):
             start = values + (line // inner * length * inner + line % inner) * fourier.row_pitch
             pitch = inner * fourier.row_pitch
-            call(
-                kernel,
-                Columns(start, fourier.plane_bytes, length, pitch, width, tables, fourier.roots),
-            )
+            final = extremes if inner == 1 else 0
+            call(kernel, Columns(start, plane, length, pitch, width, tables, roots, final))
 
 
 @helper
 def _along_last(fourier: Fourier, kernel: Kernel, tables: int, strip: Matrix) -> None:
     (address, pitch), plane = strip, fourier.plane_bytes
-    call(kernel, Columns(address, plane, fourier.columns, pitch, pitch, tables, fourier.roots))
+    call(kernel, Columns(address, plane, fourier.columns, pitch, pitch, tables, fourier.roots, 0))
 
 
 @helper
@@ -345,7 +377,7 @@ def _twiddle(fourier: Fourier, tables: int, block: int, strip: Matrix, conjugate
 
 @helper
 def to_spectrum(fourier: Fourier, tables: int, block: int) -> None:
-    _down_rows(fourier, fourier.forward, tables, values_of(fourier, block))
+    _down_rows(fourier, fourier.forward, tables, values_of(fourier, block), 0)
     for row in range(0, fourier.rows, fourier.strip_rows):
         values, spectrum = _strip(fourier, block, row)
         _transpose(fourier, values, fourier.strip_rows, spectrum)
@@ -354,11 +386,14 @@ def to_spectrum(fourier: Fourier, tables: int, block: int) -> None:
 
 
 @helper
-def from_spectrum(fourier: Fourier, tables: int, block: int) -> None:
-    """Undoes `to_spectrum`, but for a factor of the block's size."""
+def from_spectrum(fourier: Fourier, tables: int, block: int, measures: bool) -> Extremes:
+    """Undoes `to_spectrum`, but for a factor of the block's size. The last stage may measure."""
+    found = table_address(local_table(2))
+    records(Extremes, found)[0] = Extremes(math.inf, 0.0)
     for row in range(fourier.rows - fourier.strip_rows, -1, -fourier.strip_rows):
         values, spectrum = _strip(fourier, block, row)
         _along_last(fourier, fourier.inverse, tables, spectrum)
         _twiddle(fourier, tables, block, spectrum, 1)
         _transpose(fourier, spectrum, fourier.columns, values)
-    _down_rows(fourier, fourier.inverse, tables, values_of(fourier, block))
+    _down_rows(fourier, fourier.inverse, tables, values_of(fourier, block), found * measures)
+    return records(Extremes, found)[0]  # type: ignore[no-any-return]

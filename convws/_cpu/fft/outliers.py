@@ -44,10 +44,8 @@ def outlier_adder(dtype: DType) -> Callable[..., None]:
             at, stop = max(stop - row_bytes, 0), min(stop, valid_bytes)
             while at < stop:
                 left = (stop - at) // size
-                weight, old = (
-                    load_some(line, weights + at, left, 1),
-                    load_some(line, y + at, left, 1),
-                )
+                weight = load_some(line, weights + at, left, 1)
+                old = load_some(line, y + at, left, 1)
                 store_some(y + at, multiply_add(weight, value, old), left, 1)
                 at = opaque(at + ALIGNMENT)
 

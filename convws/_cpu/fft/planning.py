@@ -147,10 +147,8 @@ def _job(block: Block, sharing: Sharing, scratch: Scratch) -> forward.FftJob:
 def _schedule(block: Block, sharing: Sharing) -> Schedule:
     problem, dtype, tasks = block.problem, block.problem.dtype, block.tasks(sharing.row_block)
     scratch = Scratch(min(sharing.threads, max(tasks, sharing.stored)))
-    job, cycles = (
-        _job(block, sharing, scratch),
-        block.task_cycles(sharing.row_block, sharing.stored),
-    )
+    job = _job(block, sharing, scratch)
+    cycles = block.task_cycles(sharing.row_block, sharing.stored)
     tables = Launch(
         fill_tables(dtype), job.fourier, operands=("packed",), tasks=1, scratch=Scratch(1), cycles=0
     )

@@ -22,23 +22,17 @@ from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
     Vector,
     absolute,
-    larger,
-    largest_lane,
-    least_lane,
     load,
-    smaller,
     splat,
     store,
     where_less,
     zeros,
 )
-from convws._cpu.jit.structs import call, opaque, table_at
+from convws._cpu.jit.structs import call, table_at
 from convws._cpu.jit.team import is_halted
 from convws._cpu.pack.window import clear
+from convws._cpu.precision import ROUNDINGS
 
-# A bound on the errors, in roundings of the largest output and of a typical one if all signs were
-# random. It is over twice the most that awkward data has shown.
-_ROUNDINGS = 4
 _FEW_DOUBTS = 8  # which are not worth a search for windows of zeros
 
 
@@ -58,6 +52,8 @@ class Outcome(NamedTuple):
     row: int
     block: int
     norm: float  # of the outputs, if all signs were random
+    least: float  # magnitude in the block, outputs or not
+    largest: float
     overflows: int  # or might have; the block then holds nothing of use
     has_outliers: int
     has_gap: int
@@ -74,7 +70,7 @@ def repair(dtype: DType) -> Body:
     line, add_outliers = Vector(dtype, ALIGNMENT // size), outlier_adder(dtype)
     list_doubts, hear_witnesses = doubt_lister(dtype), witness_hearer(dtype)
     without_blanks, sum_directly = blank_finder(dtype), direct_summer(dtype)
-    rounding, underflow = _ROUNDINGS * float(info.eps), float(info.tiny / info.eps)
+    rounding, underflow = ROUNDINGS * float(info.eps), float(info.tiny / info.eps)
 
     def repair(job: Repairer, pieces: Pieces, fourier: Fourier, pair: Pair, sums: Outcome) -> None:
         x, y = values_of(fourier, pair.spare), values_of(fourier, sums.block)
@@ -84,8 +80,7 @@ def repair(dtype: DType) -> Body:
             clear(sums.block, 2 * fourier.plane_bytes)
         elif job.tolerance and sums.norm:
             typical = sums.norm / math.sqrt(fourier.rows * fourier.columns)
-            least, largest = extremes(fourier, y)
-            error = rounding * (typical + largest) + underflow
+            least, error = sums.least, rounding * (typical + sums.largest) + underflow
             if job.lets_fade and not sums.has_gap:
                 flush(fourier, y, error)
                 error = 0.0
@@ -120,19 +115,6 @@ def repair(dtype: DType) -> Body:
                 if skips_zeros and doubts.number > _FEW_DOUBTS:
                     live = without_blanks(pieces, fourier, x, doubts, sums.flags)
                 sum_directly(x, taps, y, live, skips_zeros, sums.halt)
-
-    @helper
-    def extremes(fourier: Fourier, y: int) -> tuple[float, float]:
-        """Return the least and the largest magnitude in the block, outputs or not."""
-        least, largest, plane = splat(line, math.inf), zeros(line), fourier.plane_bytes
-        for row in range(fourier.rows):
-            at = y + row * fourier.row_pitch
-            stop = at + fourier.columns * size
-            while at < stop:
-                real, imaginary = absolute(load(line, at)), absolute(load(line, at + plane))
-                least = smaller(least, smaller(real, imaginary))
-                largest, at = larger(largest, larger(real, imaginary)), opaque(at + ALIGNMENT)
-        return least_lane(least), largest_lane(largest)
 
     @helper
     def flush(fourier: Fourier, y: int, error: float) -> None:

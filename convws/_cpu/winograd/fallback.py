@@ -12,9 +12,7 @@ from convws._cpu.pack.window import clear, copy, list_copies
 from convws._cpu.scratch import locate
 from convws._cpu.winograd.filters import gather_weights
 from convws._cpu.winograd.job import Channels, WinogradJob
-from convws._cpu.winograd.patches import (
-    find_patch,
-)
+from convws._cpu.winograd.patches import find_patch
 
 
 @helper

@@ -8,10 +8,7 @@ from convws._cpu.pack.grid import Split
 from convws._cpu.pack.taps import Taps
 from convws._cpu.scratch import PerThread
 from convws._cpu.winograd.filters import Filters
-from convws._cpu.winograd.patches import (
-    Patches,
-    Transformer,
-)
+from convws._cpu.winograd.patches import Patches, Transformer
 from convws._cpu.winograd.screen import Screen
 
 

@@ -136,11 +136,8 @@ def _judge(dtype: DType) -> Body:
         x, g, left, zero = results.x, results.gradient, results.rows - row, zeros(line)
         crowds = load_some(line, g.sizes + row * size, left, 1) * splat(line, 1 / results.pixels)
         norms = load_some(line, g.squares + row * size, left, 1)
-        norms, enough = (
-            norms * splat(line, _SMALL / math.sqrt(results.pixels)),
-            splat(line, _MEETINGS),
-        )
-        found = False
+        norms = norms * splat(line, _SMALL / math.sqrt(results.pixels))
+        enough, found = splat(line, _MEETINGS), False
         for c in range(results.channels):
             limit, total = norms * broadcast(line, x.squares + c * size), zero
             meetings = crowds * broadcast(line, x.sizes + c * size)

@@ -7,13 +7,13 @@ import numpy as np
 from convws._api import dispatch
 from convws._args.call import Context
 from convws._args.dtypes import real_dtype
-from convws._args.operands import Array, real_parts
+from convws._args.operands import Array
 from convws._core.geometry import Shape
 from convws._core.plan import MIB
 from convws._core.regions import Region, overlap, shape_of, shifted, slices, tiles_of, whole
 from convws._memory import WorkspaceError
 from convws._tiled.tiles import halvings
-from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
+from convws.compat._scipy.sliding import Method, exact_taps, extremes, prepare, slide
 from convws.compat._scipy.spectra import convolve_spectra
 
 _MANY_TAPS = 2048  # with more, a block that is summed directly takes longer than SciPy's FFT
@@ -66,9 +66,7 @@ def _in_parts(image: Array, kernel: Array, region: Region, how: Method, most: fl
 
 def is_finite(array: Array) -> bool:
     """Unlike `np.isfinite`, this makes no array of the same size."""
-    return all(
-        math.isfinite(part.min()) and math.isfinite(part.max()) for part in real_parts(array)
-    )
+    return all(map(math.isfinite, extremes(array)))
 
 
 def _part_shape(taps: Array, most: float, how: Method) -> Shape:

@@ -11,7 +11,7 @@ import numpy as np
 from convws._api import dispatch
 from convws._args.call import Context
 from convws._args.dtypes import INT64, compute_dtype, real_dtype
-from convws._args.operands import Array
+from convws._args.operands import Array, real_parts
 from convws._args.settings import Settings
 from convws._core.geometry import DType
 from convws._core.regions import Region, overlap, slices, whole
@@ -36,6 +36,11 @@ class Method(NamedTuple):
             False, 1, padding, 1, 1, 0, None, self.padding_mode, self.workspace_mb, False,
             dtype, algorithm, self.precision, casts_out=True,
         )  # fmt: skip
+
+
+def extremes(array: Array) -> list[float]:
+    """Return the least and the largest value of the real part, and of any imaginary one."""
+    return [float(end) for part in real_parts(array) for end in (part.min(), part.max())]
 
 
 def exact_taps(image: Array, kernel: Array, dtype: DType) -> float:

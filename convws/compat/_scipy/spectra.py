@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convws._args.dtypes import compute_dtype, real_dtype
-from convws._args.operands import Array, real_parts
+from convws._args.operands import Array
 from convws._core.geometry import DType, Shape, ceil_div, even_block
 from convws._core.loading import load
 from convws._core.plan import MIB
@@ -37,8 +37,9 @@ from convws._core.regions import (
     whole,
 )
 from convws._core.threads import get_num_threads
+from convws._cpu.precision import GOLDEN, ROUNDINGS
 from convws._memory.pool import default_pool
-from convws.compat._scipy.sliding import Method
+from convws.compat._scipy.sliding import Method, extremes
 
 # The fewest taps for which this is the faster way, by the number of axes. The back end's
 # blocks waste more with each axis, and nothing on a real signal.
@@ -47,9 +48,8 @@ _LEAST_SHARE = 1 / 16  # of a real image, that its kernel must be
 _SLAB_BYTES, _SLABS = MIB, 4  # of each, unless one row is larger; that a thread holds at once
 _LEAST_BYTES = MIB // 2
 _LONGEST_ROW = 2**21  # elements; Ctrl-C would wait too long for more
-_SAMPLES, _GOLDEN = 1024, (math.sqrt(5) - 1) / 2
+_SAMPLES = 1024
 _RANGE = 2**12  # from the smallest tenth of the values to the largest
-_ROUNDINGS = 4  # of the largest output: anything smaller is noise
 
 
 class _Cut(NamedTuple):
@@ -109,8 +109,8 @@ def _cut(image: Shape, kernel: Shape, region: Region, dtype: DType, budget: floa
 
 def _measure(array: Array) -> _Sizes:
     """The largest value is exact, and the rest is judged from a sample."""
-    ends = [float(end) for part in real_parts(array) for end in (part.min(), part.max())]
-    places = (np.arange(_SAMPLES) * _GOLDEN % 1 * array.size).astype(int)
+    ends = extremes(array)
+    places = (np.arange(_SAMPLES) * GOLDEN % 1 * array.size).astype(int)
     sample = np.abs(array[np.unravel_index(places, array.shape)].astype(complex))
     largest, live = float(np.abs(ends).max()), np.sort(sample[sample > 0])
     least, typical = map(float, live[[0, len(live) // 10]]) if len(live) else (0, 0)
@@ -122,12 +122,8 @@ class _Product:
     """One piece of each operand. Its scaling is orthonormal, which keeps float32 in float32."""
 
     def __init__(self, operands: list[Array], region: Region, dtype: DType, buffer: Array) -> None:
-        self.operands, self.region, self.dtype, self.fft = (
-            operands,
-            region,
-            dtype,
-            load("numpy.fft"),
-        )
+        self.operands, self.region, self.dtype = operands, region, dtype
+        self.fft = load("numpy.fft")
         self.lengths = _lengths(operands[0].shape, operands[1].shape, region)
         shape = (sum(map(len, operands)), *_row_shape(self.lengths, dtype))
         self.rows = buffer[: math.prod(shape)].reshape(shape)
@@ -208,7 +204,7 @@ def _convolve(
 
 def _flush_noise(out: Array, slab_bytes: int, how: _Work) -> None:
     """Windows of zeros then give zeros, and operands with no negative value give none."""
-    noise = _ROUNDINGS * np.finfo(how.dtype).eps * max(-float(out.min()), float(out.max()))
+    noise = ROUNDINGS * np.finfo(how.dtype).eps * max(-float(out.min()), float(out.max()))
 
     def flush(part: Array) -> None:
         np.copyto(part, 0, where=np.abs(part) < noise)
