@@ -4,6 +4,7 @@ import platform
 import warnings
 from typing import Protocol
 
+from convws._core import disk
 from convws._core.loading import late, load
 from convws._core.threads import get_num_threads
 from convws._version import __version__
@@ -12,7 +13,6 @@ _PACKAGES = ("numpy", "numba", "llvmlite", "numba-cuda", "scipy", "torch", "dask
 
 
 class _Inventory(Protocol):
-    def is_cache_writable(self) -> bool: ...
     def compile_all(self) -> None: ...
     def describe_machine(self) -> dict[str, str]: ...
 
@@ -25,16 +25,17 @@ def _inventory() -> _Inventory:
 
 
 def precompile() -> None:
-    """Compile the CPU's kernels now, and save them in the kernel cache for later processes.
+    """Compile the kernels now, and save them in the kernel cache for later processes.
 
     This takes a minute or two, and is meant for building a container image. It covers every
     algorithm, gradient, shape and layout, for operands that are all float32, all float64 or all of
     one complex dtype. Integers, float16 and mixed dtypes compile a few more kernels on first use.
-    Kernels suit one model of CPU, which `show_config` names.
+    Kernels suit one model of CPU, which `show_config` names. If there are GPUs, their kernels
+    are compiled too, for float16, float32 and float64.
 
     >>> convws.precompile()
     """
-    if not _inventory().is_cache_writable():
+    if not disk.is_writable():
         warnings.warn(
             "the kernel cache cannot be written, so only this process will have the kernels; "
             "set CONVWS_CACHE_DIR to a writable folder",
@@ -42,6 +43,7 @@ def precompile() -> None:
             stacklevel=2,
         )
     _inventory().compile_all()
+    load("convws._cuda.inventory").compile_all()
 
 
 def show_config() -> None:

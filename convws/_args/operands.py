@@ -1,5 +1,6 @@
 """A caller's arrays: taking them in, describing them to the planner, and finding their memory."""
 
+import contextlib
 import ctypes
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from convws._core.plan import ALIGNMENT
 from convws._memory import is_on_gpu
 
 Array = NDArray[Any]
+
+_DLPACK_CUDA = (2, 13)  # the codes of device memory and of managed memory
 
 
 class Spec(NamedTuple):
@@ -79,6 +82,12 @@ def _is_tensor(value: Any) -> bool:
     return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
 
 
+def _names_cuda(tensor: Any) -> bool:
+    with contextlib.suppress(AttributeError, BufferError, RuntimeError, ValueError):
+        return tensor.__dlpack_device__()[0] in _DLPACK_CUDA
+    return False
+
+
 def _view_of_tensor(name: str, tensor: Any) -> Array:
     if getattr(tensor, "requires_grad", False):
         if name == "out":
@@ -90,6 +99,11 @@ def _view_of_tensor(name: str, tensor: Any) -> Array:
     try:
         view = np.from_dlpack(tensor)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        if _names_cuda(tensor):
+            raise TypeError(
+                f"{name} is on a GPU, but has no __cuda_array_interface__; "
+                f"pass cupy.from_dlpack({name}) or torch.from_dlpack({name})"
+            ) from None
         raise TypeError(
             f"{name} must be a dense CPU tensor of a dtype that NumPy has, such as float32; "
             f"got one of {getattr(tensor, 'dtype', 'unknown dtype')} ({error})"

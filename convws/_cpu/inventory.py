@@ -6,19 +6,18 @@ from itertools import product
 
 import numpy as np
 
+from convws._core import disk
 from convws._core.geometry import DType
 from convws._cpu import backend, machine  # noqa: F401  (the first imports every algorithm)
 from convws._cpu.fft.fourier import Plane, make_fourier
 from convws._cpu.implicit import stencil
-from convws._cpu.jit import cache, compiler
+from convws._cpu.jit import compiler
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro import activations, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
 from convws._cpu.ops import elementwise, moments, pooling, resampling, softmax  # noqa: F401
 from convws._cpu.pack.copies import STEPS, WEAVES, Action, Strides, copy_kernel
 from convws._cpu.winograd.transforms import MOST_TAPS, POINT_COUNTS, transform
-
-is_cache_writable = cache.is_writable
 
 
 def describe_machine() -> dict[str, str]:
@@ -28,7 +27,7 @@ def describe_machine() -> dict[str, str]:
     return {
         "cpu": f"{machine.cpu_name()}, {caches}",
         "vectors": f"{current.name}, in microkernels of {shapes}",
-        "kernel cache": f"{cache.cache_folder()}{'' if cache.is_writable() else ' (not writable)'}",
+        "kernel cache": f"{disk.cache_folder()}{'' if disk.is_writable() else ' (not writable)'}",
     }
 
 

@@ -12,16 +12,20 @@ inner index is a tap or a position, and its offset is looked up in a table:
     weight gradient    output    input   weights   output   input, tap        sample, position
 
 The input's offset depends on both inner indices, and is `elements[tap, position]`. That table holds
-all there is to know of rank, stride, dilation and padding, so no other kernel depends on them.
+all there is to know of rank, stride, dilation and padding, so only the stencil depends on them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from convws._core.geometry import PADDING_MODES
 
+Array = Any  # in a kernel: a pointer, or a local or shared array
+Record = TypeVar("Record", bound=tuple[Any, ...])
+
 INDEX = np.int32
+PHASES = 8  # that one launch may compute
 OUTSIDE = -(2**31)  # in `elements`: a zero of the padding
 ZEROS, REFLECT, REPLICATE, CIRCULAR, SYMMETRIC = (
     PADDING_MODES.index(mode) for mode in ("zeros", "reflect", "replicate", "circular", "symmetric")
@@ -32,18 +36,29 @@ class Sizes(NamedTuple):
     groups: int
     rows: int
     column_outer: int
-    column_inner: int
     depth_outer: int
-    depth_inner: int
+    parts: int  # the partial sums that the depth is cut into
+    part_depth: int
+
+
+class Phase(NamedTuple):
+    """What differs between the rows of a grid, such as the stride phases of a deconvolution."""
+
+    column_inner: int
     column_pitch: int  # of `elements`, from one inner column to the next
+    column_offsets: int  # where a table begins in `tables`
+    depth_inner: int
     depth_pitch: int
-    part_depth: int  # of one partial sum
+    depth_offsets: int
+    elements: int
+    left: int  # where an operand begins
+    right: int
+    result: int
 
 
 class Strides(NamedTuple):
     """In elements. Those of column and depth are for the outer index."""
 
-    start: int
     group: int
     row: int
     column: int
@@ -59,6 +74,19 @@ class Options(NamedTuple):
     left_along_depth: int
     right_along_depth: int
     along_groups: int
+
+
+class StencilAxis(NamedTuple):
+    """One spatial axis, for the kernel that has no tables. Its last fields are strides."""
+
+    positions: int
+    origin: int
+    step: int
+    tap_step: int
+    size: int
+    source: int
+    weight: int
+    target: int
 
 
 class TableAxis(NamedTuple):
@@ -84,3 +112,8 @@ class TableSizes(NamedTuple):
     positions: int
     padding_mode: int
     accumulate: int  # earlier axes are in the tables already
+
+
+def typed(record: Record, scalar: Any = INDEX) -> Record:
+    """Give each field the type that a kernel is compiled for."""
+    return type(record)(*map(scalar, record))

@@ -1,5 +1,6 @@
 """A caller's device arrays, as addresses and strides. Reading one does not touch its GPU."""
 
+import functools
 import math
 import sys
 import types
@@ -9,10 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convws._core.geometry import DType, Layout, Shape
-from convws._cuda.runtime import LEGACY_STREAM, Gpu
-from convws._cuda.schedule import Operand
+from convws._cuda.runtime import LEGACY_STREAM
+from convws._cuda.schedule import byte_bounds
 
-OPERAND_NAMES = ("x", "w", "bias", "y", "dx", "dw", "dbias")
+# A warm call has time for neither of these.
+dense_layout = functools.lru_cache(maxsize=1024)(Layout.contiguous)
+_bounds = functools.lru_cache(maxsize=1024)(
+    lambda shape, dtype, strides: byte_bounds(shape, Layout(dtype, strides))
+)
 
 
 class GpuArray(NamedTuple):
@@ -28,12 +33,15 @@ class GpuArray(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def operand(self, gpu: Gpu) -> Operand:
-        itemsize = self.dtype.itemsize
-        reaches = [(n - 1) * stride // itemsize for n, stride in zip(self.shape, self.strides)]
-        below = -sum(reach for reach in reaches if reach < 0) if self.size else 0
-        span = sum(map(abs, reaches)) + 1 if self.size else 0
-        return Operand(gpu.view(self.address - below * itemsize, (span,), self.dtype), below)
+    @property
+    def memory(self) -> range:
+        """The addresses from its lowest byte to its highest."""
+        low, high = _bounds(self.shape, self.dtype, self.strides)
+        return range(self.address + low, self.address + high)
+
+    def may_overlap(self, other: "GpuArray") -> bool:
+        first, second = self.memory, other.memory
+        return first.start < second.stop and second.start < first.stop
 
     def outline(self) -> NDArray[Any]:
         """A NumPy array at the same addresses, for checking overlap. It must never be read."""
@@ -77,8 +85,8 @@ def read_array(name: str, value: Any) -> GpuArray:
         raise TypeError(f"{name} must have native byte order on a GPU, got dtype {dtype.str}")
     # Numba's interface calls a broadcast array contiguous.
     strides = value.strides if hasattr(value, "__cuda_ndarray__") else interface.get("strides")
-    strides = tuple(map(int, strides or Layout.contiguous(dtype, shape).strides))
-    if any(offset % dtype.itemsize for offset in (address, *strides)):
+    strides = tuple(map(int, strides)) if strides else dense_layout(dtype, shape).strides
+    if math.gcd(address, *strides) % dtype.itemsize:
         raise ValueError(
             f"{name} must be aligned to its {dtype.itemsize}-byte items on a GPU, got address "
             f"{address:#x} and strides {strides}; pass a contiguous copy"

@@ -1,35 +1,29 @@
 """The route of arrays that are on a GPU: settle where the call runs, lease, and run."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from convws._args.call import Call, Context, Planned, Request, check_request, make_plan
 from convws._args.operands import Array, Spec, check_writable
 from convws._args.settings import Settings
-from convws._core.geometry import DType, Layout
-from convws._core.plan import Buffer
+from convws._core.geometry import DType, Layout, Shape
 from convws._core.progress import Report, reporter
-from convws._cuda import runtime, select
+from convws._cuda import devices, launches, runtime, select
 from convws._cuda.arrays import GpuArray, read_array
 from convws._cuda.memory import DeviceLease
 from convws._cuda.ordering import choose_stream, traffic
-from convws._cuda.resident import contiguous_copy, run_resident, with_converted_bias
-from convws._cuda.schedule import scratch_bytes
+from convws._cuda.program import Program
+from convws._cuda.schedule import Span, scratch_bytes
 from convws._memory import pool as pools
-
-_DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 class Placement:
     """The GPU, pool and stream of a call. `arrays` are those of its operands that are on a GPU."""
 
     def __init__(self, context: Context, arrays: Mapping[str, GpuArray]) -> None:
-        self._arrays, self._progress = arrays, context.progress
+        self._arrays, self._context = arrays, context
         self.stream, self._stream_owner = choose_stream(context.stream, list(arrays.values()))
         self._pool = None if context.pool is None else pools.check_pool(context.pool)
         self._claims: dict[str, int] = {}  # who says which GPU it is
@@ -48,6 +42,7 @@ class Placement:
                 )
             self._claims["pool"] = ordinal
         self._agreed_ordinal()
+        self._ordinal: int | None = None
 
     def check_layer(self, settings: Settings, w: Spec) -> None:
         select.check_algorithm(settings.algorithm)
@@ -58,10 +53,12 @@ class Placement:
 
     def _locate(self) -> int:
         """Return the GPU's ordinal. For device arrays, only the driver knows."""
-        for name, array in self._arrays.items():
-            if array.size and name not in self._claims:
-                self._claims[name] = runtime.locate(array.address)
-        return self._agreed_ordinal()
+        if self._ordinal is None:
+            for name, array in self._arrays.items():
+                if 0 not in array.shape:
+                    self._claims[name] = devices.locate(array.address)
+            self._ordinal = self._agreed_ordinal()
+        return self._ordinal
 
     def _agreed_ordinal(self) -> int:
         if len(set(self._claims.values())) > 1:
@@ -78,15 +75,8 @@ class Placement:
             return math.inf
         return self._chosen_pool()._limit_bytes
 
-    @contextlib.contextmanager
-    def _leased(self, nbytes: int) -> Iterator[tuple[runtime.Gpu, int, Report]]:
-        gpu = runtime.get_gpu(self._locate())
-        with (
-            reporter(self._progress) as report,
-            gpu.active(),
-            DeviceLease(self._chosen_pool()._ledger, self.stream) as lease,
-        ):
-            yield gpu, lease.workspace(nbytes), report
+    def _gpu(self) -> runtime.Gpu:
+        return devices.get_gpu(self._locate())
 
 
 class Resident(Placement):
@@ -96,8 +86,10 @@ class Resident(Placement):
         return _plan(request, self._limit())
 
     def allocate(self, name: str, call: Call) -> Any:
-        gpu, shape = runtime.get_gpu(self._locate()), call.results[name]
-        with gpu.active():
+        gpu, shape = self._gpu(), call.results[name]
+        if self._context.new_result:
+            return self._context.new_result(shape)
+        with gpu:
             try:
                 return gpu.allocate(shape, call.dtype, self.stream, self._stream_owner)
             except MemoryError:
@@ -105,52 +97,72 @@ class Resident(Placement):
                 return gpu.allocate(shape, call.dtype, self.stream, self._stream_owner)
 
     def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
-        arrays = {
-            **arrays,
-            **{name: read_array(name, arrays[name]) for name in planned.call.results},
-        }
-        with (
-            self._leased(planned.plan.workspace_bytes) as (gpu, workspace, report),
-            traffic(gpu).using(list(arrays.values()), self.stream),
-        ):
-            wanted = None if self._progress is None else report
-            run_resident(planned.schedule, arrays, gpu, self.stream, workspace, wanted)
+        if self._context.progress is None:
+            self._queue(planned, arrays, None)
+        else:
+            with reporter(self._context.progress) as report:
+                self._queue(planned, arrays, report)
+
+    def _queue(self, planned: Planned, given: Mapping[str, Any], report: Report | None) -> None:
+        (call, plan, program), gpu, stream = planned, self._gpu(), self.stream
+        arrays = {**given, **{name: read_array(name, given[name]) for name in call.results}}
+        addresses = {name: array.address for name, array in arrays.items()}
+        with gpu:
+            is_captured = gpu.is_capturing(stream)
+            with (
+                DeviceLease(self._chosen_pool()._ledger, stream, is_captured) as lease,
+                traffic(gpu).using(list(arrays.values()), stream, is_captured),
+            ):
+                workspace = lease.workspace(plan.workspace_bytes, program)
+                program.run(gpu, stream, addresses, *workspace, report)
 
     @staticmethod
     def as_target(out: GpuArray, **inputs: GpuArray) -> GpuArray:
-        check_writable(out.outline(), **{name: array.outline() for name, array in inputs.items()})
+        near = {name: each.outline() for name, each in inputs.items() if out.may_overlap(each)}
+        if near or out.readonly or not _is_one_to_one(out.shape, out.dtype, out.strides):
+            check_writable(out.outline(), **near)
         return out
 
     @staticmethod
     def snapshot(array: GpuArray, stream: Any = None) -> Any:
-        gpu = _home(array)
-        with gpu.active():
-            return contiguous_copy(array, gpu, choose_stream(stream, [array])[0])
+        """Return a C-contiguous copy, complete on return, so that it is tied to no stream."""
+        gpu, (stream, _) = _home(array), choose_stream(stream, [array])
+        layout, target = Layout(array.dtype, array.strides), Span("copy", array.dtype, array.size)
+        with gpu:
+            copy = gpu.allocate(array.shape, array.dtype)
+            addresses = {"array": array.address, "copy": read_array("copy", copy).address}
+            with traffic(gpu).using([array], stream):
+                for launch in launches.gather("array", array.shape, layout, target):
+                    gpu.prepare(launch)(addresses, stream)
+            gpu.synchronize(stream)
+            traffic(gpu).release_finished()
+        return copy
 
     @classmethod
     def to_host(cls, **arrays: Any) -> tuple[str, dict[str, Array]]:
         """Return the device that these arrays are on, and their values."""
         found = {name: read_array(name, each) for name, each in arrays.items() if each is not None}
         gpu = _home(found["w"])
-        with gpu.active():
+        with gpu:
             values = {name: cls.snapshot(array).copy_to_host() for name, array in found.items()}
         return f"cuda:{gpu.ordinal}", values
 
     @staticmethod
     def to_device(device: str, **arrays: Array | None) -> dict[str, Any]:
-        gpu, copies = runtime.get_gpu(pools.read_device(device) or 0), {}
-        with gpu.active():
+        gpu, copies = devices.get_gpu(pools.read_device(device) or 0), {}
+        with gpu:
             for name, array in arrays.items():
                 if array is not None:
                     copy = copies[name] = gpu.allocate(array.shape, array.dtype)
                     if array.size:
-                        gpu.upload(array, read_array(name, copy).address, runtime.LEGACY_STREAM)
+                        address = read_array(name, copy).address
+                        gpu.upload(array, address, runtime.LEGACY_STREAM)
             gpu.synchronize(runtime.LEGACY_STREAM)
         return copies
 
 
 def _home(array: GpuArray) -> runtime.Gpu:
-    return runtime.get_gpu(runtime.locate(array.address) if array.size else 0)
+    return devices.get_gpu(devices.locate(array.address) if array.size else 0)
 
 
 def check_on_gpu(request: Request, is_resident: bool) -> Call:
@@ -167,14 +179,12 @@ def _check_dtypes(result: DType, is_resident: bool, **operands: Spec | None) -> 
     for name, dtype in dtypes.items():
         if dtype.kind == "c":
             raise TypeError(
-                f"{name} has dtype {dtype}, but CUDA takes float32 or float64; "
+                f"{name} has dtype {dtype}, but CUDA takes float16, float32 or float64; "
                 "complex numbers run on the CPU only"
             )
-    if result not in _DTYPES:
+    if result not in select.DTYPES:
         hint = "convert the arrays" if is_resident else "pass dtype='float32', or run on the CPU"
-        raise TypeError(
-            f"dtype must be float32 or float64 on CUDA, but this call's is {result}; {hint}"
-        )
+        raise TypeError(f"dtype must be float16, float32 or float64 on CUDA, got {result}; {hint}")
     for name, dtype in dtypes.items():
         if is_resident and dtype != result:
             raise TypeError(
@@ -184,20 +194,26 @@ def _check_dtypes(result: DType, is_resident: bool, **operands: Spec | None) -> 
 
 
 @functools.lru_cache(maxsize=128)
+def _is_one_to_one(shape: Shape, dtype: DType, strides: Shape) -> bool:
+    """Whether it is plain that no two elements meet: each axis steps over all the shorter ones."""
+    reach = dtype.itemsize
+    for stride, size in sorted(zip(map(abs, strides), shape)):
+        if size > 1 and stride < reach:
+            return False
+        reach += stride * max(size - 1, 0)
+    return True
+
+
+@functools.lru_cache(maxsize=1024)
 def _plan(request: Request, limit: float) -> Planned:
     call, bias, algorithm = check_on_gpu(request, True), request.bias, request.settings.algorithm
-    problem, budget, dtype = call.problem, request.budget(limit), call.dtype
-    if request.needs is not None:
+    problem, budget = call.problem, request.budget(limit)
+    if request.needs is None:
+        layout = None if bias is None else Layout(bias.dtype, bias.strides)
+        choice = select.select_forward(problem, algorithm, budget, layout)
+    else:
         if "w" not in request.needs:
             problem = problem._replace(x=call.dx)  # x is not read, so its dtype may be any
         choice = select.select_backward(problem, call.dx, request.needs, algorithm, budget)
-    elif bias is None or 0 in call.output_shape or bias == Spec.contiguous(bias.shape, dtype):
-        choice = select.select_forward(problem, algorithm, budget)
-    else:
-        converted = Buffer("bias", bias.shape, dtype)
-        reserved = scratch_bytes([converted])
-        choice = select.select_forward(problem, algorithm, max(0, budget - reserved))
-        schedule = with_converted_bias(choice.schedule, Layout(bias.dtype, bias.strides), converted)
-        minimum = reserved + choice.minimum
-        choice = choice._replace(buffers=schedule.buffers, minimum=minimum, schedule=schedule)
+    choice = choice._replace(schedule=Program(choice.schedule))
     return make_plan(call, choice, budget, limit, scratch_bytes)

@@ -1,65 +1,83 @@
-"""The one door to `numba.cuda`, and all that differs under its simulator.
-
-Importing this module does not import `numba.cuda`. Importing a module of `kernels` does, so those
-are loaded only when a kernel is first needed.
-"""
+"""From a kernel's source to machine code for one kind of GPU, by way of the disk cache."""
 
 import functools
+import hashlib
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numba
-
+from convws._core import disk, geometry
 from convws._core.loading import load
+from convws._cuda.schedule import Kernel, Launch, Span
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Capability = tuple[int, int]
 
-SIMULATED = bool(numba.config.ENABLE_CUDASIM)
-
-# Numba widens all integer arithmetic to 64 bits, and guards signed indices against being negative.
-# Casting back saves a third of the product's instructions. The simulator's casts would raise.
-i32: Callable[[Any], int] = int if SIMULATED else numba.int32
-u32: Callable[[Any], int] = int if SIMULATED else numba.uint32
-
-# Shared memory is read 16 bytes at a time. The simulator refuses to align.
-SHARED_ALIGNMENT = None if SIMULATED else 16
+# Taken at import, so that an upgrade under a running process cannot file old code under new names.
+_SOURCES = [
+    hashlib.sha256(path.read_bytes()).hexdigest()
+    for path in (*sorted(Path(__file__).parent.rglob("*.py")), Path(geometry.__file__))
+]
+_TOOLS = ("numba", "numba_cuda", "llvmlite")
 
 
-def cuda_module() -> Any:
-    return load("numba.cuda")
+class Variant(NamedTuple):
+    """A kernel for some arguments, in which a dtype stands for a span and a type for an integer."""
+
+    kernel: Kernel
+    types: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, launch: Launch) -> "Variant":
+        return cls(launch.kernel, tuple(map(_describe, launch.args)))
 
 
-def device_function(function: Function) -> Function:
-    """The simulator is much quicker with plain functions, as long as they do not use `cuda`."""
-    return function if SIMULATED else cuda_module().jit(device=True)(function)
+class Binary(NamedTuple):
+    entry: bytes  # the kernel's name
+    cubin: bytes
 
 
-@dataclass(frozen=True)
-class LazyKernel:
-    """The kernel that `build(*options)` makes, in the module of `kernels` with this name."""
+def _describe(arg: Any) -> Any:
+    if isinstance(arg, Span):
+        return arg.dtype
+    return (type(arg), len(arg), _describe(arg[0])) if isinstance(arg, tuple) else type(arg)
 
-    module: str
-    options: tuple[Any, ...] = ()
 
-    @property
-    def name(self) -> str:
-        return "-".join(map(str, (self.module, *self.options)))
-
-    def function(self) -> Callable[..., None]:
-        return _function(self)
-
-    def dispatcher(self) -> Any:
-        return _dispatcher(self)
+def _numba_type(described: Any) -> Any:
+    types, from_dtype = load("numba.cuda").types, load("numba.cuda.np.numpy_support").from_dtype
+    if isinstance(described, tuple):
+        kind, count, item = described
+        return types.BaseTuple.from_types([_numba_type(item)] * count, kind)
+    scalar = from_dtype(described)
+    return scalar if isinstance(described, type) else types.CPointer(scalar)
 
 
 @functools.cache
-def _function(kernel: LazyKernel) -> Callable[..., None]:
+def function_of(kernel: Kernel) -> Callable[..., None]:
     module = load(f"convws._cuda.kernels.{kernel.module}")
     function: Callable[..., None] = module.build(*kernel.options)
     return function
 
 
-@functools.cache
-def _dispatcher(kernel: LazyKernel) -> Any:
-    return cuda_module().jit(kernel.function())
+def ptx_of(variant: Variant, capability: Capability) -> str:
+    """Numba wants a GPU to be current, though it compiles for the one that it is told of."""
+    function, signature = function_of(variant.kernel), tuple(map(_numba_type, variant.types))
+    return str(load("numba.cuda").compile_ptx(function, signature, cc=capability)[0])
+
+
+def assemble(ptx: str, capability: Capability) -> Binary:
+    core = load("cuda.core")
+    options = core.LinkerOptions(arch="sm_{}{}".format(*capability))
+    code = core.Linker(core.ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin").code
+    (entry,) = re.findall(r"\.entry (\w+)", ptx)
+    return Binary(entry.encode(), bytes(code))
+
+
+def binary_of(variant: Variant, capability: Capability) -> Binary:
+    versions = [load(tool).__version__ for tool in _TOOLS]
+    key = variant, capability, _SOURCES, versions, load("cuda.bindings.nvjitlink").version()
+    if stored := disk.read(key):
+        return Binary(*stored.split(b"\0", 1))
+    binary = assemble(ptx_of(variant, capability), capability)
+    disk.write(key, b"\0".join(binary))
+    return binary

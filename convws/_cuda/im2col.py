@@ -116,13 +116,12 @@ def forward(
     columns = Operand(scratch.columns)
     for tile, x_tile, y_tile in _batch_tiles(problem, x, y, scratch):
         if problem.geometry.transposed:
-            for nest in _transposed_products(tile):
-                yield from launches.correlate(nest, x_tile, w, None, columns, scratch)
-            for nest in _foldings(tile):
-                yield from launches.correlate(nest, columns, None, bias, y_tile, scratch)
+            products = _transposed_products(tile)
+            yield from launches.correlate(products, x_tile, w, None, columns, scratch)
+            yield from launches.correlate(_foldings(tile), columns, None, bias, y_tile, scratch)
         else:
             yield from launches.unfold(_unfolding(tile), x_tile, columns, scratch)
-            yield from launches.correlate(product(tile), columns, w, bias, y_tile, scratch)
+            yield from launches.correlate([product(tile)], columns, w, bias, y_tile, scratch)
 
 
 def weight_gradient(

@@ -24,11 +24,13 @@ def _strides(problem: Problem) -> Iterator[tuple[int, ...]]:
 def forward(
     problem: Problem, x: Operand, w: Operand, bias: Operand | None, y: Operand, scratch: Scratch
 ) -> Iterator[Launch]:
-    if problem.geometry.transposed:
-        for nest in nests.transposition(problem.geometry, *_strides(problem)):
-            yield from launches.correlate(nest, x, w, bias, y, scratch)
-    else:
-        yield from launches.correlate(product(problem), x, w, bias, y, scratch)
+    geometry = problem.geometry
+    each = (
+        nests.transposition(geometry, *_strides(problem))
+        if geometry.transposed
+        else [product(problem)]
+    )
+    return launches.correlate(each, x, w, bias, y, scratch)
 
 
 def product(problem: Problem) -> Nest:

@@ -1,30 +1,36 @@
 """Nests as kernel launches: for each tile, its tables and then its arithmetic."""
 
-import functools
 import math
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._core.geometry import PADDING_MODES, DType, ceil_div, round_up
+from convws._core.geometry import DType, Layout, Shape, ceil_div, round_up
 from convws._cuda import splitting, tiles
-from convws._cuda.arguments import INDEX, Options, Sizes, Strides, TableAxis, TableSizes
-from convws._cuda.compiler import LazyKernel
-from convws._cuda.nests import Elements, Loop, Nest, Walk
-from convws._cuda.schedule import DeviceArray, Launch, Operand
+from convws._cuda.arguments import (
+    INDEX,
+    PHASES,
+    Options,
+    Phase,
+    Sizes,
+    StencilAxis,
+    Strides,
+    typed,
+)
+from convws._cuda.nests import Loop, Nest, Walk
+from convws._cuda.schedule import Kernel, Launch, Operand, Span
 from convws._cuda.scratch import Scratch
-
-Record = TypeVar("Record", Options, Sizes, Strides, TableAxis, TableSizes)
+from convws._cuda.tables import Starts
+from convws._cuda.tiles import for_items
 
 _ONCE = Loop(1)
-_NO_WALK = Walk(_ONCE, _ONCE, Elements(1, 0))
-_TABLE_AXES = 3
 
 
-def _typed(record: Record, scalar: Any = INDEX) -> Record:
-    """Python integers would be passed, and compiled for, as int64."""
-    return type(record)(*map(scalar, record))
+class _Matrix(NamedTuple):
+    span: Span
+    strides: Strides
+    start: int
 
 
 def _stride(loop: Loop, operand: str) -> int:
@@ -32,68 +38,27 @@ def _stride(loop: Loop, operand: str) -> int:
     return getattr(loop, operand) if loop.size > 1 else 0
 
 
-def for_items(kernel: LazyKernel, items: int, *args: Any) -> Launch:
-    """A launch of a kernel whose threads loop over its items."""
-    blocks = min(ceil_div(items, tiles.THREADS), tiles.MOST_LOOPING_BLOCKS)
-    return Launch(kernel, (blocks,), (tiles.THREADS,), args)
-
-
 def _window(operand: Operand, low: int, high: int) -> Operand:
-    """The same operand, in an array where 32 bits reach its offsets from `low` to `high`."""
-    array, offset = operand
-    if array.size <= splitting.MAX_ELEMENTS:
+    """The same operand, in a span where 32 bits reach its offsets from `low` to `high`."""
+    span, offset = operand
+    if span.size <= splitting.MAX_ELEMENTS:
         return operand
-    return Operand(array[offset + low : offset + high + 1], -low)
+    return Operand(span.part(offset + low, high - low + 1), -low)
 
 
 def _matrix(
     nest: Nest, name: str, operand: Operand, row: Loop, column: Loop, depth: Loop
-) -> tuple[DeviceArray, Strides]:
+) -> _Matrix:
     start, low, high = splitting.extent(nest, name)
-    array, offset = _window(operand, low, high)
+    span, offset = _window(operand, low, high)
     strides = (_stride(loop, name) for loop in (nest.groups, row, column, depth))
-    return array, _typed(Strides(offset + start, *strides))
+    return _Matrix(span, typed(Strides(*strides)), offset + start)
 
 
-def _table_axis(walk: Walk, later: tuple[Walk, ...], mode: str) -> TableAxis:
-    positions, taps, elements = walk
-    axis = TableAxis(
-        positions=positions.size,
-        position_pitch=math.prod(other.positions.size for other in later),
-        taps=taps.size,
-        tap_pitch=math.prod(other.taps.size for other in later),
-        origin=splitting.first_element(walk),
-        step=positions.element,
-        tap_step=taps.element,
-        size=elements.size,
-        anchor=splitting.element_bounds(walk, mode)[0],
-        element_stride=elements.stride,
-        element_tap_stride=taps.source,
-        position_stride=positions.target,
-        tap_stride=taps.weight + taps.target,  # only im2col has the second, and it has no weights
-    )
-    return _typed(axis, np.int64)  # an axis may be longer than any tile of it
-
-
-@functools.lru_cache(splitting.REMEMBERED)
-def _table_axes(walks: tuple[Walk, ...], mode: str) -> tuple[TableAxis, ...]:
-    walks += (_NO_WALK,) * (-len(walks) % _TABLE_AXES)
-    return tuple(_table_axis(walk, walks[a + 1 :], mode) for a, walk in enumerate(walks))
-
-
-def _tables(nest: Nest, scratch: Scratch) -> Iterator[Launch]:
-    axes = _table_axes(nest.walks, nest.padding_mode)
-    mode = PADDING_MODES.index(nest.padding_mode)
-    for first in range(0, len(axes), _TABLE_AXES):
-        yield for_items(
-            LazyKernel("tables"),
-            nest.taps * nest.positions,
-            scratch.elements,
-            scratch.tap_offsets,
-            scratch.position_offsets,
-            _typed(TableSizes(nest.taps, nest.positions, mode, accumulate=first > 0)),
-            *axes[first : first + _TABLE_AXES],
-        )
+def _phase(nest: Nest, at: Starts, matrices: Sequence[_Matrix], is_gradient: bool = False) -> Phase:
+    positions, taps = (nest.positions, 1, at.position_offsets), (nest.taps, nest.positions, at[0])
+    column, depth = (taps, positions) if is_gradient else (positions, taps)
+    return typed(Phase(*column, *depth, at.elements, *(matrix.start for matrix in matrices)))
 
 
 def _pieces(nest: Nest, scratch: Scratch) -> Iterator[Nest]:
@@ -112,48 +77,32 @@ def _nearest(nest: Nest, operand: str, *loops: Loop, spatial: str = "") -> float
     return min(map(abs, steps), default=math.inf)
 
 
-def _forward_sizes(nest: Nest) -> Sizes:
-    sizes = Sizes(
-        groups=nest.groups.size,
-        rows=nest.outputs.size,
-        column_outer=nest.samples.size,
-        column_inner=nest.positions,
-        depth_outer=nest.inputs.size,
-        depth_inner=nest.taps,
-        column_pitch=1,
-        depth_pitch=nest.positions,
-        part_depth=nest.inputs.size * nest.taps,
-    )
-    return _typed(sizes)
+class _Correlation:
+    """One tile of a nest, as the operands of a forward kernel."""
 
-
-def correlate(
-    whole: Nest,
-    source: Operand | None,
-    weight: Operand | None,
-    bias: Operand | None,
-    target: Operand,
-    scratch: Scratch,
-) -> Iterator[Launch]:
-    """Compute a nest's target. Without `weight` all are one; without inputs nothing is read."""
-    dtype = scratch.room.dtype
-    for nest in _pieces(whole, scratch):
+    def __init__(
+        self,
+        nest: Nest,
+        source: Operand | None,
+        weight: Operand | None,
+        bias: Operand | None,
+        target: Operand,
+    ) -> None:
         samples, groups, outputs, inputs = nest.samples, nest.groups, nest.outputs, nest.inputs
-        y, y_strides = _matrix(nest, "target", target, outputs, samples, _ONCE)
-        # A kernel needs an array of the right type even where it reads none.
-        x, x_strides = w, w_strides = y, y_strides
+        # A kernel needs a pointer even where it reads nothing.
+        x = w = y = _matrix(nest, "target", target, outputs, samples, _ONCE)
         if source and inputs.size:
-            x, x_strides = _matrix(nest, "source", source, _ONCE, samples, inputs)
+            x = _matrix(nest, "source", source, _ONCE, samples, inputs)
         if weight and inputs.size:
-            w, w_strides = _matrix(nest, "weight", weight, outputs, _ONCE, inputs)
+            w = _matrix(nest, "weight", weight, outputs, _ONCE, inputs)
+        first = groups.start * groups.bias + outputs.start
+        last = first + (groups.size - 1) * groups.bias + outputs.size - 1
+        biases, bias_offset = _window(bias, first, last) if bias else (y.span, -first)
 
         continues = inputs.start > 0 or any(walk.taps.start for walk in nest.walks)
         accumulate = nest.accumulate or continues
-        first = groups.start * groups.bias + outputs.start
-        last = first + (groups.size - 1) * groups.bias + outputs.size - 1
-        biases, bias_offset = _window(bias, first, last) if bias else (y, -first)
         along_positions = _nearest(nest, "source", samples, spatial="positions")
-        options = Options(
+        self.options = Options(
             accumulate=accumulate,
             has_bias=bias is not None and not accumulate,
             bias_start=bias_offset + first,
@@ -163,32 +112,128 @@ def correlate(
             right_along_depth=_nearest(nest, "source", inputs) < along_positions,
             along_groups=_nearest(nest, "source", groups) < along_positions,
         )
-        args = (
-            *(w, x, biases, y, scratch.elements, scratch.tap_offsets, scratch.position_offsets),
-            *(_forward_sizes(nest), w_strides, x_strides, y_strides, _typed(options)),
-        )
+        self.nest, self.matrices, self.is_weighted = nest, (w, x, y), weight is not None
+        self.spans = w.span, x.span, biases, y.span
 
-        yield from _tables(nest, scratch)
-        columns, depth = samples.size * nest.positions, inputs.size * nest.taps
-        tile, blocks, _ = tiles.deal(dtype, groups.size, outputs.size, columns, depth)
-        if tile:
-            yield Launch(LazyKernel("product", (dtype, tile)), (blocks,), (tile.threads,), args)
-        else:
-            items = ceil_div(samples.size, tiles.QUAD) * groups.size * outputs.size * nest.positions
-            yield for_items(LazyKernel("direct", (dtype, weight is not None)), items, *args)
+    def may_join(self, other: "_Correlation") -> bool:
+        """Whether the two differ only in their walks, and neither adds to what the other writes."""
+        is_alike = self.nest.loops[:4] == other.nest.loops[:4] and self.spans == other.spans
+        return is_alike and not (self.options.accumulate or other.options.accumulate)
+
+    def records(self, part_depth: int) -> tuple[Any, ...]:
+        samples, groups, outputs, inputs = (loop.size for loop in self.nest.loops[:4])
+        sizes = Sizes(groups, outputs, samples, inputs, parts=1, part_depth=part_depth)
+        return typed(sizes), *(matrix.strides for matrix in self.matrices), typed(self.options)
+
+
+def _together(bundle: Sequence[_Correlation], scratch: Scratch) -> Iterator[Launch]:
+    """Launch the phases of a transposed convolution, or any such tiles, as rows of one grid."""
+    dtype, tables, nests = scratch.room.dtype, scratch.tables, [each.nest for each in bundle]
+    yield from tables.provide(nests)
+    lead = max(bundle, key=lambda each: each.nest.taps)
+    samples, groups, outputs, inputs = (loop.size for loop in lead.nest.loops[:4])
+    positions, depth = max(nest.positions for nest in nests), inputs * lead.nest.taps
+    phases = [_phase(each.nest, tables[each.nest], each.matrices) for each in bundle]
+    phases += phases[:1] * (PHASES - len(phases))  # or each number would compile its own kernel
+    args = *lead.spans, tables.span, *lead.records(depth), tuple(phases)
+
+    tile, blocks, _ = tiles.deal(dtype, groups * len(bundle), outputs, samples * positions, depth)
+    if tile:
+        grid = blocks // len(bundle), len(bundle)
+        yield Launch(Kernel("product", (dtype, tile)), grid, tile.threads, args)
+    else:
+        items = ceil_div(samples, tiles.QUAD) * groups * outputs * positions
+        yield for_items(Kernel("direct", (dtype, lead.is_weighted)), items, args, len(bundle))
+
+
+def _stencil_axis(walk: Walk) -> StencilAxis:
+    positions, taps, elements = walk
+    return StencilAxis(
+        positions=positions.size,
+        origin=elements.origin,
+        step=positions.element,
+        tap_step=taps.element,
+        size=elements.size,
+        source=elements.stride if elements.size > 1 else 0,
+        weight=taps.weight,
+        target=_stride(positions, "target"),
+    )
+
+
+def _stencil(work: _Correlation, dtype: DType) -> Launch | None:
+    """Return a launch that needs no tables, if the nest is a small depthwise one in a plane."""
+    nest = work.nest
+    is_plain = work.is_weighted and nest.padding_mode == "zeros" and not nest.accumulate
+    is_depthwise = nest.inputs.size == 1 and nest.outputs.size <= tiles.MOST_UNTILED_ROWS
+    if not (is_plain and is_depthwise and len(nest.walks) == 2):
+        return None
+    down, across = map(_stencil_axis, nest.walks)
+    taps, other_taps = (walk.taps.size for walk in nest.walks)
+    if taps != other_taps or any(walk.taps.source for walk in nest.walks):  # as im2col's have
+        return None
+    stride, rest = divmod(abs(down.step), abs(down.tap_step))
+    reaches = (
+        abs(a.origin) + a.positions * abs(a.step) + taps * abs(a.tap_step) for a in (down, across)
+    )
+    is_small = max(*reaches, *(span.size for span in work.spans)) <= splitting.MAX_ELEMENTS
+    if rest or (taps, stride) not in tiles.STENCILS or not is_small:
+        return None
+
+    w, x, y = (matrix.start for matrix in work.matrices)
+    x -= sum(
+        splitting.element_bounds(walk, "zeros")[0] * walk.elements.stride for walk in nest.walks
+    )
+    if down.tap_step < 0:  # go up the rows, so that positions and taps move the same way
+        last = down.positions - 1
+        y += last * down.target
+        down = down._replace(origin=down.origin + last * down.step, target=-down.target)
+    strips = ceil_div(down.positions, tiles.STENCIL_ROWS) * across.positions
+    items = math.prod(loop.size for loop in nest.loops[:3]) * strips
+    args = *work.spans, *work.records(0), *map(INDEX, (w, x, y)), typed(down), typed(across)
+    return for_items(Kernel("stencil", (dtype, taps, stride)), items, args)
+
+
+def correlate(
+    nests: Iterable[Nest],
+    source: Operand | None,
+    weight: Operand | None,
+    bias: Operand | None,
+    target: Operand,
+    scratch: Scratch,
+) -> Iterator[Launch]:
+    """Compute the nests' targets. Without `weight` all are one; without inputs nothing is read."""
+    bundle: list[_Correlation] = []
+    for whole in nests:
+        is_whole = splitting.fits(whole)
+        work = _Correlation(whole, source, weight, bias, target) if is_whole else None
+        if work and (stencil := _stencil(work, scratch.room.dtype)):
+            yield from _together(bundle, scratch) if bundle else ()
+            yield stencil
+            bundle = []
+            continue
+        for nest in _pieces(whole, scratch):
+            work = _Correlation(nest, source, weight, bias, target)
+            fits = scratch.tables.has_room_for([nest, *(each.nest for each in bundle)])
+            if bundle and not (fits and len(bundle) < PHASES and work.may_join(bundle[0])):
+                yield from _together(bundle, scratch)
+                bundle = []
+            bundle.append(work)
+    yield from _together(bundle, scratch) if bundle else ()
 
 
 def unfold(whole: Nest, source: Operand, target: Operand, scratch: Scratch) -> Iterator[Launch]:
     """Copy the elements of a depthwise nest whose taps move through the target."""
     for nest in _pieces(whole, scratch):
-        x, x_strides = _matrix(nest, "source", source, _ONCE, nest.samples, _ONCE)
-        columns, strides = _matrix(nest, "target", target, _ONCE, nest.samples, _ONCE)
-        yield from _tables(nest, scratch)
+        x = _matrix(nest, "source", source, _ONCE, nest.samples, _ONCE)
+        columns = _matrix(nest, "target", target, _ONCE, nest.samples, _ONCE)
+        yield from scratch.tables.provide([nest])
+        samples, channels = nest.samples.size, nest.groups.size
+        phase = _phase(nest, scratch.tables[nest], (x, x, columns))
+        args = x.span, columns.span, scratch.tables.span, INDEX(samples), INDEX(channels)
         yield for_items(
-            LazyKernel("unfold", (scratch.room.dtype,)),
-            nest.samples.size * nest.groups.size * nest.positions,
-            *(x, columns, scratch.elements, scratch.tap_offsets, scratch.position_offsets),
-            *(_forward_sizes(nest), x_strides, strides),
+            Kernel("unfold", (scratch.room.dtype,)),
+            samples * channels * nest.positions,
+            (*args, x.strides, columns.strides, phase),
         )
 
 
@@ -215,24 +260,13 @@ def weight_gradient(
 
     for nest in _pieces(whole, scratch):
         samples, outputs, inputs = nest.samples, nest.outputs, nest.inputs
-        y, y_strides = x, x_strides = _matrix(nest, "target", target, outputs, _ONCE, samples)
+        y = x = _matrix(nest, "target", target, outputs, _ONCE, samples)
         if source:
-            x, x_strides = _matrix(nest, "source", source, _ONCE, inputs, samples)
-        w, w_strides = _matrix(nest, "weight", sums, outputs, inputs, _ONCE)
-        if parts > 1:
-            w_strides = _typed(w_strides._replace(depth=size))
-
-        sizes = Sizes(
-            groups=nest.groups.size,
-            rows=outputs.size,
-            column_outer=inputs.size,
-            column_inner=nest.taps,
-            depth_outer=samples.size,
-            depth_inner=nest.positions,
-            column_pitch=nest.positions,
-            depth_pitch=1,
-            part_depth=round_up(ceil_div(samples.size * nest.positions, parts), tiles.DEPTH),
-        )
+            x = _matrix(nest, "source", source, _ONCE, inputs, samples)
+        w = _matrix(nest, "weight", sums, outputs, inputs, _ONCE)
+        w_strides = typed(w.strides._replace(depth=size * (parts > 1)))
+        part_depth = round_up(ceil_div(samples.size * nest.positions, parts), tiles.DEPTH)
+        sizes = Sizes(nest.groups.size, outputs.size, inputs.size, samples.size, parts, part_depth)
         continues = samples.start > 0 or any(walk.positions.start for walk in nest.walks)
         options = Options(
             accumulate=continues or (nest.accumulate and parts == 1),
@@ -245,35 +279,44 @@ def weight_gradient(
             <= _nearest(nest, "source", inputs),
             along_groups=False,
         )
-        args = (
-            *(y, x, w, w, scratch.elements, scratch.position_offsets, scratch.tap_offsets),
-            *(_typed(sizes), y_strides, x_strides, w_strides, _typed(options)),
-        )
 
-        yield from _tables(nest, scratch)
+        yield from scratch.tables.provide([nest])
+        phase = _phase(nest, scratch.tables[nest], (y, x, w), is_gradient=True)
+        args = (
+            *(y.span, x.span, w.span, w.span, scratch.tables.span, typed(sizes)),
+            *(y.strides, x.strides, w_strides, typed(options), (phase,) * PHASES),
+        )
         # Every tile writes every part, if only with zeros.
         tile, blocks, _ = _deal_gradient(nest, dtype, parts)
         if tile:
-            kernel, threads = LazyKernel("product", (dtype, tile)), tile.threads
+            kernel, threads = Kernel("product", (dtype, tile)), tile.threads
         else:
-            kernel, threads = LazyKernel("dots", (dtype, source is not None)), tiles.THREADS
-        yield Launch(kernel, (blocks * parts,), (threads,), args)
+            kernel, threads = Kernel("dots", (dtype, source is not None)), tiles.THREADS
+        yield Launch(kernel, (blocks * parts, 1), threads, args)
 
     if parts > 1:
         yield _total(dtype, scratch.partials, parts, weight, size, whole.accumulate)
 
 
 def _total(
-    dtype: DType, partials: DeviceArray, parts: int, result: Operand, size: int, accumulate: bool
+    dtype: DType, partials: Span, parts: int, result: Operand, size: int, accumulate: bool
 ) -> Launch:
-    array, start = _window(result, 0, size - 1)
-    arrays = (partials if parts else array, array)
-    scalars = map(INDEX, (start, size, parts, accumulate))
-    return for_items(LazyKernel("total", (dtype,)), size, *arrays, *scalars)
+    span, start = _window(result, 0, size - 1)
+    args = partials, span, *map(INDEX, (start, size, parts, accumulate))
+    return for_items(Kernel("total", (dtype,)), size, args)
 
 
-def zeros(dtype: DType, result: Operand, size: int) -> Iterator[Launch]:
-    """Clear a dense operand."""
-    for start in range(0, size, splitting.MAX_ELEMENTS):
-        tile = result._replace(offset=result.offset + start)
-        yield _total(dtype, None, 0, tile, min(size - start, splitting.MAX_ELEMENTS), False)
+def zeros(dtype: DType, result: Span) -> Iterator[Launch]:
+    for start in range(0, result.size, splitting.MAX_ELEMENTS):
+        part = result.part(start, min(result.size - start, splitting.MAX_ELEMENTS))
+        yield _total(dtype, part, 0, Operand(part), part.size, False)
+
+
+def gather(name: str, shape: Shape, layout: Layout, target: Span) -> Iterator[Launch]:
+    """Fill `target` with the elements of an operand, in C order, and convert them."""
+    source = Operand.of(name, shape, layout)
+    sizes = tuple(map(np.int64, shape[::-1]))
+    steps = tuple(np.int64(stride // layout.dtype.itemsize) for stride in layout.strides[::-1])
+    if count := math.prod(shape):
+        args = source.span, target, np.int64(source.offset), np.int64(count), sizes, steps
+        yield for_items(Kernel("gather"), count, args)

@@ -3,24 +3,24 @@
 A lease ends when its last kernel is queued, not when that has run. So each block has one event,
 which follows all the work of its past leases, and which a new lease's stream waits for. Waiting
 even on the same stream costs little, and is right when a handle is recycled or per-thread.
+
+A block also remembers which program used it last, so that a repeat may find its tables there.
 """
 
-import math
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from convws._core.geometry import DType, Layout, Shape
-from convws._core.plan import Buffer
-from convws._cuda import runtime
+from convws._cuda import devices
 from convws._cuda.arrays import GpuArray, read_array
 from convws._cuda.ordering import traffic
 from convws._cuda.runtime import LEGACY_STREAM, Gpu
-from convws._cuda.schedule import ALIGNMENT, DeviceArray, scratch_bytes
+from convws._cuda.schedule import ALIGNMENT
 from convws._memory.blocks import Allocator, Block, is_on_gpu
 from convws._memory.leases import Lease
 from convws._memory.ledger import PoolLedger, Ticket
@@ -32,8 +32,10 @@ _BYTE = np.dtype(np.uint8)
 class _Fence:
     """A buffer, and the event that follows all the work that leases have queued on it."""
 
-    def __init__(self, gpu: Gpu, buffer: GpuArray) -> None:
+    def __init__(self, gpu: Gpu, buffer: GpuArray, is_private: bool) -> None:
         self.gpu = gpu
+        self.is_private = is_private  # only leases write to it
+        self._last_use: object = None
         self._buffer: Any = buffer.owner
         self._event = gpu.new_event()
         self._open: dict[Ticket, int] = {}  # with each lease's stream
@@ -42,27 +44,33 @@ class _Fence:
         if buffer.stream is not None:
             gpu.record(self._event, buffer.stream)
 
-    def enter(self, ticket: Ticket, stream: int) -> None:
+    def enter(self, ticket: Ticket, stream: int) -> object:
+        """Return the `use` of the lease that left last, if no other has entered since."""
         with self._lock:
+            last_use, self._last_use = self._last_use, None
             for abandoned in [other for other in self._open if other() is None]:
                 self.leave(abandoned)
             self.gpu.wait(self._event, stream)
             self._open[ticket] = stream
+        return last_use if self.is_private else None
 
-    def leave(self, ticket: Ticket) -> None:
+    def leave(self, ticket: Ticket, use: object = None) -> None:
         with self._lock:
             if (stream := self._open.get(ticket)) is not None:
                 self.gpu.wait(self._event, stream)  # another lease may have left meanwhile
                 self.gpu.record(self._event, stream)
                 del self._open[ticket]
+                self._last_use = use
 
     def free(self) -> None:
         if os.getpid() != self._process:  # CUDA does not survive a fork
             return
-        with self.gpu.active():
+        with self.gpu:
             for ticket in list(self._open):
                 self.leave(ticket)
-            self._event.synchronize()  # a caching allocator could hand the memory on at once
+            self.gpu.wait_on_host(
+                self._event
+            )  # a caching allocator could hand the memory on at once
             self._buffer = None
             self.gpu.free_dropped()
 
@@ -76,35 +84,39 @@ class _Memory:
 
 
 class DeviceLease(Lease):
-    """A lease whose memory is ready for work on `stream`, and on no other."""
+    """A lease whose memory is ready for work on `stream`, and on no other. Its GPU is current."""
 
-    __slots__ = ("_blocks", "_stream")
+    __slots__ = ("_fences", "_is_captured", "_stream", "_use")
 
-    def __init__(self, ledger: PoolLedger, stream: int) -> None:
+    def __init__(self, ledger: PoolLedger, stream: int, is_captured: bool = False) -> None:
         super().__init__(ledger)
-        self._stream = stream
-        self._blocks: list[Block] = []
+        self._stream, self._is_captured = stream, is_captured
+        self._fences: list[_Fence] = []
+        self._use: object = None
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         # If this fails the lease stays open, and the fence catches up once it is collected.
-        for block in self._blocks:
-            with block.memory.fence.gpu.active():
-                block.memory.fence.leave(self._ticket)
-        self._blocks = []
+        for fence in self._fences:
+            fence.leave(self._ticket, None if kind else self._use)
+        self._fences = []
         super().__exit__(kind, error, traceback)
 
-    def workspace(self, nbytes: int) -> int:
-        """Take `nbytes`, and return their address."""
-        return self._take(nbytes)[1]
+    def workspace(self, nbytes: int, program: object = None) -> tuple[int, bool]:
+        """Take `nbytes`. Return their address, and whether they hold what `program` left there."""
+        _, address, last_use = self._take(nbytes)
+        self._use = program, address
+        return address, last_use == self._use
 
-    def _take(self, nbytes: int) -> tuple[_Memory | None, int]:
+    def _take(self, nbytes: int) -> tuple[_Memory | None, int, object]:
         if not nbytes:
-            return None, 0
+            return None, 0, None
         block, start, _ = self._ledger.take(self._ticket, align_up(nbytes, ALIGNMENT))
-        self._blocks.append(block)
-        with block.memory.fence.gpu.active():
-            block.memory.fence.enter(self._ticket, self._stream)
-        return block.memory, block.address + start
+        fence = block.memory.fence
+        if self._is_captured:  # the graph may be replayed at any time, and may not wait for events
+            fence.is_private = False
+            return block.memory, block.address + start, None
+        self._fences.append(fence)
+        return block.memory, block.address + start, fence.enter(self._ticket, self._stream)
 
 
 class _UserLease(DeviceLease):
@@ -114,10 +126,14 @@ class _UserLease(DeviceLease):
         super().__init__(ledger, LEGACY_STREAM)
         self._ordinal = ordinal
 
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        with self._fences[0].gpu if self._fences else contextlib.nullcontext():
+            super().__exit__(kind, error, traceback)
+
     def _new_array(self, shape: Shape, dtype: DType, nbytes: int) -> Any:
-        gpu = runtime.get_gpu(self._ordinal)
-        memory, address = self._take(nbytes)
-        with gpu.active():
+        gpu = devices.get_gpu(self._ordinal)
+        with gpu:
+            memory, address, _ = self._take(nbytes)
             return gpu.view(address, shape, dtype, memory, self._stream)
 
 
@@ -132,10 +148,10 @@ class DeviceSource:
         self._gpu: Gpu | None = None
 
     def allocate(self, nbytes: int) -> Block:
-        gpu = self._gpu = runtime.get_gpu(self._ordinal)
+        gpu = self._gpu = devices.get_gpu(self._ordinal)
         requested = nbytes + ALIGNMENT
         name = f"the result of allocator({requested})"
-        with gpu.active():
+        with gpu:
             traffic(gpu).release_finished()
             if self._allocator is None:
                 buffer = _read_buffer(name, gpu.allocate((requested,), _BYTE))
@@ -145,15 +161,17 @@ class DeviceSource:
                 raise ValueError(f"{name} must have at least {requested} bytes, got {size}")
             if (found := gpu.locate(buffer.address)) != self._ordinal:
                 raise ValueError(f"{name} must be on {self.device}, got memory on cuda:{found}")
-            return _aligned_block(gpu, buffer, nbytes)
+            return _aligned_block(gpu, buffer, nbytes, is_private=True)
 
     @staticmethod
     def borrow_block(buffer: Any) -> tuple[str, Block]:
         """Return the device of a caller's array, and a block of its aligned part."""
         buffer = _read_buffer("buffer", buffer)
-        gpu = runtime.get_gpu(runtime.locate(buffer.address) if buffer.size else 0)
-        with gpu.active():
-            block = _aligned_block(gpu, buffer, buffer.size * buffer.dtype.itemsize)
+        gpu = devices.get_gpu(devices.locate(buffer.address) if buffer.size else 0)
+        with gpu:
+            block = _aligned_block(
+                gpu, buffer, buffer.size * buffer.dtype.itemsize, is_private=False
+            )
         return f"cuda:{gpu.ordinal}", block
 
     def lease(self, ledger: PoolLedger) -> Lease:
@@ -161,22 +179,9 @@ class DeviceSource:
 
     def after_trim(self) -> None:
         if self._gpu is not None:
-            with self._gpu.active():
+            with self._gpu:
                 traffic(self._gpu).release_finished()
                 self._gpu.free_dropped()
-
-
-def place(buffers: Sequence[Buffer], workspace: int) -> list[int]:
-    """The addresses of `buffers`, end to end from `workspace`."""
-    return [workspace + scratch_bytes(buffers[:index]) for index in range(len(buffers))]
-
-
-def carve(gpu: Gpu, buffers: Sequence[Buffer], workspace: int) -> list[DeviceArray]:
-    """A flat array for each of `buffers`, valid while the workspace is leased."""
-    return [
-        gpu.view(address, (math.prod(buffer.shape),), buffer.dtype)
-        for buffer, address in zip(buffers, place(buffers, workspace))
-    ]
 
 
 def _read_buffer(name: str, value: Any) -> GpuArray:
@@ -195,8 +200,8 @@ def _read_buffer(name: str, value: Any) -> GpuArray:
     return buffer
 
 
-def _aligned_block(gpu: Gpu, buffer: GpuArray, most_bytes: int) -> Block:
+def _aligned_block(gpu: Gpu, buffer: GpuArray, most_bytes: int, is_private: bool) -> Block:
     address = align_up(buffer.address, ALIGNMENT)
     room = max(0, buffer.address + buffer.size * buffer.dtype.itemsize - address)
     nbytes = align_down(min(room, most_bytes), ALIGNMENT)
-    return Block(_Memory(_Fence(gpu, buffer)), address, nbytes, copied_by_fork=False)
+    return Block(_Memory(_Fence(gpu, buffer, is_private)), address, nbytes, copied_by_fork=False)

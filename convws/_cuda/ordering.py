@@ -1,4 +1,4 @@
-"""Which stream a call runs on, and who waits for whom. The host never waits here."""
+"""Which stream a call runs on, and who waits for whom. The host waits only for JAX."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ from typing import Any
 
 from convws._cuda.arrays import GpuArray
 from convws._cuda.runtime import LEGACY_STREAM, Gpu
+from convws._cuda.tiles import SIMULATED
 
 
 def read_stream(stream: Any) -> int | None:
@@ -49,6 +50,14 @@ def _stream_object(value: Any) -> Any:
     return getattr(value, "stream", None)  # Numba's arrays have one
 
 
+def _await_producer(value: Any, stream: int) -> None:
+    """An array that names no stream may still have work pending, which only its library knows."""
+    if hasattr(value, "block_until_ready"):
+        value.block_until_ready()
+    elif hasattr(value, "__dlpack__") and not SIMULATED:
+        value.__dlpack__(stream=stream)  # which must make it ready for that stream
+
+
 class Traffic:
     """One GPU's events, which are reused, and the arrays that its queued work still needs."""
 
@@ -59,14 +68,24 @@ class Traffic:
         self._held: list[tuple[Any, list[Any]]] = []
 
     @contextlib.contextmanager
-    def using(self, arrays: Sequence[GpuArray], stream: int) -> Iterator[None]:
+    def using(
+        self, arrays: Sequence[GpuArray], stream: int, is_captured: bool = False
+    ) -> Iterator[None]:
         """Work queued on `stream` in this block may read and write `arrays`.
 
         It follows the work of every stream that they name, and those streams then follow it.
         So such an array is as safe to drop as after its own library's kernels. Others are held.
+
+        A graph that is being captured may not meet anything outside it: that is left to the caller.
         """
-        self.release_finished()
         others = {array.stream for array in arrays if array.stream is not None} - {stream}
+        unprotected = [array.owner for array in arrays if array.stream is None]
+        if is_captured:
+            others, unprotected = set(filter(self._gpu.is_capturing, others)), []
+        elif self._held:
+            self.release_finished()
+        for owner in unprotected:
+            _await_producer(owner, stream)
         for other in others:
             self._order(other, stream)
         try:
@@ -74,7 +93,7 @@ class Traffic:
         finally:
             for other in others:
                 self._order(stream, other)
-            if unprotected := [array.owner for array in arrays if array.stream is None]:
+            if unprotected:
                 with self._lock:
                     self._held.append((self._mark(stream), unprotected))
 

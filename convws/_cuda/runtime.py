@@ -1,64 +1,124 @@
-"""Every call to numba-cuda's host API, and what its simulator needs instead.
+"""Every call to the driver.
 
-The rest of the back end knows memory by address and streams by handle.
+The rest of the back end knows memory by address, and streams and events by handle. Numba is asked
+only for the arrays that callers see.
 """
 
-import contextlib
 import ctypes
 import functools
-import importlib.util
 import math
 import threading
-import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from convws._core.geometry import DType, Shape
+from convws._args.operands import Array
+from convws._core.geometry import DType, Layout, Shape
+from convws._core.loading import load, shielded
 from convws._cuda import compiler
-from convws._cuda.schedule import DeviceArray, Kernel, Launch
+from convws._cuda.schedule import Launch, Span, parameters
 
 LEGACY_STREAM = 1  # the handle of the default stream; the array interface forbids 0
 
-_OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
-_NOT_READY = 600  # CUDA_ERROR_NOT_READY
+Addresses = Mapping[str, int]
+Launcher = Callable[[Addresses, int], None]  # queues one launch on a stream
 
-_exclusive = threading.RLock()  # for warning filters and the simulator, which are global
+_OUT_OF_MEMORY, _NOT_READY = 2, 600  # results
+_DEVICE_ORDINAL = 9  # an attribute of a pointer
+_MAJOR, _MINOR = 75, 76  # and of a device
+_NO_TIMING, _NON_BLOCKING = 2, 1  # flags of an event and of a stream
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    """Return what a call of the driver gives beside its status."""
+    if status := returned[0]:
+        kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        raise kind(f"the CUDA driver answered {status.name}")
+    return returned[-1]
+
+
+class Event:
+    def __init__(self, driver: Any) -> None:
+        self.handle = _checked(driver.cuEventCreate(_NO_TIMING))
+        weakref.finalize(self, driver.cuEventDestroy, self.handle).atexit = False
+
+
+class Stream:
+    def __init__(self, driver: Any) -> None:
+        self.handle = int(_checked(driver.cuStreamCreate(_NON_BLOCKING)))
+        weakref.finalize(self, driver.cuStreamDestroy, self.handle).atexit = False
+
+
+class _PackedLaunch:
+    """A launch's parameters as the driver reads them. Only its pointers change between calls."""
+
+    def __init__(self, driver: Any, kernel: Any, launch: Launch) -> None:
+        given = list(parameters(launch.args))
+        # An integer of 32 bits is the low half of its word.
+        words = (0 if isinstance(each, Span) else int(each) for each in given)
+        self._words = (ctypes.c_int64 * len(given))(*words)
+        first = ctypes.addressof(self._words)
+        self._places = (ctypes.c_int64 * len(given))(*range(first, first + 8 * len(given), 8))
+        self._pointers = [
+            (index, span.name, span.start * span.dtype.itemsize)
+            for index, span in enumerate(given)
+            if isinstance(span, Span)
+        ]
+        shape = *launch.grid, 1, launch.threads, 1, 1
+        self._launch = functools.partial(driver.cuLaunchKernel, kernel, *shape, 0)
+        self._address, self._lock = ctypes.addressof(self._places), threading.RLock()
+
+    def __call__(self, addresses: Addresses, stream: int) -> None:
+        with self._lock:
+            for index, name, offset in self._pointers:
+                self._words[index] = addresses[name] + offset
+            _checked(self._launch(stream, self._address, 0))
 
 
 class Gpu:
-    """One device. Its methods are for use inside `with gpu.active():`."""
+    """One device. Its methods are for use inside `with gpu:`, which restores the caller's."""
 
-    def __init__(self, cuda: Any, ordinal: int) -> None:
-        self._cuda, self.ordinal = cuda, ordinal
-        self._stream = functools.lru_cache(maxsize=64)(self._wrap_stream)
-        self._configured: Any = functools.lru_cache(maxsize=256)(self._configure)
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal, self._cuda = ordinal, load("numba.cuda")
+        self._kernels: dict[compiler.Variant, Any] = {}
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """Make this the thread's device, and then restore the caller's."""
-        with self._cuda.gpus[self.ordinal]:
-            yield
+    @functools.cached_property
+    def _driver(self) -> Any:
+        return load("cuda.bindings.driver")
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        device = _checked(self._driver.cuDeviceGet(self.ordinal))
+        return _checked(self._driver.cuDevicePrimaryCtxRetain(device))
+
+    def __enter__(self) -> None:
+        # Numba and cuda-core may replace the top of the stack, so that must be our own.
+        _checked(self._driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *exception: object) -> None:
+        _checked(self._driver.cuCtxPopCurrent())
 
     def locate(self, address: int) -> int:
         """The ordinal of the device, this one or another, that holds `address`."""
-        module = self._cuda.cudadrv.driver
-        attribute = module.binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        return int(module.driver.cuPointerGetAttribute(attribute, address))
+        return int(_checked(self._driver.cuPointerGetAttribute(self._ordinal_attribute, address)))
+
+    @functools.cached_property
+    def _ordinal_attribute(self) -> Any:
+        return self._driver.CUpointer_attribute(_DEVICE_ORDINAL)
 
     def allocate(
         self, shape: Shape, dtype: DType, stream: int = 0, stream_owner: Any = None
-    ) -> DeviceArray:
+    ) -> Any:
         """A new array that names `stream`, if any, and keeps that stream's owner alive."""
-        bound: Any = 0
+        module, bound = self._cuda.cudadrv.driver, 0
         if stream:
-            bound = self._wrap_stream(stream)
+            bound = module.Stream(self._driver.CUstream(stream), external=True)
             bound.owner = stream_owner
         try:
-            return self._cuda.device_array(shape, dtype, stream=bound)
-        except self._cuda.cudadrv.driver.CudaAPIError as error:
+            return _result_class(self)(shape, Layout.contiguous(dtype, shape).strides, dtype, bound)
+        except module.CudaAPIError as error:
             if int(error.code) != _OUT_OF_MEMORY:
                 raise
             nbytes = math.prod(shape) * dtype.itemsize
@@ -70,9 +130,7 @@ class Gpu:
         if (queue := getattr(manager, "deallocations", None)) is not None:
             queue.clear()
 
-    def view(
-        self, address: int, shape: Shape, dtype: DType, owner: Any = None, stream: int | None = None
-    ) -> DeviceArray:
+    def view(self, address: int, shape: Shape, dtype: DType, owner: Any, stream: int) -> Any:
         """A C-contiguous array at `address`, which keeps `owner` alive."""
         interface = {
             "version": 3,
@@ -81,113 +139,88 @@ class Gpu:
             "data": (address, False),
             "stream": stream,
         }
-        return self._cuda.from_cuda_array_interface(interface, owner, sync=False)
+        seen = self._cuda.from_cuda_array_interface(interface, owner, sync=False)
+        return _result_class(self)(shape, seen.strides, dtype, seen.stream, seen.gpu_data)
 
-    def upload(self, host: NDArray[Any], address: int, stream: int) -> None:
-        """`host` is C-contiguous, and must not change until the stream is synchronised."""
-        target = self.view(address, (host.size,), host.dtype)
-        target.copy_to_device(host.reshape(-1), stream=self._stream(stream))
+    def pinned(self, size: int, dtype: DType) -> Array:
+        """Host memory that the GPU copies while the host goes on. It is freed with the array."""
+        address = _checked(self._driver.cuMemHostAlloc(size * dtype.itemsize, 0))
+        memory: Any = (ctypes.c_byte * (size * dtype.itemsize)).from_address(address)
+        weakref.finalize(memory, self._free_pinned, address).atexit = False
+        return np.frombuffer(memory, dtype)
 
-    def download(self, address: int, host: NDArray[Any], stream: int) -> None:
-        """`host` is C-contiguous, and is complete once the stream is synchronised."""
-        source = self.view(address, (host.size,), host.dtype)
-        source.copy_to_host(host.reshape(-1), stream=self._stream(stream))
+    def _free_pinned(self, address: int) -> None:
+        with self:
+            _checked(self._driver.cuMemFreeHost(address))
 
-    def launch(self, launch: Launch, stream: int) -> None:
-        self._configured(launch.kernel, launch.grid, launch.block, stream)(*launch.args)
+    def upload(self, host: Array, address: int, stream: int) -> None:
+        """`host` is C-contiguous, and must not change until the copy has run."""
+        _checked(self._driver.cuMemcpyHtoDAsync(address, host.ctypes.data, host.nbytes, stream))
+
+    def download(self, address: int, host: Array, stream: int) -> None:
+        _checked(self._driver.cuMemcpyDtoHAsync(host.ctypes.data, address, host.nbytes, stream))
+
+    def kernel(self, variant: compiler.Variant) -> Any:
+        if variant not in self._kernels:
+            shielded(functools.partial(self._load, variant))
+        return self._kernels[variant]
+
+    def _load(self, variant: compiler.Variant) -> None:
+        driver = self._driver
+        with self:  # this may be another thread
+            device = _checked(driver.cuCtxGetDevice())
+            major, minor = (
+                _checked(driver.cuDeviceGetAttribute(driver.CUdevice_attribute(part), device))
+                for part in (_MAJOR, _MINOR)
+            )
+            entry, cubin = compiler.binary_of(variant, (major, minor))
+            library = _checked(driver.cuLibraryLoadData(cubin, None, None, 0, None, None, 0))
+            kernel = _checked(driver.cuLibraryGetKernel(library, entry))
+        self._kernels[variant] = driver.CUfunction(int(kernel))
+
+    def prepare(self, launch: Launch) -> Launcher:
+        return _PackedLaunch(self._driver, self.kernel(compiler.Variant.of(launch)), launch)
+
+    def new_stream(self) -> Any:
+        return Stream(self._driver)
 
     def synchronize(self, stream: int) -> None:
-        self._stream(stream).synchronize()
+        _checked(self._driver.cuStreamSynchronize(stream))
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether its work goes into a graph. The default stream's never does."""
+        return stream != LEGACY_STREAM and bool(_checked(self._driver.cuStreamIsCapturing(stream)))
 
     def new_event(self) -> Any:
-        return self._cuda.event(timing=False)
+        return Event(self._driver)
 
-    def record(self, event: Any, stream: int) -> None:
-        event.record(self._stream(stream))
+    def record(self, event: Event, stream: int) -> None:
+        _checked(self._driver.cuEventRecord(event.handle, stream))
 
-    def wait(self, event: Any, stream: int) -> None:
+    def wait(self, event: Event, stream: int) -> None:
         """Hold back the stream's later work. The host does not wait."""
-        event.wait(self._stream(stream))
+        _checked(self._driver.cuStreamWaitEvent(stream, event.handle, 0))
 
-    def has_happened(self, event: Any) -> bool:
-        # `event.query()` would log an error each time the answer is no.
-        (status,) = self._cuda.cudadrv.driver.binding.cuEventQuery(event.handle)
-        return int(status) != _NOT_READY
+    def wait_on_host(self, event: Event) -> None:
+        _checked(self._driver.cuEventSynchronize(event.handle))
 
-    def _wrap_stream(self, handle: int) -> Any:
-        return self._cuda.external_stream(handle)
-
-    def _configure(self, kernel: Kernel, grid: Shape, block: Shape, stream: int) -> Any:
-        dispatcher = kernel.dispatcher()
-        with _exclusive, warnings.catch_warnings():
-            # A small layer or budget makes a small grid, which is not the caller's fault.
-            warnings.filterwarnings("ignore", "(?s).*Grid size .* under-utilization")
-            return dispatcher[grid, block, self._stream(stream)]
-
-
-class SimulatedGpu(Gpu):
-    """Under NUMBA_ENABLE_CUDASIM=1: host memory, and work that is done when it is queued."""
-
-    def locate(self, address: int) -> int:
-        return self.ordinal
-
-    def allocate(
-        self, shape: Shape, dtype: DType, stream: int = 0, stream_owner: Any = None
-    ) -> DeviceArray:
-        return self._cuda.device_array(shape, dtype)
-
-    def free_dropped(self) -> None:
-        pass
-
-    def view(
-        self, address: int, shape: Shape, dtype: DType, owner: Any = None, stream: int | None = None
-    ) -> DeviceArray:
-        memory: Any = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address)
-        memory.owner = owner
-        return self._cuda.cudadrv.devicearray.FakeCUDAArray(np.ndarray(shape, dtype, memory))
-
-    def launch(self, launch: Launch, stream: int) -> None:
-        with _exclusive:
-            launch.kernel.dispatcher()[launch.grid, launch.block](*launch.args)
-
-    def new_event(self) -> Any:
-        return self._cuda.event()
-
-    def has_happened(self, event: Any) -> bool:
-        return True
-
-    def _wrap_stream(self, handle: int) -> Any:
-        return self._cuda.stream()
+    def has_happened(self, event: Event) -> bool:
+        return bool(self._driver.cuEventQuery(event.handle)[0] != _NOT_READY)
 
 
 @functools.cache
-def _all_gpus() -> tuple[Gpu, ...]:
-    # Without numba-cuda, `numba.cuda` is missing or is Numba's own deprecated copy.
-    if importlib.util.find_spec("numba_cuda") is None:
-        raise ImportError(
-            "this call runs on CUDA, which needs numba-cuda: install convws[cuda13] or "
-            "convws[cuda12], whichever your driver supports"
-        )
-    cuda = compiler.cuda_module()
-    if compiler.SIMULATED:
-        return (SimulatedGpu(cuda, 0),)
-    if not cuda.is_available():
-        reason = str(cuda.cuda_error() or "its compiler library, NVVM, was not found").strip()
-        raise RuntimeError(
-            "this call needs an NVIDIA GPU and its driver, but numba-cuda cannot use one; to run "
-            f"on the CPU, pass NumPy arrays and leave out device. numba-cuda says: {reason}"
-        )
-    return tuple(Gpu(cuda, ordinal) for ordinal in range(len(cuda.gpus)))
+def _result_class(gpu: Gpu) -> Any:
+    base: Any = load("numba.cuda.cudadrv.devicearray").DeviceNDArray
 
+    class DeviceNDArray(base):
+        """Numba's own would copy on the stream that it names, and return before that is done."""
 
-def get_gpu(ordinal: int) -> Gpu:
-    gpus = _all_gpus()
-    if ordinal >= len(gpus):
-        raise ValueError(
-            f"device must be one of the {len(gpus)} visible GPUs, got 'cuda:{ordinal}'"
-        )
-    return gpus[ordinal]
+        def copy_to_host(self, ary: Any = None, stream: Any = 0) -> Any:
+            if stream or not self.size:
+                return super().copy_to_host(ary, stream)
+            with gpu:
+                host = super().copy_to_host(ary)
+                gpu.synchronize(int(self.stream) or LEGACY_STREAM)
+            return host
 
-
-def locate(address: int) -> int:
-    return get_gpu(0).locate(address)
+    return DeviceNDArray

@@ -8,13 +8,12 @@ import numpy as np
 from convws._core.geometry import DType
 from convws._core.plan import Buffer
 from convws._cuda.arguments import INDEX
-from convws._cuda.schedule import ALIGNMENT, DeviceArray, scratch_bytes
+from convws._cuda.schedule import ALIGNMENT, Span, scratch_bytes
+from convws._cuda.tables import Tables, entries
 
 MOST_TAPS = 2048  # in the tables at a time, which keeps the minimum near half a MiB at worst
 FEWEST_POSITIONS = 64
-MOST_ELEMENTS = (
-    2**22
-)  # 16 MiB: a larger table would save few launches, and fall out of the L2 cache
+MOST_ELEMENTS = 2**22  # larger tables would save few launches, and fall out of the L2 cache
 
 _INDEX = np.dtype(INDEX)
 
@@ -27,14 +26,14 @@ class Room(NamedTuple):
     positions: int
     partials: int = 0
     columns: int = 0
+    sums: int = 0  # of a gradient that is stored in fewer bits than it is summed in
 
     def _all_buffers(self) -> tuple[Buffer, ...]:
         return (
-            Buffer("element offsets", (self.taps, self.positions), _INDEX),
-            Buffer("tap offsets", (self.taps,), _INDEX),
-            Buffer("position offsets", (self.positions,), _INDEX),
+            Buffer("offset tables", (entries(self.taps, self.positions),), _INDEX),
             Buffer("partial sums", (self.partials,), self.dtype),
             Buffer("columns", (self.columns,), self.dtype),
+            Buffer("sums", (self.sums,), self.dtype),
         )
 
     @property
@@ -45,17 +44,16 @@ class Room(NamedTuple):
     def nbytes(self) -> int:
         return scratch_bytes(self.buffers)
 
-    def filled(self, arrays: Sequence[DeviceArray]) -> "Scratch":
-        given = iter(arrays)
-        return Scratch(self, *(next(given) if b.nbytes else None for b in self._all_buffers()))
+    def new_scratch(self) -> "Scratch":
+        tables, *others = (Span(b.name, b.dtype, b.shape[0]) for b in self._all_buffers())
+        return Scratch(self, Tables(tables), *others)
 
     def with_positions(self, wanted: int, budget: float) -> "Room":
         """Widen the tables as far as the budget allows."""
         wide = self._replace(positions=max(self.positions, min(wanted, MOST_ELEMENTS // self.taps)))
         if wide.nbytes <= budget:
             return wide
-        # Two buffers grow, and each may be rounded up.
-        more = (budget - self.nbytes - 2 * ALIGNMENT) // ((self.taps + 1) * _INDEX.itemsize)
+        more = (budget - self.nbytes - ALIGNMENT) // ((self.taps + 1) * _INDEX.itemsize)
         return self._replace(positions=self.positions + max(0, int(more)))
 
     def with_partials(self, wanted: Sequence[tuple[int, int]], budget: float) -> "Room":
@@ -67,11 +65,10 @@ class Room(NamedTuple):
 
 class Scratch(NamedTuple):
     room: Room
-    elements: DeviceArray
-    tap_offsets: DeviceArray
-    position_offsets: DeviceArray
-    partials: DeviceArray
-    columns: DeviceArray
+    tables: Tables
+    partials: Span
+    columns: Span
+    sums: Span
 
 
 def least_room(dtype: DType, taps: int) -> Room:

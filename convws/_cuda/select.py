@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
+import numpy as np
+
 from convws._core.geometry import Geometry, Layout, Problem
-from convws._core.plan import Selection
+from convws._core.plan import Buffer, Selection
 from convws._cuda import im2col, implicit, launches, nests
 from convws._cuda.nests import Nest
-from convws._cuda.schedule import ALIGNMENT, Launch, Operand, Operands, Schedule
+from convws._cuda.schedule import ALIGNMENT, Launch, Operand, Schedule, Span, scratch_bytes
 from convws._cuda.scratch import Room, Scratch, least_room
 
 
@@ -39,7 +41,8 @@ class Algorithm(Protocol):
         """That of a convolution."""
 
 
-_ALGORITHMS: dict[str, Algorithm] = {"implicit": implicit, "im2col": im2col}
+ALGORITHMS: dict[str, Algorithm] = {"implicit": implicit, "im2col": im2col}
+DTYPES = tuple(map(np.dtype, ("float16", "float32", "float64")))
 
 # Tables and partial sums each get this share of a sample's columns before the batch tile grows, or
 # a budget that the columns happen to fill would leave them at their slowest.
@@ -47,7 +50,7 @@ _SHARE = 1 / 32
 
 
 def check_algorithm(algorithm: str) -> None:
-    if algorithm not in (known := ("auto", *_ALGORITHMS)):
+    if algorithm not in (known := ("auto", *ALGORITHMS)):
         raise ValueError(
             f"algorithm must be one of {', '.join(map(repr, known))} on CUDA; "
             f"got {algorithm!r}, which only the CPU has"
@@ -63,26 +66,21 @@ def _has_products(geometry: Geometry) -> bool:
     return 0 not in geometry.input_shape + geometry.output_shape
 
 
-def _given(operands: Operands, name: str) -> Operand:
-    operand = operands[name]
-    assert operand is not None
-    return operand
-
-
 def _fit(
     problem: Problem,
     name: str,
     budget: float,
-    run: Callable[[Operands, Scratch], Iterator[Launch]],
+    run: Callable[[Scratch], Iterator[Launch]],
     *,
     multiplies: bool,
     positions: int,
     gradients: Sequence[Nest] = (),
+    sums: int = 0,
 ) -> Selection:
-    """Divide the budget. Tables of `positions` would do each nest in one tile; 0 needs none."""
+    """Divide the budget. Tables of `positions` would hold those of all the nests; 0 needs none."""
     geometry, dtype = problem.geometry, problem.dtype
-    sample = _ALGORITHMS[name].sample_columns(geometry) if multiplies else 0
-    room = least_room(dtype, geometry.taps if multiplies else 1)._replace(columns=sample)
+    sample = ALGORITHMS[name].sample_columns(geometry) if multiplies else 0
+    room = least_room(dtype, geometry.taps if multiplies else 1)._replace(columns=sample, sums=sums)
     if not positions:
         room = Room(dtype, 0, 0)
     minimum, batch_tile = room.nbytes, max(geometry.batch, 1)
@@ -101,39 +99,61 @@ def _fit(
         room = room.with_positions(positions, (room.nbytes + budget) / 2)
         room = room.with_partials(partials, budget).with_positions(positions, budget)
 
-    schedule = Schedule(room.buffers, lambda operands, arrays: run(operands, room.filled(arrays)))
+    schedule = Schedule(room.buffers, lambda: run(room.new_scratch()))
     return Selection(name, batch_tile, schedule.buffers, minimum, schedule)
 
 
 def _output(
-    name: str, problem: Problem, operands: Operands, roles: Sequence[str], scratch: Scratch
+    name: str, problem: Problem, roles: tuple[str, str], bias: Operand | None, scratch: Scratch
 ) -> Iterator[Launch]:
     """Compute the output of `problem`. `roles` has the names of its input and of its output."""
-    geometry, bias = problem.geometry, operands.get("bias")
+    geometry = problem.geometry
     if 0 in geometry.output_shape:
         return
-    x, y = roles
+    x = Operand.of(roles[0], geometry.input_shape, problem.x)
+    w = Operand.of("w", geometry.weight_shape, problem.w)
+    y = Operand.of(roles[1], geometry.output_shape, problem.y)
     if _has_products(geometry):
-        source, w, target = (_given(operands, role) for role in (x, "w", y))
-        yield from _ALGORITHMS[name].forward(problem, source, w, bias, target, scratch)
+        yield from ALGORITHMS[name].forward(problem, x, w, bias, y, scratch)
     else:
         nest = nests.bias_only(geometry.output_shape, nests.element_strides(problem.y))
-        yield from launches.correlate(nest, None, None, bias, _given(operands, y), scratch)
+        yield from launches.correlate([nest], None, None, bias, y, scratch)
 
 
 def _output_positions(geometry: Geometry) -> int:
     return 0 if 0 in geometry.output_shape else math.prod(geometry.output_shape[2:])
 
 
-def select_forward(problem: Problem, algorithm: str, budget: float) -> Selection:
-    name, geometry = _named(algorithm), problem.geometry
+def _table_positions(name: str, geometry: Geometry) -> int:
+    """im2col has tables for its product, and others for its columns."""
+    products = geometry.positions * _has_products(geometry)
+    return max(_output_positions(geometry), products) + (products + 1) * (
+        name == "im2col" and products > 0
+    )
 
-    def run(operands: Operands, scratch: Scratch) -> Iterator[Launch]:
-        return _output(name, problem, operands, ("x", "y"), scratch)
 
-    multiplies = _has_products(geometry)
-    positions = max(_output_positions(geometry), geometry.positions * multiplies)
-    return _fit(problem, name, budget, run, multiplies=multiplies, positions=positions)
+def select_forward(
+    problem: Problem, algorithm: str, budget: float, bias: Layout | None = None
+) -> Selection:
+    """The kernels read a gapless bias of the result's dtype, so any other is copied first."""
+    name, geometry, dtype = _named(algorithm), problem.geometry, problem.y.dtype
+    shape = (geometry.out_channels,)
+    is_ready = bias in (None, Layout.contiguous(dtype, shape)) or 0 in geometry.output_shape
+    copies = () if is_ready else (Buffer("converted bias", shape, dtype),)
+    span = Span(copies[0].name if copies else "bias", dtype, geometry.out_channels)
+
+    def run(scratch: Scratch) -> Iterator[Launch]:
+        if bias and copies:
+            yield from launches.gather("bias", shape, bias, span)
+        yield from _output(name, problem, ("x", "y"), Operand(span) if bias else None, scratch)
+
+    reserved, multiplies = scratch_bytes(copies), _has_products(geometry)
+    positions = _table_positions(name, geometry)
+    fitted = _fit(problem, name, budget - reserved, run, multiplies=multiplies, positions=positions)
+    schedule = fitted.schedule._replace(buffers=(*copies, *fitted.buffers))
+    return fitted._replace(
+        buffers=schedule.buffers, minimum=fitted.minimum + reserved, schedule=schedule
+    )
 
 
 def _channel_sums(forward: Problem) -> Nest:
@@ -159,34 +179,48 @@ def select_backward(
     weights = forward.for_weight_gradient()
     sums_weights = "w" in needs and _has_products(geometry)
     sums_bias = "bias" in needs and 0 not in geometry.output_shape
+    dw = Span("dw", forward.y.dtype, math.prod(geometry.weight_shape))
+    dbias = Span("dbias", forward.y.dtype, geometry.out_channels)
+    is_narrow = forward.y.dtype != dtype
+    x = Operand.of("x", geometry.input_shape, forward.x)
+    y = Operand.of("y", geometry.output_shape, forward.y)
 
-    def run(operands: Operands, scratch: Scratch) -> Iterator[Launch]:
+    def sum_weights(into: Operand, scratch: Scratch) -> Iterator[Launch]:
+        fine, coarse = (y, x) if geometry.transposed else (x, y)
+        return ALGORITHMS[name].weight_gradient(weights, fine, coarse, into, accumulate, scratch)
+
+    def sum_channels(into: Operand, scratch: Scratch) -> Iterator[Launch]:
+        nest = _channel_sums(forward)._replace(accumulate=accumulate)
+        return launches.weight_gradient(nest, None, y, into, scratch)
+
+    def run(scratch: Scratch) -> Iterator[Launch]:
         if "x" in needs:
-            yield from _output(name, adjoint, {**operands, "bias": None}, ("y", "dx"), scratch)
+            yield from _output(name, adjoint, ("y", "dx"), None, scratch)
+        for need, result, has_terms, summer in (
+            ("w", dw, sums_weights, sum_weights),
+            ("bias", dbias, sums_bias, sum_channels),
+        ):
+            if has_terms and is_narrow:  # so that it is rounded only once
+                yield from summer(Operand(scratch.sums), scratch)
+                dense = Layout.contiguous(dtype, (result.size,))
+                yield from launches.gather(scratch.sums.name, (result.size,), dense, result)
+            elif has_terms:
+                yield from summer(Operand(result), scratch)
+            elif need in needs and not accumulate:
+                yield from launches.zeros(dtype, result)
 
-        if sums_weights:
-            roles = ("y", "x", "dw") if geometry.transposed else ("x", "y", "dw")
-            fine, coarse, dw = (_given(operands, role) for role in roles)
-            algorithm = _ALGORITHMS[name]
-            yield from algorithm.weight_gradient(weights, fine, coarse, dw, accumulate, scratch)
-        elif "w" in needs and not accumulate and (size := math.prod(geometry.weight_shape)):
-            yield from launches.zeros(dtype, _given(operands, "dw"), size)
-
-        if sums_bias:
-            nest = _channel_sums(forward)._replace(accumulate=accumulate)
-            y, dbias = _given(operands, "y"), _given(operands, "dbias")
-            yield from launches.weight_gradient(nest, None, y, dbias, scratch)
-        elif "bias" in needs and not accumulate and geometry.out_channels:
-            yield from launches.zeros(dtype, _given(operands, "dbias"), geometry.out_channels)
-
-    multiplies = bool(needs & {"x", "w"}) and _has_products(geometry)
-    positions = max(
-        geometry.positions * multiplies,
-        _output_positions(adjoint.geometry) * ("x" in needs),
-        _output_positions(geometry) * sums_bias,
-    )
+    positions = _table_positions(name, adjoint.geometry) * ("x" in needs)
+    positions += (_table_positions(name, weights.geometry) + 1) * sums_weights
+    positions += (_output_positions(geometry) + 1) * sums_bias
     gradients = [implicit.product(weights)] if sums_weights else []
     gradients += [_channel_sums(forward)] if sums_bias else []
     return _fit(
-        forward, name, budget, run, multiplies=multiplies, positions=positions, gradients=gradients
+        forward,
+        name,
+        budget,
+        run,
+        multiplies=bool(needs & {"x", "w"}) and _has_products(geometry),
+        positions=positions,
+        gradients=gradients,
+        sums=max(dw.size * sums_weights, dbias.size * sums_bias) * is_narrow,
     )

@@ -1,6 +1,5 @@
 """Cutting a nest into tiles that fit 32-bit indices, the grid, and the offset tables."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +11,6 @@ from convws._cuda.nests import Nest, Walk, runs
 MAX_ELEMENTS = 2**30
 
 OPERANDS = ("source", "weight", "target")
-REMEMBERED = 1024  # results about nests: a network repeats its layers, and the GPU waits for Python
 
 
 class Extent(NamedTuple):
@@ -46,7 +44,6 @@ def element_bounds(walk: Walk, mode: str) -> tuple[int, int]:
     return min(ends), max(ends)
 
 
-@functools.lru_cache(REMEMBERED)
 def extent(nest: Nest, operand: str) -> Extent:
     start, reaches = getattr(nest, operand), []
     for loop in nest.loops:
@@ -95,6 +92,11 @@ def _loop_to_cut(nest: Nest, most_taps: int, most_positions: int) -> int | None:
         if math.prod(sizes[index] for index in loops) > MAX_ELEMENTS:
             return max(loops, key=sizes.__getitem__)
     return None
+
+
+def fits(nest: Nest) -> bool:
+    """Whether a kernel that has no tables can take it whole."""
+    return _loop_to_cut(nest, MAX_ELEMENTS, MAX_ELEMENTS) is None
 
 
 def tiles(nest: Nest, most_taps: int, most_positions: int) -> Iterator[Nest]:

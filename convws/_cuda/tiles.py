@@ -4,10 +4,14 @@ A plan touches no GPU, so the choice is made for a nominal large GPU. The consta
 instruction counts, not from timings.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numba
 
 from convws._core.geometry import DType, ceil_div
-from convws._cuda.compiler import SIMULATED
+from convws._cuda.schedule import Kernel, Launch
+
+SIMULATED = bool(numba.config.ENABLE_CUDASIM)
 
 DEPTH = 8  # of the panels that a block multiplies between two barriers
 QUAD = 4  # the float32 values of one 16-byte load, and the sums of a thread in the untiled kernels
@@ -22,6 +26,16 @@ MOST_LOOPING_BLOCKS = 2 if SIMULATED else 4096  # beyond this, threads take seve
 MOST_PARTS = 256  # one thread adds the partial sums of a weight
 FEWEST_STEPS = 2 if SIMULATED else 16  # of a partial sum, or storing it costs more than making it
 MOST_UNTILED_ROWS = 4  # so few rows would leave seven eighths of the smallest tile idle
+
+STENCILS = tuple((taps, stride) for taps in (3, 5, 7) for stride in (1, 2))
+STENCIL_ROWS = 8  # of one thread: more would save few loads, and be idle on small maps
+
+
+def for_items(kernel: Kernel, items: int, args: tuple[Any, ...], phases: int = 1) -> Launch:
+    """A launch of a kernel whose threads loop over its items."""
+    return Launch(
+        kernel, (min(ceil_div(items, THREADS), MOST_LOOPING_BLOCKS), phases), THREADS, args
+    )
 
 
 class Tile(NamedTuple):

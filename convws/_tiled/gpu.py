@@ -1,9 +1,10 @@
 """The route of host arrays through a GPU: their tiles' device copies lie in the workspace."""
 
 import bisect
+import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,22 +12,22 @@ import numpy as np
 from convws._args.call import Call, Context, Planned, Request, make_plan
 from convws._args.operands import Array
 from convws._core import regions
-from convws._core.geometry import Geometry, Layout, Problem
+from convws._core.geometry import Geometry, Layout, Problem, ceil_div
 from convws._core.plan import Buffer, Selection
-from convws._core.regions import Region
+from convws._core.progress import reporter
 from convws._cuda import select
-from convws._cuda.arrays import OPERAND_NAMES
 from convws._cuda.backend import Placement, check_on_gpu
-from convws._cuda.memory import carve, place
-from convws._cuda.runtime import Gpu
-from convws._cuda.schedule import Operand, scratch_bytes
-from convws._tiled.plan import BY_TILE, Tiled, TiledJob
+from convws._cuda.memory import DeviceLease
+from convws._cuda.program import Program
+from convws._cuda.schedule import scratch_bytes
+from convws._tiled.gpu_copies import OTHER, DeviceCopies
+from convws._tiled.plan import BY_TILE, TiledJob
 from convws._tiled.run import run_tiles
 from convws._tiled.tiles import Tiling
 
 # A tile with fewer outputs than this would be all launch overhead, and mostly halo.
 LEAST_OUTPUTS = 256
-# Elements that cannot be copied as they lie pass through host memory, this much at a time.
+# Elements pass through this much pinned host memory, or twice as much if copies overlap kernels.
 STAGING_BYTES = 2**20
 _STAGING = "host staging"  # the budget counts it, but the pool does not provide it
 
@@ -44,22 +45,26 @@ class Streamed(Placement):
     def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
         tiled, job = planned.schedule, planned.schedule.job
         on_gpu = [buffer for buffer in planned.plan.buffers if buffer.name != _STAGING]
-        with self._leased(scratch_bytes(on_gpu)) as (gpu, workspace, report):
+        gpu = self._gpu()
+        with (
+            reporter(self._context.progress) as report,
+            gpu,
+            DeviceLease(self._chosen_pool()._ledger, self.stream) as lease,
+        ):
+            workspace, _ = lease.workspace(scratch_bytes(on_gpu))
             if tiled.copies:
-                copies = _DeviceCopies(tiled, gpu, self.stream, workspace)
                 whole = {
                     n: regions.whole(arrays[n].shape)
                     for n in job.reads + job.writes
                     if n not in BY_TILE
                 }
-                try:
+                with contextlib.closing(DeviceCopies(tiled, gpu, self.stream, workspace)) as copies:
                     for name in whole:  # the gradients among them start as zeros, and accumulate
                         copies.read(name, arrays[name], whole[name])
                     run_tiles(tiled, arrays, copies, report)
                     for name in whole.keys() & job.writes:
                         copies.write(name, arrays[name], whole[name])
-                finally:
-                    gpu.synchronize(self.stream)  # nothing may touch the caller's arrays later
+                    copies.finish_writes()
             report(*[max(tiled.tiling.total, 1)] * 2)
 
 
@@ -76,27 +81,31 @@ class _StreamedJob(TiledJob):
     def copies(self, tiling: Tiling) -> dict[str, Buffer]:
         if 0 in self.geometry.output_shape:
             return {}
-        tile, dtype = next(tiling.tiles()).geometry, self.call.dtype
+        tile, dtype = next(tiling.tiles()).geometry, self.call.problem.dtype
         copies = {
             name: Buffer(name, self.shape(name, tile), dtype) for name in self.reads + self.writes
         }
-        nbytes = min(max(copy.nbytes for copy in copies.values()), STAGING_BYTES)
-        return copies | {_STAGING: Buffer(_STAGING, (nbytes // dtype.itemsize,), dtype)}
+        overlaps = tiling.total > 1 and not (tiling.extents[0] == 1 and self.is_least(tiling))
+        for name in [name for name in copies if name in BY_TILE and overlaps]:
+            copies[OTHER + name] = Buffer(OTHER + name, copies[name].shape, dtype)
+        nbytes = min(max(copy.nbytes for copy in copies.values()), STAGING_BYTES * (1 + overlaps))
+        return copies | {
+            _STAGING: Buffer(_STAGING, (2, ceil_div(nbytes, 2 * dtype.itemsize)), dtype)
+        }
 
     def measure(self, buffers: Iterable[Buffer]) -> int:
         return scratch_bytes(buffers)
 
     def kernels(self, geometry: Geometry, budget: float) -> dict[str, Selection]:
-        dtype, needs = self.call.dtype, self.request.needs
+        dtype, needs, algorithm = self.call.problem.dtype, self.request.needs, self.algorithm
         x, y = (self.layout(name, geometry, dtype) for name in "xy")
         problem = Problem(geometry, dtype, x, Layout.contiguous(dtype, geometry.weight_shape), y)
         if needs is None:
-            return {"all": select.select_forward(problem, self.algorithm, budget)}
-        return {
-            "all": select.select_backward(
-                problem, x, needs, self.algorithm, budget, accumulate=True
-            )
-        }
+            bias = Layout(dtype, (dtype.itemsize,)) if self.request.bias else None
+            choice = select.select_forward(problem, algorithm, budget, bias)
+        else:
+            choice = select.select_backward(problem, x, needs, algorithm, budget, accumulate=True)
+        return {"all": choice._replace(schedule=Program(choice.schedule))}
 
     def kernel_minimum(self, geometry: Geometry) -> int:
         return self.kernels(geometry, 0)["all"].minimum
@@ -111,7 +120,7 @@ class _StreamedJob(TiledJob):
         )
 
     def largest(self, larger: list[Tiling], least: Tiling, room: float) -> Tiling:
-        """Each tile waits for its copies, so it takes as many samples as fit."""
+        """A tile takes as many samples as fit."""
         tiling = next((each for each in larger if self.fits(each, room)), least)
         if tiling.splits_samples:
             return tiling
@@ -121,71 +130,3 @@ class _StreamedJob(TiledJob):
             more, False, key=lambda n: not self.fits(Tiling(self.geometry, (n, *space)), room)
         )
         return Tiling(self.geometry, (samples, *space))
-
-
-class _DeviceCopies:
-    """Each is a contiguous run of device memory."""
-
-    def __init__(self, tiled: Tiled, gpu: Gpu, stream: int, workspace: int) -> None:
-        *buffers, staging = tiled.copies.values()
-        self._tiled, self._gpu, self._stream = tiled, gpu, stream
-        self._mode, self._scratch = (
-            tiled.job.geometry.padding_mode,
-            workspace + scratch_bytes(buffers),
-        )
-        self._staging = np.empty(staging.shape, staging.dtype)
-        self._addresses = dict(zip(tiled.copies, place(buffers, workspace)))
-        self._operands: dict[str, Operand | None] = dict.fromkeys(OPERAND_NAMES)
-        self._operands.update(zip(tiled.copies, map(Operand, carve(gpu, buffers, workspace))))
-
-    def compute(self, tile: Geometry) -> None:
-        schedule = self._tiled.schedules[tile]["all"]
-        for launch in schedule.launches(
-            self._operands, carve(self._gpu, schedule.buffers, self._scratch)
-        ):
-            self._gpu.launch(launch, self._stream)
-
-    def read(self, name: str, array: Any, region: Region) -> None:
-        if (run := self._as_it_lies(array, region)) is not None:
-            self._gpu.upload(run, self._addresses[name], self._stream)
-            return
-        for part, staged, address in self._in_parts(name, region):
-            with np.errstate(all="ignore"):  # casts overflow silently, as on the CPU
-                regions.gather(array, part, self._mode, staged)
-            self._gpu.upload(staged, address, self._stream)
-            self._gpu.synchronize(self._stream)
-
-    def write(self, name: str, array: Any, region: Region) -> None:
-        if (run := self._as_it_lies(array, region)) is not None:
-            self._fetch(self._addresses[name], run)
-            return
-        for part, staged, address in self._in_parts(name, region):
-            with np.errstate(all="ignore"):
-                array[regions.slices(part)] = self._fetch(address, staged)
-
-    def add(self, name: str, array: Any, region: Region) -> None:
-        if not self._tiled.tiling.splits_samples:  # so no other tile has these elements
-            self.write(name, array, region)
-            return
-        for part, staged, address in self._in_parts(name, region):
-            with np.errstate(all="ignore"):
-                regions.scatter_add(self._fetch(address, staged), part, self._mode, array)
-
-    def _fetch(self, address: int, host: Array) -> Array:
-        self._gpu.download(address, host, self._stream)
-        self._gpu.synchronize(self._stream)
-        return host
-
-    def _as_it_lies(self, array: Array, region: Region) -> Array | None:
-        if array.dtype != self._staging.dtype or not regions.is_inside(region, array.shape):
-            return None
-        run = array[regions.slices(region)]
-        return run if run.size and run.flags.c_contiguous and run.flags.aligned else None
-
-    def _in_parts(self, name: str, region: Region) -> Iterator[tuple[Region, Array, int]]:
-        """Yield each part that fits the staging buffer, with its place there and on the GPU."""
-        address = self._addresses[name]
-        for part in regions.runs_of(region, self._staging.size):
-            shape = regions.shape_of(part)
-            yield part, (staged := self._staging[: math.prod(shape)].reshape(shape)), address
-            address += staged.nbytes

@@ -11,8 +11,8 @@ import pytest
 
 import convws
 import fuzz
+from convws._core.disk import cache_folder
 from convws._cpu import inventory
-from convws._cpu.jit.cache import cache_folder
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.launch import Launch
 from problems import NAMED

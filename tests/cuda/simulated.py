@@ -96,6 +96,37 @@ def test_strided_device_arrays_and_a_bias_of_another_dtype(operation):
     assert np.isfinite(out.array.base).sum() == out.array.size
 
 
+@pytest.mark.parametrize("place", [cuda.to_device, np.asarray], ids=["device", "host"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_depthwise_layer(place, dtype):
+    problem = conv((1, 2, 9, 3), (2, 1, 3, 3), padding=1, groups=2)
+    x, w, bias = map(place, problem.integers(dtype))
+    assert_exact(np.asarray(problem.run(x, w, bias, device="cuda")), problem.expected, dtype)
+    grads = problem.backward(place(problem.gradient(dtype)), x, w, device="cuda")
+    for result, expected in zip(grads, problem.expected_gradients):
+        assert_exact(np.asarray(result), expected, dtype)
+
+
+def test_a_repeat_is_right_with_the_tables_that_it_finds(operation):
+    problem, pool = TINY[operation], convws.WorkspacePool(device="cuda")
+    x, w, bias = problem.integers()
+    for sign in (1, -1):
+        y = problem.run(*map(cuda.to_device, (sign * x, w, sign * bias)), pool=pool)
+        assert_exact(y.copy_to_host(), sign * problem.expected)
+
+
+def test_host_arrays_in_two_sets_of_buffers(small_boxes):
+    problem = conv((1, 1, 900), (1, 1, 3), padding=1, padding_mode="reflect")
+    settings, (x, w, bias) = {"device": "cuda", "workspace_mb": 0.006}, problem.integers()
+    assert "other x" in [buffer.name for buffer in problem.plan(bias=bias, **settings).buffers]
+    assert_exact(problem.run(x, w, bias, **settings), problem.expected)
+    settings["workspace_mb"] = 0.008
+    assert "other dx" in [buffer.name for buffer in problem.plan(backward=True, **settings).buffers]
+    grads = problem.backward(problem.gradient(), x, w, **settings)
+    for result, expected in zip(grads, problem.expected_gradients):
+        assert_exact(result, expected)
+
+
 def test_the_input_gradient_from_a_shape():
     problem = TINY["conv"]
     gradient, w = cuda.to_device(problem.gradient()), cuda.to_device(problem.integers()[1])

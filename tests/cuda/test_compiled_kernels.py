@@ -13,14 +13,15 @@ import pytest
 import offline
 import ptx_runner
 import reference
+from convws._args.dtypes import compute_dtype
 from convws._core.geometry import PADDING_MODES, Axis, Geometry, Layout, Problem
-from convws._cuda import scratch, splitting, tiles
-from convws._cuda.schedule import Operand, scratch_bytes
-from convws._cuda.select import select_backward, select_forward
+from convws._cuda import compiler, scratch, splitting, tiles
+from convws._cuda.schedule import Span, scratch_bytes
+from convws._cuda.select import DTYPES, select_backward, select_forward
 
 compiled = offline.needs_toolkit
 algorithms = pytest.mark.parametrize("algorithm", ["implicit", "im2col"])
-FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
+FLOAT16, FLOAT32, FLOAT64 = DTYPES
 EVERYTHING = frozenset({"x", "w", "bias"})
 
 
@@ -63,9 +64,10 @@ class Layer(NamedTuple):
         return forward(x, w, bias, **settings), *backward(gradient, x, w, **settings)
 
 
-class OutOfCore(NamedTuple):
+class Stored(NamedTuple):
     view: np.ndarray
-    operand: Operand
+    flat: np.ndarray
+    offset: int  # of the view's first element
     layout: Layout
 
 
@@ -89,7 +91,7 @@ def store(values, order="dense"):
     byte_strides = tuple(stride * values.itemsize for stride in strides)
     view = np.lib.stride_tricks.as_strided(flat[offset:], values.shape, byte_strides)
     view[...] = values
-    return OutOfCore(view, Operand(flat, offset), Layout(values.dtype, byte_strides))
+    return Stored(view, flat, offset, Layout(values.dtype, byte_strides))
 
 
 def junk(shape, dtype):
@@ -98,12 +100,20 @@ def junk(shape, dtype):
 
 def run(selection, budget, stored):
     assert scratch_bytes(selection.buffers) <= max(budget, selection.minimum)
-    operands = {name: item and item.operand for name, item in stored.items()}
-    arrays = [junk(math.prod(buffer.shape), buffer.dtype) for buffer in selection.buffers]
-    launches = list(selection.schedule.launches(operands, arrays))
-    for kernel, grid, block, args in launches:
-        ptx = offline.ptx_of(kernel.function(), args)
-        ptx_runner.Kernel(ptx)(grid, block, *args)
+    memory = {name: (item.flat, item.offset) for name, item in stored.items() if item}
+    memory |= {b.name: (junk(math.prod(b.shape), b.dtype), 0) for b in selection.buffers}
+
+    def bind(span):
+        flat, offset = memory[span.name]
+        part = flat[offset + span.start :][: span.size]
+        assert (part.dtype, part.size) == (span.dtype, span.size)
+        return part
+
+    launches = list(selection.schedule.launches())
+    for launch in launches:
+        ptx = offline.ptx_of_variant(compiler.Variant.of(launch))
+        args = (bind(arg) if isinstance(arg, Span) else arg for arg in launch.args)
+        ptx_runner.Kernel(ptx, takes_pointers=True)(launch.grid, launch.threads, *args)
     return launches
 
 
@@ -121,20 +131,20 @@ class Call:
         self.x = store(values(self.geometry.input_shape), order)
         self.w = store(values(self.geometry.weight_shape), order)
         self.gradient = store(values(self.geometry.output_shape), order)
-        self.bias = store(values(layer.outputs))
+        self.bias = store(values(layer.outputs), "scattered" if order == "scattered" else "dense")
         self.launches = []
 
     def problem(self, y):
-        return Problem(self.geometry, self.dtype, self.x.layout, self.w.layout, y.layout)
+        return Problem(
+            self.geometry, compute_dtype(self.dtype), self.x.layout, self.w.layout, y.layout
+        )
 
     def forward(self, algorithm="implicit", budget=math.inf):
         y = store(junk(self.geometry.output_shape, self.dtype), self.result_order)
-        selection = select_forward(self.problem(y), algorithm, budget)
+        selection = select_forward(self.problem(y), algorithm, budget, self.bias.layout)
         stored = {"x": self.x, "w": self.w, "bias": self.bias, "y": y}
         self.launches += run(selection, budget, stored)
-        assert np.isnan(y.operand.array).sum() == (
-            y.operand.array.size - y.view.size + np.isnan(y.view).sum()
-        )
+        assert np.isnan(y.flat).sum() == (y.flat.size - y.view.size + np.isnan(y.view).sum())
         return y.view
 
     def backward(self, algorithm="implicit", budget=math.inf, needs=EVERYTHING, onto=None):
@@ -156,7 +166,7 @@ class Call:
     def check(self, algorithm="implicit", budget=math.inf):
         results = self.forward(algorithm, budget), *self.backward(algorithm, budget)
         for name, result, expected in zip(("y", "dx", "dw", "dbias"), results, self.expected()):
-            np.testing.assert_array_equal(result, expected, name)
+            np.testing.assert_array_equal(result, expected.astype(self.dtype), name)
         return self
 
     def launched(self, module):
@@ -233,6 +243,60 @@ def test_each_tile_on_ragged_edges(monkeypatch, dtype, tile, order):
 
 
 @compiled
+@pytest.mark.parametrize("order", ["dense", "channels last", "scattered"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((2, 3, 19, 10), 3, (3, 3), padding=((2, 0), (1, 4)), groups=3),
+        Layer((2, 2, 21, 13), 4, (3, 3), (2, 3), 1, (1, 2), groups=2),
+        Layer((1, 2, 23, 5), 2, (3, 3), 2, 4, 2, groups=2),
+        Layer((1, 2, 9, 7), 2, (3, 3), padding=1, groups=2, transposed=True),
+        Layer((3, 2, 1, 1), 2, (3, 3), padding=((1, 2), (1, 1)), groups=2),
+        pytest.param(Layer((1, 2, 20, 9), 2, (5, 5), 2, 2, groups=2), marks=pytest.mark.slow),
+        pytest.param(Layer((1, 2, 11, 9), 2, (7, 7), 1, 3, groups=2), marks=pytest.mark.slow),
+    ],
+)
+def test_stencils(layer, order):
+    assert Call(layer, order=order).check().launched("stencil")
+
+
+@compiled
+def test_a_stencil_has_the_bits_of_the_other_kernels(monkeypatch):
+    call = Call(DEPTHWISE, draw=np.random.Generator.standard_normal)
+    first = call.forward()
+    monkeypatch.setattr(tiles, "STENCILS", ())
+    np.testing.assert_array_equal(call.forward(), first)
+    assert len(call.launched("stencil")) == len(call.launched("direct")) == 1
+
+
+@compiled
+@pytest.mark.parametrize("groups", [1, 6])
+def test_stride_phases_of_unequal_sizes_share_launches(groups):
+    call = Call(Layer((2, 6, 9, 14), 6, (4, 5), (3, 4), 1, groups=groups, transposed=True))
+    np.testing.assert_array_equal(call.forward(), call.expected()[0])
+    assert [each.grid[1] for each in call.launches if each.kernel.module != "tables"] == [8, 4]
+
+
+@pytest.mark.slow
+@compiled
+@algorithms
+@pytest.mark.parametrize("budget", [0, math.inf])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((3, 40, 9, 8), 6, (3, 3), padding=1),
+        Layer((4, 2, 12, 13), 2, (3, 3), padding=1, groups=2),
+        Layer((3, 40, 5, 6), 6, (4, 3), 2, transposed=True),
+    ],
+    ids=["dense", "depthwise", "deconv"],
+)
+def test_float16_is_rounded_once(layer, algorithm, budget):
+    """The sums pass 2048, beyond which float16 has no odd numbers."""
+    call = Call(layer, FLOAT16, draw=lambda random, shape: random.integers(-9, 20, shape))
+    assert max(np.abs(each).max() for each in call.check(algorithm, budget).expected()) > 4096
+
+
+@compiled
 def test_resnet_layer():
     call = Call(Layer((1, 64, 56, 56), 64, (3, 3), padding=1)).check()
     assert min(launch.grid[0] for launch in call.launched("product")) >= tiles.MULTIPROCESSORS // 2
@@ -260,10 +324,10 @@ def test_jobs_past_the_index_limit_are_split(monkeypatch, layer, order, algorith
     limit = 700 if order == "dense" else 3000
     monkeypatch.setattr(splitting, "MAX_ELEMENTS", limit)
     call = Call(layer, order=order).check(algorithm)
-    assert call.gradient.operand.array.size > limit
+    assert call.gradient.flat.size > limit
     for launch in call.launches:
-        data = [arg for arg in launch.args if getattr(arg, "dtype", None) == FLOAT32]
-        assert max([*launch.grid, *map(np.size, data)]) <= limit
+        sizes = [arg.size for arg in launch.args if isinstance(arg, Span) and arg.dtype == FLOAT32]
+        assert max([*launch.grid, *sizes]) <= limit
 
 
 @compiled

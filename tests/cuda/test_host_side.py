@@ -1,4 +1,4 @@
-"""The CUDA host side. The simulator and the fake driver each take over a process of their own."""
+"""The CUDA host side. The simulator and the stub driver each take over a process of their own."""
 
 import math
 import os
@@ -7,15 +7,13 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import convws
-from convws._core.geometry import Layout
-from convws._cuda.resident import copy_launches
-from convws._cuda.schedule import Operand
-from offline import assemble, needs_toolkit, ptx_of
+from offline import needs_toolkit
 from problems import MIB, NAMED
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -51,8 +49,30 @@ def test_under_the_simulator():
 
 @pytest.mark.slow
 @needs_toolkit
-def test_over_a_fake_driver():
-    run_suite("tests/cuda/faked.py")
+def test_over_a_stub_driver():
+    run_suite("tests/cuda/stubbed.py")
+
+
+FIRST_CALL = """
+import sys
+sys.path.insert(0, "tests/helpers")
+from types import SimpleNamespace
+from stub_driver import GPU_BYTES, StubDriver
+driver = StubDriver().install()
+import convws
+driver.contexts.append(1)
+x = dict(version=3, shape=(1, 1, 4), typestr="<f4", data=(GPU_BYTES + 256, False))
+convws.conv(*[SimpleNamespace(__cuda_array_interface__=x)] * 2)
+print(driver.contexts, driver.work[-1].gpu, "convws._cuda.kernels" in sys.modules)
+"""
+
+
+@pytest.mark.slow
+@needs_toolkit
+def test_a_first_call_keeps_the_callers_context_and_a_second_process_compiles_nothing(tmp_path):
+    for compiles in (True, False):
+        printed = run_python("-c", FIRST_CALL, CONVWS_CACHE_DIR=str(tmp_path))
+        assert printed.strip() == f"[1] 1 {compiles}"
 
 
 TRY_A_CALL = """
@@ -90,18 +110,6 @@ print([name for name in sys.modules if name.startswith(("numba.cuda", "convws._c
     assert run_python("-c", script).strip() == "[]"
 
 
-@needs_toolkit
-@pytest.mark.parametrize(("source", "cc"), [("float32", (7, 5)), ("int16", (9, 0))])
-def test_the_copying_kernel_assembles(source, cc):
-    array = np.zeros(6, source)
-    layout = Layout.contiguous(array.dtype, (2, 3))
-    (launch,) = copy_launches(Operand(array), (2, 3), layout, np.zeros(6, "float32"))
-    ptx = ptx_of(launch.kernel.function(), launch.args, cc)
-    assert ".f64" not in ptx
-    assembly = assemble(ptx, cc)
-    assert (assembly.stack_bytes, assembly.spill_bytes) == (0, 0)
-
-
 class TestStreamedPlans:
     @pytest.mark.parametrize("name", NAMED)
     @pytest.mark.parametrize("algorithm", ["auto", "im2col"])
@@ -118,8 +126,8 @@ class TestStreamedPlans:
 
     def test_device_copies_are_counted(self):
         plan = convws.plan_conv((100, 4, 256, 256), (8, 4, 1, 1), device="cuda", workspace_mb=32)
-        assert 8 <= plan.batch_tile <= 10  # a sample and its result take 3 MiB
-        assert plan.workspace_bytes >= plan.batch_tile * 3 * MIB
+        assert 4 <= plan.batch_tile <= 5  # two samples and their results take 6 MiB
+        assert plan.workspace_bytes >= plan.batch_tile * 6 * MIB
 
     def test_a_sample_larger_than_any_card_needs_a_small_workspace(self):
         plan = convws.plan_conv((1, 3, 10**6, 10**6), (8, 3, 3, 3), device="cuda", workspace_mb=8)
@@ -143,6 +151,7 @@ class OnGpu:
 
 X, W, Y = (1, 2, 5), (3, 2, 2), (1, 3, 4)
 HOST = {"x": np.ones(X, "float32"), "w": np.ones(W, "float32")}
+ONLY_DLPACK = SimpleNamespace(__dlpack__=lambda **_: None, __dlpack_device__=lambda: (2, 0))
 MISTAKES = [
     ({"x": HOST["x"]}, ValueError, "w is on a GPU, but other"),
     ({"w": HOST["w"]}, ValueError, "x is on a GPU, but other"),
@@ -165,8 +174,9 @@ MISTAKES = [
     ({"stream": "default"}, TypeError, "stream must be"),
     ({"stream": -1}, ValueError, "stream must be"),
     ({"algorithm": "winograd"}, ValueError, "algorithm must be one of"),
-    ({"x": OnGpu(X, "float16"), "w": OnGpu(W, "float16")}, TypeError, "float32 or float64"),
-    ({**HOST, "device": "cuda", "dtype": "float16"}, TypeError, "float32 or float64"),
+    ({"x": OnGpu(X, "int32"), "w": OnGpu(W, "int32")}, TypeError, "float32 or float64"),
+    ({"x": OnGpu(X, "float16")}, TypeError, "x must have the result's dtype float32"),
+    ({**HOST, "x": ONLY_DLPACK}, TypeError, "x is on a GPU, but has no __cuda_array_interface__"),
     ({"x": np.ones(X, int), "w": np.ones(W, int), "device": "cuda"}, TypeError, "pass dtype="),
     ({"w": OnGpu(W, "float64")}, TypeError, "x must have the result's dtype float64"),
     ({"out": OnGpu(Y, "float64", 2**41)}, TypeError, "out must have the result's dtype"),

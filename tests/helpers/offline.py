@@ -15,6 +15,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from convws._cuda import compiler
+
 WHEELS = {"ptxas": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
 
 
@@ -75,13 +77,24 @@ def device_type(argument):
     return typeof(argument, Purpose.argument)
 
 
+def pretend_gpu(cc):
+    """Compiling a device function would otherwise ask the driver for the current device."""
+    device = SimpleNamespace(compute_capability=cc)
+    return mock.patch("numba.cuda.dispatcher.get_current_device", return_value=device)
+
+
+@cache
+def ptx_of_variant(variant, cc=(9, 0)):
+    require_toolkit()
+    with pretend_gpu(cc):
+        return compiler.ptx_of(variant, cc)
+
+
 @cache
 def compile_kernel(function, signature, cc, **options):
     from numba import cuda
 
-    # Compiling a device function would otherwise ask the driver for the current device.
-    device = SimpleNamespace(compute_capability=cc)
-    with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=device):
+    with pretend_gpu(cc):
         ptx, _ = cuda.compile_ptx(function, signature, cc=cc, **options)
     return ptx
 
@@ -115,6 +128,12 @@ def assemble(ptx, cc=(9, 0)):
         shared_bytes=sum(figures(r"(\d+) bytes smem")),  # left out when there is none
         main_loop=main_loop(sass),
     )
+
+
+def disassemble(cubin):
+    with tempfile.TemporaryDirectory() as directory:
+        (path := Path(directory, "kernel.cubin")).write_bytes(cubin)
+        return run_program("nvdisasm", path)
 
 
 def main_loop(sass):

@@ -52,8 +52,9 @@ class Kernel:
     The kernel may touch only the bytes of the arrays passed, and write only to writable ones.
     """
 
-    def __init__(self, ptx):
+    def __init__(self, ptx, takes_pointers=False):
         self._translation, self._library = build(ptx)
+        self._takes_pointers = takes_pointers
 
     def __call__(self, grid, block, *args):
         grid, block = launch_shape(grid, block)
@@ -77,7 +78,9 @@ class Kernel:
     def _parameters(self, leaves, addresses):
         fields = []
         for leaf in leaves:
-            if isinstance(leaf, np.ndarray):
+            if isinstance(leaf, np.ndarray) and self._takes_pointers:
+                fields.append(next(addresses))
+            elif isinstance(leaf, np.ndarray):
                 # Numba's array structure, which opens with two pointers that kernels do not use.
                 fields += [0, 0, leaf.size, leaf.itemsize, next(addresses)]
                 fields += [*leaf.shape, *leaf.strides]

@@ -21,13 +21,14 @@ typedef int16_t s16;
 typedef int32_t s32;
 typedef int64_t s64;
 typedef __int128 s128;
+typedef _Float16 f16;
 typedef float f32;
 typedef double f64;
 
 typedef union {
     u64 u64, b64; u32 u32, b32; u16 u16, b16; u8 u8, b8, pred;
     s64 s64; s32 s32; s16 s16; s8 s8;
-    f64 f64; f32 f32;
+    f64 f64; f32 f32; f16 f16;
 } Register;
 
 enum { STARTING = 0, FINISHED = -1 };

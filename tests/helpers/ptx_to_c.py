@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-TYPE = re.compile(r"pred|[bsu](8|16|32|64)|f(32|64)")
+TYPE = re.compile(r"pred|[bsu](8|16|32|64)|f(16|32|64)")
 VARIABLE = re.compile(r"\.(global|shared|local|const) \.align (\d+) \.b8\s+(\S+)\[(\d+)\]([^;]*);")
 VARIABLE_SPACING = 2**24  # so that an overrun of one variable does not land in the next
 

@@ -1,4 +1,4 @@
-"""Convolution without tiles, for depthwise layers and others with few outputs in a group.
+"""Convolution without tiles, for layers with few outputs in a group that no stencil takes.
 
 A thread computes one position of one channel in `QUAD` samples, which share its weights and its
 table entries. The sums have the same order as the tiled product's.
@@ -9,13 +9,10 @@ Without weights this is col2im: each element gathers its taps from the column ma
 from collections.abc import Callable
 
 from convws._core.geometry import DType
-from convws._cuda.arguments import INDEX, OUTSIDE, Options, Sizes, Strides
-from convws._cuda.compiler import cuda_module, i32, u32
+from convws._cuda.arguments import INDEX, OUTSIDE, Array, Options, Phase, Sizes, Strides
 from convws._cuda.kernels.indexing import divide
-from convws._cuda.schedule import DeviceArray as Array
+from convws._cuda.kernels.language import cuda, i32, put, u32, widen
 from convws._cuda.tiles import QUAD
-
-cuda = cuda_module()
 
 
 def build(dtype: DType, weighted: bool) -> Callable[..., None]:
@@ -26,19 +23,19 @@ def build(dtype: DType, weighted: bool) -> Callable[..., None]:
         x: Array,
         bias: Array,
         y: Array,
-        elements: Array,
-        tap_offsets: Array,
-        position_offsets: Array,
+        tables: Array,
         sizes: Sizes,
         w_strides: Strides,
         x_strides: Strides,
         y_strides: Strides,
         options: Options,
+        phases: tuple[Phase, ...],
     ) -> None:
         sums = cuda.local.array(QUAD, real)
         values = cuda.local.array(QUAD, real)
         sample_offsets = cuda.local.array(QUAD, INDEX)
-        samples, positions = sizes.column_outer, sizes.column_inner
+        phase = phases[cuda.blockIdx.y]
+        samples, positions = sizes.column_outer, phase.column_inner
         channels = sizes.groups * sizes.rows
         items = u32(samples + QUAD - 1) // u32(QUAD) * channels * positions
         for item in range(cuda.grid(1), items, cuda.gridsize(1)):
@@ -50,8 +47,8 @@ def build(dtype: DType, weighted: bool) -> Callable[..., None]:
                 quad, channel = divide(rest, channels)
             group, row = divide(channel, sizes.rows)
             sample, samples_left = i32(quad * QUAD), i32(samples - quad * QUAD)
-            w_start = i32(w_strides.start + group * w_strides.group + row * w_strides.row)
-            x_start = i32(x_strides.start + group * x_strides.group + sample * x_strides.column)
+            w_start = i32(phase.left + group * w_strides.group + row * w_strides.row)
+            x_start = i32(phase.right + group * x_strides.group + sample * x_strides.column)
 
             # Samples past the last repeat it and are not stored, which keeps tests out of the loop.
             for n in range(QUAD):
@@ -59,15 +56,17 @@ def build(dtype: DType, weighted: bool) -> Callable[..., None]:
                 sums[n] = zero
             inputs_left = sizes.depth_outer
             while inputs_left:
-                tap, entry = i32(0), u32(position)
-                while tap < sizes.depth_inner:
-                    element = elements[entry]
-                    weight = w[u32(w_start + tap_offsets[u32(tap)])] if weighted else one
+                tap, entry = i32(0), u32(phase.elements + position)
+                while tap < phase.depth_inner:
+                    element = tables[entry]
+                    weight = one
+                    if weighted:
+                        weight = widen(w[u32(w_start + tables[u32(phase.depth_offsets + tap)])])
                     for n in range(QUAD):
                         values[n] = zero
                     if element != OUTSIDE:
                         for n in range(QUAD):
-                            values[n] = x[u32(x_start + element + sample_offsets[n])]
+                            values[n] = widen(x[u32(x_start + element + sample_offsets[n])])
                     for n in range(QUAD):
                         sums[n] += weight * values[n]
                     tap, entry = i32(tap + 1), u32(entry + positions)
@@ -76,12 +75,12 @@ def build(dtype: DType, weighted: bool) -> Callable[..., None]:
 
             shift = zero
             if options.has_bias:
-                shift = bias[u32(options.bias_start + group * options.bias_group + row)]
-            y_start = y_strides.start + group * y_strides.group + row * y_strides.row
-            y_start += sample * y_strides.column + position_offsets[u32(position)]
+                shift = widen(bias[u32(options.bias_start + group * options.bias_group + row)])
+            y_start = phase.result + group * y_strides.group + row * y_strides.row
+            y_start += sample * y_strides.column + tables[u32(phase.column_offsets + position)]
             for n in range(QUAD):
                 if n < samples_left:
                     at = u32(y_start + n * y_strides.column)
-                    y[at] = sums[n] + (y[at] if options.accumulate else shift)
+                    put(y, at, sums[n] + (widen(y[at]) if options.accumulate else shift))
 
     return direct

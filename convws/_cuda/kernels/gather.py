@@ -1,23 +1,22 @@
-"""Copy a strided array into a gapless one, converting it. This is for weights and biases only."""
+"""Copy a strided array into a gapless one, converting it. It is for small arrays only."""
 
 from collections.abc import Callable
 
-from convws._cuda.compiler import cuda_module
-from convws._cuda.schedule import DeviceArray as Array
-
-cuda = cuda_module()
+from convws._core.geometry import Shape
+from convws._cuda.arguments import Array
+from convws._cuda.kernels.language import cuda, put, widen
 
 
 def build() -> Callable[..., None]:
     def gather(
-        source: Array, start: int, sizes: tuple[int, ...], steps: tuple[int, ...], target: Array
+        source: Array, target: Array, start: int, count: int, sizes: Shape, steps: Shape
     ) -> None:
         """`sizes` and `steps` begin with the last axis."""
-        for index in range(cuda.grid(1), target.size, cuda.gridsize(1)):
+        for index in range(cuda.grid(1), count, cuda.gridsize(1)):
             at, rest = start, index
             for size, step in zip(sizes, steps):
                 at += rest % size * step
                 rest //= size
-            target[index] = source[at]
+            put(target, index, widen(source[at]))
 
     return gather

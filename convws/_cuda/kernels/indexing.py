@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from convws._cuda.compiler import device_function, i32, u32
+from convws._cuda.kernels.language import device_function, i32, u32
 
 
 @device_function

@@ -12,13 +12,18 @@ from collections.abc import Callable
 from typing import Any
 
 from convws._core.geometry import DType
-from convws._cuda.arguments import INDEX, OUTSIDE, Options, Sizes, Strides
-from convws._cuda.compiler import SHARED_ALIGNMENT, cuda_module, device_function, i32, u32
+from convws._cuda.arguments import INDEX, OUTSIDE, Array, Options, Phase, Sizes, Strides
 from convws._cuda.kernels.indexing import Cursor, advance, cursor_at, divide
-from convws._cuda.schedule import DeviceArray as Array
+from convws._cuda.kernels.language import (
+    SHARED_ALIGNMENT,
+    cuda,
+    device_function,
+    i32,
+    put,
+    u32,
+    widen,
+)
 from convws._cuda.tiles import DEPTH, QUAD, Tile
-
-cuda = cuda_module()
 
 
 def build(dtype: DType, tile: Tile) -> Callable[..., None]:
@@ -53,19 +58,19 @@ def build(dtype: DType, tile: Tile) -> Callable[..., None]:
         return place(threads_across, thread, u32(index))
 
     @device_function
-    def locate_left(at: Cursor, stop: int, depth_offsets: Array) -> int:
-        return i32(depth_offsets[u32(at.inner)] if at.step < stop else OUTSIDE)
+    def locate_left(at: Cursor, stop: int, tables: Array, depth_offsets: int) -> int:
+        return i32(tables[u32(depth_offsets + at.inner)] if at.step < stop else OUTSIDE)
 
     @device_function
     def locate_right(
-        at: Cursor, stop: int, elements: Array, pitch: int, entries: Array, found: Array
+        at: Cursor, stop: int, tables: Array, pitch: int, entries: Array, found: Array
     ) -> None:
         for n in range(right_loads):
-            found[n] = elements[u32(entries[n] + at.inner * pitch)] if at.step < stop else OUTSIDE
+            found[n] = tables[u32(entries[n] + at.inner * pitch)] if at.step < stop else OUTSIDE
 
     @device_function
     def fetch(array: Array, start: int, at: Cursor, found: int) -> Any:
-        return zero if found == OUTSIDE else array[u32(start + at.offset + found)]
+        return zero if found == OUTSIDE else widen(array[u32(start + at.offset + found)])
 
     @device_function
     def multiply_step(
@@ -95,14 +100,13 @@ def build(dtype: DType, tile: Tile) -> Callable[..., None]:
         right: Array,
         bias: Array,
         result: Array,
-        elements: Array,
-        depth_offsets: Array,
-        column_offsets: Array,
+        tables: Array,
         sizes: Sizes,
         left_strides: Strides,
         right_strides: Strides,
         result_strides: Strides,
         options: Options,
+        phases: tuple[Phase, ...],
     ) -> None:
         lefts = cuda.shared.array(left_shape, real, alignment=SHARED_ALIGNMENT)
         rights = cuda.shared.array(right_shape, real, alignment=SHARED_ALIGNMENT)
@@ -116,37 +120,38 @@ def build(dtype: DType, tile: Tile) -> Callable[..., None]:
         column_starts = cuda.local.array(thread_columns, INDEX)
 
         # Rows vary fastest, so blocks that read the same input run together.
-        rows, columns = sizes.rows, i32(sizes.column_outer * sizes.column_inner)
+        phase = phases[cuda.blockIdx.y]
+        rows, columns = sizes.rows, i32(sizes.column_outer * phase.column_inner)
         rest, row_tile = divide(cuda.blockIdx.x, u32(rows + tile_rows - 1) // u32(tile_rows))
         rest, column_tile = divide(rest, u32(columns + tile_columns - 1) // u32(tile_columns))
         part, group = divide(rest, sizes.groups)
+        if part >= sizes.parts:  # the grid is as wide as the largest phase
+            return
         first_row, first_column = i32(row_tile * tile_rows), i32(column_tile * tile_columns)
         start = i32(part * sizes.part_depth)
-        stop = i32(min(start + sizes.part_depth, sizes.depth_outer * sizes.depth_inner))
+        stop = i32(min(start + sizes.part_depth, sizes.depth_outer * phase.depth_inner))
 
-        thread, inner_size = cuda.threadIdx.x, sizes.depth_inner
+        thread, inner_size = cuda.threadIdx.x, phase.depth_inner
         left_step, left_row = share_of_panel(thread, options.left_along_depth)
         right_step, right_column = share_of_panel(thread, options.right_along_depth)
         right_place = column_place(right_column)
         for n in range(left_loads):
             row = min(first_row + left_row + n * spacing, rows - 1)
-            left_starts[n] = (
-                left_strides.start + group * left_strides.group + row * left_strides.row
-            )
+            left_starts[n] = phase.left + group * left_strides.group + row * left_strides.row
         for n in range(right_loads):
             column = min(first_column + right_column + n * spacing, columns - 1)
-            outer, inner = divide(column, sizes.column_inner)
+            outer, inner = divide(column, phase.column_inner)
             right_starts[n] = (
-                right_strides.start + group * right_strides.group + outer * right_strides.column
+                phase.right + group * right_strides.group + outer * right_strides.column
             )
-            right_entries[n] = inner * sizes.column_pitch
+            right_entries[n] = phase.elements + inner * phase.column_pitch
 
         left_at = cursor_at(start + left_step, inner_size, left_strides.depth)
         left_by = cursor_at(DEPTH, inner_size, left_strides.depth)
         right_at = cursor_at(start + right_step, inner_size, right_strides.depth)
         right_by = cursor_at(DEPTH, inner_size, right_strides.depth)
-        left_found = locate_left(left_at, stop, depth_offsets)
-        locate_right(right_at, stop, elements, sizes.depth_pitch, right_entries, right_found)
+        left_found = locate_left(left_at, stop, tables, phase.depth_offsets)
+        locate_right(right_at, stop, tables, phase.depth_pitch, right_entries, right_found)
 
         down, across = divide(thread, threads_across)
         for i in range(thread_rows):
@@ -166,8 +171,8 @@ def build(dtype: DType, tile: Tile) -> Callable[..., None]:
 
             left_at = advance(left_at, left_by, inner_size, left_strides.depth)
             right_at = advance(right_at, right_by, inner_size, right_strides.depth)
-            left_found = locate_left(left_at, stop, depth_offsets)
-            locate_right(right_at, stop, elements, sizes.depth_pitch, right_entries, right_found)
+            left_found = locate_left(left_at, stop, tables, phase.depth_offsets)
+            locate_right(right_at, stop, tables, phase.depth_pitch, right_entries, right_found)
 
             panel, side = i32(panel + DEPTH), u32(side ^ 1)
             for n in range(left_loads):
@@ -180,19 +185,20 @@ def build(dtype: DType, tile: Tile) -> Callable[..., None]:
 
         for j in range(thread_columns):
             column = i32(first_column + across + j * threads_across)
-            outer, inner = divide(column, sizes.column_inner)
-            offset = outer * result_strides.column + column_offsets[u32(inner)]
+            outer, inner = divide(column, phase.column_inner)
+            offset = outer * result_strides.column + tables[u32(phase.column_offsets + inner)]
             column_starts[j] = offset if column < columns else OUTSIDE
-        origin = result_strides.start + group * result_strides.group + part * result_strides.depth
+        origin = phase.result + group * result_strides.group + part * result_strides.depth
         for i in range(thread_rows):
             row = i32(first_row + place(threads_down, down, i))
             if row < rows:
                 row_start, shift = i32(origin + row * result_strides.row), zero
                 if options.has_bias:
-                    shift = bias[u32(options.bias_start + group * options.bias_group + row)]
+                    shift = widen(bias[u32(options.bias_start + group * options.bias_group + row)])
                 for j in range(thread_columns):
                     if column_starts[j] != OUTSIDE:
                         at = u32(row_start + column_starts[j])
-                        result[at] = sums[i, j] + (result[at] if options.accumulate else shift)
+                        old = widen(result[at]) if options.accumulate else shift
+                        put(result, at, sums[i, j] + old)
 
     return product

@@ -8,14 +8,12 @@ from convws._cuda.arguments import (
     REFLECT,
     REPLICATE,
     ZEROS,
+    Array,
     TableAxis,
     TableSizes,
 )
-from convws._cuda.compiler import cuda_module, device_function, i32, u32
 from convws._cuda.kernels.indexing import divide
-from convws._cuda.schedule import DeviceArray
-
-cuda = cuda_module()
+from convws._cuda.kernels.language import cuda, device_function, i32, u32
 
 
 @device_function
@@ -55,9 +53,9 @@ def add_axis(
 
 
 def tables(
-    elements: DeviceArray,
-    tap_offsets: DeviceArray,
-    position_offsets: DeviceArray,
+    tap_offsets: Array,
+    position_offsets: Array,
+    elements: Array,
     sizes: TableSizes,
     first: TableAxis,
     second: TableAxis,

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 
 from convws._core.geometry import DType
-from convws._cuda.compiler import cuda_module, u32
-from convws._cuda.schedule import DeviceArray as Array
-
-cuda = cuda_module()
+from convws._cuda.arguments import Array
+from convws._cuda.kernels.language import cuda, put, u32, widen
 
 
 def build(dtype: DType) -> Callable[..., None]:
@@ -18,8 +16,8 @@ def build(dtype: DType) -> Callable[..., None]:
         for index in range(cuda.grid(1), size, cuda.gridsize(1)):
             value = zero
             for part in range(parts):
-                value += partials[u32(part * size + index)]
+                value += widen(partials[u32(part * size + index)])
             at = u32(start + index)
-            result[at] = value + (result[at] if accumulate else zero)
+            put(result, at, value + (widen(result[at]) if accumulate else zero))
 
     return total

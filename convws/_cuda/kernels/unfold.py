@@ -6,12 +6,9 @@ Each channel is a group. A thread copies all the taps of one position.
 from collections.abc import Callable
 
 from convws._core.geometry import DType
-from convws._cuda.arguments import OUTSIDE, Sizes, Strides
-from convws._cuda.compiler import cuda_module, i32, u32
+from convws._cuda.arguments import OUTSIDE, Array, Phase, Strides
 from convws._cuda.kernels.indexing import divide
-from convws._cuda.schedule import DeviceArray as Array
-
-cuda = cuda_module()
+from convws._cuda.kernels.language import cuda, i32, u32, widen
 
 
 def build(dtype: DType) -> Callable[..., None]:
@@ -20,23 +17,23 @@ def build(dtype: DType) -> Callable[..., None]:
     def unfold(
         x: Array,
         columns: Array,
-        elements: Array,
-        tap_offsets: Array,
-        position_offsets: Array,
-        sizes: Sizes,
+        tables: Array,
+        samples: int,
+        channels: int,
         x_strides: Strides,
         strides: Strides,
+        phase: Phase,
     ) -> None:
-        samples, positions = sizes.column_outer, sizes.column_inner
-        for item in range(cuda.grid(1), samples * sizes.groups * positions, cuda.gridsize(1)):
+        positions = phase.column_inner
+        for item in range(cuda.grid(1), samples * channels * positions, cuda.gridsize(1)):
             rest, position = divide(item, positions)
-            sample, channel = divide(rest, sizes.groups)
-            x_start = i32(x_strides.start + channel * x_strides.group + sample * x_strides.column)
-            start = strides.start + channel * strides.group + sample * strides.column
-            start = i32(start + position_offsets[u32(position)])
-            for tap in range(sizes.depth_inner):
-                element = elements[u32(tap * positions + position)]
-                value = zero if element == OUTSIDE else x[u32(x_start + element)]
-                columns[u32(start + tap_offsets[u32(tap)])] = value
+            sample, channel = divide(rest, channels)
+            x_start = i32(phase.right + channel * x_strides.group + sample * x_strides.column)
+            start = phase.result + channel * strides.group + sample * strides.column
+            start = i32(start + tables[u32(phase.column_offsets + position)])
+            for tap in range(phase.depth_inner):
+                element = tables[u32(phase.elements + tap * positions + position)]
+                value = zero if element == OUTSIDE else widen(x[u32(x_start + element)])
+                columns[u32(start + tables[u32(phase.depth_offsets + tap)])] = value
 
     return unfold

@@ -1,6 +1,7 @@
 """Tensors to the back ends and back, without copies."""
 
 import dataclasses
+import functools
 import sys
 import types
 from typing import Any
@@ -66,7 +67,9 @@ class Layer:
             x_shape if x is None else self._readable(x),
             self.zeros(self.w_shape) if w is None else self._readable(w),
             frozenset([need]),
-            Context(),
+            Context(
+                new_result=functools.partial(torch.empty, dtype=self.dtype, device=self.device)
+            ),
         )
         result = torch.as_tensor(results[f"d{need}"], device=self.device)
         # Detached, because autograd forbids writing to a view that a Function returned.

@@ -1,6 +1,8 @@
-"""Streams, launches and device memory, over `fake_driver`. `test_host_side.py` runs this."""
+"""Streams, launches and device memory, over `stub_driver`. `test_host_side.py` runs this."""
 
+import bisect
 import gc
+import itertools
 import pickle
 import sys
 import tracemalloc
@@ -9,16 +11,21 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from numba import cuda
 
 import convws
-from fake_driver import GPU_BYTES, FakeDriver
+from convws._api import dispatch
+from convws._args.call import Context
+from convws._cuda import compiler, devices, inventory, launches, runtime, select
+from convws._cuda.arrays import read_array
+from convws._cuda.schedule import Span
+from stub_driver import GPU_BYTES, StubDriver
 
 X, W, Y = (2, 2, 9), (3, 2, 2), (2, 3, 8)
 A, B, C = 11, 12, 13  # stream handles
 MIB = 2**20
 
-driver = FakeDriver().install()
+driver = StubDriver().install()
+cuda = pytest.importorskip("numba.cuda")  # which looks for a driver at once
 
 
 class Foreign:
@@ -142,18 +149,14 @@ def test_tensors_run_on_torchs_current_stream(pool, monkeypatch):
         convws.conv(x, w, pool=pool)
 
 
-def test_negative_strides_reach_the_kernel_as_a_view_from_the_lowest_address(pool):
+def test_negative_strides_reach_the_kernel_as_the_lowest_address(pool):
     x = Foreign(X, MIB + 32, A, strides=(72, 36, -4))
-    arguments = conv(**{**operands(), "x": x}, pool=pool)[-1].arguments
-    at = arguments.index(MIB)
-    assert arguments[at - 2 : at] == (36, 4)  # elements, and their size
+    assert conv(**{**operands(), "x": x}, pool=pool)[-1].arguments[1] == MIB
 
 
-def test_a_broadcast_numba_array_is_read_within_its_memory(pool):
+def test_a_broadcast_numba_array_is_read_within_its_memory():
     x = cuda.device_array(X, "float32", strides=(0, 36, 4))
-    arguments = conv(**{**operands(), "x": x}, pool=pool)[-1].arguments
-    at = arguments.index(x.__cuda_array_interface__["data"][0])
-    assert arguments[at - 2] * arguments[at - 1] == x.alloc_size
+    assert len(read_array("x", x).memory) == x.alloc_size
 
 
 def test_a_leased_array_keeps_the_fields_of_its_dtype(pool):
@@ -312,13 +315,31 @@ def test_streaming_stays_inside_its_workspace_and_finishes(pool, step):
     x.flags.writeable = False
     w, bias = np.ones((1, 2, 2), "float32"), np.ones(1, "float32")
     before = set(driver.allocations)
-    work = conv(x=x, w=w, bias=bias, device="cuda", stream=A, pool=pool, workspace_mb=0.03)
+    work = conv(x=x, w=w, bias=bias, device="cuda", stream=A, pool=pool, workspace_mb=0.04)
     (start,) = set(driver.allocations) - before
-    copies = [each.arguments for each in work if each.kind != "kernel"]
+    copies = [each.arguments[:2] for each in work if each.kind != "kernel"]
     assert all(start <= at <= start + pool.stats().peak_bytes - size for at, size in copies)
     assert sum(size for _, size in copies) == x.nbytes + w.nbytes + 4 + 3 * 899 * 4
-    assert {each.stream for each in work} == {A}
-    assert driver.finished >= work[-1].clock
+    assert {each.stream for each in work if each.kind == "kernel"} == {A}
+    assert all(each.name == "pinned" for each in work if each.kind != "kernel")
+    assert all(driver.finished >= each.clock for each in work)
+    assert not driver.pinned
+
+
+@pytest.mark.parametrize("workspace_mb", [0, 0.1])
+def test_streaming_overlaps_only_work_on_different_memory(pool, workspace_mb):
+    x, w = np.ones((9, 2, 900), "float32"), np.ones((1, 2, 2), "float32")
+    before = driver.queue(A)
+    work = conv(x=x, w=w, device="cuda", stream=A, pool=pool, workspace_mb=workspace_mb)
+    assert all(each.follows(before) for each in work)
+    kernels = [each for each in work if each.name == "direct"]
+    starts = sorted({address for each in kernels for address in each.arguments})
+    overlaps = 0
+    for copy, kernel in itertools.product(work, kernels):
+        if copy.kind != "kernel" and not (copy.follows(kernel) or kernel.follows(copy)):
+            assert starts[bisect.bisect(starts, copy.arguments[0]) - 1] not in kernel.arguments
+            overlaps += 1
+    assert overlaps >= len(kernels) if workspace_mb else overlaps == 0
 
 
 def test_the_budget_covers_the_card_and_the_host_together(pool):
@@ -331,7 +352,7 @@ def test_the_budget_covers_the_card_and_the_host_together(pool):
     _, host_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     planned, small_objects = convws.plan_conv(x, w, **keywords).workspace_bytes, MIB // 4
-    assert host_bytes > small_objects
+    assert host_bytes > small_objects  # the stub's pinned memory is Python's
     assert pool.stats().peak_bytes + host_bytes - small_objects <= planned <= 2 * MIB
 
 
@@ -345,3 +366,114 @@ def test_a_layers_snapshot_is_complete_and_returns_to_its_gpu(pool):
         last = work_of(each, x, out=out)[-1]
         assert (last.gpu, last.stream) == (1, A)
         assert w.address not in last.arguments
+
+
+def names(work):
+    return [each.name for each in work]
+
+
+def test_a_repeat_finds_its_tables_unless_the_block_was_used_between(pool):
+    arrays = operands(A, A, A)
+    pool.reserve(SimpleNamespace(workspace_bytes=MIB))
+    assert names(conv(**arrays, pool=pool)) == ["tables", "direct"]
+    assert names(conv(**operands(B, B, B), pool=pool)) == ["direct"]
+    with pool.lease() as space:
+        space.array(4, "float32")
+    assert names(conv(**arrays, pool=pool)) == ["tables", "direct"]
+    conv(**arrays, pool=pool, algorithm="im2col")
+    assert names(conv(**arrays, pool=pool)) == ["tables", "direct"]
+
+
+def test_tables_are_not_trusted_after_an_interrupt_or_in_a_callers_buffer(pool):
+    with pytest.raises(ZeroDivisionError):
+        convws.conv(**operands(A, A, A), pool=pool, progress=lambda *_: 1 / 0)
+    borrowed = convws.WorkspacePool.over(Foreign((MIB,), 64 * MIB, A, "|u1"))
+    for each in (pool, borrowed, borrowed):
+        assert names(conv(**operands(A, A, A), pool=each)) == ["tables", "direct"]
+
+
+@pytest.mark.parametrize("workspace_mb", [0, 0.01])
+def test_tables_that_do_not_fit_together_are_always_written(pool, workspace_mb):
+    arrays = {"x": Foreign((1, 2, 20001), MIB, A), "w": operands(A, A)["w"]}
+    first, second = (conv(**arrays, pool=pool, workspace_mb=workspace_mb) for _ in range(2))
+    assert names(first) == names(second) == ["tables", "direct"] * (len(first) // 2)
+
+
+@pytest.mark.parametrize("taps", [3, 4])
+def test_a_warm_deconvolution_is_one_launch(pool, taps):
+    x, w = Foreign((2, 8, 9, 9), MIB, A), Foreign((8, 8, taps, taps), 2 * MIB, A)
+    convws.deconv(x, w, stride=2, pool=pool)
+    assert names(work_of(convws.deconv, x, w, stride=2, pool=pool)) == ["product"]
+
+
+def test_warm_gradients_write_no_tables(pool):
+    x, w, gradient = operands(A, A, A).values()
+    convws.conv_backward(gradient, x, w, pool=pool)
+    assert "tables" not in names(work_of(convws.conv_backward, gradient, x, w, pool=pool))
+
+
+@pytest.mark.parametrize("stream", [None, A])
+@pytest.mark.parametrize("fetch", [np.asarray, lambda y: y[0].copy_to_host()])
+def test_copying_a_result_to_the_host_waits_on_its_gpu(stream, fetch):
+    x, w, _ = operands(stream, gpu=1).values()
+    y = convws.conv(x, w)
+    kernel, (copy,) = driver.work[-1], work_of(fetch, y)
+    assert copy.follows(kernel)
+    assert driver.finished >= copy.clock
+    assert copy.gpu == 1
+
+
+def test_work_that_an_array_does_not_name_is_awaited(pool):
+    arrays, waits = operands(), []
+    arrays["x"].block_until_ready = lambda: waits.append(len(driver.work))  # as in JAX
+    arrays["w"].__dlpack__ = lambda stream: waits.extend([len(driver.work), stream])
+    before = len(driver.work)
+    conv(**arrays, stream=B, pool=pool)
+    assert waits == [before, before, B]
+
+
+def test_a_call_is_captured_whole_and_its_block_is_no_longer_trusted(pool):
+    conv(**operands(None, B, A), stream=A, pool=pool)
+    driver.capturing.add(A)
+    try:
+        captured = conv(**operands(None, B, A), stream=A, pool=pool)
+    finally:
+        driver.capturing.clear()
+    for work in (captured, *(conv(**operands(A, A, A), pool=pool) for _ in range(2))):
+        assert names(work) == ["tables", "direct"]
+
+
+def test_a_callers_allocator_provides_the_gradients(pool):
+    x, w, gradient = operands(A, A, A).values()
+    settings = convws.Conv(np.ones(W, "float32"))._settings
+    context = Context(pool, new_result=lambda shape: Foreign(shape, 16 * MIB, A))
+    pool.reserve(SimpleNamespace(workspace_bytes=MIB))
+    before = set(driver.allocations)
+    results = dispatch.differentiate(settings, gradient, x, w, frozenset("x"), context)
+    assert results["dx"].address in driver.work[-1].arguments
+    assert set(driver.allocations) == before
+
+
+def test_a_stored_kernel_is_not_compiled_again_unless_it_is_damaged(monkeypatch, tmp_path):
+    monkeypatch.setenv("CONVWS_CACHE_DIR", str(tmp_path))
+    (launch,) = launches.zeros(np.dtype("float32"), Span("dw", np.dtype("float32"), 1))
+    variant = compiler.Variant.of(launch)
+    with devices.get_gpu(0):
+        binary = compiler.binary_of(variant, (9, 0))
+    monkeypatch.setattr(compiler, "ptx_of", lambda *_: 1 / 0)
+    assert compiler.binary_of(variant, (9, 0)) == binary
+    with pytest.raises(ZeroDivisionError):
+        compiler.binary_of(variant, (8, 0))
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ZeroDivisionError):
+        compiler.binary_of(variant, (9, 0))
+
+
+def test_precompile_loads_every_kernel_of_the_inventory_on_each_gpu(monkeypatch):
+    loaded = []
+    monkeypatch.setattr("convws._cpu.inventory.compile_all", lambda: None)
+    monkeypatch.setattr(runtime.Gpu, "kernel", lambda gpu, each: loaded.append((gpu.ordinal, each)))
+    convws.precompile()
+    variants = set().union(*map(inventory.list_variants, select.DTYPES))
+    assert set(loaded) == set(itertools.product((0, 1), variants))

@@ -1,0 +1,90 @@
+"""Finding room for each nest's offset tables, and the launches that write them."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from convws._core.geometry import PADDING_MODES
+from convws._cuda import splitting, tiles
+from convws._cuda.arguments import TableAxis, TableSizes, typed
+from convws._cuda.nests import Elements, Loop, Nest, Walk
+from convws._cuda.schedule import Kernel, Launch, Role, Span
+
+_NO_WALK = Walk(Loop(1), Loop(1), Elements(1, 0))
+_AXES = 3  # of one launch
+
+
+class Starts(NamedTuple):
+    """Where one nest's tables begin in their buffer."""
+
+    tap_offsets: int
+    position_offsets: int
+    elements: int
+
+
+def entries(taps: int, positions: int) -> int:
+    return taps + positions + taps * positions
+
+
+def _axis(walk: Walk, later: tuple[Walk, ...], mode: str) -> TableAxis:
+    positions, taps, elements = walk
+    axis = TableAxis(
+        positions=positions.size,
+        position_pitch=math.prod(other.positions.size for other in later),
+        taps=taps.size,
+        tap_pitch=math.prod(other.taps.size for other in later),
+        origin=splitting.first_element(walk),
+        step=positions.element,
+        tap_step=taps.element,
+        size=elements.size,
+        anchor=splitting.element_bounds(walk, mode)[0],
+        element_stride=elements.stride,
+        element_tap_stride=taps.source,
+        position_stride=positions.target,
+        tap_stride=taps.weight + taps.target,  # only im2col has the second, and it has no weights
+    )
+    return typed(axis, np.int64)  # an axis may be longer than any tile of it
+
+
+def _contents(nest: Nest) -> Hashable:
+    return nest.walks, nest.padding_mode
+
+
+class Tables:
+    """The buffer, as a call's launches go by. It fills from its start, and then begins again."""
+
+    def __init__(self, span: Span) -> None:
+        self.span, self._used, self._role = span, 0, Role.FILL
+        self._held: dict[Hashable, Starts] = {}
+
+    def has_room_for(self, nests: Sequence[Nest]) -> bool:
+        return sum(entries(nest.taps, nest.positions) for nest in nests) <= self.span.size
+
+    def provide(self, nests: Sequence[Nest]) -> Iterator[Launch]:
+        """Yield the launches after which the buffer holds the tables of all these nests."""
+        missing = (nest for nest in nests if _contents(nest) not in self._held)
+        if self._used + sum(entries(n.taps, n.positions) for n in missing) > self.span.size:
+            self._held, self._used, self._role = {}, 0, Role.REFILL
+        for nest in nests:
+            if _contents(nest) not in self._held:
+                first, taps, positions = self._used, nest.taps, nest.positions
+                self._held[_contents(nest)] = Starts(first, first + taps, first + taps + positions)
+                self._used += entries(taps, positions)
+                yield from self._write(nest)
+
+    def __getitem__(self, nest: Nest) -> Starts:
+        return self._held[_contents(nest)]
+
+    def _write(self, nest: Nest) -> Iterator[Launch]:
+        taps, positions, mode = nest.taps, nest.positions, nest.padding_mode
+        spans = tuple(map(self.span.part, self[nest], (taps, positions, taps * positions)))
+        walks = nest.walks + (_NO_WALK,) * (-len(nest.walks) % _AXES)
+        axes = [_axis(walk, walks[a + 1 :], mode) for a, walk in enumerate(walks)]
+        for first in range(0, len(axes), _AXES):
+            sizes = TableSizes(taps, positions, PADDING_MODES.index(mode), accumulate=first > 0)
+            args = *spans, typed(sizes), *axes[first : first + _AXES]
+            yield tiles.for_items(Kernel("tables"), taps * positions, args)._replace(
+                role=self._role
+            )

@@ -1,0 +1,270 @@
+"""A driver library with two GPUs that run nothing, beneath the real numba-cuda and cuda-core.
+
+Device pointers are made up. Each stream has a vector clock, so the driver can tell whether one
+piece of work is certain to finish before another starts. It keeps to the documented rules of the
+context stack and of stream capture. Install it before numba.cuda is imported.
+"""
+
+import ctypes
+import inspect
+import itertools
+import re
+import tempfile
+import threading
+import traceback
+from collections import Counter, defaultdict
+from ctypes import c_char_p, c_int, c_uint64, c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+from offline import run_program
+
+GPU_BYTES = 2**40  # of each device's addresses
+OUT_OF_MEMORY, NO_CONTEXT, NOT_READY, UNSUPPORTED, NOT_IN_CAPTURE = 2, 201, 600, 801, 900
+ATTRIBUTES = {75: 9, 76: 0}  # the compute capability
+POINTERS = {"tables": 3, "gather": 2, "total": 2, "unfold": 3, "stencil": 4}  # others have five
+
+
+class Work(NamedTuple):
+    kind: str
+    stream: int
+    clock: Counter
+    arguments: tuple  # a kernel's pointers, or a copy's device address, size and host address
+    gpu: int
+    name: str = ""  # of a kernel
+
+    def follows(self, other):
+        return self is not other and self.clock >= other.clock
+
+
+class Refusal(Exception):
+    """Carries the status that an entry point returns."""
+
+
+def give(address, value, kind=c_uint64):
+    kind.from_address(address).value = value
+
+
+def small(word):
+    """The upper half of a 32-bit argument is undefined."""
+    return word % 2**32
+
+
+class StubDriver:
+    """Its entry points have the driver's names, and take every argument as a 64-bit word."""
+
+    def __init__(self):
+        self.allocations, self.pinned, self.capacity = {}, {}, GPU_BYTES
+        self.work, self.host_waits, self.finished = [], [], Counter()
+        self.clocks, self.events, self.capturing = defaultdict(Counter), {}, set()
+        self._handles, self._addresses = itertools.count(100), itertools.count(2**30, 2**24)
+        self._thread, self._kernels, self._entries = threading.local(), {}, {}
+
+    def install(self):
+        with tempfile.TemporaryDirectory() as folder:
+            source, path = Path(__file__).with_suffix(".c"), Path(folder, "libcuda.so.1")
+            run_program("gcc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", source, "-o", path)
+            self._library = ctypes.CDLL(str(path))  # whoever opens that name now gets this
+        self._look_up = ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._entry)
+        c_void_p.in_dll(self._library, "look_up").value = ctypes.cast(self._look_up, c_void_p).value
+        return self
+
+    def _entry(self, name):
+        name = name.decode()
+        if name in ("cuInit", "cuDriverGetVersion"):
+            return ctypes.cast(self._library[name], c_void_p).value
+        method = getattr(self, name, None)
+
+        def enter(*arguments):
+            try:
+                if method is None:
+                    raise NotImplementedError(name)
+                method(*arguments)
+            except Refusal as refusal:
+                return refusal.args[0]
+            except Exception:
+                traceback.print_exc()
+                return UNSUPPORTED
+            return 0
+
+        count = len(inspect.signature(method).parameters) if method else 0
+        entry = self._entries.setdefault(name, ctypes.CFUNCTYPE(c_int, *[c_uint64] * count)(enter))
+        return ctypes.cast(entry, c_void_p).value
+
+    @property
+    def contexts(self):
+        """This thread's stack. A context is its GPU's ordinal, plus one."""
+        return vars(self._thread).setdefault("contexts", [])
+
+    def queue(self, stream, kind="the caller's", *arguments, name=""):
+        clock = self.clocks[stream or 1]
+        clock[stream or 1] += 1
+        gpu = self.contexts[-1] - 1 if self.contexts else None
+        self.work.append(Work(kind, stream or 1, clock.copy(), arguments, gpu, name))
+        return self.work[-1]
+
+    def finish(self):
+        for clock in self.clocks.values():
+            self.finished |= clock
+
+    def _gpu(self):
+        if not self.contexts:
+            raise Refusal(NO_CONTEXT)
+        return self.contexts[-1] - 1
+
+    def _outside_capture(self):
+        if self.capturing:
+            raise Refusal(NOT_IN_CAPTURE)
+
+    def _host_waits_for(self, clock):
+        self._outside_capture()
+        self.host_waits.append(clock.copy())
+        self.finished |= clock
+
+    # Devices and contexts.
+
+    def cuGetErrorName(self, status, text):
+        give(text, b"refused", c_char_p)
+
+    cuGetErrorString = cuGetErrorName
+
+    def cuDeviceGetCount(self, count):
+        give(count, 2, c_int)
+
+    def cuDeviceGet(self, device, ordinal):
+        give(device, small(ordinal), c_int)
+
+    def cuDeviceGetName(self, name, length, device):
+        ctypes.memmove(name, b"stub\0", 5)
+
+    def cuDeviceGetUuid(self, uuid, device):
+        ctypes.memset(uuid, small(device), 16)
+
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        give(value, ATTRIBUTES.get(small(attribute), 1), c_int)
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        give(context, small(device) + 1)
+
+    def cuDevicePrimaryCtxRelease(self, device):
+        pass
+
+    def cuCtxGetCurrent(self, context):
+        give(context, self.contexts[-1] if self.contexts else 0)
+
+    def cuCtxGetDevice(self, device):
+        give(device, self._gpu(), c_int)
+
+    def cuCtxSetCurrent(self, context):
+        self.contexts[-1:] = [context] if context else []
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+
+    def cuCtxPopCurrent(self, context):
+        give(context, self._gpu() + 1)
+        self.contexts.pop()
+
+    # Memory.
+
+    def cuMemGetInfo(self, free, total):
+        give(free, GPU_BYTES)
+        give(total, GPU_BYTES)
+
+    def cuMemAlloc(self, pointer, nbytes):
+        self._outside_capture()
+        if sum(self.allocations.values()) + nbytes > self.capacity:
+            raise Refusal(OUT_OF_MEMORY)
+        give(pointer, address := self._gpu() * GPU_BYTES + next(self._addresses))
+        self.allocations[address] = nbytes
+
+    def cuMemFree(self, address):
+        del self.allocations[address]
+
+    def cuMemHostAlloc(self, pointer, nbytes, flags):
+        self._gpu()
+        give(pointer, address := ctypes.addressof(memory := ctypes.create_string_buffer(nbytes)))
+        self.pinned[address] = memory
+
+    def cuMemFreeHost(self, address):
+        del self.pinned[address]
+
+    def cuPointerGetAttribute(self, value, attribute, address):
+        assert small(attribute) == 9  # the device's ordinal
+        give(value, address // GPU_BYTES, c_int)
+
+    def _copy(self, kind, address, nbytes, host, stream):
+        self._gpu()
+        is_pinned = any(0 <= host - at <= len(held) - nbytes for at, held in self.pinned.items())
+        return self.queue(stream, kind, address, nbytes, host, name="pinned" * is_pinned)
+
+    def cuMemcpyHtoDAsync(self, target, source, nbytes, stream):
+        self._copy("upload", target, nbytes, source, stream)
+
+    def cuMemcpyDtoHAsync(self, target, source, nbytes, stream):
+        self._copy("download", source, nbytes, target, stream)
+
+    def cuMemcpyDtoH(self, target, source, nbytes):
+        self._host_waits_for(self._copy("download", source, nbytes, target, 1).clock)
+
+    # Streams and events.
+
+    def cuStreamCreate(self, stream, flags):
+        self._gpu()
+        give(stream, next(self._handles))
+
+    def cuStreamDestroy(self, stream):
+        pass
+
+    def cuStreamSynchronize(self, stream):
+        self._gpu()
+        self._host_waits_for(self.clocks[stream or 1])
+
+    def cuStreamIsCapturing(self, stream, status):
+        give(status, stream in self.capturing, c_int)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self._gpu()
+        clock, is_captured = self.events[event]
+        if is_captured != (stream in self.capturing):
+            raise Refusal(NOT_IN_CAPTURE)
+        self.clocks[stream or 1] |= clock
+
+    def cuEventCreate(self, event, flags):
+        self._gpu()
+        give(event, handle := next(self._handles))
+        self.events[handle] = Counter(), False
+
+    def cuEventDestroy(self, event):
+        pass
+
+    def cuEventRecord(self, event, stream):
+        self._gpu()
+        self.events[event] = self.clocks[stream or 1].copy(), stream in self.capturing
+
+    def cuEventQuery(self, event):
+        self._outside_capture()
+        if not self.finished >= self.events[event][0]:
+            raise Refusal(NOT_READY)
+
+    def cuEventSynchronize(self, event):
+        self._host_waits_for(self.events[event][0])
+
+    # Kernels.
+
+    def cuLibraryLoadData(self, library, code, jit, jit_values, jits, options, values, count):
+        assert ctypes.string_at(code, 4) == b"\x7fELF"
+        give(library, next(self._handles))
+
+    def cuLibraryGetKernel(self, kernel, library, name):
+        give(kernel, handle := next(self._handles))
+        self._kernels[handle] = re.search(rb"kernels\d+([a-z]+)", ctypes.string_at(name))[
+            1
+        ].decode()
+
+    def cuLaunchKernel(self, kernel, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
+        self._gpu()
+        assert min(map(small, (gx, gy, gz, bx, by, bz))) > 0
+        name = self._kernels[kernel]
+        places = (c_uint64 * POINTERS.get(name, 5)).from_address(parameters)
+        self.queue(stream, "kernel", *(c_uint64.from_address(at).value for at in places), name=name)
