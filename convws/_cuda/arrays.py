@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convws._core.geometry import DType, Layout, Shape
-from convws._cuda.runtime import LEGACY_STREAM
+from convws._cuda.runtime import LEGACY_STREAM, dense_layout
 from convws._cuda.schedule import byte_bounds
 
-# A warm call has time for neither of these.
-dense_layout = functools.lru_cache(maxsize=1024)(Layout.contiguous)
+# A warm call has no time to work these out.
 _bounds = functools.lru_cache(maxsize=1024)(
     lambda shape, dtype, strides: byte_bounds(shape, Layout(dtype, strides))
 )
@@ -63,6 +62,15 @@ class _Outline(np.ndarray[Any, Any]):
     __str__ = __repr__
 
 
+def _interface(value: Any) -> Any:
+    """The simulator's arrays have only NumPy's."""
+    return getattr(value, "__cuda_array_interface__", None) or value.__array_interface__
+
+
+def address_of(value: Any) -> int:
+    return int(_interface(value)["data"][0] or 0)
+
+
 def read_array(name: str, value: Any) -> GpuArray:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
@@ -73,8 +81,7 @@ def read_array(name: str, value: Any) -> GpuArray:
         stream = torch.cuda.current_stream(value.device).cuda_stream
         readonly = value.requires_grad
     else:
-        # The simulator's arrays have only NumPy's interface.
-        interface = getattr(value, "__cuda_array_interface__", None) or value.__array_interface__
+        interface = _interface(value)
         stream, readonly = interface.get("stream"), interface["data"][1]
     if interface.get("mask") is not None:
         raise TypeError(f"{name} is a masked device array, whose mask would be ignored")

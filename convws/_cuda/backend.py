@@ -11,7 +11,7 @@ from convws._args.settings import Settings
 from convws._core.geometry import DType, Layout, Shape
 from convws._core.progress import Report, reporter
 from convws._cuda import devices, launches, runtime, select
-from convws._cuda.arrays import GpuArray, read_array
+from convws._cuda.arrays import GpuArray, address_of, read_array
 from convws._cuda.memory import DeviceLease
 from convws._cuda.ordering import choose_stream, traffic
 from convws._cuda.program import Program
@@ -105,8 +105,9 @@ class Resident(Placement):
 
     def _queue(self, planned: Planned, given: Mapping[str, Any], report: Report | None) -> None:
         (call, plan, program), gpu, stream = planned, self._gpu(), self.stream
-        arrays = {**given, **{name: read_array(name, given[name]) for name in call.results}}
+        arrays = {name: array for name, array in given.items() if name not in call.results}
         addresses = {name: array.address for name, array in arrays.items()}
+        addresses |= {name: address_of(given[name]) for name in call.results}  # on this stream
         with gpu:
             is_captured = gpu.is_capturing(stream)
             with (
@@ -130,7 +131,7 @@ class Resident(Placement):
         layout, target = Layout(array.dtype, array.strides), Span("copy", array.dtype, array.size)
         with gpu:
             copy = gpu.allocate(array.shape, array.dtype)
-            addresses = {"array": array.address, "copy": read_array("copy", copy).address}
+            addresses = {"array": array.address, "copy": address_of(copy)}
             with traffic(gpu).using([array], stream):
                 for launch in launches.gather("array", array.shape, layout, target):
                     gpu.prepare(launch)(addresses, stream)
@@ -155,8 +156,7 @@ class Resident(Placement):
                 if array is not None:
                     copy = copies[name] = gpu.allocate(array.shape, array.dtype)
                     if array.size:
-                        address = read_array(name, copy).address
-                        gpu.upload(array, address, runtime.LEGACY_STREAM)
+                        gpu.upload(array, address_of(copy), runtime.LEGACY_STREAM)
             gpu.synchronize(runtime.LEGACY_STREAM)
         return copies
 

@@ -30,6 +30,8 @@ _DEVICE_ORDINAL = 9  # an attribute of a pointer
 _MAJOR, _MINOR = 75, 76  # and of a device
 _NO_TIMING, _NON_BLOCKING = 2, 1  # flags of an event and of a stream
 
+dense_layout = functools.lru_cache(maxsize=1024)(Layout.contiguous)
+
 
 def _checked(returned: tuple[Any, ...]) -> Any:
     """Return what a call of the driver gives beside its status."""
@@ -117,7 +119,7 @@ class Gpu:
             bound = module.Stream(self._driver.CUstream(stream), external=True)
             bound.owner = stream_owner
         try:
-            return _result_class(self)(shape, Layout.contiguous(dtype, shape).strides, dtype, bound)
+            return _result_class(self)(shape, dense_layout(dtype, shape).strides, dtype, bound)
         except module.CudaAPIError as error:
             if int(error.code) != _OUT_OF_MEMORY:
                 raise
