@@ -1,6 +1,6 @@
 """The gradient functions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -37,7 +37,7 @@ def conv_backward(
     groups: SupportsIndex = 1,
     *,
     needs: Iterable[str] = ("x", "w", "bias"),
-    padding_mode: str = "zeros",
+    padding_mode: str | Sequence[str] = "zeros",
     workspace_mb: float = 1024,
     channels_last: bool = False,
     dtype: DTypeLike | None = None,

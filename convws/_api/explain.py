@@ -1,6 +1,6 @@
 """`plan_conv` and `plan_deconv`: the plan of a call, without the call."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -25,7 +25,7 @@ def plan_conv(
     padding: Padding = 0,
     dilation: Ints = 1,
     groups: SupportsIndex = 1,
-    padding_mode: str = "zeros",
+    padding_mode: str | Sequence[str] = "zeros",
     workspace_mb: float = 1024,
     channels_last: bool = False,
     dtype: DTypeLike | None = None,

@@ -27,7 +27,7 @@ def conv(
     dilation: Ints = 1,
     groups: SupportsIndex = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: str | Sequence[str] = "zeros",
     workspace_mb: float = 1024,
     channels_last: bool = False,
     dtype: DTypeLike | None = None,
@@ -57,7 +57,7 @@ def conv(
     groups
         How many independent groups the channels form.
     padding_mode
-        "zeros", "reflect", "replicate", "circular" or "symmetric".
+        "zeros", "reflect", "replicate", "circular" or "symmetric"; or one for each axis.
     workspace_mb
         The ceiling on scratch memory over all threads, in MiB. One that is too small for a
         batch of one is enlarged.

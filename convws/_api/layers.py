@@ -1,5 +1,6 @@
 """Prepared layers, which keep their weights in the form that the kernels read."""
 
+from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -120,7 +121,7 @@ class Conv(_Layer):
         dilation: Ints = 1,
         groups: SupportsIndex = 1,
         *,
-        padding_mode: str = "zeros",
+        padding_mode: str | Sequence[str] = "zeros",
         workspace_mb: float = 1024,
         channels_last: bool = False,
         dtype: DTypeLike | None = None,

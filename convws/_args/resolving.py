@@ -18,7 +18,7 @@ def per_axis(name: str, value: Integers, rank: int, least: int) -> Shape:
     return items
 
 
-def _broadcast(name: str, value: Integers, rank: int) -> tuple[Any, ...]:
+def _broadcast(name: str, value: Integers | str, rank: int) -> tuple[Any, ...]:
     items = value if isinstance(value, tuple) else (value,)
     if len(items) not in (1, rank):
         is_pair = name == "padding" and len(items) == 2 * rank
@@ -96,7 +96,7 @@ def _drawn_in(axis: Axis, settings: Settings) -> Axis:
 
     Gradients and tiles of files hold the padding, so a huge dilation would cost its square.
     """
-    size, mode = axis.size, settings.padding_mode
+    size, mode = axis.size, axis.mode
     if period := {"circular": size, "symmetric": 2 * size, "reflect": max(1, 2 * size - 2)}.get(
         mode
     ):
@@ -158,12 +158,13 @@ def _channel_error(settings: Settings, x_shape: Shape, w_shape: Shape, found: in
 
 
 def check_settings(settings: Settings, rank: int) -> list[tuple[Any, ...]]:
-    """For each axis: stride, dilation, padding, output padding and output size."""
+    """For each axis: stride, dilation, padding mode, padding, output padding and output size."""
     sizes = settings.output_size
     return list(
         zip(
             per_axis("stride", settings.stride, rank, least=1),
             per_axis("dilation", settings.dilation, rank, least=1),
+            _broadcast("padding_mode", settings.padding_mode, rank),
             _paddings(settings, rank),
             per_axis("output_padding", settings.output_padding, rank, least=0),
             [None] * rank if sizes is None else per_axis("output_size", sizes, rank, least=1),
@@ -192,10 +193,10 @@ def make_geometry(settings: Settings, x_shape: Shape, w_shape: Shape) -> Geometr
         )
 
     axes = []
-    for size, kernel, (stride, dilation, padding, *sizing) in zip(
+    for size, kernel, (stride, dilation, mode, padding, *sizing) in zip(
         sizes, w_shape[2:], check_settings(settings, rank), strict=True
     ):
-        axis = Axis(size, 0, kernel, stride, dilation)
+        axis = Axis(size, 0, kernel, stride, dilation, mode=mode)
         axis = (
             _deconv_axis(axis, padding, *sizing)
             if settings.transposed
@@ -206,9 +207,6 @@ def make_geometry(settings: Settings, x_shape: Shape, w_shape: Shape) -> Geometr
                 f"an axis may have at most 2**42 elements, but x has {axis.size}, the output "
                 f"{axis.output} and the kernel {axis.span}; check stride, padding and dilation"
             )
-        axes.append(_drawn_in(axis if kernel > 1 else axis._replace(dilation=1), settings))
-    is_padded = any(axis.before > 0 or axis.after > 0 for axis in axes)
-    mode = settings.padding_mode if is_padded else "zeros"
-    return Geometry(
-        batch, in_channels, out_channels, groups, tuple(axes), settings.transposed, mode
-    )
+        axis = _drawn_in(axis if kernel > 1 else axis._replace(dilation=1), settings)
+        axes.append(axis.normalised())
+    return Geometry(batch, in_channels, out_channels, groups, tuple(axes), settings.transposed)

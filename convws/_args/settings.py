@@ -26,7 +26,7 @@ class Settings(NamedTuple):
     groups: Integers
     output_padding: Integers
     output_size: Integers | None
-    padding_mode: str
+    padding_mode: str | tuple[str, ...]
     workspace_mb: float
     channels_last: bool
     dtype: DType | None
@@ -63,7 +63,7 @@ def read_settings(
         if type(output_padding) is int
         else integers("output_padding", output_padding),
         None if output_size is None else integers("output_size", output_size),
-        choice("padding_mode", padding_mode, PADDING_MODES),
+        _read_modes(padding_mode),
         read_megabytes("workspace_mb", workspace_mb),
         channels_last is not False and flag("channels_last", channels_last),
         None if dtype is None else read_dtype(dtype),
@@ -90,6 +90,12 @@ def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
         return value
     error = ValueError if isinstance(value, str) else TypeError
     raise error(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
+
+
+def _read_modes(value: Any) -> str | tuple[str, ...]:
+    if isinstance(value, (tuple, list)):
+        return tuple(choice("padding_mode", item, PADDING_MODES) for item in value)
+    return choice("padding_mode", value, PADDING_MODES)
 
 
 def flag(name: str, value: Any) -> bool:

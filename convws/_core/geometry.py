@@ -41,6 +41,7 @@ class Axis(NamedTuple):
     stride: int = 1
     dilation: int = 1
     before: int = 0
+    mode: str = "zeros"  # of the padding
 
     @property
     def span(self) -> int:
@@ -51,6 +52,14 @@ class Axis(NamedTuple):
     def after(self) -> int:
         """The elements that a convolution reads past the end of its input."""
         return (self.output - 1) * self.stride + self.span - self.before - self.size
+
+    @property
+    def is_padded(self) -> bool:
+        return self.before > 0 or self.after > 0
+
+    def normalised(self) -> "Axis":
+        """A mode that has nothing to pad would only rule out some kernels."""
+        return self if self.is_padded else self._replace(mode="zeros")
 
     @property
     def period(self) -> int:
@@ -96,7 +105,10 @@ class Geometry(NamedTuple):
     groups: int
     axes: tuple[Axis, ...]
     transposed: bool = False
-    padding_mode: str = "zeros"
+
+    @property
+    def pads_only_zeros(self) -> bool:
+        return all(axis.mode == "zeros" for axis in self.axes)
 
     @property
     def input_shape(self) -> Shape:
@@ -170,7 +182,7 @@ class Layout(NamedTuple):
 class Fold(NamedTuple):
     """An output that is a strip of padding, to be added to the elements that it repeats."""
 
-    padding_mode: str
+    modes: tuple[str, ...]
     starts: Shape  # of the strip, counted from the array's first element
     sizes: Shape  # of the array
 

@@ -58,28 +58,30 @@ def runs_of(region: Region, most: int) -> Iterator[Region]:
     return tiles_of(region, (*[1] * axis, step, *shape[axis + 1 :]))
 
 
-def gather(source: Any, region: Region, padding_mode: str, out: NDArray[Any]) -> None:
+def gather(source: Any, region: Region, modes: Sequence[str], out: NDArray[Any]) -> None:
     """Fill `out` with `region` of `source`, padded as the whole of `source` would be.
 
     `source` needs only a `shape`, and slices with a step of one.
     """
-    if padding_mode == "zeros" and not is_inside(region, source.shape):
+    if "zeros" in modes and not is_inside(region, source.shape):
         out[...] = 0
-    for here, there in _matches(region, source.shape, padding_mode):
+    for here, there in _matches(region, source.shape, modes):
         out[here] = source[there]
 
 
-def scatter_add(values: NDArray[Any], region: Region, padding_mode: str, target: Any) -> None:
+def scatter_add(values: NDArray[Any], region: Region, modes: Sequence[str], target: Any) -> None:
     """The adjoint of `gather`: add each value to the element that it would have been read from."""
-    for here, there in _matches(region, target.shape, padding_mode):
+    for here, there in _matches(region, target.shape, modes):
         part = values[here]
         repeated = [axis for axis, at in enumerate(there) if at.stop - at.start < part.shape[axis]]
         target[there] += part.sum(tuple(repeated), keepdims=True) if repeated else part
 
 
-def _matches(region: Region, shape: Shape, mode: str) -> Iterator[tuple[tuple[slice, ...], ...]]:
+def _matches(
+    region: Region, shape: Shape, modes: Sequence[str]
+) -> Iterator[tuple[tuple[slice, ...], ...]]:
     """Pairs of an index into the region's copy and an index into the array."""
-    for runs in itertools.product(*(padded_runs(*axis, mode) for axis in zip(region, shape))):
+    for runs in itertools.product(*map(padded_runs, region, shape, modes)):
         yield tuple(zip(*runs))
 
 

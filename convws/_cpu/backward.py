@@ -18,13 +18,15 @@ from convws._cpu.schedule import Place, Schedule, in_turn
 def input_problems(forward: Problem, result: Layout) -> list[Problem]:
     """The input gradient, then the strips of its padding, which are folded back onto it."""
     geometry = forward.geometry
-    adjoint = geometry.adjoint()._replace(padding_mode="zeros")
+    adjoint = geometry.adjoint()
+    adjoint = adjoint._replace(axes=tuple(axis._replace(mode="zeros") for axis in adjoint.axes))
     inside = forward._replace(geometry=adjoint, x=forward.y, y=result)
     problems = [inside]
-    if geometry.padding_mode == "zeros":
-        return problems
-    sizes = geometry.input_shape[2:]
-    padded = [range(-axis.before, axis.size + max(axis.after, 0)) for axis in geometry.axes]
+    sizes, modes = geometry.input_shape[2:], tuple(axis.mode for axis in geometry.axes)
+    padded = [
+        range(a.size) if a.mode == "zeros" else range(-a.before, a.size + max(a.after, 0))
+        for a in geometry.axes
+    ]
     for a, size in enumerate(sizes):
         for edge in filter(None, (range(padded[a].start, 0), range(size, padded[a].stop))):
             strip = [*map(range, sizes[:a]), edge, *padded[a + 1 :]]
@@ -32,7 +34,7 @@ def input_problems(forward: Problem, result: Layout) -> list[Problem]:
                 axis._replace(output=len(elements), before=axis.before + elements.start)
                 for axis, elements in zip(adjoint.axes, strip, strict=True)
             )
-            fold = Fold(geometry.padding_mode, tuple(elements.start for elements in strip), sizes)
+            fold = Fold(modes, tuple(elements.start for elements in strip), sizes)
             problems.append(inside._replace(geometry=adjoint._replace(axes=axes), fold=fold))
     return problems
 

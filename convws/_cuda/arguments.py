@@ -101,6 +101,7 @@ class TableAxis(NamedTuple):
     tap_step: int
     size: int
     anchor: int  # the element at offset 0
+    mode: int
     element_stride: int
     element_tap_stride: int  # in a column matrix, where each tap has elements of its own
     position_stride: int
@@ -110,7 +111,6 @@ class TableAxis(NamedTuple):
 class TableSizes(NamedTuple):
     taps: int
     positions: int
-    padding_mode: int
     accumulate: int  # earlier axes are in the tables already
 
 

@@ -65,7 +65,7 @@ def product(problem: Problem) -> Nest:
         )
         for a, walk in enumerate(nest.walks, 2)
     )
-    return nest._replace(walks=walks, padding_mode="zeros")
+    return nest._replace(walks=walks)
 
 
 def _transposed_products(problem: Problem) -> Iterator[Nest]:
@@ -73,9 +73,7 @@ def _transposed_products(problem: Problem) -> Iterator[Nest]:
     geometry = problem.geometry
     image, taps = _column_strides(geometry)
     x, w = element_strides(problem.x), element_strides(problem.w)
-    pointwise = geometry._replace(
-        axes=tuple(Axis(axis.size, axis.size) for axis in geometry.axes), padding_mode="zeros"
-    )
+    pointwise = geometry._replace(axes=tuple(Axis(axis.size, axis.size) for axis in geometry.axes))
     if problem.w.flattens(geometry.weight_shape, 1):
         pointwise = pointwise._replace(out_channels=geometry.out_channels * geometry.taps)
         rows = (image[0], geometry.positions, *image[2:])

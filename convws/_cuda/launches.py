@@ -163,7 +163,8 @@ def _stencil_axis(walk: Walk) -> StencilAxis:
 def _stencil(work: _Correlation, dtype: DType) -> Launch | None:
     """Return a launch that needs no tables, if the nest is a small depthwise one in a plane."""
     nest = work.nest
-    is_plain = work.is_weighted and nest.padding_mode == "zeros" and not nest.accumulate
+    is_plain = work.is_weighted and not nest.accumulate
+    is_plain &= all(walk.elements.mode == "zeros" for walk in nest.walks)
     is_depthwise = nest.inputs.size == 1 and nest.outputs.size <= tiles.MOST_UNTILED_ROWS
     if not (is_plain and is_depthwise and len(nest.walks) == 2):
         return None
@@ -180,9 +181,7 @@ def _stencil(work: _Correlation, dtype: DType) -> Launch | None:
         return None
 
     w, x, y = (matrix.start for matrix in work.matrices)
-    x -= sum(
-        splitting.element_bounds(walk, "zeros")[0] * walk.elements.stride for walk in nest.walks
-    )
+    x -= sum(splitting.element_bounds(walk)[0] * walk.elements.stride for walk in nest.walks)
     if down.tap_step < 0:  # go up the rows, so that positions and taps move the same way
         last = down.positions - 1
         y += last * down.target

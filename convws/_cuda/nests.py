@@ -33,6 +33,7 @@ class Elements(NamedTuple):
     size: int
     stride: int
     origin: int = 0  # the element where tap 0 meets position 0
+    mode: str = "zeros"
 
 
 class Walk(NamedTuple):
@@ -49,7 +50,6 @@ class Nest(NamedTuple):
     outputs: Loop
     inputs: Loop
     walks: tuple[Walk, ...]
-    padding_mode: str = "zeros"
     source: int = 0  # the offsets at turn 0 of every loop
     weight: int = 0
     target: int = 0
@@ -130,12 +130,12 @@ def convolution(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Nest:
         Walk(
             Loop(axis.output, target=y[a], element=axis.stride),
             Loop(axis.kernel, weight=w[a], element=axis.dilation),
-            Elements(axis.size, x[a], -axis.before),
+            Elements(axis.size, x[a], -axis.before, axis.mode),
         )
         for a, axis in enumerate(geometry.axes, 2)
     )
     nest = _over_channels(geometry, x, w, y)
-    return nest._replace(walks=walks, padding_mode=geometry.padding_mode)
+    return nest._replace(walks=walks)
 
 
 def bias_only(shape: Shape, y: Shape) -> Nest:
@@ -183,10 +183,10 @@ def transposition(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Iterator[
     for a, axis in enumerate(geometry.axes, 2):
         phases = list(_phases(axis, Run(0, axis.output, 0, 1), x[a], w[a], y[a]))
         has_gaps |= len(phases) < min(axis.stride, axis.output)
-        if geometry.padding_mode != "zeros":
+        if axis.mode != "zeros":
             start, stop = -axis.before, (axis.size - 1) * axis.stride + axis.span - axis.before
             for edge in ((start, min(stop, 0)), (max(start, axis.output), stop)):
-                for run in runs(geometry.padding_mode, axis.output, *edge):
+                for run in runs(axis.mode, axis.output, *edge):
                     phases += _phases(axis, run, x[a], w[a], y[a])
         by_axis.append(phases)
 

@@ -26,9 +26,9 @@ def first_element(walk: Walk) -> int:
     return elements.origin + positions.start * positions.element + taps.start * taps.element
 
 
-def element_bounds(walk: Walk, mode: str) -> tuple[int, int]:
+def element_bounds(walk: Walk) -> tuple[int, int]:
     """The lowest and the highest element of the source that a walk may read."""
-    size = walk.elements.size
+    size, mode = walk.elements.size, walk.elements.mode
     reaches = [(loop.size - 1) * loop.element for loop in (walk.positions, walk.taps)]
     low = first_element(walk) + sum(min(reach, 0) for reach in reaches)
     high = first_element(walk) + sum(max(reach, 0) for reach in reaches)
@@ -51,7 +51,7 @@ def extent(nest: Nest, operand: str) -> Extent:
         reaches.append(max(loop.size - 1, 0) * getattr(loop, operand))
     if operand == "source":
         for walk in nest.walks:
-            low, high = element_bounds(walk, nest.padding_mode)
+            low, high = element_bounds(walk)
             start += low * walk.elements.stride
             reaches.append((high - low) * walk.elements.stride)
     below, above = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
@@ -63,7 +63,7 @@ def _reaches(nest: Nest, operand: str) -> list[int]:
     reaches = [abs(max(loop.size - 1, 0) * getattr(loop, operand)) for loop in nest.loops]
     if operand == "source":
         for a, walk in enumerate(nest.walks, -len(nest.walks)):
-            low, high = element_bounds(walk, nest.padding_mode)
+            low, high = element_bounds(walk)
             positions, taps = ((loop.size - 1) * abs(loop.element) for loop in walk[:2])
             reaches[2 * a + (taps > positions)] += (high - low) * abs(walk.elements.stride)
     return reaches

@@ -1,7 +1,7 @@
 """Finding room for each nest's offset tables, and the launches that write them."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ def entries(taps: int, positions: int) -> int:
     return taps + positions + taps * positions
 
 
-def _axis(walk: Walk, later: tuple[Walk, ...], mode: str) -> TableAxis:
+def _axis(walk: Walk, later: tuple[Walk, ...]) -> TableAxis:
     positions, taps, elements = walk
     axis = TableAxis(
         positions=positions.size,
@@ -39,7 +39,8 @@ def _axis(walk: Walk, later: tuple[Walk, ...], mode: str) -> TableAxis:
         step=positions.element,
         tap_step=taps.element,
         size=elements.size,
-        anchor=splitting.element_bounds(walk, mode)[0],
+        anchor=splitting.element_bounds(walk)[0],
+        mode=PADDING_MODES.index(elements.mode),
         element_stride=elements.stride,
         element_tap_stride=taps.source,
         position_stride=positions.target,
@@ -48,42 +49,38 @@ def _axis(walk: Walk, later: tuple[Walk, ...], mode: str) -> TableAxis:
     return typed(axis, np.int64)  # an axis may be longer than any tile of it
 
 
-def _contents(nest: Nest) -> Hashable:
-    return nest.walks, nest.padding_mode
-
-
 class Tables:
     """The buffer, as a call's launches go by. It fills from its start, and then begins again."""
 
     def __init__(self, span: Span) -> None:
         self.span, self._used, self._role = span, 0, Role.FILL
-        self._held: dict[Hashable, Starts] = {}
+        self._held: dict[tuple[Walk, ...], Starts] = {}
 
     def has_room_for(self, nests: Sequence[Nest]) -> bool:
         return sum(entries(nest.taps, nest.positions) for nest in nests) <= self.span.size
 
     def provide(self, nests: Sequence[Nest]) -> Iterator[Launch]:
         """Yield the launches after which the buffer holds the tables of all these nests."""
-        missing = (nest for nest in nests if _contents(nest) not in self._held)
+        missing = (nest for nest in nests if nest.walks not in self._held)
         if self._used + sum(entries(n.taps, n.positions) for n in missing) > self.span.size:
             self._held, self._used, self._role = {}, 0, Role.REFILL
         for nest in nests:
-            if _contents(nest) not in self._held:
+            if nest.walks not in self._held:
                 first, taps, positions = self._used, nest.taps, nest.positions
-                self._held[_contents(nest)] = Starts(first, first + taps, first + taps + positions)
+                self._held[nest.walks] = Starts(first, first + taps, first + taps + positions)
                 self._used += entries(taps, positions)
                 yield from self._write(nest)
 
     def __getitem__(self, nest: Nest) -> Starts:
-        return self._held[_contents(nest)]
+        return self._held[nest.walks]
 
     def _write(self, nest: Nest) -> Iterator[Launch]:
-        taps, positions, mode = nest.taps, nest.positions, nest.padding_mode
+        taps, positions = nest.taps, nest.positions
         spans = tuple(map(self.span.part, self[nest], (taps, positions, taps * positions)))
         walks = nest.walks + (_NO_WALK,) * (-len(nest.walks) % _AXES)
-        axes = [_axis(walk, walks[a + 1 :], mode) for a, walk in enumerate(walks)]
+        axes = [_axis(walk, walks[a + 1 :]) for a, walk in enumerate(walks)]
         for first in range(0, len(axes), _AXES):
-            sizes = TableSizes(taps, positions, PADDING_MODES.index(mode), accumulate=first > 0)
+            sizes = TableSizes(taps, positions, accumulate=first > 0)
             args = *spans, typed(sizes), *axes[first : first + _AXES]
             yield tiles.for_items(Kernel("tables"), taps * positions, args)._replace(
                 role=self._role

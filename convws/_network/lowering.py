@@ -154,7 +154,8 @@ def _pool(operation: ops.Pool, specs: _StepSpecs) -> Schedule:
     geometry = Geometry(batch, channels, channels, channels, live)
     problem = Problem(geometry, dtype, _layout(x), Layout(dtype, (0,) * len(x.shape)), y)
     if operation.counted is None:
-        problem = problem._replace(geometry=geometry._replace(padding_mode="replicate"))
+        repeating = tuple(axis._replace(mode="replicate") for axis in live)
+        problem = problem._replace(geometry=geometry._replace(axes=repeating))
         budget = max(specs.budget, implicit.minimum_bytes(problem))
         return pooling.maxima(problem, budget, specs.threads).bound(x="0", bias=None)
     sums = select.select_forward(problem, "implicit", specs.budget, specs.threads).schedule
@@ -247,10 +248,9 @@ class Lowerer:
             layer.weights,
             layer.epilogue,
         )
-        is_padded = any(axis.before > 0 or axis.after > 0 for axis in layer.axes)
-        mode = layer.padding_mode if is_padded else "zeros"
+        axes = tuple(axis.normalised() for axis in layer.axes)
         geometry = Geometry(
-            x.shape[0], x.shape[1], y.shape[1], layer.groups, layer.axes, layer.transposed, mode
+            x.shape[0], x.shape[1], y.shape[1], layer.groups, axes, layer.transposed
         )
         rank, w = len(y.shape), describe(weights.w)
         is_fused = all(

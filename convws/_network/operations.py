@@ -86,7 +86,6 @@ class Convolve(Operation):
     axes: tuple[Axis, ...]
     groups: int = 1
     transposed: bool = False
-    padding_mode: str = "zeros"
     algorithm: str = "auto"
     precision: str = "high"
     budget: float = math.inf
@@ -103,7 +102,7 @@ class Convolve(Operation):
         if part.axis < 2:
             return None if part.axis else self._alike(part, inputs)
         axis = self.axes[part.axis - 2]
-        window, local = clipped_window(axis, part.elements, self.transposed, self.padding_mode)
+        window, local = clipped_window(axis, part.elements, self.transposed)
         windows = dict(enumerate([Span(part.axis, window), part][: len(inputs)]))
         pace = Fraction(1, axis.stride) if self.transposed else Fraction(axis.stride)
         operation = replace(self, axes=_with(self.axes, part.axis - 2, local))

@@ -194,22 +194,18 @@ def convolve(x: Symbol, settings: Settings, weights: Weights) -> Value:
     request = Request(settings, Spec.contiguous(x.shape, x.dtype), describe(weights.w), bias)
     call = check_request(request)
     geometry, last = call.problem.geometry, x.ndim - 1
-    axes, mode = geometry.axes, geometry.padding_mode
+    axes = geometry.axes
     if settings.channels_last:
         x = transpose(x, (0, last, *range(1, last)))
-    if mode == "circular":  # a tile at one edge needs the other, which only a copy brings beside it
-        x = pad(x, [(max(axis.before, 0), max(axis.after, 0)) for axis in axes], mode)
-        sides = zip(axes, x.shape[2:])
-        axes = tuple(a._replace(size=size, before=min(a.before, 0)) for a, size in sides)
-        mode = "zeros"
+    if any(axis.mode == "circular" for axis in axes):
+        x, axes = _unwrapped(x, axes)
     elif not geometry.transposed:
-        x, axes, mode = _unpadded(x, axes, mode)
+        x, axes = _unpadded(x, axes)
     layer = ops.Convolve(
         weights=weights,
         axes=axes,
         groups=geometry.groups,
         transposed=geometry.transposed,
-        padding_mode=mode,
         algorithm=settings.algorithm.replace("tune", "auto"),
         precision=settings.precision,
         budget=settings.workspace_mb * MIB,
@@ -226,21 +222,29 @@ def over_last_axis(x: Value, layer: Callable[[Value], Value]) -> Value:
     return transpose(layer(transpose(x, order)), (0, 2)[-x.ndim :])
 
 
-def _unpadded(x: Symbol, axes: tuple[Axis, ...], mode: str) -> tuple[Symbol, tuple[Axis, ...], str]:
+def _unwrapped(x: Symbol, axes: tuple[Axis, ...]) -> tuple[Symbol, tuple[Axis, ...]]:
+    """A tile at one edge of a circular axis needs the other, which only a copy brings beside it."""
+    sides = [(max(a.before, 0), max(a.after, 0)) if a.mode == "circular" else (0, 0) for a in axes]
+    x = pad(x, sides, "circular")
+    return x, tuple(
+        axis._replace(
+            size=size, before=axis.before - before, mode=axis.mode.replace("circular", "zeros")
+        )
+        for axis, size, (before, _) in zip(axes, x.shape[2:], sides, strict=True)
+    )
+
+
+def _unpadded(x: Symbol, axes: tuple[Axis, ...]) -> tuple[Symbol, tuple[Axis, ...]]:
     """Let a layer do the padding of the step before it."""
     if (padded := x._recording.padded.get(x._tensor)) is None or padded.mode == "circular":
-        return x, axes, mode
+        return x, axes
     source, sides = padded.source, padded.padding[-len(axes) :]
-    pads_too = any(axis.before > 0 or axis.after > 0 for axis in axes)
-    if source.shape[:2] != x.shape[:2] or (pads_too and {mode, padded.mode} != {"zeros"}):
-        return x, axes, mode
-    return (
-        source,
-        tuple(
-            axis._replace(size=size, before=axis.before + before)
-            for axis, size, (before, _) in zip(axes, source.shape[2:], sides, strict=True)
-        ),
-        padded.mode,
+    clashes = any(axis.is_padded and {axis.mode, padded.mode} != {"zeros"} for axis in axes)
+    if source.shape[:2] != x.shape[:2] or clashes:
+        return x, axes
+    return source, tuple(
+        axis._replace(size=size, before=axis.before + before, mode=padded.mode)
+        for axis, size, (before, _) in zip(axes, source.shape[2:], sides, strict=True)
     )
 
 

@@ -233,9 +233,7 @@ def _fold_input_scales(graph: Graph) -> Graph:
         line, weights = x in writers and _lone_instruction(writers[x]), layer.weights
         if not line or line.function != "affine" or layer.transposed or weights.is_borrowed:
             continue
-        pads_zeros = layer.padding_mode == "zeros" and any(
-            a.before > 0 or a.after > 0 for a in layer.axes
-        )
+        pads_zeros = any(axis.mode == "zeros" and axis.is_padded for axis in layer.axes)
         most_shift = 0 if pads_zeros else _MOST_SHIFT * abs(line.first)
         if abs(line.second) <= most_shift and _is_moderate((line.first, line.second)):
             dtype, w = compute_dtype(step.result.dtype), weights.w

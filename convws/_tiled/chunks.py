@@ -51,7 +51,7 @@ def cut_along_chunks(geometry: Geometry, chunks: tuple[Shape, ...]) -> list[list
         ],
     ]
     cuts = [_output_chunks(*pair, geometry.transposed) for pair in zip(geometry.axes, space)]
-    # A call has one padding mode, so the windows take over the padding of every axis, or of none.
+    # Padding may be named, so the windows take over that of every axis, or of none.
     keeps_padding = all(len(cut) == 1 for cut in cuts)
     for axis, edges, cut in zip(geometry.axes, space, cuts):
         if keeps_padding:
@@ -113,7 +113,7 @@ def _padded(geometry: Geometry, axis: Axis, elements: range, edges: list[int]) -
     copies = tuple(
         copy
         for read in _elements_read(axis, elements, geometry.transposed)
-        for copy in copies_from_chunks(read, window.start, edges, geometry.padding_mode)
+        for copy in copies_from_chunks(read, window.start, edges, axis.mode)
     )
     return Part(elements, len(window), copies, (before, max(0, excess)), max(0, -excess))
 

@@ -42,7 +42,7 @@ class DeviceCopies:
 
     def __init__(self, tiled: Tiled, gpu: Gpu, stream: int, workspace: int) -> None:
         *buffers, staging = tiled.copies.values()
-        self._tiled, self._gpu, self._mode = tiled, gpu, tiled.job.geometry.padding_mode
+        self._tiled, self._gpu, self._modes = tiled, gpu, tiled.job.modes
         self._scratch, first = workspace + scratch_bytes(buffers), places(buffers, workspace)
         second = {name: first.get(OTHER + name, address) for name, address in first.items()}
         self._overlaps, self._tiles = first != second, 0
@@ -62,7 +62,7 @@ class DeviceCopies:
         for part, half, staged, address in self._in_parts(self._sets[turn][name], region):
             gpu.wait_on_host(half.copied)
             with np.errstate(all="ignore"):  # casts overflow silently, as on the CPU
-                regions.gather(array, part, self._mode, staged)
+                regions.gather(array, part, self._modes(name), staged)
             gpu.upload(staged, address, mover)
             gpu.record(half.copied, mover)
 
@@ -90,7 +90,7 @@ class DeviceCopies:
             self._defer(
                 name,
                 region,
-                lambda part, staged: regions.scatter_add(staged, part, self._mode, array),
+                lambda part, staged: regions.scatter_add(staged, part, self._modes(name), array),
             )
 
     def _defer(self, name: str, region: Region, store: Callable[[Region, Array], None]) -> None:

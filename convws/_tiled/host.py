@@ -159,7 +159,6 @@ def _like_a_kernel(method: Any) -> Any:
 class _HostCopies:
     def __init__(self, tiled: Tiled, workspace: Workspace, arrays: Mapping[str, Any]) -> None:
         self._tiled, self._job, self._workspace, self._arrays = tiled, tiled.job, workspace, arrays
-        self._mode = tiled.job.geometry.padding_mode
         self._bias: list[Array] = []
         if "bias" in arrays:
             trailing = (
@@ -181,7 +180,9 @@ class _HostCopies:
 
     @_like_a_kernel
     def read(self, name: str, array: Any, region: Region) -> None:
-        regions.gather(array, region, self._mode, self._copy(name, regions.shape_of(region)))
+        regions.gather(
+            array, region, self._job.modes(name), self._copy(name, regions.shape_of(region))
+        )
 
     @_like_a_kernel
     def write(self, name: str, array: Any, region: Region) -> None:
@@ -189,7 +190,9 @@ class _HostCopies:
 
     @_like_a_kernel
     def add(self, name: str, array: Any, region: Region) -> None:
-        regions.scatter_add(self._copy(name, regions.shape_of(region)), region, self._mode, array)
+        regions.scatter_add(
+            self._copy(name, regions.shape_of(region)), region, self._job.modes(name), array
+        )
 
     @_like_a_kernel
     def store_sums(self) -> None:

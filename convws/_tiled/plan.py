@@ -68,6 +68,12 @@ class TiledJob(abc.ABC):
     def ordered(self, items: Any) -> Any:
         return callers_shape(self.request.settings, items, len(self.request.x.shape))
 
+    def modes(self, name: str) -> tuple[str, ...]:
+        """Return how each axis of an operand is padded."""
+        if name not in BY_TILE:
+            return ("zeros",) * len(self.shape(name, self.geometry))
+        return tuple(self.ordered(("zeros", "zeros", *(axis.mode for axis in self.geometry.axes))))
+
     def shape(self, name: str, tile: Geometry) -> Any:
         if name in BY_TILE:
             return self.ordered(tile.output_shape if name == "y" else tile.input_shape)

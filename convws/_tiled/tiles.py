@@ -23,24 +23,22 @@ def window_of(axis: Axis, outputs: range, transposed: bool) -> tuple[range, Axis
         last = outputs[-1] * axis.stride - axis.before + axis.span - 1
         before = 0
     window = range(first, last + 1)
-    return window, axis._replace(size=len(window), output=len(outputs), before=before)
+    return window, axis._replace(size=len(window), output=len(outputs), before=before, mode="zeros")
 
 
-def clipped_window(
-    axis: Axis, outputs: range, transposed: bool = False, padding_mode: str = "zeros"
-) -> tuple[range, Axis]:
+def clipped_window(axis: Axis, outputs: range, transposed: bool = False) -> tuple[range, Axis]:
     """Return a window inside the input, which the new axis pads just as the whole is padded.
 
     Circular padding has no such window.
     """
     window, local = window_of(axis, outputs, transposed)
     low, high = window.start, window.stop
-    if padding_mode in ("reflect", "symmetric"):
+    if axis.mode in ("reflect", "symmetric"):
         low, high = min(low, 2 * axis.size - high - 1), max(high, 1 - low)
     low = min(max(low, 0), axis.size - 1)
     inside, skipped = range(low, min(max(high, low + 1), axis.size)), low - window.start
     before = local.before + (-skipped * axis.stride if transposed else skipped)
-    return inside, local._replace(size=len(inside), before=before)
+    return inside, local._replace(size=len(inside), before=before, mode=axis.mode)
 
 
 def halvings(sizes: Sequence[int], grids: Sequence[Shape] = ()) -> Iterator[Shape]:
@@ -69,7 +67,7 @@ class Tile(NamedTuple):
 class Tiling(NamedTuple):
     """Tiles of every channel, and of up to `extents` samples and outputs on each spatial axis.
 
-    A window holds its own padding wherever a sample is split, so tiles of one size share a
+    A window holds its own padding on each axis that is split, so tiles of one size share a
     geometry. For that, a transposed geometry is split at multiples of its strides.
     """
 
@@ -104,18 +102,16 @@ class Tiling(NamedTuple):
 
     def _tile(self, region: Region) -> Tile:
         geometry, (samples, *outputs) = self.geometry, region
-        # A geometry has one padding mode, so the windows take over all padding but zeros, or none.
-        mode = "zeros" if self.splits_samples else geometry.padding_mode
         windows, axes = zip(
             *(
                 (range(axis.size), axis)
-                if len(part) == axis.output and mode == geometry.padding_mode
+                if len(part) == axis.output
                 else window_of(axis, part, geometry.transposed)
                 for axis, part in zip(geometry.axes, outputs)
             )
         )
         return Tile(
-            geometry._replace(batch=len(samples), axes=axes, padding_mode=mode),
+            geometry._replace(batch=len(samples), axes=axes),
             window=(samples, range(geometry.in_channels), *windows),
             output=(samples, range(geometry.out_channels), *outputs),
         )

@@ -33,7 +33,7 @@ def test_named_layer_at_every_budget(name, algorithm, dtype):
         assert_matches(out, problem.expected, algorithm)
 
 
-@pytest.mark.parametrize("mode", NUMPY_PAD_MODES)
+@pytest.mark.parametrize("mode", [*NUMPY_PAD_MODES, ("zeros", "circular"), ["reflect", "zeros"]])
 @pytest.mark.parametrize("size", [1, 2, 5])
 def test_padding_wider_than_the_input(mode, size, algorithm):
     problem = conv((2, 2, size, 3), (3, 2, 2, 3), padding=[(11, 7), (4, 13)], padding_mode=mode)

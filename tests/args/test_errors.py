@@ -77,6 +77,7 @@ BAD_TYPES = {
 BAD_CONV_VALUES = {
     "kernel-larger-than-input": ({"w": ones(4, 4, 11, 3)}, "kernel"),
     "dilated-kernel-larger-than-input": ({"dilation": 5}, "kernel"),
+    "modes-of-another-rank": ({"padding_mode": ("zeros",) * 5}, "padding_mode must have one item"),
     "unknown-mode": ({"padding_mode": "wrap"}, r"(?s)(?=.*padding_mode)(?=.*circular)"),
 }
 

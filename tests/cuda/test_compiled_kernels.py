@@ -40,16 +40,17 @@ class Layer(NamedTuple):
         batch, inputs, *sizes = self.x_shape
         settings = (reference.per_axis(value, len(sizes)) for value in self[3:6])
         axes = []
-        for size, kernel, stride, padding, dilation in zip(sizes, self.kernel, *settings):
+        modes = reference.modes_of(self.mode, len(sizes))
+        for size, kernel, mode, stride, padding, dilation in zip(
+            sizes, self.kernel, modes, *settings
+        ):
             before, after = reference.before_and_after(padding)
             excess = (kernel - 1) * dilation + 1 - before - after
             output = (
                 (size - 1) * stride + excess if self.transposed else (size - excess) // stride + 1
             )
-            axes.append(Axis(size, output, kernel, stride, dilation, before))
-        return Geometry(
-            batch, inputs, self.outputs, self.groups, tuple(axes), self.transposed, self.mode
-        )
+            axes.append(Axis(size, output, kernel, stride, dilation, before, mode))
+        return Geometry(batch, inputs, self.outputs, self.groups, tuple(axes), self.transposed)
 
     def expected(self, x, w, bias, gradient):
         """The output, and the gradients of `x`, `w` and `bias`."""
@@ -219,7 +220,9 @@ def test_layouts(name, algorithm, order):
 
 @compiled
 @algorithms
-@pytest.mark.parametrize("mode", PADDING_MODES[1:])
+@pytest.mark.parametrize(
+    "mode", [*PADDING_MODES[1:], ("zeros", "circular"), ("symmetric", "zeros")]
+)
 @pytest.mark.parametrize(
     "layer",
     [RAGGED, Layer((2, 2, 3, 1), 2, (4, 2), (2, 1), ((7, 8), (1, 1)), (3, 1))],

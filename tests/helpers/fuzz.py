@@ -107,7 +107,7 @@ def draw_problem(rng, algorithm):
 
     spans = [(taps - 1) * step + 1 for taps, step in zip(kernel, dilation)]
     if operation == "conv":
-        geometry["padding_mode"] = rng.choice(["zeros", *reference.NUMPY_PAD_MODES])
+        geometry["padding_mode"] = reference.draw_modes(rng, rank, 1)
         pads = map(reference.conv_pads, reference.per_axis(padding, rank), sizes, spans, stride)
         dense_sizes = [size + sum(pad) - span + 1 for size, pad, span in zip(sizes, pads, spans)]
         w_shape = (groups * outputs, inputs, *kernel)

@@ -18,7 +18,7 @@ import convws
 from convws._args.prepared import PackedWeights
 from convws._cpu import machine
 from problems import MIB, Problem
-from reference import NUMPY_PAD_MODES
+from reference import draw_modes
 from targets import forced_target
 
 ALGORITHMS = ["auto", "auto", "auto", "implicit", "im2col", "winograd", "fft"]
@@ -68,7 +68,7 @@ def draw_problem(rng, algorithm):
     geometry = {"stride": stride, "dilation": dilation, "groups": groups}
     geometry["padding"] = rng.choice([*names, pairs, pairs, 1])
     if operation == "conv":
-        geometry["padding_mode"] = rng.choice(["zeros"] * 4 + [*NUMPY_PAD_MODES])
+        geometry["padding_mode"] = draw_modes(rng, rank, 4)
     channels = (outputs, inputs) if operation == "conv" else (inputs, outputs)
     w_shape = (groups * channels[0], channels[1], *kernel)
     return Problem(operation, (up_to(rng, 70), groups * inputs, *sizes), w_shape, geometry)

@@ -34,7 +34,7 @@ def draw_layer(rng, shape):
     settings["padding"] = rng.choice(["same", "same", "same", "valid", pairs])
     bias = rng.choice([None, numbers.standard_normal(outputs, "f")])
     if not is_transposed:
-        settings["padding_mode"] = rng.choice(["zeros"] * 3 + [*reference.NUMPY_PAD_MODES])
+        settings["padding_mode"] = reference.draw_modes(rng, rank, 3)
     kind = convws.Deconv if is_transposed else convws.Conv
     return kind(w, bias, copy=rng.random() < 0.9, **settings)
 

@@ -16,13 +16,29 @@ NUMPY_PAD_MODES = {
 }
 
 
+def modes_of(padding_mode, rank):
+    return (padding_mode,) * rank if isinstance(padding_mode, str) else tuple(padding_mode)
+
+
+def pad_each(x, pads, modes):
+    for axis, (pad, mode) in enumerate(zip(pads, modes, strict=True), 2):
+        x = np.pad(x, [pad if a == axis else (0, 0) for a in range(x.ndim)], NUMPY_PAD_MODES[mode])
+    return x
+
+
+def draw_modes(rng, rank, zeros):
+    """One mode or one for each axis, with this many more chances of zeros."""
+    modes = [str(rng.choice(["zeros"] * zeros + [*NUMPY_PAD_MODES])) for _ in range(rank)]
+    return tuple(modes) if rng.random() < 0.3 else modes[0]
+
+
 def conv(x, w, bias=None, stride=1, padding=0, dilation=1, groups=1, *, padding_mode="zeros"):
     rank = w.ndim - 2
     x, w = widen(x, w)
     stride = per_axis(stride, rank)
     w = spread(w, per_axis(dilation, rank))
     pads = map(conv_pads, per_axis(padding, rank), x.shape[2:], w.shape[2:], stride)
-    x = np.pad(x, [(0, 0), (0, 0), *pads], NUMPY_PAD_MODES[padding_mode])
+    x = pad_each(x, pads, modes_of(padding_mode, rank))
 
     # Channels are one more axis, on which "valid" leaves only the sum over all of them.
     # SciPy conjugates the kernel, so it is conjugated first.
@@ -81,15 +97,15 @@ def conv_backward(grad, x, w, stride=1, padding=0, dilation=1, groups=1, *, padd
     stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
     spans = spread(w, dilation).shape[2:]
     pads = list(map(conv_pads, per_axis(padding, rank), x.shape[2:], spans, stride))
-    padded = np.pad(x, [(0, 0), (0, 0), *pads], NUMPY_PAD_MODES[padding_mode])
+    padded = pad_each(x, pads, modes_of(padding_mode, rank))
 
     grad_x = deconv(
         grad, w.conj(), None, stride, 0, 0, groups, dilation, output_size=padded.shape[2:]
     )
-    for axis, pad in enumerate(pads, 2):
+    for axis, (pad, mode) in enumerate(zip(pads, modes_of(padding_mode, rank)), 2):
         elements = np.arange(1, x.shape[axis] + 1)
         folded = np.zeros((1 + len(elements), *np.delete(grad_x.shape, axis)), grad_x.dtype)
-        sources = np.pad(elements, pad, NUMPY_PAD_MODES[padding_mode])  # 0 for a zero
+        sources = np.pad(elements, pad, NUMPY_PAD_MODES[mode])  # 0 for a zero
         np.add.at(folded, sources, np.moveaxis(grad_x, axis, 0))
         grad_x = np.moveaxis(folded[1:], 0, axis)
     grad_w = correlate_channels(padded.conj(), grad, stride, dilation, groups, w.shape)

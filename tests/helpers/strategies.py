@@ -8,6 +8,7 @@ import reference
 from problems import conv, deconv
 
 RANKS = (1, 2, 3, 4)
+MODES = st.sampled_from(list(reference.NUMPY_PAD_MODES))
 
 # Limits shrink with the rank, to keep the reference quick.
 MAX_SIZE = {1: 70, 2: 19, 3: 7, 4: 4}
@@ -68,7 +69,7 @@ def conv_problems(draw, rank):
         padding=padding,
         dilation=dilation,
         groups=groups,
-        padding_mode=draw(st.just("zeros") | st.sampled_from(list(reference.NUMPY_PAD_MODES))),
+        padding_mode=draw(st.just("zeros") | MODES | st.tuples(*[MODES] * rank)),
     )
 
 

@@ -74,7 +74,7 @@ def test_any_geometry_and_chunking(operation, data, channels_last, batched):
     assert_same(lazy, problem.run(x, w, bias, **keywords))
 
 
-@pytest.mark.parametrize("mode", NUMPY_PAD_MODES)
+@pytest.mark.parametrize("mode", [*NUMPY_PAD_MODES, ("circular", "zeros")])
 @pytest.mark.parametrize("chunk", [1, 2, 4])
 def test_padding_wider_than_the_array(mode, chunk):
     padding = [(13, 2), (1, 17)]

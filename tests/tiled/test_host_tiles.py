@@ -21,6 +21,7 @@ CUT = {
         mode: conv((2, 4, 61, 67), (6, 2, 3, 4), padding=3, groups=2, padding_mode=mode)
         for mode in ("zeros", "reflect", "replicate", "circular", "symmetric")
     },
+    "mixed": conv((1, 4, 61, 67), (6, 4, 3, 4), padding=3, padding_mode=("circular", "zeros")),
     "strided": conv((1, 3, 9001), (2, 3, 5), stride=3, dilation=2, padding="causal"),
     "up": deconv((2, 4, 37, 41), (4, 3, 3, 4), stride=2, padding=1, output_padding=(1, 0)),
     "up-with-gaps": deconv((1, 3, 2003), (3, 2, 2), stride=5, output_padding=3),

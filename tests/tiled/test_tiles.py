@@ -32,11 +32,11 @@ def test_gather_pads_as_numpy_does_and_scatter_add_is_its_adjoint(mode, shape):
         bounds = [np.sort(rng.choice(size, 2, replace=False)) for size in padded.shape]
         region = tuple(range(start - 12, stop - 12) for start, stop in bounds)
         window = np.full(tuple(map(len, region)), -1)
-        regions.gather(FileLike(array), region, mode, window)
+        regions.gather(FileLike(array), region, (mode, mode), window)
         assert np.array_equal(window, padded[tuple(slice(*pair) for pair in bounds)])
 
         values, folded = rng.integers(1, 100, window.shape), np.zeros_like(array)
-        regions.scatter_add(values, region, mode, folded)
+        regions.scatter_add(values, region, (mode, mode), folded)
         assert (folded * array).sum() == (values * window).sum()
 
 
@@ -51,8 +51,9 @@ def by_definition(geometry, x, w):
                 for o, t, a in zip(element, taps, geometry.axes)
             ]
             source, target = (element, fine) if geometry.transposed else (fine, element)
-            if geometry.padding_mode == "circular":
-                source = [at % axis.size for at, axis in zip(source, geometry.axes)]
+            source = [
+                at % a.size if a.mode == "circular" else at for at, a in zip(source, geometry.axes)
+            ]
             if all(0 <= at < n for at, n in zip((*source, *target), x.shape[2:] + y.shape[2:])):
                 y[(..., *target)] += w[taps] * x[(..., *source)]
     return y
@@ -65,9 +66,10 @@ def test_tiles_cover_the_output(transposed, mode):
     rng = np.random.default_rng(0)
     for _ in range(25):
         axes = tuple(
-            Axis(*rng.integers((1, 1, 1, 1, 1, 0), (8, 12, 4, 5, 3, 5)).tolist()) for _ in "hw"
+            Axis(*rng.integers((1, 1, 1, 1, 1, 0), (8, 12, 4, 5, 3, 5)).tolist(), mode)
+            for _ in "hw"
         )
-        geometry = Geometry(3, 1, 1, 1, axes, transposed, mode)
+        geometry = Geometry(3, 1, 1, 1, axes, transposed)
         x, w = (
             rng.integers(1, 9, geometry.input_shape),
             rng.integers(1, 9, geometry.weight_shape[2:]),
@@ -81,7 +83,7 @@ def test_tiles_cover_the_output(transposed, mode):
             assert {tile.geometry for tile in tiles} == set(tiling.geometries())
             for tile in tiles:
                 window = np.empty(tile.geometry.input_shape, int)
-                regions.gather(x, tile.window, mode, window)
+                regions.gather(x, tile.window, [mode] * 4, window)
                 y[regions.slices(tile.output)] += by_definition(tile.geometry, window, w)
             assert np.array_equal(y, expected)
 

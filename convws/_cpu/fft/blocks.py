@@ -74,7 +74,7 @@ class Block:
 
         size, last = problem.dtype.itemsize, phase.axes[-1]
         lines = ceil_div(outputs[-1].block * size, ALIGNMENT)
-        padding = (max(0, last.before) + max(0, last.after)) * (geometry.padding_mode != "zeros")
+        padding = (max(0, last.before) + max(0, last.after)) * (last.mode != "zeros")
         self.small_buffers = {
             "taps": self.tap_rows * (8 + taps[-1].block * size),
             "doubts": 16 * math.prod(comb.block for comb in outputs[:-1]) * lines,

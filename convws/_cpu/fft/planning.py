@@ -58,12 +58,11 @@ def _window(
     axes: list[Axis],
     steps: list[int],
     offset: int = 0,
-    mode: str = "zeros",
 ) -> Window:
     """Return one whose tiles start at any element, and take elements that lie `steps` apart."""
     problem, pitches = block.problem, (0, *block.plane.pitches)
     made = [
-        window_axis(axis, mode, stride, Replicas(step, (-axis.before,)), pitch)._replace(scale=1)
+        window_axis(axis, stride, Replicas(step, (-axis.before,)), pitch)._replace(scale=1)
         for axis, step, stride, pitch in zip(
             axes, steps, (array.strides[0], *array.strides[2:]), pitches, strict=True
         )
@@ -95,7 +94,7 @@ def _pieces(block: Block) -> Pieces:
         terms=block.terms,
         strides=tuple(axis.stride for axis in axes),
         dilations=(0, *(axis.dilation for axis in phase.axes)),
-        source=_window(block, Action.LOAD, problem.x, axes, steps, mode=geometry.padding_mode),
+        source=_window(block, Action.LOAD, problem.x, axes, steps),
         weights=window_on(block.taps, Action.LOAD, w, sum(t[0] * stride for t, stride in taps)),
         result=window_on(block.outputs, Action.STORE, phase.y, phase.y_offset),
         rows=geometry.group_outputs,

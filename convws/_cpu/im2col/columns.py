@@ -128,7 +128,7 @@ def _schedule(
         channel_pitch, pitches = dtype.itemsize, [pitch * geometry.in_channels for pitch in pitches]
     sides = zip(geometry.axes, x.strides[2:], pitches[len(kernel) :], pitches)
     axes = [
-        window_axis(axis, geometry.padding_mode, stride, expanded(axis, False).replicas, *pitch)
+        window_axis(axis, stride, expanded(axis, False).replicas, *pitch)
         for axis, stride, *pitch in sides
     ]
     window = make_window(

@@ -43,7 +43,6 @@ def pointwise_twin(problem: Problem) -> Problem:
     twin = geometry._replace(
         in_channels=geometry.in_channels * geometry.taps,
         axes=tuple(Axis(axis.output, axis.output) for axis in geometry.axes),
-        padding_mode="zeros",
     )
     matrix = Layout(w.dtype, (w.strides[0], *(w.dtype.itemsize for _ in w.strides[1:])))
     x = Layout.contiguous(problem.dtype, twin.input_shape)

@@ -49,7 +49,7 @@ def _by_convolution(problem: Problem, budget: float, threads: int) -> Schedule |
     geometry, group = problem.geometry, _as_convolution(problem)
     is_mostly_padding = _LEAST_SAVING * math.prod(map(_live_share, geometry.axes)) <= 1
     if (
-        geometry.padding_mode != "zeros"
+        not geometry.pads_only_zeros
         or not is_mostly_padding
         or implicit.minimum_bytes(group) > budget
     ):

@@ -12,7 +12,6 @@ other passes through a block of sums that is channels-last, and is transposed fr
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convws._core.geometry import Axis
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import local_table, records
 from convws._cpu.jit.team import Operands
@@ -70,6 +69,16 @@ class Panels(NamedTuple):
     narrow: Microkernels  # likewise, for a group's last panel
 
 
+class Outermost(NamedTuple):
+    """The first axis of a tile. It has one tap, unless some may be left out."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+
+
 class Buffers(NamedTuple):
     copy_lists: PerThread
     steps: PerThread
@@ -87,7 +96,7 @@ class PixelJob(NamedTuple):
     outputs: int  # channels of a group
     inputs: Split
     item_size: int
-    outermost: Axis  # with one tap, unless some may be left out
+    outermost: Outermost
     source: Source
     weights: Panels
     result: Result

@@ -10,6 +10,7 @@ from convws._cpu import machine
 from convws._cpu.implicit.pixel import (
     Buffers,
     Matrix,
+    Outermost,
     Panels,
     PixelJob,
     Result,
@@ -95,7 +96,7 @@ def _is_direct(problem: Problem) -> bool:
 
 def _outermost(positions: Positions) -> Axis:
     geometry = positions.problem.geometry
-    is_plain = geometry.padding_mode == "zeros" and not geometry.transposed
+    is_plain = positions.axes[0].mode == "zeros" and not geometry.transposed
     return positions.axes[0] if is_plain else Axis(1, 1)
 
 
@@ -199,6 +200,7 @@ class _Blocking:
     def launch(self, panel_block: int, threads: int) -> Schedule:
         problem, tasks = self.problem, self.tiles * ceil_div(self.panels, panel_block)
         scratch, dtypes = Scratch(min(threads, tasks)), [INDEX] * 4 + [problem.dtype] * 3
+        axis = _outermost(self.positions)
         job = PixelJob(
             grid=self.block.layout.grid,
             positions=self.count,
@@ -206,7 +208,7 @@ class _Blocking:
             outputs=problem.geometry.group_outputs,
             inputs=Split(problem.geometry.group_inputs, self.channels),
             item_size=problem.dtype.itemsize,
-            outermost=_outermost(self.positions),
+            outermost=Outermost(axis.size, axis.kernel, axis.stride, axis.dilation, axis.before),
             source=self.block.source(),
             weights=self._panels(threads),
             result=self._result(),

@@ -18,9 +18,7 @@ unsupported_reason, lower_bounds = covers_all, no_bounds
 def _bias_problem(problem: Problem) -> Problem:
     """Return a pointwise convolution of no input channels."""
     axes = tuple(Axis(axis.output, axis.output) for axis in problem.geometry.axes)
-    geometry = problem.geometry._replace(
-        in_channels=0, groups=1, axes=axes, transposed=False, padding_mode="zeros"
-    )
+    geometry = problem.geometry._replace(in_channels=0, groups=1, axes=axes, transposed=False)
     return flatten_pointwise(problem._replace(geometry=geometry))
 
 

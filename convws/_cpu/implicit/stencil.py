@@ -145,10 +145,7 @@ def _covers(problem: Problem) -> bool:
         and dtype.kind == "f"
         and (taps, stride, 1) == (taps, stride, dilation) == other
         and (taps, stride) in SHAPES
-        and (
-            geometry.padding_mode == "zeros"
-            or all(max(a.before, a.after) <= 0 for a in geometry.axes)
-        )
+        and all(axis.mode == "zeros" or not axis.is_padded for axis in geometry.axes)
         and all(array.dtype == dtype and array.strides[-1] == size for array in arrays)
         and problem.w.strides[2] == taps * size
     )

@@ -55,7 +55,7 @@ def _swapped_axes(problem: Problem) -> tuple[list[Axis], bool, str] | None:
     """The new axes, whether they are transposed, and the operands that they see reversed."""
     axes, swapped = problem.geometry.axes, []
     if problem.geometry.transposed:
-        for size, output, kernel, stride, dilation, before in axes:
+        for size, output, kernel, stride, dilation, before, _ in axes:
             if not problem.fold:  # which promises no order, and cannot be reversed
                 before = (kernel - 1) * dilation + (size - 1) * stride - (output - 1) - before
             swapped.append(Axis(kernel, output, size, dilation, stride, before))
@@ -77,7 +77,7 @@ def _swapped_axes(problem: Problem) -> tuple[list[Axis], bool, str] | None:
 def swapped(problem: Problem) -> Swap | None:
     """None unless swapping is possible, and saves most of the products."""
     geometry = problem.geometry
-    if geometry.padding_mode != "zeros" or (found := _swapped_axes(problem)) is None:
+    if not geometry.pads_only_zeros or (found := _swapped_axes(problem)) is None:
         return None
     axes, transposed, reversed_operands = found
     plane = Geometry(1, geometry.group_inputs, 1, 1, tuple(axes), transposed)

@@ -26,7 +26,7 @@ def _live_outputs(axis: Axis) -> range:
 def trimmed(problem: Problem) -> Trimmed:
     """Trim only if that halves the products, since a part of the weights has to be packed."""
     geometry = problem.geometry
-    if geometry.padding_mode != "zeros":
+    if not geometry.pads_only_zeros:
         return Trimmed(problem)
     axes, w_offset, y_offset = [], 0, 0
     for axis, w_stride, y_stride in zip(

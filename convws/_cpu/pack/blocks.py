@@ -217,16 +217,14 @@ class Positions:
             self.axes, tile_strides(problem.y), self.outputs, pitches, phase_pitches, strict=True
         )
         axes = [
-            window_axis(Axis(axis.output, axis.output), "zeros", stride, phases, pitch, apart)
+            window_axis(Axis(axis.output, axis.output), stride, phases, pitch, apart)
             for axis, stride, phases, pitch, apart in sides
         ]
         if fold := problem.fold:
             starts = in_tile_order(0, fold.starts)
-            places = zip(
-                axes, starts, in_tile_order(problem.geometry.batch, fold.sizes), strict=True
-            )
+            sizes = in_tile_order(problem.geometry.batch, fold.sizes)
             action = Action.ADD
-            axes = [folded(a, fold.padding_mode, *place) for a, *place in places]
+            axes = list(map(folded, axes, in_tile_order("zeros", fold.modes), starts, sizes))
         channel_pitch = problem.dtype.itemsize if is_pixels else spread(self.phases * phase_pitch)
         return make_window(
             action,
@@ -245,7 +243,7 @@ class Positions:
         dense = [Replicas(halo=phases.step - 1, spacing=phases.step) for phases in self.outputs]
         pitches = dense_pitches(list(map(Replicas.length, dense, extents)), pixel_bytes)
         axes = [
-            window_axis(Axis(axis.output, axis.output), "zeros", stride, replicas, pitch)
+            window_axis(Axis(axis.output, axis.output), stride, replicas, pitch)
             for axis, stride, replicas, pitch in zip(
                 self.axes, tile_strides(problem.y), dense, pitches
             )
@@ -300,7 +298,7 @@ class BlockLayout:
         """Return how many of the zeros that end one whole row may also begin the next."""
         positions, last = self.positions, self.axes[-1].replicas
         is_whole = self.extents[-1] == positions.sizes[-1] and last.step == len(last.origins) == 1
-        if not is_whole or positions.problem.geometry.padding_mode != "zeros":
+        if not is_whole or positions.axes[-1].mode != "zeros":
             return 0
         after = last.origins[0] + self._row - positions.axes[-1].size
         return max(0, min(-last.origins[0], after, last.halo))
@@ -316,7 +314,7 @@ class BlockLayout:
             strict=True,
         )
         axes = [
-            window_axis(axis, problem.geometry.padding_mode, stride, layout.replicas, *pitches)
+            window_axis(axis, stride, layout.replicas, *pitches)
             for axis, stride, layout, *pitches in sides
         ]
         pitch = dtype.itemsize if self.is_pixels else self.nbytes
@@ -333,8 +331,7 @@ class BlockLayout:
     def list_bytes(self) -> int:
         """Return the bytes of both windows' copy lists, without the cost of making them."""
         last = self.positions.axes[-1]
-        is_zeros = self.positions.problem.geometry.padding_mode == "zeros"
-        padding = 0 if is_zeros else max(0, last.before) + max(0, last.after)
+        padding = 0 if last.mode == "zeros" else max(0, last.before) + max(0, last.after)
         _, source = list_bytes([axis.replicas for axis in self.axes], self.extents, padding)
         return source + self.positions.output_list_bytes(self.extents)
 

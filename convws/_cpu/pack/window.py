@@ -80,14 +80,14 @@ class Window(NamedTuple):
 
 
 def window_axis(
-    axis: Axis, mode: str, stride: int, replicas: Replicas, pitch: int, replica_pitch: int = 0
+    axis: Axis, stride: int, replicas: Replicas, pitch: int, replica_pitch: int = 0
 ) -> WindowAxis:
     """Return a window on the input side of `axis`."""
-    low, high = (0, axis.size) if mode == "zeros" else (-axis.before, axis.size + axis.after)
+    low, high = (0, axis.size) if axis.mode == "zeros" else (-axis.before, axis.size + axis.after)
     return WindowAxis(
         size=axis.size,
         stride=stride,
-        mode=PADDING_MODES.index(mode),
+        mode=PADDING_MODES.index(axis.mode),
         low=min(low, 0),
         high=max(high, axis.size),
         scale=replicas.step * replicas.spacing,

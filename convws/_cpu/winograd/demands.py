@@ -110,9 +110,9 @@ def _tally(dtype: DType, lanes: int) -> Body:
 
 def is_likely_met(problem: Problem, phase: Phase) -> bool:
     """Whether even a window in a corner holds enough values, of which half may be zeros."""
-    values, is_padded = problem.geometry.group_inputs, problem.geometry.padding_mode == "zeros"
+    values = problem.geometry.group_inputs
     for axis in phase.axes:
-        missing = ceil_div(max(axis.before, axis.after, 0), axis.dilation) * is_padded
+        missing = ceil_div(max(axis.before, axis.after, 0), axis.dilation) * (axis.mode == "zeros")
         values *= max(0, axis.kernel - max(missing, axis.kernel % axis.phases))
     return problem.precision == "fast" or values >= 8 * _LEAST_CROWD
 

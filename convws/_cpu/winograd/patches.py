@@ -155,8 +155,7 @@ def make_transformer(
         origins = range(-axis.before, count * axis.dilation - axis.before, axis.dilation)
         replicas = Replicas(axis.stride * dilation, origins, halo=ceil_div(axis.kernel, count) - 1)
         replica_pitch = plane_bytes * math.prod(counts[len(axes) + a + 1 :])
-        mode = problem.geometry.padding_mode if is_input else "zeros"
-        made = window_axis(axis, mode, array.strides[a], replicas, pitch, replica_pitch)
+        made = window_axis(axis, array.strides[a], replicas, pitch, replica_pitch)
         window_axes.append(made._replace(scale=axis.stride))
     is_adjoint = not is_input and action is Action.LOAD
     down, across = (

@@ -30,17 +30,17 @@ def repeated_element(element: int, size: int, mode: int) -> int:
 
 @device_function
 def add_axis(
-    offsets: tuple[int, int, int], axis: TableAxis, tap: int, position: int, mode: int
+    offsets: tuple[int, int, int], axis: TableAxis, tap: int, position: int
 ) -> tuple[int, int, int]:
     element_offset, tap_offset, position_offset = offsets
     tap = divide(divide(tap, axis.tap_pitch)[0], axis.taps)[1]
     position = divide(divide(position, axis.position_pitch)[0], axis.positions)[1]
     element = axis.origin + position * axis.step + tap * axis.tap_step
     if element < 0 or element >= axis.size:
-        if mode == ZEROS:
+        if axis.mode == ZEROS:
             element_offset = i32(OUTSIDE)
         else:
-            element = repeated_element(element, axis.size, mode)
+            element = repeated_element(element, axis.size, axis.mode)
     if element_offset != OUTSIDE:
         element_offset += (
             element - axis.anchor
@@ -72,9 +72,9 @@ def tables(
                 position_offset = position_offsets[u32(position)]
 
         offsets = element_offset, tap_offset, position_offset
-        offsets = add_axis(offsets, first, tap, position, sizes.padding_mode)
-        offsets = add_axis(offsets, second, tap, position, sizes.padding_mode)
-        offsets = add_axis(offsets, third, tap, position, sizes.padding_mode)
+        offsets = add_axis(offsets, first, tap, position)
+        offsets = add_axis(offsets, second, tap, position)
+        offsets = add_axis(offsets, third, tap, position)
         element_offset, tap_offset, position_offset = offsets
 
         elements[u32(entry)] = element_offset
