@@ -1,5 +1,6 @@
 """The geometry that settings give to operands of known shapes, or the reason why there is none."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from convws._args.settings import MAX_EXTENT, Integers, Settings, channels_first, choice
@@ -173,7 +174,8 @@ def check_settings(settings: Settings, rank: int) -> list[tuple[Any, ...]]:
     )
 
 
-def make_geometry(settings: Settings, x_shape: Shape, w_shape: Shape) -> Geometry:
+def check_channels(settings: Settings, x_shape: Shape, w_shape: Shape) -> tuple[int, int, int]:
+    """Return what `count_channels` does, once `x` is known to suit `w`."""
     rank = check_rank(w_shape, settings.transposed)
     if len(x_shape) - rank not in (1, 2):
         form = "*spatial, C" if settings.channels_last else "C, *spatial"
@@ -183,30 +185,39 @@ def make_geometry(settings: Settings, x_shape: Shape, w_shape: Shape) -> Geometr
             f"x must have shape (N, {form}) or ({form}), with the {rank} spatial axes of w "
             f"{w_shape}; got {x_shape}{hint}"
         )
-    batch, found, *sizes = channels_first(settings, x_shape, rank, missing=1)
-    in_channels, out_channels, groups = count_channels(settings, w_shape)
-    if found != in_channels:
+    _, found, *sizes = channels_first(settings, x_shape, rank, missing=1)
+    counts = count_channels(settings, w_shape)
+    if found != counts[0]:
         raise _channel_error(settings, x_shape, w_shape, found)
     if 0 in sizes:
         raise ValueError(
             f"x must have at least one element on each spatial axis, got shape {x_shape}"
         )
+    return counts
 
-    axes = []
-    for size, kernel, (stride, dilation, mode, padding, *sizing) in zip(
-        sizes, w_shape[2:], check_settings(settings, rank), strict=True
+
+def resolve_axes(settings: Settings, sizes: Sequence[int], kernel: Shape) -> Iterator[Axis]:
+    for size, taps, (stride, dilation, mode, padding, *sizing) in zip(
+        sizes, kernel, check_settings(settings, len(kernel)), strict=True
     ):
-        axis = Axis(size, 0, kernel, stride, dilation, mode=mode)
-        axis = (
+        axis = Axis(size, 0, taps, stride, dilation, mode=mode)
+        yield (
             _deconv_axis(axis, padding, *sizing)
             if settings.transposed
             else _conv_axis(axis, padding)
         )
+
+
+def make_geometry(settings: Settings, x_shape: Shape, w_shape: Shape) -> Geometry:
+    in_channels, out_channels, groups = check_channels(settings, x_shape, w_shape)
+    batch, _, *sizes = channels_first(settings, x_shape, len(w_shape) - 2, missing=1)
+    axes = []
+    for axis in resolve_axes(settings, sizes, w_shape[2:]):
         if max(axis.size, axis.output, axis.span) > 4 * MAX_EXTENT:
             raise ValueError(
                 f"an axis may have at most 2**42 elements, but x has {axis.size}, the output "
                 f"{axis.output} and the kernel {axis.span}; check stride, padding and dilation"
             )
-        axis = _drawn_in(axis if kernel > 1 else axis._replace(dilation=1), settings)
+        axis = _drawn_in(axis if axis.kernel > 1 else axis._replace(dilation=1), settings)
         axes.append(axis.normalised())
     return Geometry(batch, in_channels, out_channels, groups, tuple(axes), settings.transposed)

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 MAX_THREADS = 1024
 _VARIABLES = ("CONVWS_NUM_THREADS", "NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
@@ -15,8 +16,16 @@ _chosen = 0  # by set_num_threads
 _detected = 0
 
 
+class OpenMp(NamedTuple):
+    """Another library's threads."""
+
+    parallel: int  # the address of its `GOMP_parallel`
+    threads: int
+
+
 class _ThisThread(threading.local):
     alone = False
+    lender: OpenMp | None = None
 
 
 _this_thread = _ThisThread()
@@ -62,6 +71,20 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         _this_thread.alone = before
+
+
+@contextlib.contextmanager
+def borrowing(lender: OpenMp) -> Iterator[None]:
+    """Run this thread's calls on those threads, in place of our own workers."""
+    before, _this_thread.lender = _this_thread.lender, lender
+    try:
+        yield
+    finally:
+        _this_thread.lender = before
+
+
+def borrowed() -> OpenMp | None:
+    return _this_thread.lender
 
 
 def _detect() -> int:

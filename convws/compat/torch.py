@@ -1,4 +1,4 @@
-"""Drop-ins for the convolutions of `torch.nn.functional`, with autograd and a workspace budget."""
+"""Drop-ins for torch's convolution functions and modules, with a workspace budget."""
 
 from convws._api.naming import publish as _publish
 from convws.compat._torch.functions import (
@@ -9,14 +9,30 @@ from convws.compat._torch.functions import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from convws.compat._torch.modules import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+    convert,
+)
 
 __all__ = [
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "conv1d",
     "conv2d",
     "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "convert",
 ]
 
 _publish(__name__)

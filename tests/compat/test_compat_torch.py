@@ -1,5 +1,6 @@
 """`convws.compat.torch`, against `torch.nn.functional`."""
 
+import copy
 import doctest
 import inspect
 import io
@@ -17,6 +18,8 @@ from allocation import PYTHON_OBJECT_BYTES, peak_bytes
 from convws._api import dispatch
 
 torch = pytest.importorskip("torch")
+
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from convws.compat import torch as ours  # noqa: E402
 
@@ -290,12 +293,12 @@ def test_nothing_is_copied_and_the_budget_is_kept(name, layout):
     ("spoil", "error", "message"),
     [
         (lambda tensor: tensor.double(), TypeError, "must have input's dtype"),
-        (lambda tensor: tensor.bfloat16(), TypeError, "{} must have one of .* got torch.bfloat16"),
-        (lambda tensor: tensor.to("meta"), ValueError, "{} must be on the CPU .* got meta"),
+        (lambda tensor: tensor.int(), TypeError, "{} must have one of .* got torch.int32"),
+        (lambda tensor: tensor.to("meta"), ValueError, "must be on input's device"),
         (lambda tensor: tensor.to_sparse(), TypeError, "{} must be a dense tensor"),
         (lambda tensor: tensor.numpy(), TypeError, "{} must be a torch.Tensor, got ndarray"),
     ],
-    ids=["float64", "bfloat16", "meta", "sparse", "ndarray"],
+    ids=["float64", "int32", "meta", "sparse", "ndarray"],
 )
 def test_bad_tensors(name, spoil, error, message):
     tensors = {"input": torch.ones(1, 1, 4), "weight": torch.ones(1, 1, 2), "bias": torch.ones(1)}
@@ -316,46 +319,189 @@ def test_bad_arguments():
         ours.conv1d(x, w, workspace_mb=-1)
 
 
-def test_tensors_without_memory_are_refused():
+def test_a_tensor_without_memory_is_refused():
     x, w = torch.ones(1, 1, 4), torch.ones(1, 1, 2)
-    with pytest.raises(TypeError, match=r"use torch\.func\.vmap"):
-        torch.autograd.functional.jacobian(lambda x: ours.conv1d(x, w), x, vectorize=True)
     w.untyped_storage().resize_(0)
-    with pytest.raises(TypeError, match="has none"):
+    with pytest.raises(TypeError, match="memory freed"):
         ours.conv1d(x, w)
 
 
-def test_recording_a_graph_is_refused():
-    with pytest.raises(RuntimeError, match="cannot record"):
-        torch.func.linearize(lambda x: ours.conv1d(x, torch.ones(1, 1, 2)), torch.ones(1, 1, 4))
+# Inside torch's dispatcher.
 
 
-def test_torch_compile_steps_around_the_call():
-    case = CASES["2d"]
-    tensors, compiled = case.tensors(), torch.compile(case.function(ours), backend="eager")
-    assert_close(*(result_and_gradients(f, tensors) for f in (compiled, case.function(theirs))))
+def operations_of(call):
+    """Each operation of convws that a call runs, with its arguments."""
+    found = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            found.extend([(operation, args)] * (operation.namespace == "convws"))
+            return operation(*args, **kwargs or {})
+
+    with Spy():
+        call()
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["same, even kernel", "transposed 2d", "unbatched"])
+def test_opcheck(name):
+    case = CASES[name]
+    x, *others = case.tensors()
+    if name == "transposed 2d":
+        x = x.contiguous(memory_format=torch.channels_last)
+    found = operations_of(lambda: result_and_gradients(case.function(ours), [x, *others]))
+    assert len({operation for operation, _ in found}) == 4
+    for operation, args in found:
+        leaves = [a.detach().requires_grad_() if torch.is_tensor(a) else a for a in args]
+        torch.library.opcheck(operation, leaves)
+
+
+def small_model():
+    nn = torch.nn
+    return nn.Sequential(
+        nn.Conv2d(3, 6, 3, padding=1, padding_mode="circular"),
+        nn.Sequential(nn.Tanh(), nn.Conv2d(6, 6, (2, 3), padding="same", groups=3, bias=False)),
+        nn.Conv2d(6, 4, 3, 2, 1, padding_mode="reflect"),
+        nn.ConvTranspose2d(4, 2, 3, 2, 1, 1),
+    ).double()
+
+
+def output_and_gradients(model, x):
+    return result_and_gradients(lambda x, *_: model(x), [x, *model.parameters()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_model_compiles_to_one_graph(dynamic):
+    model = small_model()
+    converted = ours.convert(copy.deepcopy(model))
+    compiled = torch.compile(converted, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    for size in (6, 9):
+        x = leaf((2, 3, size, 7))
+        assert_close(output_and_gradients(compiled, x), output_and_gradients(model, x))
+
+
+@pytest.mark.slow
+def test_an_exported_model_has_free_sizes_and_reloads():
+    model, free, file = small_model(), torch.export.Dim.DYNAMIC, io.BytesIO()
+    example = torch.randn(2, 3, 8, 8, dtype=torch.float64)
+    converted = ours.convert(copy.deepcopy(model), workspace_mb=2)
+    exported = torch.export.export(converted, (example,), dynamic_shapes=[{0: free, 2: free}])
+    assert str(exported.graph).count("convws.output") == 4
+    torch.export.save(exported, file)
+    x = torch.randn(3, 3, 11, 8, dtype=torch.float64)
+    assert_close(torch.export.load(file).module()(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_still_convolves():
+    x, w = torch.randn(1, 1, 5, 5), torch.randn(1, 1, 3, 3)
+    assert_close(torch.jit.trace(lambda x: ours.conv2d(x, w), 2 * x)(x), theirs.conv2d(x, w))
+
+
+def test_meta_tensors_and_vectorised_jacobians():
+    x, w = leaf((1, 1, 4)), leaf((1, 1, 2))
+    assert ours.conv1d(x.to("meta"), w.to("meta")).shape == (1, 1, 3)
+    jacobian = torch.autograd.functional.jacobian
+    assert_close(*(jacobian(m.conv1d, (x, w), vectorize=True) for m in (ours, theirs)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_sums_in_float32(dtype):
+    tensors = [torch.randint(1, 6, s).float().requires_grad_() for s in ((2, 90, 9), (4, 90, 3))]
+    with torch.autocast("cpu", dtype):
+        y, wide = ours.conv1d(*tensors), ours.conv1d(*(each.double() for each in tensors))
+    assert wide.dtype == torch.float64
+    assert_close(y, wide.to(dtype), rtol=0, atol=0)
+    assert_close(*(torch.autograd.grad(each.sum(), tensors) for each in (y, wide)))
+
+
+def test_the_algorithm_and_the_precision_reach_every_product():
+    x, w, bias = CASES["2d"].tensors()
+    choices = {"algorithm": "im2col", "precision": "fast"}
+    found = operations_of(lambda: ours.conv2d(x, w, bias, **choices).sum().backward())
+    assert [args[-2:] for _, args in found] == [("im2col", "fast")] * 4
+    with pytest.raises(ValueError, match="'winograd' does not cover"):
+        ours.conv2d(x, w[..., :1, :1], algorithm="winograd")
+
+
+def test_torchs_threads_stand_in_for_ours():
+    script = """
+import threading, torch, convws, convws.compat.torch as ours
+torch.set_num_threads(3), convws.set_num_threads(2)
+x, w = torch.randint(-3, 4, (4, 16, 64, 64)).float(), torch.randint(-3, 4, (16, 16, 3, 3)).float()
+for threads in (3, 1):
+    torch.set_num_threads(threads)
+    assert torch.equal(ours.conv2d(x, w, algorithm="implicit"), torch.conv2d(x, w))
+    print(threading.active_count())
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.stdout.split() == ["1", "2"], run.stderr
+
+
+# Modules.
+
+
+def test_convert_keeps_the_parameters_the_hooks_and_the_results():
+    model, calls, x = small_model(), [], leaf((2, 3, 6, 7))
+    torch.nn.utils.parametrizations.weight_norm(model[2])
+    model[0].register_forward_hook(lambda *_: calls.append(None))
+    expected, state = output_and_gradients(model, x), model.state_dict(keep_vars=True)
+    assert ours.convert(model, workspace_mb=2, precision="fast") is model
+    assert {key: id(each) for key, each in model.state_dict(keep_vars=True).items()} == {
+        key: id(each) for key, each in state.items()
+    }
+    assert_close(output_and_gradients(model, x), expected)
+    assert [args[-3:] for _, args in operations_of(lambda: model(x))] == [(2, "auto", "fast")] * 4
+    assert len(calls) == 3
+
+
+def test_convert_leaves_subclasses_and_refuses_bad_settings_first():
+    class Masked(torch.nn.Conv1d):
+        pass
+
+    assert type(ours.convert(Masked(1, 1, 1))) is Masked
+    with pytest.raises(ValueError, match="precision"):
+        ours.convert(layer := torch.nn.Conv1d(1, 1, 1), precision="low")
+    assert type(layer) is torch.nn.Conv1d
+
+
+@pytest.mark.parametrize("name", [name for name in ours.__all__ if name[0] == "C"])
+def test_a_module_is_torchs_and_pickles(name):
+    layer, original = (getattr(m, name)(2, 4, 3, stride=2, groups=2) for m in (ours, torch.nn))
+    original.load_state_dict(layer.state_dict())
+    x, stream = torch.randn(2, *[5] * int(name[-2])), pickle.dumps(layer)
+    assert isinstance(layer, type(original))
+    assert b"convws.compat._" not in stream
+    assert_close(pickle.loads(stream)(x), original(x))
 
 
 # The module.
 
 
-@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("name", [name for name in ours.__all__ if hasattr(theirs, name)])
 def test_public_function(name):
     function = getattr(ours, name)
-    *parameters, budget = inspect.signature(function).parameters.values()
+    *parameters, budget, _, _ = inspect.signature(function).parameters.values()
     schema, *_ = getattr(torch.ops.aten, name)._schemas.values()
     assert [p.name for p in parameters] == [argument.name for argument in schema.arguments]
     assert (budget.name, budget.kind) == ("workspace_mb", budget.KEYWORD_ONLY)
     assert budget.default == (512 if "transpose" in name else 1024)
     assert function.__module__ == "convws.compat.torch"
     assert pickle.loads(pickle.dumps(function)) is function
+
+
+@pytest.mark.parametrize("name", ours.__all__)
+def test_the_example(name):
+    function = getattr(ours, name)
     namespace = {"np": np, "convws": convws}
     example = doctest.DocTestParser().get_doctest(function.__doc__, namespace, name, None, None)
     assert example.examples
     assert doctest.DocTestRunner().run(example).failed == 0
 
 
-def test_only_the_functions_are_public():
+def test_nothing_else_is_public():
     assert sorted(name for name in vars(ours) if name[0] != "_") == ours.__all__
 
 
@@ -376,5 +522,5 @@ def test_the_legacy_onnx_exporter_is_refused():
         def forward(self, x):
             return x + ours.conv2d(x, torch.ones(1, 1, 3, 3), padding=1)
 
-    with pytest.raises(RuntimeError, match="cannot record"):
+    with pytest.raises(RuntimeError, match="convws"):
         torch.onnx.export(Model(), (torch.ones(1, 1, 4, 4),), io.BytesIO(), dynamo=False)

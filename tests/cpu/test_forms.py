@@ -2,12 +2,21 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import engine
 from algorithms import assert_matches, assert_same_bits
+from convws._args.operands import address, aligned_bytes
 from convws._cpu import machine, select
-from convws._cpu.implicit import depthwise, pixel_planning, planar_planning, stencil
+from convws._cpu.implicit import (
+    depthwise,
+    depthwise_gradient,
+    pixel_planning,
+    planar_planning,
+    stencil,
+)
+from convws._cpu.program import Program
 from engine import in_layout
 from guard_pages import guarded_copy, needs_mprotect
 from problems import conv, deconv
@@ -76,6 +85,33 @@ def test_the_stencil_has_the_planar_bits_and_reads_only_its_arrays(
         for form in (stencil, planar_planning)
     )
     assert_same_bits(found, planar)
+
+
+DEPTHWISE = {
+    "ragged channels": conv((2, 37, 9, 11), (37, 1, 3, 3), padding=1, groups=37),
+    "two blocks": conv(
+        (1, 131, 6, 5), (131, 1, 5, 4), stride=(2, 1), padding=3, dilation=(1, 2), groups=131
+    ),
+    "many spans": conv((3, 16, 130, 101), (16, 1, 2, 1), padding=1, groups=16),
+    "wrapped": conv(
+        (2, 20, 700), (20, 1, 7), stride=2, padding=5, groups=20, padding_mode="circular"
+    ),
+}
+
+
+@needs_mprotect
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("problem", DEPTHWISE.values(), ids=DEPTHWISE)
+def test_the_depthwise_gradient_reads_only_its_arrays(problem, side, dtype, monkeypatch):
+    x, w, _ = problem.integers(dtype)
+    x, y = (guarded_copy(in_layout(a, True), side) for a in (x, problem.gradient(dtype)))
+    call = engine.described(problem, x, w, monkeypatch, channels_last=True)
+    schedule = depthwise_gradient.schedule(call.problem.for_weight_gradient(), math.inf, 3)
+    dw, workspace = np.zeros_like(w), aligned_bytes(schedule.nbytes)
+    workspace[:] = 255
+    arrays = {"x": x, "y": y, "w": dw, "workspace": workspace}
+    Program(schedule).run({name: address(array) for name, array in arrays.items()})
+    np.testing.assert_array_equal(dw, problem.expected_gradients[1])
 
 
 ORDINARY = {

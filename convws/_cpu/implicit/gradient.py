@@ -1,4 +1,4 @@
-"""The implicit weight gradient: by dot products, by panels, or as a convolution.
+"""The implicit weight gradient: by dot products, panels or depthwise pixels, or as a convolution.
 
 The last is for where padding is most of the work, which the forward algorithm knows how to trim.
 The output's gradient is then the kernel, the batch is the channels, and stride and dilation change
@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from convws._core.geometry import Axis, Geometry, Layout, Problem, ceil_div
 from convws._cpu import machine
-from convws._cpu.implicit import dot_gradient, panel_gradient
+from convws._cpu.implicit import depthwise_gradient, dot_gradient, panel_gradient
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.schedule import Schedule
 
@@ -66,7 +66,12 @@ def _by_convolution(problem: Problem, budget: float, threads: int) -> Schedule |
 @functools.lru_cache(maxsize=4)  # a winner is scheduled again, for the threads that there are
 def _best_way(problem: Problem, budget: float) -> tuple[Callable[..., Schedule | None], Schedule]:
     """The ways give different bits, so they are judged without regard to the threads."""
-    ways = (dot_gradient.schedule, panel_gradient.schedule, _by_convolution)
+    ways = (
+        dot_gradient.schedule,
+        panel_gradient.schedule,
+        depthwise_gradient.schedule,
+        _by_convolution,
+    )
     nominal = machine.current.nominal_threads
     schedules = [(way, each) for way in ways if (each := way(problem, budget, nominal))]
     return min(schedules, key=lambda pair: pair[1].cycles)

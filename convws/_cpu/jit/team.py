@@ -7,10 +7,13 @@ busy runs its job alone. When the call returns no task is running, whatever sign
 
 Each thread is dealt a range of neighbouring tasks, so that a task can fetch what the next one reads
 and finds in its cache what the last layer wrote. Whoever runs out takes from the end of another's.
+
+Inside a library that has OpenMP threads of its own, those can stand in for the workers.
 """
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import threading
@@ -22,7 +25,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from convws._core.loading import shielded
-from convws._core.threads import MAX_THREADS
+from convws._core.threads import MAX_THREADS, OpenMp, borrowed
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import WORD, call
 
@@ -30,6 +33,7 @@ from convws._cpu.jit.structs import WORD, call
 _OWNED = 0
 _UNFINISHED = 128
 _TASK, _JOB, _OPERANDS, _START = 256, 264, 272, 280
+_PARALLEL, _JOIN, _WIDTH, _JOINED = 288, 296, 304, 312  # of a team that borrows its threads
 _SLOTS, _SLOT_BYTES = 384, 128
 _RANGE, _ASLEEP, _LOCK = 0, 64, 72  # within a slot
 
@@ -215,6 +219,16 @@ def _serve() -> Body:
     return serve
 
 
+@kernel
+def _join() -> Body:
+    def join(team: int) -> None:
+        slot = _atomic("add", team + _JOINED, 1)
+        if slot < MAX_THREADS:
+            _work(team, slot)
+
+    return join
+
+
 @helper
 def share(team: int, work: Work, start: int, stop: int, threads: int) -> None:
     """Run up to `MOST_TASKS` tasks, from `start` to `stop`, in slots below `threads`."""
@@ -232,9 +246,14 @@ def share(team: int, work: Work, start: int, stop: int, threads: int) -> None:
     for slot in range(threads):
         first, end = slot * tasks // threads, (slot + 1) * tasks // threads
         _atomic("xchg", _slot(team, slot) + _RANGE, (threads << _BITS | end) << _BITS | first)
-    for slot in range(1, threads):
-        _wake(team, slot)
-    _work(team, 0)
+    if _read(team + _PARALLEL):
+        _atomic("xchg", team + _JOINED, 0)
+        # Always all of its threads, since OpenMP would end those that a region leaves out.
+        call(_read(team + _PARALLEL), _read(team + _JOIN), team, _read(team + _WIDTH), 0)
+    else:
+        for slot in range(1, threads):
+            _wake(team, slot)
+        _work(team, 0)
     while not _is_ready(team, 0):
         _wait(team, 0)
     _atomic("xchg", team + _OWNED, 0)
@@ -278,8 +297,22 @@ class _Team:
 _team = _Team()
 
 
+@functools.cache
+def _borrowing_team(lender: OpenMp) -> _Team:
+    team = _Team()
+    for place, word in (
+        (_PARALLEL, lender.parallel),
+        (_JOIN, int(_join())),
+        (_WIDTH, lender.threads),
+    ):
+        ctypes.c_int64.from_address(team.address + place).value = word
+    return team
+
+
 def team_of(threads: int) -> int:
     """The address of the control block, with workers started for `threads` slots."""
+    if lender := borrowed():
+        return _borrowing_team(lender).address
     if threads > _team.size:
         shielded(lambda: _team.grow(threads))
     return _team.address

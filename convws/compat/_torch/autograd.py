@@ -10,145 +10,180 @@ these differentiate one another to any order. With u as the gradient of the prod
     dw = DW(g, x)    Y(x, u)                 DX(g, u)
 
 DX and DW conjugate their right operand, so the table holds for complex numbers as it stands.
+
+Each is an operation of torch's dispatcher, which is what `torch.compile` and `torch.export` record.
+`torch.library` has no forward mode, so eager calls go through Functions that add it.
 """
 
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from convws.compat._torch.layer import Layer
+from convws.compat._torch import operations
+from convws.compat._torch.operations import Layer
 
 
-class _Operation(torch.autograd.Function):
-    """A function of a `Layer` and tensors. A gradient or tangent of None stands for zeros."""
+@dataclasses.dataclass(frozen=True)
+class _Opaque:
+    """Keeps `torch.func` from taking a layer apart."""
+
+    layer: Layer
+
+
+def _in_turn(
+    function: Callable[..., Tensor], count: int, axes: Sequence[Any], arguments: Sequence[Any]
+) -> tuple[Tensor, int]:
+    """A rule for `vmap`."""
+
+    def item(index: int) -> list[Any]:
+        pairs = zip(arguments, axes, strict=False)
+        return [each.select(axis, index) if type(axis) is int else each for each, axis in pairs]
+
+    if not count:
+        raise ValueError("vmap needs at least one item to convolve, got an axis of size 0")
+    return torch.stack([function(*item(index)) for index in range(count)]), 0
+
+
+class _Function(torch.autograd.Function):
+    """A function of tensors and a layer. A gradient or tangent of None stands for zeros."""
+
+    operation: Any
+    arity = 2  # its tensors
 
     @classmethod
     def of(cls, layer: Layer, *tensors: Tensor | None) -> Tensor:
-        """`apply`, with types."""
-        result: Tensor = cls.apply(layer, *tensors)
+        result: Tensor = cls.apply(*tensors, _Opaque(layer))
         return result
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.layer = inputs[0]
+    @classmethod
+    def forward(cls, *inputs: Any) -> Tensor:
+        result: Tensor = cls.operation(*inputs[:-1], *inputs[-1].layer)
+        return result
+
+    @classmethod
+    def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.layer, ctx.y_shape = inputs[-1].layer, inputs[0].shape
         ctx.set_materialize_grads(False)
 
     @classmethod
-    def vmap(
-        cls, info: Any, axes: tuple[int | None, ...], layer: Layer, *tensors: Tensor
-    ) -> tuple[Tensor, int]:
-        def item(index: int) -> list[Tensor]:
-            pairs = zip(tensors, axes[1:], strict=True)
-            return [each if axis is None else each.select(axis, index) for each, axis in pairs]
+    def gradients(cls, ctx: Any, u: Tensor) -> Sequence[Callable[[], Tensor]]:
+        raise NotImplementedError
 
-        if not info.batch_size:
-            raise ValueError("vmap needs at least one item to convolve, got an axis of size 0")
-        return torch.stack([cls.of(layer, *item(index)) for index in range(info.batch_size)]), 0
+    @classmethod
+    def backward(cls, ctx: Any, u: Any) -> tuple[Tensor | None, ...]:
+        found = [
+            gradient() if is_needed else None
+            for gradient, is_needed in zip(
+                () if u is None else cls.gradients(ctx, u), ctx.needs_input_grad
+            )
+        ]
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
+
+    @classmethod
+    def vmap(cls, info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
+        return _in_turn(cls.apply, info.batch_size, axes, inputs)
+
+    @classmethod
+    def register(cls) -> None:
+        """Give the operation the same rules, for where it is called without this Function."""
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+            layer = _Opaque(Layer(*inputs[cls.arity :]))
+            cls.setup_context(ctx, (*inputs[: cls.arity], layer), output)
+
+        def vmap(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
+            return _in_turn(cls.operation, info.batch_size, axes, inputs)
+
+        torch.library.register_autograd(cls.operation, cls.backward, setup_context=setup_context)
+        torch.library.register_vmap(cls.operation, vmap)
 
 
-class _Product(_Operation):
+class _Product(_Function):
     """Linear in each of two tensors, so the gradient of either needs only the other."""
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _Operation.setup_context(ctx, inputs, output)
-        left, right = inputs[1:3]
-        needs_left, needs_right = ctx.needs_input_grad[1:3]
+    @classmethod
+    def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        super().setup_context(ctx, inputs, output)
+        (left, right), (needs_left, needs_right) = inputs[:2], ctx.needs_input_grad[:2]
         ctx.save_for_backward(left if needs_right else None, right if needs_left else None)
         ctx.save_for_forward(left, right)  # torch lets go of these when the call returns
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Any) -> Tensor:
         layer, (left, right) = ctx.layer, ctx.saved_tensors
-        _, d_left, d_right, *d_bias = tangents
+        d_left, d_right, *d_bias, _ = tangents
         if d_left is None and d_right is None:
-            return cls.of(layer, layer.zeros(left.shape), layer.zeros(right.shape), *d_bias)
+            zeros = (each.new_zeros(()).expand(each.shape) for each in (left, right))
+            return cls.of(layer, *zeros, *d_bias)
         if d_left is None:
             return cls.of(layer, left, d_right, *d_bias)
         tangent = cls.of(layer, d_left, right, *d_bias)
         if d_right is None:
             return tangent
-        return _Sum.of(layer, tangent, cls.of(layer, left, d_right))
+        return _Sum.of(layer, tangent, cls.of(layer, left, d_right, *[None] * len(d_bias)))
 
 
 class Output(_Product):
-    @staticmethod
-    def forward(layer: Layer, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-        return layer.output(x, w, bias)
+    operation, arity = operations.output, 3
 
-    @staticmethod
-    def backward(ctx: Any, u: Tensor | None) -> tuple[Tensor | None, ...]:
+    @classmethod
+    def gradients(cls, ctx: Any, u: Tensor) -> Sequence[Callable[[], Tensor]]:
         layer, (x, w) = ctx.layer, ctx.saved_tensors
         return (
-            None,
-            _InputGradient.of(layer, u, w) if _needs(ctx, 1, u) else None,
-            _WeightGradient.of(layer, u, x) if _needs(ctx, 2, u) else None,
-            _BiasGradient.of(layer, u) if _needs(ctx, 3, u) else None,
+            lambda: _InputGradient.of(layer, u, w),
+            lambda: _WeightGradient.of(layer, u, x),
+            lambda: _BiasGradient.of(layer, u),
         )
 
 
 class _InputGradient(_Product):
-    @staticmethod
-    def forward(layer: Layer, g: Tensor, w: Tensor) -> Tensor:
-        return layer.gradient("x", g, w=w)
+    operation = operations.input_gradient
 
-    @staticmethod
-    def backward(ctx: Any, u: Tensor | None) -> tuple[Tensor | None, ...]:
+    @classmethod
+    def gradients(cls, ctx: Any, u: Tensor) -> Sequence[Callable[[], Tensor]]:
         layer, (g, w) = ctx.layer, ctx.saved_tensors
-        return (
-            None,
-            Output.of(layer, u, w) if _needs(ctx, 1, u) else None,
-            _WeightGradient.of(layer, g, u) if _needs(ctx, 2, u) else None,
-        )
+        return lambda: Output.of(layer, u, w, None), lambda: _WeightGradient.of(layer, g, u)
 
 
 class _WeightGradient(_Product):
-    @staticmethod
-    def forward(layer: Layer, g: Tensor, x: Tensor) -> Tensor:
-        return layer.gradient("w", g, x=x)
+    operation = operations.weight_gradient
 
-    @staticmethod
-    def backward(ctx: Any, u: Tensor | None) -> tuple[Tensor | None, ...]:
+    @classmethod
+    def gradients(cls, ctx: Any, u: Tensor) -> Sequence[Callable[[], Tensor]]:
         layer, (g, x) = ctx.layer, ctx.saved_tensors
-        return (
-            None,
-            Output.of(layer, x, u) if _needs(ctx, 1, u) else None,
-            _InputGradient.of(layer, g, u) if _needs(ctx, 2, u) else None,
-        )
+        return lambda: Output.of(layer, x, u, None), lambda: _InputGradient.of(layer, g, u)
 
 
-class _BiasGradient(_Operation):
-    @staticmethod
-    def forward(layer: Layer, g: Tensor) -> Tensor:
-        return layer.gradient("bias", g)
+class _BiasGradient(_Function):
+    operation, arity = operations.bias_gradient, 1
 
-    @staticmethod
-    def backward(ctx: Any, u: Tensor | None) -> tuple[Tensor | None, ...]:
+    @classmethod
+    def gradients(cls, ctx: Any, u: Tensor) -> Sequence[Callable[[], Tensor]]:
         spatial = [1] * (len(ctx.layer.w_shape) - 2)
-        return None, None if u is None else u.view(len(u), *spatial).expand(ctx.layer.y_shape)
+        return [lambda: u.view(len(u), *spatial).expand(ctx.y_shape)]
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, tangent: Tensor) -> Tensor:
-        return _BiasGradient.of(ctx.layer, tangent)
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Any) -> Tensor:
+        return cls.of(ctx.layer, tangents[0])
 
 
-class _Sum(_Operation):
+class _Sum(_Function):
     """Inside `jvp`, an outer `torch.func.jvp` follows Functions but takes `+` for a constant."""
 
-    @staticmethod
-    def forward(layer: Layer, first: Tensor, second: Tensor) -> Tensor:
-        return first + second
+    operation = staticmethod(lambda first, second, *layer: first + second)
 
-    @staticmethod
-    def backward(ctx: Any, u: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, u, u
+    @classmethod
+    def gradients(cls, ctx: Any, u: Tensor) -> Sequence[Callable[[], Tensor]]:
+        return lambda: u, lambda: u
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Any) -> Tensor:
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Any) -> Tensor:
         given: list[Tensor] = [tangent for tangent in tangents if tangent is not None]
-        return given[0] if len(given) == 1 else _Sum.of(ctx.layer, *given)
+        return given[0] if len(given) == 1 else cls.of(ctx.layer, *given)
 
 
-def _needs(ctx: Any, index: int, u: Tensor | None) -> bool:
-    return u is not None and ctx.needs_input_grad[index]
+for _function in (Output, _InputGradient, _WeightGradient, _BiasGradient):
+    _function.register()

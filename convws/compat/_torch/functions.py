@@ -1,15 +1,17 @@
 """The six functions, and the checks of their arguments."""
 
-from typing import SupportsIndex
+import functools
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from convws._api.functional import Ints
-from convws._args.resolving import make_geometry
+from convws._args.resolving import check_settings
 from convws._args.settings import Settings, read_settings
+from convws.compat._torch import operations
 from convws.compat._torch.autograd import Output
-from convws.compat._torch.layer import DTYPES, Layer
+from convws.compat._torch.operations import DTYPES, Layer, has_channels_last
 
 
 def conv1d(
@@ -22,6 +24,8 @@ def conv1d(
     groups: SupportsIndex = 1,
     *,
     workspace_mb: float = 1024,
+    algorithm: str = "auto",
+    precision: str = "high",
 ) -> Tensor:
     """`torch.nn.functional.conv1d` inside a budget; the parameters are as for `conv2d`.
 
@@ -30,8 +34,8 @@ def conv1d(
     >>> conv1d(torch.tensor([[1.0, 2.0, 3.0]]), torch.tensor([[[1.0, 10.0]]]), padding="same")
     tensor([[21., 32.,  3.]])
     """
-    settings = _conv_settings(stride, padding, dilation, groups, workspace_mb)
-    return _convolve(1, settings, input, weight, bias)
+    settings = conv_settings(stride, padding, dilation, groups, workspace_mb, algorithm, precision)
+    return convolve(1, settings, input, weight, bias)
 
 
 def conv2d(
@@ -44,6 +48,8 @@ def conv2d(
     groups: SupportsIndex = 1,
     *,
     workspace_mb: float = 1024,
+    algorithm: str = "auto",
+    precision: str = "high",
 ) -> Tensor:
     """`torch.nn.functional.conv2d` inside a budget, with autograd.
 
@@ -64,6 +70,8 @@ def conv2d(
     workspace_mb
         The ceiling on scratch memory in MiB, for this call and for each of its gradients. One
         that is too small for a batch of one is enlarged.
+    algorithm, precision
+        As for `convws.conv`, in this call and in its gradients.
 
     Examples
     --------
@@ -74,8 +82,8 @@ def conv2d(
     >>> weight.grad.flatten()
     tensor([ 8., 12., 20., 24.])
     """
-    settings = _conv_settings(stride, padding, dilation, groups, workspace_mb)
-    return _convolve(2, settings, input, weight, bias)
+    settings = conv_settings(stride, padding, dilation, groups, workspace_mb, algorithm, precision)
+    return convolve(2, settings, input, weight, bias)
 
 
 def conv3d(
@@ -88,6 +96,8 @@ def conv3d(
     groups: SupportsIndex = 1,
     *,
     workspace_mb: float = 1024,
+    algorithm: str = "auto",
+    precision: str = "high",
 ) -> Tensor:
     """`torch.nn.functional.conv3d` inside a budget; the parameters are as for `conv2d`.
 
@@ -96,8 +106,8 @@ def conv3d(
     >>> conv3d(torch.ones(1, 2, 8, 8, 8), torch.ones(4, 2, 3, 3, 3), stride=2, padding=1).shape
     torch.Size([1, 4, 4, 4, 4])
     """
-    settings = _conv_settings(stride, padding, dilation, groups, workspace_mb)
-    return _convolve(3, settings, input, weight, bias)
+    settings = conv_settings(stride, padding, dilation, groups, workspace_mb, algorithm, precision)
+    return convolve(3, settings, input, weight, bias)
 
 
 def conv_transpose1d(
@@ -111,6 +121,8 @@ def conv_transpose1d(
     dilation: Ints = 1,
     *,
     workspace_mb: float = 512,
+    algorithm: str = "auto",
+    precision: str = "high",
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose1d` inside a budget; see `conv_transpose2d`.
 
@@ -119,8 +131,10 @@ def conv_transpose1d(
     >>> conv_transpose1d(torch.tensor([[1.0, 2.0]]), torch.tensor([[[1.0, 10.0]]]), stride=2)
     tensor([[ 1., 10.,  2., 20.]])
     """
-    settings = _deconv_settings(stride, padding, output_padding, groups, dilation, workspace_mb)
-    return _convolve(1, settings, input, weight, bias)
+    settings = deconv_settings(
+        stride, padding, output_padding, groups, dilation, workspace_mb, algorithm, precision
+    )
+    return convolve(1, settings, input, weight, bias)
 
 
 def conv_transpose2d(
@@ -134,6 +148,8 @@ def conv_transpose2d(
     dilation: Ints = 1,
     *,
     workspace_mb: float = 512,
+    algorithm: str = "auto",
+    precision: str = "high",
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose2d` inside a budget, with autograd.
 
@@ -156,8 +172,10 @@ def conv_transpose2d(
     >>> conv_transpose2d(x, weight, stride=2, padding=1, output_padding=1).shape
     torch.Size([1, 2, 16, 16])
     """
-    settings = _deconv_settings(stride, padding, output_padding, groups, dilation, workspace_mb)
-    return _convolve(2, settings, input, weight, bias)
+    settings = deconv_settings(
+        stride, padding, output_padding, groups, dilation, workspace_mb, algorithm, precision
+    )
+    return convolve(2, settings, input, weight, bias)
 
 
 def conv_transpose3d(
@@ -171,6 +189,8 @@ def conv_transpose3d(
     dilation: Ints = 1,
     *,
     workspace_mb: float = 512,
+    algorithm: str = "auto",
+    precision: str = "high",
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose3d` inside a budget; see `conv_transpose2d`.
 
@@ -179,40 +199,46 @@ def conv_transpose3d(
     >>> conv_transpose3d(torch.ones(1, 4, 3, 3, 3), torch.ones(4, 2, 2, 2, 2), stride=2).shape
     torch.Size([1, 2, 6, 6, 6])
     """
-    settings = _deconv_settings(stride, padding, output_padding, groups, dilation, workspace_mb)
-    return _convolve(3, settings, input, weight, bias)
+    settings = deconv_settings(
+        stride, padding, output_padding, groups, dilation, workspace_mb, algorithm, precision
+    )
+    return convolve(3, settings, input, weight, bias)
 
 
-def _conv_settings(
-    stride: Ints, padding: str | Ints, dilation: Ints, groups: SupportsIndex, workspace_mb: float
+def conv_settings(
+    stride: Ints,
+    padding: str | Ints,
+    dilation: Ints,
+    groups: SupportsIndex,
+    workspace_mb: float,
+    algorithm: str,
+    precision: str,
+    padding_mode: str = "zeros",
 ) -> Settings:
     return read_settings(
-        False, stride, padding, dilation, groups, 0, None, "zeros",
-        workspace_mb, False, None, "auto", "high",
+        False, stride, padding, dilation, groups, 0, None, padding_mode,
+        workspace_mb, False, None, algorithm, precision,
     )  # fmt: skip
 
 
-def _deconv_settings(
+def deconv_settings(
     stride: Ints,
     padding: Ints,
     output_padding: Ints,
     groups: SupportsIndex,
     dilation: Ints,
     workspace_mb: float,
+    algorithm: str,
+    precision: str,
 ) -> Settings:
     return read_settings(
         True, stride, padding, dilation, groups, output_padding, None, "zeros",
-        workspace_mb, False, None, "auto", "high",
+        workspace_mb, False, None, algorithm, precision,
     )  # fmt: skip
 
 
-def _convolve(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    # torch.compile must not trace the planner. Asked for here, since a decorator would import it.
-    run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
-    return run(rank, settings, x, w, bias)
-
-
-def _run(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+def convolve(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    x, w, bias = map(_autocast, (x, w, bias))
     _check_tensor("input", x, x)
     _check_tensor("weight", w, x)
     if bias is not None:
@@ -222,13 +248,42 @@ def _run(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor | Non
             f"weight must have {rank + 2} axes, two of channels and {rank} of kernel; "
             f"got shape {tuple(w.shape)}"
         )
-    x_shape, w_shape = tuple(map(int, x.shape)), tuple(map(int, w.shape))
-    y_shape = make_geometry(settings, x_shape, w_shape).output_shape[-x.ndim :]
-    may_be_last = rank > 1 and x.ndim == w.ndim  # torch has no such format for the others
-    x_last = may_be_last and _has_channels_last(x)
-    y_last = x_last or (may_be_last and _has_channels_last(w))
-    layer = Layer(settings, x_shape, w_shape, y_shape, x_last, y_last, x.dtype, x.device)
-    return Output.of(layer, x, w, bias)
+    is_last = x.ndim == w.ndim > 3 and has_channels_last(x)
+    if torch.compiler.is_compiling():  # which can follow neither a cache nor forward mode
+        y: Tensor = operations.output(
+            x, w, bias, x.shape, w.shape, is_last, *_fields(settings, rank)
+        )
+        return y
+    x_shape, w_shape = tuple(map(int, x.shape)), tuple(map(int, w.shape))  # tensors, in a trace
+    return Output.of(Layer(x_shape, w_shape, is_last, *_cached_fields(settings, rank)), x, w, bias)
+
+
+def _fields(settings: Settings, rank: int) -> tuple[Any, ...]:
+    """Return those of a `Layer` that do not depend on the tensors."""
+    stride, dilation, _, sides, extra, _ = zip(*check_settings(settings, rank))
+    if not isinstance(settings.groups, int):
+        raise TypeError(f"groups must be one integer, got {settings.groups!r}")
+    name = settings.padding if isinstance(settings.padding, str) else ""
+    padding = () if name else tuple(side for pair in sides for side in pair)
+    geometry = settings.transposed, stride, padding, name, dilation, settings.groups, extra
+    return (
+        *geometry,
+        settings.padding_mode,
+        settings.workspace_mb,
+        settings.algorithm,
+        settings.precision,
+    )
+
+
+_cached_fields = functools.lru_cache(maxsize=256)(_fields)
+
+
+def _autocast(tensor: Any) -> Any:
+    """As for torch's own convolutions."""
+    is_narrow = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.itemsize < 8
+    if is_narrow and not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type):
+        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+    return tensor
 
 
 def _check_tensor(name: str, tensor: object, x: Tensor) -> None:
@@ -240,21 +295,14 @@ def _check_tensor(name: str, tensor: object, x: Tensor) -> None:
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
         raise TypeError(f"{name} must be a dense tensor, got {kind}")
-    if tensor.device.type not in ("cpu", "cuda"):
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
         raise ValueError(f"{name} must be on the CPU or a CUDA device, got {tensor.device}")
     if tensor.device != x.device:
         raise ValueError(f"{name} must be on input's device, {x.device}; got {tensor.device}")
     if tensor.dtype not in DTYPES:
         raise TypeError(
-            f"{name} must have one of the dtypes {', '.join(map(str, DTYPES.values()))}; "
+            f"{name} must have one of the dtypes {', '.join(map(str, DTYPES))}; "
             f"got {tensor.dtype}; convert it, with {name}.float() for example"
         )
     if tensor.dtype != x.dtype:
         raise TypeError(f"{name} must have input's dtype, {x.dtype}; got {tensor.dtype}")
-
-
-def _has_channels_last(tensor: Tensor) -> bool:
-    """By the order of the strides, so that a crop of a channels-last tensor counts too."""
-    sample, channel, *spatial = tensor.stride()
-    strides = [sample, *spatial, channel]
-    return 0 < channel < spatial[0] and strides == sorted(strides, reverse=True)

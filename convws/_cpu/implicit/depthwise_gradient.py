@@ -1,0 +1,225 @@
+"""The weight gradient of a channels-last depthwise layer, with vectors across its channels.
+
+    for span of positions and block of channels:                    a task
+        for tile of the span:
+            list the address of each pixel of x and of y
+            for vector of channels, some taps, and position:
+                sums[tap, channel] += x[position + tap, channel] * y[position, channel]
+        copy the sums to the result
+
+Nothing is packed. Spans and tiles depend only on the shapes, so threads never change the bits.
+"""
+
+import math
+from typing import NamedTuple
+
+from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
+from convws._core.plan import ALIGNMENT
+from convws._cpu import machine
+from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.simd import Vector, load, multiply_add, prefetch, registers, store, unroll
+from convws._cpu.jit.structs import local_table, opaque, table_at
+from convws._cpu.jit.team import Operands
+from convws._cpu.launch import Launch
+from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
+from convws._cpu.pack.copies import Action
+from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
+from convws._cpu.pack.taps import Taps, list_taps
+from convws._cpu.pack.window import Window, clear, list_copies, list_pixels
+from convws._cpu.partials import Partials, over_spans, result_of_span
+from convws._cpu.schedule import Schedule, array_cycles
+from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, threads_that_fit
+
+_TAPS = 9  # summed at a time: enough chains for the multipliers, and a whole 3x3 kernel
+_MOST_TAPS, _MOST_VECTORS = 256, 8  # of a task, whose tile then stays in L2
+_TILE_POSITIONS = 256
+_SPAN_POSITIONS = 2048  # one chain of multiply-adds; its rounding error grows with the root of this
+
+
+class _Buffers(NamedTuple):
+    copy_list: PerThread
+    offsets: PerThread  # of each tap, in the table of x
+    x_addresses: PerThread
+    y_addresses: PerThread  # 0 for a padding lane
+    zeros: PerThread  # a pixel, where padding points
+    sums: PerThread  # `[vector][tap][lane]`
+
+
+class _SpanJob(NamedTuple):
+    grid: Grid
+    tiles: Split  # by the span
+    channels: Split
+    source: Window
+    gradient: Window
+    taps: Taps
+    kernel_size: int
+    partials: Partials
+    buffers: _Buffers
+
+
+class _Pixels(NamedTuple):
+    """A tile's two tables of addresses."""
+
+    x: int
+    y: int
+    columns: int
+
+
+@kernel
+def _correlate_span(dtype: DType, lanes: int) -> Body:
+    kind, scalar, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
+    vector_bytes = lanes * size
+
+    @helper
+    def add_products(pixels: _Pixels, shift: int, offsets: int, totals: int) -> None:
+        sums, x, y = registers(kind, _TAPS), pixels.x, pixels.y
+        for t in range(_TAPS):
+            sums[t] = load(kind, totals + t * vector_bytes)
+        while y < pixels.y + 8 * pixels.columns:
+            if table_at(y)[0]:
+                place = table_at(y)[0] + shift
+                gradient = load(kind, place)
+                prefetch(place + vector_bytes)  # for the next vector of channels
+                for t in range(_TAPS):
+                    place = table_at(x + table_at(offsets)[t])[0] + shift
+                    sums[t] = multiply_add(load(kind, place), gradient, sums[t])
+                    unroll()
+                prefetch(place + vector_bytes)
+            x, y = opaque(x + 8), y + 8
+        for t in range(_TAPS):
+            store(totals + t * vector_bytes, sums[t])
+
+    @helper
+    def list_addresses(window: Window, tile: Tile, array: int, lists: int, table: int) -> None:
+        list_pixels(window, list_copies(window, tile, lists), array, vector_bytes, table)
+
+    def correlate_span(job: _SpanJob, operands: Operands, index: int, slot: int) -> None:
+        buffers, taps = job.buffers, job.kernel_size
+        span, block = divmod(index, blocks(job.channels.size, job.channels.block))
+        first = block * job.channels.block
+        stop = min(first + job.channels.block, job.channels.size)
+        start = min(first, stop - lanes)  # the last vector steps back rather than overrun
+        lists = locate(buffers.copy_list, operands, slot)
+        offsets, sums = (
+            locate(buffers.offsets, operands, slot),
+            locate(buffers.sums, operands, slot),
+        )
+        x, y = (
+            locate(buffers.x_addresses, operands, slot),
+            locate(buffers.y_addresses, operands, slot),
+        )
+        zeros, pitch = locate(buffers.zeros, operands, slot), blocks(taps, _TAPS) * _TAPS
+        clear(zeros, buffers.zeros.pitch)
+        clear(sums, buffers.sums.pitch)
+        clear(offsets, buffers.offsets.pitch)  # spare taps read a pixel too, and are dropped
+        list_taps(job.taps, 1, offsets, 1)
+        for t in range(taps):
+            table_at(offsets)[t] = 8 * (table_at(offsets)[t] // vector_bytes)
+
+        tile, vectors = (
+            Tile(local_table(MAX_AXES), local_table(MAX_AXES)),
+            blocks(stop - first, lanes),
+        )
+        for turn in range(
+            span * job.tiles.block, min((span + 1) * job.tiles.block, job.tiles.size)
+        ):
+            find_tile(job.grid, turn, tile)
+            for i in range(buffers.x_addresses.pitch // 8):
+                table_at(x)[i] = zeros
+            clear(y, buffers.y_addresses.pitch)
+            list_addresses(job.source, tile, operands.x + start * size, lists, x)
+            list_addresses(job.gradient, tile, operands.y + start * size, lists, y)
+            pixels = _Pixels(x, y, count_columns(job.source, tile))
+            for v in range(vectors):
+                shift = (min(first + v * lanes, stop - lanes) - start) * size
+                for t in range(0, taps, _TAPS):
+                    add_products(
+                        pixels, shift, offsets + 8 * t, sums + (v * pitch + t) * vector_bytes
+                    )
+
+        result = result_of_span(job.partials, operands, span)
+        for channel in range(first, stop):
+            v = (channel - first) // lanes
+            own = (
+                sums
+                + v * pitch * vector_bytes
+                + (channel - min(first + v * lanes, stop - lanes)) * size
+            )
+            for t in range(taps):
+                store(result + (channel * taps + t) * size, load(scalar, own + t * vector_bytes))
+
+    return correlate_span
+
+
+def _covers(problem: Problem) -> bool:
+    geometry, dtype = problem.geometry, problem.dtype
+    return (
+        geometry.in_channels == geometry.out_channels == geometry.groups
+        and geometry.groups >= machine.current.lanes(dtype)
+        and geometry.taps <= _MOST_TAPS
+        and all(a.dtype == dtype and a.strides[1] == dtype.itemsize for a in (problem.x, problem.y))
+    )
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
+    if not _covers(problem):
+        return None
+    geometry, dtype, current = problem.geometry, problem.dtype, machine.current
+    lanes, positions, costs = current.lanes(dtype), Positions(problem), current.costs
+    extents = positions.tile_of(_TILE_POSITIONS, 16)
+    block = BlockLayout(
+        positions, extents, positions.smallest(extents), pixel_bytes=current.vector_bytes
+    )
+    tiles = Split(
+        block.grid.tiles, even_block(block.grid.tiles, _SPAN_POSITIONS // math.prod(extents))
+    )
+    spans, vectors = ceil_div(*tiles), ceil_div(geometry.groups, lanes)
+    partials = Partials.of_spans(spans, geometry.groups * geometry.taps * dtype.itemsize)
+    x_pixels, taps = block.nbytes // current.vector_bytes, round_up(geometry.taps, _TAPS)
+    sizes = {
+        "copy list": block.list_bytes(),
+        "tap offsets": 8 * taps,
+        "input addresses": 8 * x_pixels,
+        "gradient addresses": 8 * block.columns,
+        "zeros": min(vectors, _MOST_VECTORS) * current.vector_bytes,
+        "sums": min(vectors, _MOST_VECTORS) * taps * current.vector_bytes,
+    }
+    thread_bytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in sizes.values())
+    if (left := budget - round_up(math.prod(partials), ALIGNMENT)) < thread_bytes:
+        return None
+    most = min(_MOST_VECTORS, vectors * partials.number // (2 * threads))
+    channels = Split(geometry.groups, lanes * even_block(vectors, most))
+    tasks = ceil_div(*channels)  # of a span
+    scratch = Scratch(threads_that_fit(min(threads, tasks * partials.number), left, thread_bytes))
+    scratch.shared("partial sums", (math.prod(partials) // dtype.itemsize,), dtype)
+    job = _SpanJob(
+        grid=block.grid,
+        tiles=tiles,
+        channels=channels,
+        source=block.input_window(),
+        gradient=block.output_window(Action.LOAD, 0),
+        taps=block.taps(),
+        kernel_size=geometry.taps,
+        partials=partials,
+        buffers=_Buffers(
+            *map(scratch.per_thread, sizes, sizes.values(), [INDEX] * 4 + [dtype] * 2)
+        ),
+    )
+    cycles = math.prod(positions.sizes) * vectors * taps * (costs.load + 2 * costs.broadcast)
+    cycles += tiles.size * tasks * (costs.task + costs.element * x_pixels) + array_cycles(problem)
+    cycles += spans * geometry.groups * geometry.taps * costs.element
+
+    def launch(count: int, first: int) -> Launch:
+        return Launch(
+            _correlate_span(dtype, lanes),
+            job,
+            operands=("x", "w", "y"),
+            tasks=tasks * count,
+            scratch=scratch,
+            cycles=cycles * count / spans,
+            first_task=tasks * first,
+            advances=True,
+        )
+
+    total = over_spans(spans, partials, dtype, launch)
+    return total._replace(batch_tile=extents[positions.batch_axis])

@@ -1,0 +1,184 @@
+"""The operations that torch's dispatcher knows, which hand tensors to the back ends in place.
+
+Each takes some tensors, and then the fields of a `Layer`.
+"""
+
+import functools
+import itertools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from convws._api import dispatch
+from convws._args.call import Context, check_bias
+from convws._args.resolving import check_channels, resolve_axes
+from convws._args.settings import Settings, read_settings
+from convws._core.geometry import DType
+from convws.compat._torch.openmp import borrowed_threads
+
+DTYPES: dict[torch.dtype, DType] = {
+    torch.float16: np.dtype("float16"),
+    torch.bfloat16: np.dtype("float32"),  # which NumPy lacks, so it is converted
+    torch.float32: np.dtype("float32"),
+    torch.float64: np.dtype("float64"),
+    torch.complex64: np.dtype("complex64"),
+    torch.complex128: np.dtype("complex128"),
+    torch.int64: np.dtype("int64"),
+}
+
+
+class Layer(NamedTuple):
+    """All that a call's products share. Exported programs store these fields."""
+
+    x_shape: Sequence[int]
+    w_shape: Sequence[int]
+    x_has_channels_last: bool
+    transposed: bool
+    stride: Sequence[int]
+    padding: Sequence[int]  # before and after, for each axis; none if it is named
+    padding_name: str
+    dilation: Sequence[int]
+    groups: int
+    output_padding: Sequence[int]
+    padding_mode: str
+    workspace_mb: float
+    algorithm: str
+    precision: str
+
+    def settings(self) -> Settings:
+        return _settings(*(tuple(item) if type(item) is list else item for item in self[3:]))
+
+    def y_shape(self) -> tuple[int, ...]:
+        """Sizes may be symbolic."""
+        settings, rank = self.settings(), len(self.w_shape) - 2
+        x_shape, w_shape = tuple(self.x_shape), tuple(self.w_shape)
+        _, channels, _ = check_channels(settings, x_shape, w_shape)
+        axes = resolve_axes(settings, x_shape[-rank:], w_shape[2:])
+        return (*x_shape[: -rank - 1], channels, *(axis.output for axis in axes))
+
+
+_LAYER = (
+    "SymInt[] x_shape, SymInt[] w_shape, bool x_has_channels_last, bool transposed, int[] stride, "
+    "int[] padding, str padding_name, int[] dilation, int groups, int[] output_padding, "
+    "str padding_mode, float workspace_mb, str algorithm, str precision"
+)
+
+
+@functools.lru_cache(maxsize=256)
+def _settings(*fields: Any) -> Settings:
+    transposed, stride, sides, name, dilation, groups, extra, mode, budget, *choices = fields
+    padding = name or tuple(zip(sides[::2], sides[1::2], strict=True))
+    return read_settings(
+        transposed, stride, padding, dilation, groups, extra, None, mode,
+        budget, False, None, *choices,
+    )  # fmt: skip
+
+
+def has_channels_last(tensor: Tensor) -> bool:
+    """By the order of the strides, so that a crop of a channels-last tensor counts too."""
+    sample, channel, *spatial = tensor.stride()
+    strides = [sample, *spatial, channel]
+    return 0 < channel < spatial[0] and all(a >= b for a, b in itertools.pairwise(strides))
+
+
+def _new(like: Tensor, shape: Sequence[int], channels_last: bool = False) -> Tensor:
+    last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    layout = last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+
+
+def _new_output(x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
+    shape = layer.y_shape()
+    if bias is not None:
+        check_bias(tuple(bias.shape), shape[1 - w.ndim])
+    may_be_last = x.ndim == w.ndim > 3  # torch has no such format for the others
+    return _new(x, shape, may_be_last and (has_channels_last(x) or has_channels_last(w)))
+
+
+def _array(tensor: Tensor | None) -> Any:
+    """`numpy()` would forbid resizing it for good, and DLPack is read-only in older NumPy."""
+    if tensor is None:
+        return None
+    if tensor.numel() and not tensor.untyped_storage().data_ptr():
+        raise TypeError(f"a tensor of shape {tuple(tensor.shape)} has had its memory freed")
+    if tensor.is_cuda:
+        return tensor
+    dtype = DTYPES[tensor.dtype]
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), False),
+        "shape": tuple(tensor.shape),
+        "typestr": dtype.str,
+        "strides": tuple([stride * dtype.itemsize for stride in tensor.stride()]),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor))
+
+
+def _output(x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
+    y = _new_output(x, w, bias, layer)
+    dispatch.convolve(layer.settings(), _array(x), _array(w), _array(bias), _array(y), Context())
+    return y
+
+
+def _gradient(need: str, g: Tensor, x: Tensor | None, w: Tensor | None, layer: Layer) -> Tensor:
+    settings, x_shape = layer.settings(), tuple(layer.x_shape)
+    if channels_last := need == "x" and layer.x_has_channels_last:
+        settings, g = settings._replace(channels_last=True), g.movedim(1, -1)
+        x_shape = (x_shape[0], *x_shape[2:], x_shape[1])
+    w = g.new_zeros(()).expand(layer.w_shape) if w is None else w
+    arrays = _array(g), x_shape if x is None else _array(x), _array(w)
+    context = Context(new_result=g.new_empty)
+    result = torch.as_tensor(
+        dispatch.differentiate(settings, *arrays, frozenset([need]), context)[f"d{need}"]
+    )
+    # Detached, because autograd forbids writing to a view that a Function returned.
+    return result.movedim(-1, 1).detach() if channels_last else result
+
+
+def _define(
+    name: str, tensors: str, compute: Callable[..., Tensor], imagine: Callable[..., Tensor]
+) -> Any:
+    """`compute` and `imagine` take the tensors and a `Layer`."""
+    count, qualified = tensors.count("Tensor"), f"convws::{name}"
+
+    def kernel(*arguments: Any) -> Tensor:
+        given, layer, dtype = arguments[:count], Layer(*arguments[count:]), arguments[0].dtype
+        if dtype == torch.bfloat16:
+            given = tuple(None if each is None else each.float() for each in given)
+        with borrowed_threads():
+            return compute(*given, layer).to(dtype)
+
+    def fake(*arguments: Any) -> Tensor:
+        return imagine(*arguments[:count], Layer(*arguments[count:]))
+
+    torch.library.define(qualified, f"({tensors}, {_LAYER}) -> Tensor")
+    torch.library.impl(qualified, ("cpu", "cuda"), kernel)
+    torch.library.register_fake(qualified, fake)
+    return getattr(torch.ops.convws, name).default
+
+
+output = _define("output", "Tensor x, Tensor w, Tensor? bias", _output, _new_output)
+input_gradient = _define(
+    "input_gradient",
+    "Tensor g, Tensor w",
+    lambda g, w, layer: _gradient("x", g, None, w, layer),
+    lambda g, w, layer: _new(g, layer.x_shape, layer.x_has_channels_last),
+)
+weight_gradient = _define(
+    "weight_gradient",
+    "Tensor g, Tensor x",
+    lambda g, x, layer: _gradient("w", g, x, None, layer),
+    lambda g, x, layer: _new(g, layer.w_shape),
+)
+bias_gradient = _define(
+    "bias_gradient",
+    "Tensor g",
+    lambda g, layer: _gradient("bias", g, None, None, layer),
+    lambda g, layer: _new(g, [g.shape[1 - len(layer.w_shape)]]),
+)
