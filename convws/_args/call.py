@@ -36,7 +36,7 @@ class Context(NamedTuple):
     progress: Progress = None
     packed: PackedWeights | None = None  # what a layer keeps between its calls
     borrows_weights: bool = False  # a layer with copy=False
-    new_result: Callable[[Shape], Any] | None = None  # on a GPU, from the caller's own allocator
+    new_result: Callable[[Shape], Any] | None = None  # from the caller's own allocator
 
 
 class Request(NamedTuple):

@@ -28,10 +28,19 @@ class Cpu:
     def plan(self, request: Request) -> Planned:
         return _plan(request, self._pool._limit_bytes, get_num_threads())
 
-    def allocate(self, name: str, call: Call) -> Array:
+    @staticmethod
+    def _is_written(name: str, call: Call) -> bool:
         """Kernels add to the gradients of w and the bias, and none runs for an empty gradient."""
-        is_written = name == "y" or (name == "dx" and 0 not in call.output_shape)
-        return (np.empty if is_written else np.zeros)(call.results[name], call.dtype)
+        return name == "y" or (name == "dx" and 0 not in call.output_shape)
+
+    def allocate(self, name: str, call: Call) -> Array:
+        is_written = self._is_written(name, call)
+        if self._context.new_result is None:
+            return (np.empty if is_written else np.zeros)(call.results[name], call.dtype)
+        result: Array = self._context.new_result(call.results[name])
+        if not is_written:
+            result[...] = 0
+        return result
 
     def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
         if (progress := self._context.progress) is None:

@@ -40,8 +40,9 @@ class HostTiles(Cpu):
     def plan(self, request: Request) -> Planned:
         return _plan(request, self._pool._limit_bytes, get_num_threads())
 
-    def allocate(self, name: str, call: Call) -> Array:
-        return (np.empty if name == "y" else np.zeros)(call.results[name], call.dtype)
+    @staticmethod
+    def _is_written(name: str, call: Call) -> bool:
+        return name == "y"
 
     def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
         tiled, nbytes = planned.schedule, planned.plan.workspace_bytes

@@ -280,9 +280,9 @@ def test_nothing_is_copied_and_the_budget_is_kept(name, layout):
         return convws.default_pool().stats().peak_bytes
 
     assert step() <= 2**17 < step(1024)
-    # torch allocates the result, which is as large as x; NumPy, the gradients and the workspace.
-    assert x.nbytes <= torch_bytes(step) <= x.nbytes + 1024
-    assert peak_bytes(step) <= x.nbytes + w.nbytes + 2**17 + PYTHON_OBJECT_BYTES
+    # torch allocates the result, which is as large as x, and the gradients; NumPy, the workspace.
+    assert 2 * x.nbytes <= torch_bytes(step) <= 2 * x.nbytes + w.nbytes + 1024
+    assert peak_bytes(step) <= 2**17 + PYTHON_OBJECT_BYTES
 
 
 # Errors.

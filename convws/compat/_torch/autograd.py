@@ -16,11 +16,13 @@ Each is an operation of torch's dispatcher, which is what `torch.compile` and `t
 """
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from convws.compat._torch import operations
 from convws.compat._torch.operations import Layer
@@ -55,13 +57,22 @@ class _Function(torch.autograd.Function):
 
     @classmethod
     def of(cls, layer: Layer, *tensors: Tensor | None) -> Tensor:
-        result: Tensor = cls.apply(*tensors, _Opaque(layer))
+        """A Function takes longer than a small layer, so it is left out where it has no work."""
+        is_followed = (
+            torch.is_grad_enabled() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
+        )
+        result: Tensor = (
+            cls.apply(*tensors, _Opaque(layer)) if is_followed else cls.operation(*tensors, *layer)
+        )
         return result
 
     @classmethod
     def forward(cls, *inputs: Any) -> Tensor:
         result: Tensor = cls.operation(*inputs[:-1], *inputs[-1].layer)
         return result
+
+    # Or `apply` would work it out on every call.
+    forward.__func__.__signature__ = inspect.signature(forward.__func__)  # type: ignore[attr-defined]
 
     @classmethod
     def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -49,8 +49,13 @@ class Layer(NamedTuple):
     algorithm: str
     precision: str
 
+    @classmethod
+    def of(cls, fields: Sequence[Any]) -> "Layer":
+        """The dispatcher turns tuples into lists, which cannot be hashed."""
+        return cls._make([tuple(field) if type(field) is list else field for field in fields])
+
     def settings(self) -> Settings:
-        return _settings(*(tuple(item) if type(item) is list else item for item in self[3:]))
+        return _settings(*self[3:])
 
     def y_shape(self) -> tuple[int, ...]:
         """Sizes may be symbolic."""
@@ -78,6 +83,9 @@ def _settings(*fields: Any) -> Settings:
     )  # fmt: skip
 
 
+_y_shape = functools.lru_cache(maxsize=256)(Layer.y_shape)
+
+
 def has_channels_last(tensor: Tensor) -> bool:
     """By the order of the strides, so that a crop of a channels-last tensor counts too."""
     sample, channel, *spatial = tensor.stride()
@@ -91,12 +99,17 @@ def _new(like: Tensor, shape: Sequence[int], channels_last: bool = False) -> Ten
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
 
 
-def _new_output(x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
-    shape = layer.y_shape()
+def _new_output(x: Tensor, w: Tensor, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor:
     if bias is not None:
         check_bias(tuple(bias.shape), shape[1 - w.ndim])
     may_be_last = x.ndim == w.ndim > 3  # torch has no such format for the others
     return _new(x, shape, may_be_last and (has_channels_last(x) or has_channels_last(w)))
+
+
+def _new_gradient(need: str, g: Tensor, layer: Layer) -> Tensor:
+    if need == "x":
+        return _new(g, layer.x_shape, layer.x_has_channels_last)
+    return _new(g, layer.w_shape if need == "w" else [g.shape[1 - len(layer.w_shape)]])
 
 
 def _array(tensor: Tensor | None) -> Any:
@@ -121,24 +134,22 @@ def _array(tensor: Tensor | None) -> Any:
 
 
 def _output(x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
-    y = _new_output(x, w, bias, layer)
+    y = _new_output(x, w, bias, _y_shape(layer))
     dispatch.convolve(layer.settings(), _array(x), _array(w), _array(bias), _array(y), Context())
     return y
 
 
 def _gradient(need: str, g: Tensor, x: Tensor | None, w: Tensor | None, layer: Layer) -> Tensor:
-    settings, x_shape = layer.settings(), tuple(layer.x_shape)
-    if channels_last := need == "x" and layer.x_has_channels_last:
-        settings, g = settings._replace(channels_last=True), g.movedim(1, -1)
+    settings, x_shape, gradient = layer.settings(), layer.x_shape, _array(g)
+    if is_last := need == "x" and layer.x_has_channels_last:
+        settings, gradient = settings._replace(channels_last=True), _array(g.movedim(1, -1))
         x_shape = (x_shape[0], *x_shape[2:], x_shape[1])
     w = g.new_zeros(()).expand(layer.w_shape) if w is None else w
-    arrays = _array(g), x_shape if x is None else _array(x), _array(w)
-    context = Context(new_result=g.new_empty)
-    result = torch.as_tensor(
-        dispatch.differentiate(settings, *arrays, frozenset([need]), context)[f"d{need}"]
-    )
-    # Detached, because autograd forbids writing to a view that a Function returned.
-    return result.movedim(-1, 1).detach() if channels_last else result
+    result = _new_gradient(need, g, layer)
+    context = Context(new_result=lambda _: _array(result.movedim(1, -1) if is_last else result))
+    arrays = gradient, x_shape if x is None else _array(x), _array(w)
+    dispatch.differentiate(settings, *arrays, frozenset([need]), context)
+    return result
 
 
 def _define(
@@ -148,14 +159,15 @@ def _define(
     count, qualified = tensors.count("Tensor"), f"convws::{name}"
 
     def kernel(*arguments: Any) -> Tensor:
-        given, layer, dtype = arguments[:count], Layer(*arguments[count:]), arguments[0].dtype
+        given, layer, dtype = arguments[:count], Layer.of(arguments[count:]), arguments[0].dtype
         if dtype == torch.bfloat16:
             given = tuple(None if each is None else each.float() for each in given)
         with borrowed_threads():
-            return compute(*given, layer).to(dtype)
+            result = compute(*given, layer)
+        return result if result.dtype == dtype else result.to(dtype)
 
     def fake(*arguments: Any) -> Tensor:
-        return imagine(*arguments[:count], Layer(*arguments[count:]))
+        return imagine(*arguments[:count], Layer.of(arguments[count:]))
 
     torch.library.define(qualified, f"({tensors}, {_LAYER}) -> Tensor")
     torch.library.impl(qualified, ("cpu", "cuda"), kernel)
@@ -163,22 +175,27 @@ def _define(
     return getattr(torch.ops.convws, name).default
 
 
-output = _define("output", "Tensor x, Tensor w, Tensor? bias", _output, _new_output)
+output = _define(
+    "output",
+    "Tensor x, Tensor w, Tensor? bias",
+    _output,
+    lambda x, w, bias, layer: _new_output(x, w, bias, layer.y_shape()),
+)
 input_gradient = _define(
     "input_gradient",
     "Tensor g, Tensor w",
     lambda g, w, layer: _gradient("x", g, None, w, layer),
-    lambda g, w, layer: _new(g, layer.x_shape, layer.x_has_channels_last),
+    lambda g, w, layer: _new_gradient("x", g, layer),
 )
 weight_gradient = _define(
     "weight_gradient",
     "Tensor g, Tensor x",
     lambda g, x, layer: _gradient("w", g, x, None, layer),
-    lambda g, x, layer: _new(g, layer.w_shape),
+    lambda g, x, layer: _new_gradient("w", g, layer),
 )
 bias_gradient = _define(
     "bias_gradient",
     "Tensor g",
     lambda g, layer: _gradient("bias", g, None, None, layer),
-    lambda g, layer: _new(g, [g.shape[1 - len(layer.w_shape)]]),
+    lambda g, layer: _new_gradient("bias", g, layer),
 )
