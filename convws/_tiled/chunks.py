@@ -31,6 +31,7 @@ class Part(NamedTuple):
     # How a call on the window comes out as exactly `output`; None for the caller's own padding.
     padding: Shape | None = None
     output_padding: int = 0
+    dilation: int = 1  # the geometry's, which may be narrower than the caller's
 
     @property
     def chunks(self) -> list[int]:
@@ -63,12 +64,11 @@ def cut_along_chunks(geometry: Geometry, chunks: tuple[Shape, ...]) -> list[list
 
 def settings_of_window(settings: Settings, space: Iterable[Part]) -> Settings:
     """The settings that take a window to its output, given its spatial parts."""
-    padding, output_padding = zip(*((part.padding, part.output_padding) for part in space))
+    padding, extra, dilation = zip(*((p.padding, p.output_padding, p.dilation) for p in space))
     if None in padding:
         return settings
-    return settings._replace(
-        padding=padding, output_padding=output_padding, output_size=None, padding_mode="zeros"
-    )
+    settings = settings._replace(padding=padding, padding_mode="zeros", dilation=dilation)
+    return settings._replace(output_padding=extra, output_size=None)
 
 
 def as_slice(elements: range) -> slice:
@@ -115,7 +115,8 @@ def _padded(geometry: Geometry, axis: Axis, elements: range, edges: list[int]) -
         for read in _elements_read(axis, elements, geometry.transposed)
         for copy in copies_from_chunks(read, window.start, edges, axis.mode)
     )
-    return Part(elements, len(window), copies, (before, max(0, excess)), max(0, -excess))
+    padding = before, max(0, excess)
+    return Part(elements, len(window), copies, padding, max(0, -excess), axis.dilation)
 
 
 def _elements_read(axis: Axis, elements: range, transposed: bool) -> list[range]:

@@ -82,6 +82,12 @@ def test_padding_wider_than_the_array(mode, chunk):
     check(problem, (1, 2, chunk, chunk))
 
 
+@pytest.mark.parametrize("mode", NUMPY_PAD_MODES)
+def test_a_dilation_wider_than_the_array(mode):
+    problem = conv((1, 1, 3, 4), (1, 1, 3, 2), padding="same", dilation=(11, 1), padding_mode=mode)
+    check(problem, (1, 1, 2, 2))
+
+
 def test_chunks_of_one_element():
     for stride, dilation, kernel, padding in itertools.product([1, 2, 5], [1, 3], [1, 3], [0, 2]):
         geometry = {"stride": stride, "dilation": dilation, "padding": padding}
