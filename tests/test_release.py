@@ -39,7 +39,7 @@ def test_every_other_module_is_private():
     package = Path(convws.__file__).parent
     paths = (path.relative_to(package).with_suffix("") for path in package.rglob("*.py"))
     found = {path.as_posix() for path in paths if not any(part[0] == "_" for part in path.parts)}
-    assert found == {"arena", "nn", "compat/scipy", "compat/torch"}
+    assert found == {"arena", "nn", "compat/scipy", "compat/ndimage", "compat/torch"}
 
 
 def test_results_keep_their_attributes():

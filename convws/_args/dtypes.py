@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from convws._core.geometry import DType
 
-INT64, FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+INT64, FLOAT32, FLOAT64 = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.float64)
 _RESULTS = tuple(
     map(np.dtype, ("float16", "float32", "float64", "complex64", "complex128", "int64"))
 )

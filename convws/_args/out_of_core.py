@@ -133,6 +133,9 @@ class OutOfCore:
         # Libraries differ in how they round. And they may keep what they are given, so copy.
         self._array[index] = values.astype(self.dtype)
 
+    def is_same(self, other: Any) -> bool:
+        return isinstance(other, OutOfCore) and _identity(other._array) == _identity(self._array)
+
     def check_writable(self, others: dict[str, Any]) -> None:
         array = self._array
         if is_dask(array):
@@ -146,7 +149,7 @@ class OutOfCore:
         ):
             raise ValueError("out must be writable, but it is read-only")
         for name, other in others.items():
-            if isinstance(other, OutOfCore) and _identity(other._array) == _identity(array):
+            if self.is_same(other):
                 raise ValueError(
                     f"out is the same out-of-core array as {name}; pass a separate array"
                 )

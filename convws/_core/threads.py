@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import multiprocessing
 import operator
 import os
 import threading
@@ -71,6 +72,13 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         _this_thread.alone = before
+
+
+def sharing_cores() -> contextlib.AbstractContextManager[None]:
+    """Every Dask scheduler but the synchronous one runs its tasks in threads or child processes."""
+    is_main = threading.current_thread() is threading.main_thread()
+    is_alone = is_main and multiprocessing.parent_process() is None
+    return contextlib.nullcontext() if is_alone else one_thread()
 
 
 @contextlib.contextmanager

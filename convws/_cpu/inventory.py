@@ -10,6 +10,7 @@ from convws._core import disk
 from convws._core.geometry import DType
 from convws._cpu import backend, machine  # noqa: F401  (the first imports every algorithm)
 from convws._cpu.fft.fourier import Plane, make_fourier
+from convws._cpu.filters.sweep import sweep
 from convws._cpu.implicit import stencil
 from convws._cpu.jit import compiler
 from convws._cpu.jit.compiler import Kernel
@@ -44,6 +45,7 @@ def list_kernels(dtype: DType) -> set[Kernel]:
         *_copies(dtype),
         *_microkernels(dtype),
         *_transforms(dtype),
+        sweep(dtype, machine.current.lanes(dtype), dtype),
         fourier.forward,
         fourier.inverse,
         *(

@@ -12,7 +12,7 @@ from convws._args.operands import Array, as_array, describe
 from convws._args.out_of_core import check_block
 from convws._core.geometry import DType, Shape
 from convws._core.regions import Region, shape_of, slices
-from convws._core.threads import get_num_threads
+from convws._core.threads import get_num_threads, sharing_cores
 from convws._network.crop import Choice
 from convws._network.graph import Graph, Tensor
 from convws._network.limits import MemorySettings
@@ -21,7 +21,7 @@ from convws._network.stage import Grid, Stage, region_of
 from convws._network.staging import Stager
 from convws._network.trace import Trace
 from convws._tiled.chunks import Copy, copies_from_chunks
-from convws._tiled.dask import check_can_be_lazy, lazy_array, name_of_chunks, sharing_cores
+from convws._tiled.dask import check_can_be_lazy, lazy_array, name_of_chunks
 
 
 class _StageJob:

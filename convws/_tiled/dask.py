@@ -4,8 +4,6 @@ import contextlib
 import functools
 import itertools
 import math
-import multiprocessing
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +20,7 @@ from convws._args.out_of_core import check_block
 from convws._args.settings import Settings, callers_shape, channels_first
 from convws._core.geometry import DType, Geometry, Shape
 from convws._core.plan import Plan
-from convws._core.threads import one_thread
+from convws._core.threads import sharing_cores
 from convws._cpu.tuning import UntunedError
 from convws._memory.pool import WorkspacePool, check_pool, host_pool, names_gpu
 from convws._tiled.chunks import Part, as_slice, cut_along_chunks, settings_of_window
@@ -190,10 +188,3 @@ def _gather(job: _LazyJob, parts: Parts, chunks: dict[Shape, Any]) -> Array:
             window = np.zeros(shape, job.x_dtype)
         window[job.in_callers_order(here)] = chunk
     return np.zeros(shape, job.x_dtype) if window is None else window
-
-
-def sharing_cores() -> contextlib.AbstractContextManager[None]:
-    """Every scheduler but the synchronous one runs its tasks in threads or child processes."""
-    is_main = threading.current_thread() is threading.main_thread()
-    is_alone = is_main and multiprocessing.parent_process() is None
-    return contextlib.nullcontext() if is_alone else one_thread()

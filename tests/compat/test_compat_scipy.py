@@ -1,11 +1,8 @@
 """`convws.compat.scipy` gives what `scipy.signal` gives."""
 
 import inspect
-import shutil
-import subprocess
 import sys
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -350,15 +347,3 @@ def test_paired_rows_keep_a_nan_to_themselves(poisoned):
     arrays[poisoned][1, 2, 100] = np.nan
     expected = [np.convolve(a, b) for a, b in zip(*(array.reshape(12, -1) for array in arrays))]
     assert_allclose(ours.fftconvolve(*arrays, axes=2).reshape(12, -1), expected, rtol=1e-10)
-
-
-@pytest.mark.slow
-def test_scipys_own_tests_pass(tmp_path):
-    """But for one that wants a warning of NaNs spreading, and thousands of lengths."""
-    classes = "(TestConvolve or FFTConvolve or OAConvolve or TestAllFreq or TestCorrelate)"
-    classes += " and not (test_fft_nan or manylens or OAConvolve and (2d or 3d))"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "as_scipy", "-p", "no:cacheprovider"]
-    command += ["--pyargs", "scipy.signal.tests.test_signaltools", "-k", classes]
-    shutil.copy(Path(__file__).parents[1] / "helpers/as_scipy.py", tmp_path)
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:]

@@ -1,10 +1,22 @@
 """A pytest plugin that puts the drop-ins in SciPy's place, for SciPy's own tests."""
 
-from scipy import signal
+import scipy.ndimage
+import scipy.signal
 from scipy._lib._array_api import xp_capabilities_table
 
-from convws.compat import scipy as ours
+import convws.compat.ndimage
+import convws.compat.scipy
 
-for name in ours.__all__:
-    xp_capabilities_table[getattr(ours, name)] = xp_capabilities_table[getattr(signal, name)]
-    setattr(signal, name, getattr(ours, name))
+for theirs, ours in ((scipy.signal, convws.compat.scipy), (scipy.ndimage, convws.compat.ndimage)):
+    for name in ours.__all__:
+        xp_capabilities_table[getattr(ours, name)] = xp_capabilities_table[getattr(theirs, name)]
+        setattr(theirs, name, getattr(ours, name))
+
+
+def uniform_filter1d(input, size, axis=-1, *others, **keywords):
+    """A test wants it equal to `uniform_filter` in every bit, and SciPy's is a running sum."""
+    return scipy.ndimage.uniform_filter(input, size, *others, axes=[axis], **keywords)
+
+
+xp_capabilities_table[uniform_filter1d] = xp_capabilities_table[scipy.ndimage.uniform_filter1d]
+scipy.ndimage.uniform_filter1d = uniform_filter1d

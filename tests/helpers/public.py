@@ -6,15 +6,15 @@ import inspect
 
 import convws
 
-MODULES = ["convws", "convws.arena", "convws.nn", "convws.compat.scipy"]
+MODULES = ["convws", "convws.arena", "convws.nn", "convws.compat.scipy", "convws.compat.ndimage"]
 if importlib.util.find_spec("torch"):
     MODULES.append("convws.compat.torch")
 
 
 def members_of(kind):
-    """Its own public methods and properties, as opposed to those of tuples and exceptions."""
+    """Its own public methods and properties, not those of tuples, exceptions or torch's modules."""
     for base in kind.__mro__:
-        if base.__module__.startswith("convws"):
+        if base.__module__.startswith("convws") and not hasattr(kind, "state_dict"):
             for name, member in vars(base).items():
                 is_code = inspect.isroutine(member) or isinstance(member, property)
                 is_field = name in getattr(kind, "_fields", ())

@@ -38,7 +38,9 @@ def convert(builder: Any, value: Any, source: DType, target: DType) -> Any:
             value, source = convert(builder, value, source, np.dtype(float)), np.dtype(float)
         return _to_half(builder, value, source)
     if source.kind == "f" and target.kind != "f":
-        return convert(builder, _nearest(builder, value, source), np.dtype(np.int64), target)
+        nearest = _nearest if target.itemsize < 8 else _nearest_of_any
+        value = nearest(builder, convert(builder, value, source, np.dtype(float)))
+        return convert(builder, value, np.dtype(np.int64), target)
     result = _like(value, element_type(target))
     if "b" in (source.kind, target.kind):
         value = builder.icmp_unsigned("!=", value, _constant(value.type, 0))
@@ -61,12 +63,20 @@ def _constant(vector: Any, value: float) -> Any:
     return ir.Constant(vector, [value] * vector.count)
 
 
-def _nearest(builder: Any, value: Any, source: DType) -> Any:
+def _nearest(builder: Any, value: Any) -> Any:
     """For magnitudes below 2**51. Beside the anchor, a float64's last place is worth one."""
-    value = convert(builder, value, source, np.dtype(float))
     anchor, bits = _constant(value.type, 1.5 * 2.0**52), _like(value, ir.IntType(64))
     shifted = builder.bitcast(builder.fadd(value, anchor), bits)
     return builder.sub(shifted, builder.bitcast(anchor, bits))
+
+
+def _nearest_of_any(builder: Any, value: Any) -> Any:
+    """Take the multiples of 2**32 apart from the rest. The result wraps."""
+    anchor = _constant(value.type, 1.5 * 2.0**84)
+    high = builder.fsub(shifted := builder.fadd(value, anchor), anchor)
+    bits = _like(value, ir.IntType(64))
+    upper = builder.shl(builder.bitcast(shifted, bits), _constant(bits, 32))
+    return builder.add(upper, _nearest(builder, builder.fsub(value, high)))
 
 
 def _swap_bytes(builder: Any, value: Any, result: DType) -> Any:

@@ -350,6 +350,11 @@ def square_root(typing: Any, vector: Any) -> Any:
     return _emits(vector(vector), lambda builder, value: _llvm_call(builder, "sqrt", value))
 
 
+@intrinsic
+def truncated(typing: Any, vector: Any) -> Any:
+    return _emits(vector(vector), lambda builder, value: _llvm_call(builder, "trunc", value))
+
+
 def _reduction(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
     """Return a function that folds the lanes of floats into a plain float64."""
 

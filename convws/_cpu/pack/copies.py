@@ -160,6 +160,10 @@ def _copy_along(form: Form, is_pixels: bool) -> Body:
                 array = copy.array.address + channel * copy.array.channel + runs[r].array
                 block = copy.block.address + channel * copy.block.channel + runs[r].block
                 length = runs[r].length
+                if loads and length == 1:  # as each element of padding is; the mask folds away
+                    for i in range(row_count):
+                        copy_vector(prepared, array + rows[i].array, block + rows[i].block, 1)
+                    continue
                 for i in range(row_count):
                     here, there = array + rows[i].array, block + rows[i].block
                     copy_line(prepared, here, stride, there, length, ahead)

@@ -59,7 +59,7 @@ class _Function(torch.autograd.Function):
     def of(cls, layer: Layer, *tensors: Tensor | None) -> Tensor:
         """A Function takes longer than a small layer, so it is left out where it has no work."""
         is_followed = (
-            torch.is_grad_enabled() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
+            torch.is_grad_enabled() or forward_ad._current_level >= 0 or torch._C._is_tracing()
         )
         result: Tensor = (
             cls.apply(*tensors, _Opaque(layer)) if is_followed else cls.operation(*tensors, *layer)

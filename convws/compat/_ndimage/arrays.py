@@ -1,0 +1,79 @@
+"""A filter's input and output, under SciPy's conventions and errors."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from convws._args.dtypes import is_extended, real_dtype
+from convws._args.operands import address, as_source, as_target
+from convws._args.out_of_core import OutOfCore, is_dask, is_out_of_core, unwrap
+from convws._args.settings import read_megabytes
+from convws._core.filters import Passes
+from convws._core.geometry import DType
+from convws._core.loading import load
+from convws._core.plan import MIB
+
+
+def read_input(value: Any) -> Any:
+    """As in SciPy, a mask is ignored."""
+    value = unwrap(value)
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    return value if is_dask(value) else as_source("input", value)
+
+
+def apply(passes: Passes, x: Any, output: Any, workspace_mb: float) -> Any:
+    budget = read_megabytes("workspace_mb", workspace_mb) * MIB
+    filters = load("convws._tiled.filters")
+    is_complex = x.dtype.kind == "c" or any(len(each.weights) > 1 for each in passes)
+    if output is None or isinstance(output, (type, np.dtype, str)):
+        dtype = _output_dtype(output, x.dtype, is_complex)
+        _check(passes, x.dtype, dtype, is_complex)
+        if is_dask(x):
+            load("convws._tiled.dask").check_can_be_lazy(x, None, None, None)
+            return filters.run_lazily(passes, x, dtype, budget)
+        filters.run(passes, x, result := np.empty(x.shape, dtype), False, budget)
+        return result
+
+    if is_dask(x):
+        raise ValueError(
+            "output must be None or a dtype when input is a Dask array; "
+            "write the result with its store() or to_zarr()"
+        )
+    y = as_target(unwrap(output) if is_out_of_core(unwrap(output)) else np.asarray(output))
+    if y.shape != x.shape:
+        raise RuntimeError(f"output shape not correct: it is {y.shape}, and input's is {x.shape}")
+    _check(passes, x.dtype, y.dtype, is_complex)
+    source, target = (a.memory() if isinstance(a, OutOfCore) else a for a in (x, y))
+    if source is None or target is None:
+        is_in_place = isinstance(x, OutOfCore) and x.is_same(y)
+    else:
+        places = {(address(each), each.strides, each.dtype) for each in (source, target)}
+        is_in_place = len(places) == 1
+        if not is_in_place and np.may_share_memory(source, target):
+            x = source.copy()
+    filters.run(passes, x, y, is_in_place, budget)
+    return output if isinstance(y, OutOfCore) or isinstance(output, np.ndarray) else y
+
+
+def _output_dtype(requested: Any, x: DType, is_complex: bool) -> DType:
+    dtype = x.newbyteorder("=") if requested is None else np.dtype(requested)
+    if isinstance(requested, str):
+        if not np.issubdtype(dtype, np.number):
+            raise RuntimeError(f"output must have numeric dtype, got {requested!r}")
+    elif is_complex and dtype.kind != "c":
+        if requested is not None:
+            warnings.warn("promoting specified output dtype to complex", stacklevel=4)
+        return np.promote_types(dtype, np.complex64)
+    return dtype
+
+
+def _check(passes: Passes, x: DType, y: DType, is_complex: bool) -> None:
+    if is_complex and y.kind != "c":
+        raise RuntimeError(f"output must have complex dtype, got {y}")
+    if passes and y.kind == "c" and not is_complex:
+        raise RuntimeError(f"array type {y} not supported for the output of real operands")
+    for dtype in (x, y) if passes else ():
+        if dtype.kind not in "biufc" or is_extended(dtype) or real_dtype(dtype).char == "e":
+            raise RuntimeError(f"array type {dtype} not supported")

@@ -1,0 +1,207 @@
+"""The ndimage drop-ins give SciPy's results, on any kind of array and inside the budget."""
+
+import inspect
+import itertools
+
+import numpy as np
+import pytest
+import scipy.ndimage
+from numpy.testing import assert_allclose, assert_array_equal
+
+import convws
+import fuzz_filters
+from allocation import PYTHON_OBJECT_BYTES, peak_bytes
+from convws.compat import ndimage
+from fuzz_filters import MODES, Sliced
+from guard_pages import guarded_bytes, guarded_copy, needs_mprotect
+from targets import forced_target
+
+RNG = np.random.default_rng(0)
+IMAGE = RNG.integers(0, 4096, (300, 700), "uint16")
+CALLS = {
+    "gaussian_filter": {"sigma": (2, 3)},
+    "uniform_filter": {"size": (31, 4), "origin": (-9, 1)},
+    "convolve": {"weights": RNG.normal(1, 1, (5, 4)) / 20, "origin": (2, -1)},
+}
+
+
+def both(name, x, **keywords):
+    """Return our result and SciPy's."""
+    theirs = getattr(scipy.ndimage, name)(np.array(x), **keywords)
+    return getattr(ndimage, name)(x, **keywords), theirs
+
+
+@pytest.mark.parametrize("name", ndimage.__all__)
+def test_signatures_are_scipys(name):
+    def described(module):
+        parameters = inspect.signature(getattr(module, name)).parameters.values()
+        return [(each.name, each.kind, each.default) for each in parameters]
+
+    assert described(ndimage)[:-1] == described(scipy.ndimage)
+
+
+@pytest.mark.parametrize("first", range(0, 150, 50))
+def test_random_calls(first):
+    for seed in range(first, first + 50):
+        fuzz_filters.check(seed)
+
+
+@pytest.mark.slow
+def test_random_calls_on_wider_vectors():
+    with forced_target("avx512"):
+        for seed in range(30):
+            fuzz_filters.check(seed, ["f8"])
+
+
+@pytest.mark.parametrize("order", range(5))
+def test_derivatives_of_gaussians(order):
+    ours, theirs = both("gaussian_filter", IMAGE / 4096, sigma=1.7, order=(order, 1))
+    assert_allclose(ours, theirs, rtol=0, atol=1e-14)
+
+
+def test_integers_are_truncated_after_each_pass_as_in_scipy():
+    """Flat regions are where the last bit of a sum decides."""
+    steps = np.arange(200, dtype="uint16").repeat(40) * np.ones((30, 1), "uint16")
+    for sigma in (0.7, 1, 2.5):
+        assert_array_equal(*both("gaussian_filter", steps, sigma=sigma), strict=True)
+
+
+def test_integers_beyond_the_mantissa_and_below_zero():
+    x = np.array([2**62, 3 * 2**52, 5, 0, 2**40 + 1], "uint64")
+    assert_array_equal(ndimage.correlate1d(x, [2]), 2 * x, strict=True)
+    assert ndimage.correlate1d(x, [-1])[2] == 2**64 - 5
+
+
+def test_float32_is_summed_in_float64_where_weights_cancel():
+    x = (1e6 + IMAGE / 16).astype("float32")
+    assert_array_equal(*both("correlate1d", x, weights=[0.3, -0.7, 0.4]), strict=True)
+
+
+def test_a_mean_keeps_nans_and_outliers_in_their_boxes():
+    x = np.ones((2, 500))
+    x[:, 100] = np.nan, 1e30
+    y = ndimage.uniform_filter(x, (1, 77))
+    assert_array_equal(np.flatnonzero((y != 1).any(0)), np.arange(62, 139))
+
+
+def test_zeros_of_a_kernel_are_no_part_of_its_footprint():
+    x = np.where(IMAGE < 9, np.nan, IMAGE)
+    assert_array_equal(*both("correlate", x, weights=[[0, 1, 0], [1, -4, 1], [0, 1, 0]]))
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (1,), (2, 1, 1)])
+def test_the_smallest_arrays(shape):
+    x = np.full(shape, 3.0)
+    assert_array_equal(*both("gaussian_filter", x, sigma=1, mode="constant"), strict=True)
+    assert_array_equal(*both("convolve", x, weights=np.full((2,) * x.ndim, 2)), strict=True)
+    assert_array_equal(*both("convolve", x, weights=np.zeros((2,) * x.ndim)), strict=True)
+
+
+@pytest.mark.parametrize("workspace_mb", [0, 1])
+@pytest.mark.parametrize("is_in_file", [False, True])
+def test_in_place(is_in_file, workspace_mb):
+    for (name, keywords), mode in itertools.product(CALLS.items(), MODES):
+        x = IMAGE.copy()
+        array = Sliced(x, (16, 16)) if is_in_file else x
+        call = getattr(ndimage, name)
+        assert call(array, output=array, mode=mode, workspace_mb=workspace_mb, **keywords) is array
+        assert_array_equal(x, getattr(scipy.ndimage, name)(IMAGE, mode=mode, **keywords))
+
+
+def test_an_output_that_overlaps_the_input_otherwise():
+    x = IMAGE.copy()
+    ndimage.gaussian_filter(x[:-50], 2, output=x[50:], workspace_mb=0)
+    assert_array_equal(x[50:], scipy.ndimage.gaussian_filter(IMAGE[:-50], 2))
+
+
+@pytest.mark.parametrize("place", ["memory", "in place", "file", "file in place"])
+@pytest.mark.parametrize("name", CALLS)
+def test_the_budget_is_kept(name, place):
+    x = np.tile(IMAGE, (3, 3)).astype("float32")
+    y = x if "in place" in place else np.empty_like(x)
+    if "file" in place:
+        x, y = Sliced(x, (64, 64)), Sliced(y, (64, 64))
+        y = x if "in place" in place else y
+
+    def call():
+        convws.set_default_pool(convws.WorkspacePool())
+        getattr(ndimage, name)(x, output=y, workspace_mb=2, **CALLS[name])
+
+    call()
+    assert 2**16 < peak_bytes(call) <= 2 * 2**20 + PYTHON_OBJECT_BYTES
+
+
+def test_neither_budget_nor_threads_change_a_bit():
+    x, results = RNG.normal(size=(20, 90, 110)).astype("float32"), []
+    for threads, workspace_mb in [(1, 0), (3, 0.3), (2, 1024)]:
+        convws.set_num_threads(threads)
+        smooth = ndimage.gaussian_filter(x, 2, workspace_mb=workspace_mb)
+        results.append(ndimage.uniform_filter(smooth, 30, workspace_mb=workspace_mb).tobytes())
+    assert len(set(results)) == 1
+
+
+@needs_mprotect
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("name", CALLS)
+def test_nothing_outside_the_arrays_or_the_workspace_is_touched(name, side):
+    for shape in [(61, 203), (9, 7), (33, 70, 3)]:
+        x = guarded_copy(RNG.normal(size=shape), side)
+        y, keywords = guarded_copy(x, side), CALLS[name] | {"axes": (0, 1)}
+        convws.set_default_pool(pool := convws.WorkspacePool())
+        expected = getattr(ndimage, name)(x, **keywords)
+        memory = guarded_bytes(pool.stats().peak_bytes, side, 64)
+        memory[:] = 0xFF
+        convws.set_default_pool(convws.WorkspacePool.over(memory))
+        assert_allclose(getattr(ndimage, name)(x, output=y, **keywords), expected, equal_nan=False)
+
+
+def test_files(tmp_path):
+    h5py, zarr = pytest.importorskip("h5py"), pytest.importorskip("zarr")
+    out = zarr.create_array(tmp_path / "y.zarr", shape=IMAGE.shape, chunks=(128, 128), dtype="f8")
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        x = file.create_dataset("x", data=IMAGE, chunks=(50, 50))
+        for sigma in (0, 2):
+            assert ndimage.gaussian_filter(x, sigma, output=out, workspace_mb=1) is out
+            assert_array_equal(out[:], scipy.ndimage.gaussian_filter(IMAGE, sigma, output="f8"))
+        ndimage.uniform_filter(x, 9, output=file["x"], workspace_mb=0)
+        assert_array_equal(x[:], scipy.ndimage.uniform_filter(IMAGE, 9))
+
+
+@pytest.mark.parametrize("chunks", [(100, 250), ((1, 0, 290, 9), (700,))])
+@pytest.mark.parametrize("mode", MODES)
+def test_dask_arrays_give_lazy_results(mode, chunks):
+    da = pytest.importorskip("dask.array")
+    wide = [("gaussian_filter", {"sigma": (90, 0)}), ("uniform_filter", {"size": 1})]
+    for name, keywords in [*CALLS.items(), *wide]:
+        lazy, expected = both(name, da.from_array(IMAGE, chunks), mode=mode, cval=5, **keywords)
+        assert isinstance(lazy, da.Array)
+        assert_array_equal(lazy.compute(), expected, strict=True)
+    with pytest.raises(ValueError, match="output must be None or a dtype"):
+        ndimage.gaussian_filter(lazy, 1, output=np.empty_like(IMAGE))
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("gaussian_filter", {"sigma": (1, 1, 1)}),
+        ("gaussian_filter", {"sigma": 1, "mode": ("wrap", "edge")}),
+        ("gaussian_filter", {"sigma": 1, "order": (0, -1)}),
+        ("gaussian_filter", {"sigma": 1, "radius": 1.5}),
+        ("gaussian_filter", {"sigma": 1, "cval": 1j}),
+        ("gaussian_filter", {"sigma": 1, "cval": "1"}),
+        ("gaussian_filter1d", {"sigma": 1, "axis": 2}),
+        ("uniform_filter", {"origin": (0, 2)}),
+        ("uniform_filter", {"axes": (1, -1)}),
+        ("correlate", {"weights": [1, 2]}),
+        ("correlate", {"weights": [[1j]]}),
+        ("convolve", {"weights": np.eye(3), "origin": 0.5}),
+        ("convolve1d", {"weights": []}),
+    ],
+)
+def test_errors_are_scipys_and_come_before_any_write(name, keywords):
+    y = np.full((4, 5), 7.0)
+    with pytest.raises((RuntimeError, TypeError, ValueError)) as theirs:
+        getattr(scipy.ndimage, name)(np.ones((4, 5)), output=y.copy(), **keywords)
+    with pytest.raises(theirs.type):
+        getattr(ndimage, name)(np.ones((4, 5)), output=y, **keywords)
+    assert (y == 7).all()
