@@ -45,7 +45,7 @@ _description = operator.attrgetter("shape", "strides", "dtype")
 
 
 @late
-def _cpu() -> "type[Cpu]":
+def cpu() -> "type[Cpu]":
     from convws._cpu.backend import Cpu
 
     return Cpu
@@ -97,14 +97,14 @@ def _recall(*facts: Hashable) -> list[Planned]:
 
 def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: Context) -> Any:
     is_plain = type(x) is type(w) is np.ndarray and (bias is None or type(bias) is np.ndarray)
-    recalled = None
     if is_plain and out is context.device is context.stream is context.progress is None:
         scratch, arrays = pool.host_pool(context.pool), {"x": x, "w": w}
         if bias is not None:
             arrays["bias"] = bias
         limits = scratch._limit_bytes, get_num_threads(), context.packed is None
         if recalled := _recall(settings, limits, *map(_description, arrays.values())):
-            return _cpu().again(recalled[0], arrays, scratch, context.packed)
+            return cpu().again(recalled[0], arrays, scratch, context.packed)
+        context = context._replace(recalled=recalled)
     if type(x) is not np.ndarray:
         if is_traced(x := unwrap(x)):
             return x._record_convolution(settings, w, bias, out, context)
@@ -128,10 +128,7 @@ def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: C
         None,
         context.packed is not None,
     )
-    backend, planned = _plan(request, context, arrays, is_resident)
-    results = _run(backend, planned, arrays)
-    if recalled is not None and type(backend) is _cpu() and not planned.plan.enlarged:
-        recalled[:] = [planned]
+    results = _plan_and_run(request, context, arrays, is_resident)
     return results["y"] if out is None else out
 
 
@@ -155,7 +152,7 @@ def differentiate(
     else:  # it is not read, so it does not matter where it lies
         x = Spec.contiguous(*describe(arrays.pop("x"))[:2])
     request = Request(settings, x, w, y=describe(arrays["y"]), needs=needs)
-    return _run(*_plan(request, context, arrays, is_resident), arrays)
+    return _plan_and_run(request, context, arrays, is_resident)
 
 
 def explain(
@@ -224,19 +221,23 @@ def _route(
         or (settings.dtype is not None and settings.dtype.char in _BEYOND_KERNELS)
     ):
         return _host_tiles()(context)
-    return _cpu()(context)
+    return cpu()(context)
 
 
-def _plan(
+def _plan_and_run(
     request: Request, context: Context, arrays: dict[str, Any], is_resident: bool
-) -> tuple[Backend, Planned]:
+) -> dict[str, Any]:
     backend = _route(request, context, arrays, is_resident)
     try:
-        return backend, backend.plan(request)
+        planned = backend.plan(request)
     except UntunedError as untuned:
         # The trials report no progress, and a layer does not keep the losers' packed weights.
-        trial = _cpu()(context._replace(progress=None, packed=context.packed and PackedWeights()))
-        return backend, untuned.race(lambda candidate: _run(trial, candidate, arrays))
+        trial = cpu()(context._replace(progress=None, packed=context.packed and PackedWeights()))
+        planned = untuned.race(lambda candidate: _run(trial, candidate, arrays))
+    results = _run(backend, planned, arrays)
+    if context.recalled is not None and type(backend) is cpu() and not planned.plan.enlarged:
+        context.recalled[:] = [planned]
+    return results
 
 
 def _run(backend: Backend, planned: Planned, arrays: dict[str, Any]) -> dict[str, Any]:

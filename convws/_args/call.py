@@ -37,6 +37,7 @@ class Context(NamedTuple):
     packed: PackedWeights | None = None  # what a layer keeps between its calls
     borrows_weights: bool = False  # a layer with copy=False
     new_result: Callable[[Shape], Any] | None = None  # from the caller's own allocator
+    recalled: "list[Planned] | None" = None  # takes the plan, if `Cpu.run_at` can repeat the call
 
 
 class Request(NamedTuple):

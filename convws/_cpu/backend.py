@@ -58,6 +58,13 @@ class Cpu:
         _run(planned, arrays, pool, packed, None)
         return y
 
+    @staticmethod
+    def run_at(planned: Planned, addresses: dict[str, int], pool: WorkspacePool) -> None:
+        """Repeat any call on like operands. A bias is contiguous, and of the compute dtype."""
+        with pool._workspace(planned.plan.workspace_bytes) as workspace:
+            addresses["workspace"] = workspace.address
+            planned.schedule.run(addresses)
+
 
 def _run(
     planned: Planned,

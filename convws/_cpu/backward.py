@@ -39,6 +39,22 @@ def input_problems(forward: Problem, result: Layout) -> list[Problem]:
     return problems
 
 
+def mirrored(problem: Problem) -> tuple[Problem, int]:
+    """Return an input gradient with no stride as a convolution, and where its weights begin.
+
+    That is only for depthwise layers, whose kernels share loads among taps in ascending order.
+    """
+    geometry, (dtype, strides) = problem.geometry, problem.w
+    is_depthwise = geometry.group_inputs == geometry.group_outputs == 1
+    is_plain = all(a.stride == 1 and a.before < a.span for a in geometry.axes)
+    if not (geometry.transposed and is_depthwise and is_plain):
+        return problem, 0
+    axes = tuple(axis._replace(before=axis.span - 1 - axis.before) for axis in geometry.axes)
+    w = Layout(dtype, (*strides[:2], *(-stride for stride in strides[2:])))
+    last_tap = sum((axis.kernel - 1) * stride for axis, stride in zip(axes, strides[2:]))
+    return problem._replace(geometry=geometry._replace(axes=axes, transposed=False), w=w), last_tap
+
+
 def bias_problem(forward: Problem) -> Problem:
     """A sum is a dot product with ones: the weight gradient of a pointwise layer of one row."""
     geometry, dtype = forward.geometry, forward.dtype

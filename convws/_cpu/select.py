@@ -15,7 +15,7 @@ from convws._cpu.im2col import gradient as im2col_gradient
 from convws._cpu.implicit import gradient as implicit_gradient
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.pack.weights import packed_bytes
-from convws._cpu.schedule import Schedule, cold_cycles, in_turn, result_operands
+from convws._cpu.schedule import Place, Schedule, cold_cycles, in_turn, result_operands
 from convws._cpu.winograd import gradient as winograd_gradient
 from convws._cpu.winograd import planning as winograd
 
@@ -138,13 +138,15 @@ _Part = tuple[int, Callable[[float, int], tuple[str, Schedule]]]
 
 def _input_part(forward: Problem, result: Layout, algorithm: str) -> _Part:
     inside, *strips = gradients.input_problems(forward, result)
+    inside, w_offset = gradients.mirrored(inside)
     candidates = _candidates("forward", inside, algorithm)
 
     def choose(budget: float, threads: int) -> tuple[str, Schedule]:
         name, first = candidates.winner(budget, threads)
         # Tiles of padding fold onto the same elements, so one thread takes them in order.
         folds = [implicit.schedule(strip, budget, 1) for strip in strips]
-        return name, in_turn(first, *folds)._replace(batch_tile=first.batch_tile)
+        whole = in_turn(first.bound(w=Place("w", w_offset)), *folds)
+        return name, whole._replace(batch_tile=first.batch_tile)
 
     return max([candidates.minimum, *map(implicit.minimum_bytes, strips)]), choose
 

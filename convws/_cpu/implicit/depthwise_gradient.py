@@ -3,7 +3,7 @@
     for span of positions and block of channels:                    a task
         for tile of the span:
             list the address of each pixel of x and of y
-            for vector of channels, some taps, and position:
+            for stretch of positions, vector of channels, some taps, and position:
                 sums[tap, channel] += x[position + tap, channel] * y[position, channel]
         copy the sums to the result
 
@@ -31,8 +31,9 @@ from convws._cpu.schedule import Schedule, array_cycles
 from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, threads_that_fit
 
 _TAPS = 9  # summed at a time: enough chains for the multipliers, and a whole 3x3 kernel
-_MOST_TAPS, _MOST_VECTORS = 256, 8  # of a task, whose tile then stays in L2
+_MOST_TAPS, _MOST_VECTORS = 256, 32  # of a task, whose tile then stays in L2
 _TILE_POSITIONS = 256
+_STRETCH = 24  # positions that go through all the channels, so that memory is read in order
 _SPAN_POSITIONS = 2048  # one chain of multiply-adds; its rounding error grows with the root of this
 
 
@@ -53,6 +54,8 @@ class _SpanJob(NamedTuple):
     gradient: Window
     taps: Taps
     kernel_size: int
+    x_ahead: int  # the bytes from a pixel to the one that is fetched meanwhile
+    y_ahead: int
     partials: Partials
     buffers: _Buffers
 
@@ -71,20 +74,21 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
     vector_bytes = lanes * size
 
     @helper
-    def add_products(pixels: _Pixels, shift: int, offsets: int, totals: int) -> None:
+    def add_products(job: _SpanJob, pixels: _Pixels, shift: int, offsets: int, totals: int) -> None:
         sums, x, y = registers(kind, _TAPS), pixels.x, pixels.y
+        x_ahead, y_ahead = job.x_ahead, job.y_ahead
         for t in range(_TAPS):
             sums[t] = load(kind, totals + t * vector_bytes)
         while y < pixels.y + 8 * pixels.columns:
             if table_at(y)[0]:
                 place = table_at(y)[0] + shift
                 gradient = load(kind, place)
-                prefetch(place + vector_bytes)  # for the next vector of channels
+                prefetch(place + y_ahead)
                 for t in range(_TAPS):
                     place = table_at(x + table_at(offsets)[t])[0] + shift
                     sums[t] = multiply_add(load(kind, place), gradient, sums[t])
                     unroll()
-                prefetch(place + vector_bytes)
+                prefetch(place + x_ahead)
             x, y = opaque(x + 8), y + 8
         for t in range(_TAPS):
             store(totals + t * vector_bytes, sums[t])
@@ -129,13 +133,14 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
             clear(y, buffers.y_addresses.pitch)
             list_addresses(job.source, tile, operands.x + start * size, lists, x)
             list_addresses(job.gradient, tile, operands.y + start * size, lists, y)
-            pixels = _Pixels(x, y, count_columns(job.source, tile))
-            for v in range(vectors):
-                shift = (min(first + v * lanes, stop - lanes) - start) * size
-                for t in range(0, taps, _TAPS):
-                    add_products(
-                        pixels, shift, offsets + 8 * t, sums + (v * pitch + t) * vector_bytes
-                    )
+            columns = count_columns(job.source, tile)
+            for column in range(0, columns, _STRETCH):
+                pixels = _Pixels(x + 8 * column, y + 8 * column, min(_STRETCH, columns - column))
+                for v in range(vectors):
+                    shift = (min(first + v * lanes, stop - lanes) - start) * size
+                    for t in range(0, taps, _TAPS):
+                        totals = sums + (v * pitch + t) * vector_bytes
+                        add_products(job, pixels, shift, offsets + 8 * t, totals)
 
         result = result_of_span(job.partials, operands, span)
         for channel in range(first, stop):
@@ -200,6 +205,8 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         gradient=block.output_window(Action.LOAD, 0),
         taps=block.taps(),
         kernel_size=geometry.taps,
+        x_ahead=2 * _STRETCH * problem.x.strides[-1] * geometry.axes[-1].stride,
+        y_ahead=2 * _STRETCH * problem.y.strides[-1],
         partials=partials,
         buffers=_Buffers(
             *map(scratch.per_thread, sizes, sizes.values(), [INDEX] * 4 + [dtype] * 2)

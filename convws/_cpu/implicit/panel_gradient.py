@@ -42,7 +42,7 @@ from convws._cpu.scratch import INDEX, PerThread, Scratch, locate
 _TILE_POSITIONS = 256  # the depth of a product
 _SPAN_POSITIONS = 2048  # one chain of multiply-adds; its rounding error grows with the root of this
 # Rows and panels of a task's sums, which stay in L2. With fewer, copies are repeated more often.
-_BLOCKS = ((576, 2), (288, 2), (288, 1), (144, 1), (48, 1))
+_BLOCKS = ((576, 2), (288, 8), (144, 16), (288, 2), (288, 1), (144, 1), (48, 1))
 
 
 class _Buffers(NamedTuple):
@@ -68,6 +68,7 @@ class _SpanJob(NamedTuple):
     result: Packer
     partials: Partials
     kernels: Microkernels
+    narrow: Microkernels  # for a last panel that is not full
     pixel_bytes: int
     buffers: _Buffers
 
@@ -125,7 +126,7 @@ def _correlate_span() -> Body:
                 total = sums + row // width * m * job.pixel_bytes
                 product = Product(
                     m=m,
-                    n=width,
+                    n=width if row + width <= rows else job.narrow.columns,
                     k=positions,
                     a=Rows(corner, a_rows),
                     b=panel,
@@ -135,7 +136,7 @@ def _correlate_span() -> Body:
                     finish=UNFINISHED,
                     fetch=Prefetch(result=0, address=0, nbytes=0, queue=queue),
                 )
-                gemm.multiply(job.kernels, product)
+                gemm.multiply(job.kernels if row + width <= rows else job.narrow, product)
 
         result = result_of_span(job.partials, operands, span)
         for row in range(0, rows, width):
@@ -181,7 +182,8 @@ class _Blocking:
         self.thread_bytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in self._sizes.values())
 
         depth, outputs = math.prod(positions.sizes) / tiles, min(width, geometry.group_outputs)
-        tile = panels * (
+        vectors = ceil_div(geometry.group_outputs, current.lanes(dtype))
+        tile = (vectors / shape.vectors / ceil_div(*self.outputs)) * (
             gemm.product_cycles(shape, m, shape.vectors, depth)
             + positions.pixel_cycles(extents, outputs)
         )
@@ -211,6 +213,7 @@ class _Blocking:
             "partial sums", (math.prod(self.partials) // problem.dtype.itemsize,), problem.dtype
         )
         gradient = self.positions.pixel_window(Action.LOAD, extents, self.pixel_bytes)
+        last = gemm.last_shape(problem.dtype, self.shape, problem.geometry.group_outputs)
         job = _SpanJob(
             grid=grid,
             tiles=self.tiles,
@@ -225,6 +228,7 @@ class _Blocking:
             result=self.packer,
             partials=self.partials,
             kernels=gemm.microkernels(problem.dtype, self.shape),
+            narrow=gemm.microkernels(problem.dtype, last),
             pixel_bytes=self.pixel_bytes,
             buffers=_Buffers(*map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes)),
         )

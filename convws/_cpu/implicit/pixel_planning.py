@@ -184,7 +184,7 @@ class _Blocking:
         problem, geometry, dtype = self.problem, self.problem.geometry, self.problem.dtype
         activation = epilogue.variant(problem.epilogue) if self.is_direct else None
         final = gemm.microkernels(dtype, self.shape, activation)
-        rest = ceil_div((geometry.group_outputs - 1) % self.width + 1, machine.current.lanes(dtype))
+        last = gemm.last_shape(dtype, self.shape, geometry.group_outputs)
         nbytes = weights.packed_bytes(problem, self.width)
         is_cut = self.channels < geometry.group_inputs
         return Panels(
@@ -194,7 +194,7 @@ class _Blocking:
             is_far=nbytes > machine.current.l2_bytes / 2 or self.tiles <= 2 * threads,
             partial=gemm.microkernels(dtype, self.shape) if is_cut else final,
             final=final,
-            narrow=gemm.microkernels(dtype, gemm.tallest(rest), activation),
+            narrow=gemm.microkernels(dtype, last, activation),
         )
 
     def launch(self, panel_block: int, threads: int) -> Schedule:

@@ -297,6 +297,11 @@ def panel_shape(dtype: DType, outputs: int) -> Shape:
     return tallest(ceil_div(vectors, ceil_div(vectors, widest.vectors)))
 
 
+def last_shape(dtype: DType, shape: Shape, outputs: int) -> Shape:
+    """Return the shape for the last of those panels, which may be narrower."""
+    return tallest((ceil_div(outputs, machine.current.lanes(dtype)) - 1) % shape.vectors + 1)
+
+
 @functools.lru_cache(maxsize=256)
 def fastest_shape(m: int, vectors: int, k: int) -> Shape:
     return min(

@@ -191,7 +191,7 @@ class _PhasePlan:
         sizes = self.sizes(chosen.patch_block, chosen.row_blocks)
         panel_pitch = spread(self.channel_block * taps.channel_pitch)
         is_far_away = costs.weight_bytes > _NEAR_SHARE * machine.current.l2_bytes
-        last_vectors = (costs.vectors - 1) % self.shape.vectors + 1
+        last = gemm.last_shape(dtype, self.shape, problem.geometry.group_outputs)
         job = WinogradJob(
             patches=self.patches,
             patch_block=chosen.patch_block,
@@ -212,7 +212,7 @@ class _PhasePlan:
             ),
             c=c,
             kernels=gemm.microkernels(dtype, self.shape),
-            narrow_kernels=gemm.microkernels(dtype, gemm.tallest(last_vectors)),
+            narrow_kernels=gemm.microkernels(dtype, last),
             fallback=fallback(),
             fallback_tables=16 * chosen.patch_block * self.patch_tiles
             + gemm.STEP_BYTES * self.channel_block * costs.replicas,

@@ -16,7 +16,7 @@ Each is an operation of torch's dispatcher, which is what `torch.compile` and `t
 """
 
 import dataclasses
-import inspect
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +25,25 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from convws.compat._torch import operations
-from convws.compat._torch.operations import Layer
+from convws.compat._torch.operations import Layer, Operation
+
+
+def _key_bits(names: str) -> int:
+    keys = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names.split())
+    return functools.reduce(lambda bits, key: bits | key.raw_repr(), keys, 0)
+
+
+_PLAIN_TENSOR = _key_bits("CPU ADInplaceOrView AutogradCPU AutocastCPU")
+_PLAIN_THREAD = _key_bits("BackendSelect ADInplaceOrView")
+
+
+def _are_plain(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether they are ordinary CPU tensors, and no mode, transform or tracer is watching."""
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr() & ~_PLAIN_THREAD
+    for tensor in tensors:
+        if tensor is not None:
+            keys |= torch._C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_TENSOR
+    return not (keys or torch.overrides.has_torch_function(tensors))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,27 +70,24 @@ def _in_turn(
 class _Function(torch.autograd.Function):
     """A function of tensors and a layer. A gradient or tangent of None stands for zeros."""
 
-    operation: Any
+    operation: Operation
     arity = 2  # its tensors
 
     @classmethod
     def of(cls, layer: Layer, *tensors: Tensor | None) -> Tensor:
-        """A Function takes longer than a small layer, so it is left out where it has no work."""
-        is_followed = (
-            torch.is_grad_enabled() or forward_ad._current_level >= 0 or torch._C._is_tracing()
-        )
-        result: Tensor = (
-            cls.apply(*tensors, _Opaque(layer)) if is_followed else cls.operation(*tensors, *layer)
-        )
-        return result
+        """Each of torch's wrappers takes as long as a small layer, so idle ones are left out."""
+        run: Callable[..., Tensor] = cls.forward
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0 or torch._C._is_tracing():
+            run = super(torch.autograd.Function, cls).apply if _are_plain(tensors) else cls.apply  # type: ignore[misc]
+        return run(*tensors, _Opaque(layer))
 
     @classmethod
     def forward(cls, *inputs: Any) -> Tensor:
-        result: Tensor = cls.operation(*inputs[:-1], *inputs[-1].layer)
+        tensors, layer = inputs[:-1], inputs[-1].layer
+        if _are_plain(tensors):
+            return cls.operation.direct(tensors, layer)
+        result: Tensor = cls.operation.dispatched(*tensors, *layer)
         return result
-
-    # Or `apply` would work it out on every call.
-    forward.__func__.__signature__ = inspect.signature(forward.__func__)  # type: ignore[attr-defined]
 
     @classmethod
     def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -102,14 +117,15 @@ class _Function(torch.autograd.Function):
         """Give the operation the same rules, for where it is called without this Function."""
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-            layer = _Opaque(Layer(*inputs[cls.arity :]))
+            layer = _Opaque(Layer.of(inputs[cls.arity :]))
             cls.setup_context(ctx, (*inputs[: cls.arity], layer), output)
 
         def vmap(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-            return _in_turn(cls.operation, info.batch_size, axes, inputs)
+            return _in_turn(cls.operation.dispatched, info.batch_size, axes, inputs)
 
-        torch.library.register_autograd(cls.operation, cls.backward, setup_context=setup_context)
-        torch.library.register_vmap(cls.operation, vmap)
+        operation = cls.operation.dispatched
+        torch.library.register_autograd(operation, cls.backward, setup_context=setup_context)
+        torch.library.register_vmap(operation, vmap)
 
 
 class _Product(_Function):
@@ -184,7 +200,9 @@ class _BiasGradient(_Function):
 class _Sum(_Function):
     """Inside `jvp`, an outer `torch.func.jvp` follows Functions but takes `+` for a constant."""
 
-    operation = staticmethod(lambda first, second, *layer: first + second)
+    @classmethod
+    def forward(cls, *inputs: Any) -> Tensor:
+        return torch.add(*inputs[:2])
 
     @classmethod
     def gradients(cls, ctx: Any, u: Tensor) -> Sequence[Callable[[], Tensor]]:

@@ -238,7 +238,8 @@ def deconv_settings(
 
 
 def convolve(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    x, w, bias = map(_autocast, (x, w, bias))
+    if torch._C._is_any_autocast_enabled():
+        x, w, bias = map(_autocast, (x, w, bias))
     _check_tensor("input", x, x)
     _check_tensor("weight", w, x)
     if bias is not None:
@@ -250,7 +251,7 @@ def convolve(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor |
         )
     is_last = x.ndim == w.ndim > 3 and has_channels_last(x)
     if torch.compiler.is_compiling():  # which can follow neither a cache nor forward mode
-        y: Tensor = operations.output(
+        y: Tensor = operations.output.dispatched(
             x, w, bias, x.shape, w.shape, is_last, *_fields(settings, rank)
         )
         return y
@@ -295,7 +296,7 @@ def _check_tensor(name: str, tensor: object, x: Tensor) -> None:
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
         raise TypeError(f"{name} must be a dense tensor, got {kind}")
-    if tensor.device.type not in ("cpu", "cuda", "meta"):
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         raise ValueError(f"{name} must be on the CPU or a CUDA device, got {tensor.device}")
     if tensor.device != x.device:
         raise ValueError(f"{name} must be on input's device, {x.device}; got {tensor.device}")

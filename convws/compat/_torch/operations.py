@@ -6,7 +6,7 @@ Each takes some tensors, and then the fields of a `Layer`.
 import functools
 import itertools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from convws._api import dispatch
-from convws._args.call import Context, check_bias
+from convws._args.call import Context, Planned, check_bias
 from convws._args.resolving import check_channels, resolve_axes
 from convws._args.settings import Settings, read_settings
 from convws._core.geometry import DType
+from convws._core.threads import get_num_threads
+from convws._memory.pool import default_pool
 from convws.compat._torch.openmp import borrowed_threads
 
 DTYPES: dict[torch.dtype, DType] = {
@@ -83,9 +85,6 @@ def _settings(*fields: Any) -> Settings:
     )  # fmt: skip
 
 
-_y_shape = functools.lru_cache(maxsize=256)(Layer.y_shape)
-
-
 def has_channels_last(tensor: Tensor) -> bool:
     """By the order of the strides, so that a crop of a channels-last tensor counts too."""
     sample, channel, *spatial = tensor.stride()
@@ -112,12 +111,17 @@ def _new_gradient(need: str, g: Tensor, layer: Layer) -> Tensor:
     return _new(g, layer.w_shape if need == "w" else [g.shape[1 - len(layer.w_shape)]])
 
 
+def _facts(tensor: Tensor) -> Hashable:
+    """Return all that a plan knows of a tensor, once it is known to have memory."""
+    if not tensor.untyped_storage().data_ptr() and tensor.numel():
+        raise TypeError(f"a tensor of shape {tuple(tensor.shape)} has had its memory freed")
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cuda
+
+
 def _array(tensor: Tensor | None) -> Any:
     """`numpy()` would forbid resizing it for good, and DLPack is read-only in older NumPy."""
     if tensor is None:
         return None
-    if tensor.numel() and not tensor.untyped_storage().data_ptr():
-        raise TypeError(f"a tensor of shape {tuple(tensor.shape)} has had its memory freed")
     if tensor.is_cuda:
         return tensor
     dtype = DTYPES[tensor.dtype]
@@ -133,38 +137,83 @@ def _array(tensor: Tensor | None) -> Any:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor))
 
 
-def _output(x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
-    y = _new_output(x, w, bias, _y_shape(layer))
-    dispatch.convolve(layer.settings(), _array(x), _array(w), _array(bias), _array(y), Context())
+def _output(x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer, context: Context) -> Tensor:
+    y = _new_output(x, w, bias, layer.y_shape())
+    dispatch.convolve(layer.settings(), _array(x), _array(w), _array(bias), _array(y), context)
     return y
 
 
-def _gradient(need: str, g: Tensor, x: Tensor | None, w: Tensor | None, layer: Layer) -> Tensor:
+def _gradient(
+    need: str, g: Tensor, x: Tensor | None, w: Tensor | None, layer: Layer, context: Context
+) -> Tensor:
     settings, x_shape, gradient = layer.settings(), layer.x_shape, _array(g)
     if is_last := need == "x" and layer.x_has_channels_last:
         settings, gradient = settings._replace(channels_last=True), _array(g.movedim(1, -1))
         x_shape = (x_shape[0], *x_shape[2:], x_shape[1])
     w = g.new_zeros(()).expand(layer.w_shape) if w is None else w
     result = _new_gradient(need, g, layer)
-    context = Context(new_result=lambda _: _array(result.movedim(1, -1) if is_last else result))
+    target = _array(result.movedim(1, -1) if is_last else result)
     arrays = gradient, x_shape if x is None else _array(x), _array(w)
+    context = context._replace(new_result=lambda _: target)
     dispatch.differentiate(settings, *arrays, frozenset([need]), context)
     return result
 
 
+@functools.lru_cache(maxsize=1024)
+def _recall(*facts: Hashable) -> list[Any]:
+    """Return a place for a call's plan, and for the shape and strides of its result.
+
+    Each layer drives Python out of the caches, so there `dispatch` takes a third of a millisecond.
+    """
+    return []
+
+
+class Operation(NamedTuple):
+    dispatched: Any
+    direct: Callable[[Sequence[Any], Layer], Tensor]  # for where the dispatcher would add nothing
+
+
 def _define(
-    name: str, tensors: str, compute: Callable[..., Tensor], imagine: Callable[..., Tensor]
-) -> Any:
-    """`compute` and `imagine` take the tensors and a `Layer`."""
-    count, qualified = tensors.count("Tensor"), f"convws::{name}"
+    name: str,
+    tensors: str,
+    operands: Sequence[str],
+    compute: Callable[..., Tensor],
+    imagine: Callable[..., Tensor],
+) -> Operation:
+    """`operands` are the kernels' names for the tensors, and for the result.
+
+    `imagine` takes the tensors and a `Layer`, and `compute` a `Context` as well.
+    """
+    count, qualified = len(operands) - 1, f"convws::{name}"
+    adds_to_result = operands[-1] in ("dw", "dbias")
+
+    def run(given: Sequence[Any], layer: Layer) -> Tensor:
+        pool, first = default_pool(), given[0]
+        facts = [_facts(tensor) for tensor in given if tensor is not None]
+        if recalled := _recall(name, layer, pool._limit_bytes, get_num_threads(), *facts):
+            planned, shape, strides = recalled[0]
+            result: Tensor = first.new_empty_strided(shape, strides)
+            pairs = zip(operands, (*given, result.zero_() if adds_to_result else result))
+            addresses = {role: each.data_ptr() for role, each in pairs if each is not None}
+            dispatch.cpu().run_at(planned, addresses, pool)
+            return result
+        plans: list[Planned] = []
+        result = compute(*given, layer, Context(recalled=plans))
+        is_read_in_place = first.itemsize > 2 and all(
+            t is None or t.is_contiguous() for t in given[2:]
+        )
+        if plans and is_read_in_place and first.numel():
+            recalled[:] = [(plans[0], result.shape, result.stride())]
+        return result
+
+    def direct(given: Sequence[Any], layer: Layer) -> Tensor:
+        with borrowed_threads():
+            if given[0].dtype != torch.bfloat16:
+                return run(given, layer)
+            return run([None if t is None else t.float() for t in given], layer).bfloat16()
 
     def kernel(*arguments: Any) -> Tensor:
-        given, layer, dtype = arguments[:count], Layer.of(arguments[count:]), arguments[0].dtype
-        if dtype == torch.bfloat16:
-            given = tuple(None if each is None else each.float() for each in given)
-        with borrowed_threads():
-            result = compute(*given, layer)
-        return result if result.dtype == dtype else result.to(dtype)
+        return direct(arguments[:count], Layer.of(arguments[count:]))
 
     def fake(*arguments: Any) -> Tensor:
         return imagine(*arguments[:count], Layer.of(arguments[count:]))
@@ -172,30 +221,34 @@ def _define(
     torch.library.define(qualified, f"({tensors}, {_LAYER}) -> Tensor")
     torch.library.impl(qualified, ("cpu", "cuda"), kernel)
     torch.library.register_fake(qualified, fake)
-    return getattr(torch.ops.convws, name).default
+    return Operation(getattr(torch.ops.convws, name).default, direct)
 
 
 output = _define(
     "output",
     "Tensor x, Tensor w, Tensor? bias",
+    ("x", "w", "bias", "y"),
     _output,
     lambda x, w, bias, layer: _new_output(x, w, bias, layer.y_shape()),
 )
 input_gradient = _define(
     "input_gradient",
     "Tensor g, Tensor w",
-    lambda g, w, layer: _gradient("x", g, None, w, layer),
+    ("y", "w", "dx"),
+    lambda g, w, *how: _gradient("x", g, None, w, *how),
     lambda g, w, layer: _new_gradient("x", g, layer),
 )
 weight_gradient = _define(
     "weight_gradient",
     "Tensor g, Tensor x",
-    lambda g, x, layer: _gradient("w", g, x, None, layer),
+    ("y", "x", "dw"),
+    lambda g, x, *how: _gradient("w", g, x, None, *how),
     lambda g, x, layer: _new_gradient("w", g, layer),
 )
 bias_gradient = _define(
     "bias_gradient",
     "Tensor g",
-    lambda g, layer: _gradient("bias", g, None, None, layer),
+    ("y", "dbias"),
+    lambda g, *how: _gradient("bias", g, None, None, *how),
     lambda g, layer: _new_gradient("bias", g, layer),
 )
