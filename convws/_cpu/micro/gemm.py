@@ -41,6 +41,7 @@ from convws._cpu.micro.epilogue import Finish, finisher
 
 STEP_BYTES = 16
 _SCALE = ALIGNMENT // STEP_BYTES
+_TURN_PRODUCTS = 48  # in one turn of the loop over k, so that its own instructions hardly count
 _LATENCY = 4  # cycles from one multiply-add to the next in the same accumulator
 
 
@@ -123,6 +124,7 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
     kind, size, count, nr = Vector(dtype, lanes), dtype.itemsize, mr * vectors, vectors * lanes
     vector_bytes, (prepare, finished) = lanes * size, finisher(kind, activation, adds=False)
     has_epilogue = activation is not None
+    turn = min(4, _TURN_PRODUCTS // count) if vector_bytes > 16 else 1  # SSE2 would spill
 
     def microkernel(product: Product, first_row: int, stop_row: int) -> None:
         sums, a = registers(kind, count), local_table(mr)
@@ -137,17 +139,26 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
                 fetch_result(product, row, height, column)
                 start(sums, product, row, height, column)
 
-                # Each step fetches a line of the next product's B, and one from the queue.
-                ahead = product.fetch.address + fetched if fetched < product.fetch.nbytes else b
+                # While there are any, a step fetches a line of the next B and one from the queue.
+                fetches = fetched < product.fetch.nbytes
+                ahead = product.fetch.address + fetched if fetches else b
                 ahead = opaque(ahead - first_step * _SCALE)
                 fetched = fetched + ALIGNMENT * product.k
                 step, (entry, lines) = first_step, lookahead.take(product.fetch.queue, product.k)
                 while step < first_step + STEP_BYTES * lines:
-                    accumulate(sums, a, b, step, ahead)
+                    accumulate(sums, a, b, step)
+                    prefetch(ahead + step * _SCALE)
                     prefetch(table_at(entry)[0])
                     step, entry = opaque(step + STEP_BYTES), entry + 8
+                last_turn = 0 if fetches else stop_step - turn * STEP_BYTES
+                while step <= last_turn:
+                    for i in range(turn):
+                        accumulate(sums, a, b, step + i * STEP_BYTES)
+                        unroll()
+                    step = opaque(step + turn * STEP_BYTES)
                 while step < stop_step:
-                    accumulate(sums, a, b, step, ahead)
+                    accumulate(sums, a, b, step)
+                    prefetch(ahead + step * _SCALE)
                     step = opaque(step + STEP_BYTES)
 
                 if has_epilogue and product.finish.constants.adds_residual:
@@ -155,7 +166,7 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
                 store(sums, product, row, height, column)
 
     @helper
-    def accumulate(sums: Any, a: Table, b: int, step: int, ahead: int) -> None:
+    def accumulate(sums: Any, a: Table, b: int, step: int) -> None:
         offsets = records(Step, step)[0]
         for i in range(count):  # the shorter side is the inner loop, and stays in registers
             m, v = (i // vectors, i % vectors) if mr >= vectors else (i % mr, i // mr)
@@ -163,7 +174,6 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
             vector = load(kind, b + offsets.b + v * vector_bytes)
             sums[m * vectors + v] = multiply_add(element, vector, sums[m * vectors + v])
             unroll()
-        prefetch(ahead + step * _SCALE)
 
     @helper
     def fetch_result(product: Product, row: int, height: int, column: int) -> None:
