@@ -81,14 +81,9 @@ def sharing_cores() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if is_alone else one_thread()
 
 
-@contextlib.contextmanager
-def borrowing(lender: OpenMp) -> Iterator[None]:
-    """Run this thread's calls on those threads, in place of our own workers."""
-    before, _this_thread.lender = _this_thread.lender, lender
-    try:
-        yield
-    finally:
-        _this_thread.lender = before
+def borrow(lender: OpenMp | None) -> None:
+    """Run this thread's calls on those threads in place of our own workers, or stop doing so."""
+    _this_thread.lender = lender
 
 
 def borrowed() -> OpenMp | None:

@@ -17,10 +17,11 @@ from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
-from convws._cpu.jit.simd import Vector, load, multiply_add, prefetch, registers, store, unroll
+from convws._cpu.jit.simd import Vector, load, multiply_add, registers, store, unroll
 from convws._cpu.jit.structs import local_table, opaque, table_at
 from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
+from convws._cpu.micro.lookahead import fetch
 from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
@@ -31,8 +32,8 @@ from convws._cpu.schedule import Schedule, array_cycles
 from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, threads_that_fit
 
 _TAPS = 9  # summed at a time: enough chains for the multipliers, and a whole 3x3 kernel
-_MOST_TAPS, _MOST_VECTORS = 256, 32  # of a task, whose tile then stays in L2
-_TILE_POSITIONS = 256
+_MOST_TAPS, _MOST_VECTORS = 256, 32  # of a task, whose sums then stay in the caches
+_TILE_POSITIONS = 1024
 _STRETCH = 24  # positions that go through all the channels, so that memory is read in order
 _SPAN_POSITIONS = 2048  # one chain of multiply-adds; its rounding error grows with the root of this
 
@@ -54,8 +55,9 @@ class _SpanJob(NamedTuple):
     gradient: Window
     taps: Taps
     kernel_size: int
-    x_ahead: int  # the bytes from a pixel to the one that is fetched meanwhile
-    y_ahead: int
+    x_lead: int  # the bytes from a window's centre to what is fetched meanwhile
+    y_lead: int
+    new_pixels: int  # of x, for each position
     partials: Partials
     buffers: _Buffers
 
@@ -74,24 +76,32 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
     vector_bytes = lanes * size
 
     @helper
-    def add_products(job: _SpanJob, pixels: _Pixels, shift: int, offsets: int, totals: int) -> None:
+    def add_products(
+        job: _SpanJob,
+        pixels: _Pixels,
+        shift: int,
+        offsets: int,
+        totals: int,
+        x_ahead: int,
+        y_ahead: int,
+    ) -> tuple[int, int]:
+        """Fetch as much as is read, in the order of memory, and return where that ends."""
         sums, x, y = registers(kind, _TAPS), pixels.x, pixels.y
-        x_ahead, y_ahead = job.x_ahead, job.y_ahead
+        x_bytes = job.new_pixels * vector_bytes
         for t in range(_TAPS):
             sums[t] = load(kind, totals + t * vector_bytes)
         while y < pixels.y + 8 * pixels.columns:
             if table_at(y)[0]:
-                place = table_at(y)[0] + shift
-                gradient = load(kind, place)
-                prefetch(place + y_ahead)
+                gradient = load(kind, table_at(y)[0] + shift)
                 for t in range(_TAPS):
                     place = table_at(x + table_at(offsets)[t])[0] + shift
                     sums[t] = multiply_add(load(kind, place), gradient, sums[t])
                     unroll()
-                prefetch(place + x_ahead)
+                x_ahead, y_ahead = fetch(x_ahead, x_bytes), fetch(y_ahead, vector_bytes)
             x, y = opaque(x + 8), y + 8
         for t in range(_TAPS):
             store(totals + t * vector_bytes, sums[t])
+        return x_ahead, y_ahead
 
     @helper
     def list_addresses(window: Window, tile: Tile, array: int, lists: int, table: int) -> None:
@@ -134,13 +144,17 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
             list_addresses(job.source, tile, operands.x + start * size, lists, x)
             list_addresses(job.gradient, tile, operands.y + start * size, lists, y)
             columns = count_columns(job.source, tile)
+            x_ahead = table_at(x + table_at(offsets)[taps // 2])[0] + job.x_lead
+            y_ahead = table_at(y)[0] + job.y_lead
             for column in range(0, columns, _STRETCH):
                 pixels = _Pixels(x + 8 * column, y + 8 * column, min(_STRETCH, columns - column))
                 for v in range(vectors):
                     shift = (min(first + v * lanes, stop - lanes) - start) * size
                     for t in range(0, taps, _TAPS):
                         totals = sums + (v * pitch + t) * vector_bytes
-                        add_products(job, pixels, shift, offsets + 8 * t, totals)
+                        x_ahead, y_ahead = add_products(
+                            job, pixels, shift, offsets + 8 * t, totals, x_ahead, y_ahead
+                        )
 
         result = result_of_span(job.partials, operands, span)
         for channel in range(first, stop):
@@ -171,7 +185,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         return None
     geometry, dtype, current = problem.geometry, problem.dtype, machine.current
     lanes, positions, costs = current.lanes(dtype), Positions(problem), current.costs
-    extents = positions.tile_of(_TILE_POSITIONS, 16)
+    extents = positions.tile_of(_TILE_POSITIONS, _TILE_POSITIONS // 4)
     block = BlockLayout(
         positions, extents, positions.smallest(extents), pixel_bytes=current.vector_bytes
     )
@@ -197,6 +211,8 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     tasks = ceil_div(*channels)  # of a span
     scratch = Scratch(threads_that_fit(min(threads, tasks * partials.number), left, thread_bytes))
     scratch.shared("partial sums", (math.prod(partials) // dtype.itemsize,), dtype)
+    new_pixels = min(4, math.prod(axis.stride for axis in geometry.axes))
+    reach = sum(a.span // 2 * stride for a, stride in zip(geometry.axes, problem.x.strides[2:]))
     job = _SpanJob(
         grid=block.grid,
         tiles=tiles,
@@ -205,8 +221,9 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         gradient=block.output_window(Action.LOAD, 0),
         taps=block.taps(),
         kernel_size=geometry.taps,
-        x_ahead=2 * _STRETCH * problem.x.strides[-1] * geometry.axes[-1].stride,
-        y_ahead=2 * _STRETCH * problem.y.strides[-1],
+        x_lead=reach + _STRETCH * new_pixels * problem.x.strides[-1],
+        y_lead=_STRETCH * problem.y.strides[-1],
+        new_pixels=new_pixels,
         partials=partials,
         buffers=_Buffers(
             *map(scratch.per_thread, sizes, sizes.values(), [INDEX] * 4 + [dtype] * 2)

@@ -21,7 +21,6 @@ from convws._cpu.jit.simd import (
     maximum,
     multiply_add,
     permutation,
-    prefetch,
     registers,
     splat,
     store,
@@ -31,6 +30,7 @@ from convws._cpu.jit.simd import (
 from convws._cpu.jit.structs import opaque, records, table_at
 from convws._cpu.micro.epilogue import Finish, finisher
 from convws._cpu.micro.gemm import Step
+from convws._cpu.micro.lookahead import fetch
 
 PIXELS = (8, 7)  # of a microkernel; either keeps the multipliers as busy as the loads allow
 RUNS = {1: (1, 3, 5, 7), 2: (1, 3), 4: (1, 3), 8: (1, 3)}  # by the channels of a group
@@ -56,15 +56,6 @@ class Stencil(NamedTuple):
     finish: Finish
     ahead: int  # where to start fetching x, in the order of memory
     lines: int  # to fetch for each microkernel
-
-
-@helper
-def _fetch(address: int, lines: int) -> int:
-    stop = address + lines * ALIGNMENT
-    while address < stop:
-        prefetch(address)
-        address = opaque(address + ALIGNMENT)
-    return stop
 
 
 def _accumulator(
@@ -124,7 +115,7 @@ def _microkernel(
         ahead = stencil.ahead
         for first in range(0, stencil.width, pixels):
             for c in range(0, stencil.channels, lanes):
-                ahead = _fetch(ahead, stencil.lines)
+                ahead = fetch(ahead, stencil.lines * ALIGNMENT)
                 channel = min(c, last) * size  # the last vector steps back rather than overrun
                 start = splat(kind, -math.inf) if takes_maximum else zeros(kind)
                 if stencil.bias:

@@ -11,7 +11,7 @@ import numpy as np
 
 from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import helper
-from convws._cpu.jit.simd import Vector, load, splat, store
+from convws._cpu.jit.simd import Vector, load, prefetch, splat, store
 from convws._cpu.jit.structs import opaque, records, table_at
 
 
@@ -81,3 +81,13 @@ def take(queue: int, most: int) -> tuple[int, int]:
     count = min(most, (stop - first) // 8)
     records(Queue, queue)[0] = Queue(first + 8 * count, stop, end)
     return first, count
+
+
+@helper
+def fetch(address: int, nbytes: int) -> int:
+    """With no queue, ask for a run of memory at once, and return its end."""
+    stop = address + nbytes
+    while address < stop:
+        prefetch(address)
+        address = opaque(address + ALIGNMENT)
+    return stop

@@ -46,11 +46,12 @@ def _are_plain(tensors: Sequence[Tensor | None]) -> bool:
     return not (keys or torch.overrides.has_torch_function(tensors))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class _Opaque:
     """Keeps `torch.func` from taking a layer apart."""
 
     layer: Layer
+    are_plain: bool = False  # its tensors
 
 
 def _in_turn(
@@ -76,17 +77,18 @@ class _Function(torch.autograd.Function):
     @classmethod
     def of(cls, layer: Layer, *tensors: Tensor | None) -> Tensor:
         """Each of torch's wrappers takes as long as a small layer, so idle ones are left out."""
+        are_plain = _are_plain(tensors)
         run: Callable[..., Tensor] = cls.forward
         if torch.is_grad_enabled() or forward_ad._current_level >= 0 or torch._C._is_tracing():
-            run = super(torch.autograd.Function, cls).apply if _are_plain(tensors) else cls.apply  # type: ignore[misc]
-        return run(*tensors, _Opaque(layer))
+            run = super(torch.autograd.Function, cls).apply if are_plain else cls.apply  # type: ignore[misc]
+        return run(*tensors, _Opaque(layer, are_plain))
 
     @classmethod
     def forward(cls, *inputs: Any) -> Tensor:
-        tensors, layer = inputs[:-1], inputs[-1].layer
-        if _are_plain(tensors):
-            return cls.operation.direct(tensors, layer)
-        result: Tensor = cls.operation.dispatched(*tensors, *layer)
+        *tensors, call = inputs
+        if call.are_plain:
+            return cls.operation.direct(tensors, call.layer)
+        result: Tensor = cls.operation.dispatched(*tensors, *call.layer)
         return result
 
     @classmethod

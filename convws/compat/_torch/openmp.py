@@ -1,6 +1,5 @@
 """Running the CPU's kernels on torch's threads, which would otherwise spin against ours."""
 
-import contextlib
 import ctypes
 import os
 
@@ -14,8 +13,8 @@ _PARALLEL = ctypes.cast(_parallel, ctypes.c_void_p).value if _parallel else None
 _PROCESS = os.getpid()  # OpenMP hangs after a fork
 
 
-def borrowed_threads() -> contextlib.AbstractContextManager[None]:
+def torchs_threads() -> threads.OpenMp | None:
     count = torch.get_num_threads()
     if _PARALLEL and threads.get_num_threads() <= count and os.getpid() == _PROCESS:
-        return threads.borrowing(threads.OpenMp(_PARALLEL, count))
-    return contextlib.nullcontext()
+        return threads.OpenMp(_PARALLEL, count)
+    return None

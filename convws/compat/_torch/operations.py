@@ -18,9 +18,9 @@ from convws._args.call import Context, Planned, check_bias
 from convws._args.resolving import check_channels, resolve_axes
 from convws._args.settings import Settings, read_settings
 from convws._core.geometry import DType
-from convws._core.threads import get_num_threads
+from convws._core.threads import borrow, get_num_threads
 from convws._memory.pool import default_pool
-from convws.compat._torch.openmp import borrowed_threads
+from convws.compat._torch.openmp import torchs_threads
 
 DTYPES: dict[torch.dtype, DType] = {
     torch.float16: np.dtype("float16"),
@@ -207,10 +207,13 @@ def _define(
         return result
 
     def direct(given: Sequence[Any], layer: Layer) -> Tensor:
-        with borrowed_threads():
+        try:
+            borrow(torchs_threads())
             if given[0].dtype != torch.bfloat16:
                 return run(given, layer)
             return run([None if t is None else t.float() for t in given], layer).bfloat16()
+        finally:
+            borrow(None)
 
     def kernel(*arguments: Any) -> Tensor:
         return direct(arguments[:count], Layer.of(arguments[count:]))
