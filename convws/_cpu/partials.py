@@ -1,11 +1,10 @@
 """Partial sums of a weight gradient, which let threads share a small result in a fixed order."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convws._core.geometry import DType, ceil_div, even_block
 from convws._cpu import machine
-from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, load_some, store_some
 from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
@@ -63,20 +62,35 @@ def add_partials(dtype: DType, partials: Partials, scratch: Scratch) -> Schedule
 
 
 def over_spans(
-    spans: int, partials: Partials, dtype: DType, launch: Callable[[int, int], Launch]
+    task: Kernel,
+    job: Any,
+    dtype: DType,
+    *,
+    spans: int,
+    span_tasks: int,
+    scratch: Scratch,
+    cycles: float,
 ) -> Schedule:
-    """Run as many spans of positions as there are partial sums, add those up, and so on.
+    """Run as many spans of positions as `job.partials` has sums, add those up, and so on.
 
-    `launch(spans, first)` runs some spans, and advances.
+    Each span is `span_tasks` consecutive tasks, and `cycles` is the estimate for all spans.
     """
+    partials: Partials = job.partials
 
     def some_spans(count: int, first: int) -> Schedule:
-        run = launch(count, first)
+        run = Launch(
+            task,
+            job,
+            operands=("x", "w", "y"),
+            tasks=span_tasks * count,
+            scratch=scratch,
+            cycles=cycles * count / spans,
+            first_task=span_tasks * first,
+            advances=True,
+        )
         if not partials.nbytes:
             return single(run)
-        return in_turn(
-            single(run), add_partials(dtype, partials._replace(number=count), run.scratch)
-        )
+        return in_turn(single(run), add_partials(dtype, partials._replace(number=count), scratch))
 
     turns, rest = divmod(spans, partials.number)
     total = some_spans(partials.number, 0).repeated(turns)

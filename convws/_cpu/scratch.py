@@ -1,6 +1,7 @@
 """Laying a launch's buffers out in the workspace, and finding them from a kernel."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,11 @@ class Scratch:
     def per_thread(self, name: str, nbytes: int, dtype: DType) -> PerThread:
         pitch = round_up(nbytes, ALIGNMENT)
         return PerThread(self.shared(name, (self.threads, pitch // dtype.itemsize), dtype), pitch)
+
+
+def aligned_total(sizes: Iterable[int]) -> int:
+    """Return the bytes that one thread's rows of buffers of these sizes take in a `Scratch`."""
+    return sum(round_up(nbytes, ALIGNMENT) for nbytes in sizes)
 
 
 def threads_that_fit(threads: int, budget: float, thread_bytes: int) -> int:

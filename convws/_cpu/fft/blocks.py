@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from convws._core.geometry import Axis, Problem, Shape, ceil_div, even_block, round_up
+from convws._core.geometry import Axis, Problem, Shape, ceil_div, even_block
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.fft.fourier import Plane
 from convws._cpu.fft.pieces import Comb
 from convws._cpu.pack.phases import Phase
+from convws._cpu.pack.taps import phase_dilation
 from convws._cpu.pack.window import Replicas, list_bytes
 from convws._cpu.schedule import array_cycles, busiest
+from convws._cpu.scratch import aligned_total
 
 _FINALISTS = 9
 LEAST_ELEMENTS = 64 * 64  # with fewer, the direct sum is faster
@@ -26,7 +28,7 @@ def _power_of_two(least: int) -> int:
 
 def _dense(axis: Axis) -> tuple[Comb, Comb]:
     """Return the outputs and the taps, cut only as far as the stride and the dilation need."""
-    jump = axis.dilation * axis.period // axis.stride
+    jump = phase_dilation(axis)
     outputs = Comb(axis.output, jump, ceil_div(axis.output, jump))
     return outputs, Comb(axis.kernel, axis.period, ceil_div(axis.kernel, axis.period))
 
@@ -81,7 +83,7 @@ class Block:
             "flags": self.nbytes // ALIGNMENT + ALIGNMENT,
             "copy list": list_bytes([Replicas()] * len(lengths), lengths, padding)[1],
         }
-        small_bytes = sum(round_up(n, ALIGNMENT) for n in self.small_buffers.values())
+        small_bytes = aligned_total(self.small_buffers.values())
         self.thread_bytes = 2 * self.nbytes + small_bytes  # with all of the weights' spectra stored
         self.minimum_bytes = self.plane.table_bytes + self.thread_bytes + self.nbytes
 

@@ -28,12 +28,9 @@ unsupported_reason = covers_all
 def lower_bounds(problem: Problem) -> tuple[float, float]:
     geometry = problem.geometry.adjoint() if problem.geometry.transposed else problem.geometry
     nbytes = math.prod(columns.columns_shape(geometry)[1:]) * problem.dtype.itemsize
-    copy_cycles = (
-        geometry.batch * nbytes / machine.current.vector_bytes * machine.current.costs.copy
-    )
-    copy_cycles += (
-        2 * machine.current.costs.array_byte * machine.current.far_bytes(geometry.batch * nbytes)
-    )
+    current, all_bytes = machine.current, geometry.batch * nbytes
+    copy_cycles = all_bytes / current.vector_bytes * current.costs.copy
+    copy_cycles += 2 * current.costs.array_byte * current.far_bytes(all_bytes)
     return nbytes, 1.05 * direct_cycles(problem) + copy_cycles + array_cycles(problem)
 
 

@@ -20,7 +20,6 @@ from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import Vector, load, multiply_add, registers, store, unroll
 from convws._cpu.jit.structs import local_table, opaque, table_at
 from convws._cpu.jit.team import Operands
-from convws._cpu.launch import Launch
 from convws._cpu.micro.lookahead import fetch
 from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
 from convws._cpu.pack.copies import Action
@@ -29,7 +28,7 @@ from convws._cpu.pack.taps import Taps, list_taps
 from convws._cpu.pack.window import Window, clear, list_copies, list_pixels
 from convws._cpu.partials import Partials, over_spans, result_of_span
 from convws._cpu.schedule import Schedule, array_cycles
-from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, threads_that_fit
+from convws._cpu.scratch import INDEX, PerThread, Scratch, aligned_total, locate, threads_that_fit
 
 _TAPS = 9  # summed at a time: enough chains for the multipliers, and a whole 3x3 kernel
 _MOST_TAPS, _MOST_VECTORS = 256, 32  # of a task, whose sums then stay in the caches
@@ -114,14 +113,10 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
         stop = min(first + job.channels.block, job.channels.size)
         start = min(first, stop - lanes)  # the last vector steps back rather than overrun
         lists = locate(buffers.copy_list, operands, slot)
-        offsets, sums = (
-            locate(buffers.offsets, operands, slot),
-            locate(buffers.sums, operands, slot),
-        )
-        x, y = (
-            locate(buffers.x_addresses, operands, slot),
-            locate(buffers.y_addresses, operands, slot),
-        )
+        offsets = locate(buffers.offsets, operands, slot)
+        sums = locate(buffers.sums, operands, slot)
+        x = locate(buffers.x_addresses, operands, slot)
+        y = locate(buffers.y_addresses, operands, slot)
         zeros, pitch = locate(buffers.zeros, operands, slot), blocks(taps, _TAPS) * _TAPS
         clear(zeros, buffers.zeros.pitch)
         clear(sums, buffers.sums.pitch)
@@ -130,10 +125,8 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
         for t in range(taps):
             table_at(offsets)[t] = 8 * (table_at(offsets)[t] // vector_bytes)
 
-        tile, vectors = (
-            Tile(local_table(MAX_AXES), local_table(MAX_AXES)),
-            blocks(stop - first, lanes),
-        )
+        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        vectors = blocks(stop - first, lanes)
         for turn in range(
             span * job.tiles.block, min((span + 1) * job.tiles.block, job.tiles.size)
         ):
@@ -203,7 +196,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         "zeros": min(vectors, _MOST_VECTORS) * current.vector_bytes,
         "sums": min(vectors, _MOST_VECTORS) * taps * current.vector_bytes,
     }
-    thread_bytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in sizes.values())
+    thread_bytes = aligned_total(sizes.values())
     if (left := budget - round_up(math.prod(partials), ALIGNMENT)) < thread_bytes:
         return None
     most = min(_MOST_VECTORS, vectors * partials.number // (2 * threads))
@@ -233,17 +226,13 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     cycles += tiles.size * tasks * (costs.task + costs.element * x_pixels) + array_cycles(problem)
     cycles += spans * geometry.groups * geometry.taps * costs.element
 
-    def launch(count: int, first: int) -> Launch:
-        return Launch(
-            _correlate_span(dtype, lanes),
-            job,
-            operands=("x", "w", "y"),
-            tasks=tasks * count,
-            scratch=scratch,
-            cycles=cycles * count / spans,
-            first_task=tasks * first,
-            advances=True,
-        )
-
-    total = over_spans(spans, partials, dtype, launch)
+    total = over_spans(
+        _correlate_span(dtype, lanes),
+        job,
+        dtype,
+        spans=spans,
+        span_tasks=tasks,
+        scratch=scratch,
+        cycles=cycles,
+    )
     return total._replace(batch_tile=extents[positions.batch_axis])

@@ -46,7 +46,15 @@ from convws._cpu.schedule import (
     no_bounds,
     single,
 )
-from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, spread, threads_that_fit
+from convws._cpu.scratch import (
+    INDEX,
+    PerThread,
+    Scratch,
+    aligned_total,
+    locate,
+    spread,
+    threads_that_fit,
+)
 
 _ROWS, _PACKED_BYTES = 64, 96 * 1024  # the gradient's rows and the input stay in any L2
 # A microkernel's rows of the gradient stay in L1, yet are long enough to hide their lane sums.
@@ -161,7 +169,7 @@ class _Blocks:
             axes = positions.smallest(extents)
         # The last vector must not read a neighbouring channel, which depends on the threads.
         self.layout = BlockLayout(positions, extents, axes, slack=self.lanes * size)
-        self.grid = Grid(positions.sizes, extents)
+        self.grid = self.layout.grid
         self.row_bytes = round_up(self.layout.columns * size, ALIGNMENT)
         channels = max(1, packed_bytes // self.layout.nbytes)
         whole_tiles = self.tile_taps // math.gcd(self.tile_taps, geometry.taps)
@@ -171,7 +179,7 @@ class _Blocks:
             "input block": self.channels * self.layout.nbytes,
             "gradient block": self.rows * spread(self.row_bytes),
         }
-        self.nbytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in self._sizes.values())
+        self.nbytes = aligned_total(self._sizes.values())
 
     def reserve(self, scratch: Scratch) -> Iterator[PerThread]:
         dtypes = INDEX, self.problem.dtype, self.problem.dtype

@@ -23,7 +23,6 @@ from convws._cpu.implicit.pixel_planning import InputBlock
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import local_table, records, table_at
 from convws._cpu.jit.team import Operands
-from convws._cpu.launch import Launch
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import UNFINISHED
 from convws._cpu.micro.gemm import ZERO, Microkernels, Prefetch, Product, Rows, Step
@@ -37,7 +36,7 @@ from convws._cpu.pack.weights import Packer, WeightBlock, pack_block
 from convws._cpu.pack.window import Window, clear, copy, corner_inside, list_copies, look_ahead
 from convws._cpu.partials import Partials, over_spans, result_of_span
 from convws._cpu.schedule import Schedule, array_cycles, busiest, is_far
-from convws._cpu.scratch import INDEX, PerThread, Scratch, locate
+from convws._cpu.scratch import INDEX, PerThread, Scratch, aligned_total, locate
 
 _TILE_POSITIONS = 256  # the depth of a product
 _SPAN_POSITIONS = 2048  # one chain of multiply-adds; its rounding error grows with the root of this
@@ -179,7 +178,7 @@ class _Blocking:
             "gradient panel": panel_bytes,
             "sums": panels * m * self.pixel_bytes,
         }
-        self.thread_bytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in self._sizes.values())
+        self.thread_bytes = aligned_total(self._sizes.values())
 
         depth, outputs = math.prod(positions.sizes) / tiles, min(width, geometry.group_outputs)
         vectors = ceil_div(geometry.group_outputs, current.lanes(dtype))
@@ -233,19 +232,15 @@ class _Blocking:
             buffers=_Buffers(*map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes)),
         )
 
-        def launch(spans: int, first: int) -> Launch:
-            return Launch(
-                _correlate_span(),
-                job,
-                operands=("x", "w", "y"),
-                tasks=self.tasks * spans,
-                scratch=scratch,
-                cycles=self.cycles * spans / self.spans,
-                first_task=self.tasks * first,
-                advances=True,
-            )
-
-        total = over_spans(self.spans, self.partials, problem.dtype, launch)
+        total = over_spans(
+            _correlate_span(),
+            job,
+            problem.dtype,
+            spans=self.spans,
+            span_tasks=self.tasks,
+            scratch=scratch,
+            cycles=self.cycles,
+        )
         return total._replace(batch_tile=extents[self.positions.batch_axis])
 
 

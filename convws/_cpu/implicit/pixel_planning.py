@@ -40,7 +40,7 @@ from convws._cpu.schedule import (
     single,
     with_packing,
 )
-from convws._cpu.scratch import INDEX, Scratch, spread
+from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread
 
 _BLOCK_SHARE, _PANEL_SHARE = 1 / 4, 1 / 4  # of L2; the rest is for the sums and the arrays
 _MOST_POSITIONS = 384  # of a tile: enough to hide its tables and the fetch of each panel
@@ -136,7 +136,7 @@ class _Blocking:
             "partial sums": phase_bytes * (self.channels < geometry.group_inputs),
             "sums": sum_bytes,
         }
-        self.thread_bytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in self._sizes.values())
+        self.thread_bytes = aligned_total(self._sizes.values())
 
         passes = ceil_div(geometry.group_inputs, self.channels) * positions.phases
         m = ceil_div(math.prod(positions.sizes), self.tiles)

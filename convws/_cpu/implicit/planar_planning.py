@@ -25,7 +25,7 @@ from convws._cpu.schedule import (
     single,
     with_packing,
 )
-from convws._cpu.scratch import INDEX, Scratch, spread, threads_that_fit
+from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread, threads_that_fit
 
 _SUMS_SHARE, _BLOCK_SHARE = 3 / 8, 1 / 4  # of L2; the rest is for the weights and the arrays
 _STRIP_SHARE = 0.6  # of L1; the rest is for the weights and the sums
@@ -96,7 +96,7 @@ class _Blocking:
             self.rows * depth * size if self.packer else 0,
             queue_bytes((self.block_bytes + sum_bytes) * looks_ahead),
         )
-        self.thread_bytes = sum(round_up(nbytes, ALIGNMENT) for nbytes in self._sizes)
+        self.thread_bytes = aligned_total(self._sizes)
 
     def reserve(self, scratch: Scratch) -> Buffers:
         names = "copy lists", "offsets", "input block", "sums", "weight panel", "lookahead"

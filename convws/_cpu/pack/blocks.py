@@ -17,9 +17,9 @@ from convws._core.geometry import Axis, Layout, Problem, Shape, ceil_div, round_
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import helper
-from convws._cpu.pack.copies import Action, Strides, copy_cycles
+from convws._cpu.pack.copies import WEAVES, Action, Strides, copy_cycles
 from convws._cpu.pack.grid import Grid, Tile, fit_extents
-from convws._cpu.pack.taps import TapAxis, Taps, first_taps, make_taps, output_phase
+from convws._cpu.pack.taps import TapAxis, Taps, first_taps, make_taps, output_phase, phase_dilation
 from convws._cpu.pack.window import Replicas, Window, folded, list_bytes, make_window, window_axis
 from convws._cpu.scratch import spread
 
@@ -42,7 +42,7 @@ class AxisLayout(NamedTuple):
 
 @functools.lru_cache(maxsize=64)  # every candidate asks again
 def compact(axis: Axis, transposed: bool) -> AxisLayout:
-    jump, phases = axis.dilation * axis.period // axis.stride, range(axis.phases)
+    jump, phases = phase_dilation(axis), range(axis.phases)
     if transposed:
         far = _lag(axis, axis.kernel - 1)
         starts = [(0, far - _lag(axis, tap)) for tap in phases]
@@ -196,7 +196,7 @@ class Positions:
     def store_cycles(self, extents: Shape, channels: int, is_pixels: bool = False) -> float:
         """Estimate copying all phases of a tile to the output."""
         y, step = self.problem.y, self.outputs[-1].step
-        if step in (2, 4, 8) and not is_pixels and y.strides[-1] == y.dtype.itemsize:
+        if step in WEAVES and not is_pixels and y.strides[-1] == y.dtype.itemsize:
             step = 1  # the phases are woven
         strides = Strides(y.dtype, y.strides[1], y.strides[-1] * step)
         runs = self.phases * math.prod(extents[:-1])

@@ -5,7 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from convws._core.geometry import Axis, Layout, Problem, ceil_div
-from convws._cpu.pack.taps import first_taps, output_phase
+from convws._cpu.pack.taps import first_taps, output_phase, phase_dilation
 
 
 class Phase(NamedTuple):
@@ -18,7 +18,7 @@ class Phase(NamedTuple):
 
 
 def _axis_phases(axis: Axis) -> Iterator[tuple[Axis, range, int]]:
-    jump = axis.dilation * axis.period // axis.stride
+    jump = phase_dilation(axis)
     for first in first_taps(axis, transposed=True):
         taps, start = range(first, axis.kernel, axis.period)[::-1], output_phase(axis, first)
         if start < axis.output:

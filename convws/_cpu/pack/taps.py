@@ -35,6 +35,11 @@ def output_phase(axis: Axis, tap: int) -> int:
     return (tap * axis.dilation - axis.before) % axis.stride
 
 
+def phase_dilation(axis: Axis) -> int:
+    """Return how far apart the taps of one stride phase lie, in elements of that phase."""
+    return axis.dilation * axis.period // axis.stride
+
+
 def first_taps(axis: Axis, transposed: bool) -> tuple[int, ...]:
     if not transposed:
         return (0,)

@@ -22,7 +22,7 @@ from convws._cpu.implicit import gradient as implicit
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import call, local_table
 from convws._cpu.jit.team import Operands
-from convws._cpu.launch import PART_CYCLES, Launch
+from convws._cpu.launch import PART_CYCLES
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import UNFINISHED
 from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, Microkernels, Product, Rows
@@ -341,19 +341,15 @@ class _GradientPlan:
         job, scratch = self.job(*chosen)
         tasks, cycles = self._work(job)
 
-        def launch(spans: int, first: int) -> Launch:
-            return Launch(
-                _correlate_span(),
-                job,
-                operands=("x", "w", "y"),
-                tasks=tasks * spans,
-                scratch=scratch,
-                cycles=cycles * spans / self.spans,
-                first_task=tasks * first,
-                advances=True,
-            )
-
-        total = over_spans(self.spans, self.partials, self.costs.problem.dtype, launch)
+        total = over_spans(
+            _correlate_span(),
+            job,
+            self.costs.problem.dtype,
+            spans=self.spans,
+            span_tasks=tasks,
+            scratch=scratch,
+            cycles=cycles,
+        )
         samples = ceil_div(job.span.block * self.costs.problem.geometry.batch, job.patches.number)
         return total._replace(batch_tile=samples, cycles=estimate)
 

@@ -14,6 +14,7 @@ from convws._cpu.im2col import columns
 from convws._cpu.im2col.forward import over_batch
 from convws._cpu.pack.blocks import is_channels_last
 from convws._cpu.pack.copies import Action
+from convws._cpu.pack.taps import phase_dilation
 from convws._cpu.schedule import Schedule, in_turn
 
 _LEAST_STEP = 3  # vectors reach a step of 2 nearly as fast
@@ -24,7 +25,7 @@ def _steps(problem: Problem) -> dict[str, int]:
     """Return how far apart the elements of a patch's row lie."""
     last = problem.geometry.axes[-1]
     if problem.geometry.transposed:
-        jump = last.dilation * last.period // last.stride
+        jump = phase_dilation(last)
         return {"x": jump, "y": jump * last.stride}
     return {"x": last.stride * last.dilation, "y": last.dilation}
 

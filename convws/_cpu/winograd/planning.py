@@ -30,7 +30,7 @@ from convws._cpu.schedule import (
     single,
     with_packing,
 )
-from convws._cpu.scratch import INDEX, Scratch, spread, threads_that_fit
+from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread, threads_that_fit
 from convws._cpu.winograd import forward
 from convws._cpu.winograd.costs import PATCH_OUTPUTS, Costs, candidates
 from convws._cpu.winograd.demands import is_likely_met
@@ -158,7 +158,7 @@ class _PhasePlan:
         }
 
     def thread_bytes(self, patch_block: int = 1, row_blocks: int = 1) -> int:
-        return sum(round_up(n, ALIGNMENT) for n in self.sizes(patch_block, row_blocks).values())
+        return aligned_total(self.sizes(patch_block, row_blocks).values())
 
     def options(self, budget: float, threads: int) -> Iterator[_Blocks]:
         costs, patches, groups = self.costs, self.patches.number, self.costs.problem.geometry.groups
