@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import convws
+from onnx_models import make_model
 from public import MODULES, describe, public_things
 
 RELEASED = Path(__file__).parent / "released"
@@ -71,10 +72,21 @@ def layers_of_format_1():
     ]
 
 
-def test_layers_pickled_in_format_1_open_whole():
+def layers_of_format_2():
+    """It added the precision, and a padding mode for each axis."""
+    w, modes = np.arange(4 * 4 * 3 * 3, dtype="float32").reshape(4, 4, 3, 3), ("circular", "zeros")
+    return [
+        *layers_of_format_1(),
+        convws.Conv(w, padding=1, padding_mode=modes, precision="fast"),
+        convws.Deconv(w, precision="fast"),
+    ]
+
+
+@pytest.mark.parametrize(("number", "layers"), [(1, layers_of_format_1), (2, layers_of_format_2)])
+def test_pickled_layers_open_whole(number, layers):
     x = np.arange(2 * 4 * 4 * 4, dtype="float32").reshape(2, 4, 4, 4)
-    stored = pickle.loads((RELEASED / "layers-format-1.pickle").read_bytes())
-    for old, new in zip(stored, layers_of_format_1(), strict=True):
+    stored = pickle.loads((RELEASED / f"layers-format-{number}.pickle").read_bytes())
+    for old, new in zip(stored, layers(), strict=True):
         assert type(old) is type(new)
         assert old.plan(x) == new.plan(x)
         assert old._settings == new._settings
@@ -85,8 +97,30 @@ def test_layers_pickled_in_format_1_open_whole():
         np.testing.assert_array_equal(old(x), new(x), strict=True)
 
 
+def network_of_format_1():
+    model = make_model(
+        "c = Conv<pads=[1,1,1,1]>(x, w) y = Relu(c)",
+        ("n", 3, "h", "w"),
+        w=np.arange(54.0).reshape(2, 3, 3, 3) - 20,
+    )
+    pools = {
+        "pool": convws.WorkspacePool(limit_mb=9),
+        "spill_pool": convws.WorkspacePool(limit_mb=5),
+    }
+    return convws.Network.from_onnx(
+        model, (2, 3, None, 8), "float64", workspace_mb=3, arena_mb=2, **pools
+    )
+
+
+def test_a_pickled_network_opens_whole():
+    old = pickle.loads((RELEASED / "network-format-1.pickle").read_bytes())
+    new, x = network_of_format_1(), np.arange(2 * 3 * 5 * 8.0).reshape(2, 3, 5, 8) - 99
+    np.testing.assert_array_equal(old(x), new(x), strict=True)
+    assert (old._sizes, old._memory.limits()) == (new._sizes, new._memory.limits())
+
+
 def test_pickles_name_no_private_module():
     callables = [thing for thing in THINGS.values() if getattr(thing, "__module__", "") in MODULES]
-    stream = pickle.dumps([layers_of_format_1(), callables])
+    stream = pickle.dumps([layers_of_format_2(), network_of_format_1(), callables])
     texts = [text for _, text, _ in pickletools.genops(stream) if isinstance(text, str)]
     assert {text for text in texts if text.startswith("convws")} == set(MODULES)
