@@ -98,9 +98,8 @@ def _drawn_in(axis: Axis, settings: Settings) -> Axis:
     Gradients and tiles of files hold the padding, so a huge dilation would cost its square.
     """
     size, mode = axis.size, axis.mode
-    if period := {"circular": size, "symmetric": 2 * size, "reflect": max(1, 2 * size - 2)}.get(
-        mode
-    ):
+    periods = {"circular": size, "symmetric": 2 * size, "reflect": max(1, 2 * size - 2)}
+    if period := periods.get(mode):
         if axis.span <= period and axis.before <= period:
             return axis
         return axis._replace(dilation=(axis.dilation - 1) % period + 1, before=axis.before % period)

@@ -27,8 +27,9 @@ Record = TypeVar("Record", bound=tuple[Any, ...])
 INDEX = np.int32
 PHASES = 8  # that one launch may compute
 OUTSIDE = -(2**31)  # in `elements`: a zero of the padding
-ZEROS, REFLECT, REPLICATE, CIRCULAR, SYMMETRIC = (
-    PADDING_MODES.index(mode) for mode in ("zeros", "reflect", "replicate", "circular", "symmetric")
+# The codes of the padding modes. The kernels take any other code for "symmetric".
+ZEROS, REFLECT, REPLICATE, CIRCULAR = (
+    PADDING_MODES.index(mode) for mode in ("zeros", "reflect", "replicate", "circular")
 )
 
 

@@ -33,6 +33,10 @@ class GpuArray(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def memory(self) -> range:
         """The addresses from its lowest byte to its highest."""
         low, high = _bounds(self.shape, self.dtype, self.strides)

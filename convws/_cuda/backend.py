@@ -127,7 +127,7 @@ class Resident(Placement):
     @staticmethod
     def snapshot(array: GpuArray, stream: Any = None) -> Any:
         """Return a C-contiguous copy, complete on return, so that it is tied to no stream."""
-        gpu, (stream, _) = _home(array), choose_stream(stream, [array])
+        gpu, (stream, _) = devices.gpu_of(array), choose_stream(stream, [array])
         layout, target = Layout(array.dtype, array.strides), Span("copy", array.dtype, array.size)
         with gpu:
             copy = gpu.allocate(array.shape, array.dtype)
@@ -143,7 +143,7 @@ class Resident(Placement):
     def to_host(cls, **arrays: Any) -> tuple[str, dict[str, Array]]:
         """Return the device that these arrays are on, and their values."""
         found = {name: read_array(name, each) for name, each in arrays.items() if each is not None}
-        gpu = _home(found["w"])
+        gpu = devices.gpu_of(found["w"])
         with gpu:
             values = {name: cls.snapshot(array).copy_to_host() for name, array in found.items()}
         return f"cuda:{gpu.ordinal}", values
@@ -159,10 +159,6 @@ class Resident(Placement):
                         gpu.upload(array, address_of(copy), runtime.LEGACY_STREAM)
             gpu.synchronize(runtime.LEGACY_STREAM)
         return copies
-
-
-def _home(array: GpuArray) -> runtime.Gpu:
-    return devices.get_gpu(devices.locate(array.address) if array.size else 0)
 
 
 def check_on_gpu(request: Request, is_resident: bool) -> Call:

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 
 from convws._core.loading import load
+from convws._cuda.arrays import GpuArray
 from convws._cuda.runtime import Gpu
 from convws._cuda.simulator import SimulatedGpu
 from convws._cuda.tiles import SIMULATED
@@ -40,3 +41,8 @@ def get_gpu(ordinal: int) -> Gpu:
 
 def locate(address: int) -> int:
     return all_gpus()[0].locate(address)
+
+
+def gpu_of(array: GpuArray) -> Gpu:
+    """Return the GPU that holds `array`. An empty array counts as being on the first."""
+    return get_gpu(locate(array.address) if array.size else 0)

@@ -56,12 +56,13 @@ def _matrix(
 
 
 def _phase(nest: Nest, at: Starts, matrices: Sequence[_Matrix], is_gradient: bool = False) -> Phase:
-    positions, taps = (nest.positions, 1, at.position_offsets), (nest.taps, nest.positions, at[0])
+    positions = nest.positions, 1, at.position_offsets
+    taps = nest.taps, nest.positions, at.tap_offsets
     column, depth = (taps, positions) if is_gradient else (positions, taps)
     return typed(Phase(*column, *depth, at.elements, *(matrix.start for matrix in matrices)))
 
 
-def _pieces(nest: Nest, scratch: Scratch) -> Iterator[Nest]:
+def _tiles_that_fit(nest: Nest, scratch: Scratch) -> Iterator[Nest]:
     return splitting.tiles(nest, scratch.room.taps, scratch.room.positions)
 
 
@@ -210,7 +211,7 @@ def correlate(
             yield stencil
             bundle = []
             continue
-        for nest in _pieces(whole, scratch):
+        for nest in _tiles_that_fit(whole, scratch):
             work = _Correlation(nest, source, weight, bias, target)
             fits = scratch.tables.has_room_for([nest, *(each.nest for each in bundle)])
             if bundle and not (fits and len(bundle) < PHASES and work.may_join(bundle[0])):
@@ -222,7 +223,7 @@ def correlate(
 
 def unfold(whole: Nest, source: Operand, target: Operand, scratch: Scratch) -> Iterator[Launch]:
     """Copy the elements of a depthwise nest whose taps move through the target."""
-    for nest in _pieces(whole, scratch):
+    for nest in _tiles_that_fit(whole, scratch):
         x = _matrix(nest, "source", source, _ONCE, nest.samples, _ONCE)
         columns = _matrix(nest, "target", target, _ONCE, nest.samples, _ONCE)
         yield from scratch.tables.provide([nest])
@@ -257,7 +258,7 @@ def weight_gradient(
     parts = max(1, min(wanted, scratch.room.partials // size))
     sums = Operand(scratch.partials) if parts > 1 else weight
 
-    for nest in _pieces(whole, scratch):
+    for nest in _tiles_that_fit(whole, scratch):
         samples, outputs, inputs = nest.samples, nest.outputs, nest.inputs
         y = x = _matrix(nest, "target", target, outputs, _ONCE, samples)
         if source:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from convws._core.geometry import DType, Layout, Shape
+from convws._core.geometry import DType, Layout, Shape, round_up
 from convws._cuda import devices
 from convws._cuda.arrays import GpuArray, read_array
 from convws._cuda.ordering import traffic
@@ -24,7 +24,7 @@ from convws._cuda.schedule import ALIGNMENT
 from convws._memory.blocks import Allocator, Block, is_on_gpu
 from convws._memory.leases import Lease
 from convws._memory.ledger import PoolLedger, Ticket
-from convws._memory.segments import align_down, align_up
+from convws._memory.segments import align_down
 
 _BYTE = np.dtype(np.uint8)
 
@@ -68,9 +68,8 @@ class _Fence:
         with self.gpu:
             for ticket in list(self._open):
                 self.leave(ticket)
-            self.gpu.wait_on_host(
-                self._event
-            )  # a caching allocator could hand the memory on at once
+            # A caching allocator could hand the memory on at once.
+            self.gpu.wait_on_host(self._event)
             self._buffer = None
             self.gpu.free_dropped()
 
@@ -110,7 +109,7 @@ class DeviceLease(Lease):
     def _take(self, nbytes: int) -> tuple[_Memory | None, int, object]:
         if not nbytes:
             return None, 0, None
-        block, start, _ = self._ledger.take(self._ticket, align_up(nbytes, ALIGNMENT))
+        block, start, _ = self._ledger.take(self._ticket, round_up(nbytes, ALIGNMENT))
         fence = block.memory.fence
         if self._is_captured:  # the graph may be replayed at any time, and may not wait for events
             fence.is_private = False
@@ -157,7 +156,7 @@ class DeviceSource:
                 buffer = _read_buffer(name, gpu.allocate((requested,), _BYTE))
             else:
                 buffer = _read_buffer(name, self._allocator(requested))
-            if (size := buffer.size * buffer.dtype.itemsize) < requested:
+            if (size := buffer.nbytes) < requested:
                 raise ValueError(f"{name} must have at least {requested} bytes, got {size}")
             if (found := gpu.locate(buffer.address)) != self._ordinal:
                 raise ValueError(f"{name} must be on {self.device}, got memory on cuda:{found}")
@@ -167,11 +166,9 @@ class DeviceSource:
     def borrow_block(buffer: Any) -> tuple[str, Block]:
         """Return the device of a caller's array, and a block of its aligned part."""
         buffer = _read_buffer("buffer", buffer)
-        gpu = devices.get_gpu(devices.locate(buffer.address) if buffer.size else 0)
+        gpu = devices.gpu_of(buffer)
         with gpu:
-            block = _aligned_block(
-                gpu, buffer, buffer.size * buffer.dtype.itemsize, is_private=False
-            )
+            block = _aligned_block(gpu, buffer, buffer.nbytes, is_private=False)
         return f"cuda:{gpu.ordinal}", block
 
     def lease(self, ledger: PoolLedger) -> Lease:
@@ -201,7 +198,7 @@ def _read_buffer(name: str, value: Any) -> GpuArray:
 
 
 def _aligned_block(gpu: Gpu, buffer: GpuArray, most_bytes: int, is_private: bool) -> Block:
-    address = align_up(buffer.address, ALIGNMENT)
-    room = max(0, buffer.address + buffer.size * buffer.dtype.itemsize - address)
+    address = round_up(buffer.address, ALIGNMENT)
+    room = max(0, buffer.address + buffer.nbytes - address)
     nbytes = align_down(min(room, most_bytes), ALIGNMENT)
     return Block(_Memory(_Fence(gpu, buffer, is_private)), address, nbytes, copied_by_fork=False)

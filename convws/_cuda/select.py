@@ -127,9 +127,8 @@ def _output_positions(geometry: Geometry) -> int:
 def _table_positions(name: str, geometry: Geometry) -> int:
     """im2col has tables for its product, and others for its columns."""
     products = geometry.positions * _has_products(geometry)
-    return max(_output_positions(geometry), products) + (products + 1) * (
-        name == "im2col" and products > 0
-    )
+    columns = products + 1 if name == "im2col" and products else 0
+    return max(_output_positions(geometry), products) + columns
 
 
 def select_forward(

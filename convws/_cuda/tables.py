@@ -82,6 +82,5 @@ class Tables:
         for first in range(0, len(axes), _AXES):
             sizes = TableSizes(taps, positions, accumulate=first > 0)
             args = *spans, typed(sizes), *axes[first : first + _AXES]
-            yield tiles.for_items(Kernel("tables"), taps * positions, args)._replace(
-                role=self._role
-            )
+            launch = tiles.for_items(Kernel("tables"), taps * positions, args)
+            yield launch._replace(role=self._role)

@@ -8,7 +8,7 @@ from operator import index
 
 import numpy as np
 
-from convws._core.geometry import ceil_div
+from convws._core.geometry import ceil_div, round_up
 
 # Counted in neighbours visited, not in seconds, so that every machine gives the same answer.
 _MAX_WORK = 1_000_000
@@ -94,7 +94,7 @@ class _Problem:
         times = sorted({time for buffer in buffers for time in buffer[1:]})
         rank = {time: i for i, time in enumerate(times)}
         self.sizes = [nbytes for nbytes, _, _ in buffers]
-        self.padded = [nbytes + -nbytes % alignment for nbytes in self.sizes]
+        self.padded = [round_up(nbytes, alignment) for nbytes in self.sizes]
         self.lives = [slice(rank[start], rank[stop]) for _, start, stop in buffers]
         starts, stops = np.array([[s.start for s in self.lives], [s.stop for s in self.lives]])
         self.neighbours = [

@@ -9,9 +9,9 @@ from weakref import ref
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from convws._core.geometry import round_up
 from convws._core.plan import ALIGNMENT
 from convws._memory.ledger import PoolLedger, Segment
-from convws._memory.segments import align_up
 
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 
@@ -52,7 +52,7 @@ class Lease:
         return self._new_array(*_checked_layout(shape, dtype))
 
     def _new_array(self, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> NDArray[Any]:
-        block, start, _ = self._ledger.take(self._ticket, align_up(nbytes, ALIGNMENT))
+        block, start, _ = self._ledger.take(self._ticket, round_up(nbytes, ALIGNMENT))
         return np.ndarray(shape, dtype, block.memory, start)
 
 

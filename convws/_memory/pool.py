@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
+from convws._core.geometry import round_up
 from convws._core.plan import ALIGNMENT, MIB
 from convws._memory.blocks import (
     Allocator,
@@ -17,7 +18,7 @@ from convws._memory.blocks import (
 )
 from convws._memory.leases import Lease, Workspace
 from convws._memory.ledger import PoolLedger, PoolStats
-from convws._memory.segments import align_down, align_up
+from convws._memory.segments import align_down
 
 _DEVICE = re.compile(r"cpu|cuda(?::([0-9]+))?")
 
@@ -201,7 +202,7 @@ class WorkspacePool:
 
     def _reserve(self, nbytes: int) -> None:
         with self.lease() as place_in_queue:
-            self._ledger.reserve(place_in_queue._ticket, align_up(nbytes, self._ledger.alignment))
+            self._ledger.reserve(place_in_queue._ticket, round_up(nbytes, self._ledger.alignment))
 
     def _workspace(self, nbytes: int) -> Workspace:
         return Workspace(self._ledger, nbytes)

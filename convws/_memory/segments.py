@@ -7,15 +7,13 @@ step. What counts as taken, and what memory the offsets refer to, is the caller'
 
 from collections.abc import Iterator, Sequence
 
+from convws._core.geometry import round_up
+
 Span = tuple[int, int]
 """The half-open range of offsets `(start, stop)`."""
 
 Occupancy = tuple[int, Sequence[Span]]
 """A block's capacity, and its taken spans in any order. Offset 0 is aligned."""
-
-
-def align_up(value: int, alignment: int) -> int:
-    return value + -value % alignment
 
 
 def align_down(value: int, alignment: int) -> int:
@@ -28,7 +26,7 @@ def gaps(capacity: int, taken: Sequence[Span], alignment: int) -> Iterator[Span]
     for start, stop in sorted(taken):
         if gap_start < start:
             yield gap_start, start
-        gap_start = align_up(stop, alignment)
+        gap_start = round_up(stop, alignment)
     if gap_start < capacity:
         yield gap_start, capacity
 

@@ -9,6 +9,7 @@ from convws._args.settings import read_megabytes
 from convws._core.plan import ALIGNMENT, MIB, format_bytes
 from convws._memory import Workspace, WorkspaceError
 from convws._memory.pool import WorkspacePool, host_pool
+from convws._memory.segments import align_down
 
 
 class Limits(NamedTuple):
@@ -39,9 +40,9 @@ class MemorySettings(NamedTuple):
 
     def pools(self) -> tuple[WorkspacePool, WorkspacePool]:
         pool = host_pool(self.pool)
-        return pool, pool if self.spill_pool is None else host_pool(
-            self.spill_pool, name="spill_pool"
-        )
+        if self.spill_pool is None:
+            return pool, pool
+        return pool, host_pool(self.spill_pool, name="spill_pool")
 
     def limits(self) -> Limits:
         pool, spill_pool = self.pools()
@@ -51,7 +52,7 @@ class MemorySettings(NamedTuple):
             most = capacity + spill_pool._limit_bytes if is_apart else most
         return Limits(
             budget=min(read_megabytes("workspace_mb", self.workspace_mb) * MIB, most),
-            capacity=None if capacity == math.inf else int(capacity) // ALIGNMENT * ALIGNMENT,
+            capacity=None if capacity == math.inf else align_down(int(capacity), ALIGNMENT),
             pool_limit=pool._limit_bytes,
             spill_limit=spill_pool._limit_bytes,
             has_spill_pool=is_apart,

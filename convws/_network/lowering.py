@@ -133,9 +133,8 @@ def _moments(operation: ops.Moments, specs: _StepSpecs) -> Schedule:
 
 def _statistic(operation: ops.Statistic, specs: _StepSpecs) -> Schedule:
     (x,), y = specs.inputs, _layout(specs.result)
-    return moments.summarise(x.shape, _layout(x), y, operation.group, operation.epsilon).bound(
-        x="0"
-    )
+    schedule = moments.summarise(x.shape, _layout(x), y, operation.group, operation.epsilon)
+    return schedule.bound(x="0")
 
 
 def _within_reach(axis: Axis) -> Axis:
@@ -242,12 +241,8 @@ class Lowerer:
         return lowered
 
     def _layer(self, layer: ops.Convolve, specs: _StepSpecs, dtype: DType) -> Lowered:
-        (x, *residual), y, weights, epilogue = (
-            specs.inputs,
-            specs.result,
-            layer.weights,
-            layer.epilogue,
-        )
+        (x, *residual), y = specs.inputs, specs.result
+        weights, epilogue = layer.weights, layer.epilogue
         axes = tuple(axis.normalised() for axis in layer.axes)
         geometry = Geometry(
             x.shape[0], x.shape[1], y.shape[1], layer.groups, axes, layer.transposed

@@ -82,9 +82,10 @@ class Plan:
     ) -> None:
         self.graph, self.ends, self.limits = graph, list(ends), limits
         self.kept = lifetimes([stage for stage, _ in staging.stages])
-        constants = [tensor for tensor in graph.sources() if tensor.constant is not None]
-        self._constants = {t: address(t.constant) for t in constants if t.constant is not None}
-        layouts = {t: Layout(t.dtype, t.dense_strides()) for t in (*self.kept, *constants)}
+        self._constants = {
+            t: address(t.constant) for t in graph.sources() if t.constant is not None
+        }
+        layouts = {t: Layout(t.dtype, t.dense_strides()) for t in (*self.kept, *self._constants)}
         layouts |= {t: Layout(*s[1:]) for t, s in ends.items() if not isinstance(s.strides, Chunks)}
         layers = [s.operation for s in graph.steps if isinstance(s.operation, ops.Convolve)]
         is_cold = sum(layer.weights.w.nbytes for layer in layers) > 16 * machine.current.l2_bytes

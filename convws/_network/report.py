@@ -53,10 +53,8 @@ def _picture(tiers: Tiers, step: int) -> str:
 def _rows(stage: PlannedStage) -> Iterator[tuple[str, ...]]:
     tile = stage.typical
     for i, algorithm in tile.algorithms.items():
-        (operation, _, result, number), live = (
-            tile.graph.steps[i],
-            _live_bytes(tile.tiers.intervals, i),
-        )
+        operation, _, result, number = tile.graph.steps[i]
+        live = _live_bytes(tile.tiers.intervals, i)
         name = "copy" if isinstance(operation, ops.View) else operation.name
         label = "-" if number is None else str(number)
         yield (
@@ -95,9 +93,8 @@ def explain(plan: Plan, shapes: Sequence[Shape], returns_tuple: bool) -> Network
     spilled = sum(n for (n, *_), (tier, _) in zip(kept, plan.tiers.places) if tier == "spill")
     fragmented = plan.tiers.fragmented_bytes
     for stage, (tier, _) in zip(plan.stages, own):
-        spilled += sum(n for n, *_ in stage.typical.tiers.spilled) + stage.arena_bytes * (
-            tier == "spill"
-        )
+        spilled += sum(n for n, *_ in stage.typical.tiers.spilled)
+        spilled += stage.arena_bytes if tier == "spill" else 0
         fragmented += stage.typical.tiers.fragmented_bytes
 
     header = ("step", "operation", "algorithm", "shape", "live", "arena (# is scratch)")

@@ -13,6 +13,7 @@ from convws._core.chain import MOST_INPUTS, MOST_VALUES, Instruction
 from convws._core.geometry import Epilogue
 from convws._network import operations as ops
 from convws._network.graph import Graph, Step, Tensor
+from convws._network.storage import is_view
 
 _FEW_CHANNELS = 8  # with fewer, vectors along the positions are the better filled
 _MOST_SHIFT = 4  # times the scale; a larger one, folded into a bias, would cancel digits
@@ -25,14 +26,10 @@ def simplify(graph: Graph) -> Graph:
     _choose_layouts(graph)
     numbers = iter(range(len(graph.steps)))
     steps = (
-        step._replace(number=next(numbers)) if _moves_data(step, graph) else step
+        step if is_view(step, graph) else step._replace(number=next(numbers))
         for step in graph.steps
     )
     return graph._replace(steps=tuple(steps))
-
-
-def _moves_data(step: Step, graph: Graph) -> bool:
-    return not isinstance(step.operation, ops.View) or step.result in graph.outputs
 
 
 def _separate_outputs(graph: Graph) -> Graph:

@@ -78,13 +78,10 @@ class Tile:
         self.forms = [form for each in lowered.values() for form in each.forms]
 
         # All steps share one scratch, which then stays in the cache. It is the last interval.
-        buffers, scratch = (
-            buffers_of(self._homes),
-            max(each.schedule.nbytes for each in lowered.values()),
-        )
-        intervals = [(b.nbytes, b.start, b.stop) for b in buffers] + [
-            (scratch, 0, len(graph.steps))
-        ]
+        scratch = max(each.schedule.nbytes for each in lowered.values())
+        buffers = buffers_of(self._homes)
+        intervals = [(b.nbytes, b.start, b.stop) for b in buffers]
+        intervals.append((scratch, 0, len(graph.steps)))
         self.tiers = Tiers.of(intervals, capacity)
         self._bases = {buffer: Place(*at) for buffer, at in zip(buffers, self.tiers.places)}
         self.names = {tensor: f"end {i}" for i, tensor in enumerate(given)}

@@ -132,7 +132,7 @@ def _define_operator(name: str, function: str) -> None:
     setattr(Traced, f"__i{name}__", lambda self, other: self._update(function, other))
 
 
-def _define_refusal(name: str, what: str) -> None:
+def _define_unsupported(name: str, what: str) -> None:
     setattr(Traced, f"__{name}__", lambda self, *arguments, **options: self._refuse(what))
 
 
@@ -141,9 +141,9 @@ for _pair in _OPERATORS.items():
 _BINARY = ("floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 _OTHERS = ("pos", "abs", "lt", "le", "gt", "ge", "eq", "ne", "setitem", "iter", "len")
 for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHERS):
-    _define_refusal(_name, f"__{_name}__")
+    _define_unsupported(_name, f"__{_name}__")
 for _name in ("array", "bool", "float", "int"):
-    _define_refusal(_name, "reading the values, or calling a function on them")
+    _define_unsupported(_name, "reading the values, or calling a function on them")
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,7 +47,7 @@ class DeviceCopies:
         second = {name: first.get(OTHER + name, address) for name, address in first.items()}
         self._overlaps, self._tiles = first != second, 0
         self._sets, self._computed = (first, second), (gpu.new_event(), gpu.new_event())
-        self._stream, self._mover, self._read = stream, gpu.new_stream(), gpu.new_event()
+        self._stream, self._copy_stream, self._read = stream, gpu.new_stream(), gpu.new_event()
         pinned = gpu.pinned(math.prod(staging.shape), staging.dtype).reshape(staging.shape)
         self._halves = itertools.cycle([_Half(half, gpu.new_event()) for half in pinned])
         self._half_size, self._writes, self._last_program = pinned.shape[1], list[_Write](), None
@@ -55,21 +55,21 @@ class DeviceCopies:
             gpu.record(event, stream)
 
     def read(self, name: str, array: Any, region: Region) -> None:
-        gpu, mover, turn = self._gpu, self._mover.handle, self._tiles % 2
+        gpu, copy_stream, turn = self._gpu, self._copy_stream.handle, self._tiles % 2
         if not self._overlaps:
             self.finish_writes()
-        gpu.wait(self._computed[turn if self._overlaps else 1 - turn], mover)
+        gpu.wait(self._computed[turn if self._overlaps else 1 - turn], copy_stream)
         for part, half, staged, address in self._in_parts(self._sets[turn][name], region):
             gpu.wait_on_host(half.copied)
             with np.errstate(all="ignore"):  # casts overflow silently, as on the CPU
                 regions.gather(array, part, self._modes(name), staged)
-            gpu.upload(staged, address, mover)
-            gpu.record(half.copied, mover)
+            gpu.upload(staged, address, copy_stream)
+            gpu.record(half.copied, copy_stream)
 
     def compute(self, tile: Geometry) -> None:
         """Queue the kernels, and while they run, fetch the results of the tile before."""
         gpu, program, turn = self._gpu, self._tiled.schedules[tile]["all"], self._tiles % 2
-        gpu.record(self._read, self._mover.handle)
+        gpu.record(self._read, self._copy_stream.handle)
         gpu.wait(self._read, self._stream)
         program.run(
             gpu, self._stream, self._sets[turn], self._scratch, program is self._last_program
@@ -100,7 +100,7 @@ class DeviceCopies:
     def finish_writes(self) -> None:
         writes, self._writes = self._writes, []
         for write in writes:
-            self._gpu.wait(write.computed, self._mover.handle)
+            self._gpu.wait(write.computed, self._copy_stream.handle)
             parts = self._fetch(write)
             coming = next(parts, None)
             while coming:  # each part is stored once the next is on its way
@@ -112,12 +112,12 @@ class DeviceCopies:
     def close(self) -> None:
         """Nothing may touch the pinned memory or the workspace later."""
         self._gpu.synchronize(self._stream)
-        self._gpu.synchronize(self._mover.handle)
+        self._gpu.synchronize(self._copy_stream.handle)
 
     def _fetch(self, write: _Write) -> Iterator[tuple[Region, _Half, Array]]:
         for part, half, staged, address in self._in_parts(write.address, write.region):
-            self._gpu.download(address, staged, self._mover.handle)
-            self._gpu.record(half.copied, self._mover.handle)
+            self._gpu.download(address, staged, self._copy_stream.handle)
+            self._gpu.record(half.copied, self._copy_stream.handle)
             yield part, half, staged
 
     def _in_parts(self, address: int, region: Region) -> Iterator[tuple[Region, _Half, Array, int]]:

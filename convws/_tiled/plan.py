@@ -65,18 +65,19 @@ class TiledJob(abc.ABC):
         """Return what the budget should leave free, for memory that no pool can supply."""
         return 0
 
-    def ordered(self, items: Any) -> Any:
+    def in_callers_order(self, items: Any) -> Any:
         return callers_shape(self.request.settings, items, len(self.request.x.shape))
 
     def modes(self, name: str) -> tuple[str, ...]:
         """Return how each axis of an operand is padded."""
         if name not in BY_TILE:
             return ("zeros",) * len(self.shape(name, self.geometry))
-        return tuple(self.ordered(("zeros", "zeros", *(axis.mode for axis in self.geometry.axes))))
+        modes = ("zeros", "zeros", *(axis.mode for axis in self.geometry.axes))
+        return tuple(self.in_callers_order(modes))
 
     def shape(self, name: str, tile: Geometry) -> Any:
         if name in BY_TILE:
-            return self.ordered(tile.output_shape if name == "y" else tile.input_shape)
+            return self.in_callers_order(tile.output_shape if name == "y" else tile.input_shape)
         return tile.weight_shape if name in ("w", "dw") else (tile.out_channels,)
 
     def layout(self, name: str, tile: Geometry, dtype: DType) -> Layout:

@@ -29,7 +29,7 @@ def run_tiles(tiled: Tiled, arrays: Mapping[str, Any], copies: Copies, report: R
     for done, tile in enumerate(tiled.tiling.tiles()):
         if done:
             report(done, total)
-        window, output = job.ordered(tile.window), job.ordered(tile.output)
+        window, output = job.in_callers_order(tile.window), job.in_callers_order(tile.output)
         if "x" in job.reads:
             copies.read("x", arrays["x"], window)
         if "y" in job.reads:

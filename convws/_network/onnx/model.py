@@ -17,11 +17,8 @@ from convws._network.onnx.nodes import MOVES, NODES, Tensor
 from convws._network.recording import Symbol, UnsupportedError
 
 _FIRST_OPSET = 7  # older ones broadcast by rules of their own
-_CONTEXT = (
-    "opset",
-    "outputs",
-    "dtypes",
-)  # parameters of a node's function that are not in the file
+# The parameters of a node's function that are not in the file.
+_CONTEXT = ("opset", "outputs", "dtypes")
 _signature = functools.cache(inspect.signature)
 
 
@@ -64,9 +61,8 @@ class OnnxModel:
         self._opset = max(
             o.version for o in skeleton.opset_import if o.domain in reading.STANDARD_DOMAINS
         )
-        self._read = {name for node in graph.node for name in node.input} | {
-            o.name for o in graph.output
-        }
+        self._read = {name for node in graph.node for name in node.input}
+        self._read.update(output.name for output in graph.output)
         if self._opset < _FIRST_OPSET:
             raise UnsupportedError(f"the model's opset is {self._opset}; convert it to 9 or later")
         if len(graph.input) != 1:

@@ -473,10 +473,9 @@ def resize(
     if after := _integers(sizes):
         ratios = [Fraction(new, old) for new, old in zip(after, before, strict=True)]
         if keep_aspect_ratio_policy != "stretch":
-            ratios = [(min if keep_aspect_ratio_policy == "not_larger" else max)(ratios)] * len(
-                ratios
-            )
-            after = [math.floor(ratios[0] * size + Fraction(1, 2)) for size in before]
+            ratio = min(ratios) if keep_aspect_ratio_policy == "not_larger" else max(ratios)
+            ratios = [ratio] * len(ratios)
+            after = [math.floor(ratio * size + Fraction(1, 2)) for size in before]
     else:
         ratios = list(map(_ratio, scales))
         after = [int(np.float32(s) * np.float32(n)) for s, n in zip(scales, before, strict=True)]

@@ -33,9 +33,21 @@ class Method(NamedTuple):
 
     def settings(self, padding: Any, dtype: DType, algorithm: str) -> Settings:
         return Settings(
-            False, 1, padding, 1, 1, 0, None, self.padding_mode, self.workspace_mb, False,
-            dtype, algorithm, self.precision, casts_out=True,
-        )  # fmt: skip
+            transposed=False,
+            stride=1,
+            padding=padding,
+            dilation=1,
+            groups=1,
+            output_padding=0,
+            output_size=None,
+            padding_mode=self.padding_mode,
+            workspace_mb=self.workspace_mb,
+            channels_last=False,
+            dtype=dtype,
+            algorithm=algorithm,
+            precision=self.precision,
+            casts_out=True,
+        )
 
 
 def extremes(array: Array) -> list[float]:

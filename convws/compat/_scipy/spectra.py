@@ -1,15 +1,15 @@
 """Two large operands, by one transform of each, on NumPy's FFT.
 
-The back end's blocks are powers of two, and real. Where the kernel is nearly as large as the image,
-or complex, that wastes more than its faster butterflies gain.
+The back end's transforms are powers of two, and real. Where the kernel is nearly as large as the
+image, or complex, that wastes more than its faster butterflies gain.
 
-    for piece of the image and piece of the kernel:     one of each, if the budget allows
-        for slab of either's rows: transform its inner axes
-        for slab of columns: transform both down the first axis, multiply, and transform back
-        for slab of the result's rows: transform its inner axes back
+    for tile of the image and tile of the kernel:       one of each, if the budget allows
+        for block of either's rows: transform its inner axes
+        for block of columns: transform both down the first axis, multiply, and transform back
+        for block of the result's rows: transform its inner axes back
 
 Rows of padding are never stored, and rows that are not wanted are never transformed back. Threads
-share the slabs, and Ctrl-C waits for one of them.
+share the blocks, and Ctrl-C waits for one of them.
 """
 
 import functools
@@ -42,20 +42,21 @@ from convws._memory.pool import default_pool
 from convws.compat._scipy.sliding import Method, extremes
 
 # The fewest taps for which this is the faster way, by the number of axes. The back end's
-# blocks waste more with each axis, and nothing on a real signal.
+# transforms waste more with each axis, and nothing on a real signal.
 _COMPLEX_TAPS, _REAL_TAPS = 2**9, {1: math.inf, 2: 2**17, 3: 2**13}
 _LEAST_SHARE = 1 / 16  # of a real image, that its kernel must be
-_SLAB_BYTES, _SLABS = MIB, 4  # of each, unless one row is larger; that a thread holds at once
+_BLOCK_BYTES = MIB  # unless one row is larger
+_BLOCKS = 4  # that a thread holds at once
 _LEAST_BYTES = MIB // 2
 _LONGEST_ROW = 2**21  # elements; Ctrl-C would wait too long for more
 _SAMPLES = 1024
 _RANGE = 2**12  # from the smallest tenth of the values to the largest
 
 
-class _Cut(NamedTuple):
+class _Tiling(NamedTuple):
     image: Shape
     kernel: Shape
-    slab_bytes: int
+    block_bytes: int
     spectra_bytes: int
 
 
@@ -80,7 +81,7 @@ def _smooth(least: int) -> int:
 
 
 def _lengths(image: Shape, kernel: Shape, region: Region) -> Shape:
-    """What wraps around may land on outputs that are not wanted."""
+    """Return the transforms' lengths, at which only unwanted outputs wrap around."""
     sizes = zip(image, kernel, region, strict=True)
     return tuple(_smooth(max(n, k, r.stop, n + k - 1 - r.start)) for n, k, r in sizes)
 
@@ -89,8 +90,10 @@ def _row_shape(lengths: Shape, dtype: DType) -> Shape:
     return lengths[1:] if dtype.kind == "c" else (*lengths[1:-1], lengths[-1] // 2 + 1)
 
 
-def _cut(image: Shape, kernel: Shape, region: Region, dtype: DType, budget: float) -> _Cut:
-    """Cut the longest axis of either operand until the spectra fit beside one thread's slabs."""
+def _choose_tiling(
+    image: Shape, kernel: Shape, region: Region, dtype: DType, budget: float
+) -> _Tiling:
+    """Cut the longest axis of either operand until the spectra fit beside one thread's blocks."""
     size = 2 * real_dtype(dtype).itemsize
     both = [*image, *kernel]
     while True:
@@ -98,17 +101,17 @@ def _cut(image: Shape, kernel: Shape, region: Region, dtype: DType, budget: floa
         full = whole(tuple(n + k - 1 for n, k in zip(first, second)))
         lengths = _lengths(first, second, region if (first, second) == (image, kernel) else full)
         row = math.prod(_row_shape(lengths, dtype))
-        slab = max(size * max(row, lengths[0]), int(min(_SLAB_BYTES, budget / 5 / _SLABS)))
-        cut = _Cut(first, second, slab, (first[0] + second[0]) * row * size)
-        fits = cut.spectra_bytes + _SLABS * slab <= budget and row <= _LONGEST_ROW
+        block = max(size * max(row, lengths[0]), int(min(_BLOCK_BYTES, budget / 5 / _BLOCKS)))
+        tiling = _Tiling(first, second, block, (first[0] + second[0]) * row * size)
+        fits = tiling.spectra_bytes + _BLOCKS * block <= budget and row <= _LONGEST_ROW
         if fits or max(both) == 1:
-            return cut
+            return tiling
         axis = both.index(max(both))
         both[axis] = even_block((*image, *kernel)[axis], both[axis] * 7 // 8)
 
 
 def _measure(array: Array) -> _Sizes:
-    """The largest value is exact, and the rest is judged from a sample."""
+    """Find the largest magnitude exactly, and estimate the other figures from a sample."""
     ends = extremes(array)
     places = (np.arange(_SAMPLES) * GOLDEN % 1 * array.size).astype(int)
     sample = np.abs(array[np.unravel_index(places, array.shape)].astype(complex))
@@ -119,7 +122,7 @@ def _measure(array: Array) -> _Sizes:
 
 
 class _Product:
-    """One piece of each operand. Its scaling is orthonormal, which keeps float32 in float32."""
+    """One tile of each operand. Its scaling is orthonormal, which keeps float32 in float32."""
 
     def __init__(self, operands: list[Array], region: Region, dtype: DType, buffer: Array) -> None:
         self.operands, self.region, self.dtype = operands, region, dtype
@@ -170,17 +173,17 @@ class _Product:
             out[rows] = values
 
 
-def _slabs(count: int, each_bytes: int, slab_bytes: int) -> list[slice]:
-    step = slab_bytes // each_bytes
+def _blocks(count: int, each_bytes: int, block_bytes: int) -> list[slice]:
+    step = block_bytes // each_bytes
     return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def _convolve(
-    image: Array, kernel: Array, region: Region, out: Array, cut: _Cut, how: _Work
+    image: Array, kernel: Array, region: Region, out: Array, tiling: _Tiling, how: _Work
 ) -> None:
-    is_cut = (cut.image, cut.kernel) != (image.shape, kernel.shape)
-    for here in tiles_of(whole(image.shape), cut.image):
-        for taps in tiles_of(whole(kernel.shape), cut.kernel):
+    is_tiled = (tiling.image, tiling.kernel) != (image.shape, kernel.shape)
+    for here in tiles_of(whole(image.shape), tiling.image):
+        for taps in tiles_of(whole(kernel.shape), tiling.kernel):
             full = tuple(range(a.start + b.start, a.stop + b.stop - 1) for a, b in zip(here, taps))
             if not all(reach := overlap(full, region)):
                 continue
@@ -190,26 +193,31 @@ def _convolve(
             how.share(
                 functools.partial(product.transform_rows, which, rows, how.conjugates[which])
                 for which in (0, 1)
-                for rows in _slabs(len(operands[which]), row.nbytes, cut.slab_bytes)
+                for rows in _blocks(len(operands[which]), row.nbytes, tiling.block_bytes)
             )
             how.share(
                 functools.partial(product.multiply_columns, columns)
-                for columns in _slabs(row.size, product.lengths[0] * row.itemsize, cut.slab_bytes)
+                for columns in _blocks(
+                    row.size, product.lengths[0] * row.itemsize, tiling.block_bytes
+                )
             )
             how.share(
-                functools.partial(product.restore_rows, rows, part, is_cut)
-                for rows in _slabs(len(part), row.nbytes, cut.slab_bytes)
+                functools.partial(product.restore_rows, rows, part, is_tiled)
+                for rows in _blocks(len(part), row.nbytes, tiling.block_bytes)
             )
 
 
-def _flush_noise(out: Array, slab_bytes: int, how: _Work) -> None:
-    """Windows of zeros then give zeros, and operands with no negative value give none."""
+def _flush_noise(out: Array, block_bytes: int, how: _Work) -> None:
+    """Zero the outputs that are only rounding noise.
+
+    Windows of zeros then give zeros, and operands with no negative value give none.
+    """
     noise = ROUNDINGS * np.finfo(how.dtype).eps * max(-float(out.min()), float(out.max()))
 
     def flush(part: Array) -> None:
         np.copyto(part, 0, where=np.abs(part) < noise)
 
-    runs = runs_of(whole(out.shape), slab_bytes // 8)
+    runs = runs_of(whole(out.shape), block_bytes // 8)
     how.share(functools.partial(flush, out[slices(run)]) for run in runs)
 
 
@@ -228,8 +236,8 @@ def convolve_spectra(
     image, kernel = (x.reshape(*lone, *(x.shape[a] for a in axes)) for x in (image, kernel))
     region = (*whole(lone), *(region[a] for a in axes))
     budget = min(max(how.workspace_mb * MIB, _LEAST_BYTES), default_pool()._limit_bytes)
-    cut = _cut(image.shape, kernel.shape, region, dtype, budget)
-    if math.prod(cut.kernel) < _COMPLEX_TAPS:
+    tiling = _choose_tiling(image.shape, kernel.shape, region, dtype, budget)
+    if math.prod(tiling.kernel) < _COMPLEX_TAPS:
         return None
     first, second = sizes = _measure(image), _measure(kernel)
     reach = (1 + first.largest) * (1 + second.largest) * image.size * kernel.size
@@ -238,16 +246,18 @@ def convolve_spectra(
         return None
 
     out, spectral = np.zeros(shape_of(region), how.dtype), np.result_type(dtype, np.complex64)
-    threads = int(min(get_num_threads(), (budget - cut.spectra_bytes) / (_SLABS * cut.slab_bytes)))
-    threads = threads if cut.slab_bytes >= _SLAB_BYTES / 4 else 1  # or they would wait for the GIL
+    room = budget - tiling.spectra_bytes
+    threads = int(min(get_num_threads(), room / (_BLOCKS * tiling.block_bytes)))
+    if tiling.block_bytes < _BLOCK_BYTES / 4:  # threads would only wait for the GIL
+        threads = 1
     with default_pool().lease() as lease, ThreadPoolExecutor(threads) as executor:
 
         def share(tasks: Iterable[Callable[[], None]]) -> Any:
             return list((executor.map if threads > 1 else map)(lambda task: task(), tasks))
 
-        buffer = lease.array(cut.spectra_bytes // spectral.itemsize, spectral)
+        buffer = lease.array(tiling.spectra_bytes // spectral.itemsize, spectral)
         work = _Work(dtype, conjugates, buffer, share)
-        _convolve(image, kernel, region, out, cut, work)
+        _convolve(image, kernel, region, out, tiling, work)
         if how.precision != "fast" and dtype.kind == "f" and any(s.may_be_blank for s in sizes):
-            _flush_noise(out, cut.slab_bytes, work)
+            _flush_noise(out, tiling.block_bytes, work)
     return out.reshape(result_shape)
