@@ -57,7 +57,6 @@ _HALF_WIDTH_COSTS = Costs(
 class Machine(NamedTuple):
     name: str
     vector_bytes: int
-    registers: int
     # Beside its accumulators, each leaves a register for every vector of B and one for A, or the
     # other way round. More than 8 rows would run out of integer registers for their addresses.
     shapes: tuple[Shape, ...]
@@ -89,14 +88,15 @@ def _shapes(*pairs: tuple[int, int]) -> tuple[Shape, ...]:
 
 
 _THIRTY_TWO = _shapes((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (3, 8), (1, 8))
+# AVX-512 and NEON have 32 vector registers, and the others 16.
 TARGETS = {
     machine.name: machine
     for machine in (
-        Machine("avx512", 64, 32, _THIRTY_TWO, Shape(4, 5)),
-        Machine("avx2", 32, 16, _shapes((4, 3), (6, 2), (8, 1), (2, 4), (1, 8)), Shape(4, 3)),
+        Machine("avx512", 64, _THIRTY_TWO, Shape(4, 5)),
+        Machine("avx2", 32, _shapes((4, 3), (6, 2), (8, 1), (2, 4), (1, 8)), Shape(4, 3)),
         # With no fused multiply-add, each product needs a register too.
-        Machine("sse2", 16, 16, _shapes((5, 2), (8, 1), (2, 4), (1, 8)), Shape(3, 3)),
-        Machine("neon", 16, 32, _shapes((6, 4), (8, 3), (8, 2), (8, 1), (2, 8)), Shape(4, 5)),
+        Machine("sse2", 16, _shapes((5, 2), (8, 1), (2, 4), (1, 8)), Shape(3, 3)),
+        Machine("neon", 16, _shapes((6, 4), (8, 3), (8, 2), (8, 1), (2, 8)), Shape(4, 5)),
     )
 }
 
