@@ -1,1 +1,1 @@
-"""The CPU algorithms, one module each, over their shared kernels."""
+"""The CPU back end: a package for each algorithm, and the kernels and schedules they share."""

@@ -1,4 +1,4 @@
-"""The route of arrays that the CPU's kernels can address: one lease, and the launches in turn."""
+"""The back end for arrays that the CPU's kernels can address: it plans, leases and runs."""
 
 import contextlib
 import functools
@@ -30,7 +30,10 @@ class Cpu:
 
     @staticmethod
     def _is_written(name: str, call: Call) -> bool:
-        """Kernels add to the gradients of w and the bias, and none runs for an empty gradient."""
+        """Whether kernels overwrite all of a result, so that it need not start as zeros.
+
+        They add to the gradients of w and the bias, and none runs if the output is empty.
+        """
         return name == "y" or (name == "dx" and 0 not in call.output_shape)
 
     def allocate(self, name: str, call: Call) -> Array:

@@ -16,7 +16,7 @@ from convws._cpu.schedule import Place, Schedule, in_turn
 
 
 def input_problems(forward: Problem, result: Layout) -> list[Problem]:
-    """The input gradient, then the strips of its padding, which are folded back onto it."""
+    """Return the input gradient, then the strips of its padding, which are folded back onto it."""
     geometry = forward.geometry
     adjoint = geometry.adjoint()
     adjoint = adjoint._replace(axes=tuple(axis._replace(mode="zeros") for axis in adjoint.axes))
@@ -56,7 +56,7 @@ def mirrored(problem: Problem) -> tuple[Problem, int]:
 
 
 def bias_problem(forward: Problem) -> Problem:
-    """A sum is a dot product with ones: the weight gradient of a pointwise layer of one row."""
+    """Return the bias's gradient as a weight gradient: a sum is a dot product with ones."""
     geometry, dtype = forward.geometry, forward.dtype
     axes = tuple(Axis(axis.output, axis.output) for axis in geometry.axes)
     summing = Geometry(geometry.batch, geometry.out_channels, 1, 1, axes)

@@ -65,9 +65,8 @@ def _without_variants(dtype: DType) -> Iterator[Kernel]:
 
 
 def _copies(dtype: DType) -> Iterator[Kernel]:
-    strides = [
-        step * dtype.itemsize for step in (0, *STEPS, 9, 99)
-    ]  # the last stand for all others
+    # 9 and 99 stand for all the steps that no vector reaches.
+    strides = [step * dtype.itemsize for step in (0, *STEPS, 9, 99)]
     for action, channel, element, is_pixels in product(Action, strides, strides, (False, True)):
         if not (is_pixels and action is Action.ADD):
             yield copy_kernel(action, Strides(dtype, channel, element), dtype, is_pixels)

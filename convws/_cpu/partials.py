@@ -17,7 +17,7 @@ _TASK_BYTES = 16 * 1024  # of the result
 
 
 class Partials(NamedTuple):
-    """They begin the workspace."""
+    """The partial sums, which lie end to end at the start of the workspace."""
 
     number: int
     nbytes: int  # of each; 0 if the sums go straight to the result
@@ -52,7 +52,7 @@ def _add_partials(dtype: DType, lanes: int) -> Body:
 
 
 def add_partials(dtype: DType, partials: Partials, scratch: Scratch) -> Schedule:
-    """Add them to operand `w`, in order."""
+    """Return the schedule that adds the partial sums to operand `w`, in order."""
     current, tasks = machine.current, ceil_div(partials.nbytes, _TASK_BYTES)
     task = _add_partials(dtype, current.lanes(dtype))
     cycles = (1 + partials.number) * partials.nbytes * 2 * current.costs.scratch_byte

@@ -196,7 +196,7 @@ class _Launches:
 
 
 class _Nested:
-    """A `Repeat` or a `Redo`. The second counts as one task, for the look that decides on it."""
+    """A `Repeat` or a `Redo`. Progress counts the latter as one task, until it proves needed."""
 
     def __init__(self, action: Repeat | Redo, bindings: Mapping[str, Place]) -> None:
         self._action, self._bindings, self._inner = action, bindings, _divide(action.steps)

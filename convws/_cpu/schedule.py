@@ -170,7 +170,7 @@ def single(launch: Launch, batch_tile: int = 1) -> Schedule:
 
 
 def in_turn(*schedules: Schedule) -> Schedule:
-    """One after another, in the same scratch. The last gives the batch tile."""
+    """Join schedules to run one after another in one scratch. The last gives the batch tile."""
     if len(schedules) == 1:
         return schedules[0]
     packings = {each.packing.form: each.packing for each in schedules if each.packing}

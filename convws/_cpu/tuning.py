@@ -12,7 +12,7 @@ winners: dict[Hashable, str] = {}
 
 
 class UntunedError(ValueError):
-    """Planning cannot go on without a clock. A call catches this, and holds the race."""
+    """Planning needs timings. A call catches this, and times the candidates with `race`."""
 
     def __init__(self, key: Hashable, candidates: dict[str, Any]) -> None:
         super().__init__(

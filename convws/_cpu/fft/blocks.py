@@ -89,7 +89,7 @@ class Block:
 
     @functools.cached_property
     def _unit_cycles(self) -> tuple[float, float, float]:
-        """Return those of a transform, of a pair's way in or out, and of a product of spectra."""
+        """Return the cycles of a transform, a pair's way in or out, and a product of spectra."""
         current, elements, nbytes = machine.current, self.elements, 2 * self.nbytes
         distance = 1.0 if nbytes <= current.l1_bytes else 1.2 + 0.4 * current.far_share(nbytes)
         vectors = elements / current.lanes(self.problem.dtype)

@@ -61,7 +61,7 @@ class Fourier(NamedTuple):
 
 
 class Extremes(NamedTuple):
-    """Of the magnitudes in a block."""
+    """The least and the largest magnitude in a block."""
 
     least: float
     largest: float

@@ -59,7 +59,7 @@ def _window(
     steps: list[int],
     offset: int = 0,
 ) -> Window:
-    """Return one whose tiles start at any element, and take elements that lie `steps` apart."""
+    """Return a window whose tiles start anywhere, and take elements that lie `steps` apart."""
     problem, pitches = block.problem, (0, *block.plane.pitches)
     made = [
         window_axis(axis, stride, Replicas(step, (-axis.before,)), pitch)._replace(scale=1)

@@ -1,9 +1,11 @@
-"""Making the outputs of an inverse transform right.
+"""Adding the outliers to an inverse transform's outputs, and redoing those that are inaccurate.
 
-for term, outlier: add its products to the outputs that it reaches
-list the lines of outputs that are not well above the transforms' rounding errors
-for term, listed line: strike it off if a few products show its window to be large enough
-for term, listed line: sum its products
+    for term, outlier: add its products to the outputs that it reaches
+    list the lines of outputs that are not well above the transforms' rounding errors
+    for term, listed line: strike it off if a few products show its window to be large enough
+    for term, listed line: sum its products
+
+A line is one cache line of outputs.
 """
 
 import math

@@ -38,7 +38,7 @@ class Surveyor(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """Of both planes of a block. It is kept as the block's note."""
+    """The magnitudes in both planes of a block. It is kept in the block, at `note_of`."""
 
     limit: float  # what is not below this in magnitude is an outlier
     outliers: float

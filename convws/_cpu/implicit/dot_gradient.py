@@ -119,7 +119,7 @@ def _correlate_tiles() -> Body:
             source = list_copies(job.source, tile, tables)
             gradient = list_copies(job.gradient, tile, tables + job.source.table_bytes)
             clear(packed, job.packed_channels * job.source.channel_pitch)
-            if not (was_whole and is_whole(job.grid, tile)):  # the padding columns may have moved
+            if not (was_whole and is_whole(job.grid, tile)):  # the padding lanes may have moved
                 clear(gradients, rows * job.gradient.channel_pitch)
             was_whole = is_whole(job.grid, tile)
             for group in range(first_group, min(first_group + job.group_block, job.groups)):
@@ -157,7 +157,9 @@ class _Blocks:
         self.problem = problem = positions.problem
         geometry, size = problem.geometry, problem.dtype.itemsize
         self.lanes = machine.current.lanes(problem.dtype)
-        self.dots, self.tile_rows, self.tile_taps = dots_for(problem.dtype, geometry.group_outputs)
+        self.dots, self.micro_rows, self.micro_taps = dots_for(
+            problem.dtype, geometry.group_outputs
+        )
         self.rows = min(geometry.group_outputs, most_rows)
         if packed_bytes:
             extents = positions.tile_of(most_positions, 32 * self.lanes)
@@ -172,8 +174,8 @@ class _Blocks:
         self.grid = self.layout.grid
         self.row_bytes = round_up(self.layout.columns * size, ALIGNMENT)
         channels = max(1, packed_bytes // self.layout.nbytes)
-        whole_tiles = self.tile_taps // math.gcd(self.tile_taps, geometry.taps)
-        self.channels = min(geometry.group_inputs, channels - channels % whole_tiles or channels)
+        unit = self.micro_taps // math.gcd(self.micro_taps, geometry.taps)
+        self.channels = min(geometry.group_inputs, channels - channels % unit or channels)
         self._sizes = {
             "offsets": self.layout.list_bytes() + 8 * self.channels * geometry.taps,
             "input block": self.channels * self.layout.nbytes,
@@ -188,10 +190,10 @@ class _Blocks:
     def cycles(self, rows: int, channels: int) -> float:
         """Estimate adding one tile to a block of the result."""
         current, layout = machine.current, self.layout
-        shapes = ceil_div(rows, self.tile_rows) * ceil_div(
-            channels * self.problem.geometry.taps, self.tile_taps
+        shapes = ceil_div(rows, self.micro_rows) * ceil_div(
+            channels * self.problem.geometry.taps, self.micro_taps
         )
-        fmas, loads = self.tile_rows * self.tile_taps, self.tile_rows + self.tile_taps
+        fmas, loads = self.micro_rows * self.micro_taps, self.micro_rows + self.micro_taps
         step = max(1.1 * current.costs.fma * fmas, 2 * current.costs.load * loads)
         copies = layout.load_cycles(channels) + layout.positions.store_cycles(layout.extents, rows)
         return (
@@ -239,10 +241,10 @@ def _share_out(held: _Blocks, partials: int, threads: int) -> tuple[int, int, in
             return groups, rows, channels
         if groups > 1:
             block[0] = ceil_div(groups, 2)
-        elif channels > 1 and (channels * geometry.taps > 2 * rows or rows <= held.tile_rows):
+        elif channels > 1 and (channels * geometry.taps > 2 * rows or rows <= held.micro_rows):
             block[2] = ceil_div(channels, 2)
-        elif rows > held.tile_rows:
-            block[1] = round_up(ceil_div(rows, 2), held.tile_rows)
+        elif rows > held.micro_rows:
+            block[1] = round_up(ceil_div(rows, 2), held.micro_rows)
         else:
             return groups, rows, channels
 

@@ -32,7 +32,7 @@ def _live_share(axis: Axis) -> float:
 
 
 def _as_convolution(problem: Problem) -> Problem:
-    """Return that of one group."""
+    """Return the convolution whose output is one group's weight gradient."""
     geometry = problem.geometry
     axes = tuple(
         Axis(a.size, a.kernel, a.output, a.dilation, a.stride, a.before) for a in geometry.axes
@@ -65,7 +65,7 @@ def _by_convolution(problem: Problem, budget: float, threads: int) -> Schedule |
 
 @functools.lru_cache(maxsize=4)  # a winner is scheduled again, for the threads that there are
 def _best_way(problem: Problem, budget: float) -> tuple[Callable[..., Schedule | None], Schedule]:
-    """The ways give different bits, so they are judged without regard to the threads."""
+    """The ways give different bits, so they are ranked without regard to the threads."""
     ways = (
         dot_gradient.schedule,
         panel_gradient.schedule,

@@ -103,7 +103,7 @@ class _Stretches(NamedTuple):
 
 @helper
 def _direct_stretches(job: PlanarJob, where: CopyList, columns: int) -> _Stretches:
-    """Return none if the microkernel had better not write y itself."""
+    """Return no stretches if it is cheaper to copy the sums to y than to write y directly."""
     if not (job.direct_share and where.run_count and where.row_count):
         return _Stretches(0, 0, 0, 0, 0)
     rows, run, joined = records(Row, where.rows), records(Run, where.runs)[0], 1

@@ -53,7 +53,7 @@ class _Blocking:
         most_depth: int,
         is_least: bool = False,
     ) -> None:
-        """The least is part of one row, packed as tightly as can be."""
+        """With `is_least`, a tile is part of one row, packed as tightly as can be."""
         self.positions, self.most_positions, self.most_depth = positions, most_positions, most_depth
         self.problem = problem = positions.problem
         geometry, size, current = problem.geometry, problem.dtype.itemsize, machine.current
@@ -104,7 +104,10 @@ class _Blocking:
         return Buffers(*map(scratch.per_thread, names, self._sizes, dtypes))
 
     def direct_share(self) -> int:
-        """Rows of y end in whole strips, which may cost as much as the copy that is saved."""
+        """Return the percentage of the usual strips that writing y directly may take, or 0.
+
+        Each row of y then ends in a whole strip, which may cost as much as the copy that is saved.
+        """
         geometry, y = self.problem.geometry, self.problem.y
         is_interleaved = geometry.transposed and any(axis.stride > 1 for axis in geometry.axes)
         is_native = y.dtype == self.problem.dtype and y.strides[-1] == y.dtype.itemsize
@@ -170,7 +173,7 @@ def minimum_bytes(problem: Problem) -> int:
 
 
 def _largest(positions: Positions) -> _Blocking:
-    """Return the fastest on one thread, when memory is no object."""
+    """Return the blocking that is fastest on one thread, when memory is no object."""
     geometry, size = positions.problem.geometry, positions.problem.dtype.itemsize
     l2 = machine.current.l2_bytes
     rows = even_block(geometry.group_outputs, max(_ROWS // positions.phases, 8))
@@ -218,7 +221,10 @@ def launch(
     is_packed: bool = False,
     kernels: gemm.Microkernels | None = None,
 ) -> Schedule:
-    """Return one launch over packed rows, or the weights as they lie. Other `kernels` read none."""
+    """Return one launch over weights that are packed in rows, or else read as they lie.
+
+    Pooling passes its own `kernels` in place of the microkernels, and those read no weights.
+    """
     if is_packed:
         problem = problem._replace(w=problem.w._replace(dtype=problem.dtype))
     geometry, positions, size = problem.geometry, Positions(problem), problem.dtype.itemsize

@@ -19,9 +19,7 @@ _LEAST_SAVING = 8  # with less, products of a single row lose what the swap woul
 class Swap(NamedTuple):
     problem: Problem
     plane: Problem  # of one sample and one output channel; its x is the problem's w, and so on
-    offsets: dict[
-        str, int
-    ]  # of the first element that `plane` sees of each of the problem's operands
+    offsets: dict[str, int]  # of the first element that `plane` sees in each operand of `problem`
 
     def over_planes(self, plane: Schedule) -> Schedule:
         """Return the whole problem's schedule, given that of one plane."""
@@ -44,7 +42,7 @@ class Swap(NamedTuple):
 
 
 def _products(geometry: Geometry) -> int:
-    """What the implicit algorithm multiplies for one pair of channels, padding included."""
+    """Return what the implicit algorithm multiplies for one pair of channels, padding included."""
     return math.prod(
         axis.kernel * ceil_div(axis.output, axis.stride if geometry.transposed else 1)
         for axis in geometry.axes
@@ -52,7 +50,7 @@ def _products(geometry: Geometry) -> int:
 
 
 def _swapped_axes(problem: Problem) -> tuple[list[Axis], bool, str] | None:
-    """The new axes, whether they are transposed, and the operands that they see reversed."""
+    """Return the new axes, whether they are transposed, and the operands that they see reversed."""
     axes, swapped = problem.geometry.axes, []
     if problem.geometry.transposed:
         for size, output, kernel, stride, dilation, before, _ in axes:
@@ -75,7 +73,7 @@ def _swapped_axes(problem: Problem) -> tuple[list[Axis], bool, str] | None:
 
 
 def swapped(problem: Problem) -> Swap | None:
-    """None unless swapping is possible, and saves most of the products."""
+    """Return None unless swapping is possible, and saves most of the products."""
     geometry = problem.geometry
     if not geometry.pads_only_zeros or (found := _swapped_axes(problem)) is None:
         return None

@@ -26,10 +26,10 @@ from convws._cpu.pack.copies import CopyList, Row
 
 
 class Dots(NamedTuple):
-    """Addresses, and pitches from row to row, in bytes."""
+    """The microkernel's operands, as addresses and as pitches from row to row in bytes."""
 
     rows: int
-    columns: int  # computed up to a whole vector; the gradient is zero in padding columns
+    columns: int  # computed up to a whole vector; the gradient is zero in padding lanes
     depth: int
     gradient: int
     gradient_pitch: int
@@ -58,7 +58,7 @@ def _dots(dtype: DType, lanes: int, rows: int, taps: int) -> Body:
             store(place, total if is_first else total + load(scalar, place))
 
         for row in range(0, job.rows, rows):
-            for r in range(rows):  # a short one repeats its last row, and below, its last tap
+            for r in range(rows):  # spare rows repeat the last one, as spare taps do below
                 gradients[r] = job.gradient + min(row + r, job.rows - 1) * job.gradient_pitch
             for k in range(0, job.depth, taps):
                 for t in range(taps):
@@ -81,7 +81,7 @@ def _dots(dtype: DType, lanes: int, rows: int, taps: int) -> Body:
                 for r in range(min(rows, job.rows - row)):
                     for t in range(min(taps, job.depth - k)):
                         total = totals[r * taps + t]
-                        if is_nan(total):  # perhaps only zero times infinity, in a padding column
+                        if is_nan(total):  # perhaps only zero times infinity, in a padding lane
                             source = job.gradient + (row + r) * job.gradient_pitch
                             total = real_dot(job, source, job.packed + offsets[k + t])
                         add_to(corner + r * sum_pitch + t * size, total)

@@ -134,7 +134,7 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
             for row in range(first_row, stop_row, mr):
                 height = min(mr, stop_row - row)
                 offsets = table_at(product.a.table + 8 * row)
-                for m in range(mr):  # a short tile repeats its last row
+                for m in range(mr):  # spare rows repeat the last one
                     a[m] = opaque(product.a.address + offsets[min(m, height - 1)])
                 fetch_result(product, row, height, column)
                 start(sums, product, row, height, column)
@@ -242,7 +242,7 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
 
 
 class Microkernels(NamedTuple):
-    """Two of one width, whose heights differ by one, so that together they fit any M but a tiny."""
+    """Two microkernels of one width and of heights one apart, which cover most M exactly."""
 
     tall: Kernel
     short: Kernel

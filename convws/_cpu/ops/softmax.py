@@ -1,8 +1,10 @@
 """The softmax along one axis, with vectors across the others.
 
-for tile of the other axes:                                     a task
-    three times, for block of the axis:
-        find the largest; sum the exponentials; divide them by that sum
+    for tile of the other axes:                                     a task
+        three times, for block of the axis:
+            find the largest; sum the exponentials; divide them by that sum
+
+The exponentials are computed twice, so that no buffer grows with the axis.
 """
 
 import math

@@ -210,7 +210,7 @@ class Positions:
         phase_pitch: int,
         is_pixels: bool = False,
     ) -> Window:
-        """Return one on a block `[channel][phase][position]`, or `[phase][position][channel]`."""
+        """Return a window on a block `[channel][phase][position]`, or with the channel last."""
         problem = self.problem
         phase_pitches = dense_pitches([len(phases.origins) for phases in self.outputs], phase_pitch)
         sides = zip(
@@ -238,7 +238,7 @@ class Positions:
         )
 
     def pixel_window(self, action: Action, extents: Shape, pixel_bytes: int) -> Window:
-        """Return one on a block that holds a tile of the output as a channels-last array would."""
+        """Return a window on a block that holds a tile of the output in channels-last order."""
         problem = self.problem
         dense = [Replicas(halo=phases.step - 1, spacing=phases.step) for phases in self.outputs]
         pitches = dense_pitches(list(map(Replicas.length, dense, extents)), pixel_bytes)
@@ -254,7 +254,7 @@ class Positions:
         )
 
     def pixel_cycles(self, extents: Shape, channels: int) -> float:
-        """Estimate a copy through that window."""
+        """Estimate a copy through `pixel_window`."""
         y, (*rows, length) = self.problem.y, (n * a.step for n, a in zip(extents, self.outputs))
         strides = Strides(y.dtype, y.strides[1], y.strides[-1])
         return math.prod(rows) * copy_cycles(strides, self.problem.dtype, True, channels, length)

@@ -1,9 +1,9 @@
 """The copy kernels, which move channels of rows between a caller's array and a block of scratch.
 
-The array may have any dtype, strides and alignment; these are the only kernels that are compiled
-for its dtype. A block holds the compute dtype, and is either *planar*, with each channel's rows
-contiguous, or made of *pixels*, with each element's channels contiguous. Where the array runs the
-same way the copy goes along it, and where it runs the other way, squares are transposed.
+The array may have any dtype, strides and alignment; of a convolution's kernels, only these are
+compiled for its dtype. A block holds the compute dtype, and is either *planar*, with each channel's
+rows contiguous, or made of *pixels*, with each element's channels contiguous. Where the array runs
+the same way the copy goes along it, and where it runs the other way, squares are transposed.
 """
 
 import enum
@@ -45,7 +45,7 @@ class Action(enum.Enum):
 
 
 class Row(NamedTuple):
-    """Offsets in bytes."""
+    """Where a row begins in the array and in the block, in bytes."""
 
     array: int
     block: int

@@ -21,7 +21,7 @@ class Grid(NamedTuple):
 
 
 class Split(NamedTuple):
-    """So many things, taken a block at a time."""
+    """A range of `size` items, cut into blocks of `block`."""
 
     size: int
     block: int

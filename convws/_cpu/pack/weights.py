@@ -63,7 +63,7 @@ def make_packer(
     row_pitch: int = 0,
     action: Action = Action.LOAD,
 ) -> Packer:
-    """Return one for chunks of `channels`, into a panel's pixels or else into rows."""
+    """Return a packer of `channels` input channels at a time, into a panel or else into rows."""
     geometry, size = problem.geometry, problem.dtype.itemsize
     group_stride, row_stride, channel_stride = weight_strides(problem)
     kernel = geometry.weight_shape[2:]

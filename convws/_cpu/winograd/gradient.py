@@ -5,7 +5,7 @@
             transform the input and the output's gradient
             for point:
                 sums[point, c, k] += inputs[point, tile, c] * gradients[point, tile, k]
-        transform the sums back to taps, and judge them (see `overlap`)
+        transform the sums back to taps, and check them (see `overlap`)
 
 Spans depend only on the shapes, and their results are added in order, so threads never change the
 bits.
@@ -103,7 +103,7 @@ class _GradientJob(NamedTuple):
 
 
 class _Channels(NamedTuple):
-    """Those of one task, in an array."""
+    """The channels of an array that one task reads."""
 
     array: int
     first: int
@@ -228,7 +228,7 @@ def _correlate_span() -> Body:
                         gradient=_moments(g, operands, slot, row),
                         pixels=pixels,
                     )
-                    call(overlap.judge, overlap, results, operands.w)
+                    call(overlap.check, overlap, results, operands.w)
                 copy_weights(filters, result, block, gathered)
 
     return correlate_span

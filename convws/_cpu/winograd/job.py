@@ -16,7 +16,7 @@ class Inputs(NamedTuple):
     """Matrix A, `[point][tile][replica][channel]`."""
 
     taps: Taps
-    offset: int  # from the sums; if it is one point, each point's overwrite inputs that are spent
+    offset: int  # from the sums; if by only one point, each point's sums overwrite spent inputs
     point_pitch: int
     tile_pitch: int
     replica_pitch: int

@@ -1,4 +1,4 @@
-"""Judging a weight gradient, whose window is all the products of one input and one output channel.
+"""Checking a weight gradient, whose window is all the products of an input and an output channel.
 
 Its errors scale with the norms of the two channels, even where their large values never meet, as
 under a mask. That shows in one of two ways. Either the channels are too sparse to be sure of
@@ -46,10 +46,10 @@ _SINGLE, _DOUBLE = Vector(np.dtype(np.float32), 1), Vector(np.dtype(np.float64),
 
 
 class Overlap(NamedTuple):
-    is_strict: int  # or else nothing is judged
+    is_strict: int  # or else nothing is checked
     measure: Kernel
     settle: Kernel
-    judge: Kernel
+    check: Kernel
     taps: int
     channels: int  # of a group, on each side
     rows: int
@@ -69,7 +69,7 @@ class Moments(NamedTuple):
 
 
 class Results(NamedTuple):
-    """`[input channel][tap][output channel]`."""
+    """A block of the gradient, `[input channel][tap][output channel]`, with its moments."""
 
     address: int
     channels: int
@@ -117,7 +117,7 @@ def _settle(dtype: DType, lanes: int) -> Body:
 
 
 @kernel
-def _judge(dtype: DType) -> Body:
+def _check(dtype: DType) -> Body:
     size = dtype.itemsize
     lanes = ALIGNMENT // size
     line, scalar = Vector(dtype, lanes), Vector(dtype, 1)
@@ -158,13 +158,13 @@ def _judge(dtype: DType) -> Body:
             found |= largest_lane(total) >= min(_GROUP, job.channels)
         return found
 
-    def judge(job: Overlap, results: Results, whole: int) -> None:
+    def check(job: Overlap, results: Results, whole: int) -> None:
         for row in range(0, results.rows, lanes):
             if is_doubtful(job, results, row):
                 store(results.address, splat(scalar, math.nan))
                 store(whole, splat(scalar, math.nan))
 
-    return judge
+    return check
 
 
 @helper
@@ -187,7 +187,7 @@ def make_overlap(problem: Problem, filters: Filters) -> Overlap:
         is_strict=problem.precision != "fast",
         measure=_measure(dtype, machine.current.lanes(dtype)),
         settle=_settle(dtype, machine.current.lanes(dtype)),
-        judge=_judge(dtype),
+        check=_check(dtype),
         taps=geometry.taps,
         channels=geometry.group_inputs,
         rows=geometry.group_outputs,

@@ -50,12 +50,12 @@ class Side(NamedTuple):
 
     @property
     def positions(self) -> int:
-        """Those of the longest phase of the dilation."""
+        """The outputs of the longest phase of the dilation."""
         return ceil_div(self.size, self.dilation)
 
     @property
     def tiles(self) -> int:
-        """Those of all phases, of which some may be shorter by one position."""
+        """The tiles of all phases, of which some may be shorter by one position."""
         least, longer = divmod(self.size, self.dilation)
         shorter = self.dilation - longer
         return longer * ceil_div(least + 1, self.outputs) + shorter * ceil_div(least, self.outputs)
@@ -71,7 +71,7 @@ class Patches(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """A patch's tiles."""
+    """A patch's height and width, in tiles."""
 
     height: int
     width: int
@@ -140,7 +140,7 @@ def make_transformer(
     role: str,
     action: Action = Action.LOAD,
 ) -> Transformer:
-    """Return one for the "input" or the "output". That which loads the output is its adjoint."""
+    """Return a transformer of the "input" or the "output"; loading the latter is the adjoint."""
     is_input, size, (*_, rows, columns) = role == "input", problem.dtype.itemsize, patches
     array: Layout = problem.x if is_input else phase.y
     axes = phase.axes if is_input else [Axis(axis.output, axis.output) for axis in phase.axes]

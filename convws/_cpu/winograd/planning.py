@@ -283,7 +283,7 @@ def _panel_shape(costs: Costs, is_packed: bool, budget: float, threads: int) -> 
 
 
 def _rough_cycles(costs: Costs, is_packed: bool, budget: float) -> float:
-    """The tile decides the bits, so it is judged without regard to the threads."""
+    """The tile decides the bits, so it is ranked without regard to the threads."""
     threads, groups = machine.current.nominal_threads, costs.problem.geometry.groups
     shape = _panel_shape(costs, is_packed, budget, threads)
     width, best = shape.vectors * machine.current.lanes(costs.problem.dtype), math.inf
@@ -345,7 +345,7 @@ def _choose_tiles(problem: Problem, budget: float) -> tuple[list[Costs], int, bo
         return sum(cycles for cycles, *_ in ranked), is_packed, [costs for *_, costs in ranked]
 
     _, is_packed, tiles = min(best_tiles(False), best_tiles(True))
-    # The tile and the patch decide the bits, so what fits is judged by the narrowest panels.
+    # The tile and the patch decide the bits, so what fits is decided by the narrowest panels.
     if any(_PhasePlan(c, gemm.tallest(1), outputs, False).thread_bytes() > budget for c in tiles):
         return [some[0] for some in every], 1, False
     return tiles, outputs, is_packed

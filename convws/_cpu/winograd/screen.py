@@ -1,4 +1,4 @@
-"""Judging which outputs of a patch Winograd may be trusted with.
+"""Checking which outputs of a patch Winograd may be trusted with.
 
 An output's error scales with the largest pixels of its tile, and with the norm of its filter. It
 must be small beside its own window's sum of |w * x|. Finding that sum would cost a convolution, so
