@@ -179,7 +179,10 @@ def _overlap(first: Array, second: Array) -> bool:
 
 
 def _overlaps_itself(array: Array) -> bool:
-    """Two elements that meet differ first on some axis, where one can be moved to index 0."""
+    """Whether any two of the array's elements share memory.
+
+    Two elements that meet differ first on some axis, where one can be moved to index 0.
+    """
     while array.ndim and array.size:
         if _overlap(array[:1], array[1:]):
             return True

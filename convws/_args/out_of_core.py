@@ -24,7 +24,7 @@ class Chunks(tuple[int, ...]):
 
 
 def is_dask(value: Any) -> bool:
-    """Whoever holds a Dask array has imported Dask, so this need not."""
+    """Whether this is a Dask array. Whoever holds one has imported Dask, so this need not."""
     modules = "dask.array", "dask.array.core"  # their classes differ under query planning
     return any(isinstance(value, getattr(sys.modules.get(name), "Array", ())) for name in modules)
 
@@ -156,7 +156,10 @@ class OutOfCore:
 
 
 def _compute(lazy: Any) -> Any:
-    """Its tasks may be convolutions too, which in other threads would wait for our own lease."""
+    """Compute a Dask array, avoiding Dask's threads while this one holds limited memory.
+
+    Its tasks may be convolutions too, which in other threads would wait for our own lease.
+    """
     dask = sys.modules["dask"]
     if holds_limited_memory() and dask.base.get_scheduler(collections=[lazy]) is dask.threaded.get:
         return lazy.compute(scheduler="synchronous")

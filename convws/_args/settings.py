@@ -17,7 +17,7 @@ Integers = int | tuple[Any, ...]
 
 
 class Settings(NamedTuple):
-    """Of the right types, and hashable; values are checked by `make_geometry`."""
+    """A call's keywords, hashable and of the right types. `make_geometry` checks their values."""
 
     transposed: bool
     stride: Integers
@@ -50,7 +50,7 @@ def read_settings(
     algorithm: Any,
     precision: Any,
 ) -> Settings:
-    """Runs on every call, so the usual types skip their checks."""
+    """Check the keywords' types. This runs on every call, so the usual types skip the checks."""
     return Settings(
         transposed,
         stride if type(stride) is int else integers("stride", stride),

@@ -62,5 +62,5 @@ def _path(key: object) -> Path:
 
 
 def _checksum(path: Path, entry: bytes) -> bytes:
-    """Covers the name too, so that one kernel's file cannot pass for another's."""
+    """Hash the entry with its name, so that one kernel's file cannot pass for another's."""
     return hashlib.sha256(path.name.encode() + entry).digest()

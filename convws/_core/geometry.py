@@ -58,7 +58,7 @@ class Axis(NamedTuple):
         return self.before > 0 or self.after > 0
 
     def normalised(self) -> "Axis":
-        """A mode that has nothing to pad would only rule out some kernels."""
+        """Drop a padding mode that has nothing to pad, since it would rule out some kernels."""
         return self if self.is_padded else self._replace(mode="zeros")
 
     @property

@@ -12,7 +12,7 @@ Progress = Report | bool | None
 
 @contextlib.contextmanager
 def reporter(progress: Progress) -> Iterator[Report]:
-    """The caller's own function, a tqdm bar, or one that does nothing."""
+    """Yield the function to report to: the caller's, one that draws a bar, or an idle one."""
     if callable(progress):
         yield progress
     elif progress is None or progress is False:

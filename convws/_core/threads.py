@@ -75,7 +75,10 @@ def one_thread() -> Iterator[None]:
 
 
 def sharing_cores() -> contextlib.AbstractContextManager[None]:
-    """Every Dask scheduler but the synchronous one runs its tasks in threads or child processes."""
+    """Keep a Dask task to one thread, if other tasks may be running beside it.
+
+    Every Dask scheduler but the synchronous one runs its tasks in threads or child processes.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     is_alone = is_main and multiprocessing.parent_process() is None
     return contextlib.nullcontext() if is_alone else one_thread()

@@ -1,6 +1,15 @@
 """The CUDA back end. Only running a call needs numba-cuda and a GPU; planning needs neither.
 
-The kernels are reached through `select.py`, which turns a problem into launches. The host side:
+From a problem to launches:
+
+select.py     the algorithms, implicit.py and im2col.py, and a call's schedule under a budget
+nests.py      a geometry as nests of loops; splitting.py tiles them to fit 32-bit indices
+launches.py   a nest as launches of the kernels in kernels/, which take the records of arguments.py
+tiles.py      how a product is dealt out to blocks of threads
+scratch.py    how a budget is divided among the buffers; tables.py fills the offset tables
+schedule.py   the buffers and the launches, as values
+
+Running them:
 
 backend.py    which GPU, pool and stream a call has, and its plan
 program.py    a schedule's launches, prepared once

@@ -13,7 +13,7 @@ from convws._core.geometry import DType, Layout, Shape
 from convws._cuda.runtime import LEGACY_STREAM, dense_layout
 from convws._cuda.schedule import byte_bounds
 
-# A warm call has no time to work these out.
+# Cached, since a warm call has no time to work out an array's bounds.
 _bounds = functools.lru_cache(maxsize=1024)(
     lambda shape, dtype, strides: byte_bounds(shape, Layout(dtype, strides))
 )
@@ -67,7 +67,7 @@ class _Outline(np.ndarray[Any, Any]):
 
 
 def _interface(value: Any) -> Any:
-    """The simulator's arrays have only NumPy's."""
+    """Return the CUDA array interface, or NumPy's, which is all that the simulator has."""
     return getattr(value, "__cuda_array_interface__", None) or value.__array_interface__
 
 

@@ -60,7 +60,10 @@ def function_of(kernel: Kernel) -> Callable[..., None]:
 
 
 def ptx_of(variant: Variant, capability: Capability) -> str:
-    """Numba wants a GPU to be current, though it compiles for the one that it is told of."""
+    """Compile a variant to PTX.
+
+    Numba wants a GPU to be current, though it compiles for the one that it is told of.
+    """
     function, signature = function_of(variant.kernel), tuple(map(_numba_type, variant.types))
     return str(load("numba.cuda").compile_ptx(function, signature, cc=capability)[0])
 

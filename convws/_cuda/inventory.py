@@ -15,7 +15,7 @@ _NEEDS = frozenset({"x", "w", "bias"})
 
 
 def _launches(dtype: DType) -> Iterator[Launch]:
-    """Those of a few layers and their gradients, which between them take every route."""
+    """Yield the launches of a few layers and their gradients, which together use every kernel."""
     for groups, taps, batch in ((1, 3, 8), (8, 3, 8), (8, 2, 8), (1, 3, 0)):
         axes = (Axis(64, 65 - taps, taps),) * 2
         geometry = Geometry(batch, 8, 8, groups, axes)

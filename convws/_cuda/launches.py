@@ -34,7 +34,7 @@ class _Matrix(NamedTuple):
 
 
 def _stride(loop: Loop, operand: str) -> int:
-    """The stride of a single turn is never used, and may not fit 32 bits."""
+    """Return a loop's stride, or 0 for a single turn, whose stride may not fit 32 bits."""
     return getattr(loop, operand) if loop.size > 1 else 0
 
 

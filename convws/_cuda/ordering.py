@@ -51,7 +51,10 @@ def _stream_object(value: Any) -> Any:
 
 
 def _await_producer(value: Any, stream: int) -> None:
-    """An array that names no stream may still have work pending, which only its library knows."""
+    """Make an array ready for use on `stream`.
+
+    An array that names no stream may still have work pending, which only its library knows.
+    """
     if hasattr(value, "block_until_ready"):
         value.block_until_ready()
     elif hasattr(value, "__dlpack__") and not SIMULATED:

@@ -127,7 +127,10 @@ class Gpu:
             raise MemoryError(f"cuda:{self.ordinal} has no room for {nbytes} bytes") from error
 
     def free_dropped(self) -> None:
-        """Numba only queues a dropped array's memory, and a third-party manager has no queue."""
+        """Free the memory of dropped arrays now.
+
+        Numba only queues a dropped array's memory, and a third-party manager has no queue.
+        """
         manager = self._cuda.current_context().memory_manager
         if (queue := getattr(manager, "deallocations", None)) is not None:
             queue.clear()

@@ -38,7 +38,7 @@ class Algorithm(Protocol):
         accumulate: bool,
         scratch: Scratch,
     ) -> Iterator[Launch]:
-        """That of a convolution."""
+        """Write a convolution's weight gradient to `dw`, or add it if `accumulate`."""
 
 
 ALGORITHMS: dict[str, Algorithm] = {"implicit": implicit, "im2col": im2col}
@@ -125,7 +125,7 @@ def _output_positions(geometry: Geometry) -> int:
 
 
 def _table_positions(name: str, geometry: Geometry) -> int:
-    """im2col has tables for its product, and others for its columns."""
+    """Count the positions of all tables. im2col has some for its columns too."""
     products = geometry.positions * _has_products(geometry)
     columns = products + 1 if name == "im2col" and products else 0
     return max(_output_positions(geometry), products) + columns

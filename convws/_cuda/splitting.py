@@ -70,7 +70,7 @@ def _reaches(nest: Nest, operand: str) -> list[int]:
 
 
 def _loop_to_cut(nest: Nest, most_taps: int, most_positions: int) -> int | None:
-    """Its index in `nest.loops`, or None if the nest fits."""
+    """Return the index in `nest.loops` of the loop to halve, or None if the nest fits."""
     sizes = [loop.size for loop in nest.loops]
     spatial = range(len(sizes) - 2 * len(nest.walks), len(sizes))
     if nest.taps > most_taps:

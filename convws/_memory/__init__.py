@@ -1,9 +1,11 @@
 """The machinery behind `WorkspacePool`. Nothing here knows about convolution, Numba or CUDA.
 
+pool.py      the public class, and the default pool of each device
 leases.py    the two kinds of `with` block, which turn segments into arrays
 ledger.py    who holds what: growth, the limit, waiting, fork
 blocks.py    aligned host memory, from an allocator or from the caller
 segments.py  where a segment goes, on bare integers
+arena.py     apart from the pool: placing buffers whose lifetimes are known in advance
 """
 
 from convws._memory.blocks import is_on_gpu

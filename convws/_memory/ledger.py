@@ -326,7 +326,10 @@ def _live_ledgers() -> list[PoolLedger]:
 
 
 def holds_limited_memory() -> bool:
-    """If so, this thread must not wait for other threads, which may be waiting for its memory."""
+    """Whether this thread holds memory of a pool that has a limit.
+
+    If so, this thread must not wait for other threads, which may be waiting for its memory.
+    """
     return any(ledger.is_limited and ledger._segments(get_ident()) for ledger in _live_ledgers())
 
 

@@ -77,7 +77,7 @@ def _run_tile(
 
 
 def _merge_moments(*tiles: Array) -> Array:
-    """Put all into the first part, by Chan's formula."""
+    """Merge the tiles' moments by Chan's formula, into the first of the result's parts."""
     counts, sums, squares = np.moveaxis(np.concatenate(tiles, axis=1), 2, 0)
     count, total, merged = counts.sum(1), sums.sum(1), np.zeros_like(tiles[0])
     with np.errstate(all="ignore"):

@@ -62,7 +62,7 @@ class MemorySettings(NamedTuple):
     def lease(
         self, arena_bytes: int, spill_bytes: int
     ) -> Iterator[Mapping[str, tuple[Workspace, int]]]:
-        """Take both before anything runs. From one pool they are one lease."""
+        """Lease the arena and the spill before anything runs. From one pool they are one lease."""
         pool, spill_pool = self.pools()
         if spill_pool is pool or not spill_bytes:
             with pool._workspace(arena_bytes + spill_bytes) as both:

@@ -35,7 +35,10 @@ Memory = tuple[Workspace, int]  # a lease, and an offset in it
 
 
 def _scratch_share(budget: float) -> float:
-    """This decides algorithms and bits, so it must not depend on the number of threads."""
+    """Return the bytes of the budget that go to the kernels' scratch.
+
+    This decides algorithms and bits, so it must not depend on the number of threads.
+    """
     return min(
         max(min(budget / 4, _SCRATCH_BYTES), budget / 16), _SCRATCH_BYTES * (os.cpu_count() or 1)
     )
@@ -215,7 +218,10 @@ def _stager(graph: Graph, ends: Mapping[Tensor, Spec]) -> Stager:
 
 
 def fit(graph: Graph, ends: Mapping[Tensor, Spec], limits: Limits, threads: int) -> Plan:
-    """Stages are chosen by estimates, so where the real plan is too large they are chosen again."""
+    """Return a plan within the limits, or else the smallest that was found.
+
+    Stages are chosen by estimates, so where the real plan is too large they are chosen again.
+    """
     stager, scratch = _stager(graph, ends), _scratch_share(limits.budget)
     room, plans = limits.budget - scratch if limits.budget < math.inf else math.inf, []
     for _ in range(_TRIES):

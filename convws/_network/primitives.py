@@ -46,7 +46,10 @@ def apply(operation: ops.Operation, inputs: Sequence[Value], shape: Shape, dtype
 
 
 def chain(inputs: Sequence[Value], instructions: Sequence[Instruction], dtype: DType) -> Value:
-    """A model gets a step for each instruction, since some may yet be folded into a layer."""
+    """Apply elementwise instructions to inputs that are broadcast together.
+
+    A model gets a step for each instruction, since some may yet be folded into a layer.
+    """
     values = list(inputs)
     if len(instructions) > 1 and any(isinstance(value, Symbol) for value in values):
         for each in instructions:
@@ -106,7 +109,7 @@ def view(x: Value, operation: ops.View, shape: Shape) -> Value:
 
 
 def transpose(x: Value, order: Sequence[int | None]) -> Value:
-    """None stands for a new axis, and an axis that is left out must have one element."""
+    """Reorder the axes. None adds an axis, and one that is left out must have one element."""
     shape = tuple(1 if axis is None else x.shape[axis] for axis in order)
     return view(x, ops.View(tuple((axis, 1) for axis in order), (0,) * x.ndim), shape)
 
@@ -119,7 +122,7 @@ def select(x: Value, axis: int, start: int, step: int, length: int) -> Value:
 
 
 def reshape(x: Symbol, shape: Shape) -> Value:
-    """One size may be -1."""
+    """Give `x` a new shape, in which one size may be -1."""
     try:
         shape = np.broadcast_to(False, x.shape).reshape(shape).shape
     except ValueError as error:
@@ -152,7 +155,7 @@ def concat(arrays: Sequence[Value], axis: int) -> Value:
 
 
 def pad(x: Value, padding: Sequence[Shape], mode: str, fill: float = 0) -> Value:
-    """Join slices of `x` to it. `padding` is for its last axes, and crops where it is negative."""
+    """Pad the last axes of `x` by concatenation. Negative padding crops."""
     y = x
     for axis, (before, after) in reversed(list(enumerate(padding, x.ndim - len(padding)))):
         size = y.shape[axis] + min(before, 0) + min(after, 0)
@@ -223,7 +226,10 @@ def over_last_axis(x: Value, layer: Callable[[Value], Value]) -> Value:
 
 
 def _unwrapped(x: Symbol, axes: tuple[Axis, ...]) -> tuple[Symbol, tuple[Axis, ...]]:
-    """A tile at one edge of a circular axis needs the other, which only a copy brings beside it."""
+    """Make a layer's circular padding a step of its own.
+
+    A tile at one edge of a circular axis needs the other, which only a copy brings beside it.
+    """
     sides = [(max(a.before, 0), max(a.after, 0)) if a.mode == "circular" else (0, 0) for a in axes]
     x = pad(x, sides, "circular")
     return x, tuple(

@@ -33,7 +33,10 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _separate_outputs(graph: Graph) -> Graph:
-    """An output may lie in any layout and dtype, so one step writes it and none reads it."""
+    """Add a copy for each output that needs a tensor of its own.
+
+    An output may lie in any layout and dtype, so one step writes it and none reads it.
+    """
     readers, counts = graph.readers(), Counter(graph.outputs)
     writers = {step.result: step.operation for step in graph.steps}
     steps, outputs = list(graph.steps), []

@@ -238,7 +238,7 @@ class Stager:
                 yield few
 
     def stages(self, kept: Sequence[Tensor]) -> list[Stage] | None:
-        """Return None if what they would compute more than once is too much work in itself."""
+        """Return the stages between the `kept` tensors, or None if they repeat too much work."""
         known, stages, work = set(kept), [], 0.0
         for targets in [*([tensor] for tensor in kept), self._graph.outputs]:
             stages.append(stage := Stage.leading_to(self._graph, targets, known))

@@ -126,7 +126,7 @@ class _Homes:
 
 
 def find_homes(graph: Graph, given: Mapping[Tensor, Layout]) -> dict[Tensor, Home]:
-    """Constants and the `given` sources and outputs lie elsewhere."""
+    """Return where each tensor lies. Constants and `given` tensors take no room in the arena."""
     found = _Homes(graph, given)
     for source in graph.sources():
         found.settle(source, found.own(source, 0))

@@ -12,7 +12,10 @@ from convws._core.loading import shielded
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """A scale is applied only as they are packed, so that folding one in copies nothing."""
+    """A layer's weights and bias.
+
+    A scale is applied only as they are packed, so that folding one in copies nothing.
+    """
 
     w: Array
     bias: Array | None = None

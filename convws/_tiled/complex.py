@@ -6,7 +6,7 @@ import numpy as np
 
 from convws._args.operands import Array, real_parts
 
-# Writes the product of two real arrays, plus a bias, to the third. Any may be None but that.
+# `product(left, right, result, bias)` on real arrays. `right` and `bias` may be None.
 RealProduct = Callable[[Array, Array | None, Array, Array | None], None]
 
 

@@ -72,7 +72,10 @@ def convolve(
     convolve_window: Callable[..., Array],
     explain: Callable[..., Plan],
 ) -> Any:
-    """Tasks may run in other processes, so they do not share a layer's packed weights."""
+    """Return the convolution of a Dask array as a lazy one.
+
+    Tasks may run in other processes, so they do not share a layer's packed weights.
+    """
     check_can_be_lazy(x, out, context.stream, context.progress or None)
     w, bias = _snapshot("w", w), None if bias is None else _snapshot("bias", bias)
     pool, device = _pool_for_tasks(context.pool, context.device), context.device

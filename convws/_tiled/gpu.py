@@ -76,7 +76,7 @@ def _plan(request: Request, limit: float) -> Planned:
 
 
 class _StreamedJob(TiledJob):
-    """Under "im2col" it is the classic: whole samples, as many as there is room for columns."""
+    """A call streamed through a GPU. Under "im2col", its tiles are always whole samples."""
 
     def copies(self, tiling: Tiling) -> dict[str, Buffer]:
         if 0 in self.geometry.output_shape:
@@ -120,7 +120,7 @@ class _StreamedJob(TiledJob):
         )
 
     def largest(self, larger: list[Tiling], least: Tiling, room: float) -> Tiling:
-        """A tile takes as many samples as fit."""
+        """Choose the first tiling that fits. If it keeps samples whole, take as many as fit."""
         tiling = next((each for each in larger if self.fits(each, room)), least)
         if tiling.splits_samples:
             return tiling

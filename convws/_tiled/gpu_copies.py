@@ -38,7 +38,7 @@ class _Write(NamedTuple):
 
 
 class DeviceCopies:
-    """Each is a contiguous run of device memory."""
+    """The copies of a tile's operands on a GPU, each a contiguous run of device memory."""
 
     def __init__(self, tiled: Tiled, gpu: Gpu, stream: int, workspace: int) -> None:
         *buffers, staging = tiled.copies.values()
@@ -110,7 +110,7 @@ class DeviceCopies:
                     write.store(part, staged)
 
     def close(self) -> None:
-        """Nothing may touch the pinned memory or the workspace later."""
+        """Wait for both streams, so that nothing touches the pinned memory or workspace later."""
         self._gpu.synchronize(self._stream)
         self._gpu.synchronize(self._copy_stream.handle)
 

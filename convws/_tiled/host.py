@@ -93,7 +93,7 @@ class _HostJob(TiledJob):
         return total_bytes(buffers)
 
     def spare_bytes(self, tiling: Tiling) -> int:
-        """Slicing an array in a file makes a copy."""
+        """Leave room for the copy that slicing an out-of-core array makes."""
         return max(copy.nbytes for copy in self.copies(tiling).values())
 
     def _problem(self, tile: Geometry) -> tuple[Problem, Layout]:
@@ -147,7 +147,7 @@ class _HostJob(TiledJob):
 
 
 def _like_a_kernel(method: Any) -> Any:
-    """Run it with no warning of overflow, and with tiny buffers."""
+    """Make a method run with no warning of overflow, and with tiny ufunc buffers."""
 
     def quiet(*arguments: Any) -> None:
         with np.errstate(all="ignore"):  # which restores the buffer size too

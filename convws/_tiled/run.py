@@ -24,7 +24,10 @@ class Copies(Protocol):
 
 
 def run_tiles(tiled: Tiled, arrays: Mapping[str, Any], copies: Copies, report: Report) -> None:
-    """Report all but the end, which the caller reaches once it has stored the other results."""
+    """Read, compute and write each tile.
+
+    The last report of progress is left to the caller, which has other results to store first.
+    """
     job, total = tiled.job, tiled.tiling.total
     for done, tile in enumerate(tiled.tiling.tiles()):
         if done:

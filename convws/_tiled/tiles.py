@@ -80,7 +80,7 @@ class Tiling(NamedTuple):
 
     @property
     def splits_samples(self) -> bool:
-        """If so, windows may overlap one another and reach outside the array."""
+        """Whether space is tiled, so that windows may overlap and reach outside the array."""
         return self.extents[1:] != self.sizes[1:]
 
     @property

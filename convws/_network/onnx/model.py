@@ -39,7 +39,7 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def _objections(node: onnx.NodeProto, inputs: Sequence[Any]) -> Iterator[str]:
-    """Hold a node against its function's signature."""
+    """Yield each attribute or input of a node that its function's signature does not allow."""
     parameters = dict(_signature(NODES[node.op_type]).parameters)
     for name, value in _attributes(node).items():
         if name not in parameters or name in _CONTEXT:

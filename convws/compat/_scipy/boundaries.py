@@ -15,7 +15,7 @@ from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
 
 
 def convolve_extended(image: Array, kernel: Array, region: Region, how: Method, fill: Any) -> Array:
-    """The image goes on by `how.padding_mode`, with `fill` in the place of zeros."""
+    """Convolve an image that is extended by `how.padding_mode`, with `fill` in place of zeros."""
     if not all(region) or kernel.size == 0:
         return np.zeros(shape_of(region), how.dtype)
     if how.padding_mode != "zeros" and image.size:

@@ -28,7 +28,10 @@ def convolve_finite(
     how: Method,
     conjugates: tuple[bool, bool] = (False, False),
 ) -> Array:
-    """Nothing lies beyond the image, not even zeros that a NaN in the kernel would spoil."""
+    """Return `region` of the full convolution.
+
+    Nothing lies beyond the image, not even zeros that a NaN in the kernel would spoil.
+    """
     if how.dtype.kind not in "fc":  # rounding the result removes every error
         how = how._replace(precision="fast")
     elif kernel.size > _MANY_TAPS and how.precision == "high":
@@ -65,12 +68,12 @@ def _in_parts(image: Array, kernel: Array, region: Region, how: Method, most: fl
 
 
 def is_finite(array: Array) -> bool:
-    """Unlike `np.isfinite`, this makes no array of the same size."""
+    """Whether all values are finite. Unlike `np.isfinite`, this makes no array of the same size."""
     return all(map(math.isfinite, extremes(array)))
 
 
 def _part_shape(taps: Array, most: float, how: Method) -> Shape:
-    """Of at most `most` taps, and such that a direct sum fits beside a tile of sums."""
+    """Return a shape of at most `most` taps, whose direct sum fits beside a tile of sums."""
     if taps.size <= _MANY_TAPS:
         return taps.shape
     dtype = real_dtype(taps.dtype)
