@@ -394,6 +394,31 @@ def test_an_exported_model_has_free_sizes_and_reloads():
     assert_close(torch.export.load(file).module()(x), model(x))
 
 
+@pytest.mark.slow
+def test_transforms_reach_into_compiled_and_exported_models():
+    torch.manual_seed(0)
+    theirs, x = torch.nn.Conv2d(2, 2, 3), torch.randn(2, 2, 6, 6)
+    model = ours.convert(copy.deepcopy(theirs))
+
+    def derivatives(function, x):
+        gradient = torch.func.grad(lambda sample: function(sample).square().sum())
+        return torch.func.jvp(function, (x,), (x,))[1], torch.func.vmap(gradient)(x[None])
+
+    compiled = torch.compile(lambda x: derivatives(model, x), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), derivatives(theirs, x))
+    exported = torch.export.export(model, (x,)).module()
+    torch.testing.assert_close(derivatives(exported, x), derivatives(theirs, x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_takes_another_batch_size():
+    theirs, x = torch.nn.Conv2d(2, 2, 3), torch.randn(3, 2, 6, 6, requires_grad=True)
+    traced = torch.jit.trace(ours.convert(copy.deepcopy(theirs)), x[:2].detach())
+    torch.testing.assert_close(
+        *(torch.autograd.grad(m(x).square().sum(), x) for m in (traced, theirs))
+    )
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_still_convolves():
     x, w = torch.randn(1, 1, 5, 5), torch.randn(1, 1, 3, 3)

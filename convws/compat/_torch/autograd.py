@@ -12,7 +12,8 @@ these differentiate one another to any order. With u as the gradient of the prod
 DX and DW conjugate their right operand, so the table holds for complex numbers as it stands.
 
 Each is an operation of torch's dispatcher, which is what `torch.compile` and `torch.export` record.
-`torch.library` has no forward mode, so eager calls go through Functions that add it.
+`torch.library.register_autograd` knows neither forward mode nor `torch.func`, and would silently
+drop tangents. So the operations are differentiated by Functions.
 """
 
 import dataclasses
@@ -54,20 +55,6 @@ class _Opaque:
     are_plain: bool = False  # its tensors
 
 
-def _in_turn(
-    function: Callable[..., Tensor], count: int, axes: Sequence[Any], arguments: Sequence[Any]
-) -> tuple[Tensor, int]:
-    """A rule for `vmap`."""
-
-    def item(index: int) -> list[Any]:
-        pairs = zip(arguments, axes, strict=False)
-        return [each.select(axis, index) if type(axis) is int else each for each, axis in pairs]
-
-    if not count:
-        raise ValueError("vmap needs at least one item to convolve, got an axis of size 0")
-    return torch.stack([function(*item(index)) for index in range(count)]), 0
-
-
 class _Function(torch.autograd.Function):
     """A function of tensors and a layer. A gradient or tangent of None stands for zeros."""
 
@@ -77,19 +64,24 @@ class _Function(torch.autograd.Function):
     @classmethod
     def of(cls, layer: Layer, *tensors: Tensor | None) -> Tensor:
         """Each of torch's wrappers takes as long as a small layer, so idle ones are left out."""
-        are_plain = _are_plain(tensors)
-        run: Callable[..., Tensor] = cls.forward
-        if torch.is_grad_enabled() or forward_ad._current_level >= 0 or torch._C._is_tracing():
-            run = super(torch.autograd.Function, cls).apply if are_plain else cls.apply  # type: ignore[misc]
-        return run(*tensors, _Opaque(layer, are_plain))
+        if not _are_plain(tensors):
+            return cls.operation.dispatched(*tensors, *layer)
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            return cls._record(*tensors, _Opaque(layer, are_plain=True))
+        return cls.operation.direct(tensors, layer)
+
+    @classmethod
+    def _record(cls, *inputs: Any) -> Tensor:
+        """`apply`, without its way into `torch.func`."""
+        return super(torch.autograd.Function, cls).apply(*inputs)  # type: ignore[misc, no-any-return]
 
     @classmethod
     def forward(cls, *inputs: Any) -> Tensor:
         *tensors, call = inputs
         if call.are_plain:
             return cls.operation.direct(tensors, call.layer)
-        result: Tensor = cls.operation.dispatched(*tensors, *call.layer)
-        return result
+        with torch._C._AutoDispatchBelowAutograd():
+            return cls.operation.dispatched(*tensors, *call.layer)
 
     @classmethod
     def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -112,22 +104,24 @@ class _Function(torch.autograd.Function):
 
     @classmethod
     def vmap(cls, info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        return _in_turn(cls.apply, info.batch_size, axes, inputs)
+        def item(index: int) -> list[Any]:
+            pairs = zip(inputs, axes)
+            return [each if axis is None else each.select(axis, index) for each, axis in pairs]
+
+        if not info.batch_size:
+            raise ValueError("vmap needs at least one item to convolve, got an axis of size 0")
+        return torch.stack([cls.apply(*item(index)) for index in range(info.batch_size)]), 0
 
     @classmethod
     def register(cls) -> None:
-        """Give the operation the same rules, for where it is called without this Function."""
+        def kernel(apply: Callable[..., Tensor], *arguments: Any) -> Tensor:
+            return apply(*arguments[: cls.arity], _Opaque(Layer.of(arguments[cls.arity :])))
 
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-            layer = _Opaque(Layer.of(inputs[cls.arity :]))
-            cls.setup_context(ctx, (*inputs[: cls.arity], layer), output)
-
-        def vmap(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-            return _in_turn(cls.operation.dispatched, info.batch_size, axes, inputs)
-
-        operation = cls.operation.dispatched
-        torch.library.register_autograd(operation, cls.backward, setup_context=setup_context)
-        torch.library.register_vmap(operation, vmap)
+        for key, apply in (
+            ("Autograd", cls._record),
+            ("FuncTorchDynamicLayerFrontMode", cls.apply),
+        ):
+            torch.library.impl(cls.operation.name, key, functools.partial(kernel, apply))
 
 
 class _Product(_Function):
@@ -157,6 +151,11 @@ class _Product(_Function):
 
 class Output(_Product):
     operation, arity = operations.output, 3
+
+    @classmethod
+    def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        super().setup_context(ctx, inputs, output)
+        ctx.layer = ctx.layer.with_input(inputs[0])
 
     @classmethod
     def gradients(cls, ctx: Any, u: Tensor) -> Sequence[Callable[[], Tensor]]:
@@ -201,6 +200,10 @@ class _BiasGradient(_Function):
 
 class _Sum(_Function):
     """Inside `jvp`, an outer `torch.func.jvp` follows Functions but takes `+` for a constant."""
+
+    @classmethod
+    def of(cls, layer: Layer, *tensors: Tensor | None) -> Tensor:
+        return cls.apply(*tensors, _Opaque(layer))  # type: ignore[no-any-return]
 
     @classmethod
     def forward(cls, *inputs: Any) -> Tensor:

@@ -250,12 +250,12 @@ def convolve(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor |
             f"got shape {tuple(w.shape)}"
         )
     is_last = x.ndim == w.ndim > 3 and has_channels_last(x)
-    if torch.compiler.is_compiling():  # which can follow neither a cache nor forward mode
-        y: Tensor = operations.output.dispatched(
-            x, w, bias, x.shape, w.shape, is_last, *_fields(settings, rank)
-        )
-        return y
-    x_shape, w_shape = tuple(map(int, x.shape)), tuple(map(int, w.shape))  # tensors, in a trace
+    if torch.compiler.is_compiling():  # which can follow neither a cache nor these Functions
+        fields = x.shape, w.shape, is_last, *_fields(settings, rank)
+        return operations.output.dispatched(x, w, bias, *fields)
+    x_shape, w_shape = tuple(x.shape), tuple(w.shape)
+    if isinstance(w_shape[0], Tensor):  # in `torch.jit.trace`
+        x_shape, w_shape = tuple(map(int, x_shape)), tuple(map(int, w_shape))
     return Output.of(Layer(x_shape, w_shape, is_last, *_cached_fields(settings, rank)), x, w, bias)
 
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from convws._api.functional import Ints
 from convws._args.settings import read_settings
 from convws.compat._torch.functions import conv_settings, convolve, deconv_settings
 
@@ -30,13 +31,27 @@ class _InBudget(nn.modules.conv._ConvNd):
 class _Conv(_InBudget):
     def __init__(
         self,
-        *args: Any,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: str | Ints = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        *,
         workspace_mb: float = 1024,
         algorithm: str = "auto",
         precision: str = "high",
-        **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        base: Any = super()  # one of torch's six
+        base.__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias,
+            padding_mode, device, dtype,
+        )  # fmt: skip
         vars(self).update(_checked(workspace_mb, algorithm, precision))
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -49,13 +64,28 @@ class _Conv(_InBudget):
 class _ConvTranspose(_InBudget):
     def __init__(
         self,
-        *args: Any,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Ints = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        *,
         workspace_mb: float = 512,
         algorithm: str = "auto",
         precision: str = "high",
-        **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        base: Any = super()  # one of torch's six
+        base.__init__(
+            in_channels, out_channels, kernel_size, stride, padding, output_padding, groups, bias,
+            dilation, padding_mode, device, dtype,
+        )  # fmt: skip
         vars(self).update(_checked(workspace_mb, algorithm, precision))
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:

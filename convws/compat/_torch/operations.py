@@ -56,6 +56,10 @@ class Layer(NamedTuple):
         """The dispatcher turns tuples into lists, which cannot be hashed."""
         return cls._make([tuple(field) if type(field) is list else field for field in fields])
 
+    def with_input(self, x: Tensor) -> "Layer":
+        """A trace keeps the shape that it first saw."""
+        return Layer(tuple(x.shape), *self[1:])
+
     def settings(self) -> Settings:
         return _settings(*self[3:])
 
@@ -138,7 +142,7 @@ def _array(tensor: Tensor | None) -> Any:
 
 
 def _output(x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer, context: Context) -> Tensor:
-    y = _new_output(x, w, bias, layer.y_shape())
+    y = _new_output(x, w, bias, layer.with_input(x).y_shape())
     dispatch.convolve(layer.settings(), _array(x), _array(w), _array(bias), _array(y), context)
     return y
 
@@ -169,7 +173,8 @@ def _recall(*facts: Hashable) -> list[Any]:
 
 
 class Operation(NamedTuple):
-    dispatched: Any
+    name: str
+    dispatched: Callable[..., Tensor]
     direct: Callable[[Sequence[Any], Layer], Tensor]  # for where the dispatcher would add nothing
 
 
@@ -224,7 +229,7 @@ def _define(
     torch.library.define(qualified, f"({tensors}, {_LAYER}) -> Tensor")
     torch.library.impl(qualified, ("cpu", "cuda"), kernel)
     torch.library.register_fake(qualified, fake)
-    return Operation(getattr(torch.ops.convws, name).default, direct)
+    return Operation(qualified, getattr(torch.ops.convws, name).default, direct)
 
 
 output = _define(
@@ -232,7 +237,7 @@ output = _define(
     "Tensor x, Tensor w, Tensor? bias",
     ("x", "w", "bias", "y"),
     _output,
-    lambda x, w, bias, layer: _new_output(x, w, bias, layer.y_shape()),
+    lambda x, w, bias, layer: _new_output(x, w, bias, layer.with_input(x).y_shape()),
 )
 input_gradient = _define(
     "input_gradient",
