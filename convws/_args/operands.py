@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import os
+import types
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -167,8 +169,27 @@ def check_writable(out: Any, **inputs: Array | None) -> None:
 
 def _check_apart(out: Array, inputs: dict[str, Array | None]) -> None:
     for name, array in inputs.items():
-        if array is not None and _overlap(out, array):
+        if array is not None and _overlap(out, as_seen_from(out, array)):
             raise ValueError(f"out overlaps {name} in memory; pass a separate array")
+
+
+def _mapping(array: Array) -> Any:
+    """Return the memory map of a named file that this is a view of, if any."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array if getattr(array, "filename", None) else None
+
+
+def as_seen_from(first: Array, second: Array) -> Array:
+    """Return where `second` lies for one who writes to `first`. That is an address, not data."""
+    own, other = _mapping(first), _mapping(second)
+    if own is None or other is None or own.mode == "c":  # whose writes stay private
+        return second
+    if os.path.realpath(own.filename) != os.path.realpath(other.filename):
+        return second
+    start = address(second) - address(other) + other.offset - own.offset + address(own)
+    interface = second.__array_interface__ | {"data": (start, True)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 def _overlap(first: Array, second: Array) -> bool:

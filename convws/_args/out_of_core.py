@@ -19,6 +19,9 @@ class Chunks(tuple[int, ...]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Chunks) and tuple(self) == tuple(other)
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
     def __hash__(self) -> int:
         return ~super().__hash__()
 

@@ -5,6 +5,7 @@ A window of a file or of a Dask array is filtered as if it were the whole, and i
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from convws._core.filters import (
     reaches_of,
 )
 from convws._core.geometry import DType, Layout, Shape
-from convws._core.plan import MIB
+from convws._core.plan import MIB, format_bytes
 from convws._core.regions import (
     Region,
     gather,
@@ -35,7 +36,8 @@ from convws._core.regions import (
 from convws._core.threads import get_num_threads, sharing_cores
 from convws._cpu.filters import planning
 from convws._cpu.program import Program
-from convws._memory.pool import default_pool
+from convws._memory import WorkspaceError
+from convws._memory.pool import WorkspacePool, default_pool
 
 Source = Array | OutOfCore
 
@@ -46,27 +48,42 @@ _MODEST_BYTES = 64 * MIB  # Ctrl-C waits for a window to be read
 
 def run(passes: Passes, x: Source, y: Source, is_in_place: bool, budget: float) -> None:
     """Unless `x` and `y` are one array, they share no memory."""
-    budget = min(budget, default_pool()._limit_bytes)
+    budget = min(budget, limit := default_pool()._limit_bytes)
     if 0 in x.shape:
         return
     if not passes:
-        most = max(min(budget, _MODEST_BYTES), _LEAST_BYTES) // (
-            x.dtype.itemsize + y.dtype.itemsize
-        )
+        element_bytes = x.dtype.itemsize + y.dtype.itemsize
+        most = max(min(budget, _MODEST_BYTES), _LEAST_BYTES) // element_bytes
         for part in runs_of(whole(x.shape), int(most)) if x.shape else [()]:
             y[slices(part)] = x[slices(part)]
         return
+    steps = _steps(passes, x, y, is_in_place, budget)
+    if (nbytes := max(nbytes for nbytes, _ in steps)) > limit:
+        raise WorkspaceError(
+            f"this filter needs a workspace of at least {format_bytes(nbytes)}, above the pool's "
+            f"limit_mb of {limit / MIB:g}; raise the limit"
+        )
+    for _, step in steps:
+        step()
+
+
+def _steps(
+    passes: Passes, x: Source, y: Source, is_in_place: bool, budget: float
+) -> list[tuple[int, Callable[[], None]]]:
+    """Return what to run, each with its bytes, so that none is refused after another has run."""
     if isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and not _needs_spare(passes, x):
-        _run_in_memory(passes, x, y, is_in_place, budget)
-        return
+        first = tuple(each.part(0, 0) for each in passes), x.real, y.real, is_in_place, budget
+        step = functools.partial(_run_in_memory, passes, x, y, is_in_place, budget, default_pool())
+        return [(_program(*first).schedule.nbytes, step)]
     tile = _choose_tile(passes, x, y, is_in_place, budget)
     if len(passes) > 1:  # wide halos on every axis may cost more than rewriting the output
-        first = _choose_tile(passes[:1], x, y, is_in_place, budget)
-        if (first.excess, first.cost * len(passes)) < tile[:2]:
-            run(passes[:1], x, y, is_in_place, budget)
-            run(passes[1:], y, y, True, budget)
-            return
-    _run_windows(passes, x, y, tile.extents, is_in_place, budget * _KERNEL_SHARE)
+        alone = _choose_tile(passes[:1], x, y, is_in_place, budget)
+        if (alone.excess, alone.cost * len(passes)) < tile[:2]:
+            later = _steps(passes[1:], y, y, True, budget)
+            return _steps(passes[:1], x, y, is_in_place, budget) + later
+    share = budget * _KERNEL_SHARE
+    step = functools.partial(_run_windows, passes, x, y, tile.extents, is_in_place, share)
+    return [(tile.nbytes, step)]
 
 
 def run_lazily(passes: Passes, x: Any, dtype: DType, budget: float) -> Any:
@@ -95,29 +112,34 @@ def _needs_spare(passes: Passes, x: Source) -> bool:
 
 
 @functools.lru_cache(maxsize=32)
-def _program(*arguments: Any) -> Program:
+def _planned(*arguments: Any) -> Program:
     schedule = planning.schedule(*arguments)
     schedule.check(("x", "y"), math.inf)
     return Program(schedule)
 
 
-def _run_real(passes: Passes, x: Array, y: Array, is_in_place: bool, budget: float) -> None:
+def _program(passes: Passes, x: Array, y: Array, is_in_place: bool, budget: float) -> Program:
     layouts = Layout(x.dtype, x.strides), Layout(y.dtype, y.strides)
-    program = _program(passes, x.shape, *layouts, is_in_place, budget, get_num_threads())
-    with default_pool()._workspace(program.schedule.nbytes) as workspace:
-        program.run({"x": address(x), "y": address(y), "workspace": workspace.address})
+    return _planned(passes, x.shape, *layouts, is_in_place, budget, get_num_threads())
 
 
-def _run_in_memory(passes: Passes, x: Array, y: Array, is_in_place: bool, budget: float) -> None:
+def _run_in_memory(
+    passes: Passes, x: Array, y: Array, is_in_place: bool, budget: float, pool: WorkspacePool
+) -> None:
+    def run_real(passes: Passes, x: Array, y: Array) -> None:
+        program = _program(passes, x, y, is_in_place, budget)
+        with pool._workspace(program.schedule.nbytes) as workspace:
+            program.run({"x": address(x), "y": address(y), "workspace": workspace.address})
+
     for index, part in enumerate(real_parts(y)):
         terms = [
             (tuple(each.part(a, a ^ index) for each in passes), source)
             for a, source in enumerate(real_parts(x))
             if a == index or len(passes[0].weights) > 1
         ]
-        _run_real(*terms[0], part, is_in_place, budget)
+        run_real(*terms[0], part)
         for second in terms[1:]:
-            _run_real(*second, spare := np.empty_like(part), False, budget)
+            run_real(*second, spare := np.empty_like(part))
             with np.errstate(all="ignore"):
                 (np.add if index else np.subtract)(part, spare, out=part)
 
@@ -130,7 +152,7 @@ def _choose_tile(
     x_chunk, y_chunk = (
         each.strides if isinstance(each.strides, Chunks) else (1,) * len(x.shape) for each in (x, y)
     )
-    room = max(budget * (1 - _KERNEL_SHARE), _LEAST_BYTES)
+    room = min(max(budget * (1 - _KERNEL_SHARE), _LEAST_BYTES), default_pool()._limit_bytes)
     # Slicing a file makes a copy, as does writing to one. In place, results wait for their turn.
     element_bytes = (3 + 2 * is_in_place) * max(x.dtype.itemsize, y.dtype.itemsize)
 
@@ -154,6 +176,7 @@ def _run_windows(
     passes: Passes, x: Source, y: Source, extents: Shape, is_in_place: bool, budget: float
 ) -> None:
     """In place, tiles are written in the order that `cheapest_tile` asks for."""
+    pool = WorkspacePool()  # of its own, so that no window can be refused
     array, reaches, modes = whole(x.shape), reaches_of(passes), modes_of(passes)
     cut = cut_axis(x.shape, extents, reaches) if is_in_place else None
     held = cut is not None and modes[cut] == "circular"
@@ -168,7 +191,9 @@ def _run_windows(
         )
         source = np.empty(shape_of(window), x.dtype)
         gather(x, window, modes, source)
-        _run_in_memory(passes, source, result := np.empty(source.shape, y.dtype), False, budget)
+        _run_in_memory(
+            passes, source, result := np.empty(source.shape, y.dtype), False, budget, pool
+        )
         return result[slices(shifted(tile, window))]
 
     for line in tiles_of(array, [x.shape[a] if a == cut else e for a, e in enumerate(extents)]):

@@ -108,6 +108,27 @@ def test_in_place(is_in_file, workspace_mb):
         assert_array_equal(x, getattr(scipy.ndimage, name)(IMAGE, mode=mode, **keywords))
 
 
+@pytest.mark.parametrize("shift", [0, 40])
+def test_two_maps_of_one_file(shift, tmp_path):
+    np.save(path := tmp_path / "x.npy", IMAGE)
+    x, y = np.load(path, "r")[: 300 - shift], np.load(path, "r+")[shift:]
+    with pytest.raises(ValueError, match="out overlaps x"):
+        convws.conv(x[None], np.ones((1, 1, 1, 1)), out=y[None])
+    ndimage.gaussian_filter(x, 3, output=y, workspace_mb=0)
+    assert_array_equal(y, scipy.ndimage.gaussian_filter(IMAGE[: 300 - shift], 3))
+
+
+@pytest.mark.parametrize("is_in_file", [False, True])
+def test_a_pools_limit_refuses_before_any_write(is_in_file):
+    convws.set_default_pool(convws.WorkspacePool(limit_mb=0.25))
+    x = RNG.normal(size=(40, 30_000))
+    y = x.copy()
+    array = Sliced(y, (8, 8)) if is_in_file else y
+    with pytest.raises(convws.WorkspaceError):
+        ndimage.gaussian_filter(array, (1, 3000), output=array)
+    assert_array_equal(y, x)
+
+
 def test_an_output_that_overlaps_the_input_otherwise():
     x = IMAGE.copy()
     ndimage.gaussian_filter(x[:-50], 2, output=x[50:], workspace_mb=0)

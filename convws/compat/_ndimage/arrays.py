@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from convws._args.dtypes import is_extended, real_dtype
-from convws._args.operands import address, as_source, as_target
+from convws._args.operands import address, as_seen_from, as_source, as_target
 from convws._args.out_of_core import OutOfCore, is_dask, is_out_of_core, unwrap
 from convws._args.settings import read_megabytes
 from convws._core.filters import Passes
@@ -49,9 +49,9 @@ def apply(passes: Passes, x: Any, output: Any, workspace_mb: float) -> Any:
     if source is None or target is None:
         is_in_place = isinstance(x, OutOfCore) and x.is_same(y)
     else:
-        places = {(address(each), each.strides, each.dtype) for each in (source, target)}
-        is_in_place = len(places) == 1
-        if not is_in_place and np.may_share_memory(source, target):
+        pair = target, as_seen_from(target, source)
+        is_in_place = len({(address(each), each.strides, each.dtype) for each in pair}) == 1
+        if not is_in_place and np.may_share_memory(*pair):
             x = source.copy()
     filters.run(passes, x, y, is_in_place, budget)
     return output if isinstance(y, OutOfCore) or isinstance(output, np.ndarray) else y

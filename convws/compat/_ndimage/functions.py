@@ -238,7 +238,7 @@ def _gaussian(sigma: float, order: int, truncate: float, radius: Any) -> Array:
     radius = int(truncate * float(sigma) + 0.5) if radius is None else radius
     if not isinstance(radius, numbers.Integral) or radius < 0:
         raise ValueError(f"Radius must be a nonnegative integer; got {radius!r}")
-    if operator.index(order) < 0:
+    if order < 0:
         raise ValueError(f"order must be non-negative; got {order}")
     places = np.arange(-int(radius), int(radius) + 1)
     bell: Array = np.exp(-0.5 / (sigma * sigma) * places**2)
