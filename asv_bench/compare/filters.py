@@ -20,7 +20,7 @@ from .measuring import (
 CASES = [
     *(("gaussian_filter", sigma) for sigma in (1, 3, 10)),
     ("convolve", 5),
-    *(("uniform_filter", size) for size in (3, 15, 101, 1001)),
+    *(("uniform_filter", size) for size in (3, 15, 101, 1001, 4001)),
 ]
 COLUMNS = list(itertools.product(ARRAYS, ("uint16", "float32")))
 

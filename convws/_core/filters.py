@@ -81,7 +81,8 @@ def cheapest_tile(
 
     def halves(extents: Shape, least: Sequence[int]) -> Iterator[Shape]:
         for axis, (extent, step) in enumerate(zip(extents, steps)):
-            half = max(ceil_div(extent, 2), least[axis])
+            most_tiles = max(1, sizes[axis] // max(least[axis], 1))
+            half = max(ceil_div(extent, 2), ceil_div(sizes[axis], most_tiles))
             if (half := round_up(half, step if extent > step else 1)) < extent:
                 yield (*extents[:axis], half, *extents[axis + 1 :])
 

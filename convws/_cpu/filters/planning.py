@@ -38,6 +38,8 @@ from convws._cpu.scratch import INDEX, Scratch, spread
 _SHORT_ROW = 16
 _LEAST_BYTES = 32 * 1024  # smaller tiles are all overhead
 _MOST_PASSES = 4  # in one sweep
+_LISTING_CYCLES = 40  # for each element of padding on the last axis
+_LEAD_BYTES = 2048  # how far ahead rows are fetched
 _ROW_CYCLES = 60  # until the hardware has found the stream of a row of the array
 
 
@@ -176,12 +178,15 @@ class _Sweep:
             joins = a == row_axis > 1 and pitch < 2 * STRIP_VECTORS * self.lanes * size
             row_axis -= joins
             pitches.insert(0, pitch if joins else spread(pitch))
-        halos = {0: self.halos[0]}
+        halos = {0: self.halos}
         for stage in self.stages:  # halos only shrink, so a block's first use is its largest
-            halos.setdefault(stage.target, stage.halos[0])
-        rows = [extents[0] + halo for halo in halos.values()]
-        rows.append(extents[0] * self._holds_first(extents))
-        starts = (0, *itertools.accumulate(count * pitches[0] for count in rows))
+            halos.setdefault(stage.target, stage.halos)
+        ends = [
+            pitches[-1] + sum((e + h - 1) * p for e, h, p in zip(extents, each, pitches))
+            for each in (*halos.values(), self.stages[-1].halos)
+        ]
+        ends[-1] *= self._holds_first(extents)
+        starts = (0, *itertools.accumulate(round_up(end, ALIGNMENT) for end in ends))
         replicas = [Replicas(halo=halo) for halo in self.halos]
         _, table = list_bytes(replicas, extents, self.halos[-1])
         return _Blocks(tuple(pitches), row_axis, starts, round_up(table, ALIGNMENT))
@@ -196,7 +201,9 @@ class _Sweep:
         vector_cycles = (
             costs.scratch_byte * size * self.lanes * current.far_share(blocks.starts[-1])
         )
-        cycles = costs.task
+        rows = math.prod(extent + halo for extent, halo in zip(extents[:-1], self.halos))
+        padding = self.halos[-1] * extents[-1] / self.sizes[-1]  # of a row, on average
+        cycles = costs.task + padding * (_LISTING_CYCLES + rows * costs.element)
         for halos, stored in ((self.halos, self.x), ((0,) * len(extents), self.y)):
             *outer, last = (extent + halo for extent, halo in zip(extents, halos))
             element = (costs.copy + vector_cycles) / self.lanes + costs.array_byte * stored.itemsize
@@ -263,8 +270,9 @@ class _Sweep:
             results.append(plain_axis(length, y_stride, pitch))
 
         is_pixels = self.channels.size > 1
-        # With one channel, its stride only says what to fetch ahead: the row after next.
-        ahead = self.channels.strides if is_pixels else [2 * s for s in self.axes[-2].strides]
+        # With one channel, its stride only says which later row to fetch meanwhile.
+        lead = min(ceil_div(_LEAD_BYTES, extents[-1] * self.x.itemsize), 16)
+        ahead = self.channels.strides if is_pixels else [lead * s for s in self.axes[-2].strides]
         x, y = Layout(self.x, (0, ahead[0])), Layout(self.y, (0, ahead[1]))
         sums, weights, offsets = self._sum_jobs(blocks)
         scratch = Scratch(self._threads(self.tile.nbytes, cycles, lines.tiles))
