@@ -37,7 +37,7 @@ _ROWS = 256  # enough products for each packed element to hide its copy
 _DEPTH = 256  # enough steps to hide loading and storing the sums
 _WIDEST = 8  # vectors of any microkernel
 _THREAD_BYTES = 32 * 1024  # with less than this, another thread does not make up for tiny blocks
-_IN_PLACE_ROWS = 32  # with more output channels, a packed copy repays itself in aligned loads
+_IN_PLACE_ROWS = 64  # with more output channels, a packed copy repays itself in aligned loads
 _BUSY_ROWS = 16  # with fewer, a product is too short to fetch much for the copies
 _NONE: Any = 0  # a null pointer
 
