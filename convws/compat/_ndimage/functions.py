@@ -196,7 +196,7 @@ def gaussian_filter1d(
 
     >>> from convws.compat.ndimage import gaussian_filter1d
     >>> gaussian_filter1d([0, 0, 100, 0, 0], sigma=1, order=1)
-    array([ 12,  24,   0, -24, -12])
+    array([  9,  24,   0, -24,  -9])
     """
     x = read_input(input)
     each = _line_pass(x, _gaussian(sigma, order, truncate, radius), axis, mode, cval, 0)
