@@ -2,7 +2,7 @@
 
     for tile of positions and block of panels:                      a task
         pack the tile's input, unless it needs no padding and may be read in place
-        for panel of output channels, phase, and block of input channels:
+        for panel of output channels, block of input channels, and phase:
             y[position, output channel] += x[position, k] * panel[k, output channel]
 
 A channels-last result is stored from the registers, each phase straight to its own pixels. Any
@@ -63,6 +63,7 @@ class Panels(NamedTuple):
     taps: Taps
     per_group: int
     nbytes: int
+    channel_bytes: int
     is_far: int  # they do not stay in L2, so each product fetches the next one's
     partial: Microkernels  # for the blocks of input channels before the last
     final: Microkernels
@@ -171,18 +172,20 @@ def _multiply_panel(
     c = operands.y + output * size if is_direct else sums
     bias = gemm.from_column_bias(operands.bias, output * size)
     tables = locate(job.buffers.rows, operands, slot)
-    steps = locate(job.buffers.steps, operands, slot)
-    partial = Rows(locate(job.buffers.partial_sums, operands, slot), tables)
+    partials, phases = locate(job.buffers.partial_sums, operands, slot), len(w.taps.per_phase)
     final = w.final if columns == width else w.narrow
-    for phase in range(len(w.taps.per_phase)):
-        record, a_rows, c_rows = _phase_at(job, tables, phase)
-        taps = w.taps.per_phase[phase] - dead_taps
-        positions, offset = records(_Phase, record)[0]
-        for channel in range(0, inputs.size if positions else 0, inputs.block):
-            channels = min(inputs.block, inputs.size - channel)
-            is_last = channel + channels == inputs.size
-            b = operands.packed + panel * w.nbytes + channel * w.taps.channel_pitch
-            nbytes = channels * w.taps.channel_pitch
+    for channel in range(0, inputs.size, inputs.block):
+        channels = min(inputs.block, inputs.size - channel)
+        is_last = channel + channels == inputs.size
+        b = operands.packed + panel * w.nbytes + channel * w.channel_bytes
+        steps = locate(job.buffers.steps, operands, slot)
+        ahead = b + inputs.block * w.channel_bytes
+        for phase in range(phases):
+            record, a_rows, c_rows = _phase_at(job, tables, phase)
+            taps = w.taps.per_phase[phase] - dead_taps
+            positions, offset = records(_Phase, record)[0]
+            partial = Rows(partials + phase * job.positions * width * size, tables)
+            nbytes = inputs.block * w.taps.per_phase[phase] * width * size  # its share of the fetch
             product = Product(
                 m=positions,
                 n=columns,
@@ -193,10 +196,10 @@ def _multiply_panel(
                 c=Rows(c + offset, c_rows) if is_last else partial,
                 start=gemm.from_matrix(partial.address, width * size) if channel else bias,
                 finish=Finish(job.result.window.epilogue, operands.residual),
-                fetch=Prefetch(is_last * is_direct, b + nbytes, nbytes * w.is_far, queue),
+                fetch=Prefetch(is_last * is_direct, ahead, nbytes * w.is_far, queue),
             )
             gemm.multiply(final if is_last else w.partial, product)
-        steps += STEP_BYTES * inputs.block * taps
+            steps, ahead = steps + STEP_BYTES * inputs.block * taps, ahead + nbytes
 
 
 @kernel

@@ -44,15 +44,19 @@ from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread
 
 _BLOCK_SHARE, _PANEL_SHARE = 1 / 4, 1 / 4  # of L2; the rest is for the sums and the arrays
 _MOST_POSITIONS = 384  # of a tile: enough to hide its tables and the fetch of each panel
+_DEEP_VECTORS = 4  # of input channels: so many are worth transposing into pixels
 _FEW_CHANNELS = 8  # planes that may be read in place: each is a stream for the prefetcher
 
 
 class InputBlock:
-    """Some channels of a tile's input, which run the same way as in the array."""
+    """Some channels of a tile's input, as pixels if the array has them or if `wants_pixels`."""
 
-    def __init__(self, positions: Positions, extents: Shape, channels: int) -> None:
+    def __init__(
+        self, positions: Positions, extents: Shape, channels: int, wants_pixels: bool = False
+    ) -> None:
         problem, self.channels = positions.problem, channels
-        is_pixels = is_channels_last(problem.x) and problem.geometry.group_inputs > 1
+        has_pixels = is_channels_last(problem.x) and problem.geometry.group_inputs > 1
+        is_pixels = has_pixels or wants_pixels
         layouts = [unsplit(axis, positions.transposed) for axis in positions.axes]
         axes = [
             plain if plain.elements(extent) <= 1.2 * split.elements(extent) else split
@@ -66,7 +70,7 @@ class InputBlock:
         self.nbytes = self.layout.nbytes * (1 if is_pixels else channels)
         # Neighbouring taps that lie a few kilobytes apart would evict one another from L1.
         crowds_cache = problem.geometry.taps > positions.phases and problem.x.strides[-1] % 512 == 0
-        is_near = not crowds_cache if is_pixels else channels <= _FEW_CHANNELS
+        is_near = has_pixels and not crowds_cache if is_pixels else channels <= _FEW_CHANNELS
         self.may_stay = problem.x.dtype == problem.dtype and is_near
         self._is_padded = any(
             axis.replicas.origins[0] < 0
@@ -94,6 +98,17 @@ def _is_direct(problem: Problem) -> bool:
     return problem.y.dtype == problem.dtype and problem.y.strides[1] == problem.dtype.itemsize
 
 
+def _block_channels(problem: Problem, width: int) -> int:
+    """Return the input channels of a block of a panel, which stays in L2 as positions pass."""
+    channel_bytes = problem.geometry.taps * width * problem.dtype.itemsize
+    most = _PANEL_SHARE * machine.current.l2_bytes // channel_bytes
+    return even_block(problem.geometry.group_inputs, int(most))
+
+
+def _by_taps(positions: Positions, width: int) -> int:
+    return _block_channels(positions.problem, width) if positions.phases > 1 else 0
+
+
 def _outermost(positions: Positions) -> Axis:
     geometry = positions.problem.geometry
     is_plain = positions.axes[0].mode == "zeros" and not geometry.transposed
@@ -119,21 +134,20 @@ class _Blocking:
         self.panels = geometry.groups * ceil_div(geometry.group_outputs, self.width)
         long_row = 16 if self.is_direct and is_channels_last(problem.x) else 8 * lanes
         self.extents = positions.tile_of(most_positions, long_row)
-        self.block = InputBlock(positions, self.extents, geometry.group_inputs)
+        self.channels = _block_channels(problem, self.width)
+        # From a planar block, each step would take a few elements of yet another cache line.
+        is_deep = geometry.group_inputs >= _DEEP_VECTORS * lanes
+        self.block = InputBlock(positions, self.extents, geometry.group_inputs, is_deep)
         self.count, self.tiles = math.prod(self.extents), self.block.layout.grid.tiles
-
-        # A block of the panel stays in L2 while the positions stream past.
-        most_channels = _PANEL_SHARE * current.l2_bytes // (geometry.taps * self.width * size)
-        self.channels = even_block(geometry.group_inputs, int(most_channels))
-        phase_bytes = self.count * self.width * size
-        sum_bytes = phase_bytes * positions.phases * (not self.is_direct)
+        tile_bytes = positions.phases * self.count * self.width * size
+        sum_bytes = tile_bytes * (not self.is_direct)
         self._sizes = {
             "copy lists": self.block.layout.list_bytes(),
             "steps": gemm.STEP_BYTES * self.channels * geometry.taps,
             "row offsets": 8 * self.count + 16 * (1 + self.count) * positions.phases,
             "lookahead": queue_bytes((self.block.nbytes + sum_bytes) * is_far(problem)),
             "input block": self.block.nbytes,
-            "partial sums": phase_bytes * (self.channels < geometry.group_inputs),
+            "partial sums": tile_bytes * (self.channels < geometry.group_inputs),
             "sums": sum_bytes,
         }
         self.thread_bytes = aligned_total(self._sizes.values())
@@ -146,8 +160,6 @@ class _Blocking:
         self._tile_cycles = (
             passes * panels * gemm.product_cycles(shape, m, shape.vectors, depth / passes)
         )
-        if not self.block.layout.is_pixels and self._spills_l1():
-            far += panels * ceil_div(m, shape.rows) * geometry.group_inputs * ALIGNMENT
         self._tile_cycles += current.costs.weight_byte * far
         if not self.is_direct:
             columns = min(self.width, geometry.group_outputs)
@@ -155,11 +167,6 @@ class _Blocking:
         tables = self.channels * geometry.taps + self.count * positions.phases / 2
         self._task_cycles = current.costs.task + current.costs.element * tables
         self._packing_cycles = self.block.cycles()
-
-    def _spills_l1(self) -> bool:
-        """Whether the panel evicts a planar block's lines, one of each channel, between uses."""
-        step_bytes = self.problem.geometry.taps * self.width * self.problem.dtype.itemsize
-        return self.channels * (step_bytes + ALIGNMENT) > machine.current.l1_bytes
 
     def cycles(self, panel_block: int) -> float:
         """Estimate the whole problem on one thread."""
@@ -185,12 +192,14 @@ class _Blocking:
         activation = epilogue.variant(problem.epilogue) if self.is_direct else None
         final = gemm.microkernels(dtype, self.shape, activation)
         last = gemm.last_shape(dtype, self.shape, geometry.group_outputs)
-        nbytes = weights.packed_bytes(problem, self.width)
+        by_taps = _by_taps(self.positions, self.width)
+        nbytes = weights.packed_bytes(problem, self.width, by_taps)
         is_cut = self.channels < geometry.group_inputs
         return Panels(
-            taps=weights.packed_taps(problem, self.width * dtype.itemsize),
+            taps=weights.packed_taps(problem, self.width * dtype.itemsize, by_taps),
             per_group=self.panels // geometry.groups,
             nbytes=nbytes // self.panels,
+            channel_bytes=geometry.taps * self.width * dtype.itemsize,
             is_far=nbytes > machine.current.l2_bytes / 2 or self.tiles <= 2 * threads,
             partial=gemm.microkernels(dtype, self.shape) if is_cut else final,
             final=final,
@@ -262,13 +271,14 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     if problem.fold or leaves_holes or 4 * geometry.group_outputs < lanes:
         return None
     shape = gemm.panel_shape(problem.dtype, geometry.group_outputs)
-    nbytes = weights.packed_bytes(problem, shape.vectors * lanes)
+    positions, width = Positions(problem), shape.vectors * lanes
+    nbytes = weights.packed_bytes(problem, width, by_taps := _by_taps(positions, width))
     is_kept = problem.keeps(nbytes)
     if (left := budget if is_kept else budget - round_up(nbytes, ALIGNMENT)) <= 0:
         return None
-    options = _options(Positions(problem), shape, left, threads)
+    options = _options(positions, shape, left, threads)
     best = min(options, key=operator.itemgetter(0), default=None)
-    packing = weights.packing(problem, left, threads, shape.vectors * lanes)
+    packing = weights.packing(problem, left, threads, width, by_taps)
     if best is None or packing.schedule.nbytes > left:
         return None
     _, blocking, panel_block, fitting = best

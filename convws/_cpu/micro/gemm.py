@@ -42,6 +42,7 @@ from convws._cpu.micro.epilogue import Finish, finisher
 STEP_BYTES = 16
 _SCALE = ALIGNMENT // STEP_BYTES
 _TURN_PRODUCTS = 48  # in one turn of the loop over k, so that its own instructions hardly count
+_FEW_PANELS = 12
 _LATENCY = 4  # cycles from one multiply-add to the next in the same accumulator
 
 
@@ -304,7 +305,10 @@ def tallest(vectors: int) -> Shape:
 def panel_shape(dtype: DType, outputs: int) -> Shape:
     """Return the shape that cuts N output channels into the fewest panels, all about as wide."""
     vectors, widest = ceil_div(outputs, machine.current.lanes(dtype)), machine.current.shapes[0]
-    return tallest(ceil_div(vectors, ceil_div(vectors, widest.vectors)))
+    width = ceil_div(vectors, ceil_div(vectors, widest.vectors))
+    # A panel of one vector loads as often as it multiplies. Among a few, that shows.
+    leaves_one = width > 2 and vectors % width == 1 and vectors < _FEW_PANELS * width
+    return tallest(width - leaves_one)
 
 
 def last_shape(dtype: DType, shape: Shape, outputs: int) -> Shape:

@@ -2,12 +2,15 @@
 
 A panel is `[input channel][tap][output channel]`, for a microkernel's width of output channels.
 Either is a copy whose channels are the output channels, a chunk of input channels at a time.
+
+A stride phase reads only its own taps. So that it finds them in long runs, a panel may instead be
+`[chunk][tap][input channel of the chunk][output channel]`; `by_taps` then gives a chunk's channels.
 """
 
 import math
 from typing import NamedTuple
 
-from convws._core.geometry import Layout, Problem, ceil_div, even_block
+from convws._core.geometry import Layout, Problem, Shape, ceil_div, even_block, round_up
 from convws._core.plan import Buffer
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
@@ -49,9 +52,17 @@ def weight_strides(problem: Problem) -> tuple[int, int, int]:
     return first * geometry.group_outputs, first, second
 
 
-def packed_taps(problem: Problem, pitch: int) -> Taps:
+def _pitches(problem: Problem, pitch: int, by_taps: int) -> Shape:
+    """Return the bytes between input channels, and between the taps of each axis."""
+    kernel = problem.geometry.weight_shape[2:]
+    if by_taps:
+        return (pitch, *dense_pitches(kernel, by_taps * pitch))
+    return dense_pitches((1, *kernel), pitch)
+
+
+def packed_taps(problem: Problem, pitch: int, by_taps: int = 0) -> Taps:
     """Return the taps of packed weights in which one follows another after `pitch` bytes."""
-    channel_pitch, *pitches = dense_pitches((1, *problem.geometry.weight_shape[2:]), pitch)
+    channel_pitch, *pitches = _pitches(problem, pitch, by_taps)
     return weight_taps(problem.geometry, channel_pitch, pitches)
 
 
@@ -61,18 +72,20 @@ def make_packer(
     *,
     panel_pitch: int | None = None,
     row_pitch: int = 0,
+    by_taps: int = 0,
     action: Action = Action.LOAD,
 ) -> Packer:
     """Return a packer of `channels` input channels at a time, into a panel or else into rows."""
     geometry, size = problem.geometry, problem.dtype.itemsize
     group_stride, row_stride, channel_stride = weight_strides(problem)
     kernel = geometry.weight_shape[2:]
-    channel_pitch, *pitches = dense_pitches((1, *kernel), panel_pitch or size)
+    channel_pitch, *pitches = _pitches(problem, panel_pitch or size, by_taps)
 
     # Axes that are one run in memory become one, whose long rows copy faster.
     axes, extents = [plain_axis(geometry.group_inputs, channel_stride, channel_pitch)], [channels]
     for taps, stride, pitch in zip(kernel, problem.w.strides[2:], pitches, strict=True):
-        if taps > 1 and (axes[-1].stride == taps * stride or axes[-1].size == 1):
+        follows = (axes[-1].stride, axes[-1].pitch) == (taps * stride, taps * pitch)
+        if taps > 1 and (follows or axes[-1].size == 1):
             axes[-1] = plain_axis(axes[-1].size * taps, stride, pitch)
             extents[-1] *= taps
         elif taps > 1:
@@ -135,23 +148,34 @@ def _pack_all() -> Body:
     return pack_all
 
 
-def packed_bytes(problem: Problem, width: int | None = None) -> int:
+def packed_bytes(problem: Problem, width: int | None = None, by_taps: int = 0) -> int:
     geometry = problem.geometry
     rows = ceil_div(geometry.group_outputs, width or 1) * (width or 1) * geometry.groups
-    return rows * geometry.group_inputs * geometry.taps * problem.dtype.itemsize
+    channels = round_up(geometry.group_inputs, by_taps or 1)
+    return rows * channels * geometry.taps * problem.dtype.itemsize
 
 
-def packing(problem: Problem, budget: float, threads: int, width: int | None = None) -> Packing:
+def packing(
+    problem: Problem, budget: float, threads: int, width: int | None = None, by_taps: int = 0
+) -> Packing:
     """Return how to pack all the weights: in panels of `width` output channels, or else in rows."""
     geometry, size = problem.geometry, problem.dtype.itemsize
-    rows, depth = geometry.group_outputs, geometry.group_inputs * geometry.taps
+    rows, depth = (
+        geometry.group_outputs,
+        round_up(geometry.group_inputs, by_taps or 1) * geometry.taps,
+    )
     channels = even_block(geometry.group_inputs, _CHUNK_WEIGHTS // geometry.taps)
     if (whole := channels - channels % machine.current.lanes(problem.dtype)) > 0:
         channels = whole  # so that squares are transposed whole
+    channels = by_taps or channels
     packer = make_packer(
-        problem, channels, panel_pitch=width and width * size, row_pitch=depth * size
+        problem,
+        channels,
+        panel_pitch=width and width * size,
+        row_pitch=depth * size,
+        by_taps=by_taps,
     )
-    row_block, nbytes = width or _TASK_ROWS, packed_bytes(problem, width)
+    row_block, nbytes = width or _TASK_ROWS, packed_bytes(problem, width, by_taps)
     tasks, table_bytes = geometry.groups * ceil_div(rows, row_block), packer.window.table_bytes
     scratch = Scratch(int(max(1, min(threads, tasks, budget / (table_bytes + 64)))))
     job = _PackJob(
@@ -173,5 +197,12 @@ def packing(problem: Problem, budget: float, threads: int, width: int | None = N
     launch = Launch(
         _pack_all(), job, operands=("w", "packed"), tasks=tasks, scratch=scratch, cycles=cycles
     )
-    form = (width, problem.dtype, geometry.transposed, geometry.groups, geometry.weight_shape)
+    form = (
+        width,
+        by_taps,
+        problem.dtype,
+        geometry.transposed,
+        geometry.groups,
+        geometry.weight_shape,
+    )
     return Packing(form, Buffer("packed weights", (nbytes // size,), problem.dtype), single(launch))
