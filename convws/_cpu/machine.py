@@ -47,6 +47,17 @@ class Costs(NamedTuple):
     cold_byte: float = 0.5
 
 
+# Those are AVX-512's. A vector of half a cache line moves for less.
+_AVX2_COSTS = Costs(
+    load=0.4,
+    accumulator=1.8,
+    copy=2.2,
+    butterfly=2.2,
+    broadcast=0.75,
+    task=2200.0,
+    scratch_byte=0.013,
+)
+
 # Some CPUs run a vector as two halves. That doubles arithmetic, but not the wait for caches.
 _HALF_WIDTH = {("znver4", "avx512"), ("znver1", "avx2")}
 _HALF_WIDTH_COSTS = Costs(
@@ -93,7 +104,13 @@ TARGETS = {
     machine.name: machine
     for machine in (
         Machine("avx512", 64, _THIRTY_TWO, Shape(4, 5)),
-        Machine("avx2", 32, _shapes((4, 3), (6, 2), (8, 1), (2, 4), (1, 8)), Shape(4, 3)),
+        Machine(
+            "avx2",
+            32,
+            _shapes((4, 3), (6, 2), (8, 1), (2, 4), (1, 8)),
+            Shape(4, 3),
+            costs=_AVX2_COSTS,
+        ),
         # With no fused multiply-add, each product needs a register too.
         Machine("sse2", 16, _shapes((5, 2), (8, 1), (2, 4), (1, 8)), Shape(3, 3)),
         Machine("neon", 16, _shapes((6, 4), (8, 3), (8, 2), (8, 1), (2, 8)), Shape(4, 5)),
@@ -130,7 +147,7 @@ def detect() -> Machine:
         names = {"+avx512f": "avx512", "+avx2": "avx2"}
         name = next((names[each] for each in names if each in features.split(",")), "sse2")
     return TARGETS[name]._replace(
-        costs=_HALF_WIDTH_COSTS if (cpu_name(), name) in _HALF_WIDTH else Costs(),
+        costs=_HALF_WIDTH_COSTS if (cpu_name(), name) in _HALF_WIDTH else TARGETS[name].costs,
         nominal_threads=min(os.cpu_count() or 1, 8),
         **cache_sizes(),  # type: ignore[arg-type]
     )

@@ -28,7 +28,7 @@ def cycles(monkeypatch):
 
 
 MOSTLY_PADDING = {
-    "dead taps": conv((4, 16, 2, 2, 2), (16, 1, 24, 24, 24), padding=11, groups=16),
+    "dead taps": conv((4, 16, 2, 2, 2), (16, 1, 30, 30, 30), padding=14, groups=16),
     "dead outputs": conv((1, 8, 4, 4), (8, 8, 9, 9), padding=150),
     "small input": conv((1, 1, 3, 3), (1, 1, 150, 150), padding="full"),
     "small strided input": conv((1, 2, 5), (1, 2, 9000), stride=2, padding="full"),
