@@ -31,6 +31,7 @@ DENSE = {
     "signal": conv((1, 21, 1031), (33, 21, 5), stride=3, padding="causal"),
     "volume": conv((1, 5, 7, 9, 11), (18, 5, 3, 3, 3), padding=1),
     "up": deconv((2, 19, 13, 11), (19, 21, 3, 3), stride=2, padding=1, output_padding=1),
+    "up-deep": deconv((1, 1021, 3, 4), (1021, 19, 5, 3), stride=(3, 2), padding=1),
     "up-signal": deconv((1, 33, 101), (33, 18, 16), stride=8, padding=4),
 }
 NARROW = {

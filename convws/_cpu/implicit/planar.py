@@ -13,6 +13,7 @@ it multiplies.
 
 from typing import NamedTuple
 
+from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records
 from convws._cpu.jit.team import Operands
@@ -120,6 +121,18 @@ def _direct_stretches(job: PlanarJob, where: CopyList, columns: int) -> _Stretch
 
 
 @helper
+def _clear_gaps(job: PlanarJob, where: CopyList, block: int) -> None:
+    """Clear the padding, and whatever else the copies leave: stale subnormals would be slow."""
+    if where.is_padded or where.row_count * where.run_count != 1:
+        clear(block, job.source.block_bytes)
+        return
+    end = block + records(Run, where.runs)[0].length * job.item_size
+    strip_bytes = blocks(job.kernels.columns * job.item_size, ALIGNMENT) * ALIGNMENT
+    for channel in range(job.inputs.block):
+        clear(end + channel * job.source.window.channel_pitch, strip_bytes)
+
+
+@helper
 def _write_output(
     job: PlanarJob, product: Product, direct: _Stretches, y: Rows, finish: Finish
 ) -> None:
@@ -173,7 +186,7 @@ def convolve_tile() -> Body:
         direct = _direct_stretches(job, result, columns)
         list_tap_steps(w.taps, x.taps_in_place if stays else x.taps, inputs.block, steps)
         if not stays:
-            clear(block, x.block_bytes)  # padding lanes too: stale subnormals would be slow
+            _clear_gaps(job, source, block)
 
         for group in range(first_group, min(first_group + groups.block, groups.size)):
             output = group * outputs.size + first_row
