@@ -70,7 +70,7 @@ class InputBlock:
         self.nbytes = self.layout.nbytes * (1 if is_pixels else channels)
         # Neighbouring taps that lie a few kilobytes apart would evict one another from L1.
         crowds_cache = problem.geometry.taps > positions.phases and problem.x.strides[-1] % 512 == 0
-        is_near = has_pixels and not crowds_cache if is_pixels else channels <= _FEW_CHANNELS
+        is_near = (has_pixels and not crowds_cache) if is_pixels else channels <= _FEW_CHANNELS
         self.may_stay = problem.x.dtype == problem.dtype and is_near
         self._is_padded = any(
             axis.replicas.origins[0] < 0

@@ -303,12 +303,13 @@ def tallest(vectors: int) -> Shape:
 
 
 def panel_shape(dtype: DType, outputs: int) -> Shape:
-    """Return the shape that cuts N output channels into the fewest panels, all about as wide."""
+    """Return the shape that cuts N output channels into few panels, all about as wide."""
     vectors, widest = ceil_div(outputs, machine.current.lanes(dtype)), machine.current.shapes[0]
     width = ceil_div(vectors, ceil_div(vectors, widest.vectors))
     # A panel of one vector loads as often as it multiplies. Among a few, that shows.
-    leaves_one = width > 2 and vectors % width == 1 and vectors < _FEW_PANELS * width
-    return tallest(width - leaves_one)
+    if 2 < width < vectors < _FEW_PANELS * width and vectors % width == 1 != vectors % (width - 1):
+        width -= 1
+    return tallest(width)
 
 
 def last_shape(dtype: DType, shape: Shape, outputs: int) -> Shape:

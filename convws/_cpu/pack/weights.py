@@ -160,10 +160,8 @@ def packing(
 ) -> Packing:
     """Return how to pack all the weights: in panels of `width` output channels, or else in rows."""
     geometry, size = problem.geometry, problem.dtype.itemsize
-    rows, depth = (
-        geometry.group_outputs,
-        round_up(geometry.group_inputs, by_taps or 1) * geometry.taps,
-    )
+    rows = geometry.group_outputs
+    depth = round_up(geometry.group_inputs, by_taps or 1) * geometry.taps
     channels = even_block(geometry.group_inputs, _CHUNK_WEIGHTS // geometry.taps)
     if (whole := channels - channels % machine.current.lanes(problem.dtype)) > 0:
         channels = whole  # so that squares are transposed whole
@@ -197,12 +195,6 @@ def packing(
     launch = Launch(
         _pack_all(), job, operands=("w", "packed"), tasks=tasks, scratch=scratch, cycles=cycles
     )
-    form = (
-        width,
-        by_taps,
-        problem.dtype,
-        geometry.transposed,
-        geometry.groups,
-        geometry.weight_shape,
-    )
+    layer = problem.dtype, geometry.transposed, geometry.groups, geometry.weight_shape
+    form = (width, by_taps, *layer)
     return Packing(form, Buffer("packed weights", (nbytes // size,), problem.dtype), single(launch))
