@@ -7,6 +7,7 @@ import _thread
 import bisect
 import contextlib
 import ctypes
+import functools
 import itertools
 import queue
 import struct
@@ -253,11 +254,12 @@ class Program:
             tally.report(1, 1)
 
 
+def pack_weights(packing: Packing, w: Array, packed: Array) -> None:
+    arrays = {"w": w, "packed": packed, "workspace": aligned_bytes(packing.schedule.nbytes)}
+    Program(packing.schedule).run({name: address(array) for name, array in arrays.items()})
+
+
 def packed_weights(packing: Packing, kept: PackedWeights, w: Array, limit: int) -> Array:
     """Return the packed weights that a layer keeps, packing them if it has none."""
-
-    def pack(packed: Array) -> None:
-        arrays = {"w": w, "packed": packed, "workspace": aligned_bytes(packing.schedule.nbytes)}
-        Program(packing.schedule).run({name: address(array) for name, array in arrays.items()})
-
+    pack = functools.partial(pack_weights, packing, w)
     return kept.get(packing.form, packing.buffer.nbytes, limit, pack)

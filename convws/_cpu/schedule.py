@@ -5,9 +5,11 @@ schedule's own. So a schedule can be checked against its buffers and counted bef
 and larger ones are made by renaming operands, joining and repeating.
 """
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
 from convws._args.operands import Array
 from convws._core.geometry import DType, Problem, ceil_div
@@ -46,12 +48,25 @@ class Step(NamedTuple):
     bindings: Mapping[str, Place]  # a bias that is not bound, or not given, stands for zeros
 
 
-class Packing(NamedTuple):
-    """How to prepare weights: the schedule reads operand "w" and writes operand "packed"."""
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """How to prepare weights: the launches read operand "w" and write operand "packed"."""
 
-    form: Any  # equal forms hold equal bytes
     buffer: Buffer
     schedule: "Schedule"
+
+    @functools.cached_property
+    def form(self) -> str:
+        """A key for the packed bytes: equal forms of one array of weights are interchangeable.
+
+        It spells out all that the kernels are told, so no setting can be left out of it. A string
+        keeps its hash, which a layer needs on every call.
+        """
+        launches = [
+            (launch.task, launch.job, launch.tasks, bindings)
+            for launch, bindings in cast(Sequence[tuple[Launch, Any]], self.schedule.steps)
+        ]
+        return repr((self.buffer.nbytes, launches))
 
 
 class Schedule(NamedTuple):
@@ -83,9 +98,7 @@ class Schedule(NamedTuple):
         steps = tuple(Step(action, dict(rebind(bindings))) for action, bindings in self.steps)
         packing = self.packing
         if packing and (w := moved.get("w")):
-            packing = packing._replace(
-                form=(packing.form, w.offset), schedule=packing.schedule.bound(w=w)
-            )
+            packing = Packing(packing.buffer, packing.schedule.bound(w=w))
         return self._replace(steps=steps, packing=packing)
 
     def holding(self, **buffers: Buffer) -> "Schedule":
@@ -173,15 +186,15 @@ def in_turn(*schedules: Schedule) -> Schedule:
     """Join schedules to run one after another in one scratch. The last gives the batch tile."""
     if len(schedules) == 1:
         return schedules[0]
-    packings = {each.packing.form: each.packing for each in schedules if each.packing}
-    if len(packings) > 1:
-        raise PlanningError(f"one schedule wants its weights in {len(packings)} forms")
+    packings = [each.packing for each in schedules if each.packing]
+    if any(other.form != packings[0].form for other in packings[1:]):
+        raise PlanningError("one schedule wants its weights in several forms")
     return Schedule(
         steps=tuple(step for each in schedules for step in each.steps),
         buffers=max((each.buffers for each in schedules), key=total_bytes, default=()),
         cycles=sum(each.cycles for each in schedules),
         batch_tile=schedules[-1].batch_tile if schedules else 1,
-        packing=next(iter(packings.values()), None),
+        packing=next(iter(packings), None),
     )
 
 

@@ -3,7 +3,7 @@
 What a model is
     graph.py       tensors, and the steps between them
     operations.py  what a step does, and which part of its input a part of its result needs
-    weights.py     a layer's weights, and their packed forms
+    weights.py     a layer's weights; forms.py has their packed forms
 Where it comes from
     primitives.py  operations on shapes, each recorded for a stand-in or run at once on arrays
     recording.py   the stand-in, and the steps so far

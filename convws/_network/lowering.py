@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convws._args.dtypes import INT64, compute_bias, compute_dtype
-from convws._args.operands import Array, Spec, address, aligned_bytes, describe
+from convws._args.operands import Array, Spec, address, describe
 from convws._args.prepared import prepared_limit
 from convws._core.chain import Instruction
 from convws._core.geometry import Axis, DType, Geometry, Layout, Problem, Shape, ceil_div
@@ -18,10 +18,11 @@ from convws._cpu import select
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.ops import elementwise, moments, pooling, resampling, softmax
 from convws._cpu.program import Program
-from convws._cpu.schedule import Packing, Place, Schedule, in_turn
+from convws._cpu.schedule import Place, Schedule, in_turn
 from convws._memory.pool import default_pool
 from convws._network import operations as ops
-from convws._network.weights import Form, Weights, shared_form
+from convws._network.forms import Form, shared_form
+from convws._network.weights import Weights
 
 _SCRATCH_BYTES = 16 * MIB  # for plain arrays, which come with no budget
 _MOST_REMEMBERED = 512
@@ -285,14 +286,12 @@ def _with_weights(
 ) -> tuple[Schedule, tuple[Form, ...]]:
     weights, compute, forms = layer.weights, specs.dtype, []
     w, bias, packing = weights.w, weights.bias, schedule.packing
-    scale = functools.partial(weights.scaled, layer.transposed, layer.groups)
+    scale = weights.scale_by_group(layer.transposed, layer.groups)
     if packing:
-        pack = functools.partial(_pack, packing, weights, scale, compute)
-        forms.append(shared_form(weights, packing.form, packing.buffer.nbytes, pack))
+        forms.append(shared_form(w, scale, packing))
         schedule = schedule._replace(packing=None).bound(packed=Place(forms[-1].memory))
-    if weights.scale is not None and "w" in schedule.operands():
-        nbytes = w.size * compute.itemsize
-        forms.append(shared_form(weights, None, nbytes, lambda memory: scale(memory.view(compute))))
+    if scale is not None and "w" in schedule.operands():
+        forms.append(shared_form(w, scale, None))
         w = forms[-1].memory
     schedule = schedule.bound(w=Place(w))
     if bias is None or not weights.is_borrowed:
@@ -301,12 +300,6 @@ def _with_weights(
     held, source = Buffer("bias", bias.shape, compute), (_layout(describe(bias)), Place(bias))
     convert = specs.chain(bias.shape, [source], (), Layout.contiguous(compute, bias.shape))
     return in_turn(convert.bound(y="bias"), schedule).holding(bias=held), tuple(forms)
-
-
-def _pack(packing: Packing, weights: Weights, scale: Any, dtype: DType, packed: Array) -> None:
-    w = weights.w if weights.scale is None else scale(np.empty(weights.w.shape, dtype))
-    arrays = {"w": w, "packed": packed, "workspace": aligned_bytes(packing.schedule.nbytes)}
-    Program(packing.schedule).run({name: address(array) for name, array in arrays.items()})
 
 
 @functools.lru_cache(maxsize=64)

@@ -10,7 +10,7 @@ import numpy as np
 from convws._args.dtypes import compute_bias, compute_dtype
 from convws._args.operands import Array
 from convws._core.chain import MOST_INPUTS, MOST_VALUES, Instruction
-from convws._core.geometry import Epilogue
+from convws._core.geometry import DType, Epilogue
 from convws._network import operations as ops
 from convws._network.graph import Graph, Step, Tensor
 from convws._network.storage import is_view
@@ -183,7 +183,7 @@ def _into_layer(before: Step, step: Step) -> Step | None:
                 else shift + scale * compute_bias(weights.bias, y.dtype)
             )
             scale = scale if weights.scale is None else scale * weights.scale
-        if not _is_moderate((scale, bias)):
+        if not _is_moderate(bias) or not _stays_normal(weights.w, scale, dtype):
             return None
         kept = scale.astype(dtype) if (scale != 1).any() else None
         layer = replace(layer, weights=replace(weights, bias=bias.astype(dtype), scale=kept))
@@ -196,9 +196,23 @@ def _into_layer(before: Step, step: Step) -> Step | None:
     return Step(layer, inputs, step.result)
 
 
-def _is_moderate(line: tuple[Array | float, Array | float]) -> bool:
-    """Whether weights and a bias can take it in without overflowing."""
-    return all((np.abs(each) < 1e12).all() for each in line)
+def _is_moderate(values: Array | float) -> bool:
+    """Whether a sum can take these in without overflowing."""
+    return bool((np.abs(values) < 1e12).all())
+
+
+def _stays_normal(w: Array, scale: Array, dtype: DType) -> bool:
+    """Whether weights can take in a scale with no overflow, and no underflow that loses digits."""
+    if (scale == 1).all():
+        return True
+    if not _is_moderate(scale):
+        return False
+    info, sizes, factors = np.finfo(dtype), np.abs(w, dtype=dtype), np.abs(scale)
+    least_weight = float(sizes.min(initial=1, where=sizes > 0))
+    least_factor = float(factors.min(initial=math.inf, where=factors > 0))
+    shrinks_too_far = least_factor < 1 and least_weight * least_factor < float(info.tiny)
+    largest = float(sizes.max(initial=0)) * float(factors.max(initial=0))
+    return largest < float(info.max) and not shrinks_too_far
 
 
 def _into_chain(before: Step, step: Step) -> Step | None:
@@ -235,18 +249,16 @@ def _fold_input_scales(graph: Graph) -> Graph:
             continue
         pads_zeros = any(axis.mode == "zeros" and axis.is_padded for axis in layer.axes)
         most_shift = 0 if pads_zeros else _MOST_SHIFT * abs(line.first)
-        if abs(line.second) <= most_shift and _is_moderate((line.first, line.second)):
-            dtype, w = compute_dtype(step.result.dtype), weights.w
-            scale = np.ones(len(w)) if weights.scale is None else weights.scale
-            bias = (
-                line.second * scale * w.sum(tuple(range(1, w.ndim)), float)
-                if line.second
-                else 0 * scale
-            )
-            bias = bias + (0 if weights.bias is None else compute_bias(weights.bias, dtype))
-            weights = replace(
-                weights, bias=bias.astype(dtype), scale=(line.first * scale).astype(dtype)
-            )
+        dtype, w = compute_dtype(step.result.dtype), weights.w
+        earlier = np.ones(len(w)) if weights.scale is None else weights.scale.astype(float)
+        scale = line.first * earlier
+        if abs(line.second) > most_shift or not _stays_normal(w, scale, dtype):
+            continue
+        bias = np.zeros(len(w)) if weights.bias is None else compute_bias(weights.bias, dtype)
+        if line.second:
+            bias = bias + line.second * earlier * w.sum(tuple(range(1, w.ndim)), float)
+        if _is_moderate(bias):
+            weights = replace(weights, bias=bias.astype(dtype), scale=scale.astype(dtype))
             inputs = (*writers.pop(x).inputs, *step.inputs[1:])
             writers[step.result] = Step(replace(layer, weights=weights), inputs, step.result)
     return graph._replace(steps=tuple(writers.values()))

@@ -55,6 +55,41 @@ def joined(rng):
     return join
 
 
+def draw_tied_layers(rng, shape):
+    """Return a sum of layers that share one weight and one scale, and differ in all else."""
+    numbers, (_, channels, *sizes) = np.random.default_rng(rng.randrange(2**32)), shape
+    divisors = [n for n in range(1, channels + 1) if channels % n == 0]
+    most_groups = rng.choice([1, 1, *divisors])
+    kernel = [rng.choice([1, 2, 3, 3, 5, 7])] * len(sizes)
+    w = numbers.standard_normal((channels, channels // most_groups, *kernel), "f")
+    w /= math.sqrt(w[0].size)
+    scale = numbers.standard_normal((channels, *[1] * len(sizes)), "f")
+    algorithm = rng.choice(["auto", "auto", "implicit", "im2col", "winograd", "fft"])
+
+    def draw_branch():
+        stride, is_scaled = rng.choice([1, 1, 2, 3]), rng.random() < 0.7
+        settings = {"stride": stride, "dilation": rng.choice([1, 1, 2]) if stride == 1 else 1}
+        function, groups = convws.conv, rng.choice([n for n in divisors if n <= most_groups])
+        if rng.random() < 0.4 and math.prod(sizes) * stride ** len(sizes) < 50_000:
+            function, groups = convws.deconv, most_groups
+        settings |= {"padding": "same", "groups": groups, "algorithm": algorithm}
+
+        def branch(x):
+            y = function(x[:, : w.shape[1] * groups], w, **settings)
+            return y * scale if is_scaled else y
+
+        return branch
+
+    branches = [draw_branch() for _ in range(rng.randint(2, 3))]
+
+    def tied_layers(x):
+        results = [branch(x) for branch in branches]
+        common = tuple(slice(min(each)) for each in zip(*(y.shape[1:] for y in results)))
+        return sum(y[:, *common] for y in results)
+
+    return tied_layers
+
+
 def draw_step(rng, shape, is_local):
     """Return a function of one tensor."""
     (_, channels, *sizes), n = shape, rng.randint(2, 3)
@@ -65,6 +100,7 @@ def draw_step(rng, shape, is_local):
     pairs = [(rng.randint(0, 4), rng.randint(0, 4)) for _ in sizes]
     layer, stride = draw_layer(rng, shape), rng.randint(1, 2)
     steps = [layer] * 10 + [
+        *[draw_tied_layers(rng, shape)] * 4,
         *(nn.relu, nn.silu, nn.gelu, nn.tanh, nn.hardswish, nn.softmax),
         lambda x: nn.relu(layer(x)),
         lambda x: nn.batch_norm(

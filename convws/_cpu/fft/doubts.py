@@ -159,11 +159,13 @@ def blank_finder(dtype: DType) -> Callable[..., Doubts]:
         for i in range(count):
             if _has_values(line, x + i * ALIGNMENT):
                 store(flags + i, splat(_FLAG, 1.0))
-        last = len(pieces.taps) - 1
-        spread_back(flags, count, blocks((pieces.taps[last].block - 1) * size, ALIGNMENT) + 1, 1)
+        last = len(pieces.terms.taps) - 1
+        spread_back(
+            flags, count, blocks((pieces.terms.taps[last].block - 1) * size, ALIGNMENT) + 1, 1
+        )
         for axis in range(1, last):
             pitch = pieces.source.axes[axis].pitch // ALIGNMENT
-            spread_back(flags, count, pieces.taps[axis].block, pitch)
+            spread_back(flags, count, pieces.terms.taps[axis].block, pitch)
         lines, live = table_at(doubts.table), 0
         for i in range(doubts.number):
             if any_less(zeros(_FLAG), load(_FLAG, flags + lines[i] // ALIGNMENT)):

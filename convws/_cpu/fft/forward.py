@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from convws._core.geometry import DType
 from convws._cpu.fft.fourier import Fourier, Pointwise, from_spectrum, to_spectrum, values_of
-from convws._cpu.fft.pieces import Pair, Pieces, list_outputs, load_weights, tiles_of
+from convws._cpu.fft.pieces import Pair, Pieces, Terms, list_outputs, load_weights, tiles_of
 from convws._cpu.fft.repair import Outcome, Repairer
 from convws._cpu.fft.survey import Surveyor, norm, survey_of
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
@@ -38,17 +38,26 @@ class Buffers(NamedTuple):
     table: PerThread
 
 
+class SpectraJob(NamedTuple):
+    """Transforming the weights, in the order of their output channels and terms."""
+
+    fourier: Fourier
+    terms: Terms
+    surveyor: Surveyor
+    offset: int  # of the first spectrum, among the packed
+    table: PerThread
+
+
 class FftJob(NamedTuple):
     fourier: Fourier
     pieces: Pieces
     inputs: Surveyor
-    weights: Surveyor
+    spectra: SpectraJob
     repairer: Repairer
     add_bias: Kernel
     groups: int
     row_block: int
-    stored: int  # of the weights' spectra, in the order of their output channels and terms
-    spectra_offset: int  # of the first, among the packed
+    stored: int  # how many of the weights' spectra are packed beforehand
     most: float  # that a spectrum may reach
     least: float  # that a norm counts as, since tiny values are rounded more coarsely
     buffers: Buffers
@@ -67,20 +76,20 @@ def add_bias(dtype: DType, lanes: int) -> Body:
 
 
 @helper
-def _stored(job: FftJob, operands: Operands, index: int) -> int:
-    return operands.packed + job.spectra_offset + 2 * job.fourier.plane_bytes * index
+def _stored(job: SpectraJob, operands: Operands, index: int) -> int:
+    return operands.packed + job.offset + 2 * job.fourier.plane_bytes * index
 
 
 @helper
-def _survey_weights(job: FftJob, operands: Operands, slot: int, index: int, block: int) -> None:
-    (row, term), table = divmod(index, job.pieces.terms), locate(job.buffers.table, operands, slot)
-    load_weights(job.pieces, job.fourier, operands.w, row, term, table, block)
-    call(job.weights.kernel, job.weights, job.fourier, block, block)
+def _survey_weights(job: SpectraJob, operands: Operands, slot: int, index: int, block: int) -> None:
+    (row, term), table = divmod(index, job.terms.number), locate(job.table, operands, slot)
+    load_weights(job.terms, job.fourier, operands.w, row, term, table, block)
+    call(job.surveyor.kernel, job.surveyor, job.fourier, block, block)
 
 
 @kernel
 def transform_weights() -> Body:
-    def transform_weights(job: FftJob, operands: Operands, index: int, slot: int) -> None:
+    def transform_weights(job: SpectraJob, operands: Operands, index: int, slot: int) -> None:
         _survey_weights(job, operands, slot, index, _stored(job, operands, index))
         to_spectrum(job.fourier, operands.packed, _stored(job, operands, index))
 
@@ -95,7 +104,7 @@ def _correlate(
     total, elements = pair.spare + block_bytes, fourier.rows * fourier.columns
     held = locate(job.buffers.held, operands, slot) if job.row_block > 1 else 0
     products, typical, reach, outliers, gaps = 0, 0.0, 0.0, 0.0, 0.0
-    for term in range(pieces.terms):
+    for term in range(pieces.terms.number):
         if is_halted(operands.halt):
             break
         inputs = held + term * block_bytes if held else pair.spare if products else total
@@ -104,11 +113,11 @@ def _correlate(
             call(job.inputs.kernel, job.inputs, fourier, pair.spare, inputs)
             if inputs == pair.spare:
                 table_at(pair.loaded)[0] = -1
-        index = row * pieces.terms + term
-        weights = _stored(job, operands, index)
+        index = row * pieces.terms.number + term
+        weights = _stored(job.spectra, operands, index)
         if index >= job.stored:
             weights = locate(job.buffers.weights, operands, slot)
-            _survey_weights(job, operands, slot, index, weights)
+            _survey_weights(job.spectra, operands, slot, index, weights)
 
         x, w = survey_of(fourier, inputs), survey_of(fourier, weights)
         reach += math.inf if w.outliers else x.total * w.total
@@ -149,7 +158,7 @@ def _correlate(
 def convolve_pair() -> Body:
     def convolve_pair(job: FftJob, operands: Operands, index: int, slot: int) -> None:
         fourier, pieces, loaded = job.fourier, job.pieces, local_table(1)
-        index, row_index = divmod(index, blocks(pieces.rows, job.row_block))
+        index, row_index = divmod(index, blocks(pieces.terms.rows, job.row_block))
         loaded[0] = -1
         pair = Pair(
             number=index // job.groups,
@@ -160,8 +169,8 @@ def convolve_pair() -> Body:
             loaded=table_address(loaded),
             table=locate(job.buffers.table, operands, slot),
         )
-        first = pair.group * pieces.rows + row_index * job.row_block
-        for row in range(first, min(first + job.row_block, (pair.group + 1) * pieces.rows)):
+        first = pair.group * pieces.terms.rows + row_index * job.row_block
+        for row in range(first, min(first + job.row_block, (pair.group + 1) * pieces.terms.rows)):
             sums = _correlate(job, operands, slot, pair, row, row == first)
             call(job.repairer.kernel, job.repairer, pieces, fourier, pair, sums)
             if is_halted(operands.halt):

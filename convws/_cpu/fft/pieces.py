@@ -30,19 +30,25 @@ class Comb(NamedTuple):
         return min(self.step, self.size) * ceil_div(self.size, self.step * self.block)
 
 
+class Terms(NamedTuple):
+    """Where the weights of each term lie. None of this depends on the size of the input."""
+
+    taps: Sequence[Comb]  # the input channels of a group, and then space
+    number: int  # in the sum of one output channel
+    window: Window
+    rows: int  # output channels of a group
+    group_stride: int
+    row_stride: int
+
+
 class Pieces(NamedTuple):
     outputs: Sequence[Comb]  # the batch, and then space
-    taps: Sequence[Comb]  # the input channels of a group, and then space
     tiles: int
-    terms: int
+    terms: Terms
     strides: Sequence[int]
     dilations: Sequence[int]
     source: Window
-    weights: Window
     result: Window
-    rows: int  # output channels of a group
-    group_stride: int  # of the weights
-    row_stride: int
     valid_bytes: int  # from a block's first output to the end of its last
     loader: Kernel
 
@@ -104,11 +110,11 @@ def load_inputs() -> Body:
         """Fill the spare block with what a term of both tiles reads, unless it holds that."""
         if table_at(pair.loaded)[0] == term:
             return
-        table_at(pair.loaded)[0], axes = term, len(pieces.taps)
+        table_at(pair.loaded)[0], axes = term, len(pieces.terms.taps)
         tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
         taps = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
-        _find_piece(pieces.taps, term, taps)
-        channel = pair.group * pieces.taps[0].size + taps.starts[0]
+        _find_piece(pieces.terms.taps, term, taps)
+        channel = pair.group * pieces.terms.taps[0].size + taps.starts[0]
         for part in range(2):
             plane = values_of(fourier, pair.spare) + part * fourier.plane_bytes
             _find_piece(pieces.outputs, 2 * pair.number + part, tile)
@@ -126,30 +132,30 @@ def load_inputs() -> Body:
 
 
 @helper
-def _list_weights(pieces: Pieces, row: int, term: int, table: int) -> tuple[CopyList, int, int]:
+def _list_weights(terms: Terms, row: int, term: int, table: int) -> tuple[CopyList, int, int]:
     """Return a term's copy list, the offset of its output channel, and the length of its rows."""
     taps = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
-    _find_piece(pieces.taps, term, taps)
-    group, row = divmod(row, pieces.rows)
-    offset = group * pieces.group_stride + row * pieces.row_stride
-    return list_copies(pieces.weights, taps, table), offset, taps.extents[len(pieces.taps) - 1]
+    _find_piece(terms.taps, term, taps)
+    group, row = divmod(row, terms.rows)
+    offset = group * terms.group_stride + row * terms.row_stride
+    return list_copies(terms.window, taps, table), offset, taps.extents[len(terms.taps) - 1]
 
 
 @helper
 def load_weights(
-    pieces: Pieces, fourier: Fourier, w: int, row: int, term: int, table: int, block: int
+    terms: Terms, fourier: Fourier, w: int, row: int, term: int, table: int, block: int
 ) -> None:
-    where, offset, _ = _list_weights(pieces, row, term, table)
+    where, offset, _ = _list_weights(terms, row, term, table)
     clear(block, 2 * fourier.plane_bytes)
-    copy(pieces.weights, where, w + offset, 0, 1, values_of(fourier, block))
+    copy(terms.window, where, w + offset, 0, 1, values_of(fourier, block))
 
 
 @helper
 def load_taps(pieces: Pieces, pair: Pair, row: int, term: int, size: int, buffer: int) -> Taps:
-    where, offset, row_taps = _list_weights(pieces, row, term, pair.table)
+    where, offset, row_taps = _list_weights(pieces.terms, row, term, pair.table)
     rows, values = records(Row, where.rows), buffer + 8 * where.row_count
     for i in range(where.row_count):
         table_at(buffer)[i] = rows[i].block
         rows[i] = Row(rows[i].array, i * row_taps * size)
-    copy(pieces.weights, where, pair.w + offset, 0, 1, values)
+    copy(pieces.terms.window, where, pair.w + offset, 0, 1, values)
     return Taps(values, buffer, where.row_count, row_taps)

@@ -10,7 +10,7 @@ from convws._cpu import machine
 from convws._cpu.fft import forward
 from convws._cpu.fft.blocks import LEAST_ELEMENTS, Block, Sharing, choose_block, least_block
 from convws._cpu.fft.fourier import fill_tables, make_fourier
-from convws._cpu.fft.pieces import Comb, Pieces, load_inputs
+from convws._cpu.fft.pieces import Comb, Pieces, Terms, load_inputs
 from convws._cpu.fft.repair import Repairer, repair
 from convws._cpu.fft.survey import Surveyor, survey
 from convws._cpu.implicit import planning as implicit
@@ -87,19 +87,22 @@ def _pieces(block: Block) -> Pieces:
     axes = [Axis(geometry.batch, geometry.batch), *phase.axes]
     steps = [comb.step * axis.stride for comb, axis in zip(block.outputs, axes, strict=True)]
     reaches = zip(block.outputs[1:], block.plane.pitches, strict=True)
-    return Pieces(
-        outputs=block.outputs,
+    terms = Terms(
         taps=block.taps,
-        tiles=block.tiles,
-        terms=block.terms,
-        strides=tuple(axis.stride for axis in axes),
-        dilations=(0, *(axis.dilation for axis in phase.axes)),
-        source=_window(block, Action.LOAD, problem.x, axes, steps),
-        weights=window_on(block.taps, Action.LOAD, w, sum(t[0] * stride for t, stride in taps)),
-        result=window_on(block.outputs, Action.STORE, phase.y, phase.y_offset),
+        number=block.terms,
+        window=window_on(block.taps, Action.LOAD, w, sum(t[0] * stride for t, stride in taps)),
         rows=geometry.group_outputs,
         group_stride=group_stride,
         row_stride=row_stride,
+    )
+    return Pieces(
+        outputs=block.outputs,
+        tiles=block.tiles,
+        terms=terms,
+        strides=tuple(axis.stride for axis in axes),
+        dilations=(0, *(axis.dilation for axis in phase.axes)),
+        source=_window(block, Action.LOAD, problem.x, axes, steps),
+        result=window_on(block.outputs, Action.STORE, phase.y, phase.y_offset),
         valid_bytes=problem.dtype.itemsize + sum((comb.block - 1) * p for comb, p in reaches),
         loader=load_inputs(),
     )
@@ -117,11 +120,21 @@ def _job(block: Block, sharing: Sharing, scratch: Scratch) -> forward.FftJob:
         "weight spectrum": block.nbytes * (sharing.stored < block.spectra),
         **block.small_buffers,
     }
+    buffers = forward.Buffers(
+        *map(scratch.per_thread, sizes, sizes.values(), [dtype] * 4 + [INDEX] * 3)
+    )
+    fourier, pieces = make_fourier(dtype, block.plane), _pieces(block)
     return forward.FftJob(
-        fourier=make_fourier(dtype, block.plane),
-        pieces=_pieces(block),
+        fourier=fourier,
+        pieces=pieces,
         inputs=inputs,
-        weights=inputs._replace(most_spikes=0),
+        spectra=forward.SpectraJob(
+            fourier=fourier,
+            terms=pieces.terms,
+            surveyor=inputs._replace(most_spikes=0),
+            offset=block.plane.table_bytes,
+            table=buffers.table,
+        ),
         repairer=Repairer(
             kernel=repair(dtype),
             tolerance=tolerance(problem),
@@ -134,12 +147,9 @@ def _job(block: Block, sharing: Sharing, scratch: Scratch) -> forward.FftJob:
         groups=problem.geometry.groups,
         row_block=sharing.row_block,
         stored=sharing.stored,
-        spectra_offset=block.plane.table_bytes,
         most=float(info.max) / 4,
         least=float(info.tiny) * block.elements,
-        buffers=forward.Buffers(
-            *map(scratch.per_thread, sizes, sizes.values(), [dtype] * 4 + [INDEX] * 3)
-        ),
+        buffers=buffers,
     )
 
 
@@ -155,7 +165,7 @@ def _schedule(block: Block, sharing: Sharing) -> Schedule:
     table = lists.per_thread("copy list", block.small_buffers["copy list"], INDEX)
     spectra = Launch(
         forward.transform_weights(),
-        job._replace(buffers=job.buffers._replace(table=table)),
+        job.spectra._replace(table=table),
         operands=("w", "packed"),
         tasks=sharing.stored,
         scratch=lists,
@@ -163,7 +173,6 @@ def _schedule(block: Block, sharing: Sharing) -> Schedule:
     )
     shape: Shape = ((block.plane.table_bytes + sharing.stored * block.nbytes) // dtype.itemsize,)
     packing = Packing(
-        form=("fft", dtype, block.lengths, block.taps, block.phase.taps, problem.precision),
         buffer=Buffer("weight spectra" if sharing.stored else "roots", shape, dtype),
         schedule=in_turn(*map(single, [tables, spectra][: 1 + bool(sharing.stored)])),
     )

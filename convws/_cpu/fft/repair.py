@@ -87,7 +87,7 @@ def repair(dtype: DType) -> Body:
                 flush(fourier, y, error)
                 error = 0.0
 
-        for term in range(pieces.terms if sums.has_outliers and not sums.overflows else 0):
+        for term in range(pieces.terms.number if sums.has_outliers and not sums.overflows else 0):
             held = sums.held + 2 * fourier.plane_bytes * term
             if not is_halted(sums.halt) and (not sums.held or survey_of(fourier, held).outliers):
                 call(pieces.loader, pieces, fourier, pair, term)
@@ -101,7 +101,7 @@ def repair(dtype: DType) -> Body:
         if least >= enough:
             return
         doubts = list_doubts(pieces, fourier, pair, y, enough, sums.doubts)
-        for term in range(pieces.terms - 1, -1, -1):  # the last may still be loaded
+        for term in range(pieces.terms.number - 1, -1, -1):  # the last may still be loaded
             if doubts.number and not sums.overflows and not is_halted(sums.halt):
                 call(pieces.loader, pieces, fourier, pair, term)
                 taps = load_taps(pieces, pair, sums.row, term, size, sums.taps)
@@ -109,7 +109,7 @@ def repair(dtype: DType) -> Body:
 
         for i in range(doubts.number):
             store(y + table_at(doubts.table)[i], zeros(line))
-        for term in range(pieces.terms):
+        for term in range(pieces.terms.number):
             if doubts.number and not is_halted(sums.halt):
                 call(pieces.loader, pieces, fourier, pair, term)
                 taps = load_taps(pieces, pair, sums.row, term, size, sums.taps)

@@ -79,6 +79,9 @@ class Kernel:
         self._make_body = make_body
         self._compiled: Any = None
 
+    def __repr__(self) -> str:
+        return self.name
+
     def __index__(self) -> int:
         if self._compiled is None:
             shielded(self._compile_once)

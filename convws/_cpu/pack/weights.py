@@ -195,6 +195,4 @@ def packing(
     launch = Launch(
         _pack_all(), job, operands=("w", "packed"), tasks=tasks, scratch=scratch, cycles=cycles
     )
-    layer = problem.dtype, geometry.transposed, geometry.groups, geometry.weight_shape
-    form = (width, by_taps, *layer)
-    return Packing(form, Buffer("packed weights", (nbytes // size,), problem.dtype), single(launch))
+    return Packing(Buffer("packed weights", (nbytes // size,), problem.dtype), single(launch))

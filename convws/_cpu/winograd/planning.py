@@ -313,11 +313,6 @@ def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | 
     gathered = round_up(max(plan.filters.scratch_bytes for plan in plans), ALIGNMENT)
     packers = threads_that_fit(threads, left, gathered)
     packing = Packing(
-        form=(
-            problem.dtype,
-            problem.precision,
-            *((p.costs.phase.taps, p.filters.rows, p.filters.columns, p.width) for p in plans),
-        ),
         buffer=Buffer("transformed weights", (nbytes // problem.dtype.itemsize,), problem.dtype),
         schedule=in_turn(*(plan.pack(offset, packers) for plan, offset in zip(plans, offsets))),
     )
