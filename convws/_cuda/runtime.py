@@ -104,11 +104,18 @@ class Gpu:
 
     def locate(self, address: int) -> int:
         """The ordinal of the device, this one or another, that holds `address`."""
-        return int(_checked(self._driver.cuPointerGetAttribute(self._ordinal_attribute, address)))
+        ordinal = ctypes.c_int()
+        if status := self._pointer_attribute(ordinal, _DEVICE_ORDINAL, address):
+            _checked((self._driver.CUresult(status),))
+        return ordinal.value
 
     @functools.cached_property
-    def _ordinal_attribute(self) -> Any:
-        return self._driver.CUpointer_attribute(_DEVICE_ORDINAL)
+    def _pointer_attribute(self) -> Any:
+        """The C function, since several releases of its Python wrapper always give device 0."""
+        find = load("numba.extending").get_cython_function_address
+        parameters = ctypes.POINTER(ctypes.c_int), ctypes.c_int, ctypes.c_uint64
+        address = find("cuda.bindings.cydriver", "cuPointerGetAttribute")
+        return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(address)
 
     def allocate(
         self, shape: Shape, dtype: DType, stream: int = 0, stream_owner: Any = None

@@ -32,6 +32,9 @@ class _IdleDriver:
 class SimulatedGpu(Gpu):
     _driver = _IdleDriver()
 
+    def locate(self, address: int) -> int:
+        return 0
+
     def kernel(self, variant: compiler.Variant) -> Any:
         return self._cuda.jit(compiler.function_of(variant.kernel))
 

@@ -285,6 +285,20 @@ def test_each_gpu_has_its_own_default_pool_and_the_callers_device_is_restored(po
         convws.conv(np.ones(X), np.ones(W), device="cuda:2")
 
 
+def test_an_arrays_gpu_is_found_under_bindings_that_report_device_0(monkeypatch):
+    """As cuda-bindings 12.9.6, 13.2.0 and 13.4.2 do."""
+    bindings = devices.get_gpu(0)._driver
+    success = bindings.CUresult.CUDA_SUCCESS
+    monkeypatch.setattr(bindings, "cuPointerGetAttribute", lambda *_: (success, 0))
+    monkeypatch.setattr(bindings, "cuPointerGetAttributes", lambda *_: (success, [0]))
+    x, w, out = operands(gpu=1).values()
+    assert {each.gpu for each in conv(x=x, w=w, out=out)} == {1}
+    assert {each.gpu for each in work_of(convws.Conv, w)} == {1}
+    assert "cuda:1" in repr(convws.WorkspacePool.over(x))
+    with pytest.raises(ValueError, match="x is cuda:1, w is cuda:0"):
+        convws.conv(x, operands()["w"])
+
+
 def test_a_plan_takes_the_limit_of_its_gpus_default_pool():
     previous = convws.default_pool("cuda:1")
     convws.set_default_pool(convws.WorkspacePool(0, device="cuda:1"))
