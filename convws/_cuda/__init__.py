@@ -14,8 +14,10 @@ Running them:
 backend.py    which GPU, pool and stream a call has, and its plan
 program.py    a schedule's launches, prepared once
 memory.py     the pool's blocks and leases, ordered across streams
+graphs.py     what a captured graph keeps, until it is destroyed
 ordering.py   which stream a call runs on, and who waits for whom
 arrays.py     a caller's device arrays, as addresses and strides
+results.py    the arrays that callers get, whose views and readers follow their stream
 runtime.py    every call to the driver, for each of devices.py; simulator.py stands in for it
 compiler.py   kernels as machine code, cached on disk; inventory.py lists them all
 """

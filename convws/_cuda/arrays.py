@@ -68,7 +68,16 @@ class _Outline(np.ndarray[Any, Any]):
 
 def _interface(value: Any) -> Any:
     """Return the CUDA array interface, or NumPy's, which is all that the simulator has."""
-    return getattr(value, "__cuda_array_interface__", None) or value.__array_interface__
+    return (
+        getattr(value, "_convws_interface", None)  # a result's, which orders no other stream
+        or getattr(value, "__cuda_array_interface__", None)
+        or value.__array_interface__
+    )
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def address_of(value: Any) -> int:
@@ -76,13 +85,12 @@ def address_of(value: Any) -> int:
 
 
 def read_array(name: str, value: Any) -> GpuArray:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
+    if is_tensor(value):
         if value.is_neg():  # a flag that the interface cannot carry
             raise TypeError(f"{name} is a lazy view; pass {name}.resolve_neg()")
         # A tensor names no stream, and has no interface while it requires a gradient.
         interface = value.detach().__cuda_array_interface__
-        stream = torch.cuda.current_stream(value.device).cuda_stream
+        stream = sys.modules["torch"].cuda.current_stream(value.device).cuda_stream
         readonly = value.requires_grad
     else:
         interface = _interface(value)

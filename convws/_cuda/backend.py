@@ -1,5 +1,6 @@
 """The route of arrays that are on a GPU: settle where the call runs, lease, and run."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping
@@ -10,11 +11,12 @@ from convws._args.operands import Array, Spec, check_writable
 from convws._args.settings import Settings
 from convws._core.geometry import DType, Layout, Shape
 from convws._core.progress import Report, reporter
-from convws._cuda import devices, launches, runtime, select
+from convws._cuda import devices, graphs, launches, runtime, select
 from convws._cuda.arrays import GpuArray, address_of, read_array
 from convws._cuda.memory import DeviceLease
 from convws._cuda.ordering import choose_stream, traffic
 from convws._cuda.program import Program
+from convws._cuda.results import as_result
 from convws._cuda.schedule import Span, scratch_bytes
 from convws._memory import pool as pools
 
@@ -89,12 +91,17 @@ class Resident(Placement):
         gpu, shape = self._gpu(), call.results[name]
         if self._context.new_result:
             return self._context.new_result(shape)
+        allocate = functools.partial(
+            gpu.allocate, shape, call.dtype, self.stream, self._stream_owner
+        )
         with gpu:
-            try:
-                return gpu.allocate(shape, call.dtype, self.stream, self._stream_owner)
-            except MemoryError:
-                self._chosen_pool().trim()
-                return gpu.allocate(shape, call.dtype, self.stream, self._stream_owner)
+            is_captured = gpu.is_capturing(self.stream)
+            with gpu.relaxed_capture() if is_captured else contextlib.nullcontext():
+                try:
+                    return as_result(gpu, allocate())
+                except MemoryError:
+                    self._chosen_pool().trim()
+                    return as_result(gpu, allocate())
 
     def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
         if self._context.progress is None:
@@ -108,14 +115,22 @@ class Resident(Placement):
         arrays = {name: array for name, array in given.items() if name not in call.results}
         addresses = {name: array.address for name, array in arrays.items()}
         addresses |= {name: address_of(given[name]) for name in call.results}  # on this stream
+        ledger, operands = self._chosen_pool()._ledger, list(arrays.values())
         with gpu:
-            is_captured = gpu.is_capturing(stream)
-            with (
-                DeviceLease(self._chosen_pool()._ledger, stream, is_captured) as lease,
-                traffic(gpu).using(list(arrays.values()), stream, is_captured),
-            ):
-                workspace = lease.workspace(plan.workspace_bytes, program)
-                program.run(gpu, stream, addresses, *workspace, report)
+            if not gpu.is_capturing(stream):
+                with DeviceLease(ledger, stream) as lease, traffic(gpu).using(operands, stream):
+                    workspace = lease.workspace(plan.workspace_bytes, program)
+                    program.run(gpu, stream, addresses, *workspace, report)
+                return
+            with gpu.relaxed_capture():
+                graph = graphs.graph_of(gpu, stream)
+                graph.keep(array.owner for array in operands)
+                graph.keep(given[name] for name in call.results)
+                with (
+                    graph.workspace(ledger, plan.workspace_bytes, stream) as address,
+                    traffic(gpu).using(operands, stream, is_captured=True),
+                ):
+                    program.run(gpu, stream, addresses, address, report=report)
 
     @staticmethod
     def as_target(out: GpuArray, **inputs: GpuArray) -> GpuArray:
@@ -130,6 +145,8 @@ class Resident(Placement):
         gpu, (stream, _) = devices.gpu_of(array), choose_stream(stream, [array])
         layout, target = Layout(array.dtype, array.strides), Span("copy", array.dtype, array.size)
         with gpu:
+            advice = "make the layer before the capture, or pass copy=False"
+            graphs.refuse_capture(gpu, stream, "copying a layer's weights", advice)
             copy = gpu.allocate(array.shape, array.dtype)
             addresses = {"array": array.address, "copy": address_of(copy)}
             with traffic(gpu).using([array], stream):

@@ -11,14 +11,15 @@ import contextlib
 import os
 import threading
 import weakref
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from convws._core.geometry import DType, Layout, Shape, round_up
-from convws._cuda import devices
+from convws._cuda import devices, graphs
 from convws._cuda.arrays import GpuArray, read_array
 from convws._cuda.ordering import traffic
+from convws._cuda.results import as_result
 from convws._cuda.runtime import LEGACY_STREAM, Gpu
 from convws._cuda.schedule import ALIGNMENT
 from convws._memory.blocks import Allocator, Block, is_on_gpu
@@ -34,25 +35,36 @@ class _Fence:
 
     def __init__(self, gpu: Gpu, buffer: GpuArray, is_private: bool) -> None:
         self.gpu = gpu
-        self.is_private = is_private  # only leases write to it
+        self._is_private = is_private  # only leases write to it
         self._last_use: object = None
         self._buffer: Any = buffer.owner
         self._event = gpu.new_event()
         self._open: dict[Ticket, int] = {}  # with each lease's stream
         self._lock = threading.RLock()
         self._process = os.getpid()
-        if buffer.stream is not None:
+        if buffer.stream is not None and not gpu.is_capturing(buffer.stream):
             gpu.record(self._event, buffer.stream)
 
     def enter(self, ticket: Ticket, stream: int) -> object:
         """Return the `use` of the lease that left last, if no other has entered since."""
         with self._lock:
-            last_use, self._last_use = self._last_use, None
-            for abandoned in [other for other in self._open if other() is None]:
-                self.leave(abandoned)
+            last_use = self._catch_up()
             self.gpu.wait(self._event, stream)
             self._open[ticket] = stream
-        return last_use if self.is_private else None
+        return last_use if self._is_private else None
+
+    def drain(self) -> None:
+        """Wait on the host for the work of past leases, and forget what they left."""
+        with self._lock:
+            self._catch_up()
+            self.gpu.wait_on_host(self._event)
+
+    def _catch_up(self) -> object:
+        """Make the event follow abandoned leases too. Return the last use, and forget it."""
+        last_use, self._last_use = self._last_use, None
+        for abandoned in [other for other in self._open if other() is None]:
+            self.leave(abandoned)
+        return last_use
 
     def leave(self, ticket: Ticket, use: object = None) -> None:
         with self._lock:
@@ -85,13 +97,17 @@ class _Memory:
 class DeviceLease(Lease):
     """A lease whose memory is ready for work on `stream`, and on no other. Its GPU is current."""
 
-    __slots__ = ("_fences", "_is_captured", "_stream", "_use")
+    __slots__ = ("_fences", "_stream", "_use")
 
-    def __init__(self, ledger: PoolLedger, stream: int, is_captured: bool = False) -> None:
+    def __init__(self, ledger: PoolLedger, stream: int) -> None:
         super().__init__(ledger)
-        self._stream, self._is_captured = stream, is_captured
+        self._stream = stream
         self._fences: list[_Fence] = []
         self._use: object = None
+
+    def __enter__(self) -> Self:
+        graphs.release_destroyed()
+        return super().__enter__()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         # If this fails the lease stays open, and the fence catches up once it is collected.
@@ -111,9 +127,6 @@ class DeviceLease(Lease):
             return None, 0, None
         block, start, _ = self._ledger.take(self._ticket, round_up(nbytes, ALIGNMENT))
         fence = block.memory.fence
-        if self._is_captured:  # the graph may be replayed at any time, and may not wait for events
-            fence.is_private = False
-            return block.memory, block.address + start, None
         self._fences.append(fence)
         return block.memory, block.address + start, fence.enter(self._ticket, self._stream)
 
@@ -133,7 +146,7 @@ class _UserLease(DeviceLease):
         gpu = devices.get_gpu(self._ordinal)
         with gpu:
             memory, address, _ = self._take(nbytes)
-            return gpu.view(address, shape, dtype, memory, self._stream)
+            return as_result(gpu, gpu.view(address, shape, dtype, memory, self._stream))
 
 
 class DeviceSource:
@@ -174,7 +187,9 @@ class DeviceSource:
     def lease(self, ledger: PoolLedger) -> Lease:
         return _UserLease(ledger, self._ordinal)
 
-    def after_trim(self) -> None:
+    def trim(self, ledger: PoolLedger) -> None:
+        graphs.release_destroyed()
+        ledger.trim()
         if self._gpu is not None:
             with self._gpu:
                 traffic(self._gpu).release_finished()

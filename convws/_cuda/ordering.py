@@ -90,12 +90,12 @@ class Traffic:
         for owner in unprotected:
             _await_producer(owner, stream)
         for other in others:
-            self._order(other, stream)
+            self.order(other, stream)
         try:
             yield
         finally:
             for other in others:
-                self._order(stream, other)
+                self.order(stream, other)
             if unprotected:
                 with self._lock:
                     self._held.append((self._mark(stream), unprotected))
@@ -115,7 +115,8 @@ class Traffic:
         self._gpu.record(event, stream)
         return event
 
-    def _order(self, first: int, second: int) -> None:
+    def order(self, first: int, second: int) -> None:
+        """Make later work on `second` follow all that is now queued on `first`."""
         with self._lock:
             event = self._mark(first)
             self._gpu.wait(event, second)

@@ -4,12 +4,13 @@ The rest of the back end knows memory by address, and streams and events by hand
 only for the arrays that callers see.
 """
 
+import contextlib
 import ctypes
 import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ _OUT_OF_MEMORY, _NOT_READY = 2, 600  # results
 _DEVICE_ORDINAL = 9  # an attribute of a pointer
 _MAJOR, _MINOR = 75, 76  # and of a device
 _NO_TIMING, _NON_BLOCKING = 2, 1  # flags of an event and of a stream
+_ACTIVE, _RELAXED = 1, 2  # a status and a mode of capture
+_NO_DESTRUCTOR_SYNC, _MOVE = 1, 1  # flags for making a user object, and for giving it to a graph
 
 dense_layout = functools.lru_cache(maxsize=1024)(Layout.contiguous)
 
@@ -126,7 +129,8 @@ class Gpu:
             bound = module.Stream(self._driver.CUstream(stream), external=True)
             bound.owner = stream_owner
         try:
-            return _result_class(self)(shape, dense_layout(dtype, shape).strides, dtype, bound)
+            strides = dense_layout(dtype, shape).strides
+            return self._cuda.cudadrv.devicearray.DeviceNDArray(shape, strides, dtype, bound)
         except module.CudaAPIError as error:
             if int(error.code) != _OUT_OF_MEMORY:
                 raise
@@ -151,8 +155,7 @@ class Gpu:
             "data": (address, False),
             "stream": stream,
         }
-        seen = self._cuda.from_cuda_array_interface(interface, owner, sync=False)
-        return _result_class(self)(shape, seen.strides, dtype, seen.stream, seen.gpu_data)
+        return self._cuda.from_cuda_array_interface(interface, owner, sync=False)
 
     def pinned(self, size: int, dtype: DType) -> Array:
         """Host memory that the GPU copies while the host goes on. It is freed with the array."""
@@ -203,6 +206,32 @@ class Gpu:
         """Whether its work goes into a graph. The default stream's never does."""
         return stream != LEGACY_STREAM and bool(_checked(self._driver.cuStreamIsCapturing(stream)))
 
+    def capture_of(self, stream: int) -> tuple[int, Any]:
+        """The id of the stream's capture, and its graph."""
+        returned = self._driver.cuStreamGetCaptureInfo(stream)
+        status, capture, graph = _checked((returned[0], returned[1:4]))
+        if status != _ACTIVE:
+            raise RuntimeError("an earlier error has invalidated this stream's capture")
+        return int(capture), graph
+
+    def call_when_destroyed(self, graph: Any, function: Any, argument: int) -> None:
+        """`function` is the address of a C function that takes one pointer."""
+        owned = _checked(
+            self._driver.cuUserObjectCreate(argument, function, 1, _NO_DESTRUCTOR_SYNC)
+        )
+        _checked(self._driver.cuGraphRetainUserObject(graph, owned, 1, _MOVE))
+
+    @contextlib.contextmanager
+    def relaxed_capture(self) -> Iterator[None]:
+        """Let this thread allocate and wait during a capture. Numba's frees are put off."""
+        exchange = self._driver.cuThreadExchangeStreamCaptureMode
+        previous = _checked(exchange(self._driver.CUstreamCaptureMode(_RELAXED)))
+        try:
+            with self._cuda.defer_cleanup():
+                yield
+        finally:
+            _checked(exchange(previous))
+
     def new_event(self) -> Any:
         return Event(self._driver)
 
@@ -218,21 +247,3 @@ class Gpu:
 
     def has_happened(self, event: Event) -> bool:
         return bool(self._driver.cuEventQuery(event.handle)[0] != _NOT_READY)
-
-
-@functools.cache
-def _result_class(gpu: Gpu) -> Any:
-    base: Any = load("numba.cuda.cudadrv.devicearray").DeviceNDArray
-
-    class DeviceNDArray(base):
-        """Numba's own would copy on the stream that it names, and return before that is done."""
-
-        def copy_to_host(self, ary: Any = None, stream: Any = 0) -> Any:
-            if stream or not self.size:
-                return super().copy_to_host(ary, stream)
-            with gpu:
-                host = super().copy_to_host(ary)
-                gpu.synchronize(int(self.stream) or LEGACY_STREAM)
-            return host
-
-    return DeviceNDArray

@@ -6,6 +6,7 @@ Ctrl-C or a fork can cut in between any two bytecodes, so the state is valid aft
 - Every change is one store, append or pop. Ending a lease is a pop, so it needs no lock and
   cannot happen twice.
 - Leases are known by weak reference. One that missed its `__exit__` ends when it is collected.
+  A CUDA graph's lease always ends that way. It belongs to no thread, and nobody waits for it.
 """
 
 import os
@@ -25,6 +26,8 @@ from convws._memory.segments import Occupancy, Span, best_fit, gaps
 # Waiters are woken when a lease ends. They also look for themselves this often, because a
 # collected lease wakes nobody and Windows does not deliver Ctrl-C during a wait.
 _RECHECK_SECONDS = 0.05
+
+_GRAPH = 0  # in place of the thread that opened a lease; no thread has this id
 
 Ticket = weakref.ref[Any]
 """A weak reference to a lease."""
@@ -104,6 +107,11 @@ class PoolLedger:
         segment = self._with_lock(self._try_take, ticket, nbytes)
         return segment or self._wait_for(self._try_take, ticket, nbytes)
 
+    def take_for_graph(self, ticket: Ticket, nbytes: int) -> Segment:
+        """Add `nbytes` to a graph's lease. They may overlap those that it already holds."""
+        self._leases.setdefault(ticket, (_GRAPH, []))
+        return self._with_lock(self._try_overlap, ticket, nbytes) or self.take(ticket, nbytes)
+
     def reserve(self, ticket: Ticket, nbytes: int) -> None:
         """Make room as `take` would, and leave it free."""
         if nbytes and not self._with_lock(self._find_room, ticket, nbytes):
@@ -164,6 +172,25 @@ class PoolLedger:
             held.append(segment)
         return segment
 
+    def _try_overlap(self, ticket: Ticket, nbytes: int) -> Segment | None:
+        """Place `nbytes` as if the lease's own segments were free, and merge them with those."""
+        held = self._leases[ticket][1]
+        fitting = [(block, start) for block, start, stop in held if stop - start >= nbytes]
+        others = [segment for segment in self._segments() if segment not in held]
+        if fitting:
+            block, start = fitting[0]
+        elif held and (found := best_fit(self._occupancy(others), nbytes, self.alignment)):
+            block, start = self._blocks[found[0]], found[1]
+        else:
+            return None
+        stop = start + nbytes
+        met = [each for each in held if each[0] is block and each[1] < stop and start < each[2]]
+        edges = [start, stop, *(edge for each in met for edge in each[1:])]
+        held[:] = [*(each for each in held if each not in met), (block, min(edges), max(edges))]
+        self._reuses += 1
+        self._peak_bytes = max(self._peak_bytes, self._in_use_bytes())
+        return block, start, stop
+
     def _find_room(self, ticket: Ticket, nbytes: int) -> Segment | None:
         """Return a free segment, or None if the caller should wait for one."""
         if nbytes > self._limit_bytes:
@@ -177,6 +204,7 @@ class PoolLedger:
                 "process: call WorkspacePool.over on a buffer of this process's own"
             )
         self._forget_abandoned_leases()
+        self._check_room_beside_graphs(nbytes)
         # Small requests queue too, or they could starve a large one. A holder goes first, since
         # the queue may be waiting for it.
         queue = list(self._waiting)
@@ -193,6 +221,20 @@ class PoolLedger:
             )
         return segment
 
+    def _check_room_beside_graphs(self, nbytes: int) -> None:
+        """Raise if `nbytes` would not fit even when every thread's leases had ended."""
+        kept = self._segments(_GRAPH)
+        if not kept or best_fit(self._occupancy(kept), nbytes, self.alignment):
+            return
+        kept_bytes = sum(block.nbytes for block in {block for block, _, _ in kept})
+        if self._allocator is None or kept_bytes + nbytes > self._limit_bytes:
+            raise WorkspaceError(
+                f"{nbytes} bytes of workspace are needed, but captured CUDA graphs keep "
+                f"{sum(stop - start for _, start, stop in kept)} bytes of the pool's limit of "
+                f"{self._limit_bytes} until they are destroyed: give each graph a pool of its "
+                "own, or use a larger pool"
+            )
+
     def _fit_or_grow(self, nbytes: int) -> Segment | None:
         # Leases end without the lock, so a second attempt may find more to reuse or to free.
         with suppress(MemoryError):
@@ -206,7 +248,7 @@ class PoolLedger:
             ) from error
 
     def _fit(self, nbytes: int) -> Segment | None:
-        found = best_fit(self._occupancy(), nbytes, self.alignment)
+        found = best_fit(self._occupancy(self._segments()), nbytes, self.alignment)
         if found is None:
             return None
         index, start = found
@@ -234,6 +276,7 @@ class PoolLedger:
         return new, 0, nbytes
 
     def _drop_idle_blocks(self) -> None:
+        self._forget_abandoned_leases()  # whose segments would keep their blocks alive
         if self._allocator is not None:
             busy = {block for block, _, _ in self._segments()}
             self._blocks = tuple(block for block in self._blocks if block in busy)
@@ -257,9 +300,9 @@ class PoolLedger:
                 segments += held
         return segments
 
-    def _occupancy(self) -> list[Occupancy]:
+    def _occupancy(self, segments: list[Segment]) -> list[Occupancy]:
         taken: dict[Block, list[Span]] = {block: [] for block in self._blocks}
-        for block, start, stop in self._segments():
+        for block, start, stop in segments:
             taken[block].append((start, stop))
         return [(block.nbytes, spans) for block, spans in taken.items()]
 
@@ -267,7 +310,7 @@ class PoolLedger:
         return sum(stop - start for _, start, stop in self._segments())
 
     def _measure(self) -> PoolStats:
-        blocks = self._occupancy()
+        blocks = self._occupancy(self._segments())
         free = [stop - start for block in blocks for start, stop in gaps(*block, self.alignment)]
         held_bytes = sum(capacity for capacity, _ in blocks)
         return PoolStats(

@@ -36,7 +36,7 @@ class _Source(Protocol):
 
     def allocate(self, nbytes: int) -> Block: ...
     def lease(self, ledger: PoolLedger) -> Lease: ...
-    def after_trim(self) -> None: ...
+    def trim(self, ledger: PoolLedger) -> None: ...
 
 
 class GpuSource(Protocol):
@@ -60,8 +60,8 @@ class _HostSource:
     def lease(self, ledger: PoolLedger) -> Lease:
         return Lease(ledger)
 
-    def after_trim(self) -> None:
-        """Host memory is free as soon as it is dropped."""
+    def trim(self, ledger: PoolLedger) -> None:
+        ledger.trim()
 
 
 class WorkspacePool:
@@ -186,8 +186,7 @@ class WorkspacePool:
         >>> pool.stats().held_bytes
         0
         """
-        self._ledger.trim()
-        self._source.after_trim()
+        self._source.trim(self._ledger)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pool pickles as an empty one with its limit; memory and allocator stay behind."""

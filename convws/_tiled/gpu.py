@@ -15,7 +15,7 @@ from convws._core import regions
 from convws._core.geometry import Geometry, Layout, Problem, ceil_div
 from convws._core.plan import Buffer, Selection
 from convws._core.progress import reporter
-from convws._cuda import select
+from convws._cuda import graphs, select
 from convws._cuda.backend import Placement, check_on_gpu
 from convws._cuda.memory import DeviceLease
 from convws._cuda.program import Program
@@ -46,6 +46,8 @@ class Streamed(Placement):
         tiled, job = planned.schedule, planned.schedule.job
         on_gpu = [buffer for buffer in planned.plan.buffers if buffer.name != _STAGING]
         gpu = self._gpu()
+        with gpu:
+            graphs.refuse_capture(gpu, self.stream, "a call on host arrays", "pass device arrays")
         with (
             reporter(self._context.progress) as report,
             gpu,

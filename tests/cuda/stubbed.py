@@ -18,58 +18,29 @@ from convws._args.call import Context
 from convws._cuda import compiler, devices, inventory, launches, runtime, select
 from convws._cuda.arrays import read_array
 from convws._cuda.schedule import Span
-from stub_driver import GPU_BYTES, StubDriver
-
-X, W, Y = (2, 2, 9), (3, 2, 2), (2, 3, 8)
-A, B, C = 11, 12, 13  # stream handles
-MIB = 2**20
-
-driver = StubDriver().install()
-cuda = pytest.importorskip("numba.cuda")  # which looks for a driver at once
-
-
-class Foreign:
-    """An array as CuPy exports it."""
-
-    def __init__(self, shape, address, stream, dtype="<f4", strides=None):
-        self.shape, self.address = shape, address
-        self.__cuda_array_interface__ = {
-            "version": 3, "shape": shape, "typestr": dtype, "data": (address, False),
-            "strides": strides, "stream": stream,
-        }  # fmt: skip
-
-
-def operands(x=None, w=None, out=None, gpu=0):
-    """Keywords for `conv`, with the stream that each array names."""
-    base = gpu * GPU_BYTES + MIB
-    return {
-        "x": Foreign(X, base, x),
-        "w": Foreign(W, 2 * MIB + base, w),
-        "out": Foreign(Y, 4 * MIB + base, out),
-    }
-
-
-def work_of(function, *arguments, **keywords):
-    start = len(driver.work)
-    function(*arguments, **keywords)
-    assert driver.work[start:]
-    return driver.work[start:]
-
-
-def conv(**keywords):
-    return work_of(convws.conv, **keywords)
+from stub_calls import (
+    MIB,
+    A,
+    B,
+    C,
+    Foreign,
+    W,
+    X,
+    Y,
+    conv,
+    cuda,
+    driver,
+    idle_pool,
+    names,
+    operands,
+    work_of,
+)
+from stub_driver import GPU_BYTES
 
 
 @pytest.fixture
 def pool():
-    driver.finish()
-    gc.collect()
-    pool = convws.WorkspacePool(device="cuda")
-    pool.reserve(SimpleNamespace(workspace_bytes=256))
-    pool.trim()
-    driver.capacity = GPU_BYTES
-    driver.host_waits.clear()
-    return pool
+    return idle_pool()
 
 
 @pytest.mark.parametrize(
@@ -286,7 +257,7 @@ def test_each_gpu_has_its_own_default_pool_and_the_callers_device_is_restored(po
 
 
 def test_an_arrays_gpu_is_found_under_bindings_that_report_device_0(monkeypatch):
-    """As cuda-bindings 12.9.6, 13.2.0 and 13.4.2 do."""
+    """As cuda-bindings 12.9.6 and 13.2.0 do."""
     bindings = devices.get_gpu(0)._driver
     success = bindings.CUresult.CUDA_SUCCESS
     monkeypatch.setattr(bindings, "cuPointerGetAttribute", lambda *_: (success, 0))
@@ -297,6 +268,11 @@ def test_an_arrays_gpu_is_found_under_bindings_that_report_device_0(monkeypatch)
     assert "cuda:1" in repr(convws.WorkspacePool.over(x))
     with pytest.raises(ValueError, match="x is cuda:1, w is cuda:0"):
         convws.conv(x, operands()["w"])
+
+
+def test_an_address_that_the_driver_does_not_know_is_an_error():
+    with pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_VALUE"):
+        convws.conv(**operands(gpu=2))
 
 
 def test_a_plan_takes_the_limit_of_its_gpus_default_pool():
@@ -349,9 +325,9 @@ def test_streaming_overlaps_only_work_on_different_memory(pool, workspace_mb):
     kernels = [each for each in work if each.name == "direct"]
     starts = sorted({address for each in kernels for address in each.arguments})
     overlaps = 0
-    for copy, kernel in itertools.product(work, kernels):
-        if copy.kind != "kernel" and not (copy.follows(kernel) or kernel.follows(copy)):
-            assert starts[bisect.bisect(starts, copy.arguments[0]) - 1] not in kernel.arguments
+    for each, kernel in itertools.product(work, kernels):
+        if each.kind != "kernel" and not (each.follows(kernel) or kernel.follows(each)):
+            assert starts[bisect.bisect(starts, each.arguments[0]) - 1] not in kernel.arguments
             overlaps += 1
     assert overlaps >= len(kernels) if workspace_mb else overlaps == 0
 
@@ -380,10 +356,6 @@ def test_a_layers_snapshot_is_complete_and_returns_to_its_gpu(pool):
         last = work_of(each, x, out=out)[-1]
         assert (last.gpu, last.stream) == (1, A)
         assert w.address not in last.arguments
-
-
-def names(work):
-    return [each.name for each in work]
 
 
 def test_a_repeat_finds_its_tables_unless_the_block_was_used_between(pool):
@@ -426,17 +398,6 @@ def test_warm_gradients_write_no_tables(pool):
     assert "tables" not in names(work_of(convws.conv_backward, gradient, x, w, pool=pool))
 
 
-@pytest.mark.parametrize("stream", [None, A])
-@pytest.mark.parametrize("fetch", [np.asarray, lambda y: y[0].copy_to_host()])
-def test_copying_a_result_to_the_host_waits_on_its_gpu(stream, fetch):
-    x, w, _ = operands(stream, gpu=1).values()
-    y = convws.conv(x, w)
-    kernel, (copy,) = driver.work[-1], work_of(fetch, y)
-    assert copy.follows(kernel)
-    assert driver.finished >= copy.clock
-    assert copy.gpu == 1
-
-
 def test_work_that_an_array_does_not_name_is_awaited(pool):
     arrays, waits = operands(), []
     arrays["x"].block_until_ready = lambda: waits.append(len(driver.work))  # as in JAX
@@ -444,17 +405,6 @@ def test_work_that_an_array_does_not_name_is_awaited(pool):
     before = len(driver.work)
     conv(**arrays, stream=B, pool=pool)
     assert waits == [before, before, B]
-
-
-def test_a_call_is_captured_whole_and_its_block_is_no_longer_trusted(pool):
-    conv(**operands(None, B, A), stream=A, pool=pool)
-    driver.capturing.add(A)
-    try:
-        captured = conv(**operands(None, B, A), stream=A, pool=pool)
-    finally:
-        driver.capturing.clear()
-    for work in (captured, *(conv(**operands(A, A, A), pool=pool) for _ in range(2))):
-        assert names(work) == ["tables", "direct"]
 
 
 def test_a_callers_allocator_provides_the_gradients(pool):

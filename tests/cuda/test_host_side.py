@@ -35,9 +35,9 @@ def run_python(*arguments, **environment):
     return process.stdout
 
 
-def run_suite(path, **environment):
+def run_suite(*arguments, **environment):
     """pytest exits cleanly when every test skips, so read its count."""
-    summary = run_python("-m", "pytest", "-q", path, **environment).splitlines()[-1]
+    summary = run_python("-m", "pytest", "-q", *arguments, **environment).splitlines()[-1]
     assert re.fullmatch(r"\d+ passed in .*", summary), summary
 
 
@@ -50,7 +50,7 @@ def test_under_the_simulator():
 @pytest.mark.slow
 @needs_toolkit
 def test_over_a_stub_driver():
-    run_suite("tests/cuda/stubbed.py")
+    run_suite(*sorted(ROOT.glob("tests/cuda/stubbed*.py")))
 
 
 FIRST_CALL = """

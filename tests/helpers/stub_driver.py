@@ -6,8 +6,10 @@ context stack and of stream capture. Install it before numba.cuda is imported.
 """
 
 import ctypes
+import functools
 import inspect
 import itertools
+import operator
 import re
 import tempfile
 import threading
@@ -20,7 +22,9 @@ from typing import NamedTuple
 from offline import run_program
 
 GPU_BYTES = 2**40  # of each device's addresses
-OUT_OF_MEMORY, NO_CONTEXT, NOT_READY, UNSUPPORTED, NOT_IN_CAPTURE = 2, 201, 600, 801, 900
+RELAXED = 2  # the mode of capture in which a thread may allocate and wait
+INVALID_VALUE, OUT_OF_MEMORY, NO_CONTEXT = 1, 2, 201
+NOT_READY, UNSUPPORTED, NOT_IN_CAPTURE = 600, 801, 900
 ATTRIBUTES = {75: 9, 76: 0}  # the compute capability
 POINTERS = {"tables": 3, "gather": 2, "total": 2, "unfold": 3, "stencil": 4}  # others have five
 
@@ -35,6 +39,13 @@ class Work(NamedTuple):
 
     def follows(self, other):
         return self is not other and self.clock >= other.clock
+
+
+class Graph:
+    def __init__(self, handle):
+        self.handle = handle
+        self.work, self.user_objects = [], []
+        self.owners = 1  # itself and its executables
 
 
 class Refusal(Exception):
@@ -59,6 +70,8 @@ class StubDriver:
         self.clocks, self.events, self.capturing = defaultdict(Counter), {}, set()
         self._handles, self._addresses = itertools.count(100), itertools.count(2**30, 2**24)
         self._thread, self._kernels, self._entries = threading.local(), {}, {}
+        self._graph = Graph(next(self._handles))  # that the streams in `capturing` add to
+        self._graphs, self._user_objects = {}, {}
 
     def install(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -101,6 +114,8 @@ class StubDriver:
         clock[stream or 1] += 1
         gpu = self.contexts[-1] - 1 if self.contexts else None
         self.work.append(Work(kind, stream or 1, clock.copy(), arguments, gpu, name))
+        if stream in self.capturing:
+            self._graph.work.append(self.work[-1])
         return self.work[-1]
 
     def finish(self):
@@ -113,7 +128,7 @@ class StubDriver:
         return self.contexts[-1] - 1
 
     def _outside_capture(self):
-        if self.capturing:
+        if self.capturing and getattr(self._thread, "mode", 0) != RELAXED:
             raise Refusal(NOT_IN_CAPTURE)
 
     def _host_waits_for(self, clock):
@@ -155,6 +170,9 @@ class StubDriver:
     def cuCtxGetDevice(self, device):
         give(device, self._gpu(), c_int)
 
+    def cuCtxSynchronize(self):
+        self._host_waits_for(functools.reduce(operator.or_, self.clocks.values(), Counter()))
+
     def cuCtxSetCurrent(self, context):
         self.contexts[-1:] = [context] if context else []
 
@@ -168,7 +186,7 @@ class StubDriver:
     # Memory.
 
     def cuMemGetInfo(self, free, total):
-        give(free, GPU_BYTES)
+        give(free, GPU_BYTES - sum(self.allocations.values()))
         give(total, GPU_BYTES)
 
     def cuMemAlloc(self, pointer, nbytes):
@@ -179,6 +197,7 @@ class StubDriver:
         self.allocations[address] = nbytes
 
     def cuMemFree(self, address):
+        self._outside_capture()
         del self.allocations[address]
 
     def cuMemHostAlloc(self, pointer, nbytes, flags):
@@ -191,12 +210,17 @@ class StubDriver:
 
     def cuPointerGetAttribute(self, value, attribute, address):
         assert small(attribute) == 9  # the device's ordinal
+        if address >= 2 * GPU_BYTES:
+            raise Refusal(INVALID_VALUE)
         give(value, address // GPU_BYTES, c_int)
 
     def _copy(self, kind, address, nbytes, host, stream):
         self._gpu()
         is_pinned = any(0 <= host - at <= len(held) - nbytes for at, held in self.pinned.items())
         return self.queue(stream, kind, address, nbytes, host, name="pinned" * is_pinned)
+
+    def cuMemcpyHtoD(self, target, source, nbytes):
+        self._host_waits_for(self._copy("upload", target, nbytes, source, 1).clock)
 
     def cuMemcpyHtoDAsync(self, target, source, nbytes, stream):
         self._copy("upload", target, nbytes, source, stream)
@@ -218,6 +242,8 @@ class StubDriver:
 
     def cuStreamSynchronize(self, stream):
         self._gpu()
+        if stream in self.capturing:
+            raise Refusal(NOT_IN_CAPTURE)
         self._host_waits_for(self.clocks[stream or 1])
 
     def cuStreamIsCapturing(self, stream, status):
@@ -248,7 +274,60 @@ class StubDriver:
             raise Refusal(NOT_READY)
 
     def cuEventSynchronize(self, event):
-        self._host_waits_for(self.events[event][0])
+        clock, is_captured = self.events[event]
+        if is_captured:
+            raise Refusal(NOT_IN_CAPTURE)
+        self._host_waits_for(clock)
+
+    # Graphs, captured one at a time.
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        previous, self._thread.mode = (
+            getattr(self._thread, "mode", 0),
+            c_int.from_address(mode).value,
+        )
+        give(mode, previous, c_int)
+
+    def cuStreamBeginCapture(self, stream, mode):
+        self.capturing.add(stream)
+
+    def cuStreamGetCaptureInfo(self, stream, status, capture, graph, nodes, edges, count):
+        give(status, stream in self.capturing, c_int)
+        give(capture, self._graph.handle)
+        give(graph, self._graph.handle)
+
+    def cuStreamEndCapture(self, stream, graph):
+        self.capturing.clear()
+        give(graph, self._graph.handle)
+        self._graphs[self._graph.handle], self._graph = self._graph, Graph(next(self._handles))
+
+    def cuUserObjectCreate(self, user_object, pointer, destructor, references, flags):
+        assert small(references) == small(flags) == 1
+        give(user_object, handle := next(self._handles))
+        self._user_objects[handle] = ctypes.CFUNCTYPE(None, c_void_p)(destructor), pointer
+
+    def cuGraphRetainUserObject(self, graph, user_object, references, flags):
+        assert graph == self._graph.handle
+        assert small(references) == small(flags) == 1  # the caller's only reference moves
+        self._graph.user_objects.append(self._user_objects.pop(user_object))
+
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        give(executable, handle := next(self._handles))
+        self._graphs[handle] = self._graphs[graph]
+        self._graphs[handle].owners += 1
+
+    def cuGraphLaunch(self, executable, stream):
+        for each in self._graphs[executable].work:
+            self.queue(stream, each.kind, *each.arguments, name=each.name)
+
+    def cuGraphDestroy(self, handle):
+        graph = self._graphs.pop(handle)
+        graph.owners -= 1
+        if not graph.owners:
+            for destructor, pointer in graph.user_objects:
+                destructor(pointer)
+
+    cuGraphExecDestroy = cuGraphDestroy
 
     # Kernels.
 
