@@ -1,10 +1,10 @@
 """Settings and fixtures that every test shares."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 # A cache of the suite's own: warm from run to run, and one that the tests can find and copy.
 os.environ.setdefault(
@@ -14,18 +14,41 @@ os.environ.setdefault(
 import convws
 from algorithms import ALGORITHMS
 
-# No deadline, because the first example pays for compilation.
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    max_examples=25,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
-settings.register_profile(
-    "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=2000
-)
-settings.load_profile("seeded")
+GPU_TESTS = Path(__file__).parent / "cuda" / "test_on_gpu.py"
+
+# The GPU tests run wherever a GPU is to be had, so they need only pytest and SciPy.
+if find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    # No deadline, because the first example pays for compilation.
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        max_examples=25,
+        deadline=None,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.register_profile(
+        "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=2000
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser, pluginmanager):
+    """Accept the options that pyproject.toml gives to plugins that are not installed."""
+    if not pluginmanager.has_plugin("xdist"):
+        parser.addoption("--dist")
+    if not pluginmanager.has_plugin("benchmark"):
+        parser.addoption("--benchmark-skip", action="store_true")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Under `-m gpu` or `-m "gpu and ..."`, import no other tests, nor what those import."""
+    marks = config.option.markexpr.strip()
+    wants_only_gpu = "gpu" in marks.split(" and ") and " or " not in marks
+    if wants_only_gpu and collection_path.is_file() and collection_path != GPU_TESTS:
+        return True
+    return None
 
 
 @pytest.fixture(params=ALGORITHMS, scope="session")

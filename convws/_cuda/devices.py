@@ -21,13 +21,23 @@ def all_gpus() -> tuple[Gpu, ...]:
     cuda = load("numba.cuda")
     if SIMULATED:
         return (SimulatedGpu(0),)
-    if not cuda.is_available():
-        reason = str(cuda.cuda_error() or "its compiler library, NVVM, was not found").strip()
+    try:
+        count = len(cuda.gpus)
+    except cuda.CudaSupportError as error:
         raise RuntimeError(
             "this call needs an NVIDIA GPU and its driver, but numba-cuda cannot use one; to run "
-            f"on the CPU, pass NumPy arrays and leave out device. numba-cuda says: {reason}"
-        )
-    return tuple(map(Gpu, range(len(cuda.gpus))))
+            "on the CPU, pass NumPy arrays and leave out device. numba-cuda says: "
+            + str(cuda.cuda_error() or error).strip()
+        ) from None
+    for name in ("NVVM", "nvJitLink"):
+        try:
+            load(f"cuda.bindings.{name.lower()}").version()
+        except (ImportError, RuntimeError) as error:
+            raise RuntimeError(
+                f"there is a GPU, but {name}, which compiles its kernels, cannot be loaded: "
+                "install convws[cuda13] or convws[cuda12], whichever your driver supports"
+            ) from error
+    return tuple(map(Gpu, range(count)))
 
 
 def get_gpu(ordinal: int) -> Gpu:

@@ -53,6 +53,80 @@ def test_over_a_stub_driver():
     run_suite(*sorted(ROOT.glob("tests/cuda/stubbed*.py")))
 
 
+RUN_GPU_TESTS = """
+import sys
+sys.path.insert(0, "tests/helpers")
+from importlib.machinery import PathFinder
+missing = (
+    "dask distributed zarr h5py netCDF4 nibabel xarray onnx onnxruntime joblib threadpoolctl tqdm "
+    "torch cupy hypothesis xdist pytest_benchmark"
+).split()
+def find_spec(_, name, *arguments, real=PathFinder.find_spec):
+    return None if name in missing else real(name, *arguments)
+PathFinder.find_spec = classmethod(find_spec)
+{}
+import pytest
+print(repr(pytest.main(["-q", "--tb=line", "-m", "gpu", *sys.argv[1:]])))
+"""
+STUB = "from stub_driver import StubDriver; driver = StubDriver().install({})\n"
+WITHOUT_LIBRARY = """
+import cuda.pathfinder
+def load(name, real=cuda.pathfinder.load_nvidia_dynamic_lib):
+    if name == {!r}:
+        raise cuda.pathfinder.DynamicLibNotFoundError(name)
+    return real(name)
+cuda.pathfinder.load_nvidia_dynamic_lib = load
+"""
+
+
+def run_gpu_tests(setup, *arguments, **environment):
+    """Run `pytest -m gpu` with no optional package. Return its report, counts and exit code."""
+    script = RUN_GPU_TESTS.format(setup)
+    printed = run_python(
+        "-c", script, *arguments, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **environment
+    )
+    *_, summary, code = printed.splitlines()
+    return printed, {kind: int(n) for n, kind in re.findall(r"(\d+) ([a-z]+)", summary)}, code
+
+
+@pytest.mark.slow
+@needs_toolkit
+def test_the_gpu_tests_pass_on_an_emulated_gpu_without_optional_packages():
+    """Each dtype, algorithm and large problem costs seconds, so this runs a sample of them."""
+    sample = (
+        "not (cupy or torch or of_device_arrays or test_device_arrays or float32 or float64 or auto"
+        " or deconv or upsampling or (float16 and im2col))"
+    )
+    printed, counts, code = run_gpu_tests("", "-p", "emulated_gpu", "-k", sample)
+    assert (set(counts), code) == ({"passed", "deselected"}, "<ExitCode.OK: 0>"), printed
+
+
+@pytest.mark.slow
+@needs_toolkit
+@pytest.mark.parametrize(
+    ("setup", "cause"),
+    [
+        (STUB.format(0) + WITHOUT_LIBRARY.format("nvvm"), "there is a GPU, but NVVM"),
+        (STUB.format(0) + WITHOUT_LIBRARY.format("nvJitLink"), "there is a GPU, but nvJitLink"),
+        (STUB.format(0) + "sys.modules['numba_cuda'] = None", "needs numba-cuda"),
+        (STUB.format(803), "cuInit answered 803"),
+        (STUB.format(0) + "import os; os.environ['NUMBA_ENABLE_CUDASIM'] = '1'", "hides the GPU"),
+    ],
+    ids=["no-nvvm", "no-nvjitlink", "no-numba-cuda", "mismatched-driver", "simulator"],
+)
+def test_the_gpu_tests_fail_on_a_gpu_that_cannot_be_used(setup, cause):
+    printed, _, code = run_gpu_tests(setup, "-x")
+    assert code == "<ExitCode.TESTS_FAILED: 1>"
+    assert cause in printed
+
+
+@pytest.mark.slow
+@needs_toolkit
+def test_the_gpu_tests_skip_where_the_driver_finds_no_gpu():
+    printed, counts, code = run_gpu_tests(STUB.format(100))
+    assert (set(counts), code) == ({"skipped"}, "<ExitCode.OK: 0>"), printed
+
+
 FIRST_CALL = """
 import sys
 sys.path.insert(0, "tests/helpers")

@@ -1,5 +1,7 @@
 """Capturing and replaying a CUDA graph through the driver, real or stub."""
 
+import gc
+
 from convws._core.loading import load
 
 
@@ -17,11 +19,15 @@ class CapturedGraph:
 
     def __enter__(self):
         modes = load("cuda.bindings.driver").CUstreamCaptureMode
+        gc.disable()  # freeing an earlier test's arrays would break the capture
         call("cuStreamBeginCapture", self._stream, modes.CU_STREAM_CAPTURE_MODE_GLOBAL)
         return self
 
     def __exit__(self, kind, error, traceback):
-        graph = call("cuStreamEndCapture", self._stream)
+        try:
+            graph = call("cuStreamEndCapture", self._stream)
+        finally:
+            gc.enable()
         if kind is None:
             self._executable = call("cuGraphInstantiate", graph, 0)
         call("cuGraphDestroy", graph)  # as PyTorch does, so that only the executable is left

@@ -55,6 +55,7 @@ class Kernel:
     def __init__(self, ptx, takes_pointers=False):
         self._translation, self._library = build(ptx)
         self._takes_pointers = takes_pointers
+        self.parameter_bytes = self._translation.parameter_bytes
 
     def __call__(self, grid, block, *args):
         grid, block = launch_shape(grid, block)
@@ -87,7 +88,7 @@ class Kernel:
             else:
                 fields.append(leaf)
         values = [np.asarray(field).tobytes() for field in fields]
-        given, expected = list(map(len, values)), self._translation.parameter_bytes
+        given, expected = list(map(len, values)), self.parameter_bytes
         if given != expected:
             raise TypeError(f"the kernel takes parameters of {expected} bytes, not {given}")
         return [int.from_bytes(value, "little") for value in values]

@@ -9,7 +9,9 @@ int cuGetProcAddress_v2(const char *name, void **entry, int version, long flags,
 }
 
 /* These two are found by name. */
-int cuInit(unsigned flags) { return 0; }
+int init_status;
+
+int cuInit(unsigned flags) { return init_status; }
 
 int cuDriverGetVersion(int *version) {
     *version = 13000;

@@ -21,7 +21,8 @@ from typing import NamedTuple
 
 from offline import run_program
 
-GPU_BYTES = 2**40  # of each device's addresses
+GPU_BYTES = 2**48  # of each device's addresses
+FIRST_ADDRESS = 2**40  # of its allocations, and far above any index
 RELAXED = 2  # the mode of capture in which a thread may allocate and wait
 INVALID_VALUE, OUT_OF_MEMORY, NO_CONTEXT = 1, 2, 201
 NOT_READY, UNSUPPORTED, NOT_IN_CAPTURE = 600, 801, 900
@@ -68,16 +69,18 @@ class StubDriver:
         self.allocations, self.pinned, self.capacity = {}, {}, GPU_BYTES
         self.work, self.host_waits, self.finished = [], [], Counter()
         self.clocks, self.events, self.capturing = defaultdict(Counter), {}, set()
-        self._handles, self._addresses = itertools.count(100), itertools.count(2**30, 2**24)
+        self._handles, self._addresses = itertools.count(100), itertools.count(FIRST_ADDRESS, 2**30)
         self._thread, self._kernels, self._entries = threading.local(), {}, {}
         self._graph = Graph(next(self._handles))  # that the streams in `capturing` add to
         self._graphs, self._user_objects = {}, {}
 
-    def install(self):
+    def install(self, init_status=0):
+        """Keep the result: the library calls into it."""
         with tempfile.TemporaryDirectory() as folder:
             source, path = Path(__file__).with_suffix(".c"), Path(folder, "libcuda.so.1")
             run_program("gcc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", source, "-o", path)
             self._library = ctypes.CDLL(str(path))  # whoever opens that name now gets this
+        c_int.in_dll(self._library, "init_status").value = init_status
         self._look_up = ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._entry)
         c_void_p.in_dll(self._library, "look_up").value = ctypes.cast(self._look_up, c_void_p).value
         return self
@@ -216,8 +219,11 @@ class StubDriver:
 
     def _copy(self, kind, address, nbytes, host, stream):
         self._gpu()
-        is_pinned = any(0 <= host - at <= len(held) - nbytes for at, held in self.pinned.items())
-        return self.queue(stream, kind, address, nbytes, host, name="pinned" * is_pinned)
+        name = "pinned" if self._is_pinned(host, nbytes) else ""
+        return self.queue(stream, kind, address, nbytes, host, name=name)
+
+    def _is_pinned(self, host, nbytes):
+        return any(0 <= host - at <= len(held) - nbytes for at, held in self.pinned.items())
 
     def cuMemcpyHtoD(self, target, source, nbytes):
         self._host_waits_for(self._copy("upload", target, nbytes, source, 1).clock)
@@ -282,10 +288,8 @@ class StubDriver:
     # Graphs, captured one at a time.
 
     def cuThreadExchangeStreamCaptureMode(self, mode):
-        previous, self._thread.mode = (
-            getattr(self._thread, "mode", 0),
-            c_int.from_address(mode).value,
-        )
+        previous = getattr(self._thread, "mode", 0)
+        self._thread.mode = c_int.from_address(mode).value
         give(mode, previous, c_int)
 
     def cuStreamBeginCapture(self, stream, mode):
@@ -337,9 +341,7 @@ class StubDriver:
 
     def cuLibraryGetKernel(self, kernel, library, name):
         give(kernel, handle := next(self._handles))
-        self._kernels[handle] = re.search(rb"kernels\d+([a-z]+)", ctypes.string_at(name))[
-            1
-        ].decode()
+        self._kernels[handle] = re.search(r"kernels\d+([a-z]+)", ctypes.string_at(name).decode())[1]
 
     def cuLaunchKernel(self, kernel, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         self._gpu()
