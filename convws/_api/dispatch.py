@@ -21,7 +21,6 @@ from convws._args.operands import (
     Spec,
     as_array,
     as_source,
-    as_target,
     describe,
     different_devices,
     imagine,
@@ -30,6 +29,7 @@ from convws._args.operands import (
 from convws._args.out_of_core import Chunks, is_dask, is_traced, unwrap
 from convws._args.prepared import PackedWeights
 from convws._args.settings import Settings
+from convws._args.targets import as_target, commit
 from convws._core.loading import late
 from convws._core.plan import Plan, format_bytes
 from convws._core.threads import get_num_threads
@@ -118,7 +118,10 @@ def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: C
     arrays, is_resident = _take_in(values)
     if out is not None:
         target = arrays.pop("out")
-        arrays["y"] = (cuda().as_target if is_resident else as_target)(target, **arrays)
+        if is_resident:
+            arrays["y"] = cuda().as_target(target, **arrays)
+        else:  # as it was given, since an xarray object tells more than the array inside
+            arrays["y"] = as_target(out, **arrays)
     request = Request(
         settings,
         describe(arrays["x"]),
@@ -129,7 +132,10 @@ def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: C
         context.packed is not None,
     )
     results = _plan_and_run(request, context, arrays, is_resident)
-    return results["y"] if out is None else out
+    if out is None:
+        return results["y"]
+    commit(arrays["y"])
+    return out
 
 
 def differentiate(

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import types
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +74,7 @@ def as_array(name: str, value: Any) -> Array:
     if is_out_of_core(value):
         wrapped = OutOfCore(name, value)
         return np.asarray(wrapped[(slice(None),) * len(wrapped.shape)], wrapped.dtype, order="C")
-    if _is_tensor(value):
+    if is_tensor(value):
         return _view_of_tensor(name, value)
     try:
         return np.asarray(value)
@@ -80,7 +82,7 @@ def as_array(name: str, value: Any) -> Array:
         raise ValueError(f"{name} must be a rectangular array: {error}") from None
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
 
 
@@ -139,22 +141,6 @@ def is_shape(value: Any) -> bool:
     return isinstance(value, (tuple, list)) and all(np.ndim(item) == 0 for item in value)
 
 
-def as_target(out: Any, **others: Any) -> Array | OutOfCore:
-    """Return `out`, once it is known to be safe to write beside the other operands."""
-    inputs = {n: a.memory() if isinstance(a, OutOfCore) else a for n, a in others.items()}
-    if type(out) is not np.ndarray:
-        if is_out_of_core(out):
-            wrapped = OutOfCore("out", out)
-            wrapped.check_writable(others)
-            if (memory := wrapped.memory()) is not None:
-                _check_apart(memory, inputs)
-            return wrapped
-        if _is_tensor(out):
-            out = as_array("out", out)
-    check_writable(out, **inputs)
-    return np.asarray(out)
-
-
 def check_writable(out: Any, **inputs: Array | None) -> None:
     if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
         if is_on_gpu(out):
@@ -164,35 +150,52 @@ def check_writable(out: Any, **inputs: Array | None) -> None:
         raise ValueError("out must be writable, but it is read-only")
     if not out.flags.forc and _overlaps_itself(out):
         raise ValueError(f"out's elements overlap one another (strides {out.strides})")
-    _check_apart(out, inputs)
+    check_not_copy_on_write(out)
+    check_apart(out, inputs)
 
 
-def _check_apart(out: Array, inputs: dict[str, Array | None]) -> None:
+def check_not_copy_on_write(out: Array) -> None:
+    if out.base is not None and (mapping := mapping_of(out)) is not None and mapping.mode == "c":
+        raise ValueError(
+            "out is a copy-on-write memory map, so the result would never reach its file; "
+            "open it with mode 'r+', or pass np.array(out) to keep the result in memory"
+        )
+
+
+def check_apart(out: Array, inputs: dict[str, Array | None]) -> None:
     for name, array in inputs.items():
-        if array is not None and _overlap(out, as_seen_from(out, array)):
+        if array is not None and shares_memory(out, as_seen_from(out, array)):
             raise ValueError(f"out overlaps {name} in memory; pass a separate array")
 
 
-def _mapping(array: Array) -> Any:
+def mapping_of(array: Any) -> Any:
     """Return the memory map of a named file that this is a view of, if any."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
+    while (base := getattr(array, "base", None)) is not None and not isinstance(base, mmap.mmap):
+        array = base
     return array if getattr(array, "filename", None) else None
+
+
+def file_identity(path: str | os.PathLike[str]) -> Hashable:
+    """Return a value that is equal for all the paths of one file or directory."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
 
 
 def as_seen_from(first: Array, second: Array) -> Array:
     """Return where `second` lies for one who writes to `first`. That is an address, not data."""
-    own, other = _mapping(first), _mapping(second)
-    if own is None or other is None or own.mode == "c":  # whose writes stay private
+    if (own := mapping_of(first)) is None or (other := mapping_of(second)) is None:
         return second
-    if os.path.realpath(own.filename) != os.path.realpath(other.filename):
+    if file_identity(own.filename) != file_identity(other.filename):
         return second
     start = address(second) - address(other) + other.offset - own.offset + address(own)
     interface = second.__array_interface__ | {"data": (start, True)}
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-def _overlap(first: Array, second: Array) -> bool:
+def shares_memory(first: Array, second: Array) -> bool:
     try:
         return np.shares_memory(first, second, max_work=100_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
@@ -205,7 +208,7 @@ def _overlaps_itself(array: Array) -> bool:
     Two elements that meet differ first on some axis, where one can be moved to index 0.
     """
     while array.ndim and array.size:
-        if _overlap(array[:1], array[1:]):
+        if shares_memory(array[:1], array[1:]):
             return True
         array = array[0, ...]
     return False

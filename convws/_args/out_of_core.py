@@ -1,6 +1,5 @@
 """Out-of-core arrays, which are reached only by slicing: HDF5, Zarr, netCDF and their like."""
 
-import os
 import sys
 from typing import Any
 
@@ -26,10 +25,22 @@ class Chunks(tuple[int, ...]):
         return ~super().__hash__()
 
 
+def is_instance(value: Any, *classes: str) -> bool:
+    """`isinstance` by full names. Whoever holds an instance has imported it, so this need not."""
+    for each in classes:
+        module, _, name = each.rpartition(".")
+        if isinstance(value, getattr(sys.modules.get(module), name, ())):
+            return True
+    return False
+
+
 def is_dask(value: Any) -> bool:
-    """Whether this is a Dask array. Whoever holds one has imported Dask, so this need not."""
-    modules = "dask.array", "dask.array.core"  # their classes differ under query planning
-    return any(isinstance(value, getattr(sys.modules.get(name), "Array", ())) for name in modules)
+    # The two classes differ under query planning.
+    return is_instance(value, "dask.array.Array", "dask.array.core.Array")
+
+
+def is_xarray(value: Any) -> bool:
+    return is_instance(value, "xarray.DataArray", "xarray.Variable")
 
 
 def is_traced(value: Any) -> bool:
@@ -39,15 +50,11 @@ def is_traced(value: Any) -> bool:
 
 def unwrap(value: Any) -> Any:
     """Return the array inside an xarray object. One that is still in its file is read in slices."""
-    if not isinstance(value, _xarray_classes()):
+    if not is_xarray(value):
         return value
     variable = getattr(value, "variable", value)
     is_in_file = hasattr(variable._data, "get_duck_array") and not variable._in_memory
     return variable if is_in_file else variable.data
-
-
-def _xarray_classes() -> tuple[Any, ...]:
-    return tuple(getattr(sys.modules.get("xarray"), name, ()) for name in ("DataArray", "Variable"))
 
 
 def check_block(name: str, block: Any, shape: Shape, dtype: DType) -> None:
@@ -85,7 +92,7 @@ class OutOfCore:
             raise TypeError(
                 f"{name} must be dense, got a sparse {type(array).__name__}; pass {name}.todense()"
             )
-        self._name, self._array = name, array
+        self._name, self.array = name, array
         try:
             self.shape: Shape = tuple(map(int, array.shape))
         except (TypeError, ValueError):
@@ -98,16 +105,16 @@ class OutOfCore:
 
     def _chunk_shape(self) -> list[int]:
         # A Zarr shard is read a chunk at a time, but rewritten whole.
-        shards = getattr(self._array, "shards", None) if self._name == "out" else None
-        chunks = shards or getattr(self._array, "chunks", None)
-        if hasattr(type(self._array), "chunking"):  # netCDF4
-            chunks = self._array.chunking()
+        shards = getattr(self.array, "shards", None) if self._name == "out" else None
+        chunks = shards or getattr(self.array, "chunks", None)
+        if hasattr(type(self.array), "chunking"):  # netCDF4
+            chunks = self.array.chunking()
         if not isinstance(chunks, (tuple, list)) or len(chunks) != len(self.shape):
             return [1] * (len(self.shape) - 1) + [_RUN]
         return [int(np.max(sizes, initial=1)) for sizes in chunks]  # Dask lists every chunk
 
     def _read(self, index: tuple[slice, ...]) -> NDArray[Any]:
-        part = self._array[index]
+        part = self.array[index]
         part = _compute(part) if is_dask(part) else part
         if np.ma.is_masked(part):
             raise TypeError(
@@ -134,28 +141,7 @@ class OutOfCore:
 
     def __setitem__(self, index: tuple[slice, ...], values: Any) -> None:
         # Libraries differ in how they round. And they may keep what they are given, so copy.
-        self._array[index] = values.astype(self.dtype)
-
-    def is_same(self, other: Any) -> bool:
-        return isinstance(other, OutOfCore) and _identity(other._array) == _identity(self._array)
-
-    def check_writable(self, others: dict[str, Any]) -> None:
-        array = self._array
-        if is_dask(array):
-            raise TypeError(
-                "out must not be a Dask array; pass the array that it would be stored to"
-            )
-        if (
-            not hasattr(array, "__setitem__")
-            or getattr(array, "read_only", False)
-            or getattr(getattr(array, "file", None), "mode", None) == "r"
-        ):
-            raise ValueError("out must be writable, but it is read-only")
-        for name, other in others.items():
-            if self.is_same(other):
-                raise ValueError(
-                    f"out is the same out-of-core array as {name}; pass a separate array"
-                )
+        self.array[index] = values.astype(self.dtype)
 
 
 def _compute(lazy: Any) -> Any:
@@ -167,15 +153,3 @@ def _compute(lazy: Any) -> Any:
     if holds_limited_memory() and dask.base.get_scheduler(collections=[lazy]) is dask.threaded.get:
         return lazy.compute(scheduler="synchronous")
     return lazy.compute()
-
-
-def _identity(array: Any) -> Any:
-    """Return a value that is equal for two handles on one array."""
-    if (place := getattr(array, "store_path", None)) is not None:  # Zarr
-        root = getattr(place.store, "root", None)
-        return os.path.realpath(os.path.join(root, place.path)) if root else str(place)
-    if hasattr(array, "file") and hasattr(array, "id"):  # h5py
-        return array.id
-    if hasattr(type(array), "chunking"):  # netCDF4
-        return os.path.realpath(array.group().filepath()), array.group().path, array.name
-    return id(array)

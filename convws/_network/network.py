@@ -1,7 +1,6 @@
 """`Network`: checking a call, and running its plans in the leased arena."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -9,9 +8,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from convws._args.call import logger
 from convws._args.dtypes import check_out, check_real
-from convws._args.operands import Array, Spec, as_source, as_target, describe, imagine, is_shape
-from convws._args.out_of_core import OutOfCore, is_dask, unwrap
+from convws._args.operands import Spec, as_source, describe, imagine, is_shape
+from convws._args.out_of_core import is_dask, unwrap
 from convws._args.settings import integers, read_dtype
+from convws._args.targets import Operand, as_targets, commit
 from convws._core.geometry import Shape
 from convws._core.loading import late
 from convws._core.plan import format_bytes
@@ -281,12 +281,15 @@ class Network:
         traced = self._trace(source)
         outs = list(out) if traced.returns_tuple and isinstance(out, (tuple, list)) else [out]
         shapes = self._planner.output_shapes(traced, source.shape[0])
+        results: list[Any]
         if out is None:
             results = outs = [np.empty(s, t.dtype) for s, t in zip(shapes, traced.graph.outputs)]
         else:
-            results = list(_targets(outs, source, traced, shapes))
+            results = _targets(outs, source, traced, shapes)
         _, runs = self._runs(describe(source), list(map(describe, results)))
         self._run(runs, [source, *results], progress)
+        if out is not None:
+            commit(*results)
         return tuple(outs) if traced.returns_tuple else outs[0]
 
     def _trace(self, x: Any) -> Trace:
@@ -336,20 +339,21 @@ class Network:
                 report(1, 1)
 
 
-def _targets(outs: list[Any], x: Any, traced: Trace, shapes: list[Shape]) -> Iterator[Any]:
-    """Yield the `out` of each result, once it is known to be safe to write."""
+def _targets(outs: list[Any], x: Any, traced: Trace, shapes: list[Shape]) -> list[Operand]:
+    """Return what to write each result to, once every `out` is known to suit."""
     if len(outs) != len(shapes):
         raise ValueError(f"out must be a tuple of {len(shapes)} arrays, got {len(outs)}")
-    others: dict[str, Array | OutOfCore | None] = {"x": x}
+    inputs: dict[str, Operand] = {"x": x}
     for layer, _, _, number in traced.graph.steps:
         if isinstance(layer, Convolve) and layer.weights.is_borrowed:
-            others[f"the w of step {number}"] = layer.weights.w
-            others[f"the bias of step {number}"] = layer.weights.bias
-    for i, out, shape, tensor in zip(itertools.count(), outs, shapes, traced.graph.outputs):
-        others[f"out[{i}]"] = target = as_target(unwrap(out), **others)
+            inputs[f"the w of step {number}"] = layer.weights.w
+            if layer.weights.bias is not None:
+                inputs[f"the bias of step {number}"] = layer.weights.bias
+    targets = as_targets(outs, inputs)
+    for target, shape, tensor in zip(targets, shapes, traced.graph.outputs):
         if target.shape != shape:
             raise ValueError(f"out must have the result's shape {shape}, got {target.shape}")
         check_out(target.dtype, tensor.dtype)
         if target.dtype.kind != "f":
             raise TypeError(f"a network's out must hold real floats, got dtype {target.dtype}")
-        yield target
+    return targets

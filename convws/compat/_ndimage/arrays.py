@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from convws._args.dtypes import is_extended, real_dtype
-from convws._args.operands import address, as_seen_from, as_source, as_target
-from convws._args.out_of_core import OutOfCore, is_dask, is_out_of_core, unwrap
+from convws._args.operands import as_source
+from convws._args.out_of_core import is_dask, is_out_of_core, is_xarray, unwrap
 from convws._args.settings import read_megabytes
+from convws._args.targets import as_filter_operands, commit
 from convws._core.filters import Passes
 from convws._core.geometry import DType
 from convws._core.loading import load
@@ -41,20 +42,16 @@ def apply(passes: Passes, x: Any, output: Any, workspace_mb: float) -> Any:
             "output must be None or a dtype when input is a Dask array; "
             "write the result with its store() or to_zarr()"
         )
-    y = as_target(unwrap(output) if is_out_of_core(unwrap(output)) else np.asarray(output))
+    is_array = isinstance(output, np.ndarray) or is_out_of_core(unwrap(output))
+    result = output if is_array else np.asarray(output)
+    is_wrapped = is_xarray(output) or is_out_of_core(output)
+    x, y, is_in_place = as_filter_operands(x, output if is_wrapped else np.asarray(result))
     if y.shape != x.shape:
         raise RuntimeError(f"output shape not correct: it is {y.shape}, and input's is {x.shape}")
     _check(passes, x.dtype, y.dtype, is_complex)
-    source, target = (a.memory() if isinstance(a, OutOfCore) else a for a in (x, y))
-    if source is None or target is None:
-        is_in_place = isinstance(x, OutOfCore) and x.is_same(y)
-    else:
-        pair = target, as_seen_from(target, source)
-        is_in_place = len({(address(each), each.strides, each.dtype) for each in pair}) == 1
-        if not is_in_place and np.may_share_memory(*pair):
-            x = source.copy()
     filters.run(passes, x, y, is_in_place, budget)
-    return output if isinstance(y, OutOfCore) or isinstance(output, np.ndarray) else y
+    commit(y)
+    return result
 
 
 def _output_dtype(requested: Any, x: DType, is_complex: bool) -> DType:
