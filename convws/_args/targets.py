@@ -154,6 +154,9 @@ def commit(*targets: Any) -> None:
 
 
 def _writable(out: Any) -> Operand:
+    if type(out) is np.ndarray:
+        check_writable(out)
+        return out
     _check_keeps_writes(out)
     out = unwrap(out)
     if not is_out_of_core(out):
