@@ -2,15 +2,13 @@
 
 import contextlib
 import ctypes
-import mmap
-import os
 import types
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from convws._args.files import memory_map_of
 from convws._args.out_of_core import OutOfCore, is_out_of_core, unwrap
 from convws._args.settings import integers
 from convws._core.geometry import DType, Layout, Shape
@@ -150,16 +148,7 @@ def check_writable(out: Any, **inputs: Array | None) -> None:
         raise ValueError("out must be writable, but it is read-only")
     if not out.flags.forc and _overlaps_itself(out):
         raise ValueError(f"out's elements overlap one another (strides {out.strides})")
-    check_not_copy_on_write(out)
     check_apart(out, inputs)
-
-
-def check_not_copy_on_write(out: Array) -> None:
-    if out.base is not None and (mapping := mapping_of(out)) is not None and mapping.mode == "c":
-        raise ValueError(
-            "out is a copy-on-write memory map, so the result would never reach its file; "
-            "open it with mode 'r+', or pass np.array(out) to keep the result in memory"
-        )
 
 
 def check_apart(out: Array, inputs: dict[str, Array | None]) -> None:
@@ -168,29 +157,14 @@ def check_apart(out: Array, inputs: dict[str, Array | None]) -> None:
             raise ValueError(f"out overlaps {name} in memory; pass a separate array")
 
 
-def mapping_of(array: Any) -> Any:
-    """Return the memory map of a named file that this is a view of, if any."""
-    while (base := getattr(array, "base", None)) is not None and not isinstance(base, mmap.mmap):
-        array = base
-    return array if getattr(array, "filename", None) else None
-
-
-def file_identity(path: str | os.PathLike[str]) -> Hashable:
-    """Return a value that is equal for all the paths of one file or directory."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return os.path.realpath(path)
-    return status.st_dev, status.st_ino
-
-
 def as_seen_from(first: Array, second: Array) -> Array:
     """Return where `second` lies for one who writes to `first`. That is an address, not data."""
-    if (own := mapping_of(first)) is None or (other := mapping_of(second)) is None:
+    if first.base is None or second.base is None:
         return second
-    if file_identity(own.filename) != file_identity(other.filename):
+    own, other = memory_map_of(first), memory_map_of(second)
+    if own is None or other is None or own.is_private or own.file != other.file:
         return second
-    start = address(second) - address(other) + other.offset - own.offset + address(own)
+    start = address(second) - other.origin + own.origin
     interface = second.__array_interface__ | {"data": (start, True)}
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 

@@ -70,8 +70,7 @@ def _netcdf_packing(variable: Any) -> Packing | None:
 def _through_netcdf(variable: Any, values: Array) -> Array:
     """A value that is packed to the fill value comes back as NaN."""
     attributes = {name: variable.getncattr(name) for name in variable.ncattrs()}
-    if (fill := attributes.pop("_FillValue", variable.get_fill_value())) is None:
-        fill = False
+    fill = attributes.pop("_FillValue", False if "filling off" in repr(variable) else None)
     with sys.modules["netCDF4"].Dataset(uuid.uuid4().hex, "w", diskless=True) as file:
         file.createDimension("n", values.size)
         trial = file.createVariable("trial", variable.dtype.newbyteorder("="), "n", fill_value=fill)
@@ -108,7 +107,7 @@ def _through_hdf5(dataset: Any, values: Array) -> Array:
 def _zarr_packing(array: Any) -> Packing | None:
     codecs, is_narrowed = [], False
     unit, step, offset, eps = 1.0, 0.0, 0.0, 0.0  # `unit` is what 1 stands for after the filters
-    for codec in (*array.filters, *array.compressors):
+    for codec in (*(array.filters or ()), *getattr(array, "compressors", ())):  # as in Zarr 2 too
         if hasattr(codec, "codec_config"):  # format 3 wraps the codecs of format 2
             codec = sys.modules["numcodecs"].get_codec(codec.codec_config)
         kind = getattr(codec, "codec_id", None)

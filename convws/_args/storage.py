@@ -1,31 +1,27 @@
-"""Where an array keeps its elements, found through any wrappers and Dask graphs. No data is read.
-
-No library has a public way to say this, so what they keep in private attributes is read here.
-"""
+"""The arrays behind an operand, found through wrappers and Dask graphs. No data is read."""
 
 import collections
 import contextlib
 import enum
 import functools
+import itertools
 import math
 import os
-import posixpath
 import types
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._args.operands import Array, as_seen_from, file_identity, mapping_of, shares_memory
+from convws._args.locations import is_group_or_path, is_library_array, locations_of
+from convws._args.operands import Array, as_seen_from, shares_memory
 from convws._args.out_of_core import OutOfCore, is_instance
 
 _MAX_DEPTH = 3  # of unknown objects inside one another; further on lies the whole program
-_SCALARS = (str, bytes, int, float, range, slice, np.generic, np.dtype, type(None))
+_SCALARS = (bytes, int, float, range, slice, np.generic, np.dtype, type(None))
 _LEAVES = (*_SCALARS, type, types.ModuleType, *weakref.ProxyTypes)
 _CONTAINERS = (tuple, list, set, frozenset)
-_SCIPY_VARIABLE = "xarray.backends.scipy_.ScipyArrayWrapper"
-_NIFTI_PROXY = "nibabel.arrayproxy.ArrayProxy"
 
 
 class Use(enum.IntEnum):
@@ -37,13 +33,8 @@ class Use(enum.IntEnum):
 
 
 class Inner(NamedTuple):
-    array: Any
+    array: Any  # or a group or path, any of whose arrays may be used
     use: Use
-
-
-class _Location(NamedTuple):
-    container: Hashable  # a file, a directory or a store
-    name: str | None = ""  # of the array in it; None if it could be any
 
 
 def storage_of(operand: Array | OutOfCore) -> list[Inner]:
@@ -66,7 +57,11 @@ def inner_arrays(outer: Any) -> list[Inner]:
         if isinstance(value, _CONTAINERS):  # most of a Dask graph
             queue.extend((member, use, depth) for member in value)
             continue
-        is_located = _is_library_array(value)
+        if is_group_or_path(value):
+            if not isinstance(value, str) or os.path.exists(value):  # most strings are no paths
+                found.append(Inner(value, Use.UNKNOWN))
+            continue
+        is_located = is_library_array(value)
         if is_located or value is outer or _size(value) is not None:
             found.append(Inner(value, use))
         if is_located:
@@ -79,29 +74,31 @@ def inner_arrays(outer: Any) -> list[Inner]:
             for member in members:
                 if member is wrapped:
                     queue.append((member, min(use, share), depth))
-                else:
+                # A group or path beside the wrapped array only says where that came from.
+                elif wrapped is None or not is_group_or_path(member):
                     queue.append((member, Use.UNKNOWN, depth + 1))
     return found
 
 
 def shared_uses(written: list[Inner], others: list[Inner]) -> Iterator[tuple[Use, Use]]:
     """Yield both uses of each pair of arrays in which writing the first may change the second."""
-    located = [(other, _locations(other.array)) for other in others]
+    located = [(other, locations_of(other.array)) for other in others]
     for array, use in written:
-        locations = _locations(array)
+        locations = locations_of(array)
         for other, other_locations in located:
             if isinstance(array, np.ndarray) and isinstance(other.array, np.ndarray):
                 if shares_memory(array, as_seen_from(array, other.array)):
-                    yield use, other.use
+                    # Dask and xarray may use only the part of a larger array that is not written.
+                    is_sure = other is others[0] or other.array.nbytes <= array.nbytes
+                    yield use, other.use if is_sure else min(other.use, Use.PART)
                 continue
-            for first in locations:
-                for second in other_locations:
-                    if first.container != second.container:
-                        continue
-                    if first.name is None or second.name is None:
-                        yield Use.UNKNOWN, Use.UNKNOWN
-                    elif first.name == second.name:
-                        yield use, other.use
+            for first, second in itertools.product(locations, other_locations):
+                if first.container != second.container:
+                    continue
+                if first.name is None or second.name is None:
+                    yield Use.UNKNOWN, Use.UNKNOWN
+                elif first.name == second.name:
+                    yield use, other.use
 
 
 def is_same_array(first: Array | OutOfCore, second: Array | OutOfCore) -> bool:
@@ -110,7 +107,7 @@ def is_same_array(first: Array | OutOfCore, second: Array | OutOfCore) -> bool:
         return False
     a, b = first.array, second.array
     return a is b or (
-        type(a) is type(b) and _is_library_array(a) and _locations(a)[0] == _locations(b)[0]
+        type(a) is type(b) and is_library_array(a) and locations_of(a)[0] == locations_of(b)[0]
     )
 
 
@@ -120,13 +117,6 @@ def _size(value: Any) -> int | None:
         with contextlib.suppress(Exception):  # any object may be met here, in any state
             return int(math.prod(value.shape))
     return None
-
-
-def _is_library_array(value: Any) -> bool:
-    """Whether `_locations` says all there is to say, so that nothing inside need be looked at."""
-    return isinstance(value, np.ndarray) or is_instance(
-        value, "zarr.Array", "h5py.Dataset", "netCDF4.Variable", _NIFTI_PROXY, _SCIPY_VARIABLE
-    )
 
 
 def _known_members(value: Any) -> list[Any] | None:
@@ -141,8 +131,6 @@ def _known_members(value: Any) -> list[Any] | None:
         return []
     if is_instance(value, "h5netcdf.Variable"):
         return [value._h5ds]
-    if is_instance(value, "netCDF4.Dataset", "h5py.Group", "zarr.Group"):
-        return []  # holding a file does not mean using all its arrays
     if is_instance(value, "xarray.DataArray", "xarray.Variable"):
         return [getattr(value, "variable", value)._data]
     if str(type(value).__module__).partition(".")[0] in ("dask", "xarray"):
@@ -151,7 +139,7 @@ def _known_members(value: Any) -> list[Any] | None:
 
 
 def _members(value: Any) -> list[Any]:
-    """Return an object's attributes, or the variables that a function takes from outside."""
+    """Return an object's attributes, or a function's constants and outer variables."""
     if isinstance(value, types.MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, types.FunctionType):
@@ -159,7 +147,7 @@ def _members(value: Any) -> list[Any]:
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # it is not yet assigned
                 members.append(cell.cell_contents)
-        return [*members, value.__defaults__, value.__kwdefaults__]
+        return [*members, value.__code__.co_consts, value.__defaults__, value.__kwdefaults__]
     state: Any = object.__getstate__(value)  # the dictionary, with the slots if there are any
     parts = state if isinstance(state, tuple) else [state]
     return [member for part in parts if part for member in part.values()]
@@ -173,70 +161,3 @@ def _wrapped_by(wrapper: Any, members: list[Any]) -> tuple[Any, Use]:
             (member,) = large.values()
             return member, Use.WHOLE if _size(member) == size else Use.PART
     return None, Use.UNKNOWN
-
-
-def _locations(array: Any) -> list[_Location]:
-    """Return the array's location by each name that it has, and then those of its sources."""
-    if isinstance(array, np.ndarray):
-        mapping = mapping_of(array)
-        return [] if mapping is None else [_Location(file_identity(mapping.filename), None)]
-    if is_instance(array, "zarr.Array"):
-        return [_zarr_location(array.store, array.path)]
-    if is_instance(array, "h5py.Dataset") and array.id.valid:
-        return _hdf5_locations(array)
-    if is_instance(array, "netCDF4.Variable") and _is_open(group := array.group()):
-        return [_Location(file_identity(group.filepath()), posixpath.join(group.path, array.name))]
-    locations = [_Location(id(array))]
-    if is_instance(array, _NIFTI_PROXY):
-        path, name = array.file_like, None
-    elif is_instance(array, _SCIPY_VARIABLE):
-        path = getattr(array.datastore._manager, "_args", [None])[0]
-        name = f"/{array.variable_name}"
-    else:
-        return locations
-    if isinstance(path, (str, os.PathLike)):
-        locations.append(_Location(file_identity(path), name))
-    return locations
-
-
-def _is_open(group: Any) -> bool:
-    return bool(group.isopen()) if group.parent is None else _is_open(group.parent)
-
-
-def _hdf5_locations(dataset: Any) -> list[_Location]:
-    own = dataset.file.filename
-    locations = [_Location(dataset.id), _Location(file_identity(own), dataset.name)]
-    locations += [_Location(file_identity(path), None) for path, *_ in dataset.external or ()]
-    for source in dataset.virtual_sources() if dataset.is_virtual else ():
-        beside = os.path.join(os.path.dirname(own), source.file_name)
-        paths = [own] if source.file_name == "." else [beside, source.file_name]
-        locations += [_Location(file_identity(path), None) for path in paths]
-    return locations
-
-
-def _zarr_location(store: Any, path: str) -> _Location:
-    while hasattr(store, "_store"):  # a wrapper, for logging or caching
-        store = store._store
-    if is_instance(store, "zarr.storage.LocalStore"):
-        return _Location(file_identity(store.root / path))
-    if is_instance(store, "zarr.storage.ZipStore"):
-        return _Location(file_identity(store.path), path)
-    if is_instance(store, "zarr.storage.MemoryStore"):
-        return _Location(id(store._store_dict), path)
-    if is_instance(store, "zarr.storage.FsspecStore"):
-        return _fsspec_location(store.fs, posixpath.join(store.path, path))
-    if is_instance(getattr(store, "store", None), "obstore.store.LocalStore"):
-        return _Location(file_identity(os.path.join(store.store.prefix or "/", path)))
-    return _Location(str(store), path)
-
-
-def _fsspec_location(system: Any, path: str) -> _Location:
-    if is_instance(system, "fsspec.implementations.dirfs.DirFileSystem"):
-        return _fsspec_location(system.fs, posixpath.join(system.path, path.lstrip("/")))
-    if (inner := getattr(system, "sync_fs", None) or getattr(system, "fs", None)) is not None:
-        return _fsspec_location(inner, path)
-    if is_instance(system, "fsspec.implementations.zip.ZipFileSystem"):
-        return _Location(file_identity(getattr(system.of, "path", str(system.of))), path.strip("/"))
-    if "file" in system.protocol:
-        return _Location(file_identity(system._strip_protocol(path)))
-    return _Location(system.protocol, posixpath.normpath(system._strip_protocol(path)))

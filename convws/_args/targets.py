@@ -19,7 +19,6 @@ from convws._args.operands import (
     as_array,
     as_seen_from,
     check_apart,
-    check_not_copy_on_write,
     check_writable,
     is_tensor,
 )
@@ -165,13 +164,10 @@ def _writable(out: Any) -> Operand:
         return np.asarray(out)
     target = OutOfCore("out", out)
     for array, use in inner_arrays(out):
-        if use is Use.UNKNOWN:
-            continue
-        _check_keeps_writes(array)
-        if isinstance(array, np.ndarray):
-            check_not_copy_on_write(array)
-        elif _is_read_only(array):
-            raise ValueError("out must be writable, but it is read-only")
+        if use is not Use.UNKNOWN:
+            _check_keeps_writes(array)
+            if _is_read_only(array):
+                raise ValueError("out must be writable, but it is read-only")
     return target
 
 

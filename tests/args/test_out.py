@@ -5,7 +5,9 @@ A case is a function of a `Files`, which returns `x` and `out`.
 
 import contextlib
 import io
+import mmap
 import os
+import sys
 import tempfile
 import warnings
 
@@ -17,6 +19,7 @@ import nibabel
 import numcodecs
 import numpy as np
 import pytest
+import scipy.io
 import scipy.ndimage
 import xarray as xr
 import zarr
@@ -172,12 +175,11 @@ LOSES_WRITES = {
     "xarray that was read once": lambda f: cached(f.xarray_of_netcdf()["y"]),
     "xarray's Variable": lambda f: f.xarray_of_netcdf()["y"].variable,
     "xarray's lazy view": lambda f: f.xarray_of_netcdf()["y"].isel(h=slice(None, None, -1)),
+    "xarray's transposed view": lambda f: f.xarray_of_netcdf()["y"].transpose("c", "n", ...),
+    "xarray over SciPy": lambda f: (
+        f.netcdf(None, "NETCDF3_CLASSIC") or f.xarray(engine="scipy", mode="a")["y"]
+    ),
     "a wrapper of xarray": lambda f: wrapped(f.xarray_of_netcdf()["y"]),
-    "a copy-on-write map": lambda f: f.map("c", OLD),
-    "a view of one": lambda f: np.asarray(f.map("c", OLD))[..., ::-1],
-    "a wrapper of one": lambda f: wrapped(f.map("c", OLD)),
-    "xarray over one": lambda f: xr.DataArray(f.map("c", OLD)),
-    "nibabel's map": lambda f: np.asanyarray(f.nifti()),
     "nibabel's proxy": lambda f: f.nifti(),
     "read-only netCDF-4": lambda f: f.netcdf("r")["y"],
     "read-only netCDF-3": lambda f: f.netcdf("r", "NETCDF3_CLASSIC")["y"],
@@ -202,6 +204,33 @@ def test_an_out_that_would_lose_the_result_is_refused(entry, case, files):
 def test_dask_is_no_out(entry, wrap, files):
     with pytest.raises(TypeError, match="Dask"):
         ENTRIES[entry](IMAGE, wrap(da.from_zarr(files.zarr()["y"])))
+
+
+class Copied:
+    """Gives NumPy a copy of its values, as a TensorStore does."""
+
+    def __array__(self, dtype=None, copy=None):
+        return OLD.copy()
+
+
+@entries
+def test_an_out_that_only_converts_to_an_array_is_refused(entry, files):
+    files.netcdf(None, "NETCDF3_CLASSIC")
+    variable = files.enter_context(scipy.io.netcdf_file("data.nc", "a")).variables["y"]
+    for out in (Copied(), variable):
+        with pytest.raises(TypeError, match=type(out).__name__):
+            ENTRIES[entry](IMAGE, out)
+    equal(ENTRIES[entry](IMAGE, variable.data), box_sums(IMAGE))
+
+
+def test_ndimage_takes_the_outputs_and_masks_that_scipy_takes():
+    masked, memory = np.ma.masked_equal(IMAGE, 1), OLD.copy()
+    equal(ENTRIES["ndimage"](masked, None), box_sums(masked), strict=True)
+    equal(ENTRIES["ndimage"](IMAGE, OLD.tolist()), box_sums(IMAGE))
+    for out in (memoryview(memory), np.ma.masked_array(memory, masked.mask), xr.DataArray(memory)):
+        memory[:] = OLD
+        ENTRIES["ndimage"](masked, out)
+        equal(memory, box_sums(IMAGE))
 
 
 def and_zarr(reopen):
@@ -277,6 +306,18 @@ def linked_maps(files):
     return np.load(linked(os.link, "data.npy", "link.npy"), "r"), out
 
 
+def bare_map(files):
+    """Map a file with no `np.memmap` to name it, from a later page than its start."""
+    if sys.platform != "linux":
+        pytest.skip("only Linux lists a process's maps")
+    start = mmap.ALLOCATIONGRANULARITY
+    out = np.memmap("data", "f4", "w+", start, SHAPE)
+    out[:] = IMAGE
+    with open("data", "rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, offset=start)
+    return np.frombuffer(memory, "f4").reshape(SHAPE), out
+
+
 def wrapped_twice(array):
     return wrapped(array), wrapped(array)
 
@@ -295,6 +336,9 @@ ONE_ARRAY = {
     "Zarr in a zip file": in_zip,
     "Zarr in a wrapper": and_zarr(lambda f, z: wrapped(z)),
     "Zarr in xarray": and_zarr(lambda f, z: f.xarray("data.zarr")["x"]),
+    "Zarr in xarray, sliced and transposed": and_zarr(
+        lambda f, z: f.xarray("data.zarr")["x"].transpose("c", "n", ...)[..., ::-1][..., ::-1]
+    ),
     "Zarr in xarray and Dask": and_zarr(lambda f, z: f.xarray("data.zarr", chunks={})["x"]),
     "Zarr in Dask": and_zarr(lambda f, z: da.from_zarr(z)),
     "Zarr in Dask, by path": and_zarr(lambda f, z: da.from_zarr("data.zarr/x")),
@@ -318,6 +362,8 @@ ONE_ARRAY = {
     "netCDF and h5py": netcdf_and_h5py(lambda f: f.enter_context(netCDF4.Dataset("data.nc"))["x"]),
     "xarray and h5py": netcdf_and_h5py(lambda f: f.xarray()["x"]),
     "maps by hard link": linked_maps,
+    "a map with no name": bare_map,
+    "a copy-on-write map of out": lambda f: (f.map("c"), np.load("data.npy", "r+")),
     "a map in a wrapper": lambda f: (wrapped(f.map("r")), np.load("data.npy", "r+")),
     "memory in two wrappers": lambda f: wrapped_twice(IMAGE.copy()),
 }
@@ -370,6 +416,41 @@ def beside_a_closed_file(files):
     return x, files.zarr()["y"]
 
 
+class Reopened(Member):
+    """Holds only a path, and opens it for each slice."""
+
+    def __getitem__(self, index):
+        return zarr.open_group(self.arrays, mode="r")[self.name][index]
+
+
+def half_in_dask(files):
+    both = np.concatenate([IMAGE, OLD])
+    return da.from_delayed(dask.delayed(both, name="held"), both.shape, both.dtype)[:1], both[1:]
+
+
+def one_name_in_two_directories(files):
+    x = files.hdf5()["x"]
+    os.mkdir("other")
+    os.chdir("other")
+    return x, files.hdf5()["x"]
+
+
+def anonymous_maps(files):
+    x, out = (np.ndarray(SHAPE, "f4", mmap.mmap(-1, IMAGE.nbytes)) for _ in range(2))
+    x[:] = IMAGE
+    return x, out
+
+
+def with_its_path(array):
+    wrapper = wrapped(array)
+    wrapper.file, wrapper.path = array.file, array.file.filename
+    return wrapper
+
+
+def member_and_array(group):
+    return Member(group, "x"), group["x"]
+
+
 WRITTEN = {
     "Zarr's members": lambda f: pair(f.zarr()),
     "Zarr's members in memory": lambda f: pair(f.zarr({})),
@@ -387,12 +468,22 @@ WRITTEN = {
     "netCDF's members in wrappers": lambda f: members(f.netcdf(), "y"),
     "loaded xarray": lambda f: pair(f.xarray_of_netcdf(dtype="i2", scale_factor=0.5).load()),
     "a copy-on-write x": lambda f: (f.map("c"), OLD.copy()),
+    "a copy-on-write out": lambda f: (f.map("r"), np.load("data.npy", "c")),
+    "two anonymous maps": anonymous_maps,
+    "the other half of what Dask holds": half_in_dask,
+    "one name in two directories": one_name_in_two_directories,
+    "a wrapper that also holds its file": lambda f: pair(f.hdf5(), with_its_path),
     "two planes of one array": lambda f: planes(0, 1),
     "a dictionary's members": lambda f: members(dict(f.zarr().arrays()), "y"),
     "a wrapper that holds closed files": beside_a_closed_file,
     # In these `out` is what `x` reads, but that cannot be told for sure.
     "one plane twice": lambda f: planes(0, 0),
     "a dictionary's member twice": lambda f: members(dict(f.zarr().arrays()), "x"),
+    "a wrapper of an HDF5 file": lambda f: member_and_array(f.hdf5()),
+    "a wrapper of a netCDF file": lambda f: member_and_array(f.netcdf()),
+    "a wrapper of a Zarr group": lambda f: member_and_array(f.zarr()),
+    "a wrapper of a group in memory": lambda f: member_and_array(f.zarr({})),
+    "a wrapper of a path": and_zarr(lambda f, z: Reopened("data.zarr", "x")),
     "HDF5's virtual dataset": and_hdf5(virtual),
     "nibabel's proxy and a map": proxy_and_map,
     "Zarr in a task's closure": and_zarr(by_closure),
@@ -498,6 +589,18 @@ def test_integers_of_too_few_bits(function, files):
     equal(run(IMAGE), box_sums(IMAGE))
 
 
+@pytest.mark.parametrize("fill_value", [None, False])
+def test_the_default_fill_value_of_bytes_counts_only_if_it_is_in_use(fill_value, files):
+    out = files.netcdf(dtype="u1", fill_value=fill_value, scale_factor=0.5)["y"]
+    with (
+        pytest.raises(ValueError, match="cannot hold")
+        if fill_value is None
+        else contextlib.nullcontext()
+    ):
+        convws.conv(np.full(SHAPE, 127.5, "f4"), BOX[..., :1, :1], out=out)
+    equal(read(out), 7 if fill_value is None else 127.5)
+
+
 def test_a_sum_of_900_is_not_wrapped_to_244(files):
     out = PACKED["netCDF"](files)
     with pytest.raises(ValueError, match=r"int16 with scale_factor 0.01 .* value 900"):
@@ -546,7 +649,7 @@ def test_no_out_is_written_if_another_cannot_hold_its_result(make, files):
 
 @entries
 @pytest.mark.parametrize(
-    "name", ["Zarr's members", "HDF5's members", "netCDF's members in wrappers"]
+    "name", ["Zarr's members", "netCDF's members", "a wrapper that also holds its file"]
 )
 def test_an_ordinary_out_needs_no_temporary_file(entry, name, files, monkeypatch):
     monkeypatch.setattr(tempfile, "TemporaryFile", None)

@@ -42,16 +42,33 @@ def apply(passes: Passes, x: Any, output: Any, workspace_mb: float) -> Any:
             "output must be None or a dtype when input is a Dask array; "
             "write the result with its store() or to_zarr()"
         )
-    is_array = isinstance(output, np.ndarray) or is_out_of_core(unwrap(output))
-    result = output if is_array else np.asarray(output)
-    is_wrapped = is_xarray(output) or is_out_of_core(output)
-    x, y, is_in_place = as_filter_operands(x, output if is_wrapped else np.asarray(result))
+    if isinstance(output, np.ndarray):
+        result, output = output, np.asarray(output)
+    elif is_out_of_core(unwrap(output)):
+        result = output
+    elif is_xarray(output):  # passed on as it is, since it tells more than the array inside
+        result = output.data
+    else:
+        result = output = _converted(output)
+    x, y, is_in_place = as_filter_operands(x, output)
     if y.shape != x.shape:
         raise RuntimeError(f"output shape not correct: it is {y.shape}, and input's is {x.shape}")
     _check(passes, x.dtype, y.dtype, is_complex)
     filters.run(passes, x, y, is_in_place, budget)
     commit(y)
     return result
+
+
+def _converted(output: Any) -> Any:
+    """As in SciPy, a list stands for a new array. Anything else must receive the result itself."""
+    array = np.asarray(output)
+    is_view = not array.size or np.may_share_memory(array, np.asarray(output))
+    if not (is_view or isinstance(output, (list, tuple))):
+        raise TypeError(
+            f"output must be an array or a dtype, got {type(output).__name__}, "
+            "of which only a copy would be written"
+        )
+    return array
 
 
 def _output_dtype(requested: Any, x: DType, is_complex: bool) -> DType:
