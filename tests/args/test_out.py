@@ -592,13 +592,12 @@ def test_integers_of_too_few_bits(function, files):
 @pytest.mark.parametrize("fill_value", [None, False])
 def test_the_default_fill_value_of_bytes_counts_only_if_it_is_in_use(fill_value, files):
     out = files.netcdf(dtype="u1", fill_value=fill_value, scale_factor=0.5)["y"]
-    with (
-        pytest.raises(ValueError, match="cannot hold")
-        if fill_value is None
-        else contextlib.nullcontext()
-    ):
+    out[:] = 127.5  # stored as 255, which only some releases of netCDF4 read as missing
+    is_lost = np.ma.is_masked(out[:])
+    out[:] = OLD
+    with pytest.raises(ValueError, match="cannot hold") if is_lost else contextlib.nullcontext():
         convws.conv(np.full(SHAPE, 127.5, "f4"), BOX[..., :1, :1], out=out)
-    equal(read(out), 7 if fill_value is None else 127.5)
+    equal(read(out), 7 if is_lost else 127.5)
 
 
 def test_a_sum_of_900_is_not_wrapped_to_244(files):
