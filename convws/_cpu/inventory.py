@@ -45,7 +45,7 @@ def list_kernels(dtype: DType) -> set[Kernel]:
         *_copies(dtype),
         *_microkernels(dtype),
         *_transforms(dtype),
-        sweep(dtype, machine.current.lanes(dtype), dtype),
+        *_filters(dtype),
         fourier.forward,
         fourier.inverse,
         *(
@@ -72,6 +72,14 @@ def _copies(dtype: DType) -> Iterator[Kernel]:
             yield copy_kernel(action, Strides(dtype, channel, element), dtype, is_pixels)
     for weave in WEAVES:
         yield copy_kernel(Action.STORE, Strides(dtype, 0, 0), dtype, False, weave)
+
+
+def _filters(dtype: DType) -> Iterator[Kernel]:
+    """Their blocks hold float64, whatever the arrays do."""
+    wide = np.dtype(np.float64)
+    yield sweep(machine.current.lanes(wide), dtype)
+    for action, step, is_pixels in product((Action.LOAD, Action.STORE), (dtype.itemsize,), (False, True)):
+        yield copy_kernel(action, Strides(dtype, step, step), wide, is_pixels)
 
 
 def _microkernels(dtype: DType) -> Iterator[Kernel]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convws._args.dtypes import FLOAT32, FLOAT64
 from convws._core.filters import (
     Pass,
     Passes,
@@ -21,10 +22,10 @@ from convws._core.filters import (
     modes_of,
     reaches_of,
 )
-from convws._core.geometry import Axis, DType, Layout, Shape, ceil_div, round_up
+from convws._core.geometry import Axis, Layout, Shape, ceil_div, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
-from convws._cpu.filters.sums import Sum, sum_dtype, sums_of
+from convws._cpu.filters.sums import Sum, sums_of
 from convws._cpu.filters.sweep import STRIP_VECTORS, SumJob, SweepJob, sweep
 from convws._cpu.launch import PART_CYCLES, Launch, worth_waking
 from convws._cpu.ops import elementwise
@@ -53,9 +54,9 @@ def schedule(
     threads: int,
 ) -> Schedule:
     """Return the schedule of real passes, from operand "x" to "y". It may exceed a small budget."""
-    dtype = sum_dtype(passes, x.dtype, y.dtype)
     if _row_axis(shape, x) != _row_axis(shape, y) and np.can_cast(x.dtype, y.dtype):
         # A sweep would gather its elements one by one; this copy transposes squares of them.
+        dtype = FLOAT32 if y.dtype == FLOAT32 else FLOAT64
         copy = elementwise.schedule(shape, [x], (), y, dtype, budget, threads)
         rest = schedule(passes, shape, y, y, True, budget, threads)
         if rest.nbytes <= budget:
@@ -68,7 +69,7 @@ def schedule(
             if stop > first + 1 and passes[stop - 1].fills:
                 break  # earlier passes would change its padding
             source, overwrites = (y, True) if first else (x, is_in_place)
-            one = _Sweep(passes[first:stop], shape, source, y, dtype, overwrites, budget, threads)
+            one = _Sweep(passes[first:stop], shape, source, y, overwrites, budget, threads)
             excess, cycles, later = best[stop]
             options.append((max(excess, one.tile.excess), cycles + one.tile.cost, [one, *later]))
         best[first] = min(options, key=lambda option: option[:2])
@@ -108,13 +109,12 @@ class _Sweep:
         shape: Shape,
         x: Layout,
         y: Layout,
-        dtype: DType,
         is_in_place: bool,
         budget: float,
         threads: int,
     ) -> None:
-        self.x, self.y, self.dtype, self.is_in_place = x.dtype, y.dtype, dtype, is_in_place
-        self.budget, self.threads, self.lanes = budget, threads, machine.current.lanes(dtype)
+        self.x, self.y, self.is_in_place = x.dtype, y.dtype, is_in_place
+        self.budget, self.threads, self.lanes = budget, threads, machine.current.lanes(FLOAT64)
         self._arrange(passes, dimensions(shape, [x, y]))
         self.sizes = tuple(axis.size for axis in self.axes)
         self.halos, self.reaches = halos_of(self.passes), reaches_of(self.passes)
@@ -152,7 +152,7 @@ class _Sweep:
         """In place, the last result must outlive the packing of the next window."""
         stages, halos, target = [], self.halos, 0
         for original, each in zip(self.originals, self.passes):
-            sums, sources = sums_of(original, self.dtype), [target]
+            sums, sources = sums_of(original), [target]
             for total in sums:
                 ends_pass = total is sums[-1]
                 spares_window = self.is_in_place and ends_pass and each is self.passes[-1]
@@ -171,7 +171,7 @@ class _Sweep:
 
     def _blocks(self, extents: Shape) -> _Blocks:
         """Short rows follow one another with no gap, and are computed as one."""
-        size, row_axis = self.dtype.itemsize, len(extents) - 1
+        size, row_axis = FLOAT64.itemsize, len(extents) - 1
         pitches = [self.channels.size * size]
         for a in range(len(extents) - 1, 0, -1):
             pitch = pitches[0] * (extents[a] + self.halos[a])
@@ -196,7 +196,7 @@ class _Sweep:
         return tuple(self.sizes[a] if a == cut else extent for a, extent in enumerate(extents))
 
     def _cycles(self, extents: Shape, blocks: _Blocks) -> float:
-        current, size = machine.current, self.dtype.itemsize
+        current, size = machine.current, FLOAT64.itemsize
         costs, strip = current.costs, STRIP_VECTORS * self.lanes
         vector_cycles = (
             costs.scratch_byte * size * self.lanes * current.far_share(blocks.starts[-1])
@@ -252,11 +252,11 @@ class _Sweep:
             )
             jobs.append(job)
             first, before = job.stop, stage.halos
-        weights = np.concatenate([stage.total.weights for stage in self.stages], dtype=self.dtype)
+        weights = np.concatenate([stage.total.weights for stage in self.stages], dtype=FLOAT64)
         return tuple(jobs), Place(weights), Place(np.concatenate(offsets, dtype=INDEX))
 
     def schedule(self) -> Schedule:
-        extents, dtype, size = self.tile.extents, self.dtype, self.dtype.itemsize
+        extents, dtype, size = self.tile.extents, FLOAT64, FLOAT64.itemsize
         blocks, cut = self._blocks(extents), self._cut_axis(extents)
         lines, cycles = Grid(self.sizes, self._lines(extents)), self._cycles(extents, blocks)
         befores = map(max, zip(*(each.before for each in self.passes)))
@@ -293,7 +293,7 @@ class _Sweep:
             copy_list=scratch.per_thread("copy list", blocks.list_bytes, INDEX),
         )
         launch = Launch(
-            sweep(dtype, self.lanes, self.y.newbyteorder("=")),
+            sweep(self.lanes, self.y.newbyteorder("=")),
             job,
             operands=("x", "y", "w", "packed"),
             tasks=lines.tiles,

@@ -1,18 +1,19 @@
-"""The arithmetic of a pass: one or more weighted sums of shifted copies of a block."""
+"""The arithmetic of a pass: one or more weighted sums of shifted copies of a block.
+
+Sums are float64, unfused and in SciPy's order. Their last bit decides whether a flat region keeps
+its value, and which way an integer result is truncated.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from convws._args.dtypes import FLOAT32, FLOAT64
 from convws._args.operands import Array
-from convws._core.filters import Pass, Passes
-from convws._core.geometry import DType
+from convws._core.filters import Pass
 
 _NEGLIGIBLE = np.finfo(float).eps  # SciPy leaves such weights out of an N-D kernel's footprint
-_ORDINARY = 1e30  # magnitudes within this factor of one are far from float32's limits
-_STEERED_TAPS = 32
+_TINY_WEIGHT = 1e-6
 _RADICES, _LONGEST_RUN = range(3, 13), 24
 
 
@@ -27,47 +28,23 @@ class Sum(NamedTuple):
     divisor: int = 1
 
 
-def sum_dtype(passes: Passes, x: DType, y: DType) -> DType:
-    """float32 is enough where no weights cancel. All else is summed as SciPy sums it."""
-
-    def is_smoothing(each: Pass) -> bool:
-        weights = np.frombuffer(b"".join(each.weights))
-        weights = weights if each.is_line else weights[weights != 0]
-        is_ordinary = (weights > 1 / _ORDINARY) & (weights < _ORDINARY)
-        return bool(each.weights and is_ordinary.all()) and not abs(each.fill) > _ORDINARY
-
-    is_single = y.newbyteorder("=") == FLOAT32 and np.can_cast(x, FLOAT32)
-    return FLOAT32 if is_single and all(map(is_smoothing, passes)) else FLOAT64
-
-
-def sums_of(each: Pass, dtype: DType) -> list[Sum]:
+def sums_of(each: Pass) -> list[Sum]:
     if not each.weights:
         return _mean(math.prod(each.kernel))
     weights = np.frombuffer(each.weights[0])
-    if each.is_line and dtype == FLOAT64:
+    if each.is_line:
         return [_line(weights)]
-    places = np.flatnonzero((abs(weights) > _NEGLIGIBLE) | each.is_line)
-    kept = _in_float32(weights[places]) if dtype == FLOAT32 else weights[places]
-    return [Sum(places, kept, len(places))]
-
-
-def _in_float32(weights: Array) -> Array:
-    """Round the largest weights up or down so as to keep the total, and with it the brightness."""
-    rounded = weights.astype(FLOAT32)
-    missing = (weights - rounded).sum()
-    for tap in np.argsort(-weights)[:_STEERED_TAPS]:
-        step = np.copysign(np.spacing(rounded[tap]), missing)
-        if abs(missing - step) < abs(missing):
-            rounded[tap] += step
-            missing -= step
-    return rounded
+    places = np.flatnonzero(abs(weights) > _NEGLIGIBLE)
+    return [Sum(places, weights[places], len(places))]
 
 
 def _line(weights: Array) -> Sum:
-    """SciPy's order, since its last bit decides which way an integer result is truncated."""
+    """A kernel that is symmetric but for rounding is summed in pairs, by its first half."""
     taps, middle = len(weights), len(weights) // 2
+    # SciPy's tolerance is absolute, so it takes any kernel of tiny weights for symmetric.
+    tolerance = _NEGLIGIBLE * min(1, float(abs(weights).max()) / _TINY_WEIGHT)
     for sign in (1, -1) if taps % 2 else ():
-        if (weights[:middle] == sign * weights[:middle:-1]).all():
+        if np.allclose(weights[:middle], sign * weights[:middle:-1], rtol=0, atol=tolerance):
             places = np.column_stack([np.arange(middle), taps - 1 - np.arange(middle)])
             pairs = np.column_stack([weights[:middle], np.full(middle, sign)])
             return Sum(np.append(middle, places), np.append(weights[middle], pairs), 1)

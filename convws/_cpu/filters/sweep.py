@@ -76,7 +76,6 @@ def _strip(kind: Vector, result: DType, vectors: int) -> Callable[..., None]:
     """Return a function that computes so many vectors; or one, of which `count` lanes exist."""
     size, lanes, stored = kind.element.itemsize, kind.lanes, Vector(result, kind.lanes)
     step, is_whole, truncates = size * lanes, vectors > 1, result.kind != "f"
-    fuses = kind.element != FLOAT64  # which would change SciPy's bits
 
     @helper
     def strip(total: SumJob, operands: Operands, at: int, to: int, count: int) -> None:
@@ -89,7 +88,7 @@ def _strip(kind: Vector, result: DType, vectors: int) -> Callable[..., None]:
             weight, source = broadcast(kind, operands.w + tap * size), at + offsets[tap]
             for v in range(vectors):
                 x = load(kind, source + v * step) if is_whole else load_some(kind, source, count, 1)
-                sums[v] = multiply_add(x, weight, sums[v]) if fuses else sums[v] + x * weight
+                sums[v] = sums[v] + x * weight
                 unroll()
         for tap in range(total.pairs, total.stop, 2):
             weight, left = broadcast(kind, operands.w + tap * size), at + offsets[tap]
@@ -113,8 +112,8 @@ def _strip(kind: Vector, result: DType, vectors: int) -> Callable[..., None]:
 
 
 @kernel
-def sweep(dtype: DType, lanes: int, result: DType) -> Body:
-    kind, size, span = Vector(dtype, lanes), dtype.itemsize, STRIP_VECTORS * lanes
+def sweep(lanes: int, result: DType) -> Body:
+    kind, size, span = Vector(FLOAT64, lanes), FLOAT64.itemsize, STRIP_VECTORS * lanes
     wide, narrow = _strip(kind, result, STRIP_VECTORS), _strip(kind, result, 1)
 
     @helper

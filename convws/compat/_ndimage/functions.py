@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
-from numpy.polynomial.hermite_e import hermeval
 from numpy.typing import ArrayLike
 
 from convws._args.operands import Array, real_parts
@@ -234,7 +233,7 @@ def uniform_filter(
 
 
 def _gaussian(sigma: float, order: int, truncate: float, radius: Any) -> Array:
-    """Return weights to correlate with, whose reversal cancels the sign of an odd derivative."""
+    """Return weights to correlate with."""
     radius = int(truncate * float(sigma) + 0.5) if radius is None else radius
     if not isinstance(radius, numbers.Integral) or radius < 0:
         raise ValueError(f"Radius must be a nonnegative integer; got {radius!r}")
@@ -243,7 +242,14 @@ def _gaussian(sigma: float, order: int, truncate: float, radius: Any) -> Array:
     places = np.arange(-int(radius), int(radius) + 1)
     bell: Array = np.exp(-0.5 / (sigma * sigma) * places**2)
     bell /= bell.sum()
-    return bell * hermeval(places / sigma, [0] * order + [1]) / sigma**order if order else bell
+    # Each derivative is a polynomial p times the bell, and the next has p' - p * x / sigma**2.
+    # Evaluating it by matrix products rounds as SciPy does, which shows where the weights cancel.
+    step = np.diag(np.arange(1, order + 1), 1) - np.eye(order + 1, k=-1) / (sigma * sigma)
+    polynomial = np.eye(order + 1)[0]
+    for _ in range(order):
+        polynomial = step @ polynomial
+    weights: Array = np.vander(places.astype(float), order + 1, increasing=True) @ polynomial * bell
+    return weights[::-1]
 
 
 def _line_pass(
