@@ -32,7 +32,7 @@ from convws._cpu.jit.simd import (
     unroll,
     zeros,
 )
-from convws._cpu.jit.structs import local_table, table_at
+from convws._cpu.jit.structs import local_table, opaque, table_at
 from convws._cpu.jit.team import Operands, is_halted
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
 from convws._cpu.pack.window import Window, copy, list_copies
@@ -85,14 +85,15 @@ def _strip(kind: Vector, result: DType, vectors: int) -> Callable[..., None]:
             sums[v] = zeros(kind)
             unroll()
         for tap in range(total.first, total.pairs):
-            weight, source = broadcast(kind, operands.w + tap * size), at + offsets[tap]
+            weight, source = broadcast(kind, operands.w + tap * size), opaque(at + offsets[tap])
             for v in range(vectors):
                 x = load(kind, source + v * step) if is_whole else load_some(kind, source, count, 1)
                 sums[v] = sums[v] + x * weight
                 unroll()
         for tap in range(total.pairs, total.stop, 2):
-            weight, left = broadcast(kind, operands.w + tap * size), at + offsets[tap]
-            sign, right = broadcast(kind, operands.w + (tap + 1) * size), at + offsets[tap + 1]
+            weight = broadcast(kind, operands.w + tap * size)
+            sign = broadcast(kind, operands.w + (tap + 1) * size)
+            left, right = opaque(at + offsets[tap]), opaque(at + offsets[tap + 1])
             for v in range(vectors):
                 a = load(kind, left + v * step) if is_whole else load_some(kind, left, count, 1)
                 b = load(kind, right + v * step) if is_whole else load_some(kind, right, count, 1)
@@ -102,10 +103,16 @@ def _strip(kind: Vector, result: DType, vectors: int) -> Callable[..., None]:
             for v in range(vectors):
                 sums[v] = sums[v] / splat(kind, total.divisor)
                 unroll()
+        if truncates and total.ends_pass:
+            for v in range(vectors):
+                sums[v] = truncated(sums[v])
+                unroll()
+        if total.rounds:
+            for v in range(vectors):
+                sums[v] = cast(kind, cast(stored, sums[v]))
+                unroll()
         for v in range(vectors):
-            y = truncated(sums[v]) if truncates and total.ends_pass else sums[v]
-            y = cast(kind, cast(stored, y)) if total.rounds else y
-            store_some(to + v * step, y, count, 1)
+            store_some(to + v * step, sums[v], count, 1)
             unroll()
 
     return strip
@@ -139,7 +146,7 @@ def sweep(lanes: int, result: DType) -> Body:
                     start = min(start, length - span)  # a last strip overlaps the one before
                     for row in range(rows):
                         at = corner + row * pitch + start * size
-                        wide(total, operands, at, at + target, 0)
+                        wide(total, operands, at, opaque(at + target), 0)
                     start += span
                 else:
                     for row in range(rows):
