@@ -26,7 +26,7 @@ from convws._core.geometry import Axis, Layout, Shape, ceil_div, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.filters.sums import Sum, sums_of
-from convws._cpu.filters.sweep import STRIP_VECTORS, SumJob, SweepJob, sweep
+from convws._cpu.filters.sweep import PATCH_VECTORS, SumJob, SweepJob, sweep
 from convws._cpu.launch import PART_CYCLES, Launch, worth_waking
 from convws._cpu.ops import elementwise
 from convws._cpu.ops.matrices import Dimension, dimensions, merged
@@ -119,7 +119,7 @@ class _Sweep:
         self.sizes = tuple(axis.size for axis in self.axes)
         self.halos, self.reaches = halos_of(self.passes), reaches_of(self.passes)
         self.stages = self._list_stages()
-        steps = (*[1] * (len(self.axes) - 1), STRIP_VECTORS * self.lanes)
+        steps = (*[1] * (len(self.axes) - 1), PATCH_VECTORS * self.lanes)
         small = max(_LEAST_BYTES, min(budget / threads, machine.current.l2_bytes / 4))
         self.tile = cheapest_tile(
             self.sizes, self.reaches, steps, self._estimate, small, is_in_place
@@ -175,7 +175,7 @@ class _Sweep:
         pitches = [self.channels.size * size]
         for a in range(len(extents) - 1, 0, -1):
             pitch = pitches[0] * (extents[a] + self.halos[a])
-            joins = a == row_axis > 1 and pitch < 2 * STRIP_VECTORS * self.lanes * size
+            joins = a == row_axis > 1 and pitch < 2 * PATCH_VECTORS * self.lanes * size
             row_axis -= joins
             pitches.insert(0, pitch if joins else spread(pitch))
         halos = {0: self.halos}
@@ -197,7 +197,7 @@ class _Sweep:
 
     def _cycles(self, extents: Shape, blocks: _Blocks) -> float:
         current, size = machine.current, FLOAT64.itemsize
-        costs, strip = current.costs, STRIP_VECTORS * self.lanes
+        costs, strip = current.costs, PATCH_VECTORS * self.lanes
         vector_cycles = (
             costs.scratch_byte * size * self.lanes * current.far_share(blocks.starts[-1])
         )
@@ -239,6 +239,7 @@ class _Sweep:
             offsets.append(np.full(taps, np.take(blocks.starts, stage.sources)[total.levels]))
             for pitch, a in zip(blocks.pitches, self.origins):
                 offsets[-1] += 0 if a is None else indices[a] * pitch
+            along = max(range(blocks.row_axis), key=lambda a: (before[a] - stage.halos[a], a))
             job = SumJob(
                 first=first,
                 pairs=first + total.singles,
@@ -247,7 +248,8 @@ class _Sweep:
                 ends_pass=stage.ends_pass,
                 rounds=stage.ends_pass and stage is not self.stages[-1],
                 halos=stage.halos,
-                along=max(range(blocks.row_axis), key=lambda a: (before[a] - stage.halos[a], a)),
+                along=along,
+                spans_rows=before[along] > stage.halos[along],
                 target=blocks.starts[stage.target],
             )
             jobs.append(job)

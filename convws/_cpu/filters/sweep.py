@@ -4,11 +4,12 @@ for line of tiles:                                          a task
     for tile of the line:                                   several only in place
         pack its window, and only then store the previous tile
         for sum:                                            from block to block
-            for strip of vectors along the rows:
-                for row, along the axis that is summed:     so that the taps stay in L1
-                    for tap: accumulate
+            for patch of vectors:                           the last overlaps the one before
+                for tap: accumulate
 
-All blocks have the window's pitches, so a tap is one offset.
+All blocks have the window's pitches, so a tap is one offset. A sum within rows takes flat patches
+along each row. A sum over several rows takes tall, narrow patches down each column, so that its
+taps stay in L1.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from convws._args.dtypes import FLOAT64
 from convws._core.geometry import DType
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import (
+    Lanes,
     Vector,
     broadcast,
     cast,
@@ -38,7 +40,8 @@ from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
 from convws._cpu.pack.window import Window, copy, list_copies
 from convws._cpu.scratch import PerThread, locate
 
-STRIP_VECTORS = 8  # enough sums at once to hide the latency of each
+PATCH_VECTORS = 8  # enough sums at once to hide the latency of each
+_TALL_ROWS = 4
 
 
 class SumJob(NamedTuple):
@@ -51,7 +54,8 @@ class SumJob(NamedTuple):
     ends_pass: int
     rounds: int  # as storing it would, for the next pass to read
     halos: Sequence[int]
-    along: int
+    along: int  # the axis from one row to the next
+    spans_rows: int  # whether its taps lie in several of those rows
     target: int
 
 
@@ -72,31 +76,46 @@ class SweepJob(NamedTuple):
     copy_list: PerThread
 
 
-def _strip(kind: Vector, result: DType, vectors: int) -> Callable[..., None]:
-    """Return a function that computes so many vectors; or one, of which `count` lanes exist."""
+class _Plane(NamedTuple):
+    corner: int
+    rows: int
+    pitch: int
+    length: int  # of a row, in elements
+    target: int  # bytes from an element of block 0 to its sum
+
+
+def _patch(kind: Vector, result: DType, rows: int, columns: int) -> Callable[..., None]:
+    """Return a function that computes rows of vectors; or one, of which `count` lanes exist."""
     size, lanes, stored = kind.element.itemsize, kind.lanes, Vector(result, kind.lanes)
-    step, is_whole, truncates = size * lanes, vectors > 1, result.kind != "f"
+    vectors, truncates = rows * columns, result.kind != "f"
+    step, is_whole = size * lanes, vectors > 1
 
     @helper
-    def strip(total: SumJob, operands: Operands, at: int, to: int, count: int) -> None:
-        sums, offsets = registers(kind, vectors), table_at(operands.packed)
+    def read(row: int, column: int, count: int) -> Lanes:
+        return load(kind, row + column * step) if is_whole else load_some(kind, row, count, 1)
+
+    @helper
+    def patch(total: SumJob, operands: Operands, at: int, to: int, pitch: int, count: int) -> None:
+        sums, offsets, weights = registers(kind, vectors), table_at(operands.packed), operands.w
         count = lanes if is_whole else count
         for v in range(vectors):
             sums[v] = zeros(kind)
             unroll()
         for tap in range(total.first, total.pairs):
-            weight, source = broadcast(kind, operands.w + tap * size), opaque(at + offsets[tap])
+            weight, source = broadcast(kind, weights + tap * size), at + offsets[tap]
             for v in range(vectors):
-                x = load(kind, source + v * step) if is_whole else load_some(kind, source, count, 1)
-                sums[v] = sums[v] + x * weight
+                if v % columns == 0:
+                    source = opaque(source + pitch if v else source)
+                sums[v] = sums[v] + read(source, v % columns, count) * weight
                 unroll()
         for tap in range(total.pairs, total.stop, 2):
-            weight = broadcast(kind, operands.w + tap * size)
-            sign = broadcast(kind, operands.w + (tap + 1) * size)
-            left, right = opaque(at + offsets[tap]), opaque(at + offsets[tap + 1])
+            weight, left = broadcast(kind, weights + tap * size), at + offsets[tap]
+            sign, right = broadcast(kind, weights + (tap + 1) * size), at + offsets[tap + 1]
             for v in range(vectors):
-                a = load(kind, left + v * step) if is_whole else load_some(kind, left, count, 1)
-                b = load(kind, right + v * step) if is_whole else load_some(kind, right, count, 1)
+                if v % columns == 0:
+                    left = opaque(left + pitch if v else left)
+                    right = opaque(right + pitch if v else right)
+                a, b = read(left, v % columns, count), read(right, v % columns, count)
                 sums[v] = sums[v] + multiply_add(b, sign, a) * weight
                 unroll()
         if total.divisor != 1:
@@ -112,16 +131,42 @@ def _strip(kind: Vector, result: DType, vectors: int) -> Callable[..., None]:
                 sums[v] = cast(kind, cast(stored, sums[v]))
                 unroll()
         for v in range(vectors):
-            store_some(to + v * step, sums[v], count, 1)
+            store_some(to + v // columns * pitch + v % columns * step, sums[v], count, 1)
             unroll()
 
-    return strip
+    return patch
 
 
 @kernel
 def sweep(lanes: int, result: DType) -> Body:
-    kind, size, span = Vector(FLOAT64, lanes), FLOAT64.itemsize, STRIP_VECTORS * lanes
-    wide, narrow = _strip(kind, result, STRIP_VECTORS), _strip(kind, result, 1)
+    kind, size, span = Vector(FLOAT64, lanes), FLOAT64.itemsize, PATCH_VECTORS * lanes
+    flat, single = _patch(kind, result, 1, PATCH_VECTORS), _patch(kind, result, 1, 1)
+    tall = _patch(kind, result, _TALL_ROWS, PATCH_VECTORS // _TALL_ROWS)
+    tall_span = span // _TALL_ROWS
+
+    @helper
+    def down_columns(total: SumJob, operands: Operands, plane: _Plane) -> None:
+        for start in range(0, plane.length, tall_span):
+            if is_halted(operands.halt):
+                return
+            column = plane.corner + min(start, plane.length - tall_span) * size
+            for row in range(0, plane.rows, _TALL_ROWS):
+                at = column + min(row, plane.rows - _TALL_ROWS) * plane.pitch
+                tall(total, operands, at, at + plane.target, plane.pitch, 0)
+
+    @helper
+    def along_rows(total: SumJob, operands: Operands, plane: _Plane) -> None:
+        for row in range(plane.rows):
+            first, start = plane.corner + row * plane.pitch, 0
+            while start < plane.length and not is_halted(operands.halt):
+                if plane.length >= span and plane.length - start > 2 * lanes:
+                    at = first + min(start, plane.length - span) * size
+                    flat(total, operands, at, at + plane.target, 0, 0)
+                    start += span
+                else:
+                    at = first + start * size
+                    single(total, operands, at, at + plane.target, 0, plane.length - start)
+                    start += lanes
 
     @helper
     def add_up(
@@ -135,24 +180,18 @@ def sweep(lanes: int, result: DType) -> Body:
             elif a != total.along:
                 planes *= extent
         rows, pitch = tile.extents[total.along] + total.halos[total.along], job.pitches[total.along]
-        for plane in range(planes):
-            corner, rest, start = base, plane, 0
+        prefers_tall = total.spans_rows or length < span
+        for index in range(planes):
+            corner, rest = base, index
             for a in range(job.row_axis - 1, -1, -1):
                 if a != total.along:
                     rest, place = divmod(rest, tile.extents[a] + total.halos[a])
                     corner += place * job.pitches[a]
-            while start < length and not is_halted(operands.halt):
-                if length >= span and length - start > 2 * lanes:
-                    start = min(start, length - span)  # a last strip overlaps the one before
-                    for row in range(rows):
-                        at = corner + row * pitch + start * size
-                        wide(total, operands, at, opaque(at + target), 0)
-                    start += span
-                else:
-                    for row in range(rows):
-                        at = corner + row * pitch + start * size
-                        narrow(total, operands, at, at + target, length - start)
-                    start += lanes
+            plane = _Plane(corner, rows, pitch, length, target)
+            if prefers_tall and rows >= _TALL_ROWS and length >= tall_span:
+                down_columns(total, operands, plane)
+            else:
+                along_rows(total, operands, plane)
 
     @helper
     def move(job: SweepJob, tile: Tile, turn: int) -> None:
