@@ -96,7 +96,8 @@ def fftconvolve(
     in1, in2
         Integers count as float64, and the result is at least float32.
     axes
-        Those to convolve along; by default, all. Along the others the arrays are broadcast.
+        Those to convolve along; by default, all. Along the others the arrays are broadcast, in
+        every mode.
 
     The others are as for `convolve`.
 
@@ -209,15 +210,13 @@ def _some_axes(
     name: str, in1: Array, in2: Array, mode: str, axes: Any, workspace_mb: float
 ) -> Array:
     workspace_mb = read_megabytes("workspace_mb", workspace_mb)
-    if not _is_ours(in1, in2):
-        return _hand_to_scipy(name, in1, in2, mode, axes)
     _check_ranks(in1, in2)
     if in1.ndim == 0:
         return in1 * in2
     if in1.size == 0 or in2.size == 0:
         return np.array([])
-    sizes = list(zip(in1.shape, in2.shape))
-    axes = [a for a in _read_axes(axes, in1.ndim) if min(sizes[a]) > 1]
+    sizes, named = list(zip(in1.shape, in2.shape)), _read_axes(axes, in1.ndim)
+    axes = [a for a in named if min(sizes[a]) > 1]
     if any(n != k and min(n, k) > 1 for a, (n, k) in enumerate(sizes) if a not in axes):
         raise ValueError(f"incompatible shapes for in1 and in2: {in1.shape} and {in2.shape}")
 
@@ -225,10 +224,13 @@ def _some_axes(
         raise ValueError(f"acceptable mode flags are 'valid', 'same', or 'full'; got {mode!r}")
     first, second = (tuple(array.shape[a] for a in axes) for array in (in1, in2))
     spans = _region(mode, first, second)
-    # "same" takes the middle of an axis that only `in2` has, too.
+    # SciPy's "same" crops even the axes that are only broadcast, which drops whole filters.
+    same = tuple(n if a in named else max(n, k) for a, (n, k) in enumerate(sizes))
+    if not _is_ours(in1, in2):
+        return _hand_to_scipy(name, np.broadcast_to(in1, same), in2, mode, named)
     others = (
         range((k - 1) // 2, (k + 1) // 2) if mode == "same" and n == 1 else range(max(n, k))
-        for n, k in sizes
+        for n, k in zip(same, in2.shape)
     )
     region = tuple(dict(zip(axes, spans)).get(a, other) for a, other in enumerate(others))
     if not axes:
