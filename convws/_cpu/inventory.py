@@ -75,11 +75,12 @@ def _copies(dtype: DType) -> Iterator[Kernel]:
 
 
 def _filters(dtype: DType) -> Iterator[Kernel]:
-    """Their blocks hold float64, whatever the arrays do."""
-    wide = np.dtype(np.float64)
+    """The SciPy drop-ins sum in float64, whatever their arrays hold."""
+    wide, actions = np.dtype(np.float64), (Action.LOAD, Action.STORE)
     yield sweep(machine.current.lanes(wide), dtype)
-    for action, step, is_pixels in product((Action.LOAD, Action.STORE), (dtype.itemsize,), (False, True)):
-        yield copy_kernel(action, Strides(dtype, step, step), wide, is_pixels)
+    strides = [step * dtype.itemsize for step in (0, *STEPS, 9, 99)]
+    for action, channel, element, is_pixels in product(actions, strides, strides, (False, True)):
+        yield copy_kernel(action, Strides(dtype, channel, element), wide, is_pixels)
 
 
 def _microkernels(dtype: DType) -> Iterator[Kernel]:

@@ -1,5 +1,6 @@
 """The ndimage drop-ins give SciPy's results, on any kind of array and inside the budget."""
 
+import functools
 import inspect
 import itertools
 
@@ -56,7 +57,84 @@ def test_random_calls_on_wider_vectors():
 @pytest.mark.parametrize("order", range(5))
 def test_derivatives_of_gaussians(order):
     ours, theirs = both("gaussian_filter", IMAGE / 4096, sigma=1.7, order=(order, 1))
-    assert_allclose(ours, theirs, rtol=0, atol=1e-14)
+    assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize(("value", "sigma"), [(255, 2), (1, 2.5)])
+def test_a_gaussian_keeps_a_flat_float32_image(value, sigma):
+    x = np.full((64, 64), value, "float32")
+    assert_array_equal(ndimage.gaussian_filter(x, sigma), x, strict=True)
+
+
+def test_a_large_mean_keeps_a_flat_float32_image():
+    x = np.full((128, 128), 1000.1, "float32")
+    assert_array_equal(ndimage.convolve(x, np.full((101, 101), 1 / 101**2)), x, strict=True)
+
+
+SMOOTHING = {
+    "convolve": {"weights": np.full((7, 9), 1 / 63)},
+    "correlate": {"weights": RNG.dirichlet(np.ones(30)).reshape(5, 6)},
+    "convolve1d": {"weights": np.full(301, 1 / 301)},
+    "correlate1d": {"weights": RNG.dirichlet(np.ones(12)), "axis": 0},
+    "gaussian_filter": {"sigma": (2.5, 11)},
+    "gaussian_filter1d": {"sigma": 3.3},
+    "uniform_filter": {"size": (7, 101)},
+}
+
+
+def filtered_by_route(route, name, x, **keywords):
+    call = functools.partial(getattr(ndimage, name), workspace_mb=0, **keywords)
+    if route == "dask":
+        lazy = pytest.importorskip("dask.array").from_array(x, (50, 400))
+        return call(lazy).compute(scheduler="synchronous")
+    if route == "memory":
+        return call(x)
+    y = x.copy()
+    array = Sliced(y, (16, 16)) if route == "file" else y
+    call(array, output=array)
+    return y
+
+
+@pytest.mark.parametrize("route", ["memory", "in place", "file", "dask"])
+@pytest.mark.parametrize("name", SMOOTHING)
+def test_smoothing_keeps_flat_regions_and_the_range(name, route):
+    values = [1, 255, 1000.1, 1e-40, np.finfo("float32").max]
+    for mode, value in zip(MODES, np.float32(values), strict=True):
+        x = np.full((100, 800), value)
+        x[:20, :100] = 0
+        x = np.roll(x, (15, 160), (0, 1))
+        y = filtered_by_route(route, name, x, mode=mode, cval=value, **SMOOTHING[name])
+        assert_array_equal(y[50:, 420:], x[50:, 420:], strict=True)
+        assert 0 <= y.min() < y.max() == value
+
+
+@pytest.mark.parametrize("name", SMOOTHING)
+def test_a_mask_is_ignored_as_in_scipy(name):
+    x = np.ma.masked_less(IMAGE[:40].astype("float32"), 1000)
+    keywords = dict(SMOOTHING[name])
+    if "weights" in keywords:
+        keywords["weights"] = np.ma.masked_greater(keywords["weights"], 0.01)
+    ours, theirs = (getattr(module, name)(x, **keywords) for module in (ndimage, scipy.ndimage))
+    assert type(ours) is type(theirs) is np.ndarray
+    assert_array_equal(ours, theirs, strict=True)
+    output = x.copy()
+    assert getattr(ndimage, name)(x, output=output, **keywords) is output
+    assert_array_equal(output.data, theirs)
+    assert_array_equal(output.mask, x.mask)
+
+
+@pytest.mark.parametrize("route", ["file", "dask"])
+def test_masked_slices_are_refused(route):
+    with pytest.raises(TypeError, match="mask would be ignored"):
+        filtered_by_route(route, "gaussian_filter", np.ma.masked_less(IMAGE, 1000), sigma=1)
+
+
+def test_a_kernel_that_is_symmetric_but_for_rounding():
+    """SciPy sums it in pairs. It would do so to any kernel of tiny weights, which is wrong."""
+    weights = np.hanning(9) / 4 + np.arange(9) * 2e-17
+    assert (weights != weights[::-1]).any()
+    assert_array_equal(*both("correlate1d", IMAGE / 3, weights=weights), strict=True)
+    assert_allclose(ndimage.correlate1d([0, 1e20, 0], [1e-20, 2e-20, 3e-20]), [3, 2, 1])
 
 
 def test_integers_are_truncated_after_each_pass_as_in_scipy():

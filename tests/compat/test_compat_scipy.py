@@ -1,6 +1,8 @@
 """`convws.compat.scipy` gives what `scipy.signal` gives."""
 
 import inspect
+import itertools
+import math
 import sys
 from fractions import Fraction
 
@@ -134,6 +136,58 @@ def test_non_finite_values_stay_local(method, poison, poisoned):
     arrays[poisoned][100] = poison
     for pair in (arrays, arrays[::-1]):
         assert_allclose(ours.convolve(*pair, method=method), np.convolve(*pair), rtol=1e-12)
+
+
+def mean_kernel(*shape):
+    return np.full(shape, 1 / np.prod(shape), "float32")
+
+
+def exactly(value, kernel):
+    """The result on a flat float32 image, rounded once."""
+    return np.float32(float(np.float32(value)) * math.fsum(kernel.flat))
+
+
+@pytest.mark.parametrize("boundary", ["fill", "wrap", "symm"])
+@pytest.mark.parametrize("name", TWO_AXES)
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_flat_image_keeps_its_value(name, boundary, dtype):
+    for value, taps in itertools.product([1, 255, 1000.1], [3, 5, 21]):
+        image = np.full((40, 50), value, dtype)
+        result = getattr(ours, name)(image, mean_kernel(taps, taps), "same", boundary, image[0, 0])
+        assert_array_equal(result, image, strict=True)
+
+
+@pytest.mark.parametrize("budget", [0, 1024])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_fill_leaves_no_frame_on_a_flat_image(dtype, budget):
+    for shape, taps in [((70, 3000), (7, 5)), ((60, 70), (47, 47)), ((3, 40), (9, 4))]:
+        image, kernel = np.full(shape, np.float32(1000.1), dtype), mean_kernel(*taps)
+        result = ours.convolve2d(image, kernel, fillvalue=image[0, 0], workspace_mb=budget)
+        assert np.ptp(result) == 0
+        assert np.float32(result[0, 0]) == exactly(1000.1, kernel)
+
+
+@pytest.mark.parametrize("name", ANY_RANK)
+@pytest.mark.parametrize(
+    ("shape", "taps"),
+    [
+        ((400_000,), (31,)),
+        ((400_000,), (101,)),
+        ((400_000,), (248,)),  # on ones, its sum is halfway between two float32 values
+        ((30_000,), (29_901,)),
+        ((1000, 1000), (1, 3)),
+        ((700, 700), (699, 699)),
+    ],
+    ids=str,
+)
+def test_flat_data_stays_flat_wherever_scipy_sums_directly(name, shape, taps):
+    kernel = mean_kernel(*taps)
+    for value, method in [(1, "auto"), (255, "auto"), (1000.1, "auto"), (1000.1, "direct")]:
+        data = np.full(shape, value, "float32")
+        assert signal.choose_conv_method(data, kernel, "valid") == "direct"
+        result = getattr(ours, name)(data, kernel, "valid", method)
+        assert result.dtype == "float32"
+        assert result.min() == result.max() == exactly(value, kernel)
 
 
 def test_direct_sums_are_exact_with_a_large_kernel():
@@ -331,14 +385,29 @@ def test_along_some_axes(name, mode, data, rank, dtypes):
     is_paired = [axes is not None and a - rank not in axes for a in range(rank)]
     second = [n if p and min(n, k) > 1 else k for n, k, p in zip(first, second, is_paired)]
     arrays = list(map(whole_numbers, [first, second], dtypes, range(2)))
+    broadcast = [max(n, k) if p else n for n, k, p in zip(first, second, is_paired)]
     try:
-        expected = signal.fftconvolve(*arrays, mode, axes)
+        expected = signal.fftconvolve(np.broadcast_to(arrays[0], broadcast), arrays[1], mode, axes)
     except ValueError:
         with pytest.raises(ValueError, match="'valid' mode"):
             getattr(ours, name)(*arrays, mode, axes)
     else:
         result = getattr(ours, name)(*arrays, mode, axes)
         assert_allclose(result, expected, rtol=1e-5, atol=0.02, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "longdouble"])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", BY_FFT)
+@pytest.mark.parametrize(
+    "shapes", [[(1, 300), (5, 21)], [(5, 300), (1, 21)], [(1, 21), (5, 300)]], ids=str
+)
+def test_a_bank_of_filters_is_broadcast_in_every_mode(shapes, name, mode, dtype):
+    arrays = list(map(whole_numbers, shapes, [dtype] * 2, range(2)))
+    rows = zip(*(np.broadcast_to(array, (5, array.shape[1])) for array in arrays))
+    expected = [signal.convolve(a, b, mode, "direct") for a, b in rows]
+    result = getattr(ours, name)(*arrays, mode, axes=1)
+    assert_allclose(result, expected, rtol=0, atol=1e-3, strict=True)
 
 
 @pytest.mark.parametrize("poisoned", [0, 1])

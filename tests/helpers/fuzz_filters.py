@@ -33,6 +33,8 @@ def draw_array(rng, dtypes):
     values = rng.uniform(0, 200, shape) + (
         1j * rng.uniform(0, 9, shape) if dtype.kind == "c" else 0
     )
+    if rng.random() < 0.3:  # flat regions, where the last bit of a sum shows
+        values = np.where(np.indices(shape)[0] < shape[0] // 2, 100, values.flat[0])
     x = values.astype(dtype)
     return [x, x, x.transpose(order), x[..., ::-1], x[::2]][rng.integers(5)]
 
@@ -53,7 +55,8 @@ def draw_call(rng, x):
 
     if name == "gaussian_filter":
         sigma = rng.choice([0, 0.6, 2, 7], len(axes)).tolist()
-        return name, {"sigma": sigma, "axes": axes, "mode": modes, "cval": cval}
+        order = rng.choice([0, 0, 1, 2], len(axes)).tolist() if x.dtype.kind != "u" else 0
+        return name, {"sigma": sigma, "order": order, "axes": axes, "mode": modes, "cval": cval}
     if name == "uniform_filter":
         size = rng.choice([1, 2, 5, 17, 50, 211], len(axes)).tolist()
         keywords = {"size": size, "origin": origins(size), "axes": axes, "mode": modes}
@@ -89,8 +92,8 @@ def check(seed, dtypes=DTYPES):
     getattr(ndimage, name)(source, output=target, workspace_mb=budget, **keywords)
 
     message = f"seed {seed}: {name} of {x.shape} {x.dtype}, {keywords}"
-    is_exact = x.dtype.kind in "iu" or (x.dtype == "f8" and name != "uniform_filter")
-    tolerance = 0 if is_exact else 2000 * np.finfo(x.dtype).eps * (1 + 50 * (x.real.itemsize > 4))
+    is_exact = x.dtype.kind in "iu" or name != "uniform_filter"  # SciPy's is a running sum
+    tolerance = 0 if is_exact else np.finfo(x.dtype).eps * (102_000 if x.real.itemsize > 4 else 400)
     np.testing.assert_allclose(y, expected, rtol=0, atol=tolerance, err_msg=message)
 
 

@@ -1,17 +1,21 @@
 """Convolving a 2-D image that goes on beyond its edges: with a fill value, or with itself."""
 
-import itertools
-from collections.abc import Iterator
+import math
+import operator
 from typing import Any
 
 import numpy as np
 
-from convws._args.dtypes import INT64
 from convws._args.operands import Array
 from convws._core.geometry import Shape
-from convws._core.regions import Region, shape_of, whole
-from convws.compat._scipy.parts import convolve_finite
+from convws._core.plan import MIB
+from convws._core.regions import Region, overlap, shape_of, shifted, slices, tiles_of, whole
+from convws._tiled.tiles import halvings
+from convws.compat._scipy.parts import convolve_finite, is_finite
 from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
+
+_WINDOW_SHARE = 1 / 4  # of the budget
+_LEAST_WINDOW_BYTES = 64 * 1024
 
 
 def convolve_extended(image: Array, kernel: Array, region: Region, how: Method, fill: Any) -> Array:
@@ -25,51 +29,48 @@ def convolve_extended(image: Array, kernel: Array, region: Region, how: Method, 
         slide(image, taps, region, out, how)
         return out
 
-    with np.errstate(all="ignore"):
-        wide = INT64 if how.dtype.kind in "iu" else how.dtype
-        products = kernel.astype(wide) * np.asarray(fill).astype(wide)
+    if not fill and is_finite(kernel):  # the taps beyond the image add nothing
         if image.size == 0:
-            return np.full(shape_of(region), products.sum().astype(how.dtype))
+            return np.zeros(shape_of(region), how.dtype)
         smaller, larger = sorted((kernel, image), key=np.size)
-        out = convolve_finite(larger, smaller, region, how)
-        if products.any():  # as a NaN in the kernel makes it, even with a fill of zero
-            # Away from the edges nothing changes, so an image of the kernel's size stands for all.
-            shape = tuple(map(min, image.shape, kernel.shape))
-            sums = _sums_beyond(products, shape, how._replace(dtype=wide)).astype(how.dtype)
-            for parts in itertools.product(*map(_bands, region, image.shape, kernel.shape)):
-                here, there = zip(*parts)
-                out[here] += sums[there]
+        return convolve_finite(larger, smaller, region, how)
+    return _convolve_filled(image, kernel, region, how, fill)
+
+
+def _convolve_filled(image: Array, kernel: Array, region: Region, how: Method, fill: Any) -> Array:
+    """Compute the border from padded windows, in the same way as the rest.
+
+    Adding the fill's products afterwards would round otherwise, so a flat image would get a frame.
+    """
+    most = max(how.workspace_mb * MIB * _WINDOW_SHARE, _LEAST_WINDOW_BYTES) / how.dtype.itemsize
+    how = how._replace(workspace_mb=how.workspace_mb * (1 - _WINDOW_SHARE))
+    inner = overlap(region, tuple(range(k - 1, n) for n, k in zip(image.shape, kernel.shape)))
+    if all(inner):
+        out, bands = convolve_finite(image, kernel, region, how), _around(inner, region)
+    else:
+        out, bands = np.empty(shape_of(region), how.dtype), [region]
+
+    def window_of(tile: Region) -> Region:
+        return tuple(range(at.start - k + 1, at.stop) for at, k in zip(tile, kernel.shape))
+
+    def fits(shape: Shape) -> bool:
+        """A tile's window and its result. One of the kernel's size always does."""
+        size = math.prod(shape_of(window_of(whole(shape)))) + math.prod(shape)
+        return size <= most or all(map(operator.le, shape, kernel.shape))
+
+    for band in filter(all, bands):
+        shape = next(s[1:] for s in halvings((1, *shape_of(band))) if fits(s[1:]))
+        for tile in tiles_of(band, shape):
+            window = window_of(tile)
+            padded = np.full(shape_of(window), fill, how.dtype)
+            if all(inside := overlap(window, whole(image.shape))):
+                padded[slices(shifted(inside, window))] = image[slices(inside)]
+            sums = convolve_finite(padded, kernel, shifted(tile, window), how)
+            out[slices(shifted(tile, region))] = sums
     return out
 
 
-def _sums_beyond(products: Array, image: Shape, how: Method) -> Array:
-    """Return, for each output of the full convolution, the sum of the taps that miss the image.
-
-    Nothing is subtracted, which would lose small sums and spread infinities.
-    """
-    beside = _sums_beyond_row(products, image[1])
-    shape = (image[0] + len(products) - 1, beside.shape[1])
-    sums = convolve_finite(beside, np.ones((image[0], 1), bool), whole(shape), how)
-    return sums + _sums_beyond_row(products.sum(1), image[0])[:, None]
-
-
-def _sums_beyond_row(products: Array, size: int) -> Array:
-    taps = products.shape[-1]
-    sums = np.zeros((*products.shape[:-1], size + taps - 1), products.dtype)
-    sums[..., size:] = products[..., :-1].cumsum(-1)
-    sums[..., : taps - 1] += products[..., :0:-1].cumsum(-1)[..., ::-1]
-    return sums
-
-
-def _bands(outputs: range, size: int, taps: int) -> Iterator[tuple[slice, slice]]:
-    """Pair slices of `outputs` with those for an image no larger than the kernel."""
-    surplus = max(0, size - taps)
-    for start, stop, shift in (
-        (0, taps - 1, 0),
-        (taps - 1, taps - 1 + surplus, None),  # all of these are alike
-        (taps - 1 + surplus, size + taps - 1, surplus),
-    ):
-        start, stop = max(start, outputs.start), min(stop, outputs.stop)
-        if start < stop:
-            there = slice(taps - 1, taps) if shift is None else slice(start - shift, stop - shift)
-            yield slice(start - outputs.start, stop - outputs.start), there
+def _around(inner: Region, outer: Region) -> list[Region]:
+    """Return the bands above, below, left and right of `inner`. Some may be empty."""
+    rows, columns = ((range(a.start, b.start), range(b.stop, a.stop)) for a, b in zip(outer, inner))
+    return [*((band, outer[1]) for band in rows), *((inner[0], band) for band in columns)]

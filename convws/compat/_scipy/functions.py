@@ -3,6 +3,7 @@
 Every result is a region of the full convolution of two arrays.
 """
 
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +16,7 @@ from convws._args.operands import Array
 from convws._args.settings import read_megabytes
 from convws._core.geometry import DType, Shape
 from convws._core.loading import load
-from convws._core.regions import Region, slices
+from convws._core.regions import Region, shape_of, slices
 from convws.compat._scipy.axes import convolve_along
 from convws.compat._scipy.boundaries import convolve_extended
 from convws.compat._scipy.parts import convolve_finite
@@ -29,6 +30,8 @@ _BOUNDARIES = {
     "symm": "symmetric",
     "symmetric": "symmetric",
 }
+# SciPy's "auto" never sums more products directly than `a + b * n * log(n)`, for n full outputs.
+_DIRECT_IN_SIGNALS, _DIRECT_IN_IMAGES = (5e6, 35), (7e3, 0.4)
 
 
 def convolve(
@@ -199,11 +202,22 @@ def _any_rank(
         raise ValueError(f"in1 and in2 cannot be empty; got shapes {in1.shape} and {in2.shape}")
 
     how = Method(dtype, method == "direct", workspace_mb)
+    if method == "auto" and dtype.char in "fF" and _may_be_direct(in1, in2, region):
+        how = how.as_good_as_direct(min(in1.size, in2.size))
     in2 = np.flip(in2) if correlates else in2
     conjugates = correlates and in2.dtype.kind == "c"
     if in1.size >= in2.size:
         return convolve_finite(in1, in2, region, how, (False, conjugates))
     return convolve_finite(in2, in1, region, how, (conjugates, False))
+
+
+def _may_be_direct(in1: Array, in2: Array, region: Region) -> bool:
+    """Whether SciPy's "auto" may sum directly, so that its users see flat data stay flat."""
+    smaller, larger = sorted((in1.size, in2.size))
+    full = math.prod(n + k - 1 for n, k in zip(in1.shape, in2.shape))
+    fixed, factor = _DIRECT_IN_SIGNALS if in1.ndim == 1 else _DIRECT_IN_IMAGES
+    products = smaller * min(larger, math.prod(shape_of(region)))
+    return products <= fixed + factor * full * math.log(full)
 
 
 def _some_axes(

@@ -37,7 +37,7 @@ def convolve_finite(
     elif kernel.size > _MANY_TAPS and how.precision == "high":
         how = how._replace(precision="local")
     most = exact_taps(image, kernel, how.dtype)
-    if how.precision != "high" and not how.is_direct and kernel.size <= most:
+    if how.precision != "high" and not (how.is_direct or how.is_wide) and kernel.size <= most:
         out = convolve_spectra(image, kernel, region, how, conjugates)
         if out is not None:
             return out
@@ -57,9 +57,7 @@ def _in_parts(image: Array, kernel: Array, region: Region, how: Method, most: fl
     if (shape := _part_shape(finite, most, how)) == finite.shape:
         slide(image, finite, region, out, how)
     else:
-        out[...] = 0
-        for part in tiles_of(whole(finite.shape), shape):
-            _add_part(image, finite, part, region, out, how)
+        _sum_parts(image, finite, shape, region, out, how)
     if finite is not taps:
         rest = taps - finite
         for tap in np.argwhere(rest).tolist():
@@ -76,7 +74,7 @@ def _part_shape(taps: Array, most: float, how: Method) -> Shape:
     """Return a shape of at most `most` taps, whose direct sum fits beside a tile of sums."""
     if taps.size <= _MANY_TAPS:
         return taps.shape
-    dtype = real_dtype(taps.dtype)
+    dtype = real_dtype(how.float_dtype if how.dtype.kind in "fc" else taps.dtype)
     share = 1 / 4 if how.dtype.kind == "c" else 1  # complex numbers need blocks of their own too
 
     def fits(shape: Shape, share: float) -> bool:
@@ -95,6 +93,30 @@ def _part_shape(taps: Array, most: float, how: Method) -> Shape:
     return next(s for s in shapes if math.prod(s) <= _FEW_TAPS or fits(s, share / 2))
 
 
+def _sum_parts(
+    image: Array, taps: Array, shape: Shape, region: Region, out: Array, how: Method
+) -> None:
+    """Fill `out` from parts of this shape. A result narrower than its sums is rounded only once."""
+    if how.dtype.kind not in "fc" or how.float_dtype == out.dtype:
+        out[...] = 0
+        for part in tiles_of(whole(taps.shape), shape):
+            _add_part(image, taps, part, region, out, how)
+        return
+    sums, rest = _take_tile(region, how._replace(dtype=how.float_dtype))
+    for tile in tiles_of(region, sums.shape):
+        here = sums[slices(shifted(tile, tile))]
+        _sum_parts(image, taps, shape, tile, here, rest)
+        with np.errstate(all="ignore"):
+            out[slices(shifted(tile, region))] = here
+
+
+def _take_tile(region: Region, how: Method) -> tuple[Array, Method]:
+    """Return scratch for a tile of `region`, and the method with the budget that is left."""
+    most = max(how.workspace_mb * MIB / 4, _LEAST_TILE_BYTES) / how.dtype.itemsize
+    shape = next(s[1:] for s in halvings((1, *shape_of(region))) if math.prod(s) <= most)
+    return np.empty(shape, how.dtype), how._replace(workspace_mb=how.workspace_mb * 3 / 4)
+
+
 def _add_part(
     image: Array, taps: Array, part: Region, region: Region, out: Array, how: Method
 ) -> None:
@@ -103,11 +125,8 @@ def _add_part(
     reach = overlap(reach, region)
     if not all(reach):
         return
-    most = max(how.workspace_mb * MIB / 4, _LEAST_TILE_BYTES) / out.itemsize
-    shape = next(s[1:] for s in halvings((1, *shape_of(reach))) if math.prod(s) <= most)
-    how = how._replace(workspace_mb=how.workspace_mb * 3 / 4)
-    scratch = np.empty(shape, out.dtype)
-    for tile in tiles_of(reach, shape):
+    scratch, how = _take_tile(reach, how)
+    for tile in tiles_of(reach, scratch.shape):
         sums = scratch[slices(shifted(tile, tile))]
         slide(image, taps[slices(part)], shifted(tile, part), sums, how)
         with np.errstate(all="ignore"):

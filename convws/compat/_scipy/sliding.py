@@ -10,7 +10,7 @@ import numpy as np
 
 from convws._api import dispatch
 from convws._args.call import Context
-from convws._args.dtypes import INT64, compute_dtype, real_dtype
+from convws._args.dtypes import FLOAT64, INT64, compute_dtype, real_dtype
 from convws._args.operands import Array, real_parts
 from convws._args.settings import Settings
 from convws._core.geometry import DType
@@ -22,6 +22,10 @@ _EXACT_IN_FLOATS = 2**44
 _FEW_PRODUCTS = 2**21
 _SHORT_ROW = 16
 _COPIED_TAPS = 2**13  # a larger kernel of floats is read where it lies
+_LONGEST_DIRECT = 128  # taps; with more, a float64 transform is much faster
+# Far above a float64 transform's errors and far below float32's. Without it, those errors would
+# round a sum that lies halfway between two float32 values now up and now down.
+_TIE_BREAKER = 1 + 2**-36
 
 
 class Method(NamedTuple):
@@ -30,6 +34,20 @@ class Method(NamedTuple):
     workspace_mb: float
     padding_mode: str = "zeros"
     precision: str = "high"
+    is_wide: bool = False  # even a transform is computed in double precision
+
+    @property
+    def float_dtype(self) -> DType:
+        """Of the arithmetic. Sums in float32 would move a flat image off its value."""
+        if self.is_direct or self.is_wide:
+            return np.promote_types(self.dtype, FLOAT64)
+        return compute_dtype(self.dtype)
+
+    def as_good_as_direct(self, taps: int) -> "Method":
+        """Return the fastest method whose single-precision results are flat where the data is."""
+        if _LONGEST_DIRECT < taps <= _COPIED_TAPS and self.dtype.kind == "f":
+            return self._replace(is_wide=True)
+        return self._replace(is_direct=True)
 
     def settings(self, padding: Any, dtype: DType, algorithm: str) -> Settings:
         return Settings(
@@ -65,15 +83,17 @@ def exact_taps(image: Array, kernel: Array, dtype: DType) -> float:
 
 def prepare(kernel: Array, outputs: int, how: Method, in_floats: bool) -> tuple[Array, Method]:
     """Choose the arithmetic, and whether it has to be direct. A small kernel is converted to it."""
+    is_small = outputs * kernel.size < _FEW_PRODUCTS
     if how.dtype.kind in "fc":
-        dtype, is_direct = compute_dtype(how.dtype), how.is_direct
+        how = how._replace(is_direct=how.is_direct or is_small)
+        dtype = how.float_dtype
     else:  # floats multiply faster, and rounding the result makes even a transform exact
-        dtype, is_direct = np.dtype(float) if in_floats else INT64, not in_floats
-    is_direct = is_direct or outputs * kernel.size < _FEW_PRODUCTS
+        how = how._replace(is_direct=is_small or not in_floats)
+        dtype = FLOAT64 if in_floats else INT64
     if kernel.size <= _COPIED_TAPS or kernel.dtype.kind not in "fc":
         own = dtype if kernel.dtype.kind == "c" else real_dtype(dtype)
         kernel = kernel.astype(own, copy=False)
-    return kernel, how._replace(is_direct=is_direct)
+    return kernel * _TIE_BREAKER if how.is_wide and not how.is_direct else kernel, how
 
 
 def slide(
@@ -105,7 +125,7 @@ def slide(
 
     w = np.flip(arrange(taps), tuple(range(2, 2 + len(axes)))).swapaxes(0, 1)
     w = np.ascontiguousarray(w) if w.size <= _COPIED_TAPS else w
-    dtype = how.dtype if how.dtype.kind in "fc" else w.dtype
+    dtype = how.float_dtype if how.dtype.kind in "fc" else w.dtype
     algorithm = "implicit" if how.is_direct else "auto"
     settings = how.settings(tuple(padding[a] for a in axes), dtype, algorithm)
     settings = settings._replace(groups=len(w))
