@@ -190,6 +190,26 @@ def test_flat_data_stays_flat_wherever_scipy_sums_directly(name, shape, taps):
         assert result.min() == result.max() == exactly(value, kernel)
 
 
+@pytest.mark.parametrize("name", ANY_RANK)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("taps", [128, 256])
+def test_a_step_keeps_its_levels_wherever_scipy_sums_directly(name, dtype, taps):
+    step, kernel = np.repeat(np.array([0, 255], dtype), 200_000), np.full(taps, 1 / taps, dtype)
+    assert signal.choose_conv_method(step, kernel, "same") == "direct"
+    result, expected = (getattr(module, name)(step, kernel, "same") for module in (ours, signal))
+    assert_array_equal(result, expected, strict=True)
+
+
+@pytest.mark.parametrize("name", [*ANY_RANK, *TWO_AXES, *BY_FFT])
+def test_a_mask_is_ignored_as_in_scipy(name):
+    image, kernel = (
+        np.ma.masked_less(np.arange(n * n, dtype=float).reshape(n, n), n) for n in (9, 3)
+    )
+    result = getattr(ours, name)(image, kernel)
+    assert type(result) is np.ndarray
+    assert_allclose(result, getattr(signal, name)(image.data, kernel.data), atol=1e-9, strict=True)
+
+
 def test_direct_sums_are_exact_with_a_large_kernel():
     image = np.zeros((200, 200))
     image[100, 100] = 1

@@ -202,7 +202,7 @@ def _any_rank(
         raise ValueError(f"in1 and in2 cannot be empty; got shapes {in1.shape} and {in2.shape}")
 
     how = Method(dtype, method == "direct", workspace_mb)
-    if method == "auto" and dtype.char in "fF" and _may_be_direct(in1, in2, region):
+    if method == "auto" and dtype.kind == "f" and _may_be_direct(in1, in2, region):
         how = how.as_good_as_direct(min(in1.size, in2.size))
     in2 = np.flip(in2) if correlates else in2
     conjugates = correlates and in2.dtype.kind == "c"

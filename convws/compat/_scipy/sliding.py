@@ -44,8 +44,8 @@ class Method(NamedTuple):
         return compute_dtype(self.dtype)
 
     def as_good_as_direct(self, taps: int) -> "Method":
-        """Return the fastest method whose single-precision results are flat where the data is."""
-        if _LONGEST_DIRECT < taps <= _COPIED_TAPS and self.dtype.kind == "f":
+        """Return the fastest method whose results are flat where the data is."""
+        if _LONGEST_DIRECT < taps <= _COPIED_TAPS and self.dtype != FLOAT64:
             return self._replace(is_wide=True)
         return self._replace(is_direct=True)
 
