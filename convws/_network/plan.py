@@ -58,7 +58,7 @@ class PlannedStage:
         capacity: int | None,
     ) -> None:
         sides = enumerate(zip(stage.largest.shape, extents))
-        edges = {axis: [*range(0, n, extent), n] for axis, (n, extent) in sides if extent < n}
+        edges = {axis: range(0, n + extent, extent) for axis, (n, extent) in sides if extent < n}
         self.stage, self.extents, self.grid = stage, extents, Grid(stage, edges)
         self.tile = _make_tile(self.grid, layouts, lowerer, capacity)
         self.steps = sum(step.number is not None for step in stage.steps)

@@ -19,6 +19,7 @@ Sizes = tuple[int | None, ...]
 
 _MOST_TRACES, _MOST_PLANS = 4, 8
 _TRIAL_SIZE = 256  # which most strides divide
+_SECOND_TRIAL_BITS = 18  # of all its free sizes together
 
 
 def _make_plan(
@@ -67,6 +68,17 @@ class Planner:
         except ValueError as error:
             if isinstance(error, UnsupportedError) or None not in sizes[1:]:
                 raise
+            if not getattr(model, "branches_on_sizes", True) and self._recurs(error):
+                raise
+
+    def _recurs(self, error: ValueError) -> bool:
+        """Whether a file's node fails in the same words at quite another size."""
+        other = 3 * 2 ** (_SECOND_TRIAL_BITS // self._sizes[1:].count(None))
+        try:
+            self.trace((self._sizes[0] or 2, *(size or other for size in self._sizes[1:])))
+        except ValueError as second:
+            return repr(second.__cause__ or second) == repr(error.__cause__ or error)
+        return False
 
     def trace(self, shape: Shape) -> Trace:
         """Unless the batch is free, the one trace at the declared size serves for any other."""

@@ -121,12 +121,14 @@ def select(x: Value, axis: int, start: int, step: int, length: int) -> Value:
     return view(x, ops.View(axes, origin), (*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
 
-def reshape(x: Symbol, shape: Shape) -> Value:
+def reshape(x: Value, shape: Shape) -> Value:
     """Give `x` a new shape, in which one size may be -1."""
     try:
         shape = np.broadcast_to(False, x.shape).reshape(shape).shape
     except ValueError as error:
         raise ValueError(f"{error}; x has shape {x.shape}") from None
+    if not isinstance(x, Symbol):
+        return x.reshape(shape)
     if (earlier := reshaped_from(x)) is not None:
         return reshape(earlier, shape)
     keeps_batch = bool(shape) and x.shape[:1] == shape[:1]
@@ -288,9 +290,18 @@ def pool(
         return apply(ops.Pool(tuple(axes), counted), [x], shape, floating_dtype(x.dtype))
     if (x.dtype.kind, x.dtype.itemsize) == ("u", 8):
         raise TypeError("x must not be uint64; pass x.astype('int64')")
-    if max(dilation, default=1) > 1:  # the kernel replicates the edge, which such a window may skip
-        x = pad(x, [(axis.before, max(axis.after, 0)) for axis in axes], "zeros", -math.inf)
-        axes = [axis._replace(size=size, before=0) for axis, size in zip(axes, x.shape[2:])]
+    # The kernel replicates the edge, which a dilated window may skip. Such an axis is padded and
+    # pooled alone, since the padding of several together can dwarf the input.
+    for a, axis in enumerate(axes):
+        if axis.dilation > 1 and axis.is_padded:
+            live = axis.with_taps(axis.live_taps())
+            sides = [(max(live.before, 0), max(live.after, 0)), *[(0, 0)] * (len(axes) - a - 1)]
+            x = pad(x, sides, "zeros", -math.inf)
+            alone = [Axis(size, size) for size in x.shape[2:]]
+            alone[a] = live._replace(size=x.shape[2 + a], before=min(live.before, 0))
+            pooled = (*x.shape[:2], *(each.output for each in alone))
+            x = apply(ops.Pool(tuple(alone)), [x], pooled, np.result_type(x.dtype))
+            axes[a] = Axis(axis.output, axis.output)
     return apply(ops.Pool(tuple(axes)), [x], shape, np.result_type(x.dtype))
 
 
@@ -358,7 +369,7 @@ def expand(x: Value, scale: Shape, source: Any = "copies") -> Value:
 def resample(x: Value, axes: dict[int, tuple[int, Places]], is_linear: bool) -> Value:
     """Give some axes new sizes, the last first: it is the slow one in a channels-first array."""
     for axis, (size, places) in sorted(axes.items(), reverse=True):
-        if 0 in (size, x.shape[axis]):
+        if min(size, x.shape[axis]) < 1:
             raise ValueError(f"axis {axis} of x, of shape {x.shape}, cannot be resized to {size}")
         shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
         x = apply(ops.Resample(axis, places, is_linear), [x], shape, floating_dtype(x.dtype))

@@ -13,7 +13,7 @@ from convws._core.geometry import DType, Shape
 from convws._network.graph import Step, Tensor
 from convws._network.operations import Elementwise, Operation, View
 
-_MOST_ELEMENTS = 2**42  # of a tensor; listing the tiles of a larger one would take hours
+_MOST_ELEMENTS = 2**42  # of a tensor
 
 
 class UnsupportedError(ValueError):
@@ -57,7 +57,7 @@ class Recording:
     def add(self, operation: Operation, inputs: Sequence[Any], result: Tensor) -> None:
         if result.dtype.kind != "f":
             raise TypeError(f"a network computes in real floats, but this gives {result.dtype}")
-        if math.prod(result.shape) > _MOST_ELEMENTS:
+        if math.prod(filter(None, result.shape)) > _MOST_ELEMENTS:
             raise ValueError(f"a tensor may have at most 2**42 elements, got shape {result.shape}")
         step = Step(operation, tuple(map(self._tensor_of, inputs)), result)
         if not _keeps_batch(step):

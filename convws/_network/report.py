@@ -108,7 +108,9 @@ def explain(plan: Plan, shapes: Sequence[Shape], returns_tuple: bool) -> Network
     for stage, table in zip(plan.stages, tables):
         if len(tables) > 1 or stage.grid.total > 1:
             lines.append(
-                f"in {stage.grid.total} tiles of {stage.extents}:" if stage.grid.bands else "whole:"
+                f"in {stage.grid.total} tiles of {stage.extents}:"
+                if stage.grid.total > 1
+                else "whole:"
             )
         lines += ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
     lines += _reasons(plan)

@@ -1,5 +1,6 @@
 """A stage: the steps that lead from some whole tensors to others, and its grid of tiles."""
 
+import functools
 import itertools
 import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
@@ -10,6 +11,9 @@ from convws._core.regions import Region, whole
 from convws._network.crop import Choice, Cropped, Part, Walk, crop, signature, walk
 from convws._network.graph import Graph, Step, Tensor
 from convws._network.operations import Moments, Span
+
+# An axis with more bands than this is refused if so many walks find no pattern in them.
+_MOST_UNEVEN_BANDS, _MOST_WALKS = 2**20, 2000
 
 
 class Stage(NamedTuple):
@@ -61,48 +65,82 @@ class Band(NamedTuple):
     parts: Mapping[Tensor, Sequence[Part]]  # of the stage's sources and targets
 
 
+class _GridAxis:
+    """The bands of one axis. Their kinds are found without walking through every one."""
+
+    def __init__(self, stage: Stage, axis: int, edges: Sequence[int]) -> None:
+        self._stage, self._axis, self._edges, self.length = stage, axis, edges, len(edges) - 1
+        self.examples: list[tuple[int, range]] = []  # of each kind
+        self._kinds: dict[Hashable, int] = {}
+        walked = functools.cache(self._walk)
+        pending = [range(self.length)]
+        while pending:
+            indices = pending.pop()
+            if self.length > _MOST_UNEVEN_BANDS and walked.cache_info().currsize > _MOST_WALKS:
+                raise ValueError(
+                    f"a result of shape {stage.largest.shape} needs {self.length} tiles along axis "
+                    f"{axis}, which do not repeat; at most 2**20 such tiles can be planned"
+                )
+            # Windows move one way, so a band that differs from its neighbour shows in the last.
+            samples = [walked(i) for i in (*indices[:2], indices[-1])]
+            is_even = len({band.kind for band, _ in samples}) == 1 and all(
+                starts[-1] - starts[0] == (len(indices) - 1) * (starts[1] - starts[0])
+                for starts in zip(*(starts for _, starts in samples))
+            )
+            if len(indices) > 1 and not (is_even and isinstance(edges, range)):
+                pending += indices[len(indices) // 2 :], indices[: len(indices) // 2]
+        self.middle_kind = walked((self.length - 1) // 2)[0].kind
+
+    @functools.cached_property
+    def bands(self) -> list[Band]:
+        planned = len(self.examples)
+        bands = [self._walk(index)[0] for index in range(self.length)]
+        assert len(self.examples) == planned, "the arena was not sized for every kind of tile"
+        return bands
+
+    def _walk(self, index: int) -> tuple[Band, list[int]]:
+        """Return a band, and where each part of each tensor starts in it."""
+        stage, axis = self._stage, self._axis
+        elements = range(stage.largest.shape[axis])[self._edges[index] : self._edges[index + 1]]
+        way = stage.walk(axis, elements)
+        kind = self._kinds.setdefault(signature(stage.graph, way), len(self._kinds))
+        if kind == len(self.examples):
+            self.examples.append((axis, elements))
+        parts = {t: held for t, held in way.held.items() if t not in way.cuts}
+        if stage.reduction:
+            parts[stage.reduction.result] = [None if axis else Span(0, elements)]
+        else:
+            parts |= {tensor: [part] for tensor, part in way.wanted.items()}
+        held = itertools.chain(*way.held.values(), way.wanted.values())
+        return Band(kind, parts), [part.elements.start for part in held if part]
+
+
 class Grid:
     def __init__(self, stage: Stage, edges: Mapping[int, Sequence[int]]) -> None:
-        """`edges` are those of the tiles, on each axis that is cut."""
+        """`edges` are those of the tiles, on each axis that is cut. The last may overshoot."""
         self.stage = stage
-        self.bands: list[list[Band]] = []
-        self._examples: list[list[tuple[int, range]]] = []  # of each kind
-        for axis, ends in edges.items():
-            self._add_axis(axis, list(itertools.starmap(range, itertools.pairwise(ends))))
+        self._axes = [_GridAxis(stage, axis, ends) for axis, ends in edges.items()]
 
-    def _add_axis(self, axis: int, ranges: Sequence[range]) -> None:
-        stage, bands = self.stage, []
-        examples: list[tuple[int, range]] = []
-        kinds: dict[Hashable, int] = {}
-        for elements in ranges:
-            way = stage.walk(axis, elements)
-            kind = kinds.setdefault(signature(stage.graph, way), len(kinds))
-            examples += [(axis, elements)] * (kind == len(examples))
-            parts = {t: held for t, held in way.held.items() if t not in way.cuts}
-            if stage.reduction:
-                parts[stage.reduction.result] = [None if axis else Span(0, elements)]
-            else:
-                parts |= {tensor: [part] for tensor, part in way.wanted.items()}
-            bands.append(Band(kind, parts))
-        self.bands.append(bands)
-        self._examples.append(examples)
+    @property
+    def bands(self) -> list[list[Band]]:
+        return [axis.bands for axis in self._axes]
 
     @property
     def total(self) -> int:
-        return math.prod(map(len, self.bands))
+        return math.prod(axis.length for axis in self._axes)
 
     def tiles(self) -> Iterator[tuple[Band, ...]]:
         return itertools.product(*self.bands)
 
     def kinds(self) -> list[Choice]:
         """Return every kind of tile, that of the one in the middle first."""
-        middle = tuple(bands[(len(bands) - 1) // 2].kind for bands in self.bands)
-        every = itertools.product(*(range(len(examples)) for examples in self._examples))
+        middle = tuple(axis.middle_kind for axis in self._axes)
+        every = itertools.product(*(range(len(axis.examples)) for axis in self._axes))
         return list(dict.fromkeys([middle, *every]))
 
     def cropped(self, kind: Choice, adds: bool = True) -> Cropped:
         stage = self.stage
-        walks = [stage.walk(*examples[i]) for examples, i in zip(self._examples, kind)]
+        walks = [stage.walk(*axis.examples[i]) for axis, i in zip(self._axes, kind)]
         graph, ends = crop(stage.graph, walks)
         if stage.reduction is None:
             return Cropped(graph, ends)

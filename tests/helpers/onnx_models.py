@@ -1,5 +1,7 @@
 """Small ONNX models written as text, and ONNX Runtime's answers for them."""
 
+import warnings
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -8,11 +10,13 @@ import onnxruntime
 import convws
 
 
-def make_model(body, shape, opset=17, outputs="float y", **constants):
+def make_model(body, shape, opset=17, outputs="float y", functions="", **constants):
     """A constant given as a tuple is drawn with that shape."""
     sizes = ", ".join(map(str, shape))
-    header = f'<ir_version: 8, opset_import: ["": {opset}]> model (float[{sizes}] x) => ({outputs})'
-    model, rng = onnx.parser.parse_model(f"{header} {{ {body} }}"), np.random.default_rng(0)
+    imports = f'"": {opset}' + (', "local": 1' if functions else "")
+    header = f"<ir_version: 10, opset_import: [{imports}]> model (float[{sizes}] x) => ({outputs})"
+    model = onnx.parser.parse_model(f"{header} {{ {body} }} {functions}")
+    rng = np.random.default_rng(0)
     for output in model.graph.output:
         output.type.tensor_type.ClearField("shape")
     for name, value in constants.items():
@@ -20,6 +24,20 @@ def make_model(body, shape, opset=17, outputs="float y", **constants):
         array = array.astype("f") if array.dtype == "float64" else array
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     return model
+
+
+def export(function, shape, path, **how):
+    """Export a torch module, or a function of a tensor."""
+    import torch
+
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    module = function if isinstance(function, torch.nn.Module) else Module()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module.eval(), (torch.ones(shape),), str(path), input_names=["x"], **how)
+    return str(path)
 
 
 def onnx_runtime(model, x):

@@ -1,8 +1,9 @@
 """ONNX files as exporters write them, damaged and hostile ones, and pickles."""
 
+import itertools
+import os
 import pickle
 import random
-import warnings
 
 import numpy as np
 import onnx
@@ -11,7 +12,8 @@ import pytest
 import convws
 from allocation import peak_bytes
 from convws import Network
-from onnx_models import assert_like_onnx_runtime, make_model, onnx_runtime
+from convws._network.stage import Stage
+from onnx_models import assert_like_onnx_runtime, export, make_model, onnx_runtime
 
 SHAPE = (1, 3, 12, 14)
 X = np.random.default_rng(0).standard_normal(SHAPE, "f")
@@ -101,6 +103,182 @@ def test_one_error_lists_all_that_is_unsupported():
         "  Conv 'third': input w that is not a constant",
         "  LeakyRelu 'fourth': attribute novel",
     ]
+
+
+def test_the_list_has_each_kind_once_and_what_follows_a_refused_node():
+    body = (
+        "a = Cos(x) b = Cos(a) c = Pow(b, half) d = Pow(c, half) e = Gather(d, two) "
+        "f = MatMul(e, cube) y = Dropout(f, half, yes)"
+    )
+    with pytest.raises(ValueError, match="not supported") as caught:
+        Network.from_onnx(make_model(body, SHAPE, half=0.5, two=[0, 0], cube=(2, 2, 2), yes=True))
+    assert str(caught.value).splitlines()[1:] == [
+        "  Cos 'a' and 1 more: this operation",
+        "  Pow 'c' and 1 more: an exponent other than 1, 2, 3 or 4",
+        "  Gather 'e': more than one index",
+        "  MatMul 'f': a constant that is not a matrix",
+        "  Dropout 'y': training mode",
+    ]
+
+
+FREE = ("n", 3, "h", "w")
+INVALID = {
+    'y = LeakyRelu<alpha="hi">(x)': "attribute alpha that is not of type FLOAT",
+    "y = Elu<alpha=[1.0, 2.0]>(x)": "attribute alpha that is not of type FLOAT",
+    "y = Softmax<axis=1.5>(x)": "attribute axis that is not of type INT",
+    "y = MaxPool(x)": "no attribute kernel_shape",
+    "y = MaxPool<kernel_shape=[2]>(x)": "must have 3 axes",
+    "y = MaxPool<kernel_shape=[2,2], strides=[0,1]>(x)": "attribute strides",
+    "y = Conv<strides=[2]>(x, w)": "strides must have 2 items",
+    "y = Conv<group=3>(x, w)": "take 9 channels, not 3",
+    "y = Conv(x, w, half)": "are not",
+    "y = Conv(x, )": "1 inputs|no input W",
+    "y = Relu(x, x)": "2 inputs",
+    "y = Gelu(x)": "in opset 17",
+    "y = Reshape(x, half)": "input shape of float32",
+    "y = Reshape(x, negative)": "is not a shape",
+    "y = Flatten<axis=5>(x)": "axis 5",
+    "y = Gemm(x, matrix)": "must have 2 axes",
+    "y = Resize(x, , , negative)": "sizes must be 4 positive",
+    "y = Resize(x, , , huge) z = Relu(x)": "sizes must be 4 positive",
+    "y = Resize(x, , shrinking)": "scales must be 4 positive",
+    "y, z = Split<axis=1>(x)": "3 elements cannot be split",
+    "y, z = MaxPool<kernel_shape=[2,2]>(x)": "a second output",
+    "a = Relu(y) y = Relu(a)": "cycle",
+    "y = Relu(x) y = Neg(x)": "defines 'y' twice",
+    "y = Relu(nothing)": "reads .'nothing'.",
+}
+
+
+@pytest.mark.parametrize("shape", [SHAPE, FREE], ids=["fixed", "free"])
+@pytest.mark.parametrize("body", INVALID)
+def test_an_invalid_node_is_refused_at_load(body, shape):
+    constants = {"w": (6, 3, 3, 3), "matrix": (14, 2), "half": [0.5], "negative": [1, 3, -8, 14]}
+    constants |= {"huge": [1, 3, -(10**7), 1024], "shrinking": [1, 1, -1.0, 1]}
+    outputs = "float y, float z" if "z =" in body else "float y"
+    with pytest.raises(ValueError, match=INVALID[body]):
+        Network.from_onnx(make_model(body, shape, outputs=outputs, **constants))
+
+
+def test_a_model_that_fails_only_at_the_trial_sizes_loads():
+    model = make_model("f = Flatten(x) y = Gemm(f, w)", FREE, w=(3 * 12 * 14, 2))
+    assert_like_onnx_runtime(model, SHAPE)
+
+
+def test_a_batch_norm_in_training_mode_is_refused():
+    body = "y, a, b, c, d = BatchNormalization(x, k, k, k, k)"
+    with pytest.raises(ValueError, match="training mode"):
+        Network.from_onnx(make_model(body, SHAPE, opset=9, k=[1.0, 2, 3]))
+
+
+def test_nodes_may_come_in_any_order():
+    net = Network.from_onnx(make_model("y = Neg(a) a = Relu(x)", SHAPE))
+    np.testing.assert_array_equal(net(X), -np.maximum(X, 0))
+
+
+FUNCTIONS = """
+<domain: "local", opset_import: ["": 17]>
+leak <slope: float = 0.5> (x) => (y) { y = LeakyRelu<alpha: float = @slope>(x) }
+<domain: "local", opset_import: ["": 17]>
+plain <slope> (x, top) => (y) { a = LeakyRelu<alpha: float = @slope>(x) y = Clip(a, , top) }
+<domain: "local", opset_import: ["": 17, "local": 1]>
+outer <k> (x) => (y) { a = local.leak<slope: float = @k>(x) y = local.leak(a) }
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "slope"),
+    [
+        ("leak", 0.5),
+        ("leak<slope=0.25>", 0.25),
+        ("plain", 0.01),
+        ("outer", 0.25),
+        ("outer<k=3.0>", 1.5),
+    ],
+)
+def test_a_functions_attribute_is_given_or_has_a_default(call, slope):
+    net = Network.from_onnx(make_model(f"a = Neg(x) y = local.{call}(a)", [1], functions=FUNCTIONS))
+    for each in (net, pickle.loads(pickle.dumps(net))):
+        np.testing.assert_allclose(each([1.0]), [-slope], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("inner", "reason"), [(1, "100000 nodes"), (0, "recursion")])
+def test_functions_that_multiply_or_never_end(inner, reason):
+    functions = "".join(
+        f'<domain: "local", opset_import: ["local": 1]> f{i} (x) => (y) '
+        f"{{ a = local.f{i + inner}(x) y = local.f{i + inner}(a) }}"
+        for i in range(40)
+    )
+    with pytest.raises(ValueError, match=reason):
+        Network.from_onnx(make_model("y = local.f0(x)", SHAPE, functions=functions))
+
+
+def test_an_if_on_sizes_takes_its_branch_at_each_size():
+    body = """s = Shape<start=3>(x) narrow = Equal(s, one)
+        y = If<
+            then_branch = a () => (float r) <int64[1] last = {3}> { r = Squeeze(x, last) },
+            else_branch = b () => (float r) { n = Neg(x) r = Relu(n) }
+        >(narrow)"""
+    net = Network.from_onnx(make_model(body, FREE, one=[1]))
+    for each in (net, pickle.loads(pickle.dumps(net))):
+        np.testing.assert_array_equal(each(X[..., :1]), X[..., 0], strict=True)
+        np.testing.assert_array_equal(each(X), np.maximum(-X, 0), strict=True)
+
+
+def test_torchs_squeeze_of_free_sizes(tmp_path):
+    pytest.importorskip("torch")
+    how = {"dynamo": False, "dynamic_axes": {"x": {0: "n", 1: "c", 2: "t"}}}
+    path = export(lambda x: x.squeeze(1).relu(), (2, 1, 9), tmp_path / "model.onnx", **how)
+    assert "If" in {node.op_type for node in onnx.load(path).graph.node}
+    for shape in ((3, 1, 20), (3, 2, 20)):
+        assert_like_onnx_runtime(path, shape)
+
+
+@pytest.mark.parametrize(
+    ("start", "size"),
+    [
+        (b"", 3 * 2**30),
+        (b"", 2**30),
+        (b"PK\3\4", 2**30),
+        (b"\x08\x08\x3a\xff\xff\xff\xff\7", 2**30),
+    ],
+    ids=["too large", "zeros", "zip", "cut short"],
+)
+def test_another_kind_of_file_is_not_read_whole(start, size, tmp_path):
+    with open(path := tmp_path / "model.onnx", "wb") as file:
+        file.write(start)
+        file.truncate(size)
+
+    def load():
+        with pytest.raises(ValueError, match="not a valid ONNX model"):
+            Network.from_onnx(path)
+
+    Network.from_onnx(small_model())  # its imports are not to be counted
+    assert peak_bytes(load) < 2**20
+
+
+def test_external_data_is_read_no_further_than_its_tensor(tmp_path):
+    model = onnx.load(path := saved_apart(tmp_path), load_external_data=False)
+    del model.graph.initializer[0].external_data[1:]  # its offset and length
+    path.write_bytes(model.SerializeToString())
+    expected = Network.from_onnx(path)(X)
+    os.truncate(tmp_path / "w.bin", 2**28)
+    assert peak_bytes(lambda: Network.from_onnx(path)) < 2**24
+    np.testing.assert_array_equal(Network.from_onnx(path)(X), expected)
+
+
+def test_a_vast_declared_length_is_planned_from_a_few_tiles(monkeypatch):
+    walk, count = Stage.walk, itertools.count()
+
+    def counted(*arguments):
+        assert next(count) < 2000
+        return walk(*arguments)
+
+    monkeypatch.setattr(Stage, "walk", counted)
+    body = "a = Conv<pads=[1,1]>(x, w) y = Conv<pads=[1,1]>(a, w)"
+    net = Network.from_onnx(make_model(body, (1, 1, 2**42), w=(1, 1, 3)))
+    assert net.plan((1, 1, 2**42)).output_shape == (1, 1, 2**42)
+    assert not net.enlarged
 
 
 def test_a_second_input_is_named():
@@ -198,12 +376,11 @@ def torch_model(torch):
     ids=str,
 )
 def test_torchs_exporters(how, tmp_path):
-    torch, path = pytest.importorskip("torch"), str(tmp_path / "model.onnx")
+    torch = pytest.importorskip("torch")
     if how["dynamo"]:
         pytest.importorskip("onnxscript")
-    names = {"input_names": ["x"], "dynamic_axes": {"x": {2: "h", 3: "w"}}}
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(torch_model(torch), (torch.tensor(X),), path, **names, **how)
+    free = {"x": {2: "h", 3: "w"}}
+    path = export(torch_model(torch), SHAPE, tmp_path / "model.onnx", dynamic_axes=free, **how)
     assert_like_onnx_runtime(path, SHAPE)
     net = assert_like_onnx_runtime(path, (1, 3, 150, 170), workspace_mb=2)
     assert not net.enlarged

@@ -11,7 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 import convws
 from convws._network.onnx.nodes import NODES
 from convws._network.recording import UnsupportedError
-from onnx_models import assert_like_onnx_runtime, make_model
+from onnx_models import assert_like_onnx_runtime, make_model, onnx_runtime
 
 IMAGE = (2, 4, 21, 26)
 W = (8, 4, 3, 3)
@@ -116,6 +116,10 @@ GRAPHS = {
         's = Slice(x, a, b, axes, steps) y = Pad<mode="reflect">(s, pads)',
         {"a": [-2, 1], "b": [0, 99], "axes": [2, 3], "steps": [-2, 3], "pads": [0, 0, 1, 2] * 2},
     ),
+    "a dilated maximum": (
+        "y = MaxPool<kernel_shape=[3,4], dilations=[2,9], pads=[2,3,1,0], strides=[2,1]>(x)",
+        {},
+    ),
     "depth to space": ("c = Conv(x, w) y = DepthToSpace<blocksize=2>(c)", {"w": W}),
 }
 
@@ -146,3 +150,60 @@ def test_opset_9():
         'u = Upsample<mode="linear">(s, k) y = Softmax(u)'
     )
     assert_like_onnx_runtime(make_model(body, IMAGE, opset=9, k=[1, 1, 2.0, 3.0]), IMAGE)
+
+
+@pytest.mark.parametrize(("axes", "shape"), [([1, 0], (1, 1, 2, 2)), ([3, 0], (1, 2, 2, 1))])
+def test_unsqueeze_of_a_constant_takes_axes_in_any_order(axes, shape):
+    body = f"c = Unsqueeze<axes={axes}>(k) y = Add(x, c)"
+    net = convws.Network.from_onnx(make_model(body, [1], opset=11, k=[[0.0, 1], [2, 3]]))
+    np.testing.assert_array_equal(net([0]), np.arange(4, dtype="f").reshape(shape), strict=True)
+
+
+@pytest.mark.parametrize("source", ["x", "k"])
+def test_split_with_an_output_that_has_no_name(source):
+    body = f"a, b, c = Split({source}) s = Slice(x, zero, two) d = Sub(s, s) y = Add(c, d)"
+    model = make_model(body, [6], k=np.arange(6.0), zero=[0], two=[2])
+    model.graph.node[0].output[0] = ""
+    np.testing.assert_array_equal(convws.Network.from_onnx(model)(np.arange(6)), [4, 5])
+
+
+@pytest.mark.parametrize("opset", [10, 13, 18, 19, 21])
+@pytest.mark.parametrize("kind", ["int8", "uint8", "int32"])
+def test_quantized_weights_are_folded(kind, opset):
+    shape, axis = ((), "") if opset < 13 else ((4,), "<axis=0>")
+    constants = {
+        "q": np.arange(16, dtype=kind).reshape(4, 4, 1, 1),
+        "scale": np.resize([0.5, 0.25, 2, 3], shape),
+        "zero": np.resize([0] if kind == "int32" else [1, 2, 3, 4], shape).astype(kind),
+    }
+    body = f"w = DequantizeLinear{axis}(q, scale, zero) y = Conv(x, w)"
+    assert_like_onnx_runtime(make_model(body, IMAGE, opset, **constants), IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("alpha", "weight", "value"), [(1e3, 1e3, 1e-3), (1e5, 1, 1e-2), (1e-3, 1e3, 1e3)]
+)
+def test_float16_gemm_overflows_only_if_its_result_does(alpha, weight, value):
+    constants = {"w": np.full((4, 3), weight, "f2"), "c": np.ones(3, "f2")}
+    body = f"y = Gemm<alpha={float(alpha)}, beta=2.0>(x, w, c)"
+    model = make_model(body, (2, 4), outputs="float16 y", **constants)
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    x = np.full((2, 4), value, "f2")
+    (wanted,) = onnx_runtime(model, x)
+    assert np.isfinite(wanted).all()
+    np.testing.assert_allclose(convws.Network.from_onnx(model)(x), wanted, rtol=2e-3, strict=True)
+
+
+@pytest.mark.parametrize(("node", "opset"), [("Resize(x, , s)", 17), ("Upsample(x, s)", 9)])
+def test_a_resized_length_is_exact_beyond_float32(node, opset):
+    net = convws.Network.from_onnx(make_model(f"y = {node}", (1, 1, "t"), opset, s=[1, 1, 2.0]))
+    assert net.plan((1, 1, 2**24 + 1)).output_shape == (1, 1, 2**25 + 2)
+
+
+@pytest.mark.parametrize(("pad", "stride"), [(8192, 1), (16384, 8192)])
+def test_a_pool_with_vast_dilations_and_pads(pad, stride):
+    how = f"kernel_shape=[3,3], dilations=[8192,8192], pads={[pad] * 4}, strides={[stride] * 2}"
+    net = convws.Network.from_onnx(make_model(f"y = MaxPool<{how}>(x)", (1, 1, 8, 8)))
+    x = -np.arange(1, 65, dtype="f").reshape(1, 1, 8, 8)
+    np.testing.assert_array_equal(net(x), x if stride == 1 else np.full((1, 1, 3, 3), -1))
+    assert net.arena_bytes < (2**16 if stride == 1 else 2**22)

@@ -1,5 +1,7 @@
 """A network in tiles gives the whole input's result, inside its budget."""
 
+import itertools
+
 import dask.array as da
 import h5py
 import numpy as np
@@ -10,6 +12,8 @@ from distributed import Client, LocalCluster
 import convws
 from allocation import peak_bytes
 from convws import nn
+from convws._network.stage import Grid, Stage
+from convws._network.trace import trace
 from models import conv, unet
 from problems import MIB
 from random_models import assert_close, check, draw_model
@@ -33,6 +37,16 @@ def expected():
 def test_random_models_under_random_budgets(first):
     tables = [str(check(seed)) for seed in range(first, first + 20)]
     assert sum("tiles of" in table for table in tables) >= 5
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_kinds_found_from_a_few_tiles_are_those_of_all(seed):
+    model, x = draw_model(seed)
+    stage = Stage(trace(model, x.shape, x.dtype, {}, must_keep_batch=True).graph)
+    for (axis, size), extent in itertools.product(enumerate(stage.largest.shape), (1, 2, 6)):
+        edges = range(0, size + extent, extent)
+        sampled, walked = (Grid(stage, {axis: each}) for each in (edges, list(edges)))
+        assert len(sampled.kinds()) == len(walked.kinds())
 
 
 def test_a_unet_has_no_seams_and_keeps_its_budget(expected):

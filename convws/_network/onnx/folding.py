@@ -1,7 +1,8 @@
 """Computing nodes from constants with the `onnx` package's evaluator, within an allowance."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,15 +11,20 @@ from onnx import helper, numpy_helper, shape_inference
 from convws._args.operands import Array
 from convws._core.loading import load
 from convws._core.plan import MIB, format_bytes
+from convws._network.onnx.nodes import NODES
+from convws._network.onnx.reading import attributes_of
 from convws._network.recording import UnsupportedError
 
+# The evaluator misreads some opsets of these. Ours need no kernel, and are exact on any dtype.
+MOVING = ("Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 # Each takes a time that follows its operands' size. Only the second kind can make them much larger.
-_BOUNDED = """Abs Cast CastLike Ceil DequantizeLinear Erf Exp Flatten Floor Log Neg Not Reciprocal
-    ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round Sigmoid Sign
-    Slice Split Sqrt Squeeze Tanh Transpose Unsqueeze Clip ScatterND"""
+_BOUNDED = """Abs Cast CastLike Ceil Clip DequantizeLinear Erf Exp Floor Log Neg Not Reciprocal
+    ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Round ScatterND Sigmoid Sign
+    Sqrt Tanh"""
 _GROWING = """Add And Concat ConstantOfShape Div Equal Expand Gather Greater GreaterOrEqual Less
     LessOrEqual Max Min Mod Mul Or Pad Pow Range Sub Sum Tile Where"""
-FOLDABLE = dict.fromkeys(_BOUNDED.split(), False) | dict.fromkeys(_GROWING.split(), True)
+FOLDABLE = dict.fromkeys([*MOVING, *_BOUNDED.split()], False)
+FOLDABLE |= dict.fromkeys(_GROWING.split(), True)
 _LEAST_ALLOWANCE, _GROWTH = 256 * MIB, 8  # in bytes read and written; times the file's constants
 _MOST_SHAPE_ITEMS = 256  # a larger input is data, which no shape depends on
 
@@ -27,7 +33,10 @@ class Folder:
     def __init__(self, opset: int, constant_bytes: int) -> None:
         self._opset, self._left = opset, _LEAST_ALLOWANCE + _GROWTH * constant_bytes
 
-    def fold(self, node: onnx.NodeProto, inputs: Mapping[str, Array]) -> list[Array]:
+    def fold(self, node: onnx.NodeProto, operands: Sequence[Any]) -> list[Array]:
+        if node.op_type == "Identity":  # which exporters write for each use of a shared weight
+            return list(operands)
+        inputs = {name: value for name, value in zip(node.input, operands) if name}
         cost = sum(inputs[name].nbytes for name in filter(None, node.input))
         cost += self._result_bytes(node, inputs) if FOLDABLE[node.op_type] else 0
         if cost > self._left:
@@ -35,12 +44,18 @@ class Folder:
                 f"folding its {format_bytes(cost)} of constants would take too much memory"
             )
         self._left -= cost
+        if node.op_type == "Split":
+            return list(NODES["Split"](*operands, **attributes_of(node), outputs=len(node.output)))
+        if node.op_type in MOVING:
+            return [NODES[node.op_type](*operands, **attributes_of(node))]
+        # The evaluator has only the later versions of this one, which extend the earlier.
+        opset = max(self._opset, 19) if node.op_type == "DequantizeLinear" else self._opset
         ends = (
             [helper.make_empty_tensor_value_info(n) for n in names]
             for names in (inputs, node.output)
         )
         graph = helper.make_graph([node], "constants", *ends)  # type: ignore[arg-type]
-        evaluator = load("onnx.reference").ReferenceEvaluator(graph, opsets={"": self._opset})
+        evaluator = load("onnx.reference").ReferenceEvaluator(graph, opsets={"": opset})
         with np.errstate(all="ignore"):
             return list(map(np.asarray, evaluator.run(None, dict(inputs))))
 

@@ -1,10 +1,13 @@
 """ONNX's operations, each a function of its inputs and then its attributes.
 
 A signature says what is supported: only a `Tensor` may depend on the model's input, and a `Literal`
-lists an attribute's values. What was an attribute in older opsets arrives by the same name.
+lists an attribute's values. `Annotated` gives a test of a constant, and the objection if it fails.
+What was an attribute in older opsets arrives by the same name. An error names a size only if it
+depends on that size: one that is the same at two sizes of the input is taken for the file's fault.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -13,20 +16,26 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from onnx import helper
 
+from convws._args.dtypes import compute_dtype
 from convws._args.operands import Array
-from convws._args.resolving import per_axis
 from convws._args.settings import read_settings
 from convws._core.geometry import Places, Shape, ceil_div
 from convws._network import primitives as p
-from convws._network.recording import Symbol, UnsupportedError
+from convws._network.recording import Symbol
 from convws._network.weights import Weights
 
 Tensor = Annotated[Any, "computed"]
+Matrix = Annotated[Array, lambda b: b.ndim == 2, "a constant that is not a matrix"]
+OneIndex = Annotated[Array, lambda indices: indices.size == 1, "more than one index"]
+Exponent = Annotated[
+    Array, lambda n: n.size == 1 and n.item() in (1, 2, 3, 4), "an exponent other than 1, 2, 3 or 4"
+]
+Inference = Annotated[Any, lambda is_training: not is_training.any(), "training mode"]
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 NODES: dict[str, Callable[..., Any]] = {}
-MOVES = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice")  # exact on integers
 _MOST_POOLED = 16  # elements of an axis in one step towards its maximum
+_MOST_ROUNDED = 2**20  # elements of a resized axis that float32 still counts well
 
 
 def node(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,7 +43,7 @@ def node(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _integers(values: Any) -> list[int]:
+def integers(values: Any) -> list[int]:
     return [] if values is None else list(map(int, np.ravel(values)))
 
 
@@ -46,7 +55,7 @@ def _axis(axis: int, ndim: int) -> int:
 
 def _axes(axes: Any, ndim: int) -> list[int]:
     """None stands for all."""
-    found = list(range(ndim)) if axes is None else [_axis(a, ndim) for a in _integers(axes)]
+    found = list(range(ndim)) if axes is None else [_axis(a, ndim) for a in integers(axes)]
     if len(set(found)) < len(found):
         raise ValueError(f"axes {found} repeat")
     return found
@@ -62,17 +71,51 @@ def _binary(function: str, *values: Any) -> Any:
     return functools.reduce(functools.partial(p.combine, function), _alike(*values))
 
 
+def _as_dtype(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtype else p.chain([x], [], dtype)
+
+
+def _widened(x: Any) -> Any:
+    """Keep the steps within one node from overflowing float16."""
+    return _as_dtype(x, compute_dtype(x.dtype))
+
+
+def _broadcast_onto(function: str, x: Any, other: Any) -> Any:
+    if (y := _binary(function, x, other)).shape != x.shape:
+        raise ValueError(f"shape {other.shape} cannot be broadcast to {x.shape}")
+    return y
+
+
+def _check_rank(x: Any, least: int, most: float = math.inf) -> None:
+    if not least <= x.ndim <= most:
+        wanted = least if least == most else f"at least {least}"
+        raise ValueError(f"its input must have {wanted} axes, not {x.ndim}")
+
+
 # Layers
 
 
+def _per_axis(name: str, values: Sequence[int] | None, rank: int, default: int = 1) -> Shape:
+    if values and len(values) != rank:
+        raise ValueError(f"{name} must have {rank} items, got {values}")
+    return tuple(values or [default] * rank)
+
+
 def _pairs(pads: Any, rank: int) -> list[Shape]:
-    pads = _integers(pads) or [0] * 2 * rank
+    pads = integers(pads) or [0] * 2 * rank
     if len(pads) != 2 * rank:
         raise ValueError(f"pads must have {2 * rank} items, got {pads}")
     return list(zip(pads[:rank], pads[rank:]))
 
 
 def _layer(x: Any, w: Array, b: Array | None, transposed: bool = False, **given: Any) -> Any:
+    _check_rank(x, w.ndim, w.ndim)
+    sides = len(w), w.shape[1] * given.get("groups", 1)
+    inputs, outputs = sides if transposed else sides[::-1]
+    if (channels := x.shape[-1 if given.get("channels_last") else 1]) != inputs:
+        raise ValueError(f"weights of shape {w.shape} take {inputs} channels, not {channels}")
+    if b is not None:
+        _check_channels(outputs, b)
     defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "output_padding": 0}
     settings = read_settings(
         **defaults | {"output_size": None, "channels_last": False} | given,
@@ -92,8 +135,11 @@ def _window(
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise ValueError(f"kernel_shape {kernel_shape} is not that of weights of shape {w.shape}")
     named = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
-    padding = named.get(auto_pad) or _pairs(pads, w.ndim - 2)
-    return {"stride": strides or 1, "dilation": dilations or 1, "padding": padding}
+    return {
+        "stride": _per_axis("strides", strides, w.ndim - 2),
+        "dilation": _per_axis("dilations", dilations, w.ndim - 2),
+        "padding": named.get(auto_pad) or _pairs(pads, w.ndim - 2),
+    }
 
 
 @node
@@ -130,16 +176,15 @@ def conv_transpose(
     strides: Any = None,
 ) -> Any:
     given = _window(w, auto_pad, dilations, kernel_shape, pads, strides)
+    given["output_padding"] = _per_axis("output_padding", output_padding, w.ndim - 2, default=0)
     if output_shape:
-        padding = "same" if auto_pad == "SAME_UPPER" else "same_lower"
-        given |= {"padding": padding, "output_size": output_shape[2 - w.ndim :]}
-    return _layer(x, w, b, True, groups=group, output_padding=output_padding or 0, **given)
+        sizes = output_shape[2:] if len(output_shape) == w.ndim else output_shape
+        given["output_size"] = _per_axis("output_shape", sizes, w.ndim - 2)
+        given["padding"] = "same" if auto_pad == "SAME_UPPER" else "same_lower"
+    return _layer(x, w, b, True, groups=group, **given)
 
 
 def _dense(x: Any, matrix: Array, bias: Array | None = None) -> Any:
-    if matrix.ndim != 2:
-        raise UnsupportedError(f"a constant of shape {matrix.shape}, which is not a matrix")
-
     def layer(pixels: Any) -> Any:
         w = np.expand_dims(matrix, tuple(range(2, pixels.ndim)))
         return _layer(pixels, w, bias, channels_last=True)
@@ -148,28 +193,36 @@ def _dense(x: Any, matrix: Array, bias: Array | None = None) -> Any:
 
 
 @node
-def mat_mul(a: Tensor, b: Array) -> Any:
+def mat_mul(a: Tensor, b: Matrix) -> Any:
     return _dense(a, b.T)
 
 
 @node
 def gemm(
     a: Tensor,
-    b: Array,
+    b: Matrix,
     c: Array | None = None,
     *,
     alpha: float = 1,
     beta: float = 1,
     transA: int = 0,
     transB: int = 0,
+    opset: int,
 ) -> Any:
-    if transA and a.ndim != 2:
-        raise UnsupportedError(f"transA of {a.ndim} axes")
-    a, b = p.transpose(a, (1, 0)) if transA else a, b if transB else b.T
-    if alpha == beta == 1 and (c is None or c.shape in (b.shape[:1], (1, len(b)))):
+    if opset < 29:
+        _check_rank(a, 2, 2)
+    if transA and a.ndim > 1:
+        a = p.transpose(a, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2))
+    b = b if transB else b.T
+    c = c if beta else None
+    if alpha == 1 and (
+        c is None or (beta == 1 and c.shape in (b.shape[:1], (1, len(b))[-a.ndim :]))
+    ):
         return _dense(a, b, None if c is None else c.ravel())
-    y = _binary("multiply", _dense(a, b), alpha)
-    return y if c is None else _binary("add", y, beta * c)
+    y = _binary("multiply", _dense(_widened(a), b), alpha)
+    if c is not None:
+        y = _broadcast_onto("add", y, beta * c.astype(y.dtype))
+    return _as_dtype(y, a.dtype)
 
 
 # Normalisation
@@ -200,6 +253,7 @@ def batch_normalization(
 @node
 def instance_normalization(x: Tensor, scale: Array, b: Array, *, epsilon: float = 1e-5) -> Any:
     """torch writes a group norm as this, of a tensor that it has reshaped to `(N, groups, -1)`."""
+    _check_rank(x, 3)
     _check_channels(groups := x.shape[1], scale, b)
     image = p.reshaped_from(x)
     if image is None or image.ndim < 3 or image.shape[0] != x.shape[0] or image.shape[1] % groups:
@@ -220,8 +274,10 @@ def group_normalization(
     stash_type: int = 1,
 ) -> Any:
     """Before opset 21 the constants are by group."""
+    if x.shape[1] % num_groups:
+        raise ValueError(f"num_groups={num_groups} does not divide {x.shape[1]} channels")
+    _check_channels(num_groups if len(scale) == num_groups else x.shape[1], scale, bias)
     scale, bias = (np.repeat(c, x.shape[1] // len(c)) for c in (scale, bias))
-    _check_channels(x.shape[1], scale, bias)
     weight = None if (scale == 1).all() else scale
     return p.group_norm(x, num_groups, weight, bias if bias.any() else None, epsilon)
 
@@ -257,18 +313,23 @@ _define_arithmetic("Mul", "multiply")
 _define_arithmetic("Div", "divide")
 _define_arithmetic("Max", "maximum")
 _define_arithmetic("Min", "minimum")
-_define_arithmetic("PRelu", "prelu")
+
+
+@node
+def p_relu(x: Tensor, slope: Tensor) -> Any:
+    return _broadcast_onto("prelu", x, slope)
 
 
 @node
 def mean(*values: Tensor) -> Any:
-    return _binary("divide", _binary("add", *values), len(values))
+    alike = _alike(*values)
+    total = _binary("add", *(_widened(v) if isinstance(v, Symbol) else v for v in alike))
+    return _as_dtype(_binary("divide", total, len(alike)), alike[0].dtype)
 
 
 @node
-def pow(x: Tensor, exponent: Array) -> Any:
-    if exponent.size != 1 or exponent.ndim > x.ndim or exponent.item() not in (1, 2, 3, 4):
-        raise UnsupportedError("an exponent other than 1, 2, 3 or 4")
+def pow(x: Tensor, exponent: Exponent) -> Any:
+    x = p.transpose(x, [*[None] * (exponent.ndim - x.ndim), *range(x.ndim)])
     return _binary("multiply", *[x] * int(exponent.item()))
 
 
@@ -326,9 +387,10 @@ def _pool(
     strides: Any,
     **kind: Any,
 ) -> Any:
-    rank = x.ndim - 2
-    given = {"kernel_shape": kernel_shape, "strides": strides or [1], "dilations": dilations or [1]}
-    kernel, stride, dilation = (per_axis(name, tuple(v), rank, 1) for name, v in given.items())
+    rank = len(kernel_shape)
+    _check_rank(x, rank + 2, rank + 2)
+    given = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
+    kernel, stride, dilation = (_per_axis(name, values, rank) for name, values in given.items())
     padding = _pairs(None if auto_pad == "VALID" else pads, rank)
     for a, size in enumerate(x.shape[2:]):
         span = (kernel[a] - 1) * dilation[a] + 1
@@ -372,9 +434,11 @@ def average_pool(
 
 
 def _reduce(x: Any, axes: Any, keepdims: int, skips_none: int, takes_maximum: bool) -> Any:
-    if not _integers(axes) and skips_none:
+    if not integers(axes) and skips_none:
         return x
-    reduced = sorted(_axes(_integers(axes) or None, x.ndim))
+    reduced = sorted(_axes(integers(axes) or None, x.ndim))
+    if not reduced:  # a scalar
+        return x
     kept = [axis for axis in range(x.ndim) if axis not in reduced]
     order = [*[*kept, None, None][: max(len(kept), 2)], *reduced]
     y, inner = p.transpose(x, order), len(order) - 2 - len(reduced)
@@ -404,11 +468,13 @@ def reduce_max(
 
 @node
 def global_average_pool(x: Tensor) -> Any:
+    _check_rank(x, 3)
     return p.plane_means(x)
 
 
 @node
 def global_max_pool(x: Tensor) -> Any:
+    _check_rank(x, 3)
     return reduce_max(x, range(2, x.ndim))
 
 
@@ -428,6 +494,17 @@ def _ratio(scale: Any) -> Fraction:
     """Return the fraction that a float32 was rounded from, so that ties fall as they were meant."""
     simple = Fraction(float(scale)).limit_denominator(10_000)
     return simple if np.float32(simple) == np.float32(scale) else Fraction(float(scale))
+
+
+def _scaled_sizes(sizes: Sequence[int], scales: Any) -> list[int]:
+    """A short axis is scaled in float32, as runtimes do. A long one would lose elements so."""
+    if np.shape(scales) != (len(sizes),) or not all(0 < scale < math.inf for scale in scales):
+        raise ValueError(f"scales must be {len(sizes)} positive numbers, got {scales}")
+    exact = [math.floor(_ratio(scale) * size) for scale, size in zip(scales, sizes)]
+    return [
+        int(np.float32(scale) * np.float32(old)) if max(old, new) < _MOST_ROUNDED else new
+        for scale, old, new in zip(scales, sizes, exact)
+    ]
 
 
 def _places(size: int, resized: int, scale: Fraction, coordinates: str, rounding: str) -> Places:
@@ -470,15 +547,18 @@ def resize(
     if opset < 11:
         return upsample(x, roi, mode=mode)
     before = [x.shape[axis] for axis in _axes(axes, x.ndim)]
-    if after := _integers(sizes):
+    if after := integers(sizes):
+        if scales is not None and scales.size:
+            raise ValueError("it has both scales and sizes")
+        if len(after) != len(before) or min(after) < 1:
+            raise ValueError(f"sizes must be {len(before)} positive numbers, got {after}")
         ratios = [Fraction(new, old) for new, old in zip(after, before, strict=True)]
         if keep_aspect_ratio_policy != "stretch":
             ratio = min(ratios) if keep_aspect_ratio_policy == "not_larger" else max(ratios)
             ratios = [ratio] * len(ratios)
             after = [math.floor(ratio * size + Fraction(1, 2)) for size in before]
     else:
-        ratios = list(map(_ratio, scales))
-        after = [int(np.float32(s) * np.float32(n)) for s, n in zip(scales, before, strict=True)]
+        after, ratios = _scaled_sizes(before, scales), list(map(_ratio, scales))
     how = coordinate_transformation_mode, nearest_mode * (mode == "nearest")
     sides = zip(_axes(axes, x.ndim), before, after, ratios)
     changed = {
@@ -491,10 +571,9 @@ def resize(
 def upsample(
     x: Tensor, scales: Any, *, mode: Literal["nearest", "linear", "bilinear"] = "nearest"
 ) -> Any:
-    changed = {}
-    for axis, (size, scale) in enumerate(zip(x.shape, scales, strict=True)):
+    changed, after = {}, _scaled_sizes(x.shape, scales)
+    for axis, (size, resized, scale) in enumerate(zip(x.shape, after, scales)):
         if scale != 1:
-            resized = int(np.float32(scale) * np.float32(size))
             rounding = "ceil" * bool(scale < 1 and mode == "nearest")
             changed[axis] = resized, _places(size, resized, _ratio(scale), "asymmetric", rounding)
     return _resampled(x, changed, mode != "nearest")
@@ -525,9 +604,7 @@ def identity(x: Tensor) -> Any:
 
 
 @node
-def dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: int = 0) -> Any:
-    if training_mode is not None and training_mode and (ratio is None or ratio):
-        raise UnsupportedError("training_mode")
+def dropout(x: Tensor, ratio: Any = None, training_mode: Inference = None, *, seed: int = 0) -> Any:
     return x
 
 
@@ -536,8 +613,14 @@ def cast(
     x: Tensor, *, to: Literal[1, 10, 11], saturate: int = 1, round_mode: str = "", dtypes: Any
 ) -> Any:
     """`dtypes` maps the file's own float to the one that the caller chose."""
-    dtype = dtypes.get(named := helper.tensor_dtype_to_np_dtype(to), named)
-    return x if x.dtype == dtype else p.chain([x], [], dtype)
+    return _as_dtype(x, dtypes.get(named := helper.tensor_dtype_to_np_dtype(to), named))
+
+
+def padding(pads: Any, axes: Any, ndim: int) -> list[Shape]:
+    """Return what a `Pad` adds before and after every axis."""
+    padded = _axes(axes, ndim)
+    pairs = dict(zip(padded, _pairs(pads, len(padded))))
+    return [pairs.get(axis, (0, 0)) for axis in range(ndim)]
 
 
 @node
@@ -549,11 +632,9 @@ def pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Any:
-    padded = _axes(axes, x.ndim)
-    pairs = dict(zip(padded, _pairs(pads, len(padded))))
     name = {"constant": "zeros", "edge": "replicate", "wrap": "circular"}.get(mode, mode)
-    fill = float(np.ravel(value)[0]) if value is not None and np.size(value) else 0
-    return p.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.ndim)], name, fill)
+    fill = float(np.asarray(value).item()) if value is not None and np.size(value) else 0
+    return p.pad(x, padding(pads, axes, x.ndim), name, fill)
 
 
 @node
@@ -565,32 +646,43 @@ def concat(*values: Tensor, axis: int) -> Any:
 def split(
     x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> Any:
-    size = x.shape[axis := _axis(axis, x.ndim)]
+    """Parts may be unequal only if they are listed, or if `num_outputs` is given."""
+    size, lengths = x.shape[axis := _axis(axis, x.ndim)], integers(split)
+    if {num_outputs or outputs, len(lengths) or outputs} != {outputs} or min([0, *lengths]) < 0:
+        raise ValueError(f"its {outputs} outputs do not suit {lengths or num_outputs}")
     most = ceil_div(size, outputs)
-    lengths = _integers(split) or [*[most] * (outputs - 1), size - most * (outputs - 1)]
-    if min(lengths) < 0 or sum(lengths) != size or len(lengths) != outputs:
+    last = size - most * (outputs - 1) if num_outputs else most
+    lengths = lengths or [*[most] * (outputs - 1), last]
+    if min(lengths) < 0 or sum(lengths) != size:
         raise ValueError(f"{size} elements cannot be split into {lengths}")
-    return [p.select(x, axis, sum(lengths[:i]), 1, length) for i, length in enumerate(lengths)]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [p.select(x, axis, start, 1, length) for start, length in zip(starts, lengths)]
+
+
+def sliced(shape: Shape, starts: Any, ends: Any, axes: Any, steps: Any) -> dict[int, range]:
+    """Return the chosen elements of each axis that a `Slice` names."""
+    count = np.size(starts)
+    named = _axes(range(count) if axes is None else axes, len(shape))
+    bounds = map(integers, (starts, ends, [1] * count if steps is None else steps))
+    return {
+        axis: range(shape[axis])[max(start, -shape[axis]) : stop : step]
+        for axis, start, stop, step in zip(named, *bounds, strict=True)
+    }
 
 
 @node
 def slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    count = np.size(starts)
-    bounds = map(_integers, (starts, ends, [1] * count if steps is None else steps))
-    for axis, start, stop, step in zip(
-        _axes(range(count) if axes is None else axes, x.ndim), *bounds, strict=True
-    ):
-        chosen = range(x.shape[axis])[max(start, -x.shape[axis]) : stop : step]
+    for axis, chosen in sliced(x.shape, starts, ends, axes, steps).items():
         x = p.select(x, axis, chosen.start, chosen.step if len(chosen) > 1 else 1, len(chosen))
     return x
 
 
 @node
-def gather(x: Tensor, indices: Array, *, axis: int = 0) -> Any:
-    if indices.size != 1:
-        raise UnsupportedError("more than one index")
-    size = x.shape[axis := _axis(axis, x.ndim)]
-    one = p.select(x, axis, range(size)[int(indices.item())], 1, 1)
+def gather(x: Tensor, indices: OneIndex, *, axis: int = 0) -> Any:
+    size, index = x.shape[axis := _axis(axis, x.ndim)], int(indices.item())
+    if not -size <= index < size:
+        raise ValueError(f"index {index} is not among {size} elements")
+    one = p.select(x, axis, index % size, 1, 1)
     return p.reshape(one, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
@@ -604,19 +696,21 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Any:
 
 @node
 def reshape(x: Tensor, shape: Array, *, allowzero: int = 0) -> Any:
-    sizes = enumerate(_integers(shape))
-    return p.reshape(x, tuple(size if size or allowzero else x.shape[a] for a, size in sizes))
+    if min(sizes := integers(shape), default=0) < -1 or sizes.count(-1) > 1:
+        raise ValueError(f"{sizes} is not a shape")
+    return p.reshape(x, tuple(n if n or allowzero else x.shape[a] for a, n in enumerate(sizes)))
 
 
 @node
 def flatten(x: Tensor, *, axis: int = 1) -> Any:
+    axis = axis if axis == x.ndim else _axis(axis, x.ndim)
     return p.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @node
 def squeeze(x: Tensor, axes: Any = None) -> Any:
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = ones if axes is None else _axes(axes, x.ndim)
+    dropped = _axes(axes, x.ndim) if integers(axes) else ones
     if set(dropped) - set(ones):
         raise ValueError(f"axes {dropped} of shape {x.shape} do not all have one element")
     return p.transpose(x, [axis for axis in range(x.ndim) if axis not in dropped])
@@ -630,12 +724,15 @@ def unsqueeze(x: Tensor, axes: Any) -> Any:
 
 @node
 def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Any:
-    scale = per_axis("blocksize", blocksize, 2, 1)
-    return p.expand(x, scale, "spread channels" if mode == "DCR" else "neighbouring channels")
+    _check_rank(x, 4, 4)
+    source = "spread channels" if mode == "DCR" else "neighbouring channels"
+    return p.expand(x, (blocksize, blocksize), source)
 
 
 @node
-def space_to_depth(x: Tensor, *, blocksize: int) -> Any:
+def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Any:
+    _check_rank(x, 4, 4)
     (batch, channels, height, width), n = x.shape, blocksize
     blocks = p.reshape(x, (batch, channels, height // n, n, width // n, n))
-    return p.reshape(p.transpose(blocks, (0, 3, 5, 1, 2, 4)), (batch, -1, height // n, width // n))
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return p.reshape(p.transpose(blocks, order), (batch, -1, height // n, width // n))

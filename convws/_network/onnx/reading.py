@@ -1,18 +1,24 @@
 """Reading an ONNX model into its nodes and its constants."""
 
-import functools
+import contextlib
+import graphlib
+import heapq
+import math
 import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import external_data_helper, helper, inliner, numpy_helper
+from onnx import external_data_helper, helper, numpy_helper
 
 from convws._args.operands import Array
+from convws._network.onnx.inlining import STANDARD_DOMAINS, Inliner
 
-STANDARD_DOMAINS = ("", "ai.onnx")
-_MOST_NODES = 100_000  # once functions are inlined
+_MOST_BYTES = 2**31 - 1  # of a protobuf message
+_MOST_SCANNED_FIELDS = 1000
 
 
 class Contents(NamedTuple):
@@ -20,36 +26,58 @@ class Contents(NamedTuple):
     constants: dict[str, Array]
 
 
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    return {n: v.decode(errors="replace") if isinstance(v, bytes) else v for n, v in values.items()}
+
+
 def read(source: Any) -> Contents:
-    folder = None
-    if isinstance(source, (str, os.PathLike)):
-        folder, source = Path(source).absolute().parent, Path(source).read_bytes()
-    if not isinstance(source, (bytes, bytearray, memoryview, onnx.ModelProto)):
+    is_path = isinstance(source, (str, os.PathLike))
+    if not (is_path or isinstance(source, (bytes, bytearray, memoryview, onnx.ModelProto))):
         raise TypeError(f"model must be a path, bytes or a ModelProto, got {type(source).__name__}")
-    try:
-        if not isinstance(source, onnx.ModelProto):
-            source = onnx.ModelProto.FromString(bytes(source))
-        return _take_apart(_inlined(source), folder)
-    except Exception as error:  # protobuf, onnx and NumPy each have their own
-        raise ValueError(f"model is not a valid ONNX model: {error}") from error
+    folder = Path(source).absolute().parent if is_path else None
+    with open(source, "rb") if is_path else contextlib.nullcontext() as file:
+        try:
+            if not isinstance(source, onnx.ModelProto):
+                source = onnx.ModelProto.FromString(_scanned(file) if file else bytes(source))
+            return _take_apart(source, folder)
+        except Exception as error:  # protobuf, onnx and NumPy each have their own
+            raise ValueError(f"model is not a valid ONNX model: {error}") from error
 
 
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    functions = {(function.domain, function.name): function for function in model.functions}
+def _varint(file: IO[bytes]) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = (file.read(1) or b"\x80")[0]
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value
+    raise ValueError("it is cut short, or is another kind of file")
 
-    @functools.cache
-    def size(domain: str, name: str) -> int:
-        nodes = functions[domain, name].node if (domain, name) in functions else ()
-        return 1 + sum(size(node.domain, node.op_type) for node in nodes)
 
-    if sum(size(node.domain, node.op_type) for node in model.graph.node) > _MOST_NODES:
-        raise ValueError(f"it has more than {_MOST_NODES} nodes")
-    return inliner.inline_local_functions(model) if functions else model
+def _scanned(file: IO[bytes]) -> bytes:
+    """Step over the outermost fields first, so that another kind of file is never read whole."""
+    if not (size := os.fstat(file.fileno()).st_size):  # a pipe
+        return file.read()
+    if size > _MOST_BYTES:
+        raise ValueError("it has 2 GiB or more; weights of that size must be external data")
+    for _ in range(_MOST_SCANNED_FIELDS):
+        if file.tell() == size:
+            break
+        (field, wire_type), value = divmod(_varint(file), 8), _varint(file)
+        end = file.tell() + (value if wire_type == 2 else 0)
+        if field == 0 or wire_type not in (0, 2) or end > size:  # integers, and byte strings
+            raise ValueError("it is cut short, or is another kind of file")
+        file.seek(end)
+    file.seek(0)
+    return file.read()
 
 
 def _array(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+    if min(tensor.dims, default=0) < 0:
+        raise ValueError(f"{tensor.name!r} has the shape {tensor.dims}")
     if external_data_helper.uses_external_data(tensor):
-        location = external_data_helper.ExternalDataInfo(tensor).location
+        location = (info := external_data_helper.ExternalDataInfo(tensor)).location
         if folder is None:
             raise ValueError(
                 f"{tensor.name!r} is external data in {location!r}; pass the model's path"
@@ -57,40 +85,70 @@ def _array(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         if not (folder / location).resolve().is_relative_to(folder.resolve()):
             raise ValueError(f"the external data in {location!r} is outside the model's folder")
         tensor = onnx.TensorProto.FromString(tensor.SerializeToString())  # freed at once
+        # With no length, or too great a one, all the rest of the file would be read.
+        most = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        if (info.length or (folder / location).stat().st_size - (info.offset or 0)) > most:
+            tensor.external_data.add(key="length", value=str(most))
     return np.asarray(numpy_helper.to_array(tensor, str(folder or "")))
 
 
 def _constant(node: onnx.NodeProto, folder: Path | None) -> Array | None:
     if node.op_type != "Constant" or node.domain not in STANDARD_DOMAINS:
         return None
-    (attribute,) = node.attribute
+    (attribute,), (_,) = node.attribute, node.output
     if attribute.name == "value":
         return _array(attribute.t, folder)
     dtype = {"value_float": np.float32, "value_int": np.int64}.get(attribute.name.rstrip("s"))
     return None if dtype is None else np.array(helper.get_attribute_value(attribute), dtype)
 
 
+def _in_running_order(
+    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
+) -> list[onnx.NodeProto]:
+    """Drop the nodes that the outputs do not need, and move only those that come too early."""
+    writers = {name: i for i, node in enumerate(nodes) for name in filter(None, node.output)}
+    earlier: dict[int, set[int]] = {}
+    needed = [writers[name] for name in outputs if name in writers]
+    while needed:
+        if (i := needed.pop()) not in earlier:
+            earlier[i] = {writers[name] for name in nodes[i].input if name in writers}
+            needed += earlier[i]
+    sorter, ordered = graphlib.TopologicalSorter(earlier), []
+    sorter.prepare()
+    ready: list[int] = []
+    while sorter.is_active():
+        for i in sorter.get_ready():
+            heapq.heappush(ready, i)
+        sorter.done(i := heapq.heappop(ready))
+        ordered.append(nodes[i])
+    return ordered
+
+
 def _take_apart(model: onnx.ModelProto, folder: Path | None) -> Contents:
-    graph, constants, nodes = model.graph, {}, []
-    if not graph.output or not any(each.domain in STANDARD_DOMAINS for each in model.opset_import):
+    graph, inliner, constants, nodes = model.graph, Inliner(model), {}, []
+    if not graph.output or not inliner.opset:
         raise ValueError("it has no output, or names no opset")
-    needed = {output.name for output in graph.output}
-    for node in reversed(graph.node):
-        if needed.intersection(filter(None, node.output)):
-            needed.difference_update(node.output)
-            needed.update(filter(None, node.input))
-            if (value := _constant(node, folder)) is not None:
-                constants[node.output[0]] = value
-            else:
-                nodes.append(node)
-    constants |= {t.name: _array(t, folder) for t in graph.initializer if t.name in needed}
-    given = {tensor.name for tensor in graph.initializer}
+    given = {tensor.name: tensor for tensor in graph.initializer}
     inputs = [each for each in graph.input if each.name not in given]
-    if missing := needed - given - {each.name for each in inputs}:
-        raise ValueError(f"it reads {sorted(missing)}, which nothing before defines")
-    bare = helper.make_graph(nodes[::-1], graph.name, inputs, graph.output)
+    written = (name for node in inliner.nodes for name in node.output if name)
+    defined = Counter([*given, *(each.name for each in inputs), *written])
+    if twice := [name for name, count in defined.items() if count > 1]:
+        raise ValueError(f"it defines {twice[0]!r} twice")
+    needed = {output.name for output in graph.output}
+    for node in _in_running_order(inliner.nodes, needed):
+        needed.update(filter(None, node.input))
+        if (value := _constant(node, folder)) is not None:
+            constants[node.output[0]] = value
+        else:
+            nodes.append(node)
+    if missing := needed - defined.keys():
+        raise ValueError(f"it reads {sorted(missing)}, which no node or dense initializer defines")
+    constants |= {name: _array(tensor, folder) for name, tensor in given.items() if name in needed}
     skeleton = helper.make_model(
-        bare, opset_imports=model.opset_import, ir_version=model.ir_version
+        helper.make_graph(nodes, graph.name, inputs, graph.output),
+        opset_imports=[helper.make_opsetid("", inliner.opset)],
+        ir_version=model.ir_version,
+        producer_name=model.producer_name,
     )
     return Contents(skeleton, constants)
 
