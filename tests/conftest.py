@@ -14,8 +14,6 @@ os.environ.setdefault(
 import convws
 from algorithms import ALGORITHMS
 
-GPU_TESTS = Path(__file__).parent / "cuda" / "test_on_gpu.py"
-
 # The GPU tests run wherever a GPU is to be had, so they need only pytest and SciPy.
 if find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
@@ -46,7 +44,8 @@ def pytest_ignore_collect(collection_path, config):
     """Under `-m gpu` or `-m "gpu and ..."`, import no other tests, nor what those import."""
     marks = config.option.markexpr.strip()
     wants_only_gpu = "gpu" in marks.split(" and ") and " or " not in marks
-    if wants_only_gpu and collection_path.is_file() and collection_path != GPU_TESTS:
+    is_module = collection_path.suffix == ".py"
+    if wants_only_gpu and is_module and b"mark.gpu" not in collection_path.read_bytes():
         return True
     return None
 

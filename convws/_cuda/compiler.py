@@ -7,8 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from convws._core import disk, geometry
-from convws._core.loading import load
+from convws._core.loading import late, load
 from convws._cuda.schedule import Kernel, Launch, Span
 
 Capability = tuple[int, int]
@@ -59,11 +61,23 @@ def function_of(kernel: Kernel) -> Callable[..., None]:
     return function
 
 
+@late
+def _import_array_functions() -> None:
+    """numba-cuda names `np.row_stack` as it imports them, and NumPy 2.5 has removed that."""
+    if not hasattr(np, "row_stack"):
+        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+        try:
+            load("numba.cuda.np.arrayobj")
+        finally:
+            del vars(np)["row_stack"]
+
+
 def ptx_of(variant: Variant, capability: Capability) -> str:
     """Compile a variant to PTX.
 
     Numba wants a GPU to be current, though it compiles for the one that it is told of.
     """
+    _import_array_functions()
     function, signature = function_of(variant.kernel), tuple(map(_numba_type, variant.types))
     return str(load("numba.cuda").compile_ptx(function, signature, cc=capability)[0])
 

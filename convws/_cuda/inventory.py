@@ -48,7 +48,7 @@ def list_variants(dtype: DType) -> set[Variant]:
 def compile_all() -> None:
     try:
         gpus = devices.all_gpus()
-    except (ImportError, RuntimeError):  # there are none
+    except (ImportError, RuntimeError):  # no GPU can be used
         return
     for dtype in select.DTYPES:
         for variant in list_variants(dtype):

@@ -133,10 +133,12 @@ sys.path.insert(0, "tests/helpers")
 from types import SimpleNamespace
 from stub_driver import GPU_BYTES, StubDriver
 driver = StubDriver().install()
-import convws
+import numpy, convws
+vars(numpy).pop("row_stack", None)  # as NumPy 2.5 does
 driver.contexts.append(1)
 x = dict(version=3, shape=(1, 1, 4), typestr="<f4", data=(GPU_BYTES + 256, False))
 convws.conv(*[SimpleNamespace(__cuda_array_interface__=x)] * 2)
+assert not hasattr(numpy, "row_stack")
 print(driver.contexts, driver.work[-1].gpu, "convws._cuda.kernels" in sys.modules)
 """
 
