@@ -258,6 +258,19 @@ def test_torch_takes_a_result_of_another_stream(cuda, torch, streams):
     assert_exact(last.numpy(), scale * expected.ravel()[-100:])
 
 
+def test_torchs_drop_ins_and_their_gradients(torch, operation, dtype):
+    from convws.compat.torch import conv2d, conv_transpose2d
+
+    problem, function = ORDINARY[operation], conv2d if operation == "conv" else conv_transpose2d
+    arrays = problem.gradient(dtype), *problem.integers(dtype)
+    gradient, *operands = (torch.as_tensor(array, device="cuda") for array in arrays)
+    y = function(*(each.requires_grad_() for each in operands), **problem.geometry)
+    results = y, *torch.autograd.grad(y, operands, gradient)
+    expected = problem.expected, *problem.expected_gradients
+    for result, values in zip(results, expected, strict=True):
+        assert_exact(result.detach().cpu().numpy(), values, dtype)
+
+
 def test_torch_captures_a_call(torch, operation):
     problem, graph = ORDINARY[operation], torch.cuda.CUDAGraph()
     x, w, bias = (torch.as_tensor(array, device="cuda") for array in problem.integers())
