@@ -134,7 +134,8 @@ from types import SimpleNamespace
 from stub_driver import GPU_BYTES, StubDriver
 driver = StubDriver().install()
 import numpy, convws
-vars(numpy).pop("row_stack", None)  # as NumPy 2.5 does
+if vars(numpy).pop("row_stack", None):  # as NumPy 2.5 does
+    numpy.__all__.remove("row_stack")
 driver.contexts.append(1)
 x = dict(version=3, shape=(1, 1, 4), typestr="<f4", data=(GPU_BYTES + 256, False))
 convws.conv(*[SimpleNamespace(__cuda_array_interface__=x)] * 2)
