@@ -295,6 +295,9 @@ def pool(
     for a, axis in enumerate(axes):
         if axis.dilation > 1 and axis.is_padded:
             live = axis.with_taps(axis.live_taps())
+            if live.kernel == 1:  # which may miss the input by any distance
+                reach = (live.output - 1) * live.stride + 1
+                live = live._replace(before=min(max(live.before, -live.size), reach))
             sides = [(max(live.before, 0), max(live.after, 0)), *[(0, 0)] * (len(axes) - a - 1)]
             x = pad(x, sides, "zeros", -math.inf)
             alone = [Axis(size, size) for size in x.shape[2:]]

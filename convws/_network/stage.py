@@ -81,7 +81,7 @@ class _GridAxis:
                     f"a result of shape {stage.largest.shape} needs {self.length} tiles along axis "
                     f"{axis}, which do not repeat; at most 2**20 such tiles can be planned"
                 )
-            # Windows move one way, so a band that differs from its neighbour shows in the last.
+            # A start is a line, rounded. If its first step is also its mean step, all are equal.
             samples = [walked(i) for i in (*indices[:2], indices[-1])]
             is_even = len({band.kind for band, _ in samples}) == 1 and all(
                 starts[-1] - starts[0] == (len(indices) - 1) * (starts[1] - starts[0])
@@ -111,8 +111,11 @@ class _GridAxis:
             parts[stage.reduction.result] = [None if axis else Span(0, elements)]
         else:
             parts |= {tensor: [part] for tensor, part in way.wanted.items()}
-        held = itertools.chain(*way.held.values(), way.wanted.values())
-        return Band(kind, parts), [part.elements.start for part in held if part]
+        starts = [part.elements.start for held in way.held.values() for part in held if part]
+        # A smaller output moves on even through bands that have none of it.
+        lengths = (t.shape[axis] for t in stage.graph.outputs if axis < len(t.shape))
+        starts += (elements.start * length // stage.largest.shape[axis] for length in lengths)
+        return Band(kind, parts), starts
 
 
 class Grid:

@@ -207,3 +207,11 @@ def test_a_pool_with_vast_dilations_and_pads(pad, stride):
     x = -np.arange(1, 65, dtype="f").reshape(1, 1, 8, 8)
     np.testing.assert_array_equal(net(x), x if stride == 1 else np.full((1, 1, 3, 3), -1))
     assert net.arena_bytes < (2**16 if stride == 1 else 2**22)
+
+
+@pytest.mark.parametrize("pads", [[2**30, 2**30], [1, 2**31 - 1]])
+def test_a_pool_whose_taps_all_miss_the_input(pads):
+    body = f"y = MaxPool<kernel_shape=[2], dilations=[{2**31}], pads={pads}>(x)"
+    net = convws.Network.from_onnx(make_model(body, (1, 1, 1)))
+    assert net.arena_bytes < 2**16
+    assert net([[[1.0]]]) == -np.inf
