@@ -99,6 +99,7 @@ def test_a_file_with_no_written_size_runs_at_any(name, dynamo, tmp_path):
     [
         ("y = Upsample(x, k)", 9, [1, 1, 100 / 64, 100 / 64]),
         ("y = ConvTranspose<strides=[2,2], output_shape=[128,128]>(x, k)", 17, (4, 1, 3, 3)),
+        ("y = Conv<strides=[2,2], pads=[0,0,1,1]>(x, k)", 17, (1, 4, 3, 3)),
         ("y = Pad(x, k)", 17, [0] * 8),
         ("p = Pad(x, k) y = MaxPool<kernel_shape=[3,3], strides=[2,2]>(p)", 17, [0] * 6 + [1, 1]),
     ],

@@ -100,6 +100,8 @@ class WrittenSizes:
                 axis, index = own.attributes.get("axis", 0), own.operands[1].item()
                 old, new = own.shape[axis], run.shape[axis]
                 return old != new and not _keeps_margin(index % old, old, index % new, new)
+            case "Conv" | "MaxPool" | "AveragePool" if _is_out_of_phase(own, own, run):
+                return True
             case "MaxPool" | "AveragePool":
                 return any(self._is_adaptive(node, own, axis) for axis in changed if axis > 1)
             case "ConvTranspose":
@@ -162,9 +164,10 @@ class WrittenSizes:
             return False
         rounds_up = not any(map(any, sides)) or any(
             before == 0 < after or 0 < before + after < (size & -size)
-            for (before, after), size in zip(sides[1:], own.result[1:])
+            for (before, after), size in zip(sides[2:], own.result[2:])
         )
-        return rounds_up and any(new % max(old, 1) for old, new in zip(own.result, run.result))
+        sizes = zip(own.result[1:], run.result[1:])
+        return rounds_up and any(new % max(old, 1) for old, new in sizes)
 
     def _explains(self, reader: NodeProto, sides: list[Shape], own: NodeRun, run: NodeRun) -> bool:
         """Whether padding is a window's own, or has a size that another tensor confirms."""
@@ -174,16 +177,19 @@ class WrittenSizes:
         if reader.op_type not in ("Conv", "MaxPool", "AveragePool") or window is None:
             return False
         kernel = window.attributes.get("kernel_shape") or window.operands[1].shape[2:]
-        dilations, strides = (
-            window.attributes.get(name) or [1] * len(kernel) for name in ("dilations", "strides")
-        )
-        # TensorFlow's "same" pads more at the end, by an amount that depends on the stride's phase.
-        return not any(window.attributes.get("pads", ())) and all(
-            before + after <= (taps - 1) * dilation and (before >= after or (old - new) % step == 0)
-            for (before, after), old, new, taps, dilation, step in zip(
-                sides[2:], own.shape[2:], run.shape[2:], kernel, dilations, strides
-            )
-        )
+        dilations = window.attributes.get("dilations") or [1] * len(kernel)
+        is_halo = all(sum(s) <= (k - 1) * d for s, k, d in zip(sides[2:], kernel, dilations))
+        is_padded = any(window.attributes.get("pads", ()))
+        return is_halo and not is_padded and not _is_out_of_phase(window, own, run, sides[2:])
+
+
+def _is_out_of_phase(window: NodeRun, own: NodeRun, run: NodeRun, sides: Any = None) -> bool:
+    """TensorFlow's "same" pads more at the end, by an amount that depends on the stride's phase."""
+    sides = sides or nodes.padding(window.attributes.get("pads"), None, len(own.shape) - 2)
+    axes = zip(sides, own.shape[2:], run.shape[2:], window.attributes.get("strides", ()))
+    return any(
+        before < after and (old - new) % stride for (before, after), old, new, stride in axes
+    )
 
 
 def _reshape(own: NodeRun, run: NodeRun) -> bool:
