@@ -97,9 +97,9 @@ def _microkernels(dtype: DType) -> Iterator[Kernel]:
 
 def _transforms(dtype: DType) -> Iterator[Kernel]:
     yield from (transform(dtype, role, 1, 1) for role in ("input", "output"))
-    for points, adjoint in product(POINT_COUNTS, (False, True)):
+    for points in POINT_COUNTS:
         for taps in range(2, min(points, MOST_TAPS + 1)):
             yield transform(dtype, "input", points, taps)
-            yield transform(dtype, "output", points, taps, adjoint=adjoint)
+            yield transform(dtype, "output", points, taps)
             for used in (taps - 1, taps):  # stride phases differ by at most one tap
-                yield transform(dtype, "weights", points, taps, used, adjoint)
+                yield transform(dtype, "weights", points, taps, used)

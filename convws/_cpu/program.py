@@ -25,7 +25,7 @@ from convws._cpu.jit import team
 from convws._cpu.jit.compiler import Body, Kernel, kernel
 from convws._cpu.jit.structs import Image, local_table, table_address, table_at
 from convws._cpu.launch import PART_CYCLES, Launch
-from convws._cpu.schedule import Packing, Place, Redo, Repeat, Schedule
+from convws._cpu.schedule import Packing, Place, Repeat, Schedule
 
 _PART_SECONDS = 0.02
 # Beside a busy Python thread, getting the GIL back takes 5 ms; a job this short keeps it.
@@ -196,46 +196,28 @@ class _Launches:
             start = stop
 
 
-class _Nested:
-    """A `Repeat` or a `Redo`. Progress counts the latter as one task, until it proves needed."""
-
-    def __init__(self, action: Repeat | Redo, bindings: Mapping[str, Place]) -> None:
+class _Loop:
+    def __init__(self, action: Repeat, bindings: Mapping[str, Place]) -> None:
         self._action, self._bindings, self._inner = action, bindings, _divide(action.steps)
-        self._inner_tasks = sum(stretch.tasks for stretch in self._inner)
-        self.tasks: int = action.times * self._inner_tasks if isinstance(action, Repeat) else 1
+        self.tasks: int = action.times * sum(stretch.tasks for stretch in self._inner)
 
     def run(self, given: Mapping[str, int], turn: int, tally: _Tally | None) -> None:
         action, addresses = self._action, {}
         for name, (base, offset) in self._bindings.items():
             if start := given.get(base) if isinstance(base, str) else address(base):
                 addresses[name] = start + offset
-        if isinstance(action, Redo):
-            self._redo(action, addresses, tally)
-            return
         for turn in range(action.times):
             for stretch in self._inner:
                 stretch.run(addresses, turn, tally)
             for name in action.strides.keys() & addresses.keys():
                 addresses[name] += action.strides[name]
 
-    def _redo(self, redo: Redo, addresses: Mapping[str, int], tally: _Tally | None) -> None:
-        memory = (ctypes.c_char * (redo.size * redo.dtype.itemsize)).from_address(addresses["w"])
-        values = np.frombuffer(memoryview(memory), redo.dtype)
-        if not (np.isfinite(values.min()) and np.isfinite(values.max())):
-            values[:] = 0
-            if tally:
-                tally.total += self._inner_tasks
-            for stretch in self._inner:
-                stretch.run(addresses, 0, tally)
-        if tally:
-            tally(1)
 
-
-def _divide(steps: Sequence[Any]) -> list[_Launches | _Nested]:
-    stretches: list[_Launches | _Nested] = []
+def _divide(steps: Sequence[Any]) -> list[_Launches | _Loop]:
+    stretches: list[_Launches | _Loop] = []
     for are_launches, some in itertools.groupby(steps, lambda step: isinstance(step[0], Launch)):
         run = list(some)
-        stretches += [_Launches(run)] if are_launches else itertools.starmap(_Nested, run)
+        stretches += [_Launches(run)] if are_launches else itertools.starmap(_Loop, run)
     return stretches
 
 

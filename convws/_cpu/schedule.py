@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 from convws._args.operands import Array
-from convws._core.geometry import DType, Problem, ceil_div
+from convws._core.geometry import Problem, ceil_div
 from convws._core.plan import ALIGNMENT, Buffer, PlanningError, total_bytes
 from convws._cpu import machine
 from convws._cpu.launch import Launch
@@ -35,16 +35,8 @@ class Repeat(NamedTuple):
     strides: Mapping[str, int]
 
 
-class Redo(NamedTuple):
-    """If any of the first `size` elements of operand "w" is not finite, zero them and run these."""
-
-    steps: Sequence["Step"]
-    size: int
-    dtype: DType
-
-
 class Step(NamedTuple):
-    action: Launch | Repeat | Redo
+    action: Launch | Repeat
     bindings: Mapping[str, Place]  # a bias that is not bound, or not given, stands for zeros
 
 
@@ -112,13 +104,10 @@ class Schedule(NamedTuple):
     def repeated(self, times: int, **strides: int) -> "Schedule":
         if times == 1:
             return self
-        step = _enclosing(Repeat(self.steps, times, strides))
+        bindings = {name: Place(name) for name in sorted(self.operands())}
+        step = Step(Repeat(self.steps, times, strides), bindings)
         launches = _TURN_CYCLES * (times - 1)
         return self._replace(steps=(step,), cycles=times * self.cycles + launches)
-
-    def where_not_finite(self, size: int, dtype: DType) -> "Schedule":
-        """Return the schedule as a `Redo`, which is expected to cost nothing."""
-        return self._replace(steps=(_enclosing(Redo(self.steps, size, dtype)),), cycles=0)
 
     def check(self, operands: Collection[str], budget: float, prepared_limit: int = 0) -> None:
         """Raise unless it can run on these operands, in the budget and in its own buffers."""
@@ -133,12 +122,6 @@ class Schedule(NamedTuple):
             packing.schedule.check(("w", "packed"), math.inf)
             given["packed"] = packing.buffer.nbytes
         _check(self.steps, given)
-
-
-def _enclosing(action: Repeat | Redo) -> Step:
-    return Step(
-        action, {name: Place(name) for name in sorted(Schedule(tuple(action.steps)).operands())}
-    )
 
 
 def _check(steps: Sequence[Step], room: Mapping[str, float]) -> None:

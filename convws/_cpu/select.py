@@ -16,7 +16,6 @@ from convws._cpu.implicit import gradient as implicit_gradient
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.pack.weights import packed_bytes
 from convws._cpu.schedule import Place, Schedule, cold_cycles, in_turn, result_operands
-from convws._cpu.winograd import gradient as winograd_gradient
 from convws._cpu.winograd import planning as winograd
 
 
@@ -43,11 +42,7 @@ _FORWARD: dict[str, Algorithm] = {
     "winograd": winograd,
     "fft": fft,
 }
-_WEIGHT_GRADIENT: dict[str, Algorithm] = {
-    "implicit": implicit_gradient,
-    "im2col": im2col_gradient,
-    "winograd": winograd_gradient,
-}
+_WEIGHT_GRADIENT: dict[str, Algorithm] = {"implicit": implicit_gradient, "im2col": im2col_gradient}
 # Estimates err by about a tenth, and the others round more or take more memory, so they must gain.
 _MARGINS = {"im2col": 1.1, "winograd": 1.15, "fft": 1.2}
 

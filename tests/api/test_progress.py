@@ -5,7 +5,6 @@ import pytest
 
 import convws
 from algorithms import assert_matches
-from fuzz import junk_pool
 from problems import ORDINARY, Problem
 
 
@@ -73,12 +72,3 @@ def test_true_draws_a_bar(operation, capsys):
     problem = ORDINARY[operation]
     problem.run(*problem.integers(), progress=True)
     assert "%|" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("poison", [1, np.inf])
-def test_a_weight_gradient_that_may_be_redone_ends_at_its_total(poison):
-    x, w = np.ones((2, 16, 20, 20), "float16"), np.ones((16, 16, 3, 3), "float16")
-    x[0, 0, 0, 0], reports = poison, []
-    settings = {"algorithm": "winograd", "needs": ["w"], "pool": junk_pool(0), "padding": 1}
-    convws.conv_backward(x, x, w, progress=lambda *report: reports.append(report), **settings)
-    assert [done == total for done, total in reports] == [False] * (len(reports) - 1) + [True]

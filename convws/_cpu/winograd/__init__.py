@@ -9,9 +9,7 @@ transforms.py   the one-dimensional transforms
 patches.py      the input and the output, a patch of tiles at a time
 filters.py      the weights
 screen.py       which outputs can be trusted, with demands.py; fallback.py sums the others
-overlap.py      whether a weight gradient can be trusted
 forward.py      the forward kernel, whose structs are in job.py
-gradient.py     the weight gradient's kernel, and its planning
 costs.py        the tile sizes, and what each costs
 layouts.py      channels-last copies of strided or dilated arrays
 planning.py     the choice of tiles and blocks

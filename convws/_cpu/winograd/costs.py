@@ -128,13 +128,8 @@ def _sides(axis: Axis, most_points: int) -> list[Side]:
     return sides
 
 
-def candidates(
-    problem: Problem, phase: Phase, gradient_tiles: int = 0, most: int = 4
-) -> list[Costs]:
-    """Return the smallest, and of the accurate ones, the squares and those that multiply least.
-
-    A weight gradient sums over tiles instead of depth.
-    """
+def candidates(problem: Problem, phase: Phase, most: int = 4) -> list[Costs]:
+    """Return the smallest, and of the accurate ones, the squares and those that multiply least."""
     if len(phase.axes) == 1:
         strides = problem.x.strides
         problem = problem._replace(x=problem.x._replace(strides=(*strides[:2], 0, strides[2])))
@@ -143,9 +138,8 @@ def candidates(
     depth = math.prod(replica_counts(phase.axes)) * problem.geometry.group_inputs
 
     def is_accurate(sides: tuple[Side, ...]) -> bool:
-        terms = min(gradient_tiles, maps * sides[0].tiles * sides[1].tiles) or depth
-        growth = math.prod(error_growth(s.points, s.taps, gradient_tiles > 0) for s in sides)
-        return rounding / 4 * growth * math.sqrt(terms) <= _MOST_ERROR
+        growth = math.prod(max(error_growth(side.points, side.taps)) for side in sides)
+        return rounding / 4 * growth * math.sqrt(depth) <= _MOST_ERROR
 
     is_line = any(axis.kernel <= axis.stride for axis in phase.axes[-2:])
     most_points = POINT_COUNTS[-1] if is_line else MOST_SQUARE

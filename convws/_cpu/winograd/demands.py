@@ -121,9 +121,7 @@ def make_demands(
     problem: Problem, patches: Patches, taps: Sequence[int], chunk: int, pitches: tuple[int, int]
 ) -> Demands:
     dtype, channels, allowed = problem.dtype, problem.geometry.group_inputs, tolerance(problem)
-    growth = math.prod(
-        error_growth(s.points, s.taps, False) for s in (patches.rows, patches.columns)
-    )
+    growth = math.prod(max(error_growth(s.points, s.taps)) for s in (patches.rows, patches.columns))
     channel_pitch, pixel_bytes = pitches
     return Demands(
         kernel=_tally(dtype, machine.current.lanes(dtype)),

@@ -15,7 +15,6 @@ from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import call
 from convws._cpu.jit.team import Operands
 from convws._cpu.pack.blocks import dense_pitches
-from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import blocks
 from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.weights import Packer, WeightBlock, make_packer, pack_block
@@ -64,13 +63,11 @@ def weight_chunk(problem: Problem, input_chunk: int) -> int:
 
 
 def make_filters(
-    problem: Problem, phase: Phase, patches: Patches, chunk: int, width: int, adjoint: bool = False
+    problem: Problem, phase: Phase, patches: Patches, chunk: int, width: int
 ) -> Filters:
     dtype, kernel = problem.dtype, problem.geometry.weight_shape[2:]
     pixel_bytes = width * problem.dtype.itemsize
-    packer = make_packer(
-        problem, chunk, panel_pitch=pixel_bytes, action=Action.STORE if adjoint else Action.LOAD
-    )
+    packer = make_packer(problem, chunk, panel_pitch=pixel_bytes)
     channel_pitch, *pitches = dense_pitches((1, *kernel), pixel_bytes)
     missing = len(phase.axes) - len(kernel)
     taps, pitches = [range(1)] * missing + list(phase.taps), [0] * missing + pitches
@@ -78,7 +75,7 @@ def make_filters(
     for places in product(*map(range, counts)):
         own = [axis[place::count] for axis, place, count in zip(taps, places, counts, strict=True)]
         down, across = (
-            transform(dtype, "weights", side.points, side.taps, len(used), adjoint)
+            transform(dtype, "weights", side.points, side.taps, len(used))
             for side, used in zip((patches.rows, patches.columns), own[-2:], strict=True)
         )
         offset = sum(axis[0] * pitch for axis, pitch in zip(own, pitches, strict=True))
@@ -88,7 +85,7 @@ def make_filters(
     spare_bytes = patches.rows.points * spare_pitch
     offsets = [
         replica.offset + row * row_pitch + column * column_pitch
-        for replica in (() if adjoint else replicas)
+        for replica in replicas
         for row, column in product(range(replica.rows), range(replica.columns))
     ]
     demands = make_demands(problem, patches, offsets, chunk, (channel_pitch, pixel_bytes))
@@ -124,22 +121,15 @@ class Points(NamedTuple):
 
 
 @helper
-def copy_weights(filters: Filters, w: int, block: WeightBlock, scratch: int) -> None:
+def gather_weights(filters: Filters, w: int, block: WeightBlock, scratch: int) -> None:
+    if block.rows < filters.width:  # stale subnormals in the spare lanes would be slow
+        clear(scratch, filters.gathered_bytes)
     table = scratch + filters.scratch_bytes - filters.packer.window.table_bytes
     pack_block(filters.packer, w, block, scratch, table)
 
 
 @helper
-def gather_weights(filters: Filters, w: int, block: WeightBlock, scratch: int) -> None:
-    if block.rows < filters.width:  # stale subnormals in the spare lanes would be slow
-        clear(scratch, filters.gathered_bytes)
-    copy_weights(filters, w, block, scratch)
-
-
-@helper
-def _sweep_chunk(
-    filters: Filters, chunk: int, scratch: int, points: Points, is_adjoint: bool
-) -> None:
+def _sweep_chunk(filters: Filters, chunk: int, scratch: int, points: Points) -> None:
     """The spare is `[row point][column][input channel][output channel]`."""
     spare, pixel, pitch = scratch + filters.gathered_bytes, filters.pixel_bytes, filters.spare_pitch
     total = min(filters.chunk, filters.channels - chunk * filters.chunk)
@@ -152,12 +142,8 @@ def _sweep_chunk(
             columns, rows = Values(spare, pitch, run, pixel), Values(spare, run, pitch, pixel)
             place = points.address + first * points.channel + r * points.replica
             values = Values(place, points.point, filters.columns * points.point, points.channel)
-            if is_adjoint:
-                call(replica.across, Sweep(values, rows, filters.rows, channels, pixel, bias=0))
-                call(replica.down, Sweep(columns, taps, replica.columns, channels, pixel, bias=0))
-            else:
-                call(replica.down, Sweep(taps, columns, replica.columns, channels, pixel, bias=0))
-                call(replica.across, Sweep(rows, values, filters.rows, channels, pixel, bias=0))
+            call(replica.down, Sweep(taps, columns, replica.columns, channels, pixel, bias=0))
+            call(replica.across, Sweep(rows, values, filters.rows, channels, pixel, bias=0))
 
 
 @helper
@@ -185,13 +171,7 @@ def transform_weights(
         call(filters.demands.kernel, filters.demands, scratch, part.chunk, tallies, demands)
         place = panel + i * filters.chunk * channel_pitch
         points = Points(place, point_pitch, channel_pitch, filters.pixel_bytes)
-        _sweep_chunk(filters, block.chunk + i, scratch, points, False)
-
-
-@helper
-def restore_weights(filters: Filters, chunk: int, scratch: int, points: Points) -> None:
-    """Apply the adjoint of a chunk's transform, as far as the gathered weights."""
-    _sweep_chunk(filters, chunk, scratch, points, True)
+        _sweep_chunk(filters, block.chunk + i, scratch, points)
 
 
 class PackJob(NamedTuple):

@@ -133,14 +133,9 @@ def make_patches(
 
 
 def make_transformer(
-    problem: Problem,
-    phase: Phase,
-    patches: Patches,
-    chunk: int,
-    role: str,
-    action: Action = Action.LOAD,
+    problem: Problem, phase: Phase, patches: Patches, chunk: int, role: str
 ) -> Transformer:
-    """Return a transformer of the "input" or the "output"; loading the latter is the adjoint."""
+    """Return a transformer of the "input" or the "output"."""
     is_input, size, (*_, rows, columns) = role == "input", problem.dtype.itemsize, patches
     array: Layout = problem.x if is_input else phase.y
     axes = phase.axes if is_input else [Axis(axis.output, axis.output) for axis in phase.axes]
@@ -157,19 +152,16 @@ def make_transformer(
         replica_pitch = plane_bytes * math.prod(counts[len(axes) + a + 1 :])
         made = window_axis(axis, array.strides[a], replicas, pitch, replica_pitch)
         window_axes.append(made._replace(scale=axis.stride))
-    is_adjoint = not is_input and action is Action.LOAD
-    down, across = (
-        transform(problem.dtype, role, s.points, s.taps, 0, is_adjoint) for s in (rows, columns)
-    )
+    down, across = (transform(problem.dtype, role, s.points, s.taps) for s in (rows, columns))
     window = make_window(
-        action,
+        Action.LOAD if is_input else Action.STORE,
         array,
         problem.dtype,
         window_axes,
         (*maps, height, width),
         size,
         is_pixels=True,
-        epilogue=problem.epilogue if action is Action.STORE else None,
+        epilogue=None if is_input else problem.epilogue,
         offset=0 if is_input else phase.y_offset,
     )
     return Transformer(

@@ -13,7 +13,6 @@ from convws._cpu.implicit import planning as implicit
 from convws._cpu.launch import PART_CYCLES, Launch
 from convws._cpu.micro import gemm
 from convws._cpu.micro.lookahead import queue_bytes
-from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import Split
 from convws._cpu.pack.phases import Phase, split_phases
 from convws._cpu.pack.taps import TapAxis, make_taps
@@ -105,7 +104,7 @@ class _PhasePlan:
         chunk = input_chunk(problem) if patch_outputs > 1 else lanes
         self.patches = patches = make_patches(problem, phase.axes, rows, columns, extent)
         self.source = make_transformer(problem, phase, patches, chunk, "input")
-        self.result = make_transformer(problem, phase, patches, self.width, "output", Action.STORE)
+        self.result = make_transformer(problem, phase, patches, self.width, "output")
         self.filters = make_filters(
             problem, phase, patches, weight_chunk(problem, chunk), self.width
         )

@@ -63,11 +63,10 @@ def matrix(role: str, count: int, taps: int) -> Matrix:
 
 
 @functools.cache
-def error_growth(count: int, taps: int, is_gradient: bool) -> float:
-    """Return how much larger the worst result's terms are than that result, on random data."""
+def error_growth(count: int, taps: int) -> tuple[float, ...]:
+    """Return how much larger each output's terms are than that output, on random data."""
     x, w, y = (matrix(role, count, taps) ** 2 for role in ("input", "weights", "output"))
-    back, other = (w.T, y.T) if is_gradient else (y, w)
-    return float(np.sqrt((back @ (x.sum(1) * other.sum(1))).max() / other.shape[1]))
+    return tuple(np.sqrt(y @ (x.sum(1) * w.sum(1)) / taps).tolist())
 
 
 def _terms(row: Sequence[float], registers: Sequence[int]) -> list[tuple[float, int]]:
@@ -118,16 +117,13 @@ class Sweep(NamedTuple):
 
 
 @kernel
-def _transform(
-    dtype: DType, lanes: int, role: str, count: int, taps: int, used: int, adjoint: bool
-) -> Body:
+def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used: int) -> Body:
     rows = matrix(role, count, taps)[:, :used]
-    rows = rows.T if adjoint else rows
     outputs, inputs = rows.shape
-    steps = _from_points(rows) if (role == "output") != adjoint else _to_points(rows)
-    apply, takes_bias = linear_map(steps, inputs, outputs), role == "output" and not adjoint
+    steps = _from_points(rows) if role == "output" else _to_points(rows)
+    apply, takes_bias = linear_map(steps, inputs, outputs), role == "output"
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
-    fetches = role == "weights" and not adjoint
+    fetches = role == "weights"
 
     def transform(sweep: Sweep) -> None:
         values, run_bytes, bias = registers(kind, count), sweep.run_bytes, sweep.bias
@@ -157,11 +153,9 @@ def _transform(
     return transform
 
 
-def transform(
-    dtype: DType, role: str, count: int, taps: int, used: int = 0, adjoint: bool = False
-) -> Kernel:
+def transform(dtype: DType, role: str, count: int, taps: int, used: int = 0) -> Kernel:
     """Weights may have only `used` of their taps, the rest being zero."""
     lanes = machine.current.lanes(dtype)
-    if role == "input" or (count == 1 and (role == "weights" or adjoint)):  # one serves them all
-        return _transform(dtype, lanes, "input", count, 1, count, False)
-    return _transform(dtype, lanes, role, count, taps, used or count, adjoint)
+    if role == "input" or (count == 1 and role == "weights"):  # one serves them all
+        return _transform(dtype, lanes, "input", count, 1, count)
+    return _transform(dtype, lanes, role, count, taps, used or count)
