@@ -1,5 +1,6 @@
 """Cost follows the size of the result and the taps that meet data. Nothing here is timed."""
 
+import functools
 import math
 
 import numpy as np
@@ -37,12 +38,35 @@ MOSTLY_PADDING = {
 }
 
 
+def products(run, x, w):
+    """Count them on a sample: an element that is NaN spoils one output for each of its products."""
+    counts = []
+    for array in (x, w):
+        places = np.random.default_rng(0).permutation(array.size)[:40]
+        spoiled = 0
+        for place in places:
+            kept, array.flat[place] = array.flat[place], np.nan
+            spoiled += np.isnan(run(x, w)).sum()
+            array.flat[place] = kept
+        counts.append(spoiled * array.size / len(places))
+    return max(counts)
+
+
+def test_the_count_of_products_sees_those_with_padding():
+    problem = conv((1, 2, 4, 4), (3, 2, 3, 3), padding=20)
+    run = functools.partial(problem.run, algorithm="im2col")
+    assert products(run, *problem.integers()[:2]) == 42 * 42 * 3 * 2 * 3 * 3
+
+
 @pytest.mark.parametrize("problem", MOSTLY_PADDING.values(), ids=MOSTLY_PADDING)
-def test_taps_that_meet_only_padding_are_skipped(problem, cycles):
+def test_taps_that_meet_only_padding_are_skipped(problem):
     x, w, bias = problem.integers()
     assert_matches(problem.run(x, w, bias, algorithm="implicit"), problem.expected, "implicit")
-    all_products = problem.expected[:, 0].size * w.size
-    assert sum(cycles) < all_products / 32 / 4  # a quarter of their time at the peak rate
+    needed = problem.reference(np.ones_like(x), np.ones_like(w)).sum()
+    # Around a small map, each of the 12 x 12 outputs that meet its 4 x 4 takes all its taps.
+    allowed = 9 if problem is MOSTLY_PADDING["dead outputs"] else 1
+    run = functools.partial(problem.run, algorithm="implicit")
+    assert products(run, x, w) < 1.1 * allowed * needed  # a sample of 40 errs by a few percent
     gradients = problem.backward(problem.gradient(), x, w, algorithm="implicit")
     for gradient, expected in zip(gradients, problem.expected_gradients):
         assert_matches(gradient, expected, "implicit")

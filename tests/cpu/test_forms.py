@@ -138,4 +138,4 @@ def test_a_layer_is_shared_among_many_threads(problem, channels_last, threads, m
     schedule = select.select_forward(layer, "auto", 2**30, threads).schedule
     launch = max((step.action for step in schedule.steps), key=lambda launch: launch.cycles)
     turns = math.ceil(launch.tasks / launch.threads)
-    assert launch.tasks / (turns * threads) >= 0.6
+    assert launch.tasks / (turns * threads) >= 0.7

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import convws
-from awkward import DATA, KERNELS, draw, excess
+from awkward import DATA, EXACT, KERNELS, draw
+from fuzz_precision import draw_case, forward_excess, gradient_excess
 from problems import conv, deconv
 
-EXACT = {"algorithm": "implicit", "dtype": "float64"}
 LAYERS = {
     "fft": [
         conv((1, 1, 9000), (1, 1, 513)),
@@ -37,9 +37,7 @@ def seeded(*names):
 
 
 def check(problem, x, w, **options):
-    found = problem.run(x, w, **options)
-    sizes = problem.run(np.abs(x), np.abs(w), **EXACT)
-    return excess(found, problem.run(x, w, **EXACT), sizes, terms=w.size)
+    return forward_excess(problem, x, w, problem.run(x, w, **options))
 
 
 @pytest.mark.parametrize("data", DATA)
@@ -51,6 +49,79 @@ def test_every_output_is_within_the_bound(algorithm, data, dtype):
         x = draw(DATA, data, rng, problem.x_shape, dtype)
         w = draw(KERNELS, kernel, rng, problem.w_shape, dtype)
         assert check(problem, x, w, algorithm=algorithm, workspace_mb=budget) <= 1, kernel
+
+
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("algorithm", LAYERS)
+def test_adversarial_data_is_within_the_bound(algorithm, seed, dtype):
+    problem, x, w = draw_case(seed, algorithm, dtype)
+    assert check(problem, x, w, algorithm=algorithm, workspace_mb=[1024, 0.5][seed % 2]) <= 1
+
+
+@pytest.mark.parametrize("algorithm", LAYERS)
+def test_adversarial_data_breaks_the_bound_without_the_check(algorithm):
+    cases = (draw_case(seed, algorithm) for seed in range(8))
+    assert sum(check(*case, algorithm=algorithm, precision="fast") > 1 for case in cases) >= 4
+
+
+@pytest.mark.parametrize("seed", range(100, 108))
+@pytest.mark.parametrize("algorithm", LAYERS)
+def test_layers_and_gradients_are_within_the_bound_on_adversarial_data(algorithm, seed):
+    problem, x, w = draw_case(seed, algorithm)
+    assert forward_excess(problem, x, w, problem.layer(w, algorithm=algorithm)(x)) <= 1
+    # In the backward pass of the opposite operation, this x is the output's gradient.
+    shape = problem.plan().output_shape
+    if problem.operation == "conv":
+        opposite = deconv(shape, w.shape, output_size=x.shape[2:], **problem.geometry)
+    else:
+        opposite = conv(shape, w.shape, **problem.geometry)
+    other = draw(DATA, "step", seeded(seed), shape, "float32")
+    assert gradient_excess(opposite, x, other, w, algorithm=algorithm) <= 1
+
+
+def test_channels_that_cancel_in_the_spectrum_leave_their_errors():
+    """The bright rows add nothing to any output, so the outputs' sizes do not show them."""
+    problem = conv((16, 3, 40, 40), (1, 3, 7, 7), padding=3)
+    x, w = np.zeros(problem.x_shape, "float32"), np.ones(problem.w_shape, "float32")
+    x[:, 0], w[:, 2] = np.logspace(-3, -6, 16).reshape(-1, 1, 1), -2
+    x[:, :, :6] = np.reshape([1.1, 1.5, 1.3], (3, 1, 1))
+    assert check(problem, x, w, algorithm="fft") <= 1
+
+
+def pruned_channels_and_a_mask(x, w):
+    x, w = np.abs(x), np.abs(w)
+    x[:, 4:, 10:40, 10:40], w[:, :4] = 0, 0
+    return x, w
+
+
+def a_lattice_under_missing_taps(x, w):
+    x, w = x.copy(), w.copy()
+    x[:, :16, ::3, ::3], w[:, :16, 1, 1] = 1e9, 0
+    return x, w
+
+
+@pytest.mark.parametrize("spoil", [pruned_channels_and_a_mask, a_lattice_under_missing_taps])
+def test_zeros_that_avoid_each_other(spoil):
+    problem = conv((1, 64, 56, 56), (64, 64, 3, 3), padding=1)
+    x, w = spoil(*problem.noise()[:2])
+    assert problem.plan().algorithm == "winograd"
+    network = convws.Network(lambda x: convws.conv2d(x, w, padding=1), x.shape)
+    for y in (problem.run(x, w), problem.layer(w)(x), network(x)):
+        assert forward_excess(problem, x, w, y) <= 1
+        assert y.min() >= 0 or w.min() < 0
+        assert np.mean(y == problem.run(x, w, algorithm="implicit")) < 0.5
+
+
+@pytest.mark.parametrize("data", ["noise", "relu"])
+@pytest.mark.parametrize("channels", [32, 64, 256])
+def test_partial_sums_clear_the_outputs_that_merely_cancel(channels, data):
+    problem = conv((2, channels, 14, 14), (32, channels, 3, 3), padding=1)
+    x, (_, w, bias) = draw(DATA, data, seeded(data), problem.x_shape, "float32"), problem.noise()
+    w[3], w[4] = 0, w[4] * 1e-25  # as training leaves some filters
+    high, fast = (
+        problem.layer(w, bias, algorithm="winograd", precision=p)(x) for p in ("high", "fast")
+    )
+    np.testing.assert_array_equal(high, fast)
 
 
 @pytest.mark.parametrize("algorithm", LAYERS)
@@ -121,17 +192,7 @@ def test_spectra_that_would_overflow_are_not_used():
     assert check(problem, x, w, algorithm="fft", precision="fast") <= 1
 
 
-def gradient_excess(problem, gradient, x, w, **options):
-    found = problem.backward(gradient, x, w, **options)
-    exact = problem.backward(gradient, x, w, **EXACT)
-    sizes = problem.backward(np.abs(gradient), np.abs(x), np.abs(w), **EXACT)
-    terms = w.size, gradient[:, 0].size + x[:, 0].size
-    return max(map(excess, found[:2], exact[:2], sizes[:2], terms))
-
-
-@pytest.mark.parametrize(
-    "data", [name for name in DATA if "fill" not in name and name != "masked region"]
-)
+@pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize("algorithm", LAYERS)
 def test_both_gradients_are_within_the_bound(algorithm, data):
     for other in ("noise", "relu", "beads", "decay", "black background", "uneven channels"):
@@ -152,7 +213,6 @@ def test_a_masked_fill_stays_out_of_the_weight_gradient(fill, share, channels):
     is_missing = seeded(share).random((8, 1, 28, 28)) < share
     x[:, channels] = np.where(is_missing, fill, x[:, channels])
     gradient *= convws.conv(is_missing * 1.0, np.ones((1, 1, 3, 3)), padding=1) == 0
-    assert problem.plan(backward=True, needs=("w",)).algorithm == "winograd"
     found, exact = (problem.backward(gradient, x, w, **how).w for how in ({}, EXACT))
     np.testing.assert_allclose(found, exact, atol=0.02)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+EXACT = {"algorithm": "implicit", "dtype": "float64"}
 TOLERANCE = {"float32": 1e-3, "float64": 1e-10}
 
 
@@ -70,11 +71,15 @@ def draw(kinds, name, rng, shape, dtype):
 
 
 def excess(found, exact, sizes, terms):
-    """Return the largest error over what the manual allows; `sizes` are the sums of |w * x|."""
+    """Return the largest error over what the manual allows.
+
+    `sizes` are the outputs' sums of |w * x|, and `terms` the numbers of their products.
+    """
     info, is_finite = np.finfo(found.dtype), np.isfinite(sizes)
     np.testing.assert_array_equal(found[~is_finite], exact[~is_finite])
     is_checked = is_finite & (sizes < info.max / 2)
     errors, sizes = np.abs(found[is_checked] - exact[is_checked]), sizes[is_checked]
+    terms = np.broadcast_to(terms, found.shape)[is_checked]
     allowed = (TOLERANCE[found.dtype.name] + terms * info.eps) * sizes
     allowed += terms * float(info.smallest_subnormal) * (sizes > 0)
     with np.errstate(all="ignore"):

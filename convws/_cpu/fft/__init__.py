@@ -6,7 +6,7 @@ imaginary part. Spectra stay in the scrambled order in which the forward transfo
     fourier     the transform of a block
     pieces      cutting the outputs into tiles and the taps into terms, and loading them
     survey      how large a block's values are, and which are kept out of its transform
-    repair      adding those (`outliers`), and redoing outputs lost in rounding errors (`doubts`)
+    repair      adding those (`outliers`), and the accuracy check (`suspects`)
     forward     the loop nest
     blocks      the choice of a block, for `planning`
 """

@@ -79,7 +79,7 @@ class Block:
         padding = (max(0, last.before) + max(0, last.after)) * (last.mode != "zeros")
         self.small_buffers = {
             "taps": self.tap_rows * (8 + taps[-1].block * size),
-            "doubts": 16 * math.prod(comb.block for comb in outputs[:-1]) * lines,
+            "suspects": 16 * math.prod(comb.block for comb in outputs[:-1]) * lines,
             "flags": self.nbytes // ALIGNMENT + ALIGNMENT,
             "copy list": list_bytes([Replicas()] * len(lengths), lengths, padding)[1],
         }

@@ -15,13 +15,20 @@ import math
 from typing import NamedTuple
 
 from convws._core.geometry import DType
-from convws._cpu.fft.fourier import Fourier, Pointwise, from_spectrum, to_spectrum, values_of
+from convws._cpu.fft.fourier import (
+    Addend,
+    Fourier,
+    Pointwise,
+    from_spectrum,
+    to_spectrum,
+    values_of,
+)
 from convws._cpu.fft.pieces import Pair, Pieces, Terms, list_outputs, load_weights, tiles_of
 from convws._cpu.fft.repair import Outcome, Repairer
 from convws._cpu.fft.survey import Surveyor, norm, survey_of
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, broadcast, load, store
-from convws._cpu.jit.structs import call, local_table, table_address, table_at
+from convws._cpu.jit.structs import call, local_table, records, table_address, table_at
 from convws._cpu.jit.team import Operands, is_halted
 from convws._cpu.pack.grid import blocks
 from convws._cpu.pack.window import clear, copy_out
@@ -33,7 +40,7 @@ class Buffers(NamedTuple):
     held: PerThread  # a block for each term, if a task has several output channels
     weights: PerThread  # a block, unless all are stored
     taps: PerThread
-    doubts: PerThread
+    suspects: PerThread
     flags: PerThread
     table: PerThread
 
@@ -104,6 +111,7 @@ def _correlate(
     total, elements = pair.spare + block_bytes, fourier.rows * fourier.columns
     held = locate(job.buffers.held, operands, slot) if job.row_block > 1 else 0
     products, typical, reach, outliers, gaps = 0, 0.0, 0.0, 0.0, 0.0
+    addend, largest_sum, all_sums = table_address(local_table(2)), 0.0, 0.0
     for term in range(pieces.terms.number):
         if is_halted(operands.halt):
             break
@@ -127,8 +135,13 @@ def _correlate(
                 if is_due:
                     to_spectrum(fourier, operands.packed, block)
             nbytes = elements * fourier.item_size
-            product = Pointwise(inputs, weights, total, 1, products, elements, nbytes)
+            records(Addend, addend)[0] = Addend(reach / elements, 0.0)
+            product = Pointwise(
+                inputs, weights, total, 1, addend if products else 0, elements, nbytes
+            )
             call(fourier.multiply, fourier, product)
+            before = records(Addend, addend)[0].norm
+            largest_sum, all_sums = max(largest_sum, before), all_sums + before
             own = max(norm(x), job.least) * max(norm(w), job.least)
             products, typical = products + 1, math.hypot(typical, own)
 
@@ -141,6 +154,8 @@ def _correlate(
         row=row,
         block=total,
         norm=typical,
+        # Later terms may cancel a sum, but not its errors. Each addition rounds it once more.
+        cancelled=2 * largest_sum + all_sums / 4,
         least=least,
         largest=largest,
         overflows=int(reach > job.most),
@@ -148,7 +163,7 @@ def _correlate(
         has_gap=int(gaps > 0),
         held=held,
         taps=locate(job.buffers.taps, operands, slot),
-        doubts=locate(job.buffers.doubts, operands, slot),
+        suspects=locate(job.buffers.suspects, operands, slot),
         flags=locate(job.buffers.flags, operands, slot),
         halt=operands.halt,
     )

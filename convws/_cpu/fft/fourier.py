@@ -12,6 +12,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from convws._core.geometry import DType, Shape, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
@@ -21,6 +23,7 @@ from convws._cpu.jit.simd import (
     Vector,
     absolute,
     broadcast,
+    lane_total,
     larger,
     largest_lane,
     least_lane,
@@ -208,27 +211,42 @@ class Pointwise(NamedTuple):
     second: int
     result: int
     conjugates: int
-    adds: int
+    addend: int  # the address of an `Addend`, or 0 to overwrite the result
     divisor: int
     nbytes: int  # of each plane
+
+
+class Addend(NamedTuple):
+    """The norm of what a product was added to, measured in a unit in which no square overflows."""
+
+    unit: float
+    norm: float
 
 
 @kernel
 def _multiply(dtype: DType, lanes: int) -> Body:
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
+    tiny = float(np.finfo(dtype).tiny)
 
     def multiply(fourier: Fourier, job: Pointwise) -> None:
         plane, scale = fourier.plane_bytes, splat(kind, 1 / job.divisor)
         sign = splat(kind, -1.0 if job.conjugates else 1.0)
-        first, second, result, adds = job.first, job.second, job.result, job.adds
-        at, stop = 0, job.nbytes
+        first, second, result, addend = job.first, job.second, job.result, job.addend
+        unit = max(records(Addend, addend)[0].unit, tiny) if addend else 1.0
+        at, stop, squares, to_unit = 0, job.nbytes, zeros(kind), splat(kind, 1 / unit)
         while at < stop:
             real, imaginary = _read(kind, second + at, plane)
             real, imaginary = _times(_read(kind, first + at, plane), (real, imaginary * sign))
-            old = _read(kind, result + at, plane) if adds else (zeros(kind), zeros(kind))
+            old = zeros(kind), zeros(kind)
+            if addend:
+                old = _read(kind, result + at, plane)
+                one, other = old[0] * to_unit, old[1] * to_unit
+                squares = squares + multiply_add(one, one, other * other)
             value = multiply_add(real, scale, old[0]), multiply_add(imaginary, scale, old[1])
             _write(result + at, plane, value)
             at = opaque(at + vector_bytes)
+        if addend:
+            records(Addend, addend)[0] = Addend(unit, unit * math.sqrt(lane_total(squares)))
 
     return multiply
 

@@ -140,7 +140,7 @@ def _job(block: Block, sharing: Sharing, scratch: Scratch) -> forward.FftJob:
             tolerance=tolerance(problem),
             lets_fade=is_local,
             # Outputs that cancel stay below the root of their products' number.
-            witnesses=3 + math.isqrt(math.prod(comb.size for comb in block.taps)) // 32,
+            run_taps=3 + math.isqrt(math.prod(comb.size for comb in block.taps)) // 32,
             inputs=inputs,
         ),
         add_bias=forward.add_bias(dtype, lanes),

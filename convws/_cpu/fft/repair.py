@@ -1,9 +1,9 @@
 """Adding the outliers to an inverse transform's outputs, and redoing those that are inaccurate.
 
     for term, outlier: add its products to the outputs that it reaches
-    list the lines of outputs that are not well above the transforms' rounding errors
-    for term, listed line: strike it off if a few products show its window to be large enough
-    for term, listed line: sum its products
+    list the suspects: lines of outputs that are not well above the transforms' rounding errors
+    for term, suspect: drop it if a partial sum clears it
+    for term, suspect: sum its products
 
 A line is one cache line of outputs.
 """
@@ -15,11 +15,11 @@ import numpy as np
 
 from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
-from convws._cpu.fft.doubts import blank_finder, direct_summer, doubt_lister, witness_hearer
 from convws._cpu.fft.fourier import Fourier, values_of
 from convws._cpu.fft.outliers import outlier_adder
 from convws._cpu.fft.pieces import Pair, Pieces, load_taps
 from convws._cpu.fft.survey import Surveyor, survey_of
+from convws._cpu.fft.suspects import blank_finder, direct_summer, partial_summer, suspect_lister
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
     Vector,
@@ -35,7 +35,7 @@ from convws._cpu.jit.team import is_halted
 from convws._cpu.pack.window import clear
 from convws._cpu.precision import ROUNDINGS
 
-_FEW_DOUBTS = 8  # which are not worth a search for windows of zeros
+_FEW_SUSPECTS = 8  # which are not worth a search for windows of zeros
 
 
 class Repairer(NamedTuple):
@@ -44,7 +44,7 @@ class Repairer(NamedTuple):
     kernel: Kernel
     tolerance: float
     lets_fade: int  # data with no gap in its sizes only has its rounding errors set to zero
-    witnesses: int  # taps in each hearing
+    run_taps: int  # in each partial sum
     inputs: Surveyor
 
 
@@ -54,6 +54,7 @@ class Outcome(NamedTuple):
     row: int
     block: int
     norm: float  # of the outputs, if all signs were random
+    cancelled: float  # how large an output would have the errors that the sum of terms has left
     least: float  # magnitude in the block, outputs or not
     largest: float
     overflows: int  # or might have; the block then holds nothing of use
@@ -61,7 +62,7 @@ class Outcome(NamedTuple):
     has_gap: int
     held: int  # the terms' spectra, if they are kept
     taps: int  # a buffer
-    doubts: int  # a table, with room for each line of outputs
+    suspects: int  # a table, with room for each line of outputs
     flags: int  # a byte for each line of a block
     halt: int
 
@@ -70,7 +71,7 @@ class Outcome(NamedTuple):
 def repair(dtype: DType) -> Body:
     size, info = dtype.itemsize, np.finfo(dtype)
     line, add_outliers = Vector(dtype, ALIGNMENT // size), outlier_adder(dtype)
-    list_doubts, hear_witnesses = doubt_lister(dtype), witness_hearer(dtype)
+    list_suspects, take_partial_sums = suspect_lister(dtype), partial_summer(dtype)
     without_blanks, sum_directly = blank_finder(dtype), direct_summer(dtype)
     rounding, underflow = ROUNDINGS * float(info.eps), float(info.tiny / info.eps)
 
@@ -82,7 +83,8 @@ def repair(dtype: DType) -> Body:
             clear(sums.block, 2 * fourier.plane_bytes)
         elif job.tolerance and sums.norm:
             typical = sums.norm / math.sqrt(fourier.rows * fourier.columns)
-            least, error = sums.least, rounding * (typical + sums.largest) + underflow
+            least = sums.least
+            error = rounding * (typical + sums.largest + sums.cancelled) + underflow
             if job.lets_fade and not sums.has_gap:
                 flush(fourier, y, error)
                 error = 0.0
@@ -97,25 +99,25 @@ def repair(dtype: DType) -> Body:
                     taps = load_taps(pieces, pair, sums.row, term, size, sums.taps)
                     add_outliers(pieces, fourier, x, found.limit, taps, y, sums.halt)
 
-        enough = error / job.tolerance if job.tolerance else error
-        if least >= enough:
+        threshold = error / job.tolerance if job.tolerance else error
+        if least >= threshold:
             return
-        doubts = list_doubts(pieces, fourier, pair, y, enough, sums.doubts)
+        suspects = list_suspects(pieces, fourier, pair, y, threshold, sums.suspects)
         for term in range(pieces.terms.number - 1, -1, -1):  # the last may still be loaded
-            if doubts.number and not sums.overflows and not is_halted(sums.halt):
+            if suspects.number and not sums.overflows and not is_halted(sums.halt):
                 call(pieces.loader, pieces, fourier, pair, term)
                 taps = load_taps(pieces, pair, sums.row, term, size, sums.taps)
-                doubts = hear_witnesses(x, taps, job.witnesses, y, enough, doubts)
+                suspects = take_partial_sums(x, taps, job.run_taps, y, threshold, suspects)
 
-        for i in range(doubts.number):
-            store(y + table_at(doubts.table)[i], zeros(line))
+        for i in range(suspects.number):
+            store(y + table_at(suspects.table)[i], zeros(line))
         for term in range(pieces.terms.number):
-            if doubts.number and not is_halted(sums.halt):
+            if suspects.number and not is_halted(sums.halt):
                 call(pieces.loader, pieces, fourier, pair, term)
                 taps = load_taps(pieces, pair, sums.row, term, size, sums.taps)
-                live, skips_zeros = doubts, not sums.overflows  # or else a weight may be NaN
-                if skips_zeros and doubts.number > _FEW_DOUBTS:
-                    live = without_blanks(pieces, fourier, x, doubts, sums.flags)
+                live, skips_zeros = suspects, not sums.overflows  # or else a weight may be NaN
+                if skips_zeros and suspects.number > _FEW_SUSPECTS:
+                    live = without_blanks(pieces, fourier, x, suspects, sums.flags)
                 sum_directly(x, taps, y, live, skips_zeros, sums.halt)
 
     @helper

@@ -393,6 +393,36 @@ def smaller(typing: Any, first: Any, second: Any) -> Any:
     return _emits(first(first, first), lambda builder, a, b: _smaller(builder, first, a, b))
 
 
+def _bits_type(vector: Vector) -> Any:
+    return ir.VectorType(ir.IntType(8 * vector.element.itemsize), vector.lanes)
+
+
+@intrinsic
+def larger_magnitude(typing: Any, first: Any, second: Any) -> Any:
+    """Of floats with no sign, in one instruction; NaN if either is."""
+
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        a, b = (builder.bitcast(value, _bits_type(first)) for value in (a, b))
+        return builder.bitcast(builder.select(builder.icmp_signed(">", a, b), a, b), first.llvm)
+
+    return _emits(first(first, first), emit)
+
+
+def tagged_magnitudes(tags: Sequence[int], mask: int) -> Any:
+    """Return a function that gives magnitudes, with each lane's tag in the bits of `mask`."""
+
+    def typing(context: Any, vector: Any) -> Any:
+        bits, kept = _bits_type(vector), (1 << 8 * vector.element.itemsize - 1) - 1 - mask
+
+        def emit(builder: Any, value: Any) -> Any:
+            rest = builder.and_(builder.bitcast(value, bits), bits([kept] * vector.lanes))
+            return builder.bitcast(builder.or_(rest, bits(list(tags))), vector.llvm)
+
+        return _emits(vector(vector), emit)
+
+    return intrinsic(typing)
+
+
 @intrinsic(prefer_literal=True)
 def interleave(typing: Any, first: Any, second: Any, group: Any) -> Any:
     """Within each `group` lanes, those of two vectors taken in turn, as a pair of vectors."""
@@ -515,6 +545,15 @@ def where_less(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) 
 
 
 @intrinsic
+def where_equal(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) -> Any:
+    """Likewise, of floats."""
+    return _emits(
+        first(first, first, first, first),
+        lambda builder, a, b, *choices: builder.select(builder.fcmp_ordered("==", a, b), *choices),
+    )
+
+
+@intrinsic
 def maximum(typing: Any, first: Any, second: Any) -> Any:
     """Lane by lane; NaN if either is."""
 
@@ -530,7 +569,6 @@ def maximum(typing: Any, first: Any, second: Any) -> Any:
 @intrinsic
 def to_exponent(typing: Any, vector: Any) -> Any:
     """The power of two whose biased exponent is in each lane's lowest bits."""
-    info = np.finfo(vector.element)
-    bits = ir.VectorType(ir.IntType(info.bits), vector.lanes)
-    shift = ir.Constant(bits, [info.nmant] * vector.lanes)
+    bits = _bits_type(vector)
+    shift = bits([np.finfo(vector.element).nmant] * vector.lanes)
     return _emits(vector(vector), lambda b, v: b.bitcast(b.shl(b.bitcast(v, bits), shift), v.type))

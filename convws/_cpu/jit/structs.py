@@ -88,7 +88,8 @@ def _item_type(context: Any) -> Any:
 
 @lower_builtin(operator.getitem, _Sequence, types.Integer)
 def _item(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return _word(builder, args[0], builder.add(args[1], WORD(1)))
+    word = _word(builder, args[0], builder.add(args[1], WORD(1)))
+    return builder.bitcast(word, context.get_value_type(signature.return_type))
 
 
 @type_callable(len)
@@ -193,7 +194,7 @@ class Image:
             if isinstance(item, (tuple, range)):
                 nested.append(len(own))
                 own.append(self._write(item, pointers))
-            elif kind is types.float64:
+            elif kind is types.float64 or (kind is None and isinstance(item, float)):
                 own.frombytes(array("d", [item]).tobytes())
             else:
                 own.append(int(item))

@@ -5,12 +5,15 @@ then a matrix product over channels, and the sums are transformed back. Vectors 
 so no shape of map wastes lanes. Taps of outer axes and stride phases are *replicas* of the input,
 which count as more channels, and each phase of a dilation is a map of its own.
 
-transforms.py   the one-dimensional transforms
-patches.py      the input and the output, a patch of tiles at a time
-filters.py      the weights
-screen.py       which outputs can be trusted, with demands.py; fallback.py sums the others
-forward.py      the forward kernel, whose structs are in job.py
-costs.py        the tile sizes, and what each costs
-layouts.py      channels-last copies of strided or dilated arrays
-planning.py     the choice of tiles and blocks
+transforms.py           the one-dimensional transforms
+patches.py              the input and the output, a patch of tiles at a time
+filters.py              the weights
+suspects.py             the bound on rounding errors, and the outputs that fail the accuracy check
+input_statistics.py     what that needs to know of the input
+filter_statistics.py    and of the weights
+fallback.py             direct sums, for the outputs that fail
+forward.py              the kernel, whose structs are in job.py
+costs.py                the tile sizes, and what each costs
+layouts.py              channels-last copies of strided or dilated arrays
+planning.py             the choice of tiles and blocks
 """

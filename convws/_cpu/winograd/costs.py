@@ -6,12 +6,12 @@ from itertools import product
 import numpy as np
 
 from convws._core.geometry import Axis, Problem, ceil_div, round_up
-from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.micro import gemm
 from convws._cpu.pack.copies import Strides, copy_cycles
 from convws._cpu.pack.phases import Phase
 from convws._cpu.scratch import spread
+from convws._cpu.winograd.filter_statistics import Sample
 from convws._cpu.winograd.patches import Side, input_chunk, patch_extent, replica_counts, two_sides
 from convws._cpu.winograd.transforms import MOST_SQUARE, POINT_COUNTS, error_growth
 
@@ -26,9 +26,18 @@ _PANEL_SHARE = 0.6  # of L2; the rest is for the sums
 class Costs:
     """Cycles for one choice of tile: its `input` and `output`, and all the `weights` of a group."""
 
-    def __init__(self, problem: Problem, phase: Phase, rows: Side, columns: Side) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        phase: Phase,
+        rows: Side,
+        columns: Side,
+        sample: Sample,
+        patch_outputs: int = PATCH_OUTPUTS,
+    ) -> None:
         geometry, dtype, current = problem.geometry, problem.dtype, machine.current
         self.problem, self.phase, self.rows, self.columns = problem, phase, rows, columns
+        self.sample = sample
         lanes, size, costs = current.lanes(dtype), dtype.itemsize, current.costs
         self.replicas = replicas = math.prod(replica_counts(phase.axes))
         self.points = points = rows.points * columns.points
@@ -40,7 +49,7 @@ class Costs:
         self.weight_bytes = points * depth * vectors * lanes * size
         self.shape = gemm.panel_shape(dtype, geometry.group_outputs)
 
-        height, width = patch_extent(rows, columns, PATCH_OUTPUTS)
+        height, width = patch_extent(rows, columns, patch_outputs)
         tiles, sweep, chunk = height * width, costs.transform, input_chunk(problem)
         lines = min(height * rows.outputs, rows.positions)
         length = min(width * columns.outputs, columns.positions)
@@ -68,12 +77,16 @@ class Costs:
         transforming = replicas * (points + rows.points * columns.taps) * sweep
         self.weights = vectors * geometry.group_inputs * (gathering + transforming)
 
+    def in_patches_of(self, outputs: int) -> "Costs":
+        return Costs(self.problem, self.phase, self.rows, self.columns, self.sample, outputs)
+
     def point_pitch(self, width: int) -> int:
         return spread(self.depth * width * self.problem.dtype.itemsize)
 
     def packed_bytes(self, width: int) -> int:
         panels = self.problem.geometry.groups * ceil_div(self.problem.geometry.group_outputs, width)
-        return panels * (self.points * self.point_pitch(width) + ALIGNMENT)
+        statistics = self.sample.panel_bytes(self.problem.dtype, width)
+        return panels * (self.points * self.point_pitch(width) + statistics)
 
     def is_kept(self, width: int) -> bool:
         """Each phase may keep its own share of a layer's limit."""
@@ -128,7 +141,7 @@ def _sides(axis: Axis, most_points: int) -> list[Side]:
     return sides
 
 
-def candidates(problem: Problem, phase: Phase, most: int = 4) -> list[Costs]:
+def candidates(problem: Problem, phase: Phase, sampled_weights: int, most: int = 4) -> list[Costs]:
     """Return the smallest, and of the accurate ones, the squares and those that multiply least."""
     if len(phase.axes) == 1:
         strides = problem.x.strides
@@ -152,4 +165,8 @@ def candidates(problem: Problem, phase: Phase, most: int = 4) -> list[Costs]:
     )
     accurate = list(filter(is_accurate, others)) if most else []
     squares = [sides for sides in accurate[most:] if sides[0].points == sides[1].points]
-    return [Costs(problem, phase, *sides) for sides in [smallest, *accurate[:most], *squares]]
+    sample = Sample.of(problem, math.prod(map(len, phase.taps)), sampled_weights)
+    return [
+        Costs(problem, phase, rows, columns, sample)
+        for rows, columns in [smallest, *accurate[:most], *squares]
+    ]

@@ -1,11 +1,13 @@
-"""Direct sums, for the filters whose demands a patch does not meet."""
+"""Direct sums, for the outputs that the accuracy check has marked."""
 
+from convws._core.geometry import DType
 from convws._cpu.jit.compiler import Body, helper, kernel
-from convws._cpu.jit.structs import local_table, records
+from convws._cpu.jit.simd import Vector, load, store, zeros
+from convws._cpu.jit.structs import local_table, records, table_at
 from convws._cpu.jit.team import Operands
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import UNFINISHED
-from convws._cpu.micro.gemm import NO_PREFETCH, Product, Rows, Step
+from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, Product, Rows, Step
 from convws._cpu.pack.grid import MAX_AXES, Tile, blocks
 from convws._cpu.pack.weights import WeightBlock
 from convws._cpu.pack.window import clear, copy, list_copies
@@ -13,6 +15,7 @@ from convws._cpu.scratch import locate
 from convws._cpu.winograd.filters import gather_weights
 from convws._cpu.winograd.job import Channels, WinogradJob
 from convws._cpu.winograd.patches import find_patch
+from convws._cpu.winograd.suspects import Outputs
 
 
 @helper
@@ -31,48 +34,82 @@ def _list_steps(job: WinogradJob, channels: int, table: int) -> int:
     return depth
 
 
+@helper
+def _list_pixels(job: WinogradJob, outputs: Outputs, x_rows: int, y_rows: int) -> int:
+    """List the marked pixels' offsets, move their marks to the front, and return their number."""
+    x, y, marks, count = job.source, job.result, table_at(outputs.marks + 8), 0
+    for row in range(outputs.height):
+        for column in range(outputs.width):
+            marks[count] = marks[row * outputs.width + column]
+            table_at(x_rows)[count] = row * x.row_pitch + column * x.pixel_bytes
+            table_at(y_rows)[count] = row * y.row_pitch + column * y.pixel_bytes
+            count += marks[count] != 0
+    return count
+
+
 @kernel
-def fallback() -> Body:
+def fallback(dtype: DType, lanes: int) -> Body:
+    kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
+
+    @helper
+    def add_marked(outputs: Outputs, marks: int, sums: int, pixel: int, is_first: bool) -> None:
+        """Other vectors keep their values, since a panel's width depends on the threads."""
+        for v in range(outputs.vectors):
+            if marks >> v & 1:
+                at = v * vector_bytes
+                start = outputs.bias if is_first else pixel
+                total = load(kind, start + at) if start else zeros(kind)
+                store(pixel + at, total + load(kind, sums + at))
+
     def fallback(
-        job: WinogradJob, operands: Operands, slot: int, patch: int, outputs: Channels, sums: int
+        job: WinogradJob,
+        operands: Operands,
+        slot: int,
+        patch: int,
+        panel: Channels,
+        outputs: Outputs,
     ) -> None:
-        """Sum some outputs of a panel into a plane that lies after the input's."""
         x, y, filters = job.source, job.result, job.filters
-        tile, last = Tile(local_table(MAX_AXES), local_table(MAX_AXES)), len(x.window.axes) - 1
+        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
         find_patch(job.patches, patch, tile)
-        height, width = tile.extents[last - 1], tile.extents[last]
         source = list_copies(x.window, tile, locate(job.buffers.copy_lists, operands, slot))
         block = locate(job.buffers.pixels, operands, slot)
         weights = locate(job.buffers.filters, operands, slot)
-        tables = locate(job.buffers.tables, operands, slot) + job.fallback_tables
-        x_rows = gemm.list_rows(tables, width, x.pixel_bytes)
-        y_rows = gemm.list_rows(tables + 8 * width, width, y.pixel_bytes)
-        steps, count = tables + 16 * width, outputs.stop - outputs.first
-        first_input = outputs.group * job.inputs.size
-        first_output = outputs.group * job.outputs.size + outputs.first
-        bias = gemm.from_column_bias(operands.bias, first_output * x.item_size)
+        kernels = job.kernels if outputs.vectors * lanes == filters.width else job.narrow_kernels
+
+        pixels, sums = outputs.height * outputs.width, outputs.plane + y.plane_bytes
+        x_rows = outputs.marks + 8 + 8 * pixels
+        y_rows, sum_rows, steps = x_rows + 8 * pixels, x_rows + 16 * pixels, x_rows + 24 * pixels
+        count = _list_pixels(job, outputs, x_rows, y_rows)
+        most = min(job.direct_rows, count)
+        gemm.list_rows(sum_rows, most, y.pixel_bytes)
+
+        first_input = panel.group * job.inputs.size
         clear(block, x.replicas * x.plane_bytes * source.is_padded)
         for chunk in range(blocks(job.inputs.size, filters.chunk)):
             channel = chunk * filters.chunk
             channels = min(filters.chunk, job.inputs.size - channel)
             copy(x.window, source, operands.x, first_input + channel, channels, block)
-            part = WeightBlock(outputs.group, outputs.first, count, chunk)
+            part = WeightBlock(panel.group, panel.first, panel.stop - panel.first, chunk)
             gather_weights(filters, operands.w, part, weights)
             depth = _list_steps(job, channels, steps)
-            for line in range(height):
-                total = sums + line * y.row_pitch
+            for first in range(0, count, most):
                 product = Product(
-                    m=width,
-                    n=count,
+                    m=min(most, count - first),
+                    n=outputs.vectors * lanes,
                     k=depth,
-                    a=Rows(block + line * x.row_pitch, x_rows),
+                    a=Rows(block, x_rows + 8 * first),
                     b=weights,
                     steps=steps,
-                    c=Rows(total, y_rows),
-                    start=gemm.from_matrix(total, y.pixel_bytes) if chunk else bias,
+                    c=Rows(sums, sum_rows),
+                    start=ZERO,
                     finish=UNFINISHED,
                     fetch=NO_PREFETCH,
                 )
-                gemm.multiply(job.kernels, product)
+                gemm.multiply(kernels, product)
+                for i in range(product.m):
+                    marks = table_at(outputs.marks + 8)[first + i]
+                    pixel = outputs.plane + table_at(y_rows)[first + i]
+                    add_marked(outputs, marks, sums + i * y.pixel_bytes, pixel, chunk == 0)
 
     return fallback

@@ -2,7 +2,7 @@
 
 They are gathered as `[input channel][tap][output channel]`, and transformed to
 `[point][input channel][replica][output channel]`. Packed weights hold that for each panel in turn,
-and after it a line with the panel's `demands`.
+and after it the panel's `statistics`.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ from itertools import product
 from typing import NamedTuple
 
 from convws._core.geometry import Problem
-from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import call
 from convws._cpu.jit.team import Operands
@@ -19,8 +18,9 @@ from convws._cpu.pack.grid import blocks
 from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.weights import Packer, WeightBlock, make_packer, pack_block
 from convws._cpu.pack.window import clear
+from convws._cpu.precision import tolerance
 from convws._cpu.scratch import PerThread, locate, spread
-from convws._cpu.winograd.demands import Demands, make_demands
+from convws._cpu.winograd.filter_statistics import FilterStatistics, Sample, filter_statistics
 from convws._cpu.winograd.patches import Patches, replica_counts
 from convws._cpu.winograd.transforms import Sweep, Values, transform
 
@@ -41,7 +41,7 @@ class Replica(NamedTuple):
 class Filters(NamedTuple):
     packer: Packer
     replicas: Sequence[Replica]
-    demands: Demands
+    statistics: FilterStatistics
     row_pitch: int  # between a replica's taps; negative where the kernel is flipped
     column_pitch: int
     channel_pitch: int
@@ -53,7 +53,7 @@ class Filters(NamedTuple):
     pixel_bytes: int
     spare_pitch: int
     gathered_bytes: int
-    scratch_bytes: int  # the gathered weights, a spare, the demands' tallies, and the copy list
+    scratch_bytes: int  # the gathered weights, a spare, the statistics' tallies, and the copy list
 
 
 def weight_chunk(problem: Problem, input_chunk: int) -> int:
@@ -62,8 +62,28 @@ def weight_chunk(problem: Problem, input_chunk: int) -> int:
     return 1 << most.bit_length() - 1
 
 
+def window_taps(replicas: Sequence[Replica]) -> list[tuple[int, int, int]]:
+    """Return each tap's replica, row and column.
+
+    The middle ones come first, since those are seldom small and seldom meet padding.
+    """
+    middle = (len(replicas) - 1) / 2
+    by_distance = sorted(
+        (
+            abs(2 * row + 1 - own.rows) + abs(2 * column + 1 - own.columns),
+            abs(r - middle),
+            r,
+            row,
+            column,
+        )
+        for r, own in enumerate(replicas)
+        for row, column in product(range(own.rows), range(own.columns))
+    )
+    return [(r, row, column) for *_, r, row, column in by_distance]
+
+
 def make_filters(
-    problem: Problem, phase: Phase, patches: Patches, chunk: int, width: int
+    problem: Problem, phase: Phase, patches: Patches, chunk: int, width: int, sample: Sample
 ) -> Filters:
     dtype, kernel = problem.dtype, problem.geometry.weight_shape[2:]
     pixel_bytes = width * problem.dtype.itemsize
@@ -84,15 +104,14 @@ def make_filters(
     spare_pitch = spread(min(chunk, _SWEEP_CHANNELS) * patches.columns.taps * pixel_bytes)
     spare_bytes = patches.rows.points * spare_pitch
     offsets = [
-        replica.offset + row * row_pitch + column * column_pitch
-        for replica in replicas
-        for row, column in product(range(replica.rows), range(replica.columns))
+        replicas[r].offset + row * row_pitch + column * column_pitch
+        for r, row, column in (window_taps(replicas) if tolerance(problem) else ())
     ]
-    demands = make_demands(problem, patches, offsets, chunk, (channel_pitch, pixel_bytes))
+    statistics = filter_statistics(problem, sample, offsets, chunk, channel_pitch, width)
     return Filters(
         packer=packer,
         replicas=tuple(replicas),
-        demands=demands,
+        statistics=statistics,
         row_pitch=row_pitch,
         column_pitch=column_pitch,
         channel_pitch=channel_pitch,
@@ -106,7 +125,7 @@ def make_filters(
         gathered_bytes=chunk * channel_pitch,
         scratch_bytes=chunk * channel_pitch
         + spare_bytes
-        + demands.tally_bytes
+        + statistics.vectors * statistics.tally_pitch
         + packer.window.table_bytes,
     )
 
@@ -142,12 +161,12 @@ def _sweep_chunk(filters: Filters, chunk: int, scratch: int, points: Points) -> 
             columns, rows = Values(spare, pitch, run, pixel), Values(spare, run, pitch, pixel)
             place = points.address + first * points.channel + r * points.replica
             values = Values(place, points.point, filters.columns * points.point, points.channel)
-            call(replica.down, Sweep(taps, columns, replica.columns, channels, pixel, bias=0))
-            call(replica.across, Sweep(rows, values, filters.rows, channels, pixel, bias=0))
+            call(replica.down, Sweep(taps, columns, replica.columns, channels, pixel), 0)
+            call(replica.across, Sweep(rows, values, filters.rows, channels, pixel), 0)
 
 
 @helper
-def demands_of(filters: Filters, panel: int, point_pitch: int) -> int:
+def statistics_of(filters: Filters, panel: int, point_pitch: int) -> int:
     return panel + filters.rows * filters.columns * point_pitch
 
 
@@ -164,11 +183,12 @@ def transform_weights(
     """Fill a panel from `chunks` chunks, of which `block` is the first."""
     channel_pitch = len(filters.replicas) * filters.pixel_bytes
     tallies = scratch + filters.gathered_bytes + filters.rows * filters.spare_pitch
-    demands = demands_of(filters, panel, point_pitch)
+    statistics, result = filters.statistics, statistics_of(filters, panel, point_pitch)
     for i in range(chunks):
         part = WeightBlock(block.group, block.first_row, block.rows, block.chunk + i)
         gather_weights(filters, w, part, scratch)
-        call(filters.demands.kernel, filters.demands, scratch, part.chunk, tallies, demands)
+        if len(statistics.taps):
+            call(statistics.tally, statistics, scratch, part.chunk, tallies, result)
         place = panel + i * filters.chunk * channel_pitch
         points = Points(place, point_pitch, channel_pitch, filters.pixel_bytes)
         _sweep_chunk(filters, block.chunk + i, scratch, points)
@@ -189,7 +209,7 @@ def pack_filters() -> Body:
         group, place = divmod(index, blocks(job.outputs, filters.width))
         first_row, chunks = place * filters.width, blocks(filters.channels, filters.chunk)
         block = WeightBlock(group, first_row, min(filters.width, job.outputs - first_row), chunk=0)
-        panel_bytes = filters.rows * filters.columns * job.point_pitch + ALIGNMENT
+        panel_bytes = filters.rows * filters.columns * job.point_pitch + filters.statistics.nbytes
         panel = operands.packed + job.offset + index * panel_bytes
         scratch = locate(job.scratch, operands, slot)
         transform_weights(filters, operands.w, block, chunks, scratch, panel, job.point_pitch)

@@ -1,21 +1,19 @@
 """Winograd's forward kernel.
 
-    for group, block of patches and block of output channels:       a task
-        for patch: pack it, grade it, and transform it
-        for some panels of output channels:
-            for block of input channels, point, and panel:
-                sums[point, tile, output] += inputs[point, tile, k] * weights[point, k, output]
-            for panel and patch: transform the sums back, add the bias, and copy them to y
-
-Where a patch does not meet the demands of a vector of filters, their sums are replaced by direct
-ones before they are copied.
+for group, block of patches and block of output channels:       a task
+    for patch: pack it, measure it, and transform it
+    for some panels of output channels:
+        for block of input channels, point, and panel:
+            sums[point, tile, output] += inputs[point, tile, k] * weights[point, k, output]
+        for panel and patch:
+            transform the sums back, and add the bias
+            check them, replace the inaccurate ones by direct sums, and copy them to y
 """
 
 from typing import NamedTuple
 
-from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import Body, helper, kernel
-from convws._cpu.jit.structs import call, local_table, records
+from convws._cpu.jit.structs import call, local_table, records, table_at
 from convws._cpu.jit.team import Operands
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import UNFINISHED
@@ -27,7 +25,8 @@ from convws._cpu.pack.taps import list_tap_steps
 from convws._cpu.pack.weights import WeightBlock
 from convws._cpu.pack.window import clear, copy, copy_bytes, copy_out, list_copies, look_ahead
 from convws._cpu.scratch import locate
-from convws._cpu.winograd.filters import demands_of, transform_weights
+from convws._cpu.winograd.filters import statistics_of, transform_weights
+from convws._cpu.winograd.input_statistics import Chunk, Pixels
 from convws._cpu.winograd.job import Channels, WinogradJob
 from convws._cpu.winograd.patches import (
     Extent,
@@ -37,21 +36,20 @@ from convws._cpu.winograd.patches import (
     from_points,
     transform_chunk,
 )
-from convws._cpu.winograd.screen import GRADE_BYTES, Pixels, meets
+from convws._cpu.winograd.suspects import Outputs
 
 
 class Kept(NamedTuple):
-    """What is remembered of a transformed patch, before its grade and its output's copy list."""
+    """What is remembered of a transformed patch, before its output's copy list."""
 
     patch: int
-    height: int
+    height: int  # in outputs
     width: int
     row_count: int
     run_count: int
 
 
-_GRADE_OFFSET = 8 * len(Kept._fields)
-KEPT_BYTES = _GRADE_OFFSET + GRADE_BYTES
+KEPT_BYTES = 8 * len(Kept._fields)
 
 
 @helper
@@ -80,16 +78,26 @@ def _recall(job: WinogradJob, operands: Operands, slot: int, patch: int) -> tupl
 
 
 @helper
+def _statistics(job: WinogradJob, operands: Operands, slot: int, patch: int) -> int:
+    inputs = job.check.inputs
+    return (
+        locate(job.buffers.statistics, operands, slot)
+        + 2 * inputs.map_bytes
+        + patch * inputs.nbytes
+    )
+
+
+@helper
 def _transform_inputs(
     job: WinogradJob, operands: Operands, slot: int, first: int, outputs: Channels
 ) -> tuple[int, int]:
     """Return how many patches and tiles there are."""
-    x, a, screen, last = job.source, job.a, job.screen, len(job.source.window.axes) - 1
+    x, a, measures, last = job.source, job.a, job.check.inputs, len(job.source.window.axes) - 1
     tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
     block = locate(job.buffers.pixels, operands, slot)
     inputs = locate(job.buffers.transformed, operands, slot) + a.offset
     first_input = outputs.group * job.inputs.size
-    magnitudes, patches, tiles = locate(job.buffers.magnitudes, operands, slot), 0, 0
+    sums, patches, tiles = locate(job.buffers.statistics, operands, slot), 0, 0
     for index in range(first, min(first + job.patch_block, job.patches.number)):
         extent = find_patch(job.patches, index, tile)
         if extent.height * extent.width == 0:
@@ -98,27 +106,30 @@ def _transform_inputs(
         source = list_copies(x.window, tile, locate(job.buffers.copy_lists, operands, slot))
         result = list_copies(job.result.window, tile, kept + KEPT_BYTES)
         height, width = tile.extents[last - 1], tile.extents[last]
-        pixels = Pixels(height + x.rows.taps - 1, width + x.columns.taps - 1, magnitudes)
+        statistics = _statistics(job, operands, slot, patches)
+        pixels = Pixels(height + x.rows.taps - 1, width + x.columns.taps - 1, sums, statistics)
         clear_unless_covered(x, source, tile, job.inputs.size, block)
         for channel in range(0, job.inputs.size, x.chunk):
             channels = min(x.chunk, job.inputs.size - channel)
             copy(x.window, source, operands.x, first_input + channel, channels, block)
-            for replica in range(x.replicas):
-                plane, is_first = block + replica * x.plane_bytes, int(channel == replica == 0)
-                call(screen.measure, screen, x, plane, pixels, is_first)
+            for replica in range(x.replicas if job.check.rounding else 0):
+                chunk = Chunk(block + replica * x.plane_bytes, replica, channel, channels)
+                call(measures.measure, measures, x, chunk, pixels)
             place = inputs + tiles * a.tile_pitch + channel * x.item_size
             values = Transformed(place, a.point_pitch, a.tile_pitch)
             transform_chunk(x, block, extent, channels, values, a.replica_pitch)
-        call(screen.grade, screen, job.patches, pixels, kept + _GRADE_OFFSET)
-        record = Kept(index, extent.height, extent.width, result.row_count, result.run_count)
-        records(Kept, kept)[0] = record
+        if job.check.rounding:
+            call(measures.find_norms, measures, job.patches, pixels)
+        records(Kept, kept)[0] = Kept(index, height, width, result.row_count, result.run_count)
         patches, tiles = patches + 1, tiles + extent.height * extent.width
     return patches, tiles
 
 
 @helper
 def _panel_pitch(job: WinogradJob) -> int:
-    return job.filters.rows * job.filters.columns * job.b.point_pitch + ALIGNMENT
+    return (
+        job.filters.rows * job.filters.columns * job.b.point_pitch + job.filters.statistics.nbytes
+    )
 
 
 @helper
@@ -175,23 +186,6 @@ def _multiply_points(
 
 
 @helper
-def _replace_unmet(
-    job: WinogradJob, operands: Operands, slot: int, kept: int, panel: Channels, plane: int
-) -> None:
-    """Each vector has its own verdict, since the panels' width depends on the threads."""
-    (group, first, stop), y = panel, job.result
-    weights, patch = _panel(job, operands, slot, group, first), records(Kept, kept)[0].patch
-    demands, start = demands_of(job.filters, weights, job.b.point_pitch), first
-    for v in range(blocks(stop - first, y.lanes) + 1):
-        row = min(first + v * y.lanes, stop)
-        if row == stop or meets(kept + _GRADE_OFFSET, demands + v * GRADE_BYTES):
-            if start < row:
-                sums = plane + (start - first) * y.item_size
-                call(job.fallback, job, operands, slot, patch, Channels(group, start, row), sums)
-            start = row + y.lanes
-
-
-@helper
 def _store_outputs(
     job: WinogradJob, operands: Operands, slot: int, outputs: Channels, patches: int
 ) -> None:
@@ -201,14 +195,31 @@ def _store_outputs(
         count, first = min(y.chunk, outputs.stop - row), outputs.group * job.outputs.size + row
         bias, place = _panel_bias(job, operands, slot, first, count), sums
         panel = Channels(outputs.group, row, row + count)
+        weights = _panel(job, operands, slot, outputs.group, row)
         for patch in range(patches):
             kept, where = _recall(job, operands, slot, patch)
+            result = Outputs(
+                plane=plane,
+                height=kept.height,
+                width=kept.width,
+                vectors=blocks(count, y.lanes),
+                bias=bias,
+                peaks=locate(job.buffers.peaks, operands, slot),
+                inputs=_statistics(job, operands, slot, patch),
+                filters=statistics_of(job.filters, weights, job.b.point_pitch),
+                scratch=locate(job.buffers.suspects, operands, slot),
+                marks=locate(job.buffers.marks, operands, slot),
+            )
             values = Transformed(place, job.c.point_pitch, y.pixel_bytes)
-            extent = Extent(kept.height, kept.width)
-            from_points(y, plane, extent, count * y.item_size, values, bias)
-            _replace_unmet(job, operands, slot, _kept_at(job, operands, slot, patch), panel, plane)
+            extent = Extent(
+                blocks(kept.height, y.rows.outputs), blocks(kept.width, y.columns.outputs)
+            )
+            from_points(y, plane, extent, count * y.item_size, values, bias, result.peaks)
+            call(job.check.kernel, job.check, y, result)
+            if table_at(result.marks)[0]:
+                call(job.fallback, job, operands, slot, kept.patch, panel, result)
             copy_out(y.window, where, operands, first, count, plane)
-            place += kept.height * kept.width * y.pixel_bytes
+            place += extent.height * extent.width * y.pixel_bytes
         sums += job.c.panel_pitch
 
 

@@ -9,7 +9,7 @@ from convws._cpu.pack.taps import Taps
 from convws._cpu.scratch import PerThread
 from convws._cpu.winograd.filters import Filters
 from convws._cpu.winograd.patches import Patches, Transformer
-from convws._cpu.winograd.screen import Screen
+from convws._cpu.winograd.suspects import Check
 
 
 class Inputs(NamedTuple):
@@ -43,10 +43,13 @@ class Buffers(NamedTuple):
     transformed: PerThread  # the sums, and then the inputs
     panel: PerThread
     pixels: PerThread
-    magnitudes: PerThread
+    statistics: PerThread  # two maps of sums, then the inputs' statistics for each patch
+    peaks: PerThread
+    suspects: PerThread
     filters: PerThread
     bias: PerThread
     tables: PerThread
+    marks: PerThread  # and after them, the fallback's tables
     copy_lists: PerThread  # the input's, then one for each patch's output
     queue: PerThread
 
@@ -60,14 +63,14 @@ class WinogradJob(NamedTuple):
     source: Transformer
     result: Transformer
     filters: Filters
-    screen: Screen
+    check: Check
     a: Inputs
     b: Weights
     c: Sums
     kernels: Microkernels
     narrow_kernels: Microkernels  # for a group's last panel
     fallback: Kernel
-    fallback_tables: int  # their offset, after the products'
+    direct_rows: int  # pixels that it sums at a time
     buffers: Buffers
 
 

@@ -25,7 +25,7 @@ from convws._cpu.pack.window import (
     window_axis,
 )
 from convws._cpu.scratch import spread
-from convws._cpu.winograd.transforms import Sweep, Values, transform
+from convws._cpu.winograd.transforms import Extras, Sweep, Values, point_shares, transform
 
 _PIXEL_BYTES = 256  # of a chunk: whole lines stream from memory, yet a row of tiles stays in L1
 
@@ -85,6 +85,7 @@ class Transformer(NamedTuple):
     across: Kernel
     rows: Side
     columns: Side
+    row_shares: Sequence[float]
     replicas: int
     chunk: int  # channels of a pixel
     lanes: int
@@ -170,6 +171,7 @@ def make_transformer(
         across=across,
         rows=rows,
         columns=columns,
+        row_shares=point_shares(rows.points, rows.taps),
         replicas=math.prod(counts),
         chunk=chunk,
         lanes=machine.current.lanes(problem.dtype),
@@ -225,22 +227,29 @@ def to_points(
     row_bytes = (extent.width * x.columns.outputs + x.columns.taps - 1) * x.pixel_bytes
     for row in range(extent.height):
         rows = Values(plane + row * x.rows.outputs * x.row_pitch, x.row_pitch, 0, 0)
-        call(x.down, Sweep(rows, Values(spare, x.row_pitch, 0, 0), 1, 1, row_bytes, bias=0))
+        call(x.down, Sweep(rows, Values(spare, x.row_pitch, 0, 0), 1, 1, row_bytes), 0)
         pixels, points = _tile_row(x, spare, values, row * extent.width)
-        call(x.across, Sweep(pixels, points, x.rows.points, extent.width, nbytes, bias=0))
+        call(x.across, Sweep(pixels, points, x.rows.points, extent.width, nbytes), 0)
 
 
 @helper
 def from_points(
-    y: Transformer, plane: int, extent: Extent, nbytes: int, values: Transformed, bias: int
+    y: Transformer,
+    plane: int,
+    extent: Extent,
+    nbytes: int,
+    values: Transformed,
+    bias: int,
+    peaks: int,
 ) -> None:
     spare, width = plane + y.plane_bytes, extent.width * y.columns.outputs
     for row in range(extent.height):
         pixels, points = _tile_row(y, spare, values, row * extent.width)
-        call(y.across, Sweep(points, pixels, y.rows.points, extent.width, nbytes, bias=0))
+        extras = Extras(0, peaks + row * extent.width * values.tile_pitch, y.row_shares)
+        call(y.across, Sweep(points, pixels, y.rows.points, extent.width, nbytes), extras)
         rows = Values(plane + row * y.rows.outputs * y.row_pitch, y.row_pitch, 0, y.pixel_bytes)
         columns = Values(spare, y.row_pitch, 0, y.pixel_bytes)
-        call(y.down, Sweep(columns, rows, 1, width, nbytes, bias))
+        call(y.down, Sweep(columns, rows, 1, width, nbytes), Extras(bias, 0, y.row_shares))
 
 
 @helper

@@ -16,6 +16,7 @@ from convws._cpu.micro.lookahead import queue_bytes
 from convws._cpu.pack.grid import Split
 from convws._cpu.pack.phases import Phase, split_phases
 from convws._cpu.pack.taps import TapAxis, make_taps
+from convws._cpu.precision import tolerance
 from convws._cpu.schedule import (
     Packing,
     Schedule,
@@ -32,13 +33,13 @@ from convws._cpu.schedule import (
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread, threads_that_fit
 from convws._cpu.winograd import forward
 from convws._cpu.winograd.costs import PATCH_OUTPUTS, Costs, candidates
-from convws._cpu.winograd.demands import is_likely_met
 from convws._cpu.winograd.fallback import fallback
 from convws._cpu.winograd.filters import PackJob, make_filters, pack_filters, weight_chunk
+from convws._cpu.winograd.input_statistics import input_statistics
 from convws._cpu.winograd.job import Buffers, Inputs, Sums, Weights, WinogradJob
 from convws._cpu.winograd.layouts import through_pixels
 from convws._cpu.winograd.patches import input_chunk, make_patches, make_transformer, patch_extent
-from convws._cpu.winograd.screen import make_screen
+from convws._cpu.winograd.suspects import make_check
 from convws._cpu.winograd.transforms import MOST_SQUARE, MOST_TAPS, POINT_COUNTS
 
 _MOST_PHASES = 16
@@ -46,6 +47,11 @@ _MOST_WEIGHTS = 512  # of a kernel, which is gathered whole
 _TILE_BLOCKS = (192, 96, 64, 48, 32, 24, 12, 1)
 _SUMS_SHARE, _NEAR_SHARE = 1.0, 0.25  # of L2: for the sums, and for weights that need no prefetch
 _SHALLOW = 48  # a product of less depth spends much of its time on loading and storing sums
+_BUSY = 0.8  # the share of the threads' time that tasks should fill
+_IDLE_MARGIN = 1.05  # of two plans with about equal estimates, that with fewer idle threads wins
+_DIRECT_ROWS = 24  # pixels that the fallback sums at a time, which whole microkernels cover
+_SAMPLED_WEIGHTS = 2304  # of a filter, for partial sums; more would seldom be reached
+_SAMPLE_SHARE = 1 / 16  # of the budget, for those of a vector of filters
 _SMALL_PATCH_BYTES = 512 * 1024  # a budget below this has patches of a quarter the size
 
 
@@ -87,6 +93,10 @@ class _Blocks(NamedTuple):
     patch_block: int
     row_blocks: int
     threads: int
+    tasks: int
+
+    def idles(self, threads: int) -> bool:
+        return self.tasks < _BUSY * round_up(self.tasks, threads)
 
 
 class _PhasePlan:
@@ -106,10 +116,10 @@ class _PhasePlan:
         self.source = make_transformer(problem, phase, patches, chunk, "input")
         self.result = make_transformer(problem, phase, patches, self.width, "output")
         self.filters = make_filters(
-            problem, phase, patches, weight_chunk(problem, chunk), self.width
+            problem, phase, patches, weight_chunk(problem, chunk), self.width, costs.sample
         )
-        last = self.filters.replicas[-1]  # which has the fewest taps
-        self.screen = make_screen(problem, patches, last.rows, last.columns)
+        self.statistics = input_statistics(problem, patches, costs.replicas, costs.sample)
+        self.check = make_check(problem, patches, self.filters, self.statistics, costs.sample)
         self.tile_pitch = spread(costs.tile_bytes // costs.points)
         chunk = self.filters.chunk
         depth = costs.product_depth(shape, is_packed) * (patch_outputs > 1)
@@ -136,21 +146,25 @@ class _PhasePlan:
     def sizes(self, patch_block: int, row_blocks: int) -> dict[str, int]:
         x, y = self.source, self.result
         points, tiles = self.costs.points, patch_block * self.patch_tiles
-        depth, row = self.channel_block * x.replicas, self.patches.grid.extents[-1]
+        depth, outputs = self.channel_block * x.replicas, math.prod(self.patches.grid.extents)
         a, c, panels = self.matrices(tiles, row_blocks)
         taps = math.prod(map(len, self.costs.phase.taps))
         arrays = (
             (tiles * self.tile_pitch + panels * c.panel_pitch) * y.rows.outputs * y.columns.outputs
         )
+        panel_bytes = points * spread(depth * y.pixel_bytes) + self.filters.statistics.nbytes
         return {
             "transformed values": a.offset + points * a.point_pitch,
-            "weight panel": (points * spread(depth * y.pixel_bytes) + ALIGNMENT)
-            * (not self.is_packed),
+            "weight panel": 0 if self.is_packed else panel_bytes,
             "pixels": max(x.nbytes, x.replicas * x.plane_bytes + y.nbytes),
-            "magnitudes": 2 * self.screen.map_bytes,
+            "input statistics": 2 * self.statistics.map_bytes
+            + patch_block * self.statistics.nbytes,
+            "peaks": self.patch_tiles * y.pixel_bytes,
+            "suspects": self.check.scratch_bytes,
             "gathered weights": self.filters.scratch_bytes,
             "bias": y.pixel_bytes,
-            "offsets": 16 * (tiles + row) + gemm.STEP_BYTES * (depth + self.filters.chunk * taps),
+            "offsets": 16 * tiles + gemm.STEP_BYTES * depth,
+            "direct sums": 8 + 32 * outputs + gemm.STEP_BYTES * self.filters.chunk * taps,
             "copy lists": x.window.table_bytes
             + patch_block * (forward.KEPT_BYTES + y.window.table_bytes),
             "lookahead": queue_bytes(min(arrays, machine.current.l2_bytes / 2) * self.looks_ahead),
@@ -174,7 +188,9 @@ class _PhasePlan:
                     continue
                 room = budget / self.thread_bytes(patch_block, row_blocks)
                 if fitting := int(min(threads, tasks, room)):
-                    yield _Blocks(busiest(cycles, tasks, fitting), patch_block, row_blocks, fitting)
+                    yield _Blocks(
+                        busiest(cycles, tasks, fitting), patch_block, row_blocks, fitting, tasks
+                    )
                 if tasks >= 4 * threads:
                     break
 
@@ -200,7 +216,7 @@ class _PhasePlan:
             source=self.source,
             result=self.result,
             filters=self.filters,
-            screen=self.screen,
+            check=self.check,
             a=a,
             b=Weights(
                 taps=taps,
@@ -212,11 +228,12 @@ class _PhasePlan:
             c=c,
             kernels=gemm.microkernels(dtype, self.shape),
             narrow_kernels=gemm.microkernels(dtype, last),
-            fallback=fallback(),
-            fallback_tables=16 * chosen.patch_block * self.patch_tiles
-            + gemm.STEP_BYTES * self.channel_block * costs.replicas,
+            fallback=fallback(dtype, machine.current.lanes(dtype)),
+            direct_rows=min(
+                _DIRECT_ROWS, (self.result.nbytes - self.result.plane_bytes) // pixel_bytes
+            ),
             buffers=Buffers(
-                *map(scratch.per_thread, sizes, sizes.values(), [dtype] * 6 + [INDEX] * 3)
+                *map(scratch.per_thread, sizes, sizes.values(), [dtype] * 8 + [INDEX] * 4)
             ),
         )
         tasks = ceil_div(self.patches.number, chosen.patch_block) * geometry.groups
@@ -259,7 +276,7 @@ def _row_blocks(panels: int) -> list[int]:
 
 def _least(problem: Problem, phase: Phase) -> _PhasePlan:
     """Return the smallest tile, alone in its patch, with one vector of channels on each side."""
-    return _PhasePlan(candidates(problem, phase, most=0)[0], gemm.tallest(1), 1, is_packed=False)
+    return _PhasePlan(candidates(problem, phase, 0, most=0)[0], gemm.tallest(1), 1, is_packed=False)
 
 
 @functools.lru_cache(maxsize=16)
@@ -279,6 +296,31 @@ def _panel_shape(costs: Costs, is_packed: bool, budget: float, threads: int) -> 
             break
         shape = gemm.tallest(ceil_div(shape.vectors, 2))
     return shape
+
+
+def _shared_plan(
+    costs: Costs, outputs: int, is_packed: bool, budget: float, threads: int
+) -> _PhasePlan:
+    """Where whole patches and panels would leave threads idle, try smaller ones."""
+    shape = _panel_shape(costs, is_packed, budget, threads)
+    plan = _PhasePlan(costs, shape, outputs, is_packed)
+    best = min(plan.options(budget, threads), default=None)
+    if best is None or outputs == 1 or not best.idles(threads):
+        return plan
+
+    def handicapped(blocks: _Blocks) -> float:
+        return blocks.cycles * (_IDLE_MARGIN if blocks.idles(threads) else 1)
+
+    for patch in (outputs, outputs // 2, outputs // 4):
+        for vectors in range(shape.vectors, 0, -1):
+            if vectors <= 2 or vectors == shape.vectors:
+                other = _PhasePlan(
+                    costs.in_patches_of(patch), gemm.tallest(vectors), patch, is_packed
+                )
+                blocks = min(other.options(budget, threads), default=best)
+                if handicapped(blocks) < handicapped(best):
+                    plan, best = other, blocks
+    return plan
 
 
 def _rough_cycles(costs: Costs, is_packed: bool, budget: float) -> float:
@@ -319,16 +361,18 @@ def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | 
 
 
 def _unpacked(costs: Costs, outputs: int, budget: float, threads: int) -> Schedule:
-    for shape in (_panel_shape(costs, False, budget, threads), gemm.tallest(1)):
-        if (plan := _PhasePlan(costs, shape, outputs, is_packed=False)).thread_bytes() <= budget:
-            break
+    plan = _shared_plan(costs, outputs, False, budget, threads)
+    if plan.thread_bytes() > budget:
+        plan = _PhasePlan(costs, gemm.tallest(1), outputs, is_packed=False)
     return plan.launch(min(plan.options(budget, threads)))
 
 
 @functools.lru_cache(maxsize=4)  # a winner is scheduled again, for the threads that there are
 def _choose_tiles(problem: Problem, budget: float) -> tuple[list[Costs], int, bool]:
     """Return each phase's tile, the outputs of a patch, and whether weights are packed first."""
-    every = [candidates(problem, phase) for phase in split_phases(problem)]
+    room = _SAMPLE_SHARE * (budget - minimum_bytes(problem)) / machine.current.vector_bytes
+    sampled = int(min(_SAMPLED_WEIGHTS, room)) if tolerance(problem) else 0
+    every = [candidates(problem, phase, sampled) for phase in split_phases(problem)]
     outputs = PATCH_OUTPUTS // (1 if budget > _SMALL_PATCH_BYTES else 4)
 
     def best_tiles(is_packed: bool) -> tuple[float, bool, list[Costs]]:
@@ -339,7 +383,7 @@ def _choose_tiles(problem: Problem, budget: float) -> tuple[list[Costs], int, bo
         return sum(cycles for cycles, *_ in ranked), is_packed, [costs for *_, costs in ranked]
 
     _, is_packed, tiles = min(best_tiles(False), best_tiles(True))
-    # The tile and the patch decide the bits, so what fits is decided by the narrowest panels.
+    # The tile decides the bits, so what fits is decided by the narrowest panels.
     if any(_PhasePlan(c, gemm.tallest(1), outputs, False).thread_bytes() > budget for c in tiles):
         return [some[0] for some in every], 1, False
     return tiles, outputs, is_packed
@@ -348,9 +392,7 @@ def _choose_tiles(problem: Problem, budget: float) -> tuple[list[Costs], int, bo
 def _product(problem: Problem, budget: float, threads: int) -> Schedule:
     tiles, outputs, is_packed = _choose_tiles(problem, budget)
     if is_packed:
-        plans = [
-            _PhasePlan(c, _panel_shape(c, True, budget, threads), outputs, True) for c in tiles
-        ]
+        plans = [_shared_plan(costs, outputs, True, budget, threads) for costs in tiles]
         if plans and (packed := _packed(plans, budget, threads)):
             return packed
     return in_turn(*(_unpacked(costs, outputs, budget, threads) for costs in tiles))
@@ -367,8 +409,6 @@ def _in_place(problem: Problem, budget: float, threads: int) -> Schedule:
     # The hardware does not fetch ahead where a stride skips pixels of whole lines.
     is_scattered = problem.x.strides[-1] >= ALIGNMENT and any(p.axes[-1].stride > 1 for p in phases)
     waiting = array_cycles(problem, len(phases) + is_scattered, len(phases) ** 0.5) / threads
-    if not all(is_likely_met(problem, phase) for phase in phases):
-        waiting += 2 * direct_cycles(problem) / threads
     return in_turn(*gaps, product._replace(cycles=product.cycles + waiting))
 
 

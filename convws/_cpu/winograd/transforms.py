@@ -8,15 +8,28 @@ and its odd terms, which halves the arithmetic.
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from convws._core.geometry import DType
 from convws._cpu import machine
-from convws._cpu.jit.compiler import Body, Kernel, kernel
-from convws._cpu.jit.simd import Vector, linear_map, load, prefetch, registers, store
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import (
+    Lanes,
+    Vector,
+    absolute,
+    larger_magnitude,
+    linear_map,
+    load,
+    prefetch,
+    registers,
+    splat,
+    store,
+    unroll,
+    zeros,
+)
 from convws._cpu.jit.structs import opaque
 
 # Exact in binary, and close to the points that make `error_growth` least.
@@ -69,6 +82,13 @@ def error_growth(count: int, taps: int) -> tuple[float, ...]:
     return tuple(np.sqrt(y @ (x.sum(1) * w.sum(1)) / taps).tolist())
 
 
+@functools.cache
+def point_shares(count: int, taps: int) -> tuple[float, ...]:
+    """Return the most that each point counts in an output, over that output's `error_growth`."""
+    shares = np.abs(matrix("output", count, taps)).T / error_growth(count, taps)
+    return tuple(shares.max(1).tolist())
+
+
 def _terms(row: Sequence[float], registers: Sequence[int]) -> list[tuple[float, int]]:
     return [(float(factor), index) for factor, index in zip(row, registers) if factor]
 
@@ -113,33 +133,56 @@ class Sweep(NamedTuple):
     outer: int
     inner: int
     run_bytes: int
-    bias: int  # a run to add to every result of an output transform, or 0
+
+
+class Extras(NamedTuple):
+    """What else an output transform does. Either address may be 0."""
+
+    bias: int  # a run to add to every result
+    peaks: int  # for each inner run, the largest of its values times their `point_shares`
+    shares: Sequence[float]  # of the points of the outer axis
 
 
 @kernel
 def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used: int) -> Body:
     rows = matrix(role, count, taps)[:, :used]
-    outputs, inputs = rows.shape
-    steps = _from_points(rows) if role == "output" else _to_points(rows)
-    apply, takes_bias = linear_map(steps, inputs, outputs), role == "output"
+    (outputs, inputs), is_output = rows.shape, role == "output"
+    apply = linear_map(_from_points(rows) if is_output else _to_points(rows), inputs, outputs)
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
-    fetches = role == "weights"
+    fetches, shares = role == "weights", point_shares(count, taps)
 
-    def transform(sweep: Sweep) -> None:
-        values, run_bytes, bias = registers(kind, count), sweep.run_bytes, sweep.bias
+    @helper
+    def peak(values: Any) -> Lanes:
+        """Neighbours with one share, as a pair has, take one multiplication."""
+        largest = alike = zeros(kind)
+        for i in range(count):
+            alike = larger_magnitude(alike, absolute(values[i]))
+            if i == count - 1 or shares[i] != shares[i + 1]:
+                largest = larger_magnitude(largest, alike * splat(kind, shares[i]))
+                alike = zeros(kind)
+            unroll()
+        return largest
+
+    def transform(sweep: Sweep, extras: Extras) -> None:
+        values, run_bytes = registers(kind, count), sweep.run_bytes
         source_pitch, result_pitch = sweep.source.pitch, sweep.result.pitch
+        bias, peaks = (extras.bias, extras.peaks) if is_output else (0, 0)
         for outer in range(sweep.outer):
+            share = splat(kind, extras.shares[outer]) if peaks else zeros(kind)
             for inner in range(sweep.inner):
                 x, y = sweep.source, sweep.result
                 source = x.address + outer * x.outer + inner * x.inner
                 result = y.address + outer * y.outer + inner * y.inner
-                at = 0
+                at, own_peaks = 0, peaks + inner * x.inner
                 while at < run_bytes:
                     place = opaque(source + at)
                     for i in range(inputs):
                         values[i], place = load(kind, place), opaque(place + source_pitch)
+                    if is_output and peaks:
+                        before = load(kind, own_peaks + at) if outer else zeros(kind)
+                        store(own_peaks + at, larger_magnitude(before, share * peak(values)))
                     apply(values)
-                    if takes_bias and bias:
+                    if is_output and bias:
                         for i in range(outputs):
                             values[i] = values[i] + load(kind, bias + at)
                     place = opaque(result + at)

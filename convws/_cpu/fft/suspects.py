@@ -1,8 +1,6 @@
-"""Outputs that are not well above a transform's rounding errors, a cache line of them at a time.
+"""The FFT's side of the accuracy check (see `accuracy`): its partial sums, and its direct sums.
 
-An output near zero is most often one whose products cancel. Its error is still small beside their
-sizes, and a few of those, the *witnesses*, prove it. The rest lie where the data fades or is zero,
-and are summed directly.
+A suspect is a cache line of outputs, and its word is the line's offset in the block.
 """
 
 from collections.abc import Callable
@@ -12,10 +10,12 @@ import numpy as np
 
 from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
+from convws._cpu.accuracy import Suspects, list_if_suspect, shortfall, suspect_filter
 from convws._cpu.fft.fourier import Fourier
 from convws._cpu.fft.pieces import Pair, Pieces, Taps, list_outputs, tiles_of
 from convws._cpu.jit.compiler import helper
 from convws._cpu.jit.simd import (
+    Lanes,
     Vector,
     absolute,
     any_less,
@@ -41,14 +41,19 @@ from convws._cpu.precision import GOLDEN
 
 _LINES, _CHAIN = 4, 64  # summed side by side; taps in one chain of multiply-adds
 _FLAG, _FLAGS = Vector(np.dtype(np.int8), 1), Vector(np.dtype(np.int8), ALIGNMENT)
-_HOPELESS = 32  # doubts, if a hearing clears none of them
+_GIVE_UP_AFTER = 32  # suspects, of which a partial sum cleared none
 _LINE_WORDS = ALIGNMENT // 8
-_HEARINGS = 12
+_MOST_ROUNDS = 12  # of partial sums
 
 
-class Doubts(NamedTuple):
-    table: int  # of the lines' offsets in the block
-    number: int
+class _Run(NamedTuple):
+    """The products of some consecutive taps, for the line at the start of a block."""
+
+    y: int
+    inputs: int
+    weights: int
+    nbytes: int
+    threshold: Lanes
 
 
 @helper
@@ -58,39 +63,38 @@ def _has_values(line: Vector, address: int) -> bool:
     return bool(any_less(zeros(line), where_less(sizes, one, sizes, one)))
 
 
-def doubt_lister(dtype: DType) -> Callable[..., Doubts]:
+def suspect_lister(dtype: DType) -> Callable[..., Suspects]:
     size = dtype.itemsize
     lanes = ALIGNMENT // size
     line = Vector(dtype, lanes)
 
     @helper
-    def list_doubts(
-        pieces: Pieces, fourier: Fourier, pair: Pair, y: int, enough: float, table: int
-    ) -> Doubts:
-        doubts, count, bound = table_at(table), 0, splat(line, enough)
+    def list_suspects(
+        pieces: Pieces, fourier: Fourier, pair: Pair, y: int, threshold: float, table: int
+    ) -> Suspects:
+        suspects, bound = Suspects(table, 0), splat(line, threshold)
         bounds = table_address(local_table(_LINE_WORDS))
         store(bounds, bound)
         for part in range(tiles_of(pieces, pair)):
             where = list_outputs(pieces, pair, part)
             whole, last = divmod(records(Run, where.runs)[0].length - 1, lanes)
-            last_bound = load_some(line, bounds, last + 1, 1)
+            is_output = load_some(line, bounds, last + 1, 1)
             for i in range(where.row_count * where.run_count):
                 at = part * fourier.plane_bytes + records(Row, where.rows)[i].block
                 stop = at + whole * ALIGNMENT
-                while at < stop:  # with no branch, since doubts come at random
-                    doubts[count] = at
-                    count += any_less(absolute(load(line, y + at)), bound)
+                while at < stop:
+                    suspects = list_if_suspect(suspects, at, load(line, y + at), bound)
                     at = opaque(at + ALIGNMENT)
-                values = load(line, y + at)
-                if any_less(absolute(values), last_bound):  # what is no output must raise no doubt
-                    store(y + at, where_less(zeros(line), last_bound, values, bound))
-                    doubts[count], count = at, count + 1
-        return Doubts(table, count)
+                # Lanes past the row's end are no outputs, and must not keep their line listed.
+                values = where_less(zeros(line), is_output, load(line, y + at), bound)
+                store(y + at, values)
+                suspects = list_if_suspect(suspects, at, values, bound)
+        return suspects
 
-    return list_doubts
+    return list_suspects
 
 
-def witness_hearer(dtype: DType) -> Callable[..., Doubts]:
+def partial_summer(dtype: DType) -> Callable[..., Suspects]:
     size = dtype.itemsize
     lanes = ALIGNMENT // size
     line = Vector(dtype, lanes)
@@ -107,35 +111,38 @@ def witness_hearer(dtype: DType) -> Callable[..., Doubts]:
         return best
 
     @helper
-    def hear_witnesses(
-        x: int, taps: Taps, witnesses: int, y: int, enough: float, listed: Doubts
-    ) -> Doubts:
-        """Return the doubts that remain. After the strongest taps come some from all over."""
-        doubts, count = table_at(listed.table), listed.number
-        bound, total = splat(line, enough), taps.rows * taps.row_taps
-        length, index = min(witnesses, taps.row_taps), strongest(taps) if total else 0
-        for _ in range(min(_HEARINGS, total)):
+    def remaining(run: _Run, at: int) -> Lanes:
+        left, tap = shortfall(line, load(line, run.y + at), run.threshold), 0
+        while tap < run.nbytes:
+            product = broadcast(line, run.weights + tap) * load(line, run.inputs + at + tap)
+            left, tap = left - absolute(product), opaque(tap + size)
+        return left
+
+    without_cleared = suspect_filter(line, remaining)
+
+    @helper
+    def take_partial_sums(
+        x: int, taps: Taps, run_taps: int, y: int, threshold: float, suspects: Suspects
+    ) -> Suspects:
+        """Return the suspects that remain. After the strongest taps come some from all over."""
+        total, length = taps.rows * taps.row_taps, min(run_taps, taps.row_taps)
+        index = strongest(taps) if total else 0
+        for _ in range(min(_MOST_ROUNDS, total)):
             row, tap = divmod(index, taps.row_taps)
-            tap, remaining = min(tap, taps.row_taps - length), 0
+            tap, before = min(tap, taps.row_taps - length), suspects.number
             weights = taps.values + (row * taps.row_taps + tap) * size
             inputs = x + table_at(taps.offsets)[row] + tap * size
-            for i in range(count):
-                at, t = doubts[i], 0
-                sizes = where_less(absolute(load(line, y + at)), bound, zeros(line), bound)
-                while t < length * size:
-                    product = broadcast(line, weights + t) * load(line, inputs + at + t)
-                    sizes, t = sizes + absolute(product), opaque(t + size)
-                doubts[remaining] = at
-                remaining += any_less(sizes, bound)
-            if remaining == count > _HOPELESS:
+            run = _Run(y, inputs, weights, length * size, splat(line, threshold))
+            suspects = without_cleared(suspects, run)
+            if suspects.number == before > _GIVE_UP_AFTER:
                 break
-            count, index = remaining, (index + int(total * GOLDEN)) % total
-        return Doubts(listed.table, count)
+            index = (index + int(total * GOLDEN)) % total
+        return suspects
 
-    return hear_witnesses
+    return take_partial_sums
 
 
-def blank_finder(dtype: DType) -> Callable[..., Doubts]:
+def blank_finder(dtype: DType) -> Callable[..., Suspects]:
     size = dtype.itemsize
     line = Vector(dtype, ALIGNMENT // size)
 
@@ -151,8 +158,8 @@ def blank_finder(dtype: DType) -> Callable[..., Doubts]:
 
     @helper
     def without_blanks(
-        pieces: Pieces, fourier: Fourier, x: int, doubts: Doubts, flags: int
-    ) -> Doubts:
+        pieces: Pieces, fourier: Fourier, x: int, suspects: Suspects, flags: int
+    ) -> Suspects:
         """Move to the front the lines whose windows may hold more than zeros, and return those."""
         count = (fourier.plane_bytes + fourier.rows * fourier.row_pitch) // ALIGNMENT
         clear(flags, count + ALIGNMENT)
@@ -166,11 +173,11 @@ def blank_finder(dtype: DType) -> Callable[..., Doubts]:
         for axis in range(1, last):
             pitch = pieces.source.axes[axis].pitch // ALIGNMENT
             spread_back(flags, count, pieces.terms.taps[axis].block, pitch)
-        lines, live = table_at(doubts.table), 0
-        for i in range(doubts.number):
+        lines, live = table_at(suspects.table), 0
+        for i in range(suspects.number):
             if any_less(zeros(_FLAG), load(_FLAG, flags + lines[i] // ALIGNMENT)):
                 lines[live], lines[i], live = lines[i], lines[live], live + 1
-        return Doubts(doubts.table, live)
+        return Suspects(suspects.table, live)
 
     return without_blanks
 
@@ -189,16 +196,16 @@ def direct_summer(dtype: DType) -> Callable[..., None]:
 
     @helper
     def sum_directly(
-        x: int, taps: Taps, y: int, doubts: Doubts, skips_zeros: bool, halt: int
+        x: int, taps: Taps, y: int, suspects: Suspects, skips_zeros: bool, halt: int
     ) -> None:
         totals, chains = registers(line, _LINES), registers(line, _LINES)
         places = local_table(_LINES)
-        row_bytes, count = taps.row_taps * size, doubts.number
+        row_bytes, count = taps.row_taps * size, suspects.number
         for first in range(0, count, _LINES):
             if is_halted(halt):
                 return
             for i in range(_LINES):  # the last few repeat the last line
-                places[i] = table_at(doubts.table)[min(first + i, count - 1)]
+                places[i] = table_at(suspects.table)[min(first + i, count - 1)]
                 totals[i] = load(line, y + places[i])
             for row in range(taps.rows):
                 weights, inputs = taps.values + row * row_bytes, x + table_at(taps.offsets)[row]
