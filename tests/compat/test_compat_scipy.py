@@ -43,7 +43,8 @@ def whole_numbers(shape, dtype, seed=0):
 
 def assert_agrees(name, *arguments, **options):
     try:
-        expected = getattr(signal, name)(*arguments, **options)
+        with np.errstate(invalid="ignore", over="ignore"):  # SciPy casts uninitialised memory
+            expected = getattr(signal, name)(*arguments, **options)
     except ValueError:
         with pytest.raises(ValueError, match="'valid' mode"):
             getattr(ours, name)(*arguments, **options)

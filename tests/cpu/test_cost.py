@@ -115,7 +115,10 @@ def test_convolve2d_costs_the_same_in_either_order(fill, cycles):
 
 
 @pytest.mark.parametrize("mode", ["full", "same"])
-@pytest.mark.parametrize("shapes", [((2, 9), (7, 3)), ((3, 2), (8, 9)), ((9, 11), (3, 4))])
+@pytest.mark.parametrize(
+    "shapes",
+    [((2, 1), (7, 9)), ((2, 9), (7, 3)), ((3, 2), (8, 9)), ((9, 11), (3, 4)), ((1, 9), (19, 2))],
+)
 @pytest.mark.parametrize(("fill", "tap"), [(0, math.nan), (0, math.inf), (3, 1), (math.inf, 0)])
 def test_taps_beyond_the_image_meet_the_fill(mode, shapes, fill, tap):
     rng = np.random.default_rng(0)

@@ -11,11 +11,15 @@ from convws._core.geometry import Shape
 from convws._core.plan import MIB
 from convws._core.regions import Region, overlap, shape_of, shifted, slices, tiles_of, whole
 from convws._tiled.tiles import halvings
+from convws.compat._scipy.fill import add_fill
 from convws.compat._scipy.parts import convolve_finite, is_finite
 from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
 
 _WINDOW_SHARE = 1 / 4  # of the budget
 _LEAST_WINDOW_BYTES = 64 * 1024
+_LEAST_MEETING_SHARE = (
+    1 / 16
+)  # of the taps; if fewer can meet the image, windows are nearly all fill
 
 
 def convolve_extended(image: Array, kernel: Array, region: Region, how: Method, fill: Any) -> Array:
@@ -29,12 +33,18 @@ def convolve_extended(image: Array, kernel: Array, region: Region, how: Method, 
         slide(image, taps, region, out, how)
         return out
 
-    if not fill and is_finite(kernel):  # the taps beyond the image add nothing
-        if image.size == 0:
-            return np.zeros(shape_of(region), how.dtype)
+    adds_nothing = not fill and is_finite(kernel)
+    meeting = math.prod(map(min, image.shape, kernel.shape))
+    if not adds_nothing and meeting > _LEAST_MEETING_SHARE * kernel.size:
+        return _convolve_filled(image, kernel, region, how, fill)
+    if image.size:
         smaller, larger = sorted((kernel, image), key=np.size)
-        return convolve_finite(larger, smaller, region, how)
-    return _convolve_filled(image, kernel, region, how, fill)
+        out = convolve_finite(larger, smaller, region, how)
+    else:
+        out = np.zeros(shape_of(region), how.dtype)
+    if not adds_nothing:
+        add_fill(out, image.shape, kernel, region, how, fill)
+    return out
 
 
 def _convolve_filled(image: Array, kernel: Array, region: Region, how: Method, fill: Any) -> Array:
