@@ -3,15 +3,16 @@
 An output y may be wrong by `tolerance * S`, where S is the sum of |w * x| over its own window. Each
 transform has a bound E on its rounding errors, which grows with every value that it mixes. So y is
 accurate if S reaches the *threshold* `E / tolerance`. Finding S would cost a convolution, but it
-has two cheap lower bounds, which hold whatever the data is:
+has cheap lower bounds, which hold whatever the data is:
 
 1. S >= |y| - E, by the triangle inequality. E is a thousandth of the threshold at most, which the
    margin in E covers. Outputs with |y| below the threshold are *suspects*.
 2. S >= the sum of |w * x| over any of the window's own products. Most suspects merely cancel, and
    such a *partial sum* of a few products clears them.
+3. Where both operands are dense, their norms bound S from below. Winograd has those at hand.
 
 What remains is summed directly. The choice of products decides only how much remains. A window of
-zeros can pass neither test, and an output that passes is within S of the truth, so it has the right
+zeros can pass no test, and an output that passes is within S of the truth, so it has the right
 sign if no product is negative.
 
 Suspects are listed a vector at a time, and a vector stays listed until all its lanes are cleared.

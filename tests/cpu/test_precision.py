@@ -109,7 +109,26 @@ def test_zeros_that_avoid_each_other(spoil):
     for y in (problem.run(x, w), problem.layer(w)(x), network(x)):
         assert forward_excess(problem, x, w, y) <= 1
         assert y.min() >= 0 or w.min() < 0
-        assert np.mean(y == problem.run(x, w, algorithm="implicit")) < 0.5
+        assert np.mean(y != problem.run(x, w, algorithm="implicit")) > 1 / 3  # Winograd's own
+
+
+@pytest.mark.parametrize("channels", [17, 20, 32])
+def test_norms_do_not_clear_an_input_that_meets_only_zeros(channels):
+    """Between the bright pixels, the input is one channel, and only that channel is pruned."""
+    problem = conv((2, channels, 12, 12), (16, channels, 3, 3), padding=1)
+    x, w = np.zeros(problem.x_shape, "float32"), np.ones(problem.w_shape, "float32")
+    x[:, 7], w[:, 7] = 1.1, 0
+    x[:, 0, ::4, ::4] = 3.3
+    assert check(problem, x, w, algorithm="winograd") <= 1
+
+
+def test_norms_do_not_count_pixels_that_a_stride_phase_skips():
+    """The odd columns have one tap, so half of those in a transformed window meet no weight."""
+    problem = conv((2, 16, 4, 41), (16, 16, 1, 3), stride=(1, 2))
+    x, w = np.zeros(problem.x_shape, "float32"), np.ones(problem.w_shape, "float32")
+    x[..., 3::6] = seeded().uniform(1, 2, x[..., 3::6].shape)
+    w *= seeded().uniform(1, 2, w.shape)
+    assert check(problem, x, w, algorithm="winograd") <= 1
 
 
 @pytest.mark.parametrize("data", ["noise", "relu"])

@@ -1,5 +1,7 @@
 """Direct sums, for the outputs that the accuracy check has marked."""
 
+from typing import NamedTuple
+
 from convws._core.geometry import DType
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import Vector, load, store, zeros
@@ -34,17 +36,38 @@ def _list_steps(job: WinogradJob, channels: int, table: int) -> int:
     return depth
 
 
+class _Marked(NamedTuple):
+    """A patch's marked pixels, and the least ranges of rows and of vectors that hold the marks."""
+
+    count: int
+    top: int
+    bottom: int
+    first_vector: int
+    stop_vector: int
+
+
 @helper
-def _list_pixels(job: WinogradJob, outputs: Outputs, x_rows: int, y_rows: int) -> int:
-    """List the marked pixels' offsets, move their marks to the front, and return their number."""
-    x, y, marks, count = job.source, job.result, table_at(outputs.marks + 8), 0
+def _list_pixels(job: WinogradJob, outputs: Outputs, x_rows: int, y_rows: int) -> _Marked:
+    """List the marked pixels' offsets, and move their marks to the front."""
+    x, y, marks = job.source, job.result, table_at(outputs.marks + 8)
+    count = top = bottom = vectors = 0
     for row in range(outputs.height):
         for column in range(outputs.width):
-            marks[count] = marks[row * outputs.width + column]
-            table_at(x_rows)[count] = row * x.row_pitch + column * x.pixel_bytes
-            table_at(y_rows)[count] = row * y.row_pitch + column * y.pixel_bytes
-            count += marks[count] != 0
-    return count
+            own = marks[row * outputs.width + column]
+            if own:
+                if count == 0:
+                    top = row
+                bottom, vectors = row + 1, vectors | own
+                marks[count] = own
+                table_at(x_rows)[count] = (row - top) * x.row_pitch + column * x.pixel_bytes
+                table_at(y_rows)[count] = row * y.row_pitch + column * y.pixel_bytes
+                count += 1
+    first = stop = 0
+    while not vectors >> first & 1:
+        first += 1
+    while vectors >> stop:
+        stop += 1
+    return _Marked(count, top, bottom, first, stop)
 
 
 @kernel
@@ -70,9 +93,6 @@ def fallback(dtype: DType, lanes: int) -> Body:
         outputs: Outputs,
     ) -> None:
         x, y, filters = job.source, job.result, job.filters
-        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
-        find_patch(job.patches, patch, tile)
-        source = list_copies(x.window, tile, locate(job.buffers.copy_lists, operands, slot))
         block = locate(job.buffers.pixels, operands, slot)
         weights = locate(job.buffers.filters, operands, slot)
         kernels = job.kernels if outputs.vectors * lanes == filters.width else job.narrow_kernels
@@ -80,9 +100,20 @@ def fallback(dtype: DType, lanes: int) -> Body:
         pixels, sums = outputs.height * outputs.width, outputs.plane + y.plane_bytes
         x_rows = outputs.marks + 8 + 8 * pixels
         y_rows, sum_rows, steps = x_rows + 8 * pixels, x_rows + 16 * pixels, x_rows + 24 * pixels
-        count = _list_pixels(job, outputs, x_rows, y_rows)
+        marked = _list_pixels(job, outputs, x_rows, y_rows)
+        count = marked.count
         most = min(job.direct_rows, count)
         gemm.list_rows(sum_rows, most, y.pixel_bytes)
+
+        # Most calls have a pixel or two, so fetching their operands is most of the work.
+        tile, down = Tile(local_table(MAX_AXES), local_table(MAX_AXES)), len(x.window.axes) - 2
+        find_patch(job.patches, patch, tile)
+        tile.starts[down] += marked.top * x.rows.dilation
+        tile.extents[down] = marked.bottom - marked.top
+        source = list_copies(x.window, tile, locate(job.buffers.copy_lists, operands, slot))
+        first_row = panel.first + marked.first_vector * lanes
+        rows = min(panel.stop, panel.first + marked.stop_vector * lanes) - first_row
+        clear(weights, filters.gathered_bytes)  # subnormals in the other lanes would be slow
 
         first_input = panel.group * job.inputs.size
         clear(block, x.replicas * x.plane_bytes * source.is_padded)
@@ -90,8 +121,8 @@ def fallback(dtype: DType, lanes: int) -> Body:
             channel = chunk * filters.chunk
             channels = min(filters.chunk, job.inputs.size - channel)
             copy(x.window, source, operands.x, first_input + channel, channels, block)
-            part = WeightBlock(panel.group, panel.first, panel.stop - panel.first, chunk)
-            gather_weights(filters, operands.w, part, weights)
+            part = WeightBlock(panel.group, first_row, rows, chunk)
+            gather_weights(filters, operands.w, part, weights, marked.first_vector * vector_bytes)
             depth = _list_steps(job, channels, steps)
             for first in range(0, count, most):
                 product = Product(

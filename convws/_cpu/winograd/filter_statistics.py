@@ -1,6 +1,6 @@
 """What the accuracy check (see `suspects`) needs to know of a panel of filters.
 
-For each vector of filters, that is `SUMMARY_VECTORS` for the error bound, and then the sampled
+For each vector of filters, that is `SUMMARY_VECTORS` for the two bounds, and then the sampled
 weights' magnitudes, as `[tap][group][channel of the group]`, for partial sums.
 """
 
@@ -33,10 +33,16 @@ from convws._cpu.jit.structs import opaque
 from convws._cpu.pack.window import clear
 from convws._cpu.precision import least_square
 
-ROUND = 4  # products that a partial sum takes at a time
-# The 2-norm of the weights; that of each tap's largest prefix sum over the channels; and in any
-# tap, the most weights that repeat the magnitude of the last one that was not zero.
-SUMMARY_VECTORS = 3
+ROUND = 8  # products that a partial sum takes at a time
+# A summary's vectors. "Repeats" are weights of one tap with the magnitude of the last nonzero one.
+NORM = 0  # the 2-norm of the weights
+PREFIX = 1  # the 2-norm of each tap's largest prefix sum over the channels
+REPEATS = 2  # the most of any tap
+LEVELS = 3  # for each of two levels: the level, and the 2-norm of what the magnitudes lack of it
+SUMMARY_VECTORS = 7
+# Over the first chunk's mean magnitude. The lower one suits sparse inputs.
+_HIGH_LEVEL, _LOW_LEVEL = 0.5, 0.125
+_FILTER_VECTORS = 5  # of a vector's tally: `_Totals`, and the mean magnitude
 _TAP_VECTORS = 4  # of a tap's tally: sum, largest prefix sum, last magnitude and repeats
 
 
@@ -75,8 +81,26 @@ class FilterStatistics(NamedTuple):
     channel_pitch: int
     vectors: int
     vector_pitch: int
-    tally_pitch: int  # a vector's sum of squares and largest weight, then its taps' tallies
+    tally_pitch: int  # a vector's tally, and then its taps'
+    absent: int  # weights of zero that fill up the shorter stride phases
     nbytes: int
+
+
+class _Tap(NamedTuple):
+    """One tap of a chunk of channels."""
+
+    weights: int
+    pitch: int
+    channels: int
+    magnitudes: int
+    sampled: int  # how many of the channels
+
+
+class _Totals(NamedTuple):
+    squares: Lanes
+    largest: Lanes
+    high_lack: Lanes  # the sum of squares of what each magnitude lacks of a level, over that level
+    low_lack: Lanes
 
 
 @kernel
@@ -86,45 +110,65 @@ def _tally(dtype: DType, lanes: int) -> Body:
 
     @helper
     def tap_tally(tallies: int, tap: int) -> int:
-        return tallies + (2 + _TAP_VECTORS * tap) * vector_bytes
+        return tallies + (_FILTER_VECTORS + _TAP_VECTORS * tap) * vector_bytes
 
     @helper
-    def add_tap(
-        at: int, pitch: int, channels: int, own: int, magnitudes: int, sampled: int
-    ) -> tuple[Lanes, Lanes]:
-        """Return the sum of squares and the largest magnitude."""
+    def mean_magnitude(job: FilterStatistics, gathered: int, channels: int) -> Lanes:
+        total = zeros(kind)
+        for tap in range(len(job.taps)):
+            own, at = zeros(kind), gathered + job.taps[tap]
+            for channel in range(channels):
+                own = own + absolute(load(kind, at + channel * job.channel_pitch))
+            total = total + own
+        return multiply_add(total, splat(kind, 1 / (len(job.taps) * channels)), splat(kind, least))
+
+    @helper
+    def add_lack(total: Lanes, size: Lanes, minus_inverse: Lanes) -> Lanes:
+        lack = larger(multiply_add(size, minus_inverse, splat(kind, 1.0)), zeros(kind))
+        return multiply_add(lack, lack, total)
+
+    @helper
+    def add_tap(tap: _Tap, own: int, totals: _Totals, minus_inverse: Lanes) -> _Totals:
         total, prefix = load(kind, own), load(kind, own + vector_bytes)
         last, repeats = load(kind, own + 2 * vector_bytes), load(kind, own + 3 * vector_bytes)
-        squares = largest = zero = zeros(kind)
-        for channel in range(channels):
-            weight, at = load(kind, at), opaque(at + pitch)
+        (squares, largest, high_lack, low_lack), at = totals, tap.weights
+        high = minus_inverse * splat(kind, 1 / _HIGH_LEVEL)
+        low = minus_inverse * splat(kind, 1 / _LOW_LEVEL)
+        for channel in range(tap.channels):
+            weight, at = load(kind, at), opaque(at + tap.pitch)
             total, squares = total + weight, multiply_add(weight, weight, squares)
             prefix, size = larger_magnitude(prefix, absolute(total)), absolute(weight)
             largest = larger_magnitude(largest, size)
             repeats = where_equal(size, last, repeats + splat(kind, 1.0), repeats)
-            last = where_less(zero, size, size, last)
-            if channel < sampled:
-                store(magnitudes + channel * vector_bytes, size)
+            last = where_less(zeros(kind), size, size, last)
+            high_lack, low_lack = add_lack(high_lack, size, high), add_lack(low_lack, size, low)
+            if channel < tap.sampled:
+                store(tap.magnitudes + channel * vector_bytes, size)
         store(own, total)
         store(own + vector_bytes, prefix)
         store(own + 2 * vector_bytes, last)
         store(own + 3 * vector_bytes, repeats)
-        return squares, largest
+        return _Totals(squares, largest, high_lack, low_lack)
 
     @helper
-    def summarise(job: FilterStatistics, tallies: int, summary: int) -> None:
-        squares, largest = load(kind, tallies), load(kind, tallies + vector_bytes)
-        unit = largest + splat(kind, tiny)  # in which the squares that matter do not underflow
+    def summarise(job: FilterStatistics, tallies: int, totals: _Totals, summary: int) -> None:
+        unit = totals.largest + splat(kind, tiny)  # in which squares that matter do not underflow
         prefixes = repeats = zero = zeros(kind)
         for tap in range(len(job.taps)):
             prefix = load(kind, tap_tally(tallies, tap) + vector_bytes) / unit
             prefixes = multiply_add(prefix, prefix, prefixes)
             repeats = larger(repeats, load(kind, tap_tally(tallies, tap) + 3 * vector_bytes))
         at_most = unit * splat(kind, math.sqrt(len(job.taps) * job.channels))
-        norm = where_less(squares, splat(kind, least), at_most, square_root(squares))
-        store(summary, where_less(zero, largest, norm, zero))
-        store(summary + vector_bytes, square_root(prefixes) * unit)
-        store(summary + 2 * vector_bytes, repeats)
+        norm = where_less(totals.squares, splat(kind, least), at_most, square_root(totals.squares))
+        store(summary + NORM * vector_bytes, where_less(zero, totals.largest, norm, zero))
+        store(summary + PREFIX * vector_bytes, square_root(prefixes) * unit)
+        store(summary + REPEATS * vector_bytes, repeats)
+        mean, place = load(kind, tallies + 4 * vector_bytes), summary + LEVELS * vector_bytes
+        for share, lack in ((_HIGH_LEVEL, totals.high_lack), (_LOW_LEVEL, totals.low_lack)):
+            level = mean * splat(kind, share)
+            store(place, level)
+            store(place + vector_bytes, level * square_root(lack + splat(kind, job.absent)))
+            place += 2 * vector_bytes
 
     def tally(job: FilterStatistics, gathered: int, chunk: int, scratch: int, result: int) -> None:
         """Take in one chunk of input channels. Chunks come in order."""
@@ -132,31 +176,47 @@ def _tally(dtype: DType, lanes: int) -> Body:
         channels, sampled = min(job.chunk, job.channels - first), job.sampled - first
         for v in range(job.vectors):
             tallies, summary = scratch + v * job.tally_pitch, result + v * job.vector_pitch
-            magnitudes = summary + SUMMARY_VECTORS * vector_bytes
+            weights, magnitudes = (
+                gathered + v * vector_bytes,
+                summary + SUMMARY_VECTORS * vector_bytes,
+            )
             if chunk == 0:
                 clear(tallies, job.tally_pitch)
-                for tap in range(len(job.taps)):
-                    store(tap_tally(tallies, tap) + 2 * vector_bytes, splat(kind, -1.0))
+                store(tallies + 4 * vector_bytes, mean_magnitude(job, weights, channels))
+                for i in range(len(job.taps)):
+                    store(tap_tally(tallies, i) + 2 * vector_bytes, splat(kind, -1.0))
                 whole = 0 if job.channels < job.sampled else len(job.taps) * job.sampled
                 unused = magnitudes + whole * vector_bytes
                 clear(unused, summary + job.vector_pitch - unused)
-            squares, largest = load(kind, tallies), load(kind, tallies + vector_bytes)
-            for tap in range(len(job.taps)):
-                at, own = gathered + job.taps[tap] + v * vector_bytes, tap_tally(tallies, tap)
-                place = magnitudes + (tap * job.sampled + first) * vector_bytes
-                more, size = add_tap(at, job.channel_pitch, channels, own, place, sampled)
-                squares, largest = squares + more, larger_magnitude(largest, size)
-            store(tallies, squares)
-            store(tallies + vector_bytes, largest)
+            totals = _Totals(
+                load(kind, tallies),
+                load(kind, tallies + vector_bytes),
+                load(kind, tallies + 2 * vector_bytes),
+                load(kind, tallies + 3 * vector_bytes),
+            )
+            minus_inverse = splat(kind, -1.0) / load(kind, tallies + 4 * vector_bytes)
+            for i in range(len(job.taps)):
+                place = magnitudes + (i * job.sampled + first) * vector_bytes
+                tap = _Tap(weights + job.taps[i], job.channel_pitch, channels, place, sampled)
+                totals = add_tap(tap, tap_tally(tallies, i), totals, minus_inverse)
+            for i in range(len(totals)):
+                store(tallies + i * vector_bytes, totals[i])
             if first + channels == job.channels:
-                summarise(job, tallies, summary)
+                summarise(job, tallies, totals, summary)
 
     return tally
 
 
 def filter_statistics(
-    problem: Problem, sample: Sample, taps: Sequence[int], chunk: int, pitch: int, width: int
+    problem: Problem,
+    sample: Sample,
+    taps: Sequence[int],
+    window: int,
+    chunk: int,
+    pitch: int,
+    width: int,
 ) -> FilterStatistics:
+    """`window` counts the pixels that an output's window has in all replicas."""
     dtype, lanes = problem.dtype, machine.current.lanes(problem.dtype)
     return FilterStatistics(
         tally=_tally(dtype, lanes),
@@ -167,6 +227,7 @@ def filter_statistics(
         channel_pitch=pitch,
         vectors=width // lanes,
         vector_pitch=sample.vector_pitch(dtype),
-        tally_pitch=(2 + _TAP_VECTORS * len(taps)) * machine.current.vector_bytes,
+        tally_pitch=(_FILTER_VECTORS + _TAP_VECTORS * len(taps)) * machine.current.vector_bytes,
+        absent=(window - len(taps)) * problem.geometry.group_inputs,
         nbytes=sample.panel_bytes(dtype, width),
     )

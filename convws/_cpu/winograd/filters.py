@@ -107,7 +107,8 @@ def make_filters(
         replicas[r].offset + row * row_pitch + column * column_pitch
         for r, row, column in (window_taps(replicas) if tolerance(problem) else ())
     ]
-    statistics = filter_statistics(problem, sample, offsets, chunk, channel_pitch, width)
+    window = len(replicas) * patches.rows.taps * patches.columns.taps
+    statistics = filter_statistics(problem, sample, offsets, window, chunk, channel_pitch, width)
     return Filters(
         packer=packer,
         replicas=tuple(replicas),
@@ -140,11 +141,9 @@ class Points(NamedTuple):
 
 
 @helper
-def gather_weights(filters: Filters, w: int, block: WeightBlock, scratch: int) -> None:
-    if block.rows < filters.width:  # stale subnormals in the spare lanes would be slow
-        clear(scratch, filters.gathered_bytes)
+def gather_weights(filters: Filters, w: int, block: WeightBlock, scratch: int, offset: int) -> None:
     table = scratch + filters.scratch_bytes - filters.packer.window.table_bytes
-    pack_block(filters.packer, w, block, scratch, table)
+    pack_block(filters.packer, w, block, scratch + offset, table)
 
 
 @helper
@@ -184,9 +183,11 @@ def transform_weights(
     channel_pitch = len(filters.replicas) * filters.pixel_bytes
     tallies = scratch + filters.gathered_bytes + filters.rows * filters.spare_pitch
     statistics, result = filters.statistics, statistics_of(filters, panel, point_pitch)
+    if block.rows < filters.width:  # stale subnormals in the spare lanes would be slow
+        clear(scratch, filters.gathered_bytes)
     for i in range(chunks):
         part = WeightBlock(block.group, block.first_row, block.rows, block.chunk + i)
-        gather_weights(filters, w, part, scratch)
+        gather_weights(filters, w, part, scratch, 0)
         if len(statistics.taps):
             call(statistics.tally, statistics, scratch, part.chunk, tallies, result)
         place = panel + i * filters.chunk * channel_pitch

@@ -111,6 +111,8 @@ def _transform_inputs(
         clear_unless_covered(x, source, tile, job.inputs.size, block)
         for channel in range(0, job.inputs.size, x.chunk):
             channels = min(x.chunk, job.inputs.size - channel)
+            if channel and channels % x.lanes:  # stale lanes would count in the 1-norms
+                clear(block, x.replicas * x.plane_bytes)
             copy(x.window, source, operands.x, first_input + channel, channels, block)
             for replica in range(x.replicas if job.check.rounding else 0):
                 chunk = Chunk(block + replica * x.plane_bytes, replica, channel, channels)

@@ -1,6 +1,7 @@
 """What the accuracy check (see `suspects`) needs to know of a patch of the input.
 
-For the error bound, each tile has a 2-norm and a 1-norm. For partial sums, each pixel gives its
+Each output has two measures of its window, for the lower bound from norms. Each tile has the worst
+of those, and a 2-norm and a 1-norm for the error bound. For partial sums, each pixel gives its
 largest magnitude in each sampled group of channels, as maps `[replica][group][row][column]`. The
 low bits of a magnitude hold the offset of its channel among the group's weights.
 """
@@ -26,8 +27,8 @@ from convws._cpu.jit.simd import (
     registers,
     smaller,
     splat,
+    square_root,
     store,
-    store_some,
     tagged_magnitudes,
     unroll,
     where_less,
@@ -35,8 +36,13 @@ from convws._cpu.jit.simd import (
 )
 from convws._cpu.jit.structs import opaque
 from convws._cpu.pack.grid import blocks
+from convws._cpu.precision import least_square
 from convws._cpu.winograd.filter_statistics import Sample
-from convws._cpu.winograd.patches import Patches, Transformer
+from convws._cpu.winograd.patches import Patches, Side, Transformer
+
+TILE_VALUES = 4  # the largest 2-norm and 1-norm of a pixel, and the largest of each window map
+WINDOW_MAPS = 2  # 1 / |x|_1 and |x|_2 / |x|_1, which lie just before the maps of magnitudes
+_SAFETY = 0.99  # on a window's 1-norm, for the tags in it and for rounding
 
 
 def tag_mask(dtype: DType, lanes: int) -> int:
@@ -136,23 +142,56 @@ def _measure(dtype: DType, lanes: int) -> Body:
 
 @kernel
 def _find_norms(dtype: DType, lanes: int) -> Body:
-    kind, size = Vector(dtype, lanes), dtype.itemsize
+    kind, scalar, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
+    least = least_square(dtype)
+
+    @helper
+    def measure_windows(job: InputStatistics, down: Side, across: Side, pixels: Pixels) -> None:
+        maps = pixels.statistics + job.maps_offset - WINDOW_MAPS * job.map_bytes
+        for top in range(pixels.height - down.taps + 1):
+            for left in range(0, pixels.width - across.taps + 1, lanes):
+                place = top * job.row_pitch + left * size
+                squares, sums = splat(kind, least), zeros(kind)
+                for row in range(down.taps):
+                    at = pixels.sums + place + row * job.row_pitch
+                    stop = at + across.taps * size
+                    while at < stop:
+                        squares = squares + load(kind, at)
+                        sums, at = sums + load(kind, at + job.map_bytes), opaque(at + size)
+                inverse = splat(kind, 1 / _SAFETY) / sums
+                store(maps + place, inverse)
+                store(maps + job.map_bytes + place, square_root(squares) * inverse)
+
+    @helper
+    def largest_of_two(
+        job: InputStatistics, at: int, rows: int, columns: int
+    ) -> tuple[float, float]:
+        """Return the largest value of a rectangle in one map, and in the next."""
+        first = second = zeros(kind)
+        for column in range(0, columns, lanes):
+            place = at + column * size
+            for _ in range(rows):
+                first = larger(first, load_some(kind, place, columns - column, 1))
+                second = larger(second, load_some(kind, place + job.map_bytes, columns - column, 1))
+                place = opaque(place + job.row_pitch)
+        return largest_lane(first), largest_lane(second)
 
     def find_norms(job: InputStatistics, patches: Patches, pixels: Pixels) -> None:
-        """A tile's norms are the largest of its pixels' norms over the channels."""
         down, across, place = patches.rows, patches.columns, pixels.statistics
-        for top in range(0, pixels.height - down.taps + 1, down.outputs):
-            for left in range(0, pixels.width - across.taps + 1, across.outputs):
-                squares = sums = zeros(kind)
-                stop = min(left + across.points, pixels.width)
-                for column in range(left, stop, lanes):
-                    for row in range(top, min(top + down.points, pixels.height)):
-                        at = pixels.sums + row * job.row_pitch + column * size
-                        squares = larger(squares, load_some(kind, at, stop - column, 1))
-                        sums = larger(sums, load_some(kind, at + job.map_bytes, stop - column, 1))
-                store_some(place, splat(kind, math.sqrt(largest_lane(squares))), 1, 1)
-                store_some(place + size, splat(kind, largest_lane(sums)), 1, 1)
-                place += 2 * size
+        measure_windows(job, down, across, pixels)
+        windows = pixels.statistics + job.maps_offset - WINDOW_MAPS * job.map_bytes
+        height, width = pixels.height - down.taps + 1, pixels.width - across.taps + 1
+        for top in range(0, height, down.outputs):
+            for left in range(0, width, across.outputs):
+                rows, columns = min(down.outputs, height - top), min(across.outputs, width - left)
+                at = top * job.row_pitch + left * size
+                squares, sums = largest_of_two(
+                    job, pixels.sums + at, rows + down.taps - 1, columns + across.taps - 1
+                )
+                inverse, ratio = largest_of_two(job, windows + at, rows, columns)
+                for value in (math.sqrt(squares), sums, inverse, ratio):
+                    store(place, splat(scalar, value))
+                    place += size
 
     return find_norms
 
@@ -164,7 +203,8 @@ def input_statistics(
     lanes = machine.current.lanes(dtype)
     row_pitch = round_up(width + patches.columns.taps - 1, lanes) * dtype.itemsize
     map_bytes = (height + patches.rows.taps - 1) * row_pitch
-    maps_offset = round_up(2 * patches.height * patches.width * dtype.itemsize, ALIGNMENT)
+    maps_offset = round_up(TILE_VALUES * patches.height * patches.width * dtype.itemsize, ALIGNMENT)
+    maps_offset += WINDOW_MAPS * map_bytes
     return InputStatistics(
         measure=_measure(dtype, lanes),
         find_norms=_find_norms(dtype, lanes),

@@ -98,6 +98,9 @@ class _Blocks(NamedTuple):
     def idles(self, threads: int) -> bool:
         return self.tasks < _BUSY * round_up(self.tasks, threads)
 
+    def score(self, threads: int) -> float:
+        return self.cycles * (_IDLE_MARGIN if self.idles(threads) else 1)
+
 
 class _PhasePlan:
     """One phase with its tile, its patches and its panels chosen."""
@@ -193,6 +196,10 @@ class _PhasePlan:
                     )
                 if tasks >= 4 * threads:
                     break
+
+    def best(self, budget: float, threads: int) -> _Blocks | None:
+        options = self.options(budget, threads)
+        return min(options, key=lambda blocks: (blocks.score(threads), blocks), default=None)
 
     def launch(self, chosen: _Blocks, packed_offset: int = 0) -> Schedule:
         costs, problem, geometry = self.costs, self.costs.problem, self.costs.problem.geometry
@@ -304,21 +311,17 @@ def _shared_plan(
     """Where whole patches and panels would leave threads idle, try smaller ones."""
     shape = _panel_shape(costs, is_packed, budget, threads)
     plan = _PhasePlan(costs, shape, outputs, is_packed)
-    best = min(plan.options(budget, threads), default=None)
+    best = plan.best(budget, threads)
     if best is None or outputs == 1 or not best.idles(threads):
         return plan
-
-    def handicapped(blocks: _Blocks) -> float:
-        return blocks.cycles * (_IDLE_MARGIN if blocks.idles(threads) else 1)
-
     for patch in (outputs, outputs // 2, outputs // 4):
         for vectors in range(shape.vectors, 0, -1):
             if vectors <= 2 or vectors == shape.vectors:
                 other = _PhasePlan(
                     costs.in_patches_of(patch), gemm.tallest(vectors), patch, is_packed
                 )
-                blocks = min(other.options(budget, threads), default=best)
-                if handicapped(blocks) < handicapped(best):
+                blocks = other.best(budget, threads) or best
+                if blocks.score(threads) < best.score(threads):
                     plan, best = other, blocks
     return plan
 
@@ -348,7 +351,7 @@ def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | 
     )
     is_kept = problem.keeps(nbytes)
     left = budget if is_kept else max(budget - nbytes, 0)
-    blocks = [best for plan in plans if (best := min(plan.options(left, threads), default=None))]
+    blocks = [best for plan in plans if (best := plan.best(left, threads))]
     if len(blocks) < len(plans):
         return None
     gathered = round_up(max(plan.filters.scratch_bytes for plan in plans), ALIGNMENT)
@@ -364,7 +367,9 @@ def _unpacked(costs: Costs, outputs: int, budget: float, threads: int) -> Schedu
     plan = _shared_plan(costs, outputs, False, budget, threads)
     if plan.thread_bytes() > budget:
         plan = _PhasePlan(costs, gemm.tallest(1), outputs, is_packed=False)
-    return plan.launch(min(plan.options(budget, threads)))
+    blocks = plan.best(budget, threads)
+    assert blocks is not None
+    return plan.launch(blocks)
 
 
 @functools.lru_cache(maxsize=4)  # a winner is scheduled again, for the threads that there are

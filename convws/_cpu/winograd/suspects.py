@@ -14,6 +14,11 @@ transform measures as the tile's `peak`; or the filter's signs take the sum up a
 
 This is a model of rounding, as the FFT's bound is. The worst case of every rounding at once would
 reject most tiles of real layers. `tests/helpers/fuzz_precision.py` searches for data that passes E.
+
+The norms give one more lower bound on S, which clears most tiles of dense data without a look at
+their outputs. Take any level m, and let d be what each |w| lacks of it, so that |w| >= m - d. Then
+
+    S >= m * |x|_1 - |d|_2 * |x|_2,     by Cauchy-Schwarz, with the norms of the whole window.
 """
 
 import math
@@ -22,7 +27,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convws._core.geometry import DType, Problem
+from convws._core.geometry import DType, Problem, round_up
 from convws._cpu import machine
 from convws._cpu.accuracy import Suspects, list_if_suspect, shortfall, suspect_filter
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
@@ -34,6 +39,7 @@ from convws._cpu.jit.simd import (
     larger,
     load,
     multiply_add,
+    prefetch,
     smaller,
     splat,
     store,
@@ -45,14 +51,29 @@ from convws._cpu.jit.simd import (
 from convws._cpu.jit.structs import local_table, opaque, table_address, table_at
 from convws._cpu.pack.window import clear
 from convws._cpu.precision import least_square, tolerance
-from convws._cpu.winograd.filter_statistics import ROUND, SUMMARY_VECTORS, Sample
+from convws._cpu.winograd.filter_statistics import (
+    LEVELS,
+    NORM,
+    PREFIX,
+    REPEATS,
+    ROUND,
+    SUMMARY_VECTORS,
+    Sample,
+)
 from convws._cpu.winograd.filters import Filters, window_taps
-from convws._cpu.winograd.input_statistics import InputStatistics, tag_mask
+from convws._cpu.winograd.input_statistics import (
+    TILE_VALUES,
+    WINDOW_MAPS,
+    InputStatistics,
+    tag_mask,
+)
 from convws._cpu.winograd.patches import Patches, Transformer
 from convws._cpu.winograd.transforms import error_growth
 
 _INDEPENDENT, _PEAK = 4.0, 1.3
 _BATCH = 128  # suspects that are listed before their partial sums are taken, in L1
+_TRIAL_SHARE = 1 / 4  # of the sampled products, after which a suspect may be given up
+_LEAST_PROGRESS = 1 / 16  # the share of its threshold that a partial sum must have reached by then
 _MOST_OUTPUTS = 64  # of a tile
 _SLOT_BITS = 16  # a suspect's word has its pixel's offset in a map, above its shortfall's offset
 
@@ -65,13 +86,16 @@ class Check(NamedTuple):
     underflow: float  # the least threshold
     growth: Sequence[float]  # at each output of a tile
     pixels: Sequence[int]  # for each sampled product, its input's offset from the window's first
+    weights: Sequence[int]  # and the offset of its group's magnitudes
+    trial: int  # in products
+    largest_growth: float
     inputs: InputStatistics
     vector_pitch: int  # of the filters' magnitudes
     capacity: int  # in suspects
 
     @property
     def scratch_bytes(self) -> int:
-        return self.capacity * (machine.current.vector_bytes + 8)
+        return self.capacity * (2 * machine.current.vector_bytes + 8)
 
 
 class Outputs(NamedTuple):
@@ -92,7 +116,7 @@ class Outputs(NamedTuple):
 class _Round(NamedTuple):
     shortfalls: int
     pixels: int  # a table of the address of each product's input, in the patch's first window
-    weights: int
+    weights: int  # likewise, of its group's magnitudes
 
 
 @helper
@@ -115,10 +139,21 @@ def _check(dtype: DType, lanes: int) -> Body:
         """Return the factors of a tile's 2-norm and of its 1-norm."""
         if not job.rounding:
             return zeros(kind), zeros(kind)
-        repeats = load(kind, summary + 2 * vector_bytes)
+        repeats = load(kind, summary + REPEATS * vector_bytes)
         roundings = repeats * repeats * splat(kind, job.depth / job.channels**2)
         roundings = roundings + splat(kind, _INDEPENDENT)
-        return roundings * load(kind, summary), load(kind, summary + vector_bytes)
+        norm = load(kind, summary + NORM * vector_bytes)
+        return roundings * norm, load(kind, summary + PREFIX * vector_bytes)
+
+    @helper
+    def unless_cleared(threshold: Lanes, levels: int, inverse: int, ratio: int) -> Lanes:
+        """Return the threshold, or 0 where the lower bound from a window's norms reaches it."""
+        share = zeros(kind)  # of the window's 1-norm
+        for at in (levels, levels + 2 * vector_bytes):
+            own = load(kind, at) - load(kind, at + vector_bytes) * broadcast(kind, ratio)
+            share = larger(own, share)
+            unroll()
+        return where_less(threshold * broadcast(kind, inverse), share, zeros(kind), threshold)
 
     @helper
     def threshold(job: Check, factors: tuple[Lanes, Lanes], norms: int, peak: Lanes) -> Lanes:
@@ -139,7 +174,7 @@ def _check(dtype: DType, lanes: int) -> Body:
         place, total = products.shortfalls + (word & (1 << _SLOT_BITS) - 1), zeros(kind)
         for i in range(ROUND):
             x = table_at(products.pixels)[i] + (word >> _SLOT_BITS)
-            w = products.weights + i * lanes * vector_bytes + (table_at(x)[0] & mask)
+            w = table_at(products.weights)[i] + (table_at(x)[0] & mask)
             total = multiply_add(broadcast(kind, x), load(kind, w), total)
             unroll()
         left = load(kind, place) - total
@@ -149,67 +184,104 @@ def _check(dtype: DType, lanes: int) -> Body:
     without_cleared = suspect_filter(kind, remaining)
 
     @helper
+    def give_up(job: Check, outputs: Outputs, vector: int, word: int) -> None:
+        row, rest = divmod(word >> _SLOT_BITS, job.inputs.row_pitch)
+        _mark(outputs, row, rest // size, vector)
+
+    @helper
+    def without_slow(job: Check, outputs: Outputs, vector: int, suspects: Suspects) -> Suspects:
+        """Give up those whose partial sums grow too slowly to be worth finishing."""
+        words, kept = table_at(suspects.table), 0
+        for i in range(suspects.number):
+            word = words[kept] = words[i]
+            place = outputs.scratch + (word & (1 << _SLOT_BITS) - 1)
+            at_first = load(kind, place + job.capacity * vector_bytes)
+            if any_less(at_first * splat(kind, 1 - _LEAST_PROGRESS), load(kind, place)):
+                give_up(job, outputs, vector, word)
+            else:
+                kept += 1
+        return Suspects(suspects.table, kept)
+
+    @helper
+    def fetch_round(job: Check, magnitudes: int, first: int) -> None:
+        """Only deep layers need many rounds, and their weights are far away."""
+        for i in range(first, min(first + ROUND, len(job.weights))):
+            for channel in range(lanes):
+                prefetch(magnitudes + job.weights[i] + channel * vector_bytes)
+
+    @helper
     def take_partial_sums(
-        job: Check, outputs: Outputs, vector: int, weights: int, suspects: Suspects
+        job: Check, outputs: Outputs, vector: int, magnitudes: int, suspects: Suspects
     ) -> None:
-        pixels = local_table(ROUND)
+        pixels, weights = local_table(ROUND), local_table(ROUND)
+        products = _Round(outputs.scratch, table_address(pixels), table_address(weights))
+        for i in range(suspects.number):
+            place = outputs.scratch + i * vector_bytes
+            store(place + job.capacity * vector_bytes, load(kind, place))
         for first in range(0, len(job.pixels), ROUND):
+            if first == job.trial:
+                suspects = without_slow(job, outputs, vector, suspects)
             if suspects.number == 0:
                 return
             for i in range(ROUND):
                 pixels[i] = outputs.inputs + job.pixels[first + i]
-            own = weights + first * lanes * vector_bytes
-            suspects = without_cleared(
-                suspects, _Round(outputs.scratch, table_address(pixels), own)
-            )
+                weights[i] = magnitudes + job.weights[first + i]
+            if suspects.number > lanes:
+                fetch_round(job, magnitudes, first + ROUND)
+            suspects = without_cleared(suspects, products)
         for i in range(suspects.number):
-            row, rest = divmod(table_at(suspects.table)[i] >> _SLOT_BITS, job.inputs.row_pitch)
-            _mark(outputs, row, rest // size, vector)
+            give_up(job, outputs, vector, table_at(suspects.table)[i])
 
     def check(job: Check, y: Transformer, outputs: Outputs) -> None:
         growth = table_address(local_table(_MOST_OUTPUTS))
         for i in range(len(job.growth)):
             store_some(growth + i * size, splat(kind, job.growth[i]), 1, 1)
         table_at(outputs.marks)[0] = 0
-        shortfalls, pixel_bytes = outputs.scratch, y.pixel_bytes
-        none = Suspects(shortfalls + job.capacity * vector_bytes, 0)
+        shortfalls, pixel_bytes, map_bytes = outputs.scratch, y.pixel_bytes, job.inputs.map_bytes
+        windows = outputs.inputs + job.inputs.maps_offset - WINDOW_MAPS * map_bytes
+        none = Suspects(shortfalls + 2 * job.capacity * vector_bytes, 0)
         for v in range(outputs.vectors):
             at, tile, suspects = v * vector_bytes, 0, none
             bias = load(kind, outputs.bias + at) if outputs.bias else zeros(kind)
             summary = outputs.filters + v * job.vector_pitch
-            factors, weights = (
-                filter_factors(job, summary),
-                summary + SUMMARY_VECTORS * vector_bytes,
-            )
+            factors, levels = filter_factors(job, summary), summary + LEVELS * vector_bytes
+            magnitudes = summary + SUMMARY_VECTORS * vector_bytes
             for top in range(0, outputs.height, y.rows.outputs):
                 rows = min(y.rows.outputs, outputs.height - top)
                 for left in range(0, outputs.width, y.columns.outputs):
                     columns = min(y.columns.outputs, outputs.width - left)
                     peak = load(kind, outputs.peaks + tile * pixel_bytes + at)
-                    bound = threshold(job, factors, outputs.inputs + 2 * tile * size, peak)
+                    norms = outputs.inputs + TILE_VALUES * tile * size
+                    bound = threshold(job, factors, norms, peak)
                     tile += 1
                     if any_less(splat(kind, most / 2), bound):
                         for i in range(rows * columns):
                             _mark(outputs, top + i // columns, left + i % columns, v)
                         continue
-                    if not any_less(zeros(kind), bound):
+                    worst = bound * splat(kind, job.largest_growth)
+                    if job.rounding:
+                        worst = unless_cleared(worst, levels, norms + 2 * size, norms + 3 * size)
+                    if not any_less(zeros(kind), worst):
                         continue
                     if suspects.number + rows * columns > job.capacity:
-                        take_partial_sums(job, outputs, v, weights, suspects)
+                        take_partial_sums(job, outputs, v, magnitudes, suspects)
                         suspects = none
                     for i in range(rows):
                         place = outputs.plane + (top + i) * y.row_pitch + left * pixel_bytes + at
-                        pixel = ((top + i) * job.inputs.row_pitch + left * size) << _SLOT_BITS
+                        pixel = (top + i) * job.inputs.row_pitch + left * size
                         scale = growth + i * y.columns.outputs * size
                         stop = scale + columns * size
                         while scale < stop:
                             value, own = load(kind, place) - bias, bound * broadcast(kind, scale)
+                            window = windows + pixel
+                            own = unless_cleared(own, levels, window, window + map_bytes)
                             slot = suspects.number * vector_bytes
                             store(shortfalls + slot, shortfall(kind, value, own))
-                            suspects = list_if_suspect(suspects, pixel + slot, value, own)
-                            place, pixel = place + pixel_bytes, pixel + (size << _SLOT_BITS)
+                            word = (pixel << _SLOT_BITS) + slot
+                            suspects = list_if_suspect(suspects, word, value, own)
+                            place, pixel = place + pixel_bytes, pixel + size
                             scale = opaque(scale + size)
-            take_partial_sums(job, outputs, v, weights, suspects)
+            take_partial_sums(job, outputs, v, magnitudes, suspects)
 
     return check
 
@@ -221,14 +293,22 @@ def make_check(
     info, depth = np.finfo(dtype), channels * len(filters.replicas)
     rounding = float(info.eps) / 2 / allowed if allowed else 0.0
     down, across = (error_growth(side.points, side.taps) for side in patches[-2:])
+    taps, groups = list(window_taps(filters.replicas)), sample.groups
+    # Each round meets several taps and groups, since padding and dead channels add nothing.
+    order = [
+        (tap, (turn + tap * groups // len(taps)) % groups)
+        for turn in range(groups)
+        for tap in range(len(taps))
+    ]
     pixels = [
         inputs.maps_offset
-        + (replica * sample.groups + group) * inputs.map_bytes
-        + row * inputs.row_pitch
-        + column * dtype.itemsize
-        for replica, row, column in window_taps(filters.replicas)
-        for group in range(sample.groups)
+        + (taps[tap][0] * groups + group) * inputs.map_bytes
+        + taps[tap][1] * inputs.row_pitch
+        + taps[tap][2] * dtype.itemsize
+        for tap, group in order
     ]
+    places = [*(tap * groups + group for tap, group in order), *range(len(order), sample.products)]
+    group_bytes = machine.current.lanes(dtype) * machine.current.vector_bytes
     outputs = len(down) * len(across)
     return Check(
         kernel=_check(dtype, machine.current.lanes(dtype)),
@@ -238,6 +318,9 @@ def make_check(
         underflow=float(info.tiny) * (1 + 2 * rounding * depth),
         growth=tuple(i * j for i in down for j in across),
         pixels=(*pixels, *pixels[:1] * (sample.products - len(pixels))),
+        weights=tuple(place * group_bytes for place in places),
+        trial=round_up(math.ceil(_TRIAL_SHARE * sample.products), ROUND),
+        largest_growth=max(down) * max(across),
         inputs=inputs,
         vector_pitch=filters.statistics.vector_pitch,
         capacity=min(_BATCH, patches.height * patches.width * outputs),
