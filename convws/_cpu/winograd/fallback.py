@@ -39,7 +39,7 @@ def _list_steps(job: WinogradJob, channels: int, table: int) -> int:
 class _Marked(NamedTuple):
     """A patch's marked pixels, and the least ranges of rows and of vectors that hold the marks."""
 
-    count: int
+    pixels: int
     top: int
     bottom: int
     first_vector: int
@@ -101,7 +101,7 @@ def fallback(dtype: DType, lanes: int) -> Body:
         x_rows = outputs.marks + 8 + 8 * pixels
         y_rows, sum_rows, steps = x_rows + 8 * pixels, x_rows + 16 * pixels, x_rows + 24 * pixels
         marked = _list_pixels(job, outputs, x_rows, y_rows)
-        count = marked.count
+        count = marked.pixels
         most = min(job.direct_rows, count)
         gemm.list_rows(sum_rows, most, y.pixel_bytes)
 
