@@ -68,11 +68,8 @@ def test_joined_schedules_keep_their_one_packing():
     packed = implicit.schedule(problem, math.inf, 2)
     plain = columns.store(problem.geometry.output_shape, problem.y, FLOAT32, math.inf, 1)
     assert in_turn(packed, plain).packing is packed.packing
-    with pytest.raises(PlanningError, match="2 forms"):
-        in_turn(
-            packed,
-            plain._replace(packing=weights.packing(layer(), math.inf, 1)._replace(form="other")),
-        )
+    with pytest.raises(PlanningError, match="several forms"):
+        in_turn(packed, plain._replace(packing=weights.packing(layer(), math.inf, 1)))
 
 
 def test_a_lying_planner_writes_nothing(monkeypatch):
