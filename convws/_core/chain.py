@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-MOST_INPUTS = 4
 MOST_VALUES = 16  # the inputs and the instructions together
 
 

@@ -20,27 +20,28 @@ def worth_waking(cycles: float, threads: int) -> int:
 class Launch:
     """`task(job, operands, index, slot)` for every index, on up to `scratch.threads` threads.
 
-    The task is given the workspace and the `operands` named here, and null for all others. No task
-    of one `wave` starts before the previous wave has ended. Indices start at `first_task`; inside a
-    `Repeat`, a launch that `advances` goes on from where its last turn stopped. Tasks that may run
-    for too long to wait for look at `team.is_halted`, and their launch `halts`.
+    `operands` is the address of the workspace, followed by those of the operands named here, with 0
+    for each None. No task of one `wave` starts before the previous wave has ended. Indices start at
+    `first_task`; inside a loop, a launch that `advances` goes on from where its last turn stopped.
+    Tasks that may run for too long to wait for take the operand "halt", for `team.is_halted`.
     """
 
     def __init__(
         self,
         task: Kernel,
         job: Any,
-        *,
-        operands: Sequence[str],
+        operands: Sequence[str | None],
         tasks: int,
         scratch: Scratch,
         cycles: float,
+        *,
         wave: int = 0,
         first_task: int = 0,
         advances: bool = False,
-        halts: bool = False,
     ) -> None:
-        self.task, self.job, self.operands = task, job, (*operands, "workspace")
-        self.tasks, self.scratch, self.cycles, self.halts = tasks, scratch, cycles, halts
+        self.task, self.job, self.operands = task, job, ("workspace", *operands)
+        self.tasks, self.scratch, self.cycles = tasks, scratch, cycles
         self.wave, self.first_task, self.advances = wave or max(tasks, 1), first_task, advances
         self.threads = worth_waking(cycles, min(scratch.threads, self.wave))
+        self.most_threads = self.threads
+        self.wait = (cycles + 1) / self.threads  # in cycles, until all its tasks are done

@@ -6,8 +6,11 @@ from convws._core.geometry import DType, ceil_div, even_block
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, load_some, store_some
-from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
+from convws._cpu.operands import (
+    ConvOperands,
+    conv_operands,
+)
 from convws._cpu.schedule import Schedule, in_turn, single
 from convws._cpu.scratch import Scratch
 
@@ -29,7 +32,7 @@ class Partials(NamedTuple):
 
 
 @helper
-def result_of_span(partials: Partials, operands: Operands, span: int) -> int:
+def result_of_span(partials: Partials, operands: ConvOperands, span: int) -> int:
     own = operands.workspace + span % partials.number * partials.nbytes
     return own if partials.nbytes else operands.w
 
@@ -38,7 +41,7 @@ def result_of_span(partials: Partials, operands: Operands, span: int) -> int:
 def _add_partials(dtype: DType, lanes: int) -> Body:
     kind, size = Vector(dtype, lanes), dtype.itemsize
 
-    def add_partials(partials: Partials, operands: Operands, index: int, slot: int) -> None:
+    def add_partials(partials: Partials, operands: ConvOperands, index: int, slot: int) -> None:
         stop = min((index + 1) * _TASK_BYTES, partials.nbytes)
         for at in range(index * _TASK_BYTES, stop, lanes * size):
             left = (stop - at) // size
@@ -56,9 +59,7 @@ def add_partials(dtype: DType, partials: Partials, scratch: Scratch) -> Schedule
     current, tasks = machine.current, ceil_div(partials.nbytes, _TASK_BYTES)
     task = _add_partials(dtype, current.lanes(dtype))
     cycles = (1 + partials.number) * partials.nbytes * 2 * current.costs.scratch_byte
-    return single(
-        Launch(task, partials, operands=("w",), tasks=tasks, scratch=scratch, cycles=cycles)
-    )
+    return single(Launch(task, partials, conv_operands("w"), tasks, scratch, cycles))
 
 
 def over_spans(
@@ -81,7 +82,7 @@ def over_spans(
         run = Launch(
             task,
             job,
-            operands=("x", "w", "y"),
+            operands=conv_operands("x", "w", "y"),
             tasks=span_tasks * count,
             scratch=scratch,
             cycles=cycles * count / spans,

@@ -1,4 +1,4 @@
-"""Running a schedule. Launches that follow one another are one native call, cut into parts.
+"""Running a schedule, in native calls that are short enough for Ctrl-C and progress.
 
 Nothing is compiled until the first run.
 """
@@ -8,91 +8,85 @@ import bisect
 import contextlib
 import ctypes
 import functools
-import itertools
 import queue
 import struct
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from time import perf_counter
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from convws._args.operands import Array, address, aligned_bytes
 from convws._args.prepared import PackedWeights
+from convws._core.geometry import round_up
 from convws._core.progress import Report
+from convws._cpu.interpreter import Binding, NativeLoop, NativeStep, run_loop, run_loop_task
 from convws._cpu.jit import team
-from convws._cpu.jit.compiler import Body, Kernel, kernel
-from convws._cpu.jit.structs import Image, local_table, table_address, table_at
+from convws._cpu.jit.structs import Image
 from convws._cpu.launch import PART_CYCLES, Launch
-from convws._cpu.schedule import Packing, Place, Repeat, Schedule
+from convws._cpu.schedule import Loop, Packing, Place, Schedule
 
 _PART_SECONDS = 0.02
 # Beside a busy Python thread, getting the GIL back takes 5 ms; a job this short keeps it.
 _GIL_CYCLES = 300_000
-_OPERANDS, _HALT = len(team.Operands._fields), team.Operands._fields.index("halt")
+_pack_range = struct.Struct("4q").pack
 
 
-class _Binding(NamedTuple):
-    slot: int  # among the addresses of a call, or -1 if the offset is the address
-    offset: int
+def _is_nested(action: Launch | Loop) -> bool:
+    """Whether its steps run in turn on the caller's thread. Any other action is a set of tasks."""
+    return isinstance(action, Loop) and action.threads == 1
 
 
-class _Entry(NamedTuple):
-    task: Kernel
-    job: Any
-    operands: Sequence[_Binding]
-    earlier: int  # the tasks of all the entries before it
-    tasks: int
-    wave: int
-    threads: int
-    first_task: int
-    turn_tasks: int
+def _native(loop: Loop, known: dict[Loop, NativeLoop]) -> NativeLoop:
+    """A loop that is a step of several others is translated once."""
+
+    def bind(place: Place | None) -> Binding:
+        if place is None:
+            return Binding(-1, 0)
+        if not isinstance(base := place.base, str):
+            return Binding(-1, address(base) + place.offset)
+        pitches = loop.turn_pitches.get(base, 0), loop.thread_pitches.get(base, 0)
+        return Binding(loop.operands.index(base), place.offset, *pitches)
+
+    if loop not in known:
+        steps = []
+        for (action, bindings), earlier in zip(loop.steps, loop.earlier_tasks):
+            operands = tuple(bind(bindings.get(name or "")) for name in action.operands)
+            shared = operands, earlier, action.tasks, _is_nested(action), action.threads
+            if isinstance(action, Launch):
+                turns = action.first_task, action.tasks * action.advances
+                steps.append(NativeStep(action.task, action.job, *shared, action.wave, *turns))
+            else:
+                task = run_loop() if _is_nested(action) else run_loop_task()
+                steps.append(NativeStep(task, _native(action, known), *shared, action.tasks))
+        most = max((len(step.operands) for step in steps), default=0)
+        turn_tasks = 0 if loop.is_task else loop.earlier_tasks[-1]
+        known[loop] = NativeLoop(run_loop(), tuple(steps), most, turn_tasks)
+    return known[loop]
 
 
-class _Part(NamedTuple):
-    """A range of all the entries' tasks. The call's addresses follow it in memory."""
-
-    halt: int
-    team: int
-    start: int
-    stop: int
-    turn: int
-
-
-@kernel
-def _run_part() -> Body:
-    header = 8 * len(_Part._fields)
-
-    def run_part(entries: Sequence[_Entry], part: _Part, words: int) -> None:
-        addresses, operands = table_at(words + header), local_table(_OPERANDS)
-        for i in range(len(entries)):
-            entry = entries[i]
-            start = max(part.start - entry.earlier, 0)
-            stop = min(part.stop - entry.earlier, entry.tasks)
-            for o in range(_OPERANDS * (start < stop)):
-                slot, offset = entry.operands[o].slot, entry.operands[o].offset
-                operands[o] = offset if slot < 0 else addresses[slot] and addresses[slot] + offset
-            operands[_HALT] = words
-            first = entry.first_task + part.turn * entry.turn_tasks
-            while start < stop:
-                end = min(stop, start - start % entry.wave + entry.wave, start + team.MOST_TASKS)
-                work = team.Work(entry.task, entry.job, table_address(operands))
-                team.share(part.team, work, first + start, first + end, entry.threads)
-                start = end
-
-    return run_part
+def _end_of_part(action: Launch | Loop, start: int, cycles: float) -> int:
+    """Return where to stop after about this long. Every thread gets the same number of tasks."""
+    if isinstance(action, Launch) or action.is_task or action.threads > 1:
+        count = max(1, int(action.tasks * cycles / action.wait))
+        return min(start + round_up(count, action.threads), action.tasks)
+    tasks, times = action.earlier_tasks, action.earlier_waits
+    at, turns = start % tasks[-1], int(cycles / times[-1])
+    if at == 0 and turns:
+        return min(start + turns * tasks[-1], action.tasks)
+    step = bisect.bisect(tasks, at) - 1
+    stop = tasks[bisect.bisect(times, times[step] + cycles) - 1]
+    if at > tasks[step] or stop == at:
+        stop = tasks[step] + _end_of_part(action.steps[step].action, at - tasks[step], cycles)
+    return start - at + stop
 
 
-def _run_aside(run_part: Callable[[int, Any, Any], None], entries: int, part: bytes) -> None:
+def _run_aside(run: Callable[[], None], halt: ctypes.c_int64) -> None:
     """Leave a part to another thread, so that this one can answer Ctrl-C by halting it."""
-    words, running = ctypes.create_string_buffer(part), threading.Lock()
-    halt, ended = ctypes.c_int64.from_buffer(words), queue.SimpleQueue[None]()
+    running, ended = threading.Lock(), queue.SimpleQueue[None]()
 
     def work() -> None:
         with running:
             if not halt.value:
-                run_part(entries, words, words)
+                run()
         ended.put(None)
 
     try:
@@ -101,139 +95,64 @@ def _run_aside(run_part: Callable[[int, Any, Any], None], entries: int, part: by
         except RuntimeError:  # no thread to be had
             work()
         ended.get()
-    finally:
+    except BaseException:
         halt.value = 1
         while True:  # the arrays must outlive the tasks, however often Ctrl-C comes
             with contextlib.suppress(KeyboardInterrupt), running:
                 break
-
-
-class _Tally:
-    def __init__(self, report: Report, total: int) -> None:
-        self.report, self.done, self.total = report, 0, total
-
-    def __call__(self, tasks: int) -> None:
-        self.done += tasks
-        self.report(self.done, self.total)
-
-
-class _Launches:
-    def __init__(self, steps: Sequence[tuple[Launch, Mapping[str, Place]]]) -> None:
-        self._steps, launches = steps, [launch for launch, _ in steps]
-        bases = (base for _, bindings in steps for base, _ in bindings.values())
-        self._names = list(dict.fromkeys(base for base in bases if isinstance(base, str)))
-        self._pack = struct.Struct(f"{len(_Part._fields) + len(self._names)}q").pack
-        self._earlier = [0, *itertools.accumulate(each.tasks for each in launches)]
-        self._cycles = [0, *itertools.accumulate((a.cycles + 1) / a.threads for a in launches)]
-        self.tasks, self._threads = self._earlier[-1], max(each.threads for each in launches)
-        self._halts = any(each.halts for each in launches)
-        self._is_brief = self._cycles[-1] < _GIL_CYCLES and not self._halts
-        self._part_cycles: float = PART_CYCLES
-        self._native: tuple[Callable[[int, bytes, bytes], None], Image] | None = None
-
-    def _compile(self) -> tuple[Callable[[int, bytes, bytes], None], Image]:
-        slots = {name: slot for slot, name in enumerate(self._names)}
-
-        def bind(place: Place | None) -> _Binding:
-            if place is None:
-                return _Binding(-1, 0)
-            if isinstance(place.base, str):
-                return _Binding(slots[place.base], place.offset)
-            return _Binding(-1, address(place.base) + place.offset)
-
-        entries = tuple(
-            _Entry(
-                task=launch.task,
-                job=launch.job,
-                operands=tuple(bind(bindings.get(name)) for name in team.Operands._fields),
-                earlier=earlier,
-                tasks=launch.tasks,
-                wave=launch.wave,
-                threads=launch.threads,
-                first_task=launch.first_task,
-                turn_tasks=launch.tasks * launch.advances,
-            )
-            for (launch, bindings), earlier in zip(self._steps, self._earlier)
-        )
-        prototype = ctypes.PYFUNCTYPE if self._is_brief else ctypes.CFUNCTYPE
-        entry = prototype(None, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
-        return entry(int(_run_part())), Image(entries)
-
-    def _end_of_part(self, start: int) -> int:
-        """Inside a launch, a part gives each thread the same number of tasks."""
-        if self._cycles[-1] <= self._part_cycles:
-            return self.tasks
-        cycles = np.interp(start, self._earlier, self._cycles) + self._part_cycles
-        stop = max(start + 1, int(np.interp(cycles, self._cycles, self._earlier)))
-        last = bisect.bisect_left(self._earlier, stop) - 1
-        stop += (max(start, self._earlier[last]) - stop) % self._steps[last][0].threads
-        return min(stop, self._earlier[last + 1])
-
-    def run(self, given: Mapping[str, int], turn: int, tally: _Tally | None) -> None:
-        run_part, entries = self._native = self._native or self._compile()
-        control = team.team_of(self._threads) if self._threads > 1 else 0
-        addresses = [given.get(name, 0) for name in self._names]
-        if self._is_brief and tally is None:  # too short to be worth a clock
-            part = self._pack(0, control, 0, self.tasks, turn, *addresses)
-            run_part(entries.address, part, part)
-            return
-        start = 0
-        while start < self.tasks:
-            stop, began = self._end_of_part(start), perf_counter()
-            part = self._pack(0, control, start, stop, turn, *addresses)
-            if self._halts and threading.current_thread() is threading.main_thread():
-                _run_aside(run_part, entries.address, part)
-            else:
-                run_part(entries.address, part, part)
-            # Estimates know nothing of a memory map's disk, so a part's length follows the clock.
-            if (seconds := perf_counter() - began) > 2 * _PART_SECONDS:
-                spent = min(self._part_cycles, self._cycles[-1])
-                self._part_cycles = spent * _PART_SECONDS / seconds
-            elif self._part_cycles < PART_CYCLES and seconds < _PART_SECONDS / 2:
-                self._part_cycles = min(2 * self._part_cycles, PART_CYCLES)
-            if tally:
-                tally(stop - start)
-            start = stop
-
-
-class _Loop:
-    def __init__(self, action: Repeat, bindings: Mapping[str, Place]) -> None:
-        self._action, self._bindings, self._inner = action, bindings, _divide(action.steps)
-        self.tasks: int = action.times * sum(stretch.tasks for stretch in self._inner)
-
-    def run(self, given: Mapping[str, int], turn: int, tally: _Tally | None) -> None:
-        action, addresses = self._action, {}
-        for name, (base, offset) in self._bindings.items():
-            if start := given.get(base) if isinstance(base, str) else address(base):
-                addresses[name] = start + offset
-        for turn in range(action.times):
-            for stretch in self._inner:
-                stretch.run(addresses, turn, tally)
-            for name in action.strides.keys() & addresses.keys():
-                addresses[name] += action.strides[name]
-
-
-def _divide(steps: Sequence[Any]) -> list[_Launches | _Loop]:
-    stretches: list[_Launches | _Loop] = []
-    for are_launches, some in itertools.groupby(steps, lambda step: isinstance(step[0], Launch)):
-        run = list(some)
-        stretches += [_Launches(run)] if are_launches else itertools.starmap(_Loop, run)
-    return stretches
+        raise
 
 
 class Program:
     """A schedule that is ready to run."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self._stretches = schedule, _divide(schedule.steps)
+        self.schedule, self._loop = schedule, Loop(schedule.steps)
+        self._names, self._threads = self._loop.operands, self._loop.most_threads
+        self._pack = struct.Struct(f"{len(self._names)}q").pack
+        self._halts = "halt" in self._names
+        self._is_brief = self._loop.wait < _GIL_CYCLES and not self._halts
+        self._part_cycles: float = PART_CYCLES
+        self._native: tuple[Callable[[int, bytes, bytes], None], Image] | None = None
+
+    def _compile(self) -> tuple[Callable[[int, bytes, bytes], None], Image]:
+        prototype = ctypes.PYFUNCTYPE if self._is_brief else ctypes.CFUNCTYPE
+        entry = prototype(None, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
+        return entry(int(run_loop())), Image(_native(self._loop, {}))
 
     def run(self, addresses: Mapping[str, int], report: Report | None = None) -> None:
         """Run over the operands at these addresses, "workspace" among them."""
-        tally = None if report is None else _Tally(report, sum(p.tasks for p in self._stretches))
-        for stretch in self._stretches:
-            stretch.run(addresses, 0, tally)
-        if tally and tally.total == 0:
-            tally.report(1, 1)
+        if not (total := self._loop.tasks):
+            if report:
+                report(1, 1)
+            return
+        run, loop = self._native = self._native or self._compile()
+        control = team.team_of(self._threads) if self._threads > 1 else 0
+        if is_aside := self._halts and threading.current_thread() is threading.main_thread():
+            addresses = {**addresses, "halt": ctypes.addressof(halt := ctypes.c_int64())}
+        operands = self._pack(*[addresses.get(name, 0) for name in self._names])
+        if self._is_brief and report is None:  # too short to be worth a clock
+            run(loop.address, operands, _pack_range(control, 0, 0, total))
+            return
+        start = 0
+        while start < total:
+            stop, began = _end_of_part(self._loop, start, self._part_cycles), perf_counter()
+            part = loop.address, operands, _pack_range(control, 0, start, stop)
+            if is_aside:
+                _run_aside(functools.partial(run, *part), halt)
+            else:
+                run(*part)
+            self._adapt(perf_counter() - began)
+            if report:
+                report(stop, total)
+            start = stop
+
+    def _adapt(self, seconds: float) -> None:
+        """Estimates know nothing of a memory map's disk, so a part's length follows the clock."""
+        if seconds > 2 * _PART_SECONDS:
+            self._part_cycles = min(self._part_cycles, self._loop.wait) * _PART_SECONDS / seconds
+        elif self._part_cycles < PART_CYCLES and seconds < _PART_SECONDS / 2:
+            self._part_cycles = min(2 * self._part_cycles, PART_CYCLES)
 
 
 def pack_weights(packing: Packing, w: Array, packed: Array) -> None:

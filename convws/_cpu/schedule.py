@@ -6,9 +6,10 @@ and larger ones are made by renaming operands, joining and repeating.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 from convws._args.operands import Array
@@ -17,7 +18,8 @@ from convws._core.plan import ALIGNMENT, Buffer, PlanningError, total_bytes
 from convws._cpu import machine
 from convws._cpu.launch import Launch
 
-_TURN_CYCLES = 15_000  # Python's time for each turn of a `Repeat`
+_TURN_CYCLES = 300  # to bind a loop's operands and start its launches
+_OPTIONAL = {None, "bias", "halt"}  # operands that may be absent
 
 
 class Place(NamedTuple):
@@ -27,17 +29,36 @@ class Place(NamedTuple):
     offset: int = 0
 
 
-class Repeat(NamedTuple):
-    """Run the steps several times, moving some operands on by their `strides` after each turn."""
-
-    steps: Sequence["Step"]
-    times: int
-    strides: Mapping[str, int]
-
-
 class Step(NamedTuple):
-    action: Launch | Repeat
+    action: "Launch | Loop"
     bindings: Mapping[str, Place]  # a bias that is not bound, or not given, stands for zeros
+
+
+@dataclass(eq=False)
+class Loop:
+    """Steps that run in order, `turns` times. Each turn moves operands on by their `turn_pitches`.
+
+    If it `is_task`, a whole turn is one task, which runs on one thread. With several `threads`, its
+    tasks must be independent: they are shared out, and each thread finds operands moved on by their
+    `thread_pitches`.
+    """
+
+    steps: Sequence[Step]
+    turns: int = 1
+    turn_pitches: Mapping[str, int] = field(default_factory=dict)
+    is_task: bool = False
+    threads: int = 1
+    thread_pitches: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        actions = [step.action for step in self.steps]
+        bases = (place.base for step in self.steps for place in step.bindings.values())
+        self.operands = tuple(dict.fromkeys(base for base in bases if isinstance(base, str)))
+        self.earlier_tasks = [0, *itertools.accumulate(action.tasks for action in actions)]
+        self.earlier_waits = [0, *itertools.accumulate(action.wait for action in actions)]
+        self.tasks: int = self.turns * (1 if self.is_task else self.earlier_tasks[-1])
+        self.wait: float = self.turns * self.earlier_waits[-1] / self.threads
+        self.most_threads: int = max([self.threads, *(action.most_threads for action in actions)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +114,10 @@ class Schedule(NamedTuple):
             packing = Packing(packing.buffer, packing.schedule.bound(w=w))
         return self._replace(steps=steps, packing=packing)
 
+    def at_output(self, offset: int) -> "Schedule":
+        """Return the schedule for the part of the result, and of any residual, at this offset."""
+        return self.bound(y=Place("y", offset), residual=Place("residual", offset))
+
     def holding(self, **buffers: Buffer) -> "Schedule":
         """Return the schedule with these of its operands at the start of its own workspace."""
         held, places = tuple(buffers.values()), {}
@@ -101,13 +126,24 @@ class Schedule(NamedTuple):
         held = tuple(buffer for buffer in held if buffer.nbytes)
         return self.bound(**places)._replace(buffers=held + self.buffers)
 
-    def repeated(self, times: int, **strides: int) -> "Schedule":
-        if times == 1:
+    def _inside(self, loop: Loop, cycles: float) -> "Schedule":
+        step = Step(loop, {name: Place(name) for name in loop.operands})
+        return self._replace(steps=(step,), cycles=cycles)
+
+    def repeated(self, turns: int, **pitches: int) -> "Schedule":
+        """Return a loop, each turn of which moves these operands on by so many bytes."""
+        if turns == 1:
             return self
-        bindings = {name: Place(name) for name in sorted(self.operands())}
-        step = Step(Repeat(self.steps, times, strides), bindings)
-        launches = _TURN_CYCLES * (times - 1)
-        return self._replace(steps=(step,), cycles=times * self.cycles + launches)
+        return self._inside(Loop(self.steps, turns, pitches), turns * (self.cycles + _TURN_CYCLES))
+
+    def as_step(self, is_task: bool = False) -> "Schedule":
+        """Return the schedule as one step, which is cheap to bind again. It may be one task too."""
+        return self._inside(Loop(self.steps, is_task=is_task), self.cycles)
+
+    def shared(self, threads: int, **pitches: int) -> "Schedule":
+        """Give independent tasks to several threads, whose own operands lie so many bytes apart."""
+        loop = Loop(self.steps, threads=threads, thread_pitches=pitches)
+        return self._inside(loop, busiest(self.cycles, loop.tasks, threads))
 
     def check(self, operands: Collection[str], budget: float, prepared_limit: int = 0) -> None:
         """Raise unless it can run on these operands, in the budget and in its own buffers."""
@@ -133,11 +169,12 @@ def _check(steps: Sequence[Step], room: Mapping[str, float]) -> None:
             if not isinstance(base, str) or base in room
         }
         if not isinstance(action, Launch):
-            _check(action.steps, inner)
+            own = {name: (action.threads - 1) * n for name, n in action.thread_pitches.items()}
+            _check(action.steps, {name: n - own.get(name, 0) for name, n in inner.items()})
             continue
         name, nbytes = action.task.name, action.scratch.nbytes
-        if missing := set(action.operands) - {"bias", *inner}:
-            raise PlanningError(f"{name} reads {sorted(missing)}, which its schedule lacks")
+        if missing := {*action.operands} - _OPTIONAL - inner.keys():
+            raise PlanningError(f"{name} reads {missing}, which its schedule lacks")
         if action.threads < 1:
             raise PlanningError(f"{name} has no thread")
         if nbytes > inner["workspace"] or bindings["workspace"].offset % ALIGNMENT:
@@ -153,14 +190,9 @@ def busiest(cycles: float, tasks: int, threads: int) -> float:
     return cycles * min(turns, tasks) / max(tasks, 1)
 
 
-def result_operands(problem: Problem) -> tuple[str, ...]:
-    adds_residual = problem.epilogue is not None and problem.epilogue.adds_residual
-    return ("bias", "y", "residual") if adds_residual else ("bias", "y")
-
-
 def single(launch: Launch, batch_tile: int = 1) -> Schedule:
     """Return the schedule of one launch, whose operands are the schedule's own."""
-    step = Step(launch, {name: Place(name) for name in launch.operands})
+    step = Step(launch, {name: Place(name) for name in launch.operands if name})
     cycles = busiest(launch.cycles, launch.tasks, max(launch.threads, 1))
     return Schedule((step,), launch.scratch.buffers, cycles, batch_tile)
 

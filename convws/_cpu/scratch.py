@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convws._core.geometry import DType, Shape, round_up
 from convws._core.plan import ALIGNMENT, Buffer, PlanningError
 from convws._cpu.jit.compiler import helper
-from convws._cpu.jit.team import Operands
 
 INDEX = np.dtype(np.int64)
 
@@ -22,8 +21,9 @@ class PerThread(NamedTuple):
 
 
 @helper
-def locate(buffer: PerThread, operands: Operands, slot: int) -> int:
-    return operands.workspace + buffer.offset + slot * buffer.pitch
+def locate(buffer: PerThread, operands: Any, slot: int) -> int:
+    workspace: int = operands.workspace
+    return workspace + buffer.offset + slot * buffer.pitch
 
 
 class Scratch:

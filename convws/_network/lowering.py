@@ -51,7 +51,9 @@ class _StepSpecs(NamedTuple):
     ) -> Schedule:
         layouts, places = zip(*inputs)
         kernels = elementwise.schedule(shape, layouts, instructions, result, *self[2:])
-        return kernels.bound(**dict(zip(elementwise.OPERANDS, places)), y=Place("y", offset))
+        return kernels.bound(
+            **{str(i): place for i, place in enumerate(places)}, y=Place("y", offset)
+        )
 
     def copy(
         self, shape: Shape, strides: Shape, result_strides: Shape, offset: int = 0

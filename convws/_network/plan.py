@@ -16,7 +16,6 @@ from convws._core.geometry import Layout, Shape
 from convws._core.plan import MIB
 from convws._core.regions import shifted, slices
 from convws._cpu import machine
-from convws._cpu.schedule import Place
 from convws._memory import Workspace
 from convws._network import operations as ops
 from convws._network.crop import Choice
@@ -160,13 +159,6 @@ class Plan:
                 if part := band.parts[origin][index]:
                     offset += part.elements.start * self._layouts[origin].strides[part.axis]
             addresses[name] = bases[origin] + offset
-
-        def resolve(place: Place) -> int:
-            base = place.base
-            return (addresses[base] if isinstance(base, str) else address(base)) + place.offset
-
-        for name, (result, residual) in tile.distances.items():
-            addresses[name] = resolve(residual) - resolve(result)
         return addresses
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from convws._args.dtypes import compute_bias, compute_dtype
 from convws._args.operands import Array
-from convws._core.chain import MOST_INPUTS, MOST_VALUES, Instruction
+from convws._core.chain import MOST_VALUES, Instruction
 from convws._core.geometry import DType, Epilogue
 from convws._network import operations as ops
 from convws._network.graph import Graph, Step, Tensor
@@ -223,8 +223,6 @@ def _into_chain(before: Step, step: Step) -> Step | None:
         dict.fromkeys(t for t in (*before.inputs, *step.inputs) if t is not before.result)
     )
     chain: list[Instruction] = []
-    if len(inputs) > MOST_INPUTS:
-        return None
     numbers = {tensor: i for i, tensor in enumerate(inputs)}
     for operation, part in ((first, before), (second, step)):
         values = [numbers[tensor] for tensor in part.inputs]

@@ -55,7 +55,7 @@ class Tiers(NamedTuple):
 
 
 class Tile:
-    """Its program's operands are "arena", "spill", a name for each end, and the `distances`."""
+    """Its program's operands are "arena", "spill", and a name for each end."""
 
     def __init__(
         self,
@@ -87,9 +87,8 @@ class Tile:
         self.names = {tensor: f"end {i}" for i, tensor in enumerate(given)}
         self._bases |= {self._homes[t].buffer: Place(name) for t, name in self.names.items()}
 
-        self.distances: dict[str, tuple[Place, Place]] = {}  # from a result to its residual
         whole = in_turn(*(self._bind(lowered[i].schedule, step) for i, step in steps.items()))
-        whole.check([*self.names.values(), *self.distances, "arena", "spill"], math.inf)
+        whole.check([*self.names.values(), "arena", "spill"], math.inf)
         self.program = Program(whole.bound(workspace=Place(*self.tiers.places[-1])))
         self.is_ready = False
 
@@ -116,10 +115,7 @@ class Tile:
 
     def _bind(self, schedule: Schedule, step: Step) -> Schedule:
         places = {str(i): self.place_of(tensor) for i, tensor in enumerate(step.inputs)}
-        y, name = self.place_of(step.result), f"distance {len(self.distances)}"
-        if "residual" in schedule.operands():
-            self.distances[name] = y, places["1"]
-        return schedule.bound(**places, y=y, residual=name)
+        return schedule.bound(**places, y=self.place_of(step.result), residual=places.get("1"))
 
     def prepare(self) -> None:
         for form in self.forms:

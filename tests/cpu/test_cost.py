@@ -10,21 +10,27 @@ import scipy.signal
 import convws
 from algorithms import assert_matches, assert_same_bits
 from allocation import peak_bytes
-from convws._cpu.program import _Launches
+from convws._cpu.program import Program
 from convws.compat import scipy as signal
 from problems import MIB, conv, deconv
 
 
 @pytest.fixture
 def cycles(monkeypatch):
-    """The estimated cycles of each launch that has run."""
-    spent, run = [], _Launches.run
+    """The estimated cycles of each program that has run, over all its threads."""
+    spent, run = [], Program.run
 
-    def counted(launches, *arguments):
-        spent.extend(launch.cycles for launch, _ in launches._steps)
-        run(launches, *arguments)
+    def work(steps):
+        return sum(
+            action.turns * work(action.steps) if hasattr(action, "steps") else action.cycles
+            for action, _ in steps
+        )
 
-    monkeypatch.setattr(_Launches, "run", counted)
+    def counted(program, *arguments):
+        spent.append(work(program.schedule.steps))
+        run(program, *arguments)
+
+    monkeypatch.setattr(Program, "run", counted)
     return spent
 
 

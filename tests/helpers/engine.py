@@ -27,8 +27,6 @@ def run(schedule, call, **arrays):
     workspace[:] = 255
     schedule.check([*arrays, "y"], math.inf)
     addresses = {name: address(a) for name, a in {**arrays, "y": y, "workspace": workspace}.items()}
-    if "residual" in arrays:
-        addresses["residual"] -= address(y)
     Program(schedule).run(addresses)
     return y
 

@@ -29,7 +29,10 @@ from convws._cpu.fft.survey import Surveyor, norm, survey_of
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, broadcast, load, store
 from convws._cpu.jit.structs import call, local_table, records, table_address, table_at
-from convws._cpu.jit.team import Operands, is_halted
+from convws._cpu.jit.team import is_halted
+from convws._cpu.operands import (
+    ConvOperands,
+)
 from convws._cpu.pack.grid import blocks
 from convws._cpu.pack.window import clear, copy_out
 from convws._cpu.scratch import PerThread, locate
@@ -83,12 +86,14 @@ def add_bias(dtype: DType, lanes: int) -> Body:
 
 
 @helper
-def _stored(job: SpectraJob, operands: Operands, index: int) -> int:
+def _stored(job: SpectraJob, operands: ConvOperands, index: int) -> int:
     return operands.packed + job.offset + 2 * job.fourier.plane_bytes * index
 
 
 @helper
-def _survey_weights(job: SpectraJob, operands: Operands, slot: int, index: int, block: int) -> None:
+def _survey_weights(
+    job: SpectraJob, operands: ConvOperands, slot: int, index: int, block: int
+) -> None:
     (row, term), table = divmod(index, job.terms.number), locate(job.table, operands, slot)
     load_weights(job.terms, job.fourier, operands.w, row, term, table, block)
     call(job.surveyor.kernel, job.surveyor, job.fourier, block, block)
@@ -96,7 +101,7 @@ def _survey_weights(job: SpectraJob, operands: Operands, slot: int, index: int, 
 
 @kernel
 def transform_weights() -> Body:
-    def transform_weights(job: SpectraJob, operands: Operands, index: int, slot: int) -> None:
+    def transform_weights(job: SpectraJob, operands: ConvOperands, index: int, slot: int) -> None:
         _survey_weights(job, operands, slot, index, _stored(job, operands, index))
         to_spectrum(job.fourier, operands.packed, _stored(job, operands, index))
 
@@ -105,7 +110,7 @@ def transform_weights() -> Body:
 
 @helper
 def _correlate(
-    job: FftJob, operands: Operands, slot: int, pair: Pair, row: int, is_first: bool
+    job: FftJob, operands: ConvOperands, slot: int, pair: Pair, row: int, is_first: bool
 ) -> Outcome:
     fourier, pieces, block_bytes = job.fourier, job.pieces, 2 * job.fourier.plane_bytes
     total, elements = pair.spare + block_bytes, fourier.rows * fourier.columns
@@ -171,7 +176,7 @@ def _correlate(
 
 @kernel
 def convolve_pair() -> Body:
-    def convolve_pair(job: FftJob, operands: Operands, index: int, slot: int) -> None:
+    def convolve_pair(job: FftJob, operands: ConvOperands, index: int, slot: int) -> None:
         fourier, pieces, loaded = job.fourier, job.pieces, local_table(1)
         index, row_index = divmod(index, blocks(pieces.terms.rows, job.row_block))
         loaded[0] = -1

@@ -37,7 +37,9 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import call, local_table, opaque, records, table_address
-from convws._cpu.jit.team import Operands
+from convws._cpu.operands import (
+    ConvOperands,
+)
 from convws._cpu.pack.copies import Matrix, transpose_matrix, transposer
 from convws._cpu.scratch import spread
 
@@ -262,7 +264,7 @@ def fill_tables(dtype: DType) -> Body:
             root = splat(scalar, math.cos(angle)), splat(scalar, math.sin(angle))
             _write(table + 2 * size * power, size, root)
 
-    def fill_tables(fourier: Fourier, operands: Operands, index: int, slot: int) -> None:
+    def fill_tables(fourier: Fourier, operands: ConvOperands, index: int, slot: int) -> None:
         """The roots of unity, at operand `packed`, and a folded signal's twiddle factors."""
         coarse, rows, columns = operands.packed, fourier.rows, fourier.columns
         list_roots(coarse, fourier.roots, fourier.roots)

@@ -15,6 +15,10 @@ from convws._cpu.fft.repair import Repairer, repair
 from convws._cpu.fft.survey import Surveyor, survey
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.launch import PART_CYCLES, Launch
+from convws._cpu.operands import (
+    conv_operands,
+    result_operands,
+)
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.phases import split_phases
 from convws._cpu.pack.weights import weight_strides
@@ -25,7 +29,6 @@ from convws._cpu.schedule import (
     Schedule,
     direct_cycles,
     in_turn,
-    result_operands,
     single,
     with_packing,
 )
@@ -158,15 +161,13 @@ def _schedule(block: Block, sharing: Sharing) -> Schedule:
     scratch = Scratch(min(sharing.threads, max(tasks, sharing.stored)))
     job = _job(block, sharing, scratch)
     cycles = block.task_cycles(sharing.row_block, sharing.stored)
-    tables = Launch(
-        fill_tables(dtype), job.fourier, operands=("packed",), tasks=1, scratch=Scratch(1), cycles=0
-    )
+    tables = Launch(fill_tables(dtype), job.fourier, conv_operands("packed"), 1, Scratch(1), 0)
     lists = Scratch(scratch.threads)
     table = lists.per_thread("copy list", block.small_buffers["copy list"], INDEX)
     spectra = Launch(
         forward.transform_weights(),
         job.spectra._replace(table=table),
-        operands=("w", "packed"),
+        operands=conv_operands("w", "packed"),
         tasks=sharing.stored,
         scratch=lists,
         cycles=block.weight_cycles(sharing.stored),
@@ -176,14 +177,16 @@ def _schedule(block: Block, sharing: Sharing) -> Schedule:
         buffer=Buffer("weight spectra" if sharing.stored else "roots", shape, dtype),
         schedule=in_turn(*map(single, [tables, spectra][: 1 + bool(sharing.stored)])),
     )
+    is_long = max(cycles / tasks, direct_cycles(problem) * 2) > 4 * PART_CYCLES
     main = Launch(
         forward.convolve_pair(),
         job,
-        operands=("x", "w", "packed", *result_operands(problem)),
+        operands=conv_operands(
+            "x", "w", "packed", "halt" if is_long else "", *result_operands(problem)
+        ),
         tasks=tasks,
         scratch=scratch,
         cycles=cycles,
-        halts=max(cycles / tasks, direct_cycles(problem) * 2) > 4 * PART_CYCLES,
     )
     return with_packing(packing, single(main), sharing.is_kept)._replace(cycles=sharing.cycles)
 

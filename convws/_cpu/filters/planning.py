@@ -60,7 +60,7 @@ def schedule(
         copy = elementwise.schedule(shape, [x], (), y, dtype, budget, threads)
         rest = schedule(passes, shape, y, y, True, budget, threads)
         if rest.nbytes <= budget:
-            return in_turn(copy.bound(**{elementwise.OPERANDS[0]: "x"}), rest.bound(x="y"))
+            return in_turn(copy.bound(**{"0": "x"}), rest.bound(x="y"))
     # For the passes from each one on: the bytes beyond the budget, the cycles, and the sweeps.
     best: dict[int, tuple[float, float, list[_Sweep]]] = {len(passes): (0, 0, [])}
     for first in reversed(range(len(passes))):
@@ -294,13 +294,13 @@ class _Sweep:
             blocks=scratch.per_thread("blocks", blocks.starts[-1], dtype),
             copy_list=scratch.per_thread("copy list", blocks.list_bytes, INDEX),
         )
+        is_long = cycles / lines.tiles > 4 * PART_CYCLES
         launch = Launch(
             sweep(self.lanes, self.y.newbyteorder("=")),
             job,
-            operands=("x", "y", "w", "packed"),
-            tasks=lines.tiles,
-            scratch=scratch,
-            cycles=cycles,
-            halts=cycles / lines.tiles > 4 * PART_CYCLES,
+            ("x", "y", "weights", "offsets", "halt" if is_long else None),
+            lines.tiles,
+            scratch,
+            cycles,
         )
-        return single(launch).bound(w=weights, packed=offsets)
+        return single(launch).bound(weights=weights, offsets=offsets)

@@ -35,7 +35,7 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import local_table, opaque, table_at
-from convws._cpu.jit.team import Operands, is_halted
+from convws._cpu.jit.team import is_halted
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
 from convws._cpu.pack.window import Window, copy, list_copies
 from convws._cpu.scratch import PerThread, locate
@@ -76,6 +76,15 @@ class SweepJob(NamedTuple):
     copy_list: PerThread
 
 
+class _Operands(NamedTuple):
+    workspace: int
+    x: int
+    y: int
+    weights: int
+    offsets: int
+    halt: int
+
+
 class _Plane(NamedTuple):
     corner: int
     rows: int
@@ -95,8 +104,9 @@ def _patch(kind: Vector, result: DType, rows: int, columns: int) -> Callable[...
         return load(kind, row + column * step) if is_whole else load_some(kind, row, count, 1)
 
     @helper
-    def patch(total: SumJob, operands: Operands, at: int, to: int, pitch: int, count: int) -> None:
-        sums, offsets, weights = registers(kind, vectors), table_at(operands.packed), operands.w
+    def patch(total: SumJob, operands: _Operands, at: int, to: int, pitch: int, count: int) -> None:
+        sums = registers(kind, vectors)
+        offsets, weights = table_at(operands.offsets), operands.weights
         count = lanes if is_whole else count
         for v in range(vectors):
             sums[v] = zeros(kind)
@@ -145,7 +155,7 @@ def sweep(lanes: int, result: DType) -> Body:
     tall_span = span // _TALL_ROWS
 
     @helper
-    def down_columns(total: SumJob, operands: Operands, plane: _Plane) -> None:
+    def down_columns(total: SumJob, operands: _Operands, plane: _Plane) -> None:
         for start in range(0, plane.length, tall_span):
             if is_halted(operands.halt):
                 return
@@ -155,7 +165,7 @@ def sweep(lanes: int, result: DType) -> Body:
                 tall(total, operands, at, at + plane.target, plane.pitch, 0)
 
     @helper
-    def along_rows(total: SumJob, operands: Operands, plane: _Plane) -> None:
+    def along_rows(total: SumJob, operands: _Operands, plane: _Plane) -> None:
         for row in range(plane.rows):
             first, start = plane.corner + row * plane.pitch, 0
             while start < plane.length and not is_halted(operands.halt):
@@ -170,7 +180,7 @@ def sweep(lanes: int, result: DType) -> Body:
 
     @helper
     def add_up(
-        job: SweepJob, total: SumJob, operands: Operands, tile: Tile, base: int, target: int
+        job: SweepJob, total: SumJob, operands: _Operands, tile: Tile, base: int, target: int
     ) -> None:
         length, planes = job.channels, 1
         for a in range(len(job.pitches)):
@@ -199,7 +209,7 @@ def sweep(lanes: int, result: DType) -> Body:
             tile.starts[job.cut_axis] = turn * job.cut.block
             tile.extents[job.cut_axis] = min(job.cut.block, job.cut.size - turn * job.cut.block)
 
-    def sweep(job: SweepJob, operands: Operands, index: int, slot: int) -> None:
+    def sweep(job: SweepJob, operands: _Operands, index: int, slot: int) -> None:
         base, table = locate(job.blocks, operands, slot), locate(job.copy_list, operands, slot)
         tile, last = Tile(local_table(MAX_AXES), local_table(MAX_AXES)), len(job.sums) - 1
         find_tile(job.lines, index, tile)

@@ -20,8 +20,11 @@ from convws._core.geometry import (
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, kernel
 from convws._cpu.jit.structs import local_table
-from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
+from convws._cpu.operands import (
+    ConvOperands,
+    conv_operands,
+)
 from convws._cpu.pack.blocks import expanded
 from convws._cpu.pack.copies import Action, Strides, copy_cycles
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile, fit_extents
@@ -53,7 +56,7 @@ class _ColumnsJob(NamedTuple):
 
 @kernel
 def _copy_columns() -> Body:
-    def copy_columns(job: _ColumnsJob, operands: Operands, index: int, slot: int) -> None:
+    def copy_columns(job: _ColumnsJob, operands: ConvOperands, index: int, slot: int) -> None:
         index, channel_index = divmod(index, blocks(job.channels.size, job.channels.block))
         index, sample = divmod(index, job.samples)
         tile, window = Tile(local_table(MAX_AXES), local_table(MAX_AXES)), job.window
@@ -72,7 +75,8 @@ def _copy_columns() -> Body:
             for row in range(channels * job.cleared_taps):
                 clear(columns + row * last.replica_pitch, tile_bytes)
         array = operands.x + sample * job.sample_stride
-        copy_with_residual(window, where, array, operands.residual, first, channels, columns)
+        residual = operands.residual - operands.x  # here x is the array, even if it is a result
+        copy_with_residual(window, where, array, residual, first, channels, columns)
 
     return copy_columns
 
@@ -162,7 +166,7 @@ def _schedule(
     launch = Launch(
         _copy_columns(),
         job,
-        operands=("x", "y", *["residual"] * bool(epilogue and epilogue.adds_residual)),
+        operands=conv_operands("x", "y", *["residual"] * bool(epilogue and epilogue.adds_residual)),
         tasks=tasks,
         scratch=scratch,
         cycles=cycles,

@@ -66,12 +66,12 @@ def over_batch(
 
     tiles, rest = divmod(problem.geometry.batch, samples)
     x_step, y_step = samples * problem.x.strides[0], samples * problem.y.strides[0]
-    schedule = tile(samples).repeated(tiles, x=x_step, y=y_step)
+    schedule = tile(samples).repeated(tiles, x=x_step, y=y_step, residual=y_step)
     if rest:
         last = tile(rest)
         if schedule.packing and last.packing and last.packing.form != schedule.packing.form:
             last = tile(rest, prepared_limit=0)  # a call reads one kept form of its weights
-        last = last.bound(x=Place("x", tiles * x_step), y=Place("y", tiles * y_step))
+        last = last.bound(x=Place("x", tiles * x_step)).at_output(tiles * y_step)
         schedule = in_turn(schedule, last)
     return schedule._replace(batch_tile=samples)
 

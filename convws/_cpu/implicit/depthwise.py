@@ -17,12 +17,17 @@ from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records, table_at
-from convws._cpu.jit.team import Operands
 from convws._cpu.launch import TASK_CYCLES, Launch
 from convws._cpu.micro import depthwise, epilogue
 from convws._cpu.micro.depthwise import Pixels, Stencil
 from convws._cpu.micro.epilogue import Finish
 from convws._cpu.micro.gemm import STEP_BYTES, Step
+from convws._cpu.operands import (
+    ConvOperands,
+    conv_operands,
+    residual_offset,
+    result_operands,
+)
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
 from convws._cpu.pack.copies import Action, CopyList
@@ -41,7 +46,6 @@ from convws._cpu.schedule import (
     Schedule,
     array_cycles,
     is_far,
-    result_operands,
     single,
     with_packing,
 )
@@ -103,7 +107,7 @@ def _list_addresses(
 
 @kernel
 def _convolve_tile() -> Body:
-    def convolve_tile(job: _DepthwiseJob, operands: Operands, index: int, slot: int) -> None:
+    def convolve_tile(job: _DepthwiseJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, y, lanes, size = job.source, job.result, job.lanes, job.item_size
         index, channel_index = divmod(index, blocks(job.channels.size, job.channels.block))
         stop = min((channel_index + 1) * job.channels.block, job.channels.size)
@@ -149,7 +153,7 @@ def _convolve_tile() -> Body:
                         w=operands.packed + channel * size,
                         input_pitch=job.weights.channel_pitch,
                         bias=operands.bias + channel * size if operands.bias else 0,
-                        finish=Finish(y.window.epilogue, operands.residual),
+                        finish=Finish(y.window.epilogue, residual_offset(operands)),
                         ahead=table_at(inputs + 8 * row + last_tap)[0] + job.ahead,
                         lines=job.lines,
                     )
@@ -272,9 +276,7 @@ def launch(
     cycles = vector_cycles * vectors * tiles + array_cycles(problem)
     cycles += tasks * (costs.task + costs.element * (x_pixels + y_pixels) / 2)
     operands = ("x", *["packed"] * (not takes_maximum), *result_operands(problem))
-    run_tiles = Launch(
-        _convolve_tile(), job, operands=operands, tasks=tasks, scratch=scratch, cycles=cycles
-    )
+    run_tiles = Launch(_convolve_tile(), job, conv_operands(*operands), tasks, scratch, cycles)
     return single(run_tiles, extents[positions.batch_axis])
 
 

@@ -19,8 +19,10 @@ from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import Vector, load, multiply_add, registers, store, unroll
 from convws._cpu.jit.structs import local_table, opaque, table_at
-from convws._cpu.jit.team import Operands
 from convws._cpu.micro.lookahead import fetch
+from convws._cpu.operands import (
+    ConvOperands,
+)
 from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
@@ -106,7 +108,7 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
     def list_addresses(window: Window, tile: Tile, array: int, lists: int, table: int) -> None:
         list_pixels(window, list_copies(window, tile, lists), array, vector_bytes, table)
 
-    def correlate_span(job: _SpanJob, operands: Operands, index: int, slot: int) -> None:
+    def correlate_span(job: _SpanJob, operands: ConvOperands, index: int, slot: int) -> None:
         buffers, taps = job.buffers, job.kernel_size
         span, block = divmod(index, blocks(job.channels.size, job.channels.block))
         first = block * job.channels.block

@@ -22,9 +22,12 @@ from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, kernel
 from convws._cpu.jit.structs import call, local_table
-from convws._cpu.jit.team import Operands
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
 from convws._cpu.micro.dots import Dots, dots_for
+from convws._cpu.operands import (
+    ConvOperands,
+    conv_operands,
+)
 from convws._cpu.pack.blocks import (
     BlockLayout,
     Positions,
@@ -90,7 +93,7 @@ class _DotsJob(NamedTuple):
 
 @kernel
 def _correlate_tiles() -> Body:
-    def correlate_tiles(job: _DotsJob, operands: Operands, index: int, slot: int) -> None:
+    def correlate_tiles(job: _DotsJob, operands: ConvOperands, index: int, slot: int) -> None:
         index, channel_index = divmod(index, blocks(job.channels, job.channel_block))
         index, row_index = divmod(index, blocks(job.rows, job.row_block))
         index, group_index = divmod(index, blocks(job.groups, job.group_block))
@@ -298,7 +301,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     launch = Launch(
         _correlate_tiles(),
         job,
-        operands=("x", "w", "y"),
+        operands=conv_operands("x", "w", "y"),
         tasks=tasks,
         scratch=scratch,
         cycles=cycles,

@@ -22,11 +22,13 @@ from convws._cpu.implicit.pixel import Matrix, Source
 from convws._cpu.implicit.pixel_planning import InputBlock
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import local_table, records, table_at
-from convws._cpu.jit.team import Operands
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import UNFINISHED
 from convws._cpu.micro.gemm import ZERO, Microkernels, Prefetch, Product, Rows, Step
 from convws._cpu.micro.lookahead import new_queue, queue_bytes
+from convws._cpu.operands import (
+    ConvOperands,
+)
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import Positions, flatten_pointwise
 from convws._cpu.pack.copies import Action
@@ -85,7 +87,7 @@ def _list_steps(job: _SpanJob, tile: Tile, a: Matrix, steps: int) -> int:
 
 @kernel
 def _correlate_span() -> Body:
-    def correlate_span(job: _SpanJob, operands: Operands, index: int, slot: int) -> None:
+    def correlate_span(job: _SpanJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, y, buffers, width = job.source, job.gradient, job.buffers, job.kernels.columns
         index, chunk = divmod(index, blocks(job.inputs.size, job.inputs.block))
         index, row_index = divmod(index, blocks(job.outputs.size, job.outputs.block))

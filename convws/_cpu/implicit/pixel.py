@@ -14,11 +14,14 @@ from typing import NamedTuple
 
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import local_table, records
-from convws._cpu.jit.team import Operands
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import Finish
 from convws._cpu.micro.gemm import STEP_BYTES, Microkernels, Prefetch, Product, Rows, Step
 from convws._cpu.micro.lookahead import new_queue
+from convws._cpu.operands import (
+    ConvOperands,
+    residual_offset,
+)
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile, list_positions
 from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.window import (
@@ -162,7 +165,7 @@ class _Input(NamedTuple):
 
 @helper
 def _multiply_panel(
-    job: PixelJob, operands: Operands, slot: int, panel: int, x: _Input, queue: int
+    job: PixelJob, operands: ConvOperands, slot: int, panel: int, x: _Input, queue: int
 ) -> None:
     a, corner, dead_taps = x
     w, inputs, size, width = job.weights, job.inputs, job.item_size, job.weights.final.columns
@@ -195,7 +198,7 @@ def _multiply_panel(
                 steps=steps,
                 c=Rows(c + offset, c_rows) if is_last else partial,
                 start=gemm.from_matrix(partial.address, width * size) if channel else bias,
-                finish=Finish(job.result.window.epilogue, operands.residual),
+                finish=Finish(job.result.window.epilogue, residual_offset(operands)),
                 fetch=Prefetch(is_last * is_direct, ahead, nbytes * w.is_far, queue),
             )
             gemm.multiply(final if is_last else w.partial, product)
@@ -204,7 +207,7 @@ def _multiply_panel(
 
 @kernel
 def convolve_tile() -> Body:
-    def convolve_tile(job: PixelJob, operands: Operands, index: int, slot: int) -> None:
+    def convolve_tile(job: PixelJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, w, y, buffers = job.source, job.weights, job.result.window, job.buffers
         index, panel_index = divmod(index, blocks(job.panels.size, job.panels.block))
         tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))

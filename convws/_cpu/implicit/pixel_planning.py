@@ -20,6 +20,10 @@ from convws._cpu.implicit.pixel import (
 from convws._cpu.launch import PART_CYCLES, Launch, worth_waking
 from convws._cpu.micro import epilogue, gemm
 from convws._cpu.micro.lookahead import queue_bytes
+from convws._cpu.operands import (
+    conv_operands,
+    result_operands,
+)
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import (
     BlockLayout,
@@ -36,7 +40,6 @@ from convws._cpu.schedule import (
     array_cycles,
     busiest,
     is_far,
-    result_operands,
     single,
     with_packing,
 )
@@ -224,9 +227,7 @@ class _Blocking:
             buffers=Buffers(*map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes)),
         )
         operands, cycles = ("x", "packed", *result_operands(problem)), self.cycles(panel_block)
-        run = Launch(
-            convolve_tile(), job, operands=operands, tasks=tasks, scratch=scratch, cycles=cycles
-        )
+        run = Launch(convolve_tile(), job, conv_operands(*operands), tasks, scratch, cycles)
         return single(run, self.extents[self.positions.batch_axis])
 
 

@@ -16,7 +16,6 @@ from typing import NamedTuple
 from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records
-from convws._cpu.jit.team import Operands
 from convws._cpu.micro.epilogue import UNFINISHED, Finish
 from convws._cpu.micro.gemm import (
     STEP_BYTES,
@@ -31,6 +30,10 @@ from convws._cpu.micro.gemm import (
     multiply,
 )
 from convws._cpu.micro.lookahead import new_queue
+from convws._cpu.operands import (
+    ConvOperands,
+    residual_offset,
+)
 from convws._cpu.pack.blocks import count_columns
 from convws._cpu.pack.copies import CopyList, Row, Run
 from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
@@ -161,7 +164,7 @@ def _write_output(
 
 @kernel
 def convolve_tile() -> Body:
-    def convolve_tile(job: PlanarJob, operands: Operands, index: int, slot: int) -> None:
+    def convolve_tile(job: PlanarJob, operands: ConvOperands, index: int, slot: int) -> None:
         (groups, outputs, inputs), buffers = (job.groups, job.outputs, job.inputs), job.buffers
         x, w, y, size = job.source, job.weights, job.result, job.item_size
         index, row_index = divmod(index, blocks(outputs.size, outputs.block))
@@ -236,7 +239,7 @@ def convolve_tile() -> Body:
                     )
                     if direct.number and is_last:
                         target = Rows(operands.y + output * y.channel_stride, y_rows)
-                        finish = Finish(y.epilogue, operands.residual)
+                        finish = Finish(y.epilogue, residual_offset(operands))
                         _write_output(job, product, direct, target, finish)
                     else:
                         multiply(job.kernels, product)

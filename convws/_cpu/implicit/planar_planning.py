@@ -11,6 +11,10 @@ from convws._cpu.implicit.planar import Buffers, PlanarJob, Source, Weights, con
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
 from convws._cpu.micro import epilogue, gemm
 from convws._cpu.micro.lookahead import queue_bytes
+from convws._cpu.operands import (
+    conv_operands,
+    result_operands,
+)
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import BlockLayout, Positions, taps_in_place, worst_case
 from convws._cpu.pack.copies import Action
@@ -21,7 +25,6 @@ from convws._cpu.schedule import (
     array_cycles,
     busiest,
     is_far,
-    result_operands,
     single,
     with_packing,
 )
@@ -279,9 +282,7 @@ def launch(
     far = machine.current.far_bytes(weights.packed_bytes(problem))
     cycles += block.grid.tiles * costs.scratch_byte * far
     operands = [*reads, *result_operands(problem)]
-    run = Launch(
-        convolve_tile(), job, operands=operands, tasks=tasks, scratch=scratch, cycles=cycles
-    )
+    run = Launch(convolve_tile(), job, conv_operands(*operands), tasks, scratch, cycles)
     return single(run, block.extents[positions.batch_axis])
 
 

@@ -64,7 +64,7 @@ def _direct(problem: Problem, budget: float, threads: int) -> Schedule:
     else:
         product = _fastest_form(flat, budget, threads)
     if w_offset or y_offset:
-        product = product.bound(w=Place("w", w_offset), y=Place("y", y_offset))
+        product = product.bound(w=Place("w", w_offset)).at_output(y_offset)
     if _needs_fill(problem, live):
         return in_turn(fill_with_bias(problem, budget, threads), product)
     return product

@@ -25,12 +25,17 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import local_table, opaque, table_address
-from convws._cpu.jit.team import Operands
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
 from convws._cpu.micro.epilogue import Constants, Finish, finisher, variant
+from convws._cpu.operands import (
+    ConvOperands,
+    conv_operands,
+    residual_offset,
+    result_operands,
+)
 from convws._cpu.pack.grid import Split, blocks
 from convws._cpu.pack.window import clear
-from convws._cpu.schedule import Schedule, array_cycles, result_operands, single
+from convws._cpu.schedule import Schedule, array_cycles, single
 from convws._cpu.scratch import Scratch
 
 SHAPES = ((3, 1), (3, 2), (5, 1), (7, 1))  # taps and stride
@@ -99,9 +104,9 @@ def sweep_planes(
             w = opaque(w) if taps > 3 else w  # too many weights to keep in registers
             unroll()
 
-    def sweep_planes(job: _StencilJob, operands: Operands, index: int, slot: int) -> None:
+    def sweep_planes(job: _StencilJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, y, sums, done = job.x, job.y, registers(kind, rows), registers(kind, rows)
-        prepared = prepare(Finish(job.epilogue, operands.residual))
+        prepared = prepare(Finish(job.epilogue, residual_offset(operands)))
         blank = table_address(local_table(_ZERO_WORDS))
         clear(blank, 8 * _ZERO_WORDS)
         run, strip = divmod(index, blocks(job.strips.size, job.strips.block))
@@ -185,7 +190,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     launch = Launch(
         sweep_planes(dtype, lanes, taps, stride, bands, variant(problem.epilogue)),
         job,
-        operands=("x", "w", *result_operands(problem)),
+        operands=conv_operands("x", "w", *result_operands(problem)),
         tasks=ceil_div(*runs) * ceil_div(*strips),
         scratch=Scratch(threads),
         cycles=cycles,

@@ -28,16 +28,18 @@ class Swap(NamedTuple):
         group_stride, row_stride, _ = weight_strides(problem)
         inputs, outputs, at = geometry.group_inputs, geometry.group_outputs, self.offsets
         return (
-            plane.bound(x=Place("w", at["w"]), w=Place("x", at["x"]), y=Place("y", at["y"]))
-            .repeated(outputs, w=row_stride, y=y[1], bias=size)
+            plane.bound(x=Place("w", at["w"]), w=Place("x", at["x"]))
+            .at_output(at["y"])
+            .repeated(outputs, w=row_stride, y=y[1], residual=y[1], bias=size)
             .repeated(
                 geometry.groups,
                 x=inputs * x[1],
                 w=group_stride,
                 y=outputs * y[1],
+                residual=outputs * y[1],
                 bias=outputs * size,
             )
-            .repeated(geometry.batch, x=x[0], y=y[0])
+            .repeated(geometry.batch, x=x[0], y=y[0], residual=y[0])
         )
 
 

@@ -144,6 +144,16 @@ def local_table(typing: Any, size: Any) -> Any:
 
 
 @intrinsic
+def stack_table(typing: Any, size: Any) -> Any:
+    """Likewise of a number that is not constant. Call it outside any loop."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.alloca(WORD, args[0])
+
+    return types.CPointer(types.int64)(types.int64), generate
+
+
+@intrinsic
 def opaque(typing: Any, value: Any) -> Any:
     """Return `value`, kept in a register of its own and not derived again inside a loop."""
 
@@ -179,21 +189,23 @@ class Image:
     def __init__(self, struct: tuple[Any, ...]) -> None:
         self._words = array("q")
         pointers: list[int] = []
-        start = self._write(struct, pointers)
+        start = self._write(struct, pointers, {})
         base, _ = self._words.buffer_info()
         for place in pointers:
             self._words[place] += base
         self.address = base + start
 
-    def _write(self, value: Any, pointers: list[int]) -> int:
-        """Append `value` after its children, and return its byte offset."""
+    def _write(self, value: Any, pointers: list[int], written: dict[int, int]) -> int:
+        """Append `value` after its children, unless it is there already, and return its offset."""
+        if id(value) in written:
+            return written[id(value)]
         is_struct = hasattr(value, "_fields")
         own, nested = array("q", () if is_struct else (len(value),)), []
         kinds = numba_type(value.__class__).fields.values() if is_struct else ()
         for item, kind in itertools.zip_longest(value, kinds):
             if isinstance(item, (tuple, range)):
                 nested.append(len(own))
-                own.append(self._write(item, pointers))
+                own.append(self._write(item, pointers, written))
             elif kind is types.float64 or (kind is None and isinstance(item, float)):
                 own.frombytes(array("d", [item]).tobytes())
             else:
@@ -201,4 +213,4 @@ class Image:
         start = len(self._words)
         pointers += (start + place for place in nested)
         self._words += own
-        return 8 * start
+        return written.setdefault(id(value), 8 * start)

@@ -45,19 +45,6 @@ MOST_TASKS = (1 << _BITS) - 1
 _MOST_ROUNDS, _IDLE_ROUNDS, _SPINS_PER_YIELD = 4096, 320, 64
 
 
-class Operands(NamedTuple):
-    """The addresses that change from call to call."""
-
-    x: int
-    w: int
-    bias: int  # 0 for none
-    y: int
-    packed: int  # the weights, in the form that the algorithm asked for
-    residual: int  # as an offset from y, which holds wherever a schedule moves y
-    workspace: int
-    halt: int  # of a word that is set when the result is no longer wanted
-
-
 class Work(NamedTuple):
     """Each task is the call `task(job, operands, index, slot)`."""
 
@@ -140,7 +127,7 @@ def _lock(typing: Any, action: Any, lock: Any) -> Any:
 @helper
 def is_halted(halt: int) -> bool:
     """A task that may take long asks this often, and if so leaves its work undone."""
-    return bool(_read(halt) != 0)
+    return bool(halt != 0 and _read(halt) != 0)
 
 
 @helper

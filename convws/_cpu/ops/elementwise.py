@@ -24,8 +24,8 @@ from convws._cpu.jit.structs import (
     opaque,
     records,
     table_address,
+    table_at,
 )
-from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
 from convws._cpu.micro.activations import BINARY, activation
 from convws._cpu.ops import matrices
@@ -35,7 +35,6 @@ from convws._cpu.pack.grid import Grid, Split, Tile, find_tile
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import PerThread, Scratch, locate
 
-OPERANDS = ("x", "w", "packed", "bias")  # that the inputs lie in, in this order
 _LEAST_BYTES, _TASK_BYTES = 4096, 32 * 1024  # of all the blocks; of the result
 _VALUE_WORDS = MOST_VALUES * len(Matrix._fields)
 
@@ -56,6 +55,16 @@ class _ChainJob(NamedTuple):
     result: Operand
     block_bytes: int
     blocks: PerThread
+
+
+class _Operands(NamedTuple):
+    """The inputs follow these."""
+
+    workspace: int
+    y: int
+
+
+_FIRST_INPUT = 8 * len(_Operands._fields)
 
 
 class _Arguments(NamedTuple):
@@ -104,10 +113,10 @@ def function_kernel(dtype: DType, name: str) -> Kernel:
 
 @kernel
 def _run_chain() -> Body:
-    def run_chain(job: _ChainJob, operands: Operands, index: int, slot: int) -> None:
+    def run_chain(job: _ChainJob, addresses: int, index: int, slot: int) -> None:
         tile, last = Tile(local_table(MOST_AXES), local_table(MOST_AXES)), len(job.grid.sizes) - 1
         values = records(Matrix, table_address(local_table(_VALUE_WORDS)))
-        arrays = (operands.x, operands.w, operands.packed, operands.bias)
+        operands, arrays = records(_Operands, addresses)[0], table_at(addresses + _FIRST_INPUT)
         blocks, inputs = locate(job.blocks, operands, slot), len(job.inputs)
         final = inputs + len(job.instructions) - 1
         first = index * job.tiles.block
@@ -141,7 +150,7 @@ def schedule(
     budget: float,
     threads: int,
 ) -> Schedule:
-    """The inputs are broadcast to the shape. With no instruction, this copies the one input."""
+    """The inputs are operands "0", "1" and so on, broadcast. With no instruction, this copies."""
     current, layouts = machine.current, [*inputs, result]
     axes = matrices.merged(matrices.dimensions(shape, layouts), len(layouts), least=2)
     axes = matrices.for_vectors(axes, [layout.dtype for layout in layouts])
@@ -177,7 +186,5 @@ def schedule(
     cycles = values * (nbytes / current.vector_bytes * current.costs.copy)
     cycles += values * grid.tiles * current.costs.call
     cycles += 2 * current.costs.array_byte * current.far_bytes(nbytes)
-    operands = (*OPERANDS[: len(inputs)], "y")
-    return single(
-        Launch(_run_chain(), job, operands=operands, tasks=tasks, scratch=scratch, cycles=cycles)
-    )
+    operands = ("y", *map(str, range(len(inputs))))
+    return single(Launch(_run_chain(), job, operands, tasks, scratch, cycles))

@@ -40,8 +40,10 @@ from convws._cpu.jit.structs import (
     opaque,
     table_address,
 )
-from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
+from convws._cpu.operands import (
+    UnaryOperands,
+)
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, Dimension, Operand, exchange, matrix_of
 from convws._cpu.pack.copies import Action, Matrix
@@ -151,7 +153,7 @@ def _tally_planes(dtype: DType, lanes: int) -> Body:
 
 @kernel
 def _measure_part() -> Body:
-    def measure_part(job: _MomentsJob, operands: Operands, index: int, slot: int) -> None:
+    def measure_part(job: _MomentsJob, operands: UnaryOperands, index: int, slot: int) -> None:
         index, channel_index = divmod(index, blocks(job.channels.size, job.channels.block))
         sample, part = divmod(index, job.parts)
         first, pitch = channel_index * job.channels.block, 8 * job.channels.size
@@ -217,11 +219,7 @@ def measure(
         block=scratch.per_thread("block", block * length * size * (not source.stays), dtype),
     )
     cycles = 2 * math.prod(shape) / lanes * current.costs.copy
-    return single(
-        Launch(
-            _measure_part(), job, operands=("x", "y"), tasks=tasks, scratch=scratch, cycles=cycles
-        )
-    )
+    return single(Launch(_measure_part(), job, ("x", "y"), tasks, scratch, cycles))
 
 
 class _SummaryJob(NamedTuple):
@@ -238,7 +236,7 @@ class _SummaryJob(NamedTuple):
 def _summarise(dtype: DType) -> Body:
     stored = Vector(dtype, 1)
 
-    def summarise(job: _SummaryJob, operands: Operands, sample: int, slot: int) -> None:
+    def summarise(job: _SummaryJob, operands: UnaryOperands, sample: int, slot: int) -> None:
         pitch, y = 8 * job.channels, operands.y + sample * job.result_strides[0]
         for first in range(0, job.channels, job.group):
             corner = operands.x + sample * job.sample_stride + 8 * first
@@ -280,6 +278,4 @@ def summarise(
         result_strides=result.strides[:2],
     )
     task, cycles = _summarise(result.dtype), math.prod(shape) * machine.current.costs.element
-    return single(
-        Launch(task, job, operands=("x", "y"), tasks=batch, scratch=Scratch(1), cycles=cycles)
-    )
+    return single(Launch(task, job, ("x", "y"), batch, Scratch(1), cycles))

@@ -16,8 +16,10 @@ from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, cast, load_some, multiply_add, splat, store_some
 from convws._cpu.jit.structs import local_table, opaque
-from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
+from convws._cpu.operands import (
+    UnaryOperands,
+)
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, Dimension, corner_of
 from convws._cpu.pack.grid import Grid, Tile, find_tile
@@ -57,7 +59,7 @@ def _resample(source: DType, result: DType, dtype: DType, lanes: int) -> Body:
             value = multiply_add(value, splat(kind, 1 - fraction), other)
         store_some(y, cast(y_kind, value), count, 1)
 
-    def resample(job: _ResamplingJob, operands: Operands, index: int, slot: int) -> None:
+    def resample(job: _ResamplingJob, operands: UnaryOperands, index: int, slot: int) -> None:
         tile, last = Tile(local_table(MOST_AXES), local_table(MOST_AXES)), len(job.grid.sizes) - 1
         find_tile(job.grid, index, tile)
         step, denominator, upper = job.places.step, job.places.denominator, job.stride
@@ -118,6 +120,4 @@ def schedule(
         2 * current.costs.copy * math.prod(shape) / (current.lanes(dtype) if has_vectors else 1)
     )
     scratch = Scratch(threads)
-    return single(
-        Launch(task, job, operands=("x", "y"), tasks=grid.tiles, scratch=scratch, cycles=cycles)
-    )
+    return single(Launch(task, job, ("x", "y"), grid.tiles, scratch, cycles))

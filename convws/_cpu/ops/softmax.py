@@ -15,9 +15,11 @@ from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import Lanes, Vector, load_some, maximum, splat, store_some, zeros
 from convws._cpu.jit.structs import local_table
-from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
 from convws._cpu.micro.activations import activation
+from convws._cpu.operands import (
+    UnaryOperands,
+)
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, Operand, exchange, matrix_of
 from convws._cpu.pack.copies import Action, Matrix
@@ -55,7 +57,7 @@ def _normalise(dtype: DType, lanes: int) -> Body:
         x = load_some(kind, values.address + row * values.pitch, columns, 1)
         return decay(x - largest, largest, largest)
 
-    def normalise(job: _SoftmaxJob, operands: Operands, index: int, slot: int) -> None:
+    def normalise(job: _SoftmaxJob, operands: UnaryOperands, index: int, slot: int) -> None:
         tile, last = Tile(local_table(MOST_AXES), local_table(MOST_AXES)), len(job.grid.sizes) - 1
         find_tile(job.grid, index, tile)
         block, first = locate(job.block, operands, slot), tile.starts[last]
@@ -105,6 +107,4 @@ def schedule(
     )
     task = _normalise(dtype, lanes)
     cycles = math.prod(shape) / min(lanes, last.size) * 60 * current.costs.fma
-    return single(
-        Launch(task, job, operands=("x", "y"), tasks=grid.tiles, scratch=scratch, cycles=cycles)
-    )
+    return single(Launch(task, job, ("x", "y"), grid.tiles, scratch, cycles))

@@ -15,8 +15,11 @@ from convws._core.plan import Buffer
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import local_table
-from convws._cpu.jit.team import Operands
 from convws._cpu.launch import Launch
+from convws._cpu.operands import (
+    ConvOperands,
+    conv_operands,
+)
 from convws._cpu.pack.blocks import dense_pitches
 from convws._cpu.pack.copies import Action, Strides, copy_cycles
 from convws._cpu.pack.grid import MAX_AXES, Grid, Tile, blocks, find_tile
@@ -134,7 +137,7 @@ class _PackJob(NamedTuple):
 
 @kernel
 def _pack_all() -> Body:
-    def pack_all(job: _PackJob, operands: Operands, index: int, slot: int) -> None:
+    def pack_all(job: _PackJob, operands: ConvOperands, index: int, slot: int) -> None:
         group, row_index = divmod(index, blocks(job.rows, job.row_block))
         first_row, table = row_index * job.row_block, locate(job.table, operands, slot)
         rows = min(job.row_block, job.rows - first_row)
@@ -192,7 +195,5 @@ def packing(
         + machine.current.costs.task
     )
     cycles += 2 * machine.current.costs.scratch_byte * machine.current.far_bytes(nbytes)
-    launch = Launch(
-        _pack_all(), job, operands=("w", "packed"), tasks=tasks, scratch=scratch, cycles=cycles
-    )
+    launch = Launch(_pack_all(), job, conv_operands("w", "packed"), tasks, scratch, cycles)
     return Packing(Buffer("packed weights", (nbytes // size,), problem.dtype), single(launch))

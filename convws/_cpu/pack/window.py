@@ -18,9 +18,12 @@ from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, load, store, zeros
 from convws._cpu.jit.structs import call, opaque, records, table_at
-from convws._cpu.jit.team import Operands
 from convws._cpu.micro import lookahead
 from convws._cpu.micro.epilogue import Constants, Finish, variant
+from convws._cpu.operands import (
+    ConvOperands,
+    residual_offset,
+)
 from convws._cpu.pack.copies import (
     WEAVES,
     Action,
@@ -264,10 +267,10 @@ def copy(
 
 @helper
 def copy_out(
-    window: Window, where: CopyList, operands: Operands, first: int, channels: int, block: int
+    window: Window, where: CopyList, operands: ConvOperands, first: int, channels: int, block: int
 ) -> None:
     """Likewise into operand `y`, through the window's epilogue."""
-    copy_with_residual(window, where, operands.y, operands.residual, first, channels, block)
+    copy_with_residual(window, where, operands.y, residual_offset(operands), first, channels, block)
 
 
 @helper

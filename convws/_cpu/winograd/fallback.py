@@ -6,10 +6,12 @@ from convws._core.geometry import DType
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import Vector, load, store, zeros
 from convws._cpu.jit.structs import local_table, records, table_at
-from convws._cpu.jit.team import Operands
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import UNFINISHED
 from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, Product, Rows, Step
+from convws._cpu.operands import (
+    ConvOperands,
+)
 from convws._cpu.pack.grid import MAX_AXES, Tile, blocks
 from convws._cpu.pack.weights import WeightBlock
 from convws._cpu.pack.window import clear, copy, list_copies
@@ -86,7 +88,7 @@ def fallback(dtype: DType, lanes: int) -> Body:
 
     def fallback(
         job: WinogradJob,
-        operands: Operands,
+        operands: ConvOperands,
         slot: int,
         patch: int,
         panel: Channels,

@@ -12,7 +12,9 @@ from typing import NamedTuple
 from convws._core.geometry import Problem
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import call
-from convws._cpu.jit.team import Operands
+from convws._cpu.operands import (
+    ConvOperands,
+)
 from convws._cpu.pack.blocks import dense_pitches
 from convws._cpu.pack.grid import blocks
 from convws._cpu.pack.phases import Phase
@@ -205,7 +207,7 @@ class PackJob(NamedTuple):
 
 @kernel
 def pack_filters() -> Body:
-    def pack_filters(job: PackJob, operands: Operands, index: int, slot: int) -> None:
+    def pack_filters(job: PackJob, operands: ConvOperands, index: int, slot: int) -> None:
         filters = job.filters
         group, place = divmod(index, blocks(job.outputs, filters.width))
         first_row, chunks = place * filters.width, blocks(filters.channels, filters.chunk)

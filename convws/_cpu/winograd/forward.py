@@ -14,11 +14,13 @@ from typing import NamedTuple
 
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records, table_at
-from convws._cpu.jit.team import Operands
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import UNFINISHED
 from convws._cpu.micro.gemm import ZERO, Prefetch, Product, Rows
 from convws._cpu.micro.lookahead import new_queue
+from convws._cpu.operands import (
+    ConvOperands,
+)
 from convws._cpu.pack.copies import CopyList
 from convws._cpu.pack.grid import MAX_AXES, Tile, blocks
 from convws._cpu.pack.taps import list_tap_steps
@@ -53,7 +55,7 @@ KEPT_BYTES = 8 * len(Kept._fields)
 
 
 @helper
-def _panel_bias(job: WinogradJob, operands: Operands, slot: int, first: int, count: int) -> int:
+def _panel_bias(job: WinogradJob, operands: ConvOperands, slot: int, first: int, count: int) -> int:
     """Return the address of a copy that whole vectors may read, or 0 for no bias."""
     if not operands.bias:
         return 0
@@ -64,13 +66,15 @@ def _panel_bias(job: WinogradJob, operands: Operands, slot: int, first: int, cou
 
 
 @helper
-def _kept_at(job: WinogradJob, operands: Operands, slot: int, patch: int) -> int:
+def _kept_at(job: WinogradJob, operands: ConvOperands, slot: int, patch: int) -> int:
     first = locate(job.buffers.copy_lists, operands, slot) + job.source.window.table_bytes
     return first + patch * (KEPT_BYTES + job.result.window.table_bytes)
 
 
 @helper
-def _recall(job: WinogradJob, operands: Operands, slot: int, patch: int) -> tuple[Kept, CopyList]:
+def _recall(
+    job: WinogradJob, operands: ConvOperands, slot: int, patch: int
+) -> tuple[Kept, CopyList]:
     table = _kept_at(job, operands, slot, patch)
     kept, rows = records(Kept, table)[0], table + KEPT_BYTES
     runs = rows + job.result.window.row_bytes
@@ -78,7 +82,7 @@ def _recall(job: WinogradJob, operands: Operands, slot: int, patch: int) -> tupl
 
 
 @helper
-def _statistics(job: WinogradJob, operands: Operands, slot: int, patch: int) -> int:
+def _statistics(job: WinogradJob, operands: ConvOperands, slot: int, patch: int) -> int:
     inputs = job.check.inputs
     return (
         locate(job.buffers.statistics, operands, slot)
@@ -89,7 +93,7 @@ def _statistics(job: WinogradJob, operands: Operands, slot: int, patch: int) -> 
 
 @helper
 def _transform_inputs(
-    job: WinogradJob, operands: Operands, slot: int, first: int, outputs: Channels
+    job: WinogradJob, operands: ConvOperands, slot: int, first: int, outputs: Channels
 ) -> tuple[int, int]:
     """Return how many patches and tiles there are."""
     x, a, measures, last = job.source, job.a, job.check.inputs, len(job.source.window.axes) - 1
@@ -135,7 +139,7 @@ def _panel_pitch(job: WinogradJob) -> int:
 
 
 @helper
-def _panel(job: WinogradJob, operands: Operands, slot: int, group: int, row: int) -> int:
+def _panel(job: WinogradJob, operands: ConvOperands, slot: int, group: int, row: int) -> int:
     """Return the transformed weights of the panel that begins with an output channel."""
     if not job.b.is_packed:
         return locate(job.buffers.panel, operands, slot)
@@ -145,7 +149,7 @@ def _panel(job: WinogradJob, operands: Operands, slot: int, group: int, row: int
 
 @helper
 def _multiply_points(
-    job: WinogradJob, operands: Operands, slot: int, outputs: Channels, tiles: int, queue: int
+    job: WinogradJob, operands: ConvOperands, slot: int, outputs: Channels, tiles: int, queue: int
 ) -> None:
     a, b, filters, tables = job.a, job.b, job.filters, locate(job.buffers.tables, operands, slot)
     points = filters.rows * filters.columns
@@ -189,7 +193,7 @@ def _multiply_points(
 
 @helper
 def _store_outputs(
-    job: WinogradJob, operands: Operands, slot: int, outputs: Channels, patches: int
+    job: WinogradJob, operands: ConvOperands, slot: int, outputs: Channels, patches: int
 ) -> None:
     x, y, sums = job.source, job.result, locate(job.buffers.transformed, operands, slot)
     plane = locate(job.buffers.pixels, operands, slot) + x.replicas * x.plane_bytes
@@ -227,7 +231,12 @@ def _store_outputs(
 
 @helper
 def _look_ahead(
-    job: WinogradJob, operands: Operands, slot: int, outputs: Channels, patches: int, coming: int
+    job: WinogradJob,
+    operands: ConvOperands,
+    slot: int,
+    outputs: Channels,
+    patches: int,
+    coming: int,
 ) -> int:
     """Queue these outputs, and after a group's last, the input of the `coming` patches."""
     x, y = job.source.window, job.result.window
@@ -247,7 +256,7 @@ def _look_ahead(
 
 @kernel
 def convolve_patches() -> Body:
-    def convolve_patches(job: WinogradJob, operands: Operands, index: int, slot: int) -> None:
+    def convolve_patches(job: WinogradJob, operands: ConvOperands, index: int, slot: int) -> None:
         index, row_index = divmod(index, blocks(job.outputs.size, job.outputs.block))
         group, index = divmod(index, blocks(job.patches.number, job.patch_block))
         first = row_index * job.outputs.block

@@ -13,6 +13,10 @@ from convws._cpu.implicit import planning as implicit
 from convws._cpu.launch import PART_CYCLES, Launch
 from convws._cpu.micro import gemm
 from convws._cpu.micro.lookahead import queue_bytes
+from convws._cpu.operands import (
+    conv_operands,
+    result_operands,
+)
 from convws._cpu.pack.grid import Split
 from convws._cpu.pack.phases import Phase, split_phases
 from convws._cpu.pack.taps import TapAxis, make_taps
@@ -26,7 +30,6 @@ from convws._cpu.schedule import (
     direct_cycles,
     in_turn,
     is_far,
-    result_operands,
     single,
     with_packing,
 )
@@ -247,7 +250,9 @@ class _PhasePlan:
         launch = Launch(
             forward.convolve_patches(),
             job,
-            operands=("x", "w", *result_operands(problem), *["packed"] * self.is_packed),
+            operands=conv_operands(
+                "x", "w", *result_operands(problem), *["packed"] * self.is_packed
+            ),
             tasks=tasks * ceil_div(geometry.group_outputs, row_block),
             scratch=scratch,
             cycles=chosen.cycles * chosen.threads,
@@ -267,11 +272,7 @@ class _PhasePlan:
             scratch=scratch.per_thread("gathered weights", self.filters.scratch_bytes, dtype),
         )
         operands = "w", "packed"
-        return single(
-            Launch(
-                pack_filters(), job, operands=operands, tasks=tasks, scratch=scratch, cycles=cycles
-            )
-        )
+        return single(Launch(pack_filters(), job, conv_operands(*operands), tasks, scratch, cycles))
 
 
 def _row_blocks(panels: int) -> list[int]:
