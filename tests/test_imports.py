@@ -14,9 +14,10 @@ PACKAGE = Path(convws.__file__).parent
 LAYERS = [
     "__init__ compat nn arena _network",
     "_api",
-    "_tiled",
+    "_routes",
     "_cpu _cuda",
-    "_args",
+    "_tiler",
+    "_args _arrays",
     "_memory",
     "_core _version",
 ]

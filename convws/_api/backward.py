@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from convws._api.dispatch import differentiate
 from convws._api.functional import Ints, Padding
 from convws._args.call import Context
-from convws._args.operands import Array
 from convws._args.settings import Settings, read_needs, read_settings
+from convws._core.arrays import Array
 from convws._core.progress import Progress
 from convws._memory.pool import WorkspacePool
 

@@ -3,8 +3,8 @@
 x is a network's stand-in          the call is recorded
 x is a Dask array                  a lazy result, whose tasks come back here
 the arrays are on a GPU            `_cuda.backend`
-the device is a GPU                `_tiled.gpu` streams tiles through it
-complex or out-of-core operands    `_tiled.host` copies tiles for the CPU's kernels
+the device is a GPU                `_routes.gpu` streams tiles through it
+complex or out-of-core operands    `_routes.host` copies tiles for the CPU's kernels
 all else                           `_cpu.backend`
 """
 
@@ -17,21 +17,14 @@ import numpy as np
 
 from convws._args.call import Backend, Context, Planned, Request, logger
 from convws._args.dtypes import FLOAT32
-from convws._args.operands import (
-    Spec,
-    as_array,
-    as_source,
-    describe,
-    different_devices,
-    imagine,
-    is_shape,
-)
-from convws._args.out_of_core import Chunks, is_dask, is_traced, unwrap
-from convws._args.prepared import PackedWeights
-from convws._args.settings import Settings
-from convws._args.targets import as_target, commit
+from convws._args.settings import Settings, is_shape, spec_of_shape
+from convws._arrays.out_of_core import is_dask, is_traced, unwrap
+from convws._arrays.sources import as_array, as_source, different_devices
+from convws._arrays.targets import as_target, commit
+from convws._core.arrays import Chunks, Spec, describe
 from convws._core.loading import late
 from convws._core.plan import Plan, format_bytes
+from convws._core.prepared import PackedWeights
 from convws._core.threads import get_num_threads
 from convws._cpu.tuning import UntunedError
 from convws._memory import is_on_gpu, pool
@@ -53,7 +46,7 @@ def cpu() -> "type[Cpu]":
 
 @late
 def _host_tiles() -> Callable[[Context], Backend]:
-    from convws._tiled.host import HostTiles
+    from convws._routes.host import HostTiles
 
     return HostTiles
 
@@ -67,14 +60,14 @@ def cuda() -> "type[Resident]":
 
 @late
 def _streamed() -> Callable[[Context], Backend]:
-    from convws._tiled.gpu import Streamed
+    from convws._routes.gpu import Streamed
 
     return Streamed
 
 
 @late
 def _lazy() -> Callable[..., Any]:
-    from convws._tiled.dask import convolve
+    from convws._routes.dask import convolve
 
     return convolve
 
@@ -154,7 +147,7 @@ def differentiate(
     if "w" in needs:
         x = describe(arrays["x"])
     elif is_shape(x):
-        x = imagine("x", x, w.dtype)
+        x = spec_of_shape("x", x, w.dtype)
     else:  # it is not read, so it does not matter where it lies
         x = Spec.contiguous(*describe(arrays.pop("x"))[:2])
     request = Request(settings, x, w, y=describe(arrays["y"]), needs=needs)
@@ -169,7 +162,7 @@ def explain(
     shapes = {name: value for name, value in values.items() if name != "bias" and is_shape(value)}
     arrays, is_resident = _take_in({n: values[n] for n in values if n not in shapes}, reads=False)
     dtype = FLOAT32 if settings.dtype is None else settings.dtype
-    specs = {name: imagine(name, shape, dtype) for name, shape in shapes.items()}
+    specs = {name: spec_of_shape(name, shape, dtype) for name, shape in shapes.items()}
     specs |= {name: describe(array) for name, array in arrays.items()}
     if needs is not None and "w" not in needs:
         specs["x"] = Spec.contiguous(specs["x"].shape, specs["x"].dtype)

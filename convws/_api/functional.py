@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from convws._api.dispatch import convolve
 from convws._args.call import Context
-from convws._args.operands import Array, as_array
 from convws._args.settings import read_settings
+from convws._arrays.sources import as_array
+from convws._core.arrays import Array
 from convws._core.progress import Progress
 from convws._memory.pool import WorkspacePool
 

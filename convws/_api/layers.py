@@ -10,11 +10,11 @@ from convws._api.dispatch import convolve, cuda, explain, read_weights
 from convws._api.functional import Ints, Padding
 from convws._args.call import Context, check_bias
 from convws._args.dtypes import check_numeric, result_dtype
-from convws._args.operands import Array
-from convws._args.prepared import PackedWeights
 from convws._args.resolving import check_rank, check_settings, count_channels
 from convws._args.settings import Settings, flag, integers, read_settings
+from convws._core.arrays import Array
 from convws._core.plan import Plan
+from convws._core.prepared import PackedWeights
 from convws._core.progress import Progress
 from convws._memory import is_on_gpu
 from convws._memory.pool import WorkspacePool

@@ -1,1 +1,1 @@
-"""A call's settings and operands: reading them, checking them and describing them."""
+"""A call's settings, dtypes and shapes: reading and checking them. No array comes here."""

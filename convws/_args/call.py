@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from convws._args.dtypes import check_cast, check_out, compute_dtype, result_dtype
-from convws._args.operands import Spec
-from convws._args.prepared import PackedWeights, prepared_limit
 from convws._args.resolving import make_geometry
 from convws._args.settings import Settings, callers_shape, channels_first
+from convws._core.arrays import Spec
 from convws._core.geometry import DType, Layout, Problem, Shape
 from convws._core.plan import MIB, Buffer, Plan, PlanningError, Selection, format_bytes, total_bytes
+from convws._core.prepared import PackedWeights, prepared_limit
 from convws._core.progress import Progress
 from convws._memory import WorkspaceError
 

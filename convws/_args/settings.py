@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from convws._core.arrays import Spec
 from convws._core.geometry import PADDING_MODES, DType, Shape
 
 ALGORITHMS = ("auto", "implicit", "im2col", "winograd", "fft", "tune")
@@ -138,3 +139,15 @@ def callers_shape(settings: Settings, shape: Shape, ndim: int) -> Shape:
     if settings.channels_last:
         shape = (shape[0], *shape[2:], shape[1])
     return shape[-ndim:]
+
+
+def spec_of_shape(name: str, value: Any, dtype: DType) -> Spec:
+    """Describe the C-contiguous array that a shape stands for."""
+    shape: Any = integers(f"the shape of {name}", value)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"the shape of {name} must not be negative, got {shape}")
+    return Spec.contiguous(shape, dtype)
+
+
+def is_shape(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) and all(np.ndim(item) == 0 for item in value)

@@ -9,10 +9,10 @@ import numpy as np
 
 from convws._args.call import Call, Context, Planned, Request, check_request, make_plan
 from convws._args.dtypes import compute_bias
-from convws._args.operands import Array, address
-from convws._args.prepared import PackedWeights
 from convws._args.settings import ALGORITHMS
+from convws._core.arrays import Array, address
 from convws._core.plan import Selection
+from convws._core.prepared import PackedWeights
 from convws._core.progress import Report, reporter
 from convws._core.threads import get_num_threads
 from convws._cpu import tuning

@@ -14,9 +14,9 @@ import threading
 from collections.abc import Callable, Mapping
 from time import perf_counter
 
-from convws._args.operands import Array, address, aligned_bytes
-from convws._args.prepared import PackedWeights
+from convws._core.arrays import Array, address, aligned_bytes
 from convws._core.geometry import round_up
+from convws._core.prepared import PackedWeights
 from convws._core.progress import Report
 from convws._cpu.interpreter import Binding, NativeLoop, NativeStep, run_loop, run_loop_task
 from convws._cpu.jit import team

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.geometry import Problem, ceil_div
 from convws._core.plan import ALIGNMENT, Buffer, PlanningError, total_bytes
 from convws._cpu import machine

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from convws._args.call import Call, Context, Planned, Request, check_request, make_plan
-from convws._args.operands import Array, Spec, check_writable
 from convws._args.settings import Settings
+from convws._arrays.overlap import check_writable
+from convws._core.arrays import Array, Spec
 from convws._core.geometry import DType, Layout, Shape
 from convws._core.progress import Report, reporter
 from convws._cuda import devices, graphs, launches, runtime, select

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.geometry import DType, Layout, Shape
 from convws._core.loading import load, shielded
 from convws._cuda import compiler

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.geometry import DType, Shape
 from convws._cuda import compiler
 from convws._cuda.runtime import Addresses, Gpu, Launcher

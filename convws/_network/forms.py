@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from convws._args.operands import Array, address, aligned_bytes, describe
+from convws._core.arrays import Array, address, aligned_bytes, describe
 from convws._core.loading import shielded
 from convws._cpu.program import pack_weights
 from convws._cpu.schedule import Packing

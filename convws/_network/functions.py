@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 
 from convws._api.functional import Ints, conv
 from convws._args.dtypes import check_real, floating_dtype
-from convws._args.operands import Array, as_array
 from convws._args.resolving import padding_pairs, per_axis
 from convws._args.settings import choice, flag, integers
+from convws._arrays.sources import as_array
+from convws._core.arrays import Array
 from convws._core.chain import Instruction
 from convws._core.geometry import PADDING_MODES, Places, Shape
 from convws._network import primitives

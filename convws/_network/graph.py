@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.geometry import DType, Shape
 from convws._network.operations import Operation
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._args.operands import Array, as_array, describe
-from convws._args.out_of_core import check_block
+from convws._arrays.out_of_core import check_block
+from convws._arrays.sources import as_array
+from convws._core.arrays import Array, describe
 from convws._core.geometry import DType, Shape
 from convws._core.regions import Region, shape_of, slices
 from convws._core.threads import get_num_threads, sharing_cores
@@ -20,8 +21,8 @@ from convws._network.plan import Plan, fit
 from convws._network.stage import Grid, Stage, region_of
 from convws._network.staging import Stager
 from convws._network.trace import Trace
-from convws._tiled.chunks import Copy, copies_from_chunks
-from convws._tiled.dask import check_can_be_lazy, lazy_array, name_of_chunks
+from convws._routes.chunks import Copy, copies_from_chunks
+from convws._routes.dask import check_can_be_lazy, lazy_array, name_of_chunks
 
 
 class _StageJob:

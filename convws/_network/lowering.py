@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convws._args.dtypes import INT64, compute_bias, compute_dtype
-from convws._args.operands import Array, Spec, address, describe
-from convws._args.prepared import prepared_limit
+from convws._core.arrays import Array, Spec, address, describe
 from convws._core.chain import Instruction
 from convws._core.geometry import Axis, DType, Geometry, Layout, Problem, Shape, ceil_div
 from convws._core.plan import MIB, Buffer
+from convws._core.prepared import prepared_limit
 from convws._core.threads import get_num_threads
 from convws._cpu import select
 from convws._cpu.implicit import planning as implicit

@@ -8,10 +8,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from convws._args.call import logger
 from convws._args.dtypes import check_out, check_real
-from convws._args.operands import Spec, as_source, describe, imagine, is_shape
-from convws._args.out_of_core import is_dask, unwrap
-from convws._args.settings import integers, read_dtype
-from convws._args.targets import Operand, as_targets, commit
+from convws._args.settings import integers, is_shape, read_dtype, spec_of_shape
+from convws._arrays.out_of_core import is_dask, unwrap
+from convws._arrays.sources import as_source
+from convws._arrays.targets import Operand, as_targets, commit
+from convws._core.arrays import Spec, describe
 from convws._core.geometry import Shape
 from convws._core.loading import late
 from convws._core.plan import format_bytes
@@ -256,7 +257,7 @@ class Network:
         >>> plan.output_shape, plan.tile_shape < plan.output_shape, plan.arena_bytes <= 8 * 2**20
         ((1, 16, 4000, 4000), True, True)
         """
-        spec = imagine("x", x, self._dtype) if is_shape(x) else describe(as_source("x", x))
+        spec = spec_of_shape("x", x, self._dtype) if is_shape(x) else describe(as_source("x", x))
         traced, runs = self._runs(spec, None)
         return self._planner.explain(traced, runs[0][0], spec.shape[0])
 

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeVar
 from convws._core.chain import Instruction
 from convws._core.geometry import Axis, Epilogue, Places, Shape, ceil_div
 from convws._network.weights import Weights
-from convws._tiled.tiles import clipped_window
+from convws._routes.tiles import clipped_window
 
 Item = TypeVar("Item")
 

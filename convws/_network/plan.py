@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._args.operands import Array, Spec, address
-from convws._args.out_of_core import Chunks
+from convws._core.arrays import Array, Chunks, Spec, address
 from convws._core.geometry import Layout, Shape
 from convws._core.plan import MIB
 from convws._core.regions import shifted, slices

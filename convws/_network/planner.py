@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
-from convws._args.operands import Array, Spec, address
+from convws._core.arrays import Array, Spec, address
 from convws._core.geometry import DType, Shape
 from convws._network import operations as ops
 from convws._network.graph import Graph

@@ -14,8 +14,8 @@ import numpy as np
 
 from convws._args.call import Request, check_request
 from convws._args.dtypes import FLOAT32, compute_dtype, floating_dtype
-from convws._args.operands import Spec, describe
 from convws._args.settings import Settings
+from convws._core.arrays import Spec, describe
 from convws._core.chain import Instruction
 from convws._core.geometry import Axis, DType, Places, Shape, ceil_div
 from convws._core.loading import late

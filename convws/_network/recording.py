@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._args.operands import Array, describe
+from convws._core.arrays import Array, describe
 from convws._core.geometry import DType, Shape
 from convws._network.graph import Step, Tensor
 from convws._network.operations import Elementwise, Operation, View

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._args.dtypes import compute_bias, compute_dtype
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.chain import MOST_VALUES, Instruction
 from convws._core.geometry import DType, Epilogue
 from convws._network import operations as ops

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.geometry import Layout, Shape, ceil_div, round_up
 from convws._cpu import machine
 from convws._network import operations as ops

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convws._args.operands import Spec
+from convws._core.arrays import Spec
 from convws._core.geometry import DType, Layout, Shape
 from convws._network import operations as ops
 from convws._network.graph import Graph, Step, Tensor

@@ -8,8 +8,9 @@ import numpy as np
 
 from convws._args.call import Context
 from convws._args.dtypes import check_real
-from convws._args.operands import Array, as_array
 from convws._args.settings import Settings, integers
+from convws._arrays.sources import as_array
+from convws._core.arrays import Array
 from convws._core.geometry import DType, Shape
 from convws._memory import is_on_gpu
 from convws._memory.pool import names_gpu

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import pytest
 
 import engine
 from algorithms import assert_matches, assert_same_bits
-from convws._args.operands import address, aligned_bytes
+from convws._core.arrays import address, aligned_bytes
 from convws._cpu import machine, select
 from convws._cpu.implicit import (
     depthwise,

@@ -9,7 +9,7 @@ from numba import cuda
 
 import convws
 from convws._cuda.schedule import scratch_bytes
-from convws._tiled import gpu as streaming
+from convws._routes import gpu as streaming
 from pages import ROOT, python_blocks
 from problems import MIB, conv, deconv
 

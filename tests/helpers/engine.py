@@ -6,7 +6,7 @@ import numpy as np
 
 import convws
 from convws._args.call import check_request
-from convws._args.operands import address, aligned_bytes
+from convws._core.arrays import address, aligned_bytes
 from convws._cpu import backend
 from convws._cpu.program import Program
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import convws
-from convws._args.prepared import PackedWeights
+from convws._core.prepared import PackedWeights
 from convws._cpu import machine
 from problems import MIB, Problem
 from reference import draw_modes

@@ -6,7 +6,7 @@ import pytest
 import reference
 from convws._core import regions
 from convws._core.geometry import Axis, Geometry
-from convws._tiled.tiles import Tiling, halvings
+from convws._routes.tiles import Tiling, halvings
 
 
 class FileLike:

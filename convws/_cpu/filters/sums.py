@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.filters import Pass
 
 _NEGLIGIBLE = np.finfo(float).eps  # SciPy leaves such weights out of an N-D kernel's footprint

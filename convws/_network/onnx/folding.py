@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.loading import load
 from convws._core.plan import MIB, format_bytes
 from convws._network.onnx.nodes import NODES

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.geometry import DType, Shape
 from convws._network.graph import Tensor
 from convws._network.onnx import objections, reading

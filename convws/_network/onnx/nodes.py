@@ -17,8 +17,8 @@ import numpy as np
 from onnx import helper
 
 from convws._args.dtypes import compute_dtype
-from convws._args.operands import Array
 from convws._args.settings import read_settings
+from convws._core.arrays import Array
 from convws._core.geometry import Places, Shape, ceil_div
 from convws._network import primitives as p
 from convws._network.recording import Symbol

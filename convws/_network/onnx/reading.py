@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import external_data_helper, helper, numpy_helper
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._network.onnx.inlining import STANDARD_DOMAINS, Inliner
 
 _MOST_BYTES = 2**31 - 1  # of a protobuf message

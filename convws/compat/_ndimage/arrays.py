@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from convws._args.dtypes import is_extended, real_dtype
-from convws._args.operands import as_source
-from convws._args.out_of_core import is_dask, is_out_of_core, is_xarray, unwrap
 from convws._args.settings import read_megabytes
-from convws._args.targets import as_filter_operands, commit
+from convws._arrays.out_of_core import is_dask, is_out_of_core, is_xarray, unwrap
+from convws._arrays.sources import as_source
+from convws._arrays.targets import as_filter_operands, commit
 from convws._core.filters import Passes
 from convws._core.geometry import DType
 from convws._core.loading import load
@@ -26,13 +26,13 @@ def read_input(value: Any) -> Any:
 
 def apply(passes: Passes, x: Any, output: Any, workspace_mb: float) -> Any:
     budget = read_megabytes("workspace_mb", workspace_mb) * MIB
-    filters = load("convws._tiled.filters")
+    filters = load("convws._routes.filters")
     is_complex = x.dtype.kind == "c" or any(len(each.weights) > 1 for each in passes)
     if output is None or isinstance(output, (type, np.dtype, str)):
         dtype = _output_dtype(output, x.dtype, is_complex)
         _check(passes, x.dtype, dtype, is_complex)
         if is_dask(x):
-            load("convws._tiled.dask").check_can_be_lazy(x, None, None, None)
+            load("convws._routes.dask").check_can_be_lazy(x, None, None, None)
             return filters.run_lazily(passes, x, dtype, budget)
         filters.run(passes, x, result := np.empty(x.shape, dtype), False, budget)
         return result

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
-from convws._args.operands import Array, real_parts
+from convws._core.arrays import Array, real_parts
 from convws._core.filters import Pass
 from convws.compat._ndimage.arrays import apply, read_input
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.regions import Region, shape_of, slices, tiles_of, whole
 from convws.compat._scipy.parts import convolve_finite, is_finite
 from convws.compat._scipy.sliding import Method, prepare, slide

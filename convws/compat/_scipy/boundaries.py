@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.geometry import Shape
 from convws._core.plan import MIB
 from convws._core.regions import Region, overlap, shape_of, shifted, slices, tiles_of, whole
-from convws._tiled.tiles import halvings
+from convws._routes.tiles import halvings
 from convws.compat._scipy.fill import add_fill
 from convws.compat._scipy.parts import convolve_finite, is_finite
 from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from convws._args.dtypes import INT64
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.geometry import Shape
 from convws._core.regions import Region, whole
 from convws.compat._scipy.parts import convolve_finite

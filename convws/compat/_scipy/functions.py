@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convws._args.dtypes import is_extended
-from convws._args.operands import Array
 from convws._args.settings import read_megabytes
+from convws._core.arrays import Array
 from convws._core.geometry import DType, Shape
 from convws._core.loading import load
 from convws._core.regions import Region, shape_of, slices

@@ -7,12 +7,12 @@ import numpy as np
 from convws._api import dispatch
 from convws._args.call import Context
 from convws._args.dtypes import real_dtype
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.geometry import Shape
 from convws._core.plan import MIB
 from convws._core.regions import Region, overlap, shape_of, shifted, slices, tiles_of, whole
 from convws._memory import WorkspaceError
-from convws._tiled.tiles import halvings
+from convws._routes.tiles import halvings
 from convws.compat._scipy.sliding import Method, exact_taps, extremes, prepare, slide
 from convws.compat._scipy.spectra import convolve_spectra
 

@@ -11,8 +11,8 @@ import numpy as np
 from convws._api import dispatch
 from convws._args.call import Context
 from convws._args.dtypes import FLOAT64, INT64, compute_dtype, real_dtype
-from convws._args.operands import Array, real_parts
 from convws._args.settings import Settings
+from convws._core.arrays import Array, real_parts
 from convws._core.geometry import DType
 from convws._core.regions import Region, overlap, slices, whole
 

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convws._args.dtypes import compute_dtype, real_dtype
-from convws._args.operands import Array
+from convws._core.arrays import Array
 from convws._core.geometry import DType, Shape, ceil_div, even_block
 from convws._core.loading import load
 from convws._core.plan import MIB

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from convws._args.call import Call, Request
-from convws._args.out_of_core import Chunks
 from convws._args.settings import callers_shape, channels_first
+from convws._core.arrays import Chunks
 from convws._core.geometry import DType, Geometry, Layout, Shape
 from convws._core.plan import Buffer, Selection
-from convws._tiled.tiles import Tiling, halvings
+from convws._routes.tiles import Tiling, halvings
 
 BY_TILE = ("x", "dx", "y")  # the other operands are whole
 _COPIES_SHARE = 7 / 8  # of the budget above the minimum; kernels are slow in their least scratch

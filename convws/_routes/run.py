@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from convws._core.geometry import Geometry
 from convws._core.progress import Report
 from convws._core.regions import Region
-from convws._tiled.plan import Tiled
+from convws._routes.plan import Tiled
 
 
 class Copies(Protocol):

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from convws._args.operands import Array, address, as_array, real_parts
-from convws._args.out_of_core import Chunks, OutOfCore
+from convws._arrays.out_of_core import OutOfCore
+from convws._arrays.sources import as_array
+from convws._core.arrays import Array, Chunks, address, real_parts
 from convws._core.filters import (
     Passes,
     TileChoice,

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._args.operands import Array
-from convws._args.out_of_core import is_instance
+from convws._arrays.out_of_core import is_instance
+from convws._core.arrays import Array
 from convws._core.geometry import DType, Shape
 
 _ROUNDINGS = 4  # of the arithmetic that scales and offsets a value, there and back

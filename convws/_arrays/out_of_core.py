@@ -6,23 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convws._core.arrays import Chunks
 from convws._core.geometry import DType, Layout, Shape
 from convws._memory import holds_limited_memory, is_on_gpu
 
 _RUN = 256  # with no chunks to go by, keep rows this long: a file pays for each run that it reads
-
-
-class Chunks(tuple[int, ...]):
-    """An out-of-core array's chunk shape, which takes the place of strides in its description."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Chunks) and tuple(self) == tuple(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return ~super().__hash__()
 
 
 def is_instance(value: Any, *classes: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from convws._args.operands import Array, real_parts
+from convws._core.arrays import Array, real_parts
 
 # `product(left, right, result, bias)` on real arrays. `right` and `bias` may be None.
 RealProduct = Callable[[Array, Array | None, Array, Array | None], None]

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from convws._args.call import Call, Context, Planned, Request, make_plan
-from convws._args.operands import Array
 from convws._core import regions
+from convws._core.arrays import Array
 from convws._core.geometry import Geometry, Layout, Problem, ceil_div
 from convws._core.plan import Buffer, Selection
 from convws._core.progress import reporter
@@ -20,10 +20,10 @@ from convws._cuda.backend import Placement, check_on_gpu
 from convws._cuda.memory import DeviceLease
 from convws._cuda.program import Program
 from convws._cuda.schedule import scratch_bytes
-from convws._tiled.gpu_copies import OTHER, DeviceCopies
-from convws._tiled.plan import BY_TILE, TiledJob
-from convws._tiled.run import run_tiles
-from convws._tiled.tiles import Tiling
+from convws._routes.gpu_copies import OTHER, DeviceCopies
+from convws._routes.plan import BY_TILE, TiledJob
+from convws._routes.run import run_tiles
+from convws._routes.tiles import Tiling
 
 # A tile with fewer outputs than this would be all launch overhead, and mostly halo.
 LEAST_OUTPUTS = 256

@@ -9,8 +9,8 @@ import numpy as np
 
 from convws._args.call import Call, Planned, Request, check_request, make_plan
 from convws._args.dtypes import compute_bias, is_extended, real_dtype
-from convws._args.operands import Array, address, real_parts
 from convws._core import regions
+from convws._core.arrays import Array, address, real_parts
 from convws._core.geometry import DType, Geometry, Layout, Problem, Shape
 from convws._core.plan import MIB, Buffer, Selection, total_bytes
 from convws._core.progress import reporter
@@ -20,10 +20,10 @@ from convws._cpu import select
 from convws._cpu.backend import Cpu
 from convws._cpu.program import Program
 from convws._memory import Workspace
-from convws._tiled.complex import multiply
-from convws._tiled.plan import Tiled, TiledJob
-from convws._tiled.run import run_tiles
-from convws._tiled.tiles import Tiling
+from convws._routes.complex import multiply
+from convws._routes.plan import Tiled, TiledJob
+from convws._routes.run import run_tiles
+from convws._routes.tiles import Tiling
 
 # Ctrl-C waits for a tile to be read or written, and compression may run at only 50 MB/s.
 _MODEST_BYTES = 8 * MIB

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 
-from convws._args.operands import Array, Spec, aligned_bytes
+from convws._core.arrays import Array, Spec, aligned_bytes
 from convws._core.geometry import DType
 from convws._core.plan import MIB
 

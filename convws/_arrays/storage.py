@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._args.locations import is_group_or_path, is_library_array, locations_of
-from convws._args.operands import Array, as_seen_from, shares_memory
-from convws._args.out_of_core import OutOfCore, is_instance
+from convws._arrays.locations import is_group_or_path, is_library_array, locations_of
+from convws._arrays.out_of_core import OutOfCore, is_instance
+from convws._arrays.overlap import as_seen_from, shares_memory
+from convws._core.arrays import Array
 
 _MAX_DEPTH = 3  # of unknown objects inside one another; further on lies the whole program
 _SCALARS = (bytes, int, float, range, slice, np.generic, np.dtype, type(None))

@@ -15,15 +15,16 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from convws._args.call import Context, Request, check_request
-from convws._args.operands import Array, Spec, as_array, describe
-from convws._args.out_of_core import check_block
 from convws._args.settings import Settings, callers_shape, channels_first
+from convws._arrays.out_of_core import check_block
+from convws._arrays.sources import as_array
+from convws._core.arrays import Array, Spec, describe
 from convws._core.geometry import DType, Geometry, Shape
 from convws._core.plan import Plan
 from convws._core.threads import sharing_cores
 from convws._cpu.tuning import UntunedError
 from convws._memory.pool import WorkspacePool, check_pool, host_pool, names_gpu
-from convws._tiled.chunks import Part, as_slice, cut_along_chunks, settings_of_window
+from convws._routes.chunks import Part, as_slice, cut_along_chunks, settings_of_window
 
 Parts = tuple[Part, ...]  # one task's: batch, channel, then space
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from convws._args.settings import Settings
 from convws._core.geometry import Axis, Geometry, Shape, ceil_div
 from convws._core.regions import padded_runs
-from convws._tiled.tiles import window_of
+from convws._routes.tiles import window_of
 
 
 class Copy(NamedTuple):

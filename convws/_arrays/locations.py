@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._args.files import file_identity, memory_map_of
-from convws._args.out_of_core import is_instance
+from convws._arrays.files import file_identity, memory_map_of
+from convws._arrays.out_of_core import is_instance
 
 _PATHS = (str, os.PathLike)
 _SCIPY_VARIABLE = "xarray.backends.scipy_.ScipyArrayWrapper"

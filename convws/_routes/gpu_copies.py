@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._args.operands import Array
 from convws._core import regions
+from convws._core.arrays import Array
 from convws._core.geometry import Geometry
 from convws._core.regions import Region
 from convws._cuda.runtime import Gpu
 from convws._cuda.schedule import places, scratch_bytes
-from convws._tiled.plan import Tiled
+from convws._routes.plan import Tiled
 
 OTHER = "other "  # before the name of a buffer of the second set
 

@@ -13,16 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from convws._args.operands import (
-    Array,
-    address,
-    as_array,
-    as_seen_from,
-    check_apart,
-    check_writable,
-    is_tensor,
-)
-from convws._args.out_of_core import (
+from convws._arrays.out_of_core import (
     OutOfCore,
     is_dask,
     is_instance,
@@ -30,8 +21,11 @@ from convws._args.out_of_core import (
     is_xarray,
     unwrap,
 )
-from convws._args.packing import Packing, packing_of
-from convws._args.storage import Inner, Use, inner_arrays, is_same_array, shared_uses, storage_of
+from convws._arrays.overlap import as_seen_from, check_apart, check_writable
+from convws._arrays.packed import Packing, packing_of
+from convws._arrays.sources import as_array, is_tensor
+from convws._arrays.storage import Inner, Use, inner_arrays, is_same_array, shared_uses, storage_of
+from convws._core.arrays import Array, address
 from convws._core.geometry import Shape
 from convws._core.regions import slices, tiles_of, whole
 

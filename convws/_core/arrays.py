@@ -1,0 +1,60 @@
+"""NumPy arrays as planners and kernels see them: a description, and an address."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convws._core.geometry import DType, Layout, Shape
+from convws._core.plan import ALIGNMENT
+
+Array = NDArray[Any]
+
+
+class Chunks(tuple[int, ...]):
+    """An out-of-core array's chunk shape, which takes the place of strides in its description."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Chunks) and tuple(self) == tuple(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return ~super().__hash__()
+
+
+class Spec(NamedTuple):
+    """All that planning may know of an array. An out-of-core one has `Chunks` for strides."""
+
+    shape: Shape
+    dtype: DType
+    strides: Shape
+
+    @classmethod
+    def contiguous(cls, shape: Shape, dtype: DType) -> "Spec":
+        return cls(shape, dtype, Layout.contiguous(dtype, shape).strides)
+
+
+def describe(array: Any) -> Spec:
+    return tuple.__new__(Spec, (array.shape, array.dtype, array.strides))  # twice as fast
+
+
+_DATA_OFFSET = object.__basicsize__  # an ndarray's first field is its data pointer
+_pointer_at = ctypes.c_int64.from_address
+
+
+def address(array: Array) -> int:
+    """Return `array.ctypes.data`, at a tenth of the cost."""
+    return _pointer_at(id(array) + _DATA_OFFSET).value
+
+
+def aligned_bytes(nbytes: int) -> Array:
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return block[-address(block) % ALIGNMENT :][:nbytes]
+
+
+def real_parts(array: Array) -> tuple[Array, ...]:
+    """Return views of the real and imaginary parts, or a real array itself."""
+    return (array.real, array.imag) if array.dtype.kind == "c" else (array,)
