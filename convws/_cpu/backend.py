@@ -108,10 +108,10 @@ def _plan(request: Request, limit: float, threads: int) -> Planned:
     room, key = max(budget, auto.minimum), (call.problem, call.dx, request.needs, budget)
     if winner := tuning.winners.get(key):
         return planned(select(winner, room)._replace(minimum=auto.minimum))
-    candidates, hopeless = {"auto": planned(auto)}, tuning.HOPELESS * auto.schedule.cycles
+    candidates, max_cycles = {"auto": planned(auto)}, tuning.MAX_SLOWDOWN * auto.schedule.cycles
     for name in set(ALGORITHMS) - {"auto", "tune", auto.algorithm}:
         with contextlib.suppress(ValueError):  # it does not cover this case
             rival = select(name, room)
-            if rival.minimum <= room and rival.schedule.cycles < hopeless:
+            if rival.minimum <= room and rival.schedule.cycles < max_cycles:
                 candidates[name] = planned(rival._replace(minimum=auto.minimum))
     raise tuning.UntunedError(key, candidates)

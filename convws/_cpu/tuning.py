@@ -6,7 +6,7 @@ from typing import Any
 
 _MOST_REMEMBERED = 4096
 _ROUNDS, _ENOUGH_SECONDS = 3, 0.2
-HOPELESS = 8  # a candidate predicted to be this many times slower than the best is not timed
+MAX_SLOWDOWN = 8  # a candidate predicted to be this many times slower than the best is not timed
 
 winners: dict[Hashable, str] = {}
 

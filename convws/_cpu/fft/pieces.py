@@ -14,7 +14,7 @@ from convws._cpu.fft.fourier import Fourier, values_of
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import Table, local_table, records, table_at
 from convws._cpu.pack.copies import CopyList, Row
-from convws._cpu.pack.grid import MAX_AXES, Tile, blocks
+from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
 from convws._cpu.pack.window import Window, clear, copy, list_copies
 
 
@@ -75,7 +75,7 @@ class Taps(NamedTuple):
 
 
 @helper
-def _find_piece(combs: Sequence[Comb], index: int, piece: Tile) -> None:
+def _find_piece(combs: Sequence[Comb], index: int, piece: TaskTile) -> None:
     for axis in range(len(combs) - 1, -1, -1):
         size, step, block = combs[axis].size, combs[axis].step, combs[axis].block
         phases = min(step, size)
@@ -91,7 +91,7 @@ def tiles_of(pieces: Pieces, pair: Pair) -> int:
 
 @helper
 def list_outputs(pieces: Pieces, pair: Pair, part: int) -> CopyList:
-    tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+    tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
     _find_piece(pieces.outputs, 2 * pair.number + part, tile)
     return list_copies(pieces.result, tile, pair.table)
 
@@ -111,8 +111,8 @@ def load_inputs() -> Body:
         if table_at(pair.loaded)[0] == term:
             return
         table_at(pair.loaded)[0], axes = term, len(pieces.terms.taps)
-        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
-        taps = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
+        taps = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         _find_piece(pieces.terms.taps, term, taps)
         channel = pair.group * pieces.terms.taps[0].size + taps.starts[0]
         for part in range(2):
@@ -134,7 +134,7 @@ def load_inputs() -> Body:
 @helper
 def _list_weights(terms: Terms, row: int, term: int, table: int) -> tuple[CopyList, int, int]:
     """Return a term's copy list, the offset of its output channel, and the length of its rows."""
-    taps = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+    taps = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
     _find_piece(terms.taps, term, taps)
     group, row = divmod(row, terms.rows)
     offset = group * terms.group_stride + row * terms.row_stride

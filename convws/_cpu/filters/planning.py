@@ -31,7 +31,7 @@ from convws._cpu.launch import PART_CYCLES, Launch, worth_waking
 from convws._cpu.ops import elementwise
 from convws._cpu.ops.matrices import Dimension, dimensions, merged
 from convws._cpu.pack.copies import Action
-from convws._cpu.pack.grid import Grid, Split
+from convws._cpu.pack.grid import Split, TaskGrid
 from convws._cpu.pack.window import Replicas, list_bytes, make_window, plain_axis, window_axis
 from convws._cpu.schedule import Place, Schedule, busiest, in_turn, single
 from convws._cpu.scratch import INDEX, Scratch, spread
@@ -260,7 +260,7 @@ class _Sweep:
     def schedule(self) -> Schedule:
         extents, dtype, size = self.tile.extents, FLOAT64, FLOAT64.itemsize
         blocks, cut = self._blocks(extents), self._cut_axis(extents)
-        lines, cycles = Grid(self.sizes, self._lines(extents)), self._cycles(extents, blocks)
+        lines, cycles = TaskGrid(self.sizes, self._lines(extents)), self._cycles(extents, blocks)
         befores = map(max, zip(*(each.before for each in self.passes)))
         sources, results = [], []
         for (length, (x_stride, y_stride)), halo, before, mode, pitch in zip(

@@ -36,7 +36,7 @@ from convws._cpu.jit.simd import (
 )
 from convws._cpu.jit.structs import local_table, opaque, table_at
 from convws._cpu.jit.team import is_halted
-from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
+from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_tile
 from convws._cpu.pack.window import Window, copy, list_copies
 from convws._cpu.scratch import PerThread, locate
 
@@ -60,7 +60,7 @@ class SumJob(NamedTuple):
 
 
 class SweepJob(NamedTuple):
-    lines: Grid
+    lines: TaskGrid
     cut_axis: int
     cut: Split  # of a line into tiles, along that axis
     pitches: Sequence[int]
@@ -180,7 +180,7 @@ def sweep(lanes: int, result: DType) -> Body:
 
     @helper
     def add_up(
-        job: SweepJob, total: SumJob, operands: _Operands, tile: Tile, base: int, target: int
+        job: SweepJob, total: SumJob, operands: _Operands, tile: TaskTile, base: int, target: int
     ) -> None:
         length, planes = job.channels, 1
         for a in range(len(job.pitches)):
@@ -204,14 +204,14 @@ def sweep(lanes: int, result: DType) -> Body:
                 along_rows(total, operands, plane)
 
     @helper
-    def move(job: SweepJob, tile: Tile, turn: int) -> None:
+    def move(job: SweepJob, tile: TaskTile, turn: int) -> None:
         if job.cut.block:
             tile.starts[job.cut_axis] = turn * job.cut.block
             tile.extents[job.cut_axis] = min(job.cut.block, job.cut.size - turn * job.cut.block)
 
     def sweep(job: SweepJob, operands: _Operands, index: int, slot: int) -> None:
         base, table = locate(job.blocks, operands, slot), locate(job.copy_list, operands, slot)
-        tile, last = Tile(local_table(MAX_AXES), local_table(MAX_AXES)), len(job.sums) - 1
+        tile, last = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), len(job.sums) - 1
         find_tile(job.lines, index, tile)
         turns = blocks(job.cut.size, job.cut.block) if job.cut.block else 1
         for turn in range(turns + 1 + (job.held > 0)):

@@ -27,7 +27,15 @@ from convws._cpu.operands import (
 )
 from convws._cpu.pack.blocks import expanded
 from convws._cpu.pack.copies import Action, Strides, copy_cycles
-from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile, fit_extents
+from convws._cpu.pack.grid import (
+    MAX_AXES,
+    Split,
+    TaskGrid,
+    TaskTile,
+    blocks,
+    find_tile,
+    fit_extents,
+)
 from convws._cpu.pack.window import (
     Window,
     clear,
@@ -44,7 +52,7 @@ _TILE_ELEMENTS = 32_768  # likewise; what a task writes stays in L2 between clea
 
 
 class _ColumnsJob(NamedTuple):
-    grid: Grid
+    grid: TaskGrid
     window: Window
     samples: int
     sample_stride: int
@@ -59,7 +67,7 @@ def _copy_columns() -> Body:
     def copy_columns(job: _ColumnsJob, operands: ConvOperands, index: int, slot: int) -> None:
         index, channel_index = divmod(index, blocks(job.channels.size, job.channels.block))
         index, sample = divmod(index, job.samples)
-        tile, window = Tile(local_table(MAX_AXES), local_table(MAX_AXES)), job.window
+        tile, window = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), job.window
         find_tile(job.grid, index, tile)
         where = list_copies(window, tile, locate(job.table, operands, slot))
 
@@ -141,7 +149,7 @@ def _schedule(
     unit = machine.current.lanes(dtype) if is_pixels else 1
     most = _TILE_ELEMENTS // (taps * math.prod(extents) * unit)
     channel_block = unit * even_block(ceil_div(geometry.in_channels, unit), most)
-    grid = Grid((*outer, width), extents)
+    grid = TaskGrid((*outer, width), extents)
     wave = geometry.batch * ceil_div(geometry.in_channels, channel_block)
 
     scratch = Scratch(

@@ -31,7 +31,7 @@ from convws._cpu.operands import (
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
 from convws._cpu.pack.copies import Action, CopyList
-from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
+from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_tile
 from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.window import (
     Window,
@@ -68,7 +68,7 @@ class _Side(NamedTuple):
 
 
 class _DepthwiseJob(NamedTuple):
-    grid: Grid
+    grid: TaskGrid
     channels: Split
     source: _Side
     result: _Side
@@ -112,7 +112,7 @@ def _convolve_tile() -> Body:
         index, channel_index = divmod(index, blocks(job.channels.size, job.channels.block))
         stop = min((channel_index + 1) * job.channels.block, job.channels.size)
         start = max(0, min(channel_index * job.channels.block, stop - lanes))  # a vector at least
-        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         find_tile(job.grid, index, tile)
         columns, width = count_columns(x.window, tile), tile.extents[len(job.grid.sizes) - 1]
 

@@ -25,7 +25,7 @@ from convws._cpu.operands import (
 )
 from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
 from convws._cpu.pack.copies import Action
-from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
+from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_tile
 from convws._cpu.pack.taps import Taps, list_taps
 from convws._cpu.pack.window import Window, clear, list_copies, list_pixels
 from convws._cpu.partials import Partials, over_spans, result_of_span
@@ -49,7 +49,7 @@ class _Buffers(NamedTuple):
 
 
 class _SpanJob(NamedTuple):
-    grid: Grid
+    grid: TaskGrid
     tiles: Split  # by the span
     channels: Split
     source: Window
@@ -105,7 +105,7 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
         return x_ahead, y_ahead
 
     @helper
-    def list_addresses(window: Window, tile: Tile, array: int, lists: int, table: int) -> None:
+    def list_addresses(window: Window, tile: TaskTile, array: int, lists: int, table: int) -> None:
         list_pixels(window, list_copies(window, tile, lists), array, vector_bytes, table)
 
     def correlate_span(job: _SpanJob, operands: ConvOperands, index: int, slot: int) -> None:
@@ -127,7 +127,7 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
         for t in range(taps):
             table_at(offsets)[t] = 8 * (table_at(offsets)[t] // vector_bytes)
 
-        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         vectors = blocks(stop - first, lanes)
         for turn in range(
             span * job.tiles.block, min((span + 1) * job.tiles.block, job.tiles.size)

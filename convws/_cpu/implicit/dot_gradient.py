@@ -36,7 +36,7 @@ from convws._cpu.pack.blocks import (
     worst_case,
 )
 from convws._cpu.pack.copies import Action
-from convws._cpu.pack.grid import MAX_AXES, Grid, Tile, blocks, find_tile, is_whole
+from convws._cpu.pack.grid import MAX_AXES, TaskGrid, TaskTile, blocks, find_tile, is_whole
 from convws._cpu.pack.taps import Taps, list_taps
 from convws._cpu.pack.window import Window, clear, copy, list_copies
 from convws._cpu.partials import PARTIAL_BYTES, Partials, add_partials
@@ -68,7 +68,7 @@ unsupported_reason, lower_bounds = covers_all, no_bounds
 
 
 class _DotsJob(NamedTuple):
-    grid: Grid
+    grid: TaskGrid
     tiles: int
     tile_block: int  # tiles that one task adds
     partials: int
@@ -112,7 +112,7 @@ def _correlate_tiles() -> Body:
         tables = locate(job.tables, operands, slot)
         offsets = tables + job.source.table_bytes + job.gradient.table_bytes
         list_taps(job.taps, job.packed_channels, offsets, 1)
-        tile, was_whole = Tile(local_table(MAX_AXES), local_table(MAX_AXES)), False
+        tile, was_whole = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), False
 
         for turn in range(wave * job.tile_block, (wave + 1) * job.tile_block):
             if turn * job.partials + partial >= job.tiles:

@@ -32,7 +32,15 @@ from convws._cpu.operands import (
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import Positions, flatten_pointwise
 from convws._cpu.pack.copies import Action
-from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile, list_positions
+from convws._cpu.pack.grid import (
+    MAX_AXES,
+    Split,
+    TaskGrid,
+    TaskTile,
+    blocks,
+    find_tile,
+    list_positions,
+)
 from convws._cpu.pack.taps import list_taps
 from convws._cpu.pack.weights import Packer, WeightBlock, pack_block
 from convws._cpu.pack.window import Window, clear, copy, corner_inside, list_copies, look_ahead
@@ -56,7 +64,7 @@ class _Buffers(NamedTuple):
 
 
 class _SpanJob(NamedTuple):
-    grid: Grid
+    grid: TaskGrid
     tiles: Split  # by the span
     positions: int  # of a whole tile
     groups: int
@@ -75,7 +83,7 @@ class _SpanJob(NamedTuple):
 
 
 @helper
-def _list_steps(job: _SpanJob, tile: Tile, a: Matrix, steps: int) -> int:
+def _list_steps(job: _SpanJob, tile: TaskTile, a: Matrix, steps: int) -> int:
     """Return how many positions the tile has."""
     in_a, in_b = steps + 16 * job.positions, steps + 24 * job.positions
     list_positions(tile.extents, job.gradient_pitches, in_b)
@@ -103,7 +111,7 @@ def _correlate_span() -> Body:
         c_rows, steps = gemm.list_rows(a_rows + 8 * m, m, job.pixel_bytes), a_rows + 16 * m
         block, panel = locate(buffers.block, operands, slot), locate(buffers.panel, operands, slot)
         sums = locate(buffers.sums, operands, slot)
-        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         clear(panel, buffers.panel.pitch)  # stale subnormals in its spare lanes would be slow
         first = span * job.tiles.block
         for turn in range(first, min(first + job.tiles.block, job.tiles.size)):

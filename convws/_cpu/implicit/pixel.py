@@ -22,7 +22,15 @@ from convws._cpu.operands import (
     ConvOperands,
     residual_offset,
 )
-from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile, list_positions
+from convws._cpu.pack.grid import (
+    MAX_AXES,
+    Split,
+    TaskGrid,
+    TaskTile,
+    blocks,
+    find_tile,
+    list_positions,
+)
 from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.window import (
     Replicas,
@@ -94,7 +102,7 @@ class Buffers(NamedTuple):
 
 
 class PixelJob(NamedTuple):
-    grid: Grid
+    grid: TaskGrid
     positions: int  # of a whole tile
     panels: Split  # of all groups
     outputs: int  # channels of a group
@@ -120,7 +128,7 @@ def _phase_at(job: PixelJob, tables: int, phase: int) -> tuple[int, int, int]:
 
 
 @helper
-def _list_phase(job: PixelJob, tile: Tile, a: Matrix, tables: int, phase: int) -> None:
+def _list_phase(job: PixelJob, tile: TaskTile, a: Matrix, tables: int, phase: int) -> None:
     """At the end of an axis, some phases have one position fewer than the others."""
     y, index, offset, extents = job.result, phase, 0, local_table(MAX_AXES)
     for axis in range(len(y.phases) - 1, -1, -1):
@@ -136,7 +144,7 @@ def _list_phase(job: PixelJob, tile: Tile, a: Matrix, tables: int, phase: int) -
 
 
 @helper
-def _drop_dead_taps(job: PixelJob, tile: Tile, steps: int) -> int:
+def _drop_dead_taps(job: PixelJob, tile: TaskTile, steps: int) -> int:
     """Leave out the outermost axis's taps that meet only zeros, and return how many they were.
 
     Under a wide dilation they are many.
@@ -210,7 +218,7 @@ def convolve_tile() -> Body:
     def convolve_tile(job: PixelJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, w, y, buffers = job.source, job.weights, job.result.window, job.buffers
         index, panel_index = divmod(index, blocks(job.panels.size, job.panels.block))
-        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         find_tile(job.grid, index, tile)
         lists = locate(buffers.copy_lists, operands, slot)
         tables = locate(buffers.rows, operands, slot)

@@ -36,7 +36,7 @@ from convws._cpu.operands import (
 )
 from convws._cpu.pack.blocks import count_columns
 from convws._cpu.pack.copies import CopyList, Row, Run
-from convws._cpu.pack.grid import MAX_AXES, Grid, Split, Tile, blocks, find_tile
+from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_tile
 from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.weights import Packer, WeightBlock, pack_block
 from convws._cpu.pack.window import (
@@ -80,7 +80,7 @@ class Buffers(NamedTuple):
 
 
 class PlanarJob(NamedTuple):
-    grid: Grid
+    grid: TaskGrid
     groups: Split
     outputs: Split  # channels of a group
     inputs: Split
@@ -171,7 +171,7 @@ def convolve_tile() -> Body:
         index, group_index = divmod(index, blocks(groups.size, groups.block))
         first_row, first_group = row_index * outputs.block, group_index * groups.block
         rows = min(outputs.block, outputs.size - first_row)
-        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         find_tile(job.grid, index, tile)
 
         lists = locate(buffers.copy_lists, operands, slot)

@@ -31,7 +31,7 @@ from convws._cpu.micro.activations import BINARY, activation
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, Operand, exchange, matrix_of
 from convws._cpu.pack.copies import Action, Matrix
-from convws._cpu.pack.grid import Grid, Split, Tile, find_tile
+from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, find_tile
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import PerThread, Scratch, locate
 
@@ -48,7 +48,7 @@ class _Instruction(NamedTuple):
 
 
 class _ChainJob(NamedTuple):
-    grid: Grid
+    grid: TaskGrid
     tiles: Split
     inputs: Sequence[Operand]
     instructions: Sequence[_Instruction]
@@ -114,7 +114,10 @@ def function_kernel(dtype: DType, name: str) -> Kernel:
 @kernel
 def _run_chain() -> Body:
     def run_chain(job: _ChainJob, addresses: int, index: int, slot: int) -> None:
-        tile, last = Tile(local_table(MOST_AXES), local_table(MOST_AXES)), len(job.grid.sizes) - 1
+        tile, last = (
+            TaskTile(local_table(MOST_AXES), local_table(MOST_AXES)),
+            len(job.grid.sizes) - 1,
+        )
         values = records(Matrix, table_address(local_table(_VALUE_WORDS)))
         operands, arrays = records(_Operands, addresses)[0], table_at(addresses + _FIRST_INPUT)
         blocks, inputs = locate(job.blocks, operands, slot), len(job.inputs)

@@ -11,7 +11,7 @@ from convws._core.geometry import DType, Layout, Shape, ceil_div, even_block, ro
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Kernel, helper
 from convws._cpu.pack.copies import Action, Matrix, Side, Strides, copy_kernel, copy_matrix
-from convws._cpu.pack.grid import Grid, Tile
+from convws._cpu.pack.grid import TaskGrid, TaskTile
 
 MOST_AXES = 66  # those that NumPy allows, and two that may be added
 _SHORT = 8  # a row of fewer elements wastes most of a vector
@@ -56,7 +56,9 @@ def for_vectors(axes: Sequence[Dimension], dtypes: Sequence[DType]) -> list[Dime
     return [*outer, last]
 
 
-def matrix_grid(axes: Sequence[Dimension], dtype: DType, nbytes: float, least_rows: int) -> Grid:
+def matrix_grid(
+    axes: Sequence[Dimension], dtype: DType, nbytes: float, least_rows: int
+) -> TaskGrid:
     """Return tiles of about `nbytes`, with rows as long as `least_rows` of them allow."""
     (*outer, rows, columns), lanes = (axis.size for axis in axes), machine.current.lanes(dtype)
     elements = max(int(nbytes // dtype.itemsize), lanes)
@@ -65,7 +67,7 @@ def matrix_grid(axes: Sequence[Dimension], dtype: DType, nbytes: float, least_ro
     height = even_block(rows, elements // length)
     if least_rows > 1 and (whole := round_up(height, lanes)) * length <= elements:
         height = min(whole, rows)  # so that squares are transposed whole
-    return Grid((*outer, rows, columns), (*[1] * len(outer), height, length))
+    return TaskGrid((*outer, rows, columns), (*[1] * len(outer), height, length))
 
 
 def make_operand(
@@ -78,7 +80,7 @@ def make_operand(
 
 
 @helper
-def corner_of(strides: Sequence[int], tile: Tile) -> int:
+def corner_of(strides: Sequence[int], tile: TaskTile) -> int:
     offset = 0
     for axis in range(len(strides)):
         offset += tile.starts[axis] * strides[axis]
@@ -86,7 +88,7 @@ def corner_of(strides: Sequence[int], tile: Tile) -> int:
 
 
 @helper
-def matrix_of(x: Operand, array: int, tile: Tile, block: int) -> Matrix:
+def matrix_of(x: Operand, array: int, tile: TaskTile, block: int) -> Matrix:
     """Return where a tile is computed on: in the array, or else dense in the block."""
     last = len(x.strides) - 1
     if x.stays:
@@ -95,7 +97,7 @@ def matrix_of(x: Operand, array: int, tile: Tile, block: int) -> Matrix:
 
 
 @helper
-def exchange(x: Operand, array: int, tile: Tile, matrix: Matrix) -> None:
+def exchange(x: Operand, array: int, tile: TaskTile, matrix: Matrix) -> None:
     """Copy a tile into its matrix, or out of it for a result, unless that lies in the array."""
     if not x.stays:
         last = len(x.strides) - 1

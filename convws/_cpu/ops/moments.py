@@ -47,7 +47,7 @@ from convws._cpu.operands import (
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, Dimension, Operand, exchange, matrix_of
 from convws._cpu.pack.copies import Action, Matrix
-from convws._cpu.pack.grid import Grid, Split, Tile, blocks, find_tile
+from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, blocks, find_tile
 from convws._cpu.pack.window import clear
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import PerThread, Scratch, locate
@@ -70,7 +70,7 @@ class _Tally(NamedTuple):
 
 
 class _MomentsJob(NamedTuple):
-    grid: Grid  # over the positions of a sample
+    grid: TaskGrid  # over the positions of a sample
     tiles: int
     parts: int
     channels: Split
@@ -162,7 +162,10 @@ def _measure_part() -> Body:
         for moment in range(0 if job.adds else 3):
             clear(moments + moment * pitch, 8 * channels)
 
-        tile, last = Tile(local_table(MOST_AXES), local_table(MOST_AXES)), len(job.grid.sizes) - 1
+        tile, last = (
+            TaskTile(local_table(MOST_AXES), local_table(MOST_AXES)),
+            len(job.grid.sizes) - 1,
+        )
         x, block = operands.x + sample * job.sample_stride, locate(job.block, operands, slot)
         channel_axis, position_axis = last - 1 + job.is_pixels, last - job.is_pixels
         for turn in range(part * job.tiles // job.parts, (part + 1) * job.tiles // job.parts):
@@ -198,7 +201,7 @@ def measure(
     block, one = min(block, channels.size), Dimension(1, channels.strides)
     axes = [*outer, last, one] if is_pixels else [*outer, one, last]
     extents = (*[1] * len(outer), *((length, 1) if is_pixels else (1, length)))
-    grid = Grid(tuple(axis.size for axis in axes), extents)
+    grid = TaskGrid(tuple(axis.size for axis in axes), extents)
     source = matrices.make_operand(Action.LOAD, axes, 0, x.dtype, dtype)
     source = source._replace(stays=x.dtype == dtype and source.strides[-1] == size)
 

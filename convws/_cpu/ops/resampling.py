@@ -22,7 +22,7 @@ from convws._cpu.operands import (
 )
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, Dimension, corner_of
-from convws._cpu.pack.grid import Grid, Tile, find_tile
+from convws._cpu.pack.grid import TaskGrid, TaskTile, find_tile
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import Scratch
 
@@ -30,7 +30,7 @@ _TASK_BYTES = 32 * 1024
 
 
 class _ResamplingJob(NamedTuple):
-    grid: Grid
+    grid: TaskGrid
     axis: int
     size: int  # of x, on that axis
     stride: int
@@ -60,7 +60,10 @@ def _resample(source: DType, result: DType, dtype: DType, lanes: int) -> Body:
         store_some(y, cast(y_kind, value), count, 1)
 
     def resample(job: _ResamplingJob, operands: UnaryOperands, index: int, slot: int) -> None:
-        tile, last = Tile(local_table(MOST_AXES), local_table(MOST_AXES)), len(job.grid.sizes) - 1
+        tile, last = (
+            TaskTile(local_table(MOST_AXES), local_table(MOST_AXES)),
+            len(job.grid.sizes) - 1,
+        )
         find_tile(job.grid, index, tile)
         step, denominator, upper = job.places.step, job.places.denominator, job.stride
         x_step, y_step, columns = job.x_strides[last], job.y_strides[last], tile.extents[last]

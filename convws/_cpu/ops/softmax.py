@@ -23,7 +23,7 @@ from convws._cpu.operands import (
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, Operand, exchange, matrix_of
 from convws._cpu.pack.copies import Action, Matrix
-from convws._cpu.pack.grid import Grid, Split, Tile, find_tile
+from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, find_tile
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import PerThread, Scratch, locate
 
@@ -32,7 +32,7 @@ _TASK_VECTORS = 512
 
 
 class _SoftmaxJob(NamedTuple):
-    grid: Grid
+    grid: TaskGrid
     rows: Split  # along the axis
     source: Operand
     result: Operand
@@ -44,7 +44,7 @@ def _normalise(dtype: DType, lanes: int) -> Body:
     kind, decay = Vector(dtype, lanes), activation("decay", Vector(dtype, lanes))
 
     @helper
-    def fetch(job: _SoftmaxJob, x: int, tile: Tile, row: int, block: int) -> tuple[Matrix, int]:
+    def fetch(job: _SoftmaxJob, x: int, tile: TaskTile, row: int, block: int) -> tuple[Matrix, int]:
         """Move the tile to a block of rows, and return its values and their number."""
         axis = len(job.grid.sizes) - 2
         tile.starts[axis], tile.extents[axis] = row, min(job.rows.block, job.rows.size - row)
@@ -58,7 +58,10 @@ def _normalise(dtype: DType, lanes: int) -> Body:
         return decay(x - largest, largest, largest)
 
     def normalise(job: _SoftmaxJob, operands: UnaryOperands, index: int, slot: int) -> None:
-        tile, last = Tile(local_table(MOST_AXES), local_table(MOST_AXES)), len(job.grid.sizes) - 1
+        tile, last = (
+            TaskTile(local_table(MOST_AXES), local_table(MOST_AXES)),
+            len(job.grid.sizes) - 1,
+        )
         find_tile(job.grid, index, tile)
         block, first = locate(job.block, operands, slot), tile.starts[last]
         stop = first + tile.extents[last]
@@ -95,7 +98,7 @@ def schedule(
     *outer, last = matrices.merged(others, 2, least=1)
     axes, rows = [*outer, along, last], even_block(along.size, _BLOCK_ROWS)
     columns = min(last.size, lanes * max(1, _TASK_VECTORS // along.size))
-    grid = Grid((*(a.size for a in outer), 1, last.size), (*[1] * len(outer), 1, columns))
+    grid = TaskGrid((*(a.size for a in outer), 1, last.size), (*[1] * len(outer), 1, columns))
     block_bytes = _BLOCK_ROWS * current.vector_bytes
     scratch = Scratch(int(max(1, min(threads, grid.tiles, budget / block_bytes))))
     job = _SoftmaxJob(

@@ -18,7 +18,7 @@ from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import helper
 from convws._cpu.pack.copies import WEAVES, Action, Strides, copy_cycles
-from convws._cpu.pack.grid import Grid, Tile, fit_extents
+from convws._cpu.pack.grid import TaskGrid, TaskTile, fit_extents
 from convws._cpu.pack.taps import TapAxis, Taps, first_taps, make_taps, output_phase, phase_dilation
 from convws._cpu.pack.window import Replicas, Window, folded, list_bytes, make_window, window_axis
 from convws._cpu.scratch import spread
@@ -123,7 +123,7 @@ def worst_case(problem: Problem) -> Problem:
 
 
 @helper
-def count_columns(packed: Window, tile: Tile) -> int:
+def count_columns(packed: Window, tile: TaskTile) -> int:
     """Count from the tile's first position to its last, padding lanes included."""
     last = 0
     for axis in range(len(packed.axes)):
@@ -282,7 +282,7 @@ class BlockLayout:
         pixel_bytes: int | None = None,
     ) -> None:
         self.positions, self.extents, self.axes = positions, extents, axes
-        self.grid, self.is_pixels = Grid(positions.sizes, extents), pixel_bytes is not None
+        self.grid, self.is_pixels = TaskGrid(positions.sizes, extents), pixel_bytes is not None
         size = pixel_bytes or positions.problem.dtype.itemsize
         lengths = [axis.replicas.length(extent) for axis, extent in zip(axes, extents, strict=True)]
         self._row = lengths[-1]

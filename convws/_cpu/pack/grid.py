@@ -11,7 +11,7 @@ from convws._cpu.jit.structs import Table, table_at
 MAX_AXES = MAX_RANK + 3  # the batch is an axis too, and Winograd adds two of phases
 
 
-class Grid(NamedTuple):
+class TaskGrid(NamedTuple):
     sizes: Sequence[int]
     extents: Sequence[int]  # of a whole tile
 
@@ -27,7 +27,7 @@ class Split(NamedTuple):
     block: int
 
 
-class Tile(NamedTuple):
+class TaskTile(NamedTuple):
     """Where one tile of a grid starts on each axis, and how far it reaches."""
 
     starts: Table
@@ -41,7 +41,7 @@ def blocks(size: int, block: int) -> int:
 
 
 @helper
-def find_tile(grid: Grid, index: int, tile: Tile) -> None:
+def find_tile(grid: TaskGrid, index: int, tile: TaskTile) -> None:
     for axis in range(len(grid.sizes) - 1, -1, -1):
         size, extent = grid.sizes[axis], grid.extents[axis]
         index, place = divmod(index, blocks(size, extent))
@@ -50,7 +50,7 @@ def find_tile(grid: Grid, index: int, tile: Tile) -> None:
 
 
 @helper
-def is_whole(grid: Grid, tile: Tile) -> bool:
+def is_whole(grid: TaskGrid, tile: TaskTile) -> bool:
     shortfall = 0
     for axis in range(len(grid.sizes)):
         shortfall += grid.extents[axis] - tile.extents[axis]

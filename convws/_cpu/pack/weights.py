@@ -22,7 +22,7 @@ from convws._cpu.operands import (
 )
 from convws._cpu.pack.blocks import dense_pitches
 from convws._cpu.pack.copies import Action, Strides, copy_cycles
-from convws._cpu.pack.grid import MAX_AXES, Grid, Tile, blocks, find_tile
+from convws._cpu.pack.grid import MAX_AXES, TaskGrid, TaskTile, blocks, find_tile
 from convws._cpu.pack.taps import Taps, weight_taps
 from convws._cpu.pack.window import Window, clear, copy, list_copies, make_window, plain_axis
 from convws._cpu.schedule import Packing, single
@@ -34,7 +34,7 @@ _TASK_ROWS = 32
 
 class Packer(NamedTuple):
     window: Window
-    grid: Grid  # each tile is a chunk of input channels, with all their taps
+    grid: TaskGrid  # each tile is a chunk of input channels, with all their taps
     group_stride: int
 
 
@@ -104,7 +104,7 @@ def make_packer(
         size if is_pixels else row_pitch,
         is_pixels=is_pixels,
     )
-    return Packer(window, Grid(tuple(axis.size for axis in axes), tuple(extents)), group_stride)
+    return Packer(window, TaskGrid(tuple(axis.size for axis in axes), tuple(extents)), group_stride)
 
 
 def pack_cycles(problem: Problem, packer: Packer, rows: int, is_panel: bool) -> float:
@@ -117,7 +117,7 @@ def pack_cycles(problem: Problem, packer: Packer, rows: int, is_panel: bool) -> 
 
 @helper
 def pack_block(packer: Packer, w: int, block: WeightBlock, packed: int, table: int) -> None:
-    tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+    tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
     find_tile(packer.grid, block.chunk, tile)
     where, array = list_copies(packer.window, tile, table), w + block.group * packer.group_stride
     copy(packer.window, where, array, block.first_row, block.rows, packed)

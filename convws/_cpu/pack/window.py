@@ -35,7 +35,7 @@ from convws._cpu.pack.copies import (
     Strides,
     copy_kernel,
 )
-from convws._cpu.pack.grid import Tile, blocks
+from convws._cpu.pack.grid import TaskTile, blocks
 
 _ZEROS, _REFLECT, _REPLICATE, _CIRCULAR, _SYMMETRIC = range(len(PADDING_MODES))
 _LINE, _BYTE = Vector(np.dtype(np.uint8), 64), Vector(np.dtype(np.uint8), 1)
@@ -178,7 +178,7 @@ def _length(axis: WindowAxis, extent: int) -> int:
 
 
 @helper
-def _list_rows(window: Window, tile: Tile, table: int) -> tuple[int, bool]:
+def _list_rows(window: Window, tile: TaskTile, table: int) -> tuple[int, bool]:
     """Each axis, innermost first, repeats the list so far once for each of its live elements."""
     rows, count, is_padded = records(Row, table), 1, False
     rows[0] = Row(0, 0)
@@ -203,7 +203,7 @@ def _list_rows(window: Window, tile: Tile, table: int) -> tuple[int, bool]:
 
 
 @helper
-def _list_runs(window: Window, tile: Tile, table: int) -> tuple[int, bool]:
+def _list_runs(window: Window, tile: TaskTile, table: int) -> tuple[int, bool]:
     """A replica of the last axis is one run inside the array, and one for each padding element."""
     last, runs = len(window.axes) - 1, records(Run, table)
     axis, count, is_padded = window.axes[last], 0, False
@@ -227,7 +227,7 @@ def _list_runs(window: Window, tile: Tile, table: int) -> tuple[int, bool]:
 
 
 @helper
-def list_copies(window: Window, tile: Tile, table: int) -> CopyList:
+def list_copies(window: Window, tile: TaskTile, table: int) -> CopyList:
     rows, pads_rows = _list_rows(window, tile, table)
     runs, pads_runs = _list_runs(window, tile, table + window.row_bytes)
     return CopyList(table, rows, table + window.row_bytes, runs, int(pads_rows or pads_runs))
@@ -291,7 +291,7 @@ def copy_bytes(source: int, target: int, nbytes: int) -> None:
 
 
 @helper
-def corner_inside(window: Window, tile: Tile) -> tuple[bool, int]:
+def corner_inside(window: Window, tile: TaskTile) -> tuple[bool, int]:
     """Return whether a tile's window lies wholly in the array, and the offset of its corner."""
     is_inside, offset = True, window.offset
     for a in range(len(window.axes)):

@@ -12,7 +12,7 @@ from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, Product, Rows, Step
 from convws._cpu.operands import (
     ConvOperands,
 )
-from convws._cpu.pack.grid import MAX_AXES, Tile, blocks
+from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
 from convws._cpu.pack.weights import WeightBlock
 from convws._cpu.pack.window import clear, copy, list_copies
 from convws._cpu.scratch import locate
@@ -108,7 +108,7 @@ def fallback(dtype: DType, lanes: int) -> Body:
         gemm.list_rows(sum_rows, most, y.pixel_bytes)
 
         # Most calls have a pixel or two, so fetching their operands is most of the work.
-        tile, down = Tile(local_table(MAX_AXES), local_table(MAX_AXES)), len(x.window.axes) - 2
+        tile, down = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), len(x.window.axes) - 2
         find_patch(job.patches, patch, tile)
         tile.starts[down] += marked.top * x.rows.dilation
         tile.extents[down] = marked.bottom - marked.top

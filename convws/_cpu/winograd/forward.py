@@ -22,7 +22,7 @@ from convws._cpu.operands import (
     ConvOperands,
 )
 from convws._cpu.pack.copies import CopyList
-from convws._cpu.pack.grid import MAX_AXES, Tile, blocks
+from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
 from convws._cpu.pack.taps import list_tap_steps
 from convws._cpu.pack.weights import WeightBlock
 from convws._cpu.pack.window import clear, copy, copy_bytes, copy_out, list_copies, look_ahead
@@ -97,7 +97,7 @@ def _transform_inputs(
 ) -> tuple[int, int]:
     """Return how many patches and tiles there are."""
     x, a, measures, last = job.source, job.a, job.check.inputs, len(job.source.window.axes) - 1
-    tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+    tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
     block = locate(job.buffers.pixels, operands, slot)
     inputs = locate(job.buffers.transformed, operands, slot) + a.offset
     first_input = outputs.group * job.inputs.size
@@ -245,7 +245,7 @@ def _look_ahead(
     for patch in range(patches if queue else 0):
         look_ahead(y, _recall(job, operands, slot, patch)[1], operands.y, first, count, queue)
     if queue and outputs.stop == job.outputs.size:
-        tile = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+        tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         for index in range(coming, min(coming + job.patch_block, job.patches.number)):
             find_patch(job.patches, index, tile)
             where = list_copies(x, tile, locate(job.buffers.copy_lists, operands, slot))

@@ -14,7 +14,7 @@ from convws._cpu.jit.compiler import Kernel, helper
 from convws._cpu.jit.structs import call, local_table, records
 from convws._cpu.pack.blocks import is_channels_last
 from convws._cpu.pack.copies import Action, CopyList, Row, Run
-from convws._cpu.pack.grid import MAX_AXES, Grid, Tile, blocks, find_tile
+from convws._cpu.pack.grid import MAX_AXES, TaskGrid, TaskTile, blocks, find_tile
 from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.window import (
     Replicas,
@@ -62,7 +62,7 @@ class Side(NamedTuple):
 
 
 class Patches(NamedTuple):
-    grid: Grid  # sample, outer axes, row phase, row, column phase, column
+    grid: TaskGrid  # sample, outer axes, row phase, row, column phase, column
     number: int
     height: int  # in tiles, of a whole patch
     width: int
@@ -126,7 +126,7 @@ def make_patches(
     problem: Problem, axes: Sequence[Axis], rows: Side, columns: Side, extent: Extent
 ) -> Patches:
     maps = (problem.geometry.batch, *(axis.output for axis in axes[:-2]))
-    grid = Grid(
+    grid = TaskGrid(
         (*maps, rows.phases, rows.positions, columns.phases, columns.positions),
         (*(1 for _ in maps), 1, extent.height * rows.outputs, 1, extent.width * columns.outputs),
     )
@@ -184,9 +184,9 @@ def make_transformer(
 
 
 @helper
-def find_patch(patches: Patches, index: int, tile: Tile) -> Extent:
+def find_patch(patches: Patches, index: int, tile: TaskTile) -> Extent:
     """Set `tile` in the terms of the windows. Past the end of a short phase, the extent is 0."""
-    whole = Tile(local_table(MAX_AXES), local_table(MAX_AXES))
+    whole = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
     find_tile(patches.grid, index, whole)
     maps = len(patches.grid.sizes) - 4
     for axis in range(maps):
@@ -254,7 +254,7 @@ def from_points(
 
 @helper
 def clear_unless_covered(
-    x: Transformer, where: CopyList, tile: Tile, channels: int, block: int
+    x: Transformer, where: CopyList, tile: TaskTile, channels: int, block: int
 ) -> None:
     """A transform mixes in whatever lies beyond the array, so that must be zero."""
     last = len(x.window.axes) - 1
