@@ -11,9 +11,9 @@ has cheap lower bounds, which hold whatever the data is:
    such a *partial sum* of a few products clears them.
 3. Where both operands are dense, their norms bound S from below. Winograd has those at hand.
 
-What remains is summed directly. The choice of products decides only how much remains. A window of
-zeros can pass no test, and an output that passes is within S of the truth, so it has the right
-sign if no product is negative.
+What remains is summed directly. The choice of products decides only how much remains. An output
+whose window is all zeros passes no test. One that passes is within S of the truth, so it has the
+right sign if no product is negative.
 
 Suspects are listed a vector at a time, and a vector stays listed until all its lanes are cleared.
 """
@@ -27,7 +27,7 @@ from convws._cpu.jit.structs import table_at
 
 
 class Suspects(NamedTuple):
-    table: int  # a word for each vector, whose meaning is the algorithm's
+    table: int  # one word for each vector; the algorithm says what it means
     number: int
 
 
@@ -39,7 +39,7 @@ def shortfall(kind: Vector, y: Lanes, threshold: Lanes) -> Lanes:
 
 @helper
 def list_if_suspect(suspects: Suspects, word: int, y: Lanes, threshold: Lanes) -> Suspects:
-    """Suspects come at random, so this has no branch."""
+    """Branch-free on purpose: suspects come at random, so a branch would be mispredicted."""
     table_at(suspects.table)[suspects.number] = word
     return Suspects(suspects.table, suspects.number + any_less(absolute(y), threshold))
 
@@ -55,7 +55,7 @@ def suspect_filter(kind: Vector, remaining: Callable[[Any, int], Lanes]) -> Call
         words, kept = table_at(suspects.table), 0
         for i in range(suspects.number):
             word = words[kept] = words[i]
-            kept += any_less(zeros(kind), remaining(products, word))
+            kept += any_less(zeros(kind), remaining(products, word))  # branch-free, as above
         return Suspects(suspects.table, kept)
 
     return without_cleared

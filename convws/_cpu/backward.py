@@ -65,17 +65,17 @@ def bias_problem(forward: Problem) -> Problem:
 
 
 class Narrowing:
-    """Sums a weight gradient in scratch, for a result that may be rounded only once."""
+    """Sums a weight gradient in scratch if the result is narrower, so that it is rounded once."""
 
     def __init__(self, problem: Problem, result: DType) -> None:
         count, dtype = math.prod(problem.geometry.weight_shape), problem.dtype
-        self._sums = Buffer("sums", (count * (result != dtype),), dtype)
+        self._sums = Buffer("sums", (0 if result == dtype else count,), dtype)
         flat = Geometry(1, 1, 1, 1, (Axis(count, count),))
         self._result = Layout.contiguous(result, flat.output_shape)
         sums = Layout.contiguous(dtype, flat.output_shape)
         self._flat = Problem(flat, dtype, sums, sums, sums)
         self.nbytes = total_bytes([self._sums])
-        self.minimum_bytes = self.nbytes and implicit.fill_bytes(self._flat)
+        self.minimum_bytes = implicit.fill_bytes(self._flat) if self.nbytes else 0
 
     def around(self, inner: Schedule) -> Schedule:
         if not self.nbytes:

@@ -17,7 +17,7 @@ from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro import activations, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
 from convws._cpu.ops import elementwise, moments, pooling, resampling, softmax  # noqa: F401
-from convws._cpu.pack.copies import STEPS, WEAVES, Action, Strides, copy_kernel
+from convws._cpu.pack.copies import INTERLEAVED_STRIDES, STEPS, Action, Strides, copy_kernel
 from convws._cpu.winograd.transforms import MOST_TAPS, POINT_COUNTS, transform
 
 
@@ -70,8 +70,8 @@ def _copies(dtype: DType) -> Iterator[Kernel]:
     for action, channel, element, is_pixels in product(Action, strides, strides, (False, True)):
         if not (is_pixels and action is Action.ADD):
             yield copy_kernel(action, Strides(dtype, channel, element), dtype, is_pixels)
-    for weave in WEAVES:
-        yield copy_kernel(Action.STORE, Strides(dtype, 0, 0), dtype, False, weave)
+    for phases in INTERLEAVED_STRIDES:
+        yield copy_kernel(Action.STORE, Strides(dtype, 0, 0), dtype, False, phases)
 
 
 def _filters(dtype: DType) -> Iterator[Kernel]:

@@ -28,26 +28,26 @@ class Costs(NamedTuple):
     # For each vector.
     fma: float = 0.52  # two a cycle, at best
     load: float = 0.6  # bounds the microkernels that load nearly as often as they multiply
-    accumulator: float = 2.4  # starting one, and storing it
+    accumulator: float = 2.4  # initialising and storing an accumulator
     copy: float = 3.4
     transposition: float = 7.2  # a vector's share of the shuffles of its square, and its copy
-    transform: float = 4.4  # a vector's way through one pass of a Winograd transform
-    butterfly: float = 3.3  # likewise through a radix-2 stage of the FFT
-    # For each of these.
-    broadcast: float = 0.6  # or any other load of one element
-    element: float = 2.3  # copying one, where no vector reaches it
+    transform: float = 4.4  # one pass of a Winograd transform
+    butterfly: float = 3.3  # one radix-2 stage of the FFT
+    # For each event.
+    broadcast: float = 0.6  # any load of one element
+    element: float = 2.3  # copying one element without vectors
     run: float = 6.8  # starting to copy a run of elements
-    call: float = 70.0  # from one kernel to another
-    task: float = 1400.0  # claiming one, and listing its copies
+    call: float = 70.0  # a call from one kernel to another
+    task: float = 1400.0  # claiming a task, and listing its copies
     # For each byte from beyond L2.
-    array_byte: float = 0.062  # of the caller's, which is partly fetched ahead
-    weight_byte: float = 0.028  # of packed weights, which are wholly fetched ahead
-    scratch_byte: float = 0.035  # which is not
+    array_byte: float = 0.062  # the caller's arrays, which are partly prefetched
+    weight_byte: float = 0.028  # packed weights, which are wholly prefetched
+    scratch_byte: float = 0.035  # scratch, which is not prefetched
     # Weights from main memory take about 0.1 more. The rest is the price of the memory itself.
     cold_byte: float = 0.5
 
 
-# Those are AVX-512's. A vector of half a cache line moves for less.
+# The defaults are AVX-512's. AVX2's vectors are half a cache line, and cheaper to move.
 _AVX2_COSTS = Costs(
     load=0.4,
     accumulator=1.8,
@@ -68,14 +68,14 @@ _HALF_WIDTH_COSTS = Costs(
 class Machine(NamedTuple):
     name: str
     vector_bytes: int
-    # Beside its accumulators, each leaves a register for every vector of B and one for A, or the
-    # other way round. More than 8 rows would run out of integer registers for their addresses.
+    # Each shape leaves registers for all the vectors of B and one of A, or the other way round.
+    # More than 8 rows would run out of integer registers for their addresses.
     shapes: tuple[Shape, ...]
     dot_shape: Shape  # output channels by taps, in the weight gradient
-    l1_bytes: int = 32 * 1024  # typical ones, where the system does not say
+    l1_bytes: int = 32 * 1024  # typical sizes, for a system that does not report its own
     l2_bytes: int = 512 * 1024
-    # Choices that decide a result's bits must not depend on the thread count, so they assume this
-    # one: the cores, but few enough that a process on a small share of a server is served well too.
+    # Choices that change a result's bits assume this many threads instead of the real count. It is
+    # the number of cores, capped to suit a process that has only a small share of a server.
     nominal_threads: int = 2
     costs: Costs = Costs()
 
@@ -83,9 +83,9 @@ class Machine(NamedTuple):
         return self.vector_bytes // dtype.itemsize
 
     def far_share(self, nbytes: float) -> float:
-        """Return how much of some memory is missed, if this many bytes pass between its uses.
+        """Return the share of accesses that miss L2, if `nbytes` are touched between two uses.
 
-        What is too large for L3 as well, of which a core can expect 16 times its L2, counts twice.
+        A miss counts twice if it misses L3 too. A core's share of L3 is taken as 16 times its L2.
         """
         size = nbytes / self.l2_bytes
         return min(1, max(0, size - 0.5)) + min(1, max(0, size / 16 - 1))

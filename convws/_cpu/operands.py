@@ -17,7 +17,7 @@ class UnaryOperands(NamedTuple):
 
 
 class ConvOperands(NamedTuple):
-    """Those that a launch does not use are 0."""
+    """A convolution's operands. Those that a launch does not use are 0."""
 
     workspace: int
     x: int
@@ -25,7 +25,7 @@ class ConvOperands(NamedTuple):
     bias: int
     y: int
     packed: int  # the weights, in the form that the algorithm asked for
-    residual: int  # it has the strides of y
+    residual: int  # an array with the strides of y
     halt: int
 
 

@@ -7,28 +7,29 @@ from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, load_some, store_some
 from convws._cpu.launch import Launch
-from convws._cpu.operands import (
-    ConvOperands,
-    conv_operands,
-)
+from convws._cpu.operands import ConvOperands, conv_operands
 from convws._cpu.schedule import Schedule, in_turn, single
 from convws._cpu.scratch import Scratch
 
-PARTIAL_BYTES = 1024 * 1024  # of all together, unless one is larger
+PARTIAL_BYTES = 1024 * 1024  # the limit on all partial sums together; a single one may exceed it
 _MOST_SPANS = 16
-_TASK_BYTES = 16 * 1024  # of the result
+_TASK_BYTES = 16 * 1024  # bytes of the result in one task
 
 
 class Partials(NamedTuple):
     """The partial sums, which lie end to end at the start of the workspace."""
 
     number: int
-    nbytes: int  # of each; 0 if the sums go straight to the result
+    nbytes: int  # the size of each; 0 if the sums go straight to the result
 
     @classmethod
     def of_spans(cls, spans: int, result_bytes: int) -> "Partials":
         number = even_block(spans, min(_MOST_SPANS, PARTIAL_BYTES // result_bytes))
-        return cls(number, result_bytes * (spans > 1))
+        return cls(number, result_bytes if spans > 1 else 0)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.number * self.nbytes
 
 
 @helper

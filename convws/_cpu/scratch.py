@@ -62,6 +62,11 @@ def threads_that_fit(threads: int, budget: float, thread_bytes: int) -> int:
     return int(min(threads, budget / max(thread_bytes, 1)))
 
 
+def threads_or_one(threads: int, budget: float, thread_bytes: int) -> int:
+    """Like `threads_that_fit`, but return 1 if not even one thread fits."""
+    return int(max(1, min(threads, budget / thread_bytes)))
+
+
 def spread(nbytes: int) -> int:
     """Return a pitch of an odd number of cache lines, so that rows fall in different cache sets."""
     return round_up(nbytes, ALIGNMENT) | ALIGNMENT

@@ -20,11 +20,11 @@ _RADICES, _LONGEST_RUN = range(3, 13), 24
 class Sum(NamedTuple):
     """Taps are added in order. After the `singles`, a pair weighted u, v adds `(a + v*b) * u`."""
 
-    places: Array  # of each tap in the kernel, counted in C order
+    places: Array  # each tap's index in the kernel, in C order
     weights: Array
     singles: int
     levels: Array | int = 0  # what each tap reads: the input of the pass, or its n-th sum
-    halo: int = 0  # that later sums of the pass still need
+    halo: int = 0  # extra elements that later sums of the pass need
     divisor: int = 1
 
 

@@ -52,7 +52,7 @@ class SumJob(NamedTuple):
     stop: int
     divisor: float
     ends_pass: int
-    rounds: int  # as storing it would, for the next pass to read
+    rounds: int  # whether to round to the result's dtype, as a store between passes would
     halos: Sequence[int]
     along: int  # the axis from one row to the next
     spans_rows: int  # whether its taps lie in several of those rows
@@ -62,9 +62,9 @@ class SumJob(NamedTuple):
 class SweepJob(NamedTuple):
     lines: TaskGrid
     cut_axis: int
-    cut: Split  # of a line into tiles, along that axis
+    cut: Split  # a line's tiles, along `cut_axis`
     pitches: Sequence[int]
-    row_axis: int  # the axes from this one on are taken for one row, with the gaps between them
+    row_axis: int  # this axis and the later ones form one row, gaps included
     channels: int
     source: Window
     result: Window
@@ -85,16 +85,16 @@ class _Operands(NamedTuple):
     halt: int
 
 
-class _Plane(NamedTuple):
+class _SumPlane(NamedTuple):
     corner: int
     rows: int
     pitch: int
-    length: int  # of a row, in elements
+    length: int  # elements in a row
     target: int  # bytes from an element of block 0 to its sum
 
 
 def _patch(kind: Vector, result: DType, rows: int, columns: int) -> Callable[..., None]:
-    """Return a function that computes rows of vectors; or one, of which `count` lanes exist."""
+    """Return a function that sums `rows x columns` vectors. A lone vector has `count` lanes."""
     size, lanes, stored = kind.element.itemsize, kind.lanes, Vector(result, kind.lanes)
     vectors, truncates = rows * columns, result.kind != "f"
     step, is_whole = size * lanes, vectors > 1
@@ -155,7 +155,7 @@ def sweep(lanes: int, result: DType) -> Body:
     tall_span = span // _TALL_ROWS
 
     @helper
-    def down_columns(total: SumJob, operands: _Operands, plane: _Plane) -> None:
+    def down_columns(total: SumJob, operands: _Operands, plane: _SumPlane) -> None:
         for start in range(0, plane.length, tall_span):
             if is_halted(operands.halt):
                 return
@@ -165,7 +165,7 @@ def sweep(lanes: int, result: DType) -> Body:
                 tall(total, operands, at, at + plane.target, plane.pitch, 0)
 
     @helper
-    def along_rows(total: SumJob, operands: _Operands, plane: _Plane) -> None:
+    def along_rows(total: SumJob, operands: _Operands, plane: _SumPlane) -> None:
         for row in range(plane.rows):
             first, start = plane.corner + row * plane.pitch, 0
             while start < plane.length and not is_halted(operands.halt):
@@ -197,7 +197,7 @@ def sweep(lanes: int, result: DType) -> Body:
                 if a != total.along:
                     rest, place = divmod(rest, tile.extents[a] + total.halos[a])
                     corner += place * job.pitches[a]
-            plane = _Plane(corner, rows, pitch, length, target)
+            plane = _SumPlane(corner, rows, pitch, length, target)
             if prefers_tall and rows >= _TALL_ROWS and length >= tall_span:
                 down_columns(total, operands, plane)
             else:
@@ -214,7 +214,9 @@ def sweep(lanes: int, result: DType) -> Body:
         tile, last = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), len(job.sums) - 1
         find_tile(job.lines, index, tile)
         turns = blocks(job.cut.size, job.cut.block) if job.cut.block else 1
-        for turn in range(turns + 1 + (job.held > 0)):
+        # Each turn stores the previous tile. A held first tile is stored in an extra, last turn.
+        first_store = 2 if job.held > 0 else 1
+        for turn in range(turns + first_store):
             if turn < turns:
                 move(job, tile, turn)
                 where = list_copies(job.source, tile, table)
@@ -224,7 +226,7 @@ def sweep(lanes: int, result: DType) -> Body:
                 copy(job.source, where, operands.x, 0, job.channels, base)
             if is_halted(operands.halt):
                 return
-            if turn > (job.held > 0):
+            if turn >= first_store:
                 move(job, tile, turn - 1 if turn <= turns else 0)
                 block = base + (job.sums[last].target if turn <= turns else job.held)
                 where = list_copies(job.result, tile, table)

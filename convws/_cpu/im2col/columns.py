@@ -21,10 +21,7 @@ from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, kernel
 from convws._cpu.jit.structs import local_table
 from convws._cpu.launch import Launch
-from convws._cpu.operands import (
-    ConvOperands,
-    conv_operands,
-)
+from convws._cpu.operands import ConvOperands, conv_operands
 from convws._cpu.pack.blocks import expanded
 from convws._cpu.pack.copies import Action, Strides, copy_cycles
 from convws._cpu.pack.grid import (
@@ -45,10 +42,10 @@ from convws._cpu.pack.window import (
     window_axis,
 )
 from convws._cpu.schedule import Schedule, single
-from convws._cpu.scratch import INDEX, PerThread, Scratch, locate
+from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, threads_or_one
 
-_TILE_ROWS = 256  # over all taps; bounds the copy list
-_TILE_ELEMENTS = 32_768  # likewise; what a task writes stays in L2 between clearing and copying
+_TILE_ROWS = 256  # rows of a tile, over all taps; this bounds the copy list
+_TILE_ELEMENTS = 32_768  # over all taps; a tile then stays in L2 between clearing and copying
 
 
 class _ColumnsJob(NamedTuple):
@@ -152,9 +149,8 @@ def _schedule(
     grid = TaskGrid((*outer, width), extents)
     wave = geometry.batch * ceil_div(geometry.in_channels, channel_block)
 
-    scratch = Scratch(
-        int(max(1, min(threads, grid.tiles * wave, budget / (window.table_bytes + 64))))
-    )
+    tasks, current = grid.tiles * wave, machine.current
+    scratch = Scratch(threads_or_one(min(threads, tasks), budget, window.table_bytes + 64))
     job = _ColumnsJob(
         grid=grid,
         window=window,
@@ -167,17 +163,11 @@ def _schedule(
     )
     elements = math.prod(columns_shape(geometry))
     strides = Strides(x.dtype, x.strides[1], x.strides[-1] * geometry.axes[-1].stride)
-    tasks, current = grid.tiles * wave, machine.current
     copying = copy_cycles(strides, dtype, is_pixels, channel_block, row)
     cycles = elements / (channel_block * row) * copying + tasks * current.costs.task
     cycles += 2 * current.costs.array_byte * current.far_bytes(elements * dtype.itemsize)
-    launch = Launch(
-        _copy_columns(),
-        job,
-        operands=conv_operands("x", "y", *["residual"] * bool(epilogue and epilogue.adds_residual)),
-        tasks=tasks,
-        scratch=scratch,
-        cycles=cycles,
-        wave=wave if action is Action.ADD else 0,
-    )
+    adds_residual = epilogue is not None and epilogue.adds_residual
+    operands = conv_operands("x", "y", "residual") if adds_residual else conv_operands("x", "y")
+    wave = wave if action is Action.ADD else 0  # only additions can collide
+    launch = Launch(_copy_columns(), job, operands, tasks, scratch, cycles, wave=wave)
     return single(launch, geometry.batch)

@@ -18,8 +18,8 @@ from convws._cpu.implicit import planning as implicit
 from convws._cpu.pack import weights
 from convws._cpu.schedule import Place, Schedule, array_cycles, covers_all, direct_cycles, in_turn
 
-# Each sample brings a little room for the product's blocks, so that a budget that the columns
-# happen to fill does not leave it one thread and the smallest tiles.
+# Each sample reserves a little room for the product's blocks. Otherwise columns that just fill the
+# budget would leave the product one thread and the smallest tiles.
 _BLOCK_SHARE, _BLOCK_BYTES = 32, 512 * 1024
 
 unsupported_reason = covers_all
@@ -116,17 +116,15 @@ def _convolve(tile: _BatchTile, problem: Problem, budget: float, threads: int) -
 
 
 def _deconvolve(tile: _BatchTile, problem: Problem, budget: float, threads: int) -> Schedule:
-    geometry, dtype = problem.geometry, problem.dtype
-    sums = Layout.contiguous(dtype, geometry.output_shape) if tile.has_sums else problem.y
+    geometry, dtype, shape = problem.geometry, problem.dtype, problem.geometry.output_shape
+    sums = Layout.contiguous(dtype, shape) if tile.has_sums else problem.y
     product = implicit.schedule(tile.product(problem), budget, threads)
     fill = implicit.fill_with_bias(problem._replace(y=sums, epilogue=None), budget, threads)
     fold = columns.col2im(geometry.adjoint(), sums, dtype, budget, threads)
     total = in_turn(product.bound(y="columns", bias=None), fill, fold.bound(x="y", y="columns"))
     if not tile.has_sums:
         return total
-    narrow = columns.store(
-        geometry.output_shape, problem.y, dtype, budget, threads, problem.epilogue
-    )
+    narrow = columns.store(shape, problem.y, dtype, budget, threads, problem.epilogue)
     return in_turn(total.bound(y="sums"), narrow.bound(x="y", y="sums"))
 
 
@@ -149,15 +147,12 @@ def minimum_bytes(problem: Problem) -> int:
 
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
-    above_minimum = budget - minimum_bytes(problem)
-    samples = most_samples(
-        problem.geometry.batch, _BatchTile(problem, 1).sample_bytes, above_minimum
-    )
+    sample_bytes = _BatchTile(problem, 1).sample_bytes
+    samples = most_samples(problem.geometry.batch, sample_bytes, budget - minimum_bytes(problem))
     tile = _BatchTile(problem, samples)
     run = _deconvolve if problem.geometry.transposed else _convolve
-    tiled = over_batch(
-        problem, samples, lambda part: run(tile, part, budget - tile.nbytes, threads)
-    )
+    left = budget - tile.nbytes
+    tiled = over_batch(problem, samples, lambda part: run(tile, part, left, threads))
     if tile.pack.steps:
         tiled = in_turn(tile.pack, tiled.bound(w="matrix"))
     return tiled.holding(**tile.buffers)

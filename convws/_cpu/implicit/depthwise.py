@@ -19,15 +19,10 @@ from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records, table_at
 from convws._cpu.launch import TASK_CYCLES, Launch
 from convws._cpu.micro import depthwise, epilogue
-from convws._cpu.micro.depthwise import Pixels, Stencil
+from convws._cpu.micro.depthwise import PixelTable, Stencil
 from convws._cpu.micro.epilogue import Finish
-from convws._cpu.micro.gemm import STEP_BYTES, Step
-from convws._cpu.operands import (
-    ConvOperands,
-    conv_operands,
-    residual_offset,
-    result_operands,
-)
+from convws._cpu.micro.gemm import STEP_BYTES, KOffsets
+from convws._cpu.operands import ConvOperands, conv_operands, residual_offset, result_operands
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
 from convws._cpu.pack.copies import Action, CopyList
@@ -36,42 +31,36 @@ from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.window import (
     Window,
     clear,
-    close_up,
+    compact_pixels,
     copy,
     copy_out,
     list_copies,
     list_pixels,
 )
-from convws._cpu.schedule import (
-    Schedule,
-    array_cycles,
-    is_far,
-    single,
-    with_packing,
-)
+from convws._cpu.schedule import Schedule, array_cycles, is_far, single, with_packing
 from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, spread
 
 _MOST_TAPS = 256
 _LEAD_BYTES = 8192  # how far ahead a signal is fetched
-_LEAST_VECTORS = 512  # of a task, to hide its tables
-_MOST_PIXELS = 1024  # of a tile that is read in place, whose addresses then stay in L1
+_LEAST_VECTORS = 512  # vectors in a task: enough to amortise building its tables
+_MOST_PIXELS = 1024  # pixels in a tile that is read in place, so their addresses stay in L1
 
 
-class _Side(NamedTuple):
+class _PixelArray(NamedTuple):
     """The input or the output."""
 
     window: Window
-    stays: int
+    is_in_place: int
     pixels: int
-    block: PerThread  # for the input, a pixel of zeros; then the pixels, unless the array stays
+    block: PerThread  # a pixel of zeros (input only), then the pixels of an array that is copied
     addresses: PerThread
 
 
 class _DepthwiseJob(NamedTuple):
     grid: TaskGrid
     channels: Split
-    source: _Side
-    result: _Side
+    source: _PixelArray
+    result: _PixelArray
     taps: Taps
     kernel_size: int
     weights: Taps
@@ -81,26 +70,26 @@ class _DepthwiseJob(NamedTuple):
     row_pixels: int
     phase_pixels: int
     ahead: int  # the bytes from a row of x to the one that is fetched meanwhile
-    lines: int  # to fetch for each microkernel
+    lines: int  # cache lines that each microkernel prefetches
     tables: PerThread  # the two copy lists, and the steps
 
 
 @helper
 def _list_addresses(
     job: _DepthwiseJob,
-    side: _Side,
+    side: _PixelArray,
     where: CopyList,
     array: int,
     block: int,
     absent: int,
     table: int,
 ) -> CopyList:
-    """Return what to copy, if the array does not stay."""
+    """Fill `table` with each pixel's address. Return the copy list, for an array that is copied."""
     pixel_bytes, addresses = job.lanes * job.item_size, table_at(table)
     for i in range(side.pixels):
         addresses[i] = absent
-    if not side.stays:
-        return close_up(side.window, where, block, pixel_bytes, table)
+    if not side.is_in_place:
+        return compact_pixels(side.window, where, block, pixel_bytes, table)
     list_pixels(side.window, where, array, pixel_bytes, table)
     return where
 
@@ -111,7 +100,7 @@ def _convolve_tile() -> Body:
         x, y, lanes, size = job.source, job.result, job.lanes, job.item_size
         index, channel_index = divmod(index, blocks(job.channels.size, job.channels.block))
         stop = min((channel_index + 1) * job.channels.block, job.channels.size)
-        start = max(0, min(channel_index * job.channels.block, stop - lanes))  # a vector at least
+        start = max(0, min(channel_index * job.channels.block, stop - lanes))  # one vector or more
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         find_tile(job.grid, index, tile)
         columns, width = count_columns(x.window, tile), tile.extents[len(job.grid.sizes) - 1]
@@ -121,23 +110,24 @@ def _convolve_tile() -> Body:
         result = list_copies(y.window, tile, tables + x.window.table_bytes)
         steps = tables + x.window.table_bytes + y.window.table_bytes
         list_tap_steps(job.taps, job.weights, 1, steps)
-        for tap in range(job.kernel_size):  # from the bytes of a block to those of its addresses
-            step = records(Step, steps)[tap]
-            records(Step, steps)[tap] = Step(8 * (step.a // (lanes * size)), step.b)
-        last_tap = records(Step, steps)[job.kernel_size - 1].a
+        for tap in range(job.kernel_size):  # turn block offsets into address table offsets
+            step = records(KOffsets, steps)[tap]
+            records(KOffsets, steps)[tap] = KOffsets(8 * (step.a // (lanes * size)), step.b)
+        last_tap = records(KOffsets, steps)[job.kernel_size - 1].a
         zeros, sums = locate(x.block, operands, slot), locate(y.block, operands, slot)
         block = zeros + lanes * size
         inputs, outputs = locate(x.addresses, operands, slot), locate(y.addresses, operands, slot)
-        is_full = stop - start >= lanes  # or else stale subnormals in spare lanes would be slow
-        clear(zeros, lanes * size if is_full and not x.stays else x.block.pitch)
+        is_full = stop - start >= lanes  # if not, clear the spare lanes: subnormals are slow
+        clear(zeros, lanes * size if is_full and not x.is_in_place else x.block.pitch)
         source = _list_addresses(job, x, source, operands.x + start * size, block, zeros, inputs)
         result = _list_addresses(job, y, result, operands.y + start * size, sums, 0, outputs)
 
-        sweep = stop - start if x.stays and y.stays else lanes
+        sweep = stop - start if x.is_in_place and y.is_in_place else lanes
         for channel in range(start, stop, sweep):
             channel = max(start, min(channel, stop - sweep))
             channels, shift = min(sweep, stop - channel), (channel - start) * size
-            if not x.stays:
+            x_shift, y_shift = shift if x.is_in_place else 0, shift if y.is_in_place else 0
+            if not x.is_in_place:
                 copy(x.window, source, operands.x, channel, channels, block)
             phase_steps = steps
             for phase in range(len(job.taps.per_phase)):
@@ -146,8 +136,8 @@ def _convolve_tile() -> Body:
                     stencil = Stencil(
                         width=width if table_at(results)[0] else 0,
                         channels=channels,
-                        x=Pixels(inputs + 8 * row, shift * x.stays),
-                        y=Pixels(results, shift * y.stays),
+                        x=PixelTable(inputs + 8 * row, x_shift),
+                        y=PixelTable(results, y_shift),
                         steps=phase_steps,
                         taps=job.taps.per_phase[phase],
                         w=operands.packed + channel * size,
@@ -159,7 +149,7 @@ def _convolve_tile() -> Body:
                     )
                     call(job.microkernel, stencil)
                 phase_steps += STEP_BYTES * job.taps.per_phase[phase]
-            if not y.stays:
+            if not y.is_in_place:
                 copy_out(y.window, result, operands, channel, channels, sums)
 
     return convolve_tile
@@ -186,14 +176,14 @@ def launch(
     geometry, dtype = problem.geometry, problem.dtype
     size, current = problem.dtype.itemsize, machine.current
     lanes, channels, group = current.lanes(dtype), geometry.in_channels, geometry.group_inputs
-    x_stays, y_stays = (
+    x_in_place, y_in_place = (
         array.dtype == dtype and array.strides[1] == size and channels >= lanes
         for array in (problem.x, problem.y)
     )
     positions, pixel_bytes, vectors = Positions(problem), lanes * size, ceil_div(channels, lanes)
     growth = max(positions.phases, math.prod(len(a.replicas.origins) for a in positions.compact))
     total = math.prod(positions.sizes)
-    if x_stays and y_stays:  # whole pixels stream best, so tasks share out the rows first
+    if x_in_place and y_in_place:  # whole pixels stream best, so tasks share out the rows first
         most = min(
             _MOST_PIXELS,
             budget / threads / (64 * growth),
@@ -213,70 +203,62 @@ def launch(
     costs, row_pixels = current.costs, block.pitches[-2] // pixel_bytes
     loads = (costs.load + costs.broadcast) * (pixels + 2 * run - 1)
     step = max(costs.fma * run * pixels, loads) + 0.2 * loads
-    ends = positions.phases * (costs.accumulator * pixels + costs.run)
-    rows = math.prod(extents[:-1])
-    vector_cycles = (
-        rows * ceil_div(extents[-1], pixels) * (group * geometry.taps / run * step + ends)
-    )
-    if not (x_stays and y_stays):
-        vector_cycles += rows * costs.call + (not x_stays) * block.load_cycles(lanes)
-        vector_cycles += (not y_stays) * positions.store_cycles(extents, lanes, is_pixels=True)
+    overhead = positions.phases * (costs.accumulator * pixels + costs.run)
+    rows, steps = math.prod(extents[:-1]), group * geometry.taps / run
+    vector_cycles = rows * ceil_div(extents[-1], pixels) * (steps * step + overhead)
+    if not (x_in_place and y_in_place):
+        vector_cycles += rows * costs.call + (0 if x_in_place else block.load_cycles(lanes))
+    if not y_in_place:
+        vector_cycles += positions.store_cycles(extents, lanes, is_pixels=True)
     tiles = block.grid.tiles
-    most_vectors = max(
-        vectors * tiles / ((2 if x_stays else 8) * threads), TASK_CYCLES / vector_cycles
-    )
+    wanted_tasks = (2 if x_in_place else 8) * threads
+    most_vectors = max(vectors * tiles / wanted_tasks, TASK_CYCLES / vector_cycles)
     channel_block = lanes * even_block(vectors, int(min(most_vectors, 64)))
     tasks = tiles * ceil_div(channels, channel_block)
 
     scratch, y_pixels = Scratch(min(threads, tasks)), positions.phases * phase_pixels
-    block_bytes = channel_block * size if x_stays else x_pixels * pixel_bytes
+    block_bytes = channel_block * size if x_in_place else x_pixels * pixel_bytes
     # A microkernel visits a few pixels at a stride, which the hardware's prefetchers follow badly.
     is_linear = channel_block >= channels and is_far(problem) and not geometry.transposed
     new_bytes = pixels * pixel_bytes * math.prod(axis.stride for axis in geometry.axes[-2:])
+    activation = epilogue.variant(problem.epilogue) if y_in_place else None
+    table_bytes = block.list_bytes() + STEP_BYTES * geometry.taps
     job = _DepthwiseJob(
         grid=block.grid,
         channels=Split(channels, channel_block),
-        source=_Side(
+        source=_PixelArray(
             window=block.input_window(),
-            stays=x_stays,
+            is_in_place=x_in_place,
             pixels=x_pixels,
             block=scratch.per_thread("input block", block_bytes, dtype),
             addresses=scratch.per_thread("input addresses", 8 * x_pixels, INDEX),
         ),
-        result=_Side(
+        result=_PixelArray(
             window=block.output_window(Action.STORE, phase_pixels * pixel_bytes),
-            stays=y_stays,
+            is_in_place=y_in_place,
             pixels=y_pixels,
-            block=scratch.per_thread("sums", 0 if y_stays else y_pixels * pixel_bytes, dtype),
+            block=scratch.per_thread("sums", 0 if y_in_place else y_pixels * pixel_bytes, dtype),
             addresses=scratch.per_thread("output addresses", 8 * y_pixels, INDEX),
         ),
         taps=block.taps(),
         kernel_size=geometry.taps,
         weights=weights.packed_taps(problem, _panel_width(problem) * size),
-        microkernel=depthwise.microkernel(
-            dtype,
-            pixels,
-            run,
-            group,
-            epilogue.variant(problem.epilogue) if y_stays else None,
-            takes_maximum,
-        ),
+        microkernel=depthwise.microkernel(dtype, pixels, run, group, activation, takes_maximum),
         lanes=lanes,
         item_size=size,
         row_pixels=row_pixels,
         phase_pixels=phase_pixels,
         ahead=problem.x.strides[-2] if len(geometry.axes) > 1 else _LEAD_BYTES,
-        lines=ceil_div(new_bytes, ALIGNMENT) * (is_linear and x_stays),
-        tables=scratch.per_thread(
-            "offsets", block.list_bytes() + STEP_BYTES * geometry.taps, INDEX
-        ),
+        lines=ceil_div(new_bytes, ALIGNMENT) if is_linear and x_in_place else 0,
+        tables=scratch.per_thread("offsets", table_bytes, INDEX),
     )
     if scratch.nbytes > budget:
         return None
     cycles = vector_cycles * vectors * tiles + array_cycles(problem)
     cycles += tasks * (costs.task + costs.element * (x_pixels + y_pixels) / 2)
-    operands = ("x", *["packed"] * (not takes_maximum), *result_operands(problem))
-    run_tiles = Launch(_convolve_tile(), job, conv_operands(*operands), tasks, scratch, cycles)
+    reads = ("x",) if takes_maximum else ("x", "packed")
+    operands = conv_operands(*reads, *result_operands(problem))
+    run_tiles = Launch(_convolve_tile(), job, operands, tasks, scratch, cycles)
     return single(run_tiles, extents[positions.batch_axis])
 
 
@@ -290,7 +272,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     if not _covers(problem):
         return None
     geometry = problem.geometry
-    # With its groups taken as one, the layer's weights are those of a plain convolution.
+    # Treated as one group, the weights pack like those of a plain convolution.
     one_group = geometry._replace(in_channels=geometry.group_inputs, groups=1, transposed=False)
     panel = problem._replace(geometry=one_group)
     nbytes = weights.packed_bytes(panel, width := _panel_width(problem))

@@ -20,9 +20,7 @@ from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import Vector, load, multiply_add, registers, store, unroll
 from convws._cpu.jit.structs import local_table, opaque, table_at
 from convws._cpu.micro.lookahead import fetch
-from convws._cpu.operands import (
-    ConvOperands,
-)
+from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_tile
@@ -32,25 +30,25 @@ from convws._cpu.partials import Partials, over_spans, result_of_span
 from convws._cpu.schedule import Schedule, array_cycles
 from convws._cpu.scratch import INDEX, PerThread, Scratch, aligned_total, locate, threads_that_fit
 
-_TAPS = 9  # summed at a time: enough chains for the multipliers, and a whole 3x3 kernel
-_MOST_TAPS, _MOST_VECTORS = 256, 32  # of a task, whose sums then stay in the caches
+_TAPS = 9  # taps summed at a time: enough to hide the FMA's latency, and a whole 3x3 kernel
+_MOST_TAPS, _MOST_VECTORS = 256, 32  # limits for a task, so that its sums stay in the caches
 _TILE_POSITIONS = 1024
 _STRETCH = 24  # positions that go through all the channels, so that memory is read in order
 _SPAN_POSITIONS = 2048  # one chain of multiply-adds; its rounding error grows with the root of this
 
 
-class _Buffers(NamedTuple):
+class _DepthwiseBuffers(NamedTuple):
     copy_list: PerThread
-    offsets: PerThread  # of each tap, in the table of x
+    offsets: PerThread  # each tap's offset in the table of x
     x_addresses: PerThread
     y_addresses: PerThread  # 0 for a padding lane
-    zeros: PerThread  # a pixel, where padding points
+    zeros: PerThread  # the pixel that padding points to
     sums: PerThread  # `[vector][tap][lane]`
 
 
-class _SpanJob(NamedTuple):
+class _GradientJob(NamedTuple):
     grid: TaskGrid
-    tiles: Split  # by the span
+    tiles: Split  # the tiles, in spans
     channels: Split
     source: Window
     gradient: Window
@@ -58,12 +56,12 @@ class _SpanJob(NamedTuple):
     kernel_size: int
     x_lead: int  # the bytes from a window's centre to what is fetched meanwhile
     y_lead: int
-    new_pixels: int  # of x, for each position
+    new_pixels: int  # pixels of x that each position is the first to read
     partials: Partials
-    buffers: _Buffers
+    buffers: _DepthwiseBuffers
 
 
-class _Pixels(NamedTuple):
+class _AddressTables(NamedTuple):
     """A tile's two tables of addresses."""
 
     x: int
@@ -78,15 +76,15 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
 
     @helper
     def add_products(
-        job: _SpanJob,
-        pixels: _Pixels,
+        job: _GradientJob,
+        pixels: _AddressTables,
         shift: int,
         offsets: int,
         totals: int,
         x_ahead: int,
         y_ahead: int,
     ) -> tuple[int, int]:
-        """Fetch as much as is read, in the order of memory, and return where that ends."""
+        """Meanwhile prefetch as many bytes as are read. Return where the prefetches stopped."""
         sums, x, y = registers(kind, _TAPS), pixels.x, pixels.y
         x_bytes = job.new_pixels * vector_bytes
         for t in range(_TAPS):
@@ -108,7 +106,7 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
     def list_addresses(window: Window, tile: TaskTile, array: int, lists: int, table: int) -> None:
         list_pixels(window, list_copies(window, tile, lists), array, vector_bytes, table)
 
-    def correlate_span(job: _SpanJob, operands: ConvOperands, index: int, slot: int) -> None:
+    def correlate_span(job: _GradientJob, operands: ConvOperands, index: int, slot: int) -> None:
         buffers, taps = job.buffers, job.kernel_size
         span, block = divmod(index, blocks(job.channels.size, job.channels.block))
         first = block * job.channels.block
@@ -129,9 +127,8 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
 
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         vectors = blocks(stop - first, lanes)
-        for turn in range(
-            span * job.tiles.block, min((span + 1) * job.tiles.block, job.tiles.size)
-        ):
+        first_tile = span * job.tiles.block
+        for turn in range(first_tile, min(first_tile + job.tiles.block, job.tiles.size)):
             find_tile(job.grid, turn, tile)
             for i in range(buffers.x_addresses.pitch // 8):
                 table_at(x)[i] = zeros
@@ -142,7 +139,8 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
             x_ahead = table_at(x + table_at(offsets)[taps // 2])[0] + job.x_lead
             y_ahead = table_at(y)[0] + job.y_lead
             for column in range(0, columns, _STRETCH):
-                pixels = _Pixels(x + 8 * column, y + 8 * column, min(_STRETCH, columns - column))
+                count = min(_STRETCH, columns - column)
+                pixels = _AddressTables(x + 8 * column, y + 8 * column, count)
                 for v in range(vectors):
                     shift = (min(first + v * lanes, stop - lanes) - start) * size
                     for t in range(0, taps, _TAPS):
@@ -154,11 +152,8 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
         result = result_of_span(job.partials, operands, span)
         for channel in range(first, stop):
             v = (channel - first) // lanes
-            own = (
-                sums
-                + v * pitch * vector_bytes
-                + (channel - min(first + v * lanes, stop - lanes)) * size
-            )
+            lane = channel - min(first + v * lanes, stop - lanes)
+            own = sums + v * pitch * vector_bytes + lane * size
             for t in range(taps):
                 store(result + (channel * taps + t) * size, load(scalar, own + t * vector_bytes))
 
@@ -181,12 +176,10 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     geometry, dtype, current = problem.geometry, problem.dtype, machine.current
     lanes, positions, costs = current.lanes(dtype), Positions(problem), current.costs
     extents = positions.tile_of(_TILE_POSITIONS, _TILE_POSITIONS // 4)
-    block = BlockLayout(
-        positions, extents, positions.smallest(extents), pixel_bytes=current.vector_bytes
-    )
-    tiles = Split(
-        block.grid.tiles, even_block(block.grid.tiles, _SPAN_POSITIONS // math.prod(extents))
-    )
+    axes = positions.smallest(extents)
+    block = BlockLayout(positions, extents, axes, pixel_bytes=current.vector_bytes)
+    span_tiles = even_block(block.grid.tiles, _SPAN_POSITIONS // math.prod(extents))
+    tiles = Split(block.grid.tiles, span_tiles)
     spans, vectors = ceil_div(*tiles), ceil_div(geometry.groups, lanes)
     partials = Partials.of_spans(spans, geometry.groups * geometry.taps * dtype.itemsize)
     x_pixels, taps = block.nbytes // current.vector_bytes, round_up(geometry.taps, _TAPS)
@@ -198,17 +191,17 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         "zeros": min(vectors, _MOST_VECTORS) * current.vector_bytes,
         "sums": min(vectors, _MOST_VECTORS) * taps * current.vector_bytes,
     }
-    thread_bytes = aligned_total(sizes.values())
-    if (left := budget - round_up(math.prod(partials), ALIGNMENT)) < thread_bytes:
+    dtypes, thread_bytes = [INDEX] * 4 + [dtype] * 2, aligned_total(sizes.values())
+    if (left := budget - round_up(partials.total_bytes, ALIGNMENT)) < thread_bytes:
         return None
     most = min(_MOST_VECTORS, vectors * partials.number // (2 * threads))
     channels = Split(geometry.groups, lanes * even_block(vectors, most))
-    tasks = ceil_div(*channels)  # of a span
+    tasks = ceil_div(*channels)  # in each span
     scratch = Scratch(threads_that_fit(min(threads, tasks * partials.number), left, thread_bytes))
-    scratch.shared("partial sums", (math.prod(partials) // dtype.itemsize,), dtype)
+    scratch.shared("partial sums", (partials.total_bytes // dtype.itemsize,), dtype)
     new_pixels = min(4, math.prod(axis.stride for axis in geometry.axes))
     reach = sum(a.span // 2 * stride for a, stride in zip(geometry.axes, problem.x.strides[2:]))
-    job = _SpanJob(
+    job = _GradientJob(
         grid=block.grid,
         tiles=tiles,
         channels=channels,
@@ -220,9 +213,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         y_lead=_STRETCH * problem.y.strides[-1],
         new_pixels=new_pixels,
         partials=partials,
-        buffers=_Buffers(
-            *map(scratch.per_thread, sizes, sizes.values(), [INDEX] * 4 + [dtype] * 2)
-        ),
+        buffers=_DepthwiseBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),
     )
     cycles = math.prod(positions.sizes) * vectors * taps * (costs.load + 2 * costs.broadcast)
     cycles += tiles.size * tasks * (costs.task + costs.element * x_pixels) + array_cycles(problem)

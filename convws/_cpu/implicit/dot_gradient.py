@@ -7,7 +7,7 @@
 
 Operand `x` is the input, `y` the output's gradient, and `w` the contiguous result, which is added
 to. A task owns a block of the result and adds tiles of positions to it in order. Where the result
-is too small to share out, the tiles are also dealt to several *partial sums*, which are added up in
+is too small to share out, the tiles are also split among *partial sums*, which are added up in
 order at the end. Tiles and partial sums depend on the shapes and the budget but not on the threads,
 and so neither do the bits.
 """
@@ -24,10 +24,7 @@ from convws._cpu.jit.compiler import Body, Kernel, kernel
 from convws._cpu.jit.structs import call, local_table
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
 from convws._cpu.micro.dots import Dots, dots_for
-from convws._cpu.operands import (
-    ConvOperands,
-    conv_operands,
-)
+from convws._cpu.operands import ConvOperands, conv_operands
 from convws._cpu.pack.blocks import (
     BlockLayout,
     Positions,
@@ -82,10 +79,10 @@ class _DotsJob(NamedTuple):
     rows: int
     row_block: int
     channels: int
-    channel_block: int  # of one task
-    packed_channels: int  # at a time
+    channel_block: int  # input channels of one task
+    packed_channels: int  # input channels packed at a time
     kernel_size: int
-    result_bytes: int  # partial sums of this size begin the workspace
+    result_bytes: int  # the size of each partial sum; they begin the workspace
     tables: PerThread
     packed: PerThread
     gradients: PerThread
@@ -151,7 +148,7 @@ def _correlate_tiles() -> Body:
     return correlate_tiles
 
 
-class _Blocks:
+class _DotBlocking:
     """What one thread holds at a time."""
 
     def __init__(
@@ -160,15 +157,13 @@ class _Blocks:
         self.problem = problem = positions.problem
         geometry, size = problem.geometry, problem.dtype.itemsize
         self.lanes = machine.current.lanes(problem.dtype)
-        self.dots, self.micro_rows, self.micro_taps = dots_for(
-            problem.dtype, geometry.group_outputs
-        )
-        self.rows = min(geometry.group_outputs, most_rows)
+        outputs = geometry.group_outputs
+        self.dots, self.micro_rows, self.micro_taps = dots_for(problem.dtype, outputs)
+        self.rows = min(outputs, most_rows)
         if packed_bytes:
             extents = positions.tile_of(most_positions, 32 * self.lanes)
-            axes = positions.fastest(
-                extents, geometry.taps * self.rows * machine.current.costs.fma / self.lanes
-            )
+            product_cycles = geometry.taps * self.rows * machine.current.costs.fma / self.lanes
+            axes = positions.fastest(extents, product_cycles)
         else:
             extents = positions.part_of_a_row(most_positions)
             axes = positions.smallest(extents)
@@ -193,61 +188,58 @@ class _Blocks:
     def cycles(self, rows: int, channels: int) -> float:
         """Estimate adding one tile to a block of the result."""
         current, layout = machine.current, self.layout
-        shapes = ceil_div(rows, self.micro_rows) * ceil_div(
-            channels * self.problem.geometry.taps, self.micro_taps
-        )
+        depth = channels * self.problem.geometry.taps
+        calls = ceil_div(rows, self.micro_rows) * ceil_div(depth, self.micro_taps)
         fmas, loads = self.micro_rows * self.micro_taps, self.micro_rows + self.micro_taps
         step = max(1.1 * current.costs.fma * fmas, 2 * current.costs.load * loads)
         copies = layout.load_cycles(channels) + layout.positions.store_cycles(layout.extents, rows)
-        return (
-            shapes * (step * layout.columns / self.lanes + current.costs.call)
-            + copies
-            + current.costs.call
-        )
+        products = calls * (step * layout.columns / self.lanes + current.costs.call)
+        return products + copies + current.costs.call
 
 
-def _least_blocks(positions: Positions) -> _Blocks:
+def _least_blocking(positions: Positions) -> _DotBlocking:
     columns = 16 * machine.current.lanes(positions.problem.dtype)
-    return _Blocks(positions, columns, machine.current.dot_shape.rows, packed_bytes=0)
+    return _DotBlocking(positions, columns, machine.current.dot_shape.rows, packed_bytes=0)
 
 
 @functools.lru_cache(maxsize=16)
 def minimum_bytes(problem: Problem) -> int:
     """Return enough for an input of any size, and for this one: a narrow axis packs another way."""
     problems = worst_case(problem), flatten_pointwise(problem)
-    return max(_least_blocks(Positions(each)).nbytes for each in problems)
+    return max(_least_blocking(Positions(each)).nbytes for each in problems)
 
 
-def _fit_blocks(positions: Positions, share: float) -> _Blocks:
+def _fit_blocking(positions: Positions, share: float) -> _DotBlocking:
     geometry, size = positions.problem.geometry, positions.problem.dtype.itemsize
     row_bytes = _ROW_BYTES if geometry.group_outputs > 1 else _THIN_ROW_BYTES
     for scale in (1, 2, 3, 4, 6):  # the rows, the positions and the packed input shrink together
         rows = round_up(_ROWS // scale, machine.current.dot_shape.rows)
-        held = _Blocks(positions, row_bytes // size // scale, rows, _PACKED_BYTES // scale**2)
-        if held.nbytes <= share:
-            return held
-    return _least_blocks(positions)
+        columns = row_bytes // size // scale
+        blocking = _DotBlocking(positions, columns, rows, _PACKED_BYTES // scale**2)
+        if blocking.nbytes <= share:
+            return blocking
+    return _least_blocking(positions)
 
 
-def _share_out(held: _Blocks, partials: int, threads: int) -> tuple[int, int, int]:
+def _task_size(blocking: _DotBlocking, partials: int, threads: int) -> tuple[int, int, int]:
     """Return the groups, rows and channels of a task: as many as keep the threads evenly busy."""
-    geometry = held.problem.geometry
+    geometry = blocking.problem.geometry
     whole = [geometry.groups, geometry.group_outputs, geometry.group_inputs]
-    block = [geometry.groups, held.rows, geometry.group_inputs]
+    block = [geometry.groups, blocking.rows, geometry.group_inputs]
     while True:
         groups, rows, channels = block
         tasks = partials * math.prod(map(ceil_div, whole, block))
-        tile_cycles = groups * held.cycles(rows, channels)
+        tile_cycles = groups * blocking.cycles(rows, channels)
         is_even = threads == 1 or (tasks >= 4 * threads and busiest(threads, tasks, threads) < 1.1)
-        is_small = tile_cycles * held.grid.tiles / partials < 2 * TASK_CYCLES
+        is_small = tile_cycles * blocking.grid.tiles / partials < 2 * TASK_CYCLES
         if tile_cycles < PART_CYCLES / 2 and (is_even or is_small):
             return groups, rows, channels
         if groups > 1:
             block[0] = ceil_div(groups, 2)
-        elif channels > 1 and (channels * geometry.taps > 2 * rows or rows <= held.micro_rows):
+        elif channels > 1 and (channels * geometry.taps > 2 * rows or rows <= blocking.micro_rows):
             block[2] = ceil_div(channels, 2)
-        elif rows > held.micro_rows:
-            block[1] = round_up(ceil_div(rows, 2), held.micro_rows)
+        elif rows > blocking.micro_rows:
+            block[1] = round_up(ceil_div(rows, 2), blocking.micro_rows)
         else:
             return groups, rows, channels
 
@@ -255,33 +247,34 @@ def _share_out(held: _Blocks, partials: int, threads: int) -> tuple[int, int, in
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     minimum, problem = minimum_bytes(problem), flatten_pointwise(problem)
     geometry, dtype, positions = problem.geometry, problem.dtype, Positions(problem)
-    held = _fit_blocks(positions, budget / 2) if budget > minimum else _least_blocks(positions)
-    tiles, result_bytes = held.grid.tiles, math.prod(geometry.weight_shape) * dtype.itemsize
-    room = min(PARTIAL_BYTES, budget / 4, budget - 2 * held.nbytes - ALIGNMENT)
+    has_room = budget > minimum
+    blocking = _fit_blocking(positions, budget / 2) if has_room else _least_blocking(positions)
+    tiles, result_bytes = blocking.grid.tiles, math.prod(geometry.weight_shape) * dtype.itemsize
+    room = min(PARTIAL_BYTES, budget / 4, budget - 2 * blocking.nbytes - ALIGNMENT)
     most_partials = min(room / result_bytes, _MOST_PARTIALS / geometry.groups)
     partials = ceil_div(tiles, even_block(tiles, ceil_div(tiles, max(1, int(most_partials)))))
 
     scratch = Scratch(threads)
     shape = (partials, *geometry.weight_shape) if partials > 1 else (0,)
     scratch.shared("partial sums", shape, dtype)
-    threads = threads_that_fit(threads, budget - scratch.nbytes, held.nbytes)
-    groups, rows, channels = _share_out(held, partials, threads)
+    threads = threads_that_fit(threads, budget - scratch.nbytes, blocking.nbytes)
+    groups, rows, channels = _task_size(blocking, partials, threads)
     wave = partials * ceil_div(geometry.groups, groups) * ceil_div(geometry.group_outputs, rows)
     wave *= ceil_div(geometry.group_inputs, channels)
     scratch.threads = threads = min(threads, wave)
 
-    turns, tile_cycles = ceil_div(tiles, partials), groups * held.cycles(rows, channels)
+    turns, tile_cycles = ceil_div(tiles, partials), groups * blocking.cycles(rows, channels)
     tile_block = even_block(turns, int(PART_CYCLES / 2 / tile_cycles))
-    tables, packed, gradients = held.reserve(scratch)
+    tables, packed, gradients = blocking.reserve(scratch)
     job = _DotsJob(
-        grid=held.grid,
+        grid=blocking.grid,
         tiles=tiles,
         tile_block=tile_block,
         partials=partials,
-        source=held.layout.input_window(),
-        gradient=held.layout.output_window(Action.LOAD, held.row_bytes),
-        taps=held.layout.taps(),
-        dots=held.dots,
+        source=blocking.layout.input_window(),
+        gradient=blocking.layout.output_window(Action.LOAD, blocking.row_bytes),
+        taps=blocking.layout.taps(),
+        dots=blocking.dots,
         item_size=dtype.itemsize,
         groups=geometry.groups,
         group_block=groups,
@@ -289,7 +282,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
         row_block=rows,
         channels=geometry.group_inputs,
         channel_block=channels,
-        packed_channels=min(channels, held.channels),
+        packed_channels=min(channels, blocking.channels),
         kernel_size=geometry.taps,
         result_bytes=result_bytes,
         tables=tables,
@@ -298,17 +291,9 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     )
     tasks = wave * ceil_div(turns, tile_block)
     cycles = wave * turns * tile_cycles + array_cycles(problem)
-    launch = Launch(
-        _correlate_tiles(),
-        job,
-        operands=conv_operands("x", "w", "y"),
-        tasks=tasks,
-        scratch=scratch,
-        cycles=cycles,
-        wave=wave,
-    )
-    total = single(launch)
+    operands = conv_operands("x", "w", "y")
+    total = single(Launch(_correlate_tiles(), job, operands, tasks, scratch, cycles, wave=wave))
     if partials > 1:
         total = in_turn(total, add_partials(dtype, Partials(partials, result_bytes), scratch))
-    samples = held.grid.extents[positions.batch_axis]
+    samples = blocking.grid.extents[positions.batch_axis]
     return total._replace(batch_tile=samples, cycles=busiest(cycles, wave, threads))

@@ -15,7 +15,7 @@ from convws._cpu.implicit import depthwise_gradient, dot_gradient, panel_gradien
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.schedule import Schedule
 
-_LEAST_SAVING = 8  # the other ways are otherwise much the faster
+_LEAST_SAVING = 8  # unless trimming saves this factor, the other methods are much faster
 
 unsupported_reason, lower_bounds = dot_gradient.unsupported_reason, dot_gradient.lower_bounds
 minimum_bytes = dot_gradient.minimum_bytes
@@ -48,11 +48,9 @@ def _as_convolution(problem: Problem) -> Problem:
 def _by_convolution(problem: Problem, budget: float, threads: int) -> Schedule | None:
     geometry, group = problem.geometry, _as_convolution(problem)
     is_mostly_padding = _LEAST_SAVING * math.prod(map(_live_share, geometry.axes)) <= 1
-    if (
-        not geometry.pads_only_zeros
-        or not is_mostly_padding
-        or implicit.minimum_bytes(group) > budget
-    ):
+    if not (geometry.pads_only_zeros and is_mostly_padding):
+        return None
+    if implicit.minimum_bytes(group) > budget:
         return None
     one = implicit.schedule(group, budget, threads).bound(w="y", y="w", bias=None)
     return one._replace(batch_tile=1).repeated(
@@ -63,7 +61,7 @@ def _by_convolution(problem: Problem, budget: float, threads: int) -> Schedule |
     )
 
 
-@functools.lru_cache(maxsize=4)  # a winner is scheduled again, for the threads that there are
+@functools.lru_cache(maxsize=4)  # the winner is scheduled again for the real thread count
 def _best_way(problem: Problem, budget: float) -> tuple[Callable[..., Schedule | None], Schedule]:
     """The ways give different bits, so they are ranked without regard to the threads."""
     ways = (

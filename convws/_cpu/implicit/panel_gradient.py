@@ -18,17 +18,15 @@ from typing import NamedTuple
 from convws._core.geometry import Problem, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
-from convws._cpu.implicit.pixel import Matrix, Source
+from convws._cpu.implicit.pixel import InputLayout, PixelInput
 from convws._cpu.implicit.pixel_planning import InputBlock
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import local_table, records, table_at
 from convws._cpu.micro import gemm
-from convws._cpu.micro.epilogue import UNFINISHED
-from convws._cpu.micro.gemm import ZERO, Microkernels, Prefetch, Product, Rows, Step
+from convws._cpu.micro.epilogue import NO_EPILOGUE
+from convws._cpu.micro.gemm import ZERO, KOffsets, Microkernels, Prefetch, Product, Rows
 from convws._cpu.micro.lookahead import new_queue, queue_bytes
-from convws._cpu.operands import (
-    ConvOperands,
-)
+from convws._cpu.operands import ConvOperands
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import Positions, flatten_pointwise
 from convws._cpu.pack.copies import Action
@@ -54,7 +52,7 @@ _SPAN_POSITIONS = 2048  # one chain of multiply-adds; its rounding error grows w
 _BLOCKS = ((576, 2), (288, 8), (144, 16), (288, 2), (288, 1), (144, 1), (48, 1))
 
 
-class _Buffers(NamedTuple):
+class _PanelBuffers(NamedTuple):
     copy_lists: PerThread
     tables: PerThread  # the rows of A and of C; then the steps, and their two halves
     queue: PerThread
@@ -63,39 +61,39 @@ class _Buffers(NamedTuple):
     sums: PerThread  # `[panel][channel][tap][output channel]`
 
 
-class _SpanJob(NamedTuple):
+class _PanelJob(NamedTuple):
     grid: TaskGrid
-    tiles: Split  # by the span
-    positions: int  # of a whole tile
+    tiles: Split  # the tiles, in spans
+    positions: int  # positions in a whole tile
     groups: int
-    outputs: Split  # channels of a group
+    outputs: Split  # a group's output channels, in blocks
     inputs: Split
     taps: int
-    source: Source
+    source: PixelInput
     gradient: Window
     gradient_pitches: Sequence[int]
     result: Packer
     partials: Partials
     kernels: Microkernels
-    narrow: Microkernels  # for a last panel that is not full
+    narrow: Microkernels  # the kernels for a last panel that is not full
     pixel_bytes: int
-    buffers: _Buffers
+    buffers: _PanelBuffers
 
 
 @helper
-def _list_steps(job: _SpanJob, tile: TaskTile, a: Matrix, steps: int) -> int:
+def _list_steps(job: _PanelJob, tile: TaskTile, a: InputLayout, steps: int) -> int:
     """Return how many positions the tile has."""
     in_a, in_b = steps + 16 * job.positions, steps + 24 * job.positions
     list_positions(tile.extents, job.gradient_pitches, in_b)
     positions = list_positions(tile.extents, a.pitches, in_a)
     for k in range(positions):
-        records(Step, steps)[k] = Step(table_at(in_a)[k], table_at(in_b)[k])
+        records(KOffsets, steps)[k] = KOffsets(table_at(in_a)[k], table_at(in_b)[k])
     return positions
 
 
 @kernel
 def _correlate_span() -> Body:
-    def correlate_span(job: _SpanJob, operands: ConvOperands, index: int, slot: int) -> None:
+    def correlate_span(job: _PanelJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, y, buffers, width = job.source, job.gradient, job.buffers, job.kernels.columns
         index, chunk = divmod(index, blocks(job.inputs.size, job.inputs.block))
         index, row_index = divmod(index, blocks(job.outputs.size, job.outputs.block))
@@ -124,9 +122,10 @@ def _correlate_span() -> Body:
             find_tile(job.grid, turn, tile)
             is_inside, corner = corner_inside(x.window, tile)
             a, corner = x.in_place, operands.x + corner + channel * x.window.channel_stride
-            if not (is_inside and x.may_stay):
+            if not (is_inside and x.allows_in_place):
                 a, corner, source = x.packed, block, list_copies(x.window, tile, lists)
-                clear(block, x.block_bytes * source.is_padded)
+                if source.is_padded:
+                    clear(block, x.block_bytes)
                 copy(x.window, source, operands.x, channel, channels, block)
             list_taps(a.taps, channels, a_rows, 1)
             positions, where = _list_steps(job, tile, a, steps), list_copies(y, tile, lists)
@@ -142,7 +141,7 @@ def _correlate_span() -> Body:
                     steps=steps,
                     c=Rows(total, c_rows),
                     start=gemm.from_matrix(total, job.pixel_bytes) if turn > first else ZERO,
-                    finish=UNFINISHED,
+                    finish=NO_EPILOGUE,
                     fetch=Prefetch(result=0, address=0, nbytes=0, queue=queue),
                 )
                 gemm.multiply(job.kernels if row + width <= rows else job.narrow, product)
@@ -155,7 +154,7 @@ def _correlate_span() -> Body:
     return correlate_span
 
 
-class _Blocking:
+class _PanelBlocking:
     """A size of task, with the scratch and the time that it takes."""
 
     def __init__(self, positions: Positions, most_rows: int, most_panels: int) -> None:
@@ -175,15 +174,16 @@ class _Blocking:
         self.spans = ceil_div(*self.tiles)
         self.result_bytes = math.prod(geometry.weight_shape) * size
         self.partials = Partials.of_spans(self.spans, self.result_bytes)
-        self.tasks = geometry.groups * ceil_div(*self.outputs) * ceil_div(*self.inputs)  # of a span
+        self.span_tasks = geometry.groups * ceil_div(*self.outputs) * ceil_div(*self.inputs)
         self.packer = weights.make_packer(
             problem, channels, panel_pitch=self.pixel_bytes, action=Action.STORE
         )
         panel_bytes = self.count * self.pixel_bytes
+        prefetched = self.block.nbytes + panels * panel_bytes if is_far(problem) else 0
         self._sizes = {
             "copy lists": max(self.block.layout.list_bytes(), self.packer.window.table_bytes),
             "offsets": 16 * m + 32 * self.count,
-            "lookahead": queue_bytes((self.block.nbytes + panels * panel_bytes) * is_far(problem)),
+            "lookahead": queue_bytes(prefetched),
             "input block": self.block.nbytes,
             "gradient panel": panel_bytes,
             "sums": panels * m * self.pixel_bytes,
@@ -197,33 +197,29 @@ class _Blocking:
             + positions.pixel_cycles(extents, outputs)
         )
         tile += self.block.cycles() + current.costs.task + current.costs.element * (m + depth)
-        storing = geometry.groups * weights.pack_cycles(
-            problem, self.packer, geometry.group_outputs, True
-        )
-        self.cycles = (
-            self.tasks * tiles * tile
-            + self.spans * storing
-            + array_cycles(problem, ceil_div(*self.outputs), ceil_div(*self.inputs))
-        )
+        storing = weights.pack_cycles(problem, self.packer, geometry.group_outputs, is_panel=True)
+        self.cycles = self.span_tasks * tiles * tile + self.spans * (geometry.groups * storing)
+        self.cycles += array_cycles(problem, ceil_div(*self.outputs), ceil_div(*self.inputs))
 
     def threads(self, budget: float, most: int) -> int:
-        left = budget - round_up(math.prod(self.partials), ALIGNMENT)
-        return int(max(0, min(most, self.tasks * self.partials.number, left / self.thread_bytes)))
+        left = budget - round_up(self.partials.total_bytes, ALIGNMENT)
+        tasks = self.span_tasks * self.partials.number
+        return int(max(0, min(most, tasks, left / self.thread_bytes)))
 
     def time(self, budget: float, threads: int) -> float:
         fitting = self.threads(budget, threads)
-        tasks = self.tasks * self.partials.number
+        tasks = self.span_tasks * self.partials.number
         return busiest(self.cycles, tasks, fitting) if fitting else math.inf
 
     def schedule(self, threads: int) -> Schedule:
         problem, grid, scratch = self.positions.problem, self.block.layout.grid, Scratch(threads)
         dtypes, extents = [INDEX] * 3 + [problem.dtype] * 3, tuple(grid.extents)
-        scratch.shared(
-            "partial sums", (math.prod(self.partials) // problem.dtype.itemsize,), problem.dtype
-        )
+        partial_sums = self.partials.total_bytes // problem.dtype.itemsize
+        scratch.shared("partial sums", (partial_sums,), problem.dtype)
         gradient = self.positions.pixel_window(Action.LOAD, extents, self.pixel_bytes)
         last = gemm.last_shape(problem.dtype, self.shape, problem.geometry.group_outputs)
-        job = _SpanJob(
+        buffers = map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes)
+        job = _PanelJob(
             grid=grid,
             tiles=self.tiles,
             positions=self.count,
@@ -239,7 +235,7 @@ class _Blocking:
             kernels=gemm.microkernels(problem.dtype, self.shape),
             narrow=gemm.microkernels(problem.dtype, last),
             pixel_bytes=self.pixel_bytes,
-            buffers=_Buffers(*map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes)),
+            buffers=_PanelBuffers(*buffers),
         )
 
         total = over_spans(
@@ -247,7 +243,7 @@ class _Blocking:
             job,
             problem.dtype,
             spans=self.spans,
-            span_tasks=self.tasks,
+            span_tasks=self.span_tasks,
             scratch=scratch,
             cycles=self.cycles,
         )
@@ -260,6 +256,6 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     if 2 * geometry.group_outputs < lanes or geometry.taps > _BLOCKS[0][0]:
         return None
     positions = Positions(flatten_pointwise(problem))
-    blockings = [_Blocking(positions, *block) for block in _BLOCKS]
+    blockings = [_PanelBlocking(positions, *block) for block in _BLOCKS]
     best = min(blockings, key=lambda blocking: blocking.time(budget, threads))
     return best.schedule(fitting) if (fitting := best.threads(budget, threads)) else None

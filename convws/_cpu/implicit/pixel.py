@@ -16,12 +16,9 @@ from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import local_table, records
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import Finish
-from convws._cpu.micro.gemm import STEP_BYTES, Microkernels, Prefetch, Product, Rows, Step
+from convws._cpu.micro.gemm import STEP_BYTES, KOffsets, Microkernels, Prefetch, Product, Rows
 from convws._cpu.micro.lookahead import new_queue
-from convws._cpu.operands import (
-    ConvOperands,
-    residual_offset,
-)
+from convws._cpu.operands import ConvOperands, residual_offset
 from convws._cpu.pack.grid import (
     MAX_AXES,
     Split,
@@ -45,29 +42,29 @@ from convws._cpu.pack.window import (
 from convws._cpu.scratch import PerThread, locate
 
 
-class Matrix(NamedTuple):
+class InputLayout(NamedTuple):
     """Where A lies: its taps, and the bytes from one position to the next on each axis."""
 
     taps: Taps
     pitches: Sequence[int]
 
 
-class Source(NamedTuple):
+class PixelInput(NamedTuple):
     window: Window
     block_bytes: int
-    packed: Matrix
-    may_stay: int
-    in_place: Matrix
+    packed: InputLayout
+    allows_in_place: int
+    in_place: InputLayout
 
 
-class Result(NamedTuple):
-    """Matrix C, which is y or else the sums."""
+class PixelOutput(NamedTuple):
+    """Matrix C: y itself if `is_direct`, or else a block of sums."""
 
     window: Window
     is_direct: int
     phases: Sequence[Replicas]
-    strides: Sequence[int]  # between elements
-    pitches: Sequence[int]  # between positions
+    strides: Sequence[int]  # bytes between elements
+    pitches: Sequence[int]  # bytes between positions
 
 
 class Panels(NamedTuple):
@@ -75,14 +72,14 @@ class Panels(NamedTuple):
     per_group: int
     nbytes: int
     channel_bytes: int
-    is_far: int  # they do not stay in L2, so each product fetches the next one's
-    partial: Microkernels  # for the blocks of input channels before the last
+    is_far: int  # whether the panels overflow L2, so that each product prefetches the next one's
+    partial: Microkernels  # no epilogue: for all blocks of input channels but the last
     final: Microkernels
-    narrow: Microkernels  # likewise, for a group's last panel
+    narrow: Microkernels  # `final` for a group's last panel
 
 
-class Outermost(NamedTuple):
-    """The first axis of a tile. It has one tap, unless some may be left out."""
+class OutermostAxis(NamedTuple):
+    """A tile's first axis, for `_drop_dead_taps`. If no tap may be dropped, `kernel` is 1."""
 
     size: int
     kernel: int
@@ -91,10 +88,10 @@ class Outermost(NamedTuple):
     before: int
 
 
-class Buffers(NamedTuple):
+class PixelBuffers(NamedTuple):
     copy_lists: PerThread
     steps: PerThread
-    rows: PerThread  # of the partial sums; then for each phase a `_Phase`, and those of A and of C
+    rows: PerThread  # row tables: the partial sums', then each phase's record, A's and C's
     queue: PerThread
     block: PerThread
     partial_sums: PerThread
@@ -103,21 +100,21 @@ class Buffers(NamedTuple):
 
 class PixelJob(NamedTuple):
     grid: TaskGrid
-    positions: int  # of a whole tile
-    panels: Split  # of all groups
-    outputs: int  # channels of a group
+    positions: int  # positions in a whole tile
+    panels: Split  # the panels of all groups, in blocks
+    outputs: int  # output channels of a group
     inputs: Split
     item_size: int
-    outermost: Outermost
-    source: Source
+    outermost: OutermostAxis
+    source: PixelInput
     weights: Panels
-    result: Result
-    buffers: Buffers
+    result: PixelOutput
+    buffers: PixelBuffers
 
 
-class _Phase(NamedTuple):
+class _TilePhase(NamedTuple):
     positions: int
-    offset: int  # of its first, in C
+    offset: int  # where its first position lies in C
 
 
 @helper
@@ -128,7 +125,7 @@ def _phase_at(job: PixelJob, tables: int, phase: int) -> tuple[int, int, int]:
 
 
 @helper
-def _list_phase(job: PixelJob, tile: TaskTile, a: Matrix, tables: int, phase: int) -> None:
+def _list_phase(job: PixelJob, tile: TaskTile, a: InputLayout, tables: int, phase: int) -> None:
     """At the end of an axis, some phases have one position fewer than the others."""
     y, index, offset, extents = job.result, phase, 0, local_table(MAX_AXES)
     for axis in range(len(y.phases) - 1, -1, -1):
@@ -140,7 +137,7 @@ def _list_phase(job: PixelJob, tile: TaskTile, a: Matrix, tables: int, phase: in
         offset += (first if y.is_direct else origins[place]) * y.strides[axis]
     record, a_rows, c_rows = _phase_at(job, tables, phase)
     list_positions(extents, y.pitches, c_rows)
-    records(_Phase, record)[0] = _Phase(list_positions(extents, a.pitches, a_rows), offset)
+    records(_TilePhase, record)[0] = _TilePhase(list_positions(extents, a.pitches, a_rows), offset)
 
 
 @helper
@@ -155,7 +152,7 @@ def _drop_dead_taps(job: PixelJob, tile: TaskTile, steps: int) -> int:
     stop = min(axis.kernel, blocks(axis.size - start, axis.dilation))
     if not 0 < stop - first < axis.kernel:
         return 0
-    table, inner = records(Step, steps), taps // axis.kernel
+    table, inner = records(KOffsets, steps), taps // axis.kernel
     live = (stop - first) * inner
     for channel in range(job.inputs.block):
         for tap in range(live):
@@ -163,17 +160,17 @@ def _drop_dead_taps(job: PixelJob, tile: TaskTile, steps: int) -> int:
     return taps - live
 
 
-class _Input(NamedTuple):
+class _TileInput(NamedTuple):
     """Matrix A of one tile and group."""
 
-    matrix: Matrix
+    matrix: InputLayout
     corner: int
     dead_taps: int
 
 
 @helper
 def _multiply_panel(
-    job: PixelJob, operands: ConvOperands, slot: int, panel: int, x: _Input, queue: int
+    job: PixelJob, operands: ConvOperands, slot: int, panel: int, x: _TileInput, queue: int
 ) -> None:
     a, corner, dead_taps = x
     w, inputs, size, width = job.weights, job.inputs, job.item_size, job.weights.final.columns
@@ -194,9 +191,10 @@ def _multiply_panel(
         for phase in range(phases):
             record, a_rows, c_rows = _phase_at(job, tables, phase)
             taps = w.taps.per_phase[phase] - dead_taps
-            positions, offset = records(_Phase, record)[0]
+            positions, offset = records(_TilePhase, record)[0]
             partial = Rows(partials + phase * job.positions * width * size, tables)
-            nbytes = inputs.block * w.taps.per_phase[phase] * width * size  # its share of the fetch
+            nbytes = inputs.block * w.taps.per_phase[phase] * width * size  # this phase's weights
+            prefetched = nbytes if w.is_far else 0
             product = Product(
                 m=positions,
                 n=columns,
@@ -207,7 +205,7 @@ def _multiply_panel(
                 c=Rows(c + offset, c_rows) if is_last else partial,
                 start=gemm.from_matrix(partial.address, width * size) if channel else bias,
                 finish=Finish(job.result.window.epilogue, residual_offset(operands)),
-                fetch=Prefetch(is_last * is_direct, ahead, nbytes * w.is_far, queue),
+                fetch=Prefetch(is_direct if is_last else 0, ahead, prefetched, queue),
             )
             gemm.multiply(final if is_last else w.partial, product)
             steps, ahead = steps + STEP_BYTES * inputs.block * taps, ahead + nbytes
@@ -229,8 +227,8 @@ def convolve_tile() -> Body:
             result = list_copies(y, tile, y_lists)
 
         is_inside, corner = corner_inside(x.window, tile)
-        stays, width = is_inside and x.may_stay, w.final.columns
-        a = x.in_place if stays else x.packed
+        is_in_place, width = is_inside and x.allows_in_place, w.final.columns
+        a = x.in_place if is_in_place else x.packed
         steps = locate(buffers.steps, operands, slot)
         list_tap_steps(a.taps, w.taps, job.inputs.block, steps)
         dead_taps = _drop_dead_taps(job, tile, steps)
@@ -246,7 +244,7 @@ def convolve_tile() -> Body:
             group, place = divmod(panel, w.per_group)
             channel, output = group * job.inputs.size, group * job.outputs + place * width
             outputs = min(width, job.outputs - place * width)
-            if not stays and (place == 0 or panel == first):
+            if not is_in_place and (place == 0 or panel == first):
                 copy(x.window, source, operands.x, channel, job.inputs.size, block)
             queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.pitch)
             if not job.result.is_direct:
@@ -255,8 +253,9 @@ def convolve_tile() -> Body:
                 find_tile(job.grid, index + 1, tile)
                 coming = list_copies(x.window, tile, lists)
                 look_ahead(x.window, coming, operands.x, 0, job.inputs.size, queue)
-            start = operands.x + corner + channel * x.window.channel_stride if stays else block
-            _multiply_panel(job, operands, slot, panel, _Input(a, start, dead_taps), queue)
+            in_array = operands.x + corner + channel * x.window.channel_stride
+            start = in_array if is_in_place else block
+            _multiply_panel(job, operands, slot, panel, _TileInput(a, start, dead_taps), queue)
             if not job.result.is_direct:
                 copy_out(y, result, operands, output, outputs, sums)
 

@@ -8,22 +8,19 @@ from convws._core.geometry import Axis, Problem, Shape, ceil_div, even_block, ro
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.implicit.pixel import (
-    Buffers,
-    Matrix,
-    Outermost,
+    InputLayout,
+    OutermostAxis,
     Panels,
+    PixelBuffers,
+    PixelInput,
     PixelJob,
-    Result,
-    Source,
+    PixelOutput,
     convolve_tile,
 )
 from convws._cpu.launch import PART_CYCLES, Launch, worth_waking
 from convws._cpu.micro import epilogue, gemm
 from convws._cpu.micro.lookahead import queue_bytes
-from convws._cpu.operands import (
-    conv_operands,
-    result_operands,
-)
+from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import (
     BlockLayout,
@@ -35,19 +32,12 @@ from convws._cpu.pack.blocks import (
 )
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import Split
-from convws._cpu.schedule import (
-    Schedule,
-    array_cycles,
-    busiest,
-    is_far,
-    single,
-    with_packing,
-)
+from convws._cpu.schedule import Schedule, array_cycles, busiest, is_far, single, with_packing
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread
 
-_BLOCK_SHARE, _PANEL_SHARE = 1 / 4, 1 / 4  # of L2; the rest is for the sums and the arrays
-_MOST_POSITIONS = 384  # of a tile: enough to hide its tables and the fetch of each panel
-_DEEP_VECTORS = 4  # of input channels: so many are worth transposing into pixels
+_BLOCK_SHARE, _PANEL_SHARE = 1 / 4, 1 / 4  # shares of L2; the rest is for the sums and the arrays
+_MOST_POSITIONS = 384  # positions in a tile: enough to amortise its tables and each panel's fetch
+_DEEP_VECTORS = 4  # this many vectors of input channels are worth transposing into pixels
 _FEW_CHANNELS = 8  # planes that may be read in place: each is a stream for the prefetcher
 
 
@@ -72,9 +62,10 @@ class InputBlock:
         )
         self.nbytes = self.layout.nbytes * (1 if is_pixels else channels)
         # Neighbouring taps that lie a few kilobytes apart would evict one another from L1.
-        crowds_cache = problem.geometry.taps > positions.phases and problem.x.strides[-1] % 512 == 0
-        is_near = (has_pixels and not crowds_cache) if is_pixels else channels <= _FEW_CHANNELS
-        self.may_stay = problem.x.dtype == problem.dtype and is_near
+        has_neighbours = problem.geometry.taps > positions.phases
+        has_set_conflicts = has_neighbours and problem.x.strides[-1] % 512 == 0
+        is_near = (has_pixels and not has_set_conflicts) if is_pixels else channels <= _FEW_CHANNELS
+        self.allows_in_place = problem.x.dtype == problem.dtype and is_near
         self._is_padded = any(
             axis.replicas.origins[0] < 0
             or axis.replicas.origins[0] + axis.replicas.length(count) > side.size
@@ -82,18 +73,18 @@ class InputBlock:
         )
 
     def cycles(self) -> float:
-        return self.layout.load_cycles(self.channels) if self._is_padded or not self.may_stay else 0
+        is_packed = self._is_padded or not self.allows_in_place
+        return self.layout.load_cycles(self.channels) if is_packed else 0
 
-    def source(self) -> Source:
+    def source(self) -> PixelInput:
         window, in_place = self.layout.input_window(), taps_in_place(self.layout.positions)
-        return Source(
+        pitches = tuple(a.pitch * a.replicas.spacing for a in window.axes)
+        return PixelInput(
             window=window,
             block_bytes=self.nbytes,
-            packed=Matrix(
-                self.layout.taps(), tuple(a.pitch * a.replicas.spacing for a in window.axes)
-            ),
-            may_stay=self.may_stay,
-            in_place=Matrix(in_place, tuple(a.stride * a.scale for a in window.axes)),
+            packed=InputLayout(self.layout.taps(), pitches),
+            allows_in_place=self.allows_in_place,
+            in_place=InputLayout(in_place, tuple(a.stride * a.scale for a in window.axes)),
         )
 
 
@@ -125,7 +116,7 @@ def _live_share(positions: Positions, extent: int) -> float:
     return max(1 / axis.kernel, 1 - dead / (3 * axis.output * axis.stride))
 
 
-class _Blocking:
+class _PixelBlocking:
     """A size of tile, with the scratch and the time that it takes."""
 
     def __init__(self, positions: Positions, shape: machine.Shape, most_positions: int) -> None:
@@ -143,14 +134,14 @@ class _Blocking:
         self.block = InputBlock(positions, self.extents, geometry.group_inputs, is_deep)
         self.count, self.tiles = math.prod(self.extents), self.block.layout.grid.tiles
         tile_bytes = positions.phases * self.count * self.width * size
-        sum_bytes = tile_bytes * (not self.is_direct)
+        sum_bytes = 0 if self.is_direct else tile_bytes
         self._sizes = {
             "copy lists": self.block.layout.list_bytes(),
             "steps": gemm.STEP_BYTES * self.channels * geometry.taps,
             "row offsets": 8 * self.count + 16 * (1 + self.count) * positions.phases,
-            "lookahead": queue_bytes((self.block.nbytes + sum_bytes) * is_far(problem)),
+            "lookahead": queue_bytes(self.block.nbytes + sum_bytes) if is_far(problem) else 0,
             "input block": self.block.nbytes,
-            "partial sums": tile_bytes * (self.channels < geometry.group_inputs),
+            "partial sums": tile_bytes if self.channels < geometry.group_inputs else 0,
             "sums": sum_bytes,
         }
         self.thread_bytes = aligned_total(self._sizes.values())
@@ -160,10 +151,8 @@ class _Blocking:
         depth = geometry.group_inputs * geometry.taps * _live_share(positions, self.extents[0])
         panels = geometry.groups * ceil_div(geometry.group_outputs, lanes) / shape.vectors
         far = current.far_bytes(weights.packed_bytes(problem, self.width))
-        self._tile_cycles = (
-            passes * panels * gemm.product_cycles(shape, m, shape.vectors, depth / passes)
-        )
-        self._tile_cycles += current.costs.weight_byte * far
+        product = gemm.product_cycles(shape, m, shape.vectors, depth / passes)
+        self._tile_cycles = passes * panels * product + current.costs.weight_byte * far
         if not self.is_direct:
             columns = min(self.width, geometry.group_outputs)
             self._tile_cycles += self.panels * positions.pixel_cycles(self.extents, columns)
@@ -174,21 +163,17 @@ class _Blocking:
     def cycles(self, panel_block: int) -> float:
         """Estimate the whole problem on one thread."""
         tasks, groups = ceil_div(self.panels, panel_block), self.problem.geometry.groups
-        tile = (
-            self._tile_cycles
-            + tasks * self._task_cycles
-            + max(tasks, groups) * self._packing_cycles
-        )
+        packing = max(tasks, groups) * self._packing_cycles
+        tile = self._tile_cycles + tasks * self._task_cycles + packing
         return self.tiles * tile + array_cycles(self.problem, max(tasks / groups, 1))
 
-    def _result(self) -> Result:
+    def _result(self) -> PixelOutput:
         positions, pixel_bytes = self.positions, self.width * self.problem.dtype.itemsize
         window = positions.pixel_window(Action.STORE, self.extents, pixel_bytes)
-        strides = (
-            tile_strides(self.problem.y) if self.is_direct else tuple(a.pitch for a in window.axes)
-        )
+        block_pitches = tuple(a.pitch for a in window.axes)
+        strides = tile_strides(self.problem.y) if self.is_direct else block_pitches
         pitches = tuple(map(operator.mul, strides, (phases.step for phases in positions.outputs)))
-        return Result(window, self.is_direct, tuple(positions.outputs), strides, pitches)
+        return PixelOutput(window, self.is_direct, tuple(positions.outputs), strides, pitches)
 
     def _panels(self, threads: int) -> Panels:
         problem, geometry, dtype = self.problem, self.problem.geometry, self.problem.dtype
@@ -213,6 +198,8 @@ class _Blocking:
         problem, tasks = self.problem, self.tiles * ceil_div(self.panels, panel_block)
         scratch, dtypes = Scratch(min(threads, tasks)), [INDEX] * 4 + [problem.dtype] * 3
         axis = _outermost(self.positions)
+        outermost = OutermostAxis(axis.size, axis.kernel, axis.stride, axis.dilation, axis.before)
+        buffers = PixelBuffers(*map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes))
         job = PixelJob(
             grid=self.block.layout.grid,
             positions=self.count,
@@ -220,11 +207,11 @@ class _Blocking:
             outputs=problem.geometry.group_outputs,
             inputs=Split(problem.geometry.group_inputs, self.channels),
             item_size=problem.dtype.itemsize,
-            outermost=Outermost(axis.size, axis.kernel, axis.stride, axis.dilation, axis.before),
+            outermost=outermost,
             source=self.block.source(),
             weights=self._panels(threads),
             result=self._result(),
-            buffers=Buffers(*map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes)),
+            buffers=buffers,
         )
         operands, cycles = ("x", "packed", *result_operands(problem)), self.cycles(panel_block)
         run = Launch(convolve_tile(), job, conv_operands(*operands), tasks, scratch, cycles)
@@ -233,36 +220,31 @@ class _Blocking:
 
 def _options(
     positions: Positions, shape: machine.Shape, budget: float, threads: int
-) -> Iterator[tuple[float, _Blocking, int, int]]:
+) -> Iterator[tuple[float, _PixelBlocking, int, int]]:
     """Yield the time, blocking, panels of a task and threads, for ever smaller tiles."""
     problem = positions.problem
     replicas = math.prod(len(axis.replicas.origins) for axis in positions.compact)
-    sums = (
-        positions.phases * shape.vectors * machine.current.vector_bytes * (not _is_direct(problem))
-    )
+    panel_bytes = shape.vectors * machine.current.vector_bytes
+    sums = 0 if _is_direct(problem) else positions.phases * panel_bytes
     position_bytes = max(problem.geometry.group_inputs * problem.dtype.itemsize * replicas, sums)
     room = _BLOCK_SHARE * machine.current.l2_bytes / position_bytes
     most = int(min(max(room, 16 * shape.rows), _MOST_POSITIONS))
     while most:
-        blocking = _Blocking(positions, shape, most)
+        blocking = _PixelBlocking(positions, shape, most)
         fitting, panel_block = int(min(threads, budget / blocking.thread_bytes)), blocking.panels
         while fitting:
             tasks = blocking.tiles * ceil_div(blocking.panels, panel_block)
             cycles = blocking.cycles(panel_block)
             is_short = cycles / tasks < PART_CYCLES / 2
             if is_short or panel_block == 1:
-                yield (
-                    busiest(cycles, tasks, worth_waking(cycles, fitting)),
-                    blocking,
-                    panel_block,
-                    fitting,
-                )
+                time = busiest(cycles, tasks, worth_waking(cycles, fitting))
+                yield time, blocking, panel_block, fitting
             if panel_block == 1 or (is_short and tasks >= 16 * fitting):
                 break
             panel_block = ceil_div(panel_block, 2)
         if fitting == threads and blocking.tiles >= 16 * threads and is_short:
             return
-        most = blocking.count // 2 * (blocking.count > shape.rows)
+        most = blocking.count // 2 if blocking.count > shape.rows else 0
 
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:

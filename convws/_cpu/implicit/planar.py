@@ -16,7 +16,7 @@ from typing import NamedTuple
 from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records
-from convws._cpu.micro.epilogue import UNFINISHED, Finish
+from convws._cpu.micro.epilogue import NO_EPILOGUE, Finish
 from convws._cpu.micro.gemm import (
     STEP_BYTES,
     Microkernels,
@@ -30,10 +30,7 @@ from convws._cpu.micro.gemm import (
     multiply,
 )
 from convws._cpu.micro.lookahead import new_queue
-from convws._cpu.operands import (
-    ConvOperands,
-    residual_offset,
-)
+from convws._cpu.operands import ConvOperands, residual_offset
 from convws._cpu.pack.blocks import count_columns
 from convws._cpu.pack.copies import CopyList, Row, Run
 from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_tile
@@ -51,7 +48,7 @@ from convws._cpu.pack.window import (
 from convws._cpu.scratch import PerThread, locate
 
 
-class Weights(NamedTuple):
+class PlanarWeights(NamedTuple):
     """Matrix A: operand `w`, or a panel of it that each task converts for itself."""
 
     taps: Taps
@@ -61,17 +58,17 @@ class Weights(NamedTuple):
     packer: Packer
 
 
-class Source(NamedTuple):
+class PlanarInput(NamedTuple):
     window: Window
     taps: Taps
     block_bytes: int
-    may_stay: int  # a tile that needs no padding is read in place
+    allows_in_place: int  # whether a tile that needs no padding may be read in place
     taps_in_place: Taps
-    ahead_bytes: int  # of a later channel, for each product to fetch
+    ahead_bytes: int  # bytes of a later channel that each product prefetches
 
 
-class Buffers(NamedTuple):
-    copy_lists: PerThread  # of the input, the output and the weights
+class PlanarBuffers(NamedTuple):
+    copy_lists: PerThread  # three lists: the input's, the output's and the weights'
     tables: PerThread  # the rows of the weights, the sums and the output; then the steps
     block: PerThread
     sums: PerThread
@@ -82,24 +79,24 @@ class Buffers(NamedTuple):
 class PlanarJob(NamedTuple):
     grid: TaskGrid
     groups: Split
-    outputs: Split  # channels of a group
+    outputs: Split  # a group's output channels, in blocks
     inputs: Split
-    source: Source
-    weights: Weights
+    source: PlanarInput
+    weights: PlanarWeights
     result: Window
     phase_pitch: int
     item_size: int
     kernels: Microkernels
-    final_kernels: Microkernels  # with the epilogue
-    direct_share: int  # the percentage of the usual strips that writing y directly may cost
-    buffers: Buffers
+    final_kernels: Microkernels  # the kernels that apply the epilogue
+    direct_share: int  # see `_PlanarBlocking.direct_share`
+    buffers: PlanarBuffers
 
 
 class _Stretches(NamedTuple):
     """A tile as stretches of equal length, each gapless in both y and the sums."""
 
-    rows: int  # a table of `Row`, in which every so many begin one
-    every: int
+    rows: int  # a table of `Row`
+    every: int  # rows in a stretch
     number: int
     length: int
     offset: int
@@ -120,7 +117,7 @@ def _direct_stretches(job: PlanarJob, where: CopyList, columns: int) -> _Stretch
     number, length, width = where.row_count // joined, joined * run.length, job.kernels.columns
     strips = number * (blocks(length, width) + 1) - 1  # another stretch costs about another strip
     pays = 100 * strips <= job.direct_share * blocks(columns, width)
-    return _Stretches(where.rows, joined, number * pays, length, run.array)
+    return _Stretches(where.rows, joined, number if pays else 0, length, run.array)
 
 
 @helper
@@ -139,7 +136,7 @@ def _clear_gaps(job: PlanarJob, where: CopyList, block: int) -> None:
 def _write_output(
     job: PlanarJob, product: Product, direct: _Stretches, y: Rows, finish: Finish
 ) -> None:
-    """Go a few channels at a time from end to end, since memory serves a few long streams best."""
+    """Write a few whole channels at a time, since memory serves a few long streams best."""
     kernels, first_row, queue = job.final_kernels, 0, product.fetch.queue
     for left in range(blocks(product.m, kernels.rows), 0, -1):
         height = blocks(product.m - first_row, left)
@@ -184,11 +181,11 @@ def convolve_tile() -> Body:
         block, sums = locate(buffers.block, operands, slot), locate(buffers.sums, operands, slot)
 
         columns, (is_inside, corner) = count_columns(x.window, tile), corner_inside(x.window, tile)
-        is_one_row = source.row_count == 1 and columns % job.kernels.columns == 0  # and not overrun
-        stays = x.may_stay and is_inside and is_one_row
+        is_whole_strips = columns % job.kernels.columns == 0  # so that no load overruns x
+        is_in_place = x.allows_in_place and is_inside and source.row_count == 1 and is_whole_strips
         direct = _direct_stretches(job, result, columns)
-        list_tap_steps(w.taps, x.taps_in_place if stays else x.taps, inputs.block, steps)
-        if not stays:
+        list_tap_steps(w.taps, x.taps_in_place if is_in_place else x.taps, inputs.block, steps)
+        if not is_in_place:
             _clear_gaps(job, source, block)
 
         for group in range(first_group, min(first_group + groups.block, groups.size)):
@@ -197,8 +194,9 @@ def convolve_tile() -> Body:
             for channel in range(0, max(inputs.size, 1), inputs.block):
                 first = group * inputs.size + channel
                 channels = min(inputs.block, inputs.size - channel)
-                b = operands.x + corner + first * x.window.channel_stride if stays else block
-                if not stays:
+                b = operands.x + corner + first * x.window.channel_stride
+                if not is_in_place:
+                    b = block
                     copy(x.window, source, operands.x, first, channels, block)
                 a = operands.w + group * w.group_pitch + first_row * w.row_pitch
                 a += channel * w.taps.channel_pitch
@@ -234,7 +232,7 @@ def convolve_tile() -> Body:
                         steps=phase_steps,
                         c=Rows(phase_sums, sum_rows),
                         start=from_matrix(phase_sums, y.channel_pitch) if channel else bias,
-                        finish=UNFINISHED,
+                        finish=NO_EPILOGUE,
                         fetch=Prefetch(0, later, x.ahead_bytes, queue),
                     )
                     if direct.number and is_last:

@@ -7,45 +7,36 @@ from typing import Any
 from convws._core.geometry import Problem, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
-from convws._cpu.implicit.planar import Buffers, PlanarJob, Source, Weights, convolve_tile
+from convws._cpu.implicit import planar
+from convws._cpu.implicit.planar import PlanarBuffers, PlanarInput, PlanarJob, PlanarWeights
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
 from convws._cpu.micro import epilogue, gemm
 from convws._cpu.micro.lookahead import queue_bytes
-from convws._cpu.operands import (
-    conv_operands,
-    result_operands,
-)
+from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import BlockLayout, Positions, taps_in_place, worst_case
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import Split
 from convws._cpu.pack.taps import weight_taps
-from convws._cpu.schedule import (
-    Schedule,
-    array_cycles,
-    busiest,
-    is_far,
-    single,
-    with_packing,
-)
+from convws._cpu.schedule import Schedule, array_cycles, busiest, is_far, single, with_packing
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread, threads_that_fit
 
-_SUMS_SHARE, _BLOCK_SHARE = 3 / 8, 1 / 4  # of L2; the rest is for the weights and the arrays
-_STRIP_SHARE = 0.6  # of L1; the rest is for the weights and the sums
+_SUMS_SHARE, _BLOCK_SHARE = 3 / 8, 1 / 4  # shares of L2; the rest is for the weights and the arrays
+_STRIP_SHARE = 0.6  # the share of L1; the rest is for the weights and the sums
 _COPY_DEPTH = 16  # copying the sums out takes as long as a product of this depth
 _PLANE_BYTES = 64 * 1024  # with one channel on each side, long rows stream best from memory
-_SHORT_ROW_BYTES = 768  # of positions: with fewer, each weight is not used enough for its fetch
-_SHALLOW = 128  # positions give way until a product can be this deep
+_SHORT_ROW_BYTES = 768  # with fewer positions, a weight is used too seldom to repay its fetch
+_SHALLOW = 128  # tiles shrink until a product can be this deep
 _ROWS = 256  # enough products for each packed element to hide its copy
 _DEPTH = 256  # enough steps to hide loading and storing the sums
-_WIDEST = 8  # vectors of any microkernel
+_WIDEST = 8  # vectors in the widest microkernel
 _THREAD_BYTES = 32 * 1024  # with less than this, another thread does not make up for tiny blocks
 _IN_PLACE_ROWS = 64  # with more output channels, a packed copy repays itself in aligned loads
 _BUSY_ROWS = 16  # with fewer, a product is too short to fetch much for the copies
-_NONE: Any = 0  # a null pointer
+_NULL: Any = 0  # a null pointer
 
 
-class _Blocking:
+class _PlanarBlocking:
     """One way to cut a problem into tasks, with the scratch and the time that it takes."""
 
     def __init__(
@@ -62,7 +53,7 @@ class _Blocking:
         geometry, size, current = problem.geometry, problem.dtype.itemsize, machine.current
         self.lanes = lanes = current.lanes(problem.dtype)
         self.rows = even_block(geometry.group_outputs, most_rows)
-        vectors = min(ceil_div(math.prod(positions.sizes), lanes), 48)  # which all widths divide
+        vectors = min(ceil_div(math.prod(positions.sizes), lanes), 48)  # all widths divide 48
         self.shape = gemm.fastest_shape(min(geometry.group_outputs, 24), vectors, 64)
         self.width = self.shape.vectors * lanes
         if is_least:
@@ -82,10 +73,10 @@ class _Blocking:
             _BLOCK_SHARE * current.l2_bytes // block.nbytes,
         )
         self.channels = even_block(max(geometry.group_inputs, 1), int(most_channels))
-        overrun = _WIDEST * lanes * size  # of the last strip
+        overrun = _WIDEST * lanes * size  # the last strip reads past the block
         self.block_bytes = self.channels * block.nbytes + overrun
         self.phase_pitch = round_up(block.columns * size + lanes * size, ALIGNMENT)
-        self.tasks = block.grid.tiles * ceil_div(geometry.group_outputs, self.rows)  # of a group
+        self.tasks = block.grid.tiles * ceil_div(geometry.group_outputs, self.rows)  # in each group
 
         self.packer, depth = None, self.channels * geometry.taps
         if problem.w.dtype != problem.dtype and geometry.in_channels:
@@ -97,14 +88,14 @@ class _Blocking:
             self.block_bytes,
             sum_bytes := self.rows * spread(positions.phases * self.phase_pitch),
             self.rows * depth * size if self.packer else 0,
-            queue_bytes((self.block_bytes + sum_bytes) * looks_ahead),
+            queue_bytes(self.block_bytes + sum_bytes) if looks_ahead else 0,
         )
         self.thread_bytes = aligned_total(self._sizes)
 
-    def reserve(self, scratch: Scratch) -> Buffers:
+    def reserve(self, scratch: Scratch) -> PlanarBuffers:
         names = "copy lists", "offsets", "input block", "sums", "weight panel", "lookahead"
         dtypes = INDEX, INDEX, *[self.problem.dtype] * 3, INDEX
-        return Buffers(*map(scratch.per_thread, names, self._sizes, dtypes))
+        return PlanarBuffers(*map(scratch.per_thread, names, self._sizes, dtypes))
 
     def direct_share(self) -> int:
         """Return the percentage of the usual strips that writing y directly may take, or 0.
@@ -119,49 +110,46 @@ class _Blocking:
         return int(100 * (1 + _COPY_DEPTH / max(1, geometry.group_inputs * geometry.taps)))
 
     def ahead_bytes(self) -> int:
-        """Thin products list no lines, but fetch the start of a plane whose rows they use whole."""
+        """Return how much of a later plane a product prefetches, if it is too thin for a queue."""
         problem, extents = self.problem, self.block.extents
         is_whole = len(extents) > 2 and extents[2:] == self.positions.sizes[2:]
-        is_wanted = self.rows < _BUSY_ROWS and is_whole and is_far(problem)
-        return is_wanted * extents[0] * problem.geometry.axes[0].stride * problem.x.strides[2]
+        if not (self.rows < _BUSY_ROWS and is_whole and is_far(problem)):
+            return 0
+        return extents[0] * problem.geometry.axes[0].stride * problem.x.strides[2]
 
     def task_cycles(self) -> float:
         """Estimate one tile, one block of rows and one group."""
         geometry, positions, block = self.problem.geometry, self.positions, self.block
         passes = ceil_div(max(geometry.group_inputs, 1), self.channels) * positions.phases
         depth = geometry.group_inputs * geometry.taps / passes
-        vectors = ceil_div(block.columns, self.lanes)
-        cycles = passes * gemm.product_cycles(
-            self.shape, self.rows, vectors, depth, block.split_share()
-        )
+        vectors, split = ceil_div(block.columns, self.lanes), block.split_share()
+        cycles = passes * gemm.product_cycles(self.shape, self.rows, vectors, depth, split)
         cycles += block.load_cycles(geometry.group_inputs)
         cycles += positions.store_cycles(block.extents, self.rows)
         if self.packer:
             cycles += weights.pack_cycles(self.problem, self.packer, self.rows, is_panel=False)
         return cycles
 
-    def halved(self, depth_too: bool) -> "_Blocking | None":
+    def halved(self, depth_too: bool) -> "_PlanarBlocking | None":
         """Return the next smaller blocking, keeping rows and positions in balance."""
         positions, rows = math.prod(self.block.extents), self.rows
         depth = self.channels * self.problem.geometry.taps // self.positions.phases
         can_cut_rows = rows > self.shape.rows
         can_cut_positions = positions > max(self.width, 4 * self.lanes)
         if depth_too and self.channels > 1 and depth > max(16, min(positions, 4 * rows)):
-            return _Blocking(self.positions, self.most_positions, rows, depth // 2)
+            return _PlanarBlocking(self.positions, self.most_positions, rows, depth // 2)
         if can_cut_positions and (positions > 2 * rows * self.positions.phases or not can_cut_rows):
-            return _Blocking(
-                self.positions, min(self.most_positions, positions) // 2, rows, self.most_depth
-            )
+            fewer = min(self.most_positions, positions) // 2
+            return _PlanarBlocking(self.positions, fewer, rows, self.most_depth)
         if can_cut_rows:
-            return _Blocking(
-                self.positions, self.most_positions, ceil_div(rows, 2), self.most_depth
-            )
+            fewer = ceil_div(rows, 2)
+            return _PlanarBlocking(self.positions, self.most_positions, fewer, self.most_depth)
         return None
 
 
-def _least(positions: Positions) -> _Blocking:
+def _least(positions: Positions) -> _PlanarBlocking:
     columns = _WIDEST * machine.current.lanes(positions.problem.dtype)
-    return _Blocking(positions, columns, machine.current.shapes[0].rows, 16, is_least=True)
+    return _PlanarBlocking(positions, columns, machine.current.shapes[0].rows, 16, is_least=True)
 
 
 @functools.lru_cache(maxsize=128)
@@ -175,8 +163,8 @@ def minimum_bytes(problem: Problem) -> int:
     return max(_least_bytes(worst_case(problem)), _least_bytes(problem))
 
 
-def _largest(positions: Positions) -> _Blocking:
-    """Return the blocking that is fastest on one thread, when memory is no object."""
+def _largest(positions: Positions) -> _PlanarBlocking:
+    """Return the blocking that is fastest on one thread, given unlimited memory."""
     geometry, size = positions.problem.geometry, positions.problem.dtype.itemsize
     l2 = machine.current.l2_bytes
     rows = even_block(geometry.group_outputs, max(_ROWS // positions.phases, 8))
@@ -184,10 +172,10 @@ def _largest(positions: Positions) -> _Blocking:
     channels = min(geometry.group_inputs, ceil_div(_SHALLOW * positions.phases, geometry.taps))
     packed_row = max(_SHORT_ROW_BYTES, _BLOCK_SHARE * l2 / max(1, channels * replicas))
     row_bytes = min(_PLANE_BYTES, packed_row, _SUMS_SHARE * l2 / (rows * positions.phases))
-    return _Blocking(positions, max(int(row_bytes / size), 32), rows, _DEPTH)
+    return _PlanarBlocking(positions, max(int(row_bytes / size), 32), rows, _DEPTH)
 
 
-def _choose(positions: Positions, share: float, threads: int) -> _Blocking:
+def _choose(positions: Positions, share: float, threads: int) -> _PlanarBlocking:
     blocking = _largest(positions) if share > minimum_bytes(positions.problem) else None
     while blocking and blocking.thread_bytes > share:
         blocking = blocking.halved(depth_too=True)
@@ -204,16 +192,15 @@ def _choose(positions: Positions, share: float, threads: int) -> _Blocking:
         blocking = smaller
 
 
-def _may_stay(problem: Problem) -> bool:
+def _allows_in_place(problem: Problem) -> bool:
     geometry, x = problem.geometry, problem.x
     is_native = x.dtype == problem.dtype and x.strides[-1] == x.dtype.itemsize
-    crowds_cache = geometry.group_inputs > 1 and x.strides[1] % 512 == 0  # of a few cache sets
+    has_set_conflicts = geometry.group_inputs > 1 and x.strides[1] % 512 == 0
     *outer, last = geometry.axes
     slides = last.is_pointwise or (last.stride == 1 and not geometry.transposed)
     is_one_row = slides and all(axis.is_pointwise for axis in outer)
-    return (
-        is_native and geometry.group_outputs <= _IN_PLACE_ROWS and is_one_row and not crowds_cache
-    )
+    has_few_rows = geometry.group_outputs <= _IN_PLACE_ROWS
+    return is_native and has_few_rows and is_one_row and not has_set_conflicts
 
 
 def launch(
@@ -242,15 +229,16 @@ def launch(
 
     if blocking.packer:
         row_pitch = blocking.channels * geometry.taps * size
-        matrix = Weights(weights.packed_taps(problem, size), 0, row_pitch, True, blocking.packer)
+        taps = weights.packed_taps(problem, size)
+        matrix = PlanarWeights(taps, 0, row_pitch, is_converted=True, packer=blocking.packer)
     elif is_packed:
         row_pitch = geometry.group_inputs * geometry.taps * size
         taps, group_pitch = weights.packed_taps(problem, size), geometry.group_outputs * row_pitch
-        matrix = Weights(taps, group_pitch, row_pitch, is_converted=False, packer=_NONE)
+        matrix = PlanarWeights(taps, group_pitch, row_pitch, is_converted=False, packer=_NULL)
     else:
         group_stride, row_stride, channel_stride = weights.weight_strides(problem)
         taps = weight_taps(geometry, channel_stride, problem.w.strides[2:])
-        matrix = Weights(taps, group_stride, row_stride, is_converted=False, packer=_NONE)
+        matrix = PlanarWeights(taps, group_stride, row_stride, is_converted=False, packer=_NULL)
     plain = kernels or gemm.microkernels(problem.dtype, blocking.shape)
     direct_share = 0 if kernels else blocking.direct_share()
     final = gemm.microkernels(problem.dtype, blocking.shape, epilogue.variant(problem.epilogue))
@@ -259,11 +247,11 @@ def launch(
         groups=Split(geometry.groups, group_block),
         outputs=Split(geometry.group_outputs, blocking.rows),
         inputs=Split(geometry.group_inputs, blocking.channels),
-        source=Source(
+        source=PlanarInput(
             window=block.input_window(),
             taps=block.taps(),
             block_bytes=blocking.block_bytes,
-            may_stay=_may_stay(problem),
+            allows_in_place=_allows_in_place(problem),
             taps_in_place=taps_in_place(positions),
             ahead_bytes=blocking.ahead_bytes(),
         ),
@@ -282,7 +270,7 @@ def launch(
     far = machine.current.far_bytes(weights.packed_bytes(problem))
     cycles += block.grid.tiles * costs.scratch_byte * far
     operands = [*reads, *result_operands(problem)]
-    run = Launch(convolve_tile(), job, conv_operands(*operands), tasks, scratch, cycles)
+    run = Launch(planar.convolve_tile(), job, conv_operands(*operands), tasks, scratch, cycles)
     return single(run, block.extents[positions.batch_axis])
 
 

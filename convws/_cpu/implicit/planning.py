@@ -50,7 +50,7 @@ def _fastest_form(problem: Problem, budget: float, threads: int) -> Schedule:
     ]
     fills_vectors = problem.geometry.group_outputs >= machine.current.lanes(problem.dtype)
     is_ample = bool(forms) and budget > 2 * forms[0].nbytes
-    if not (is_ample and fills_vectors and is_channels_last(problem.y)):  # or it is sure to lose
+    if not (is_ample and fills_vectors and is_channels_last(problem.y)):  # there, planar loses
         forms.append(planar.schedule(problem, budget, threads))
     forms += filter(None, [stencil.schedule(problem, budget, threads)])
     return min(forms, key=lambda form: form.cycles)

@@ -27,20 +27,15 @@ from convws._cpu.jit.simd import (
 from convws._cpu.jit.structs import local_table, opaque, table_address
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
 from convws._cpu.micro.epilogue import Constants, Finish, finisher, variant
-from convws._cpu.operands import (
-    ConvOperands,
-    conv_operands,
-    residual_offset,
-    result_operands,
-)
+from convws._cpu.operands import ConvOperands, conv_operands, residual_offset, result_operands
 from convws._cpu.pack.grid import Split, blocks
 from convws._cpu.pack.window import clear
 from convws._cpu.schedule import Schedule, array_cycles, single
 from convws._cpu.scratch import Scratch
 
 SHAPES = ((3, 1), (3, 2), (5, 1), (7, 1))  # taps and stride
-BANDS = (1, 2)  # two share each load of a weight, and make enough chains for the multipliers
-_ROWS = 7  # of a band, which divides the usual maps
+BANDS = (1, 2)  # two bands share each load of a weight, and hide the FMA's latency
+_ROWS = 7  # rows in a band; 7 divides the usual heights of maps
 _ZERO_WORDS = 24  # two vectors, and the taps between
 
 
@@ -53,8 +48,8 @@ class _Array(NamedTuple):
 
 
 class _StencilJob(NamedTuple):
-    planes: Split  # of the output
-    strips: Split  # its rows
+    planes: Split  # the output's planes, in runs
+    strips: Split  # a plane's rows, in strips
     channels: int
     top: int  # padding
     left: int
@@ -126,7 +121,7 @@ def sweep_planes(
                     accumulate(job, sums, source, top, left, w, blank)
                     pitch, count = y.row, y.width - column
                     place = result + row * pitch + column * size
-                    # Through the stack, or each row's sums would sink to its store, and spill.
+                    # Via the stack, or LLVM moves each row's sums down to its store, and spills.
                     for r in range(rows):
                         done[r] = sums[r]
                         unroll()
@@ -166,7 +161,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     rows, vectors = bands * _ROWS, bands * ((_ROWS - 1) * stride + taps) * taps * stride
     loads = vectors * 2 * costs.load  # most cross a line
     products = rows * taps**2 * costs.fma
-    # Where weights are loaded too, the loads no longer pass in the shadow of the products.
+    # Where weights are loaded too, the loads no longer overlap with the products.
     block = max(loads, products) if taps <= 3 else loads + products * (1 + 0.3 / bands)
     block += rows * costs.accumulator + costs.call  # the masks and the addresses
     cycles = planes * ceil_div(down.output, rows) * ceil_div(across.output, lanes) * block

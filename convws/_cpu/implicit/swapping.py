@@ -18,8 +18,8 @@ _LEAST_SAVING = 8  # with less, products of a single row lose what the swap woul
 
 class Swap(NamedTuple):
     problem: Problem
-    plane: Problem  # of one sample and one output channel; its x is the problem's w, and so on
-    offsets: dict[str, int]  # of the first element that `plane` sees in each operand of `problem`
+    plane: Problem  # one sample and one output channel, with x and w exchanged
+    offsets: dict[str, int]  # where `plane` begins in each operand of `problem`
 
     def over_planes(self, plane: Schedule) -> Schedule:
         """Return the whole problem's schedule, given that of one plane."""
@@ -56,7 +56,7 @@ def _swapped_axes(problem: Problem) -> tuple[list[Axis], bool, str] | None:
     axes, swapped = problem.geometry.axes, []
     if problem.geometry.transposed:
         for size, output, kernel, stride, dilation, before, _ in axes:
-            if not problem.fold:  # which promises no order, and cannot be reversed
+            if not problem.fold:  # a fold promises no order, and cannot be reversed
                 before = (kernel - 1) * dilation + (size - 1) * stride - (output - 1) - before
             swapped.append(Axis(kernel, output, size, dilation, stride, before))
         return swapped, True, "" if problem.fold else "xwy"

@@ -29,20 +29,17 @@ def trimmed(problem: Problem) -> Trimmed:
     if not geometry.pads_only_zeros:
         return Trimmed(problem)
     axes, w_offset, y_offset = [], 0, 0
-    for axis, w_stride, y_stride in zip(
-        geometry.axes, problem.w.strides[2:], problem.y.strides[2:]
-    ):
+    w_strides, y_strides = problem.w.strides[2:], problem.y.strides[2:]
+    for axis, w_stride, y_stride in zip(geometry.axes, w_strides, y_strides):
         taps = axis.live_taps(geometry.transposed)
         axis = axis.with_taps(taps)
         outputs = range(axis.output) if geometry.transposed else _live_outputs(axis)
-        axes.append(
-            axis._replace(output=len(outputs), before=axis.before - outputs.start * axis.stride)
-        )
+        before = axis.before - outputs.start * axis.stride
+        axes.append(axis._replace(output=len(outputs), before=before))
         w_offset += taps.start * w_stride
         y_offset += outputs.start * y_stride
     whole, live = (math.prod(a.kernel * a.output for a in each) for each in (geometry.axes, axes))
     if 2 * live > whole:
         return Trimmed(problem)
-    return Trimmed(
-        problem._replace(geometry=geometry._replace(axes=tuple(axes))), w_offset, y_offset
-    )
+    geometry = geometry._replace(axes=tuple(axes))
+    return Trimmed(problem._replace(geometry=geometry), w_offset, y_offset)

@@ -106,7 +106,7 @@ class Kernel:
         return compiled
 
 
-factories: list[Callable[..., Kernel]] = []  # of every kernel imported so far
+factories: list[Callable[..., Kernel]] = []  # one for each kernel imported so far
 
 
 def kernel(factory: Callable[Variant, Body]) -> Callable[Variant, Kernel]:

@@ -41,7 +41,7 @@ def convert(builder: Any, value: Any, source: DType, target: DType) -> Any:
         nearest = _nearest if target.itemsize < 8 else _nearest_of_any
         value = nearest(builder, convert(builder, value, source, np.dtype(float)))
         return convert(builder, value, np.dtype(np.int64), target)
-    result = _like(value, element_type(target))
+    result = _vector_of(value, element_type(target))
     if "b" in (source.kind, target.kind):
         value = builder.icmp_unsigned("!=", value, _constant(value.type, 0))
     if source.kind == "f":
@@ -55,7 +55,7 @@ def convert(builder: Any, value: Any, source: DType, target: DType) -> Any:
     return (builder.sext if is_signed else builder.zext)(value, result)
 
 
-def _like(value: Any, element: Any) -> Any:
+def _vector_of(value: Any, element: Any) -> Any:
     return ir.VectorType(element, value.type.count)
 
 
@@ -64,17 +64,17 @@ def _constant(vector: Any, value: float) -> Any:
 
 
 def _nearest(builder: Any, value: Any) -> Any:
-    """For magnitudes below 2**51. Beside the anchor, a float64's last place is worth one."""
-    anchor, bits = _constant(value.type, 1.5 * 2.0**52), _like(value, ir.IntType(64))
-    shifted = builder.bitcast(builder.fadd(value, anchor), bits)
-    return builder.sub(shifted, builder.bitcast(anchor, bits))
+    """For magnitudes below 2**51. Adding the magic number leaves the integer in the low bits."""
+    magic, bits = _constant(value.type, 1.5 * 2.0**52), _vector_of(value, ir.IntType(64))
+    shifted = builder.bitcast(builder.fadd(value, magic), bits)
+    return builder.sub(shifted, builder.bitcast(magic, bits))
 
 
 def _nearest_of_any(builder: Any, value: Any) -> Any:
-    """Take the multiples of 2**32 apart from the rest. The result wraps."""
-    anchor = _constant(value.type, 1.5 * 2.0**84)
-    high = builder.fsub(shifted := builder.fadd(value, anchor), anchor)
-    bits = _like(value, ir.IntType(64))
+    """Convert the multiples of 2**32 and the remainder separately. The result wraps."""
+    magic = _constant(value.type, 1.5 * 2.0**84)
+    high = builder.fsub(shifted := builder.fadd(value, magic), magic)
+    bits = _vector_of(value, ir.IntType(64))
     upper = builder.shl(builder.bitcast(shifted, bits), _constant(bits, 32))
     return builder.add(upper, _nearest(builder, builder.fsub(value, high)))
 
@@ -84,12 +84,12 @@ def _swap_bytes(builder: Any, value: Any, result: DType) -> Any:
     raw = builder.bitcast(value, ir.VectorType(ir.IntType(8), count))
     order = ir.Constant(ir.VectorType(ir.IntType(32), count), [i ^ size - 1 for i in range(count)])
     swapped = builder.shuffle_vector(raw, raw, order)
-    return builder.bitcast(swapped, _like(value, element_type(result)))
+    return builder.bitcast(swapped, _vector_of(value, element_type(result)))
 
 
 def _from_half(builder: Any, half: Any, target: DType) -> Any:
     info = np.finfo(target)
-    floats, bits = _like(half, element_type(target)), _like(half, ir.IntType(info.bits))
+    floats, bits = _vector_of(half, element_type(target)), _vector_of(half, ir.IntType(info.bits))
     wide = builder.zext(half, bits)
     magnitude = builder.and_(wide, _constant(bits, _HALF_SIGN - 1))
     moved = builder.shl(magnitude, _constant(bits, info.nmant - _HALF_MANTISSA))
@@ -106,7 +106,7 @@ def _from_half(builder: Any, half: Any, target: DType) -> Any:
 
 def _to_half(builder: Any, value: Any, source: DType) -> Any:
     info = np.finfo(source)
-    bits = _like(value, ir.IntType(info.bits))
+    bits = _vector_of(value, ir.IntType(info.bits))
     bias, dropped = info.maxexp - 1, info.nmant - _HALF_MANTISSA
     whole = builder.bitcast(value, bits)
     magnitude = builder.and_(whole, _constant(bits, (1 << info.bits - 1) - 1))
@@ -120,13 +120,13 @@ def _to_half(builder: Any, value: Any, source: DType) -> Any:
     normal = builder.add(builder.add(magnitude, nudge), odd)
     normal = builder.lshr(normal, _constant(bits, dropped))
     # Adding a number whose last place is the smallest subnormal makes the hardware round.
-    anchor = _constant(value.type, 2.0 ** (info.nmant - 24))
-    tiny = builder.fadd(builder.bitcast(magnitude, value.type), anchor)
-    tiny = builder.sub(builder.bitcast(tiny, bits), builder.bitcast(anchor, bits))
+    magic = _constant(value.type, 2.0 ** (info.nmant - 24))
+    tiny = builder.fadd(builder.bitcast(magnitude, value.type), magic)
+    tiny = builder.sub(builder.bitcast(tiny, bits), builder.bitcast(magic, bits))
 
     is_number = below(((2 * bias + 1) << info.nmant) + 1)
     result = builder.select(is_number, _constant(bits, _HALF_INFINITY), _constant(bits, _HALF_NAN))
     result = builder.select(below((bias + _HALF_BIAS + 1) << info.nmant), normal, result)
     result = builder.select(below((bias - _HALF_BIAS + 1) << info.nmant), tiny, result)
     sign = builder.lshr(builder.xor(whole, magnitude), _constant(bits, info.bits - 16))
-    return builder.trunc(builder.or_(result, sign), _like(value, ir.IntType(16)))
+    return builder.trunc(builder.or_(result, sign), _vector_of(value, ir.IntType(16)))

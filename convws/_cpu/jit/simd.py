@@ -75,11 +75,16 @@ def _allocate(builder: Any, vector: Vector, count: int) -> Any:
     return cgutils.alloca_once(builder, vector.llvm, count)
 
 
+def call_external(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Emit a call to an LLVM intrinsic or a C function, whose return type is `result`."""
+    function = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function, name), args)
+
+
 def _llvm_call(builder: Any, name: str, *args: Any) -> Any:
     vector = args[0].type
-    function = ir.FunctionType(vector, [vector] * len(args))
     name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, function, name), args)
+    return call_external(builder, name, vector, *args)
 
 
 @intrinsic
@@ -102,10 +107,7 @@ def prefetch(typing: Any, address: Any) -> Any:
 
     def emit(builder: Any, address: Any) -> None:
         args = [builder.inttoptr(address, cgutils.voidptr_t), _INDEX(0), _INDEX(2), _INDEX(1)]
-        function = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, function, "llvm.prefetch.p0"), args
-        )
+        call_external(builder, "llvm.prefetch.p0", ir.VoidType(), *args)
 
     return _emits(types.void(types.int64), emit)
 
@@ -125,9 +127,8 @@ def broadcast(typing: Any, kind: Any, address: Any) -> Any:
 def _masks(builder: Any, vector: Vector, address: Any, count: Any, step: int) -> Iterator[Any]:
     """Yield the address and the mask of each vector of memory that `count` elements lie in."""
     lanes, indices = vector.lanes, ir.VectorType(_INDEX, vector.lanes)
-    count = builder.select(
-        builder.icmp_signed("<", count, count.type(lanes)), count, count.type(lanes)
-    )
+    whole = count.type(lanes)
+    count = builder.select(builder.icmp_signed("<", count, whole), count, whole)
     count = builder.bitcast(builder.trunc(count, _INDEX), ir.VectorType(_INDEX, 1))
     count = _shuffle(builder, count, count, [0] * lanes)
     for first in range(0, lanes * step, lanes):
@@ -139,12 +140,11 @@ def _masks(builder: Any, vector: Vector, address: Any, count: Any, step: int) ->
 
 def _masked(builder: Any, action: str, vector: Vector, result: Any, *args: Any) -> Any:
     name = f"llvm.masked.{action}.v{vector.lanes}{vector.llvm.element.intrinsic_name}.p0"
-    function = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, function, name), args)
+    return call_external(builder, name, result, *args)
 
 
 def _unless_whole(builder: Any, vector: Vector, count: Any, emit: Callable[[Any], None]) -> None:
-    """Before AVX-512 a mask is slow, so there a whole vector takes a branch with a constant one."""
+    """Masks are slow before AVX-512. There, branch so that a whole vector has a constant mask."""
     if vector.lanes * vector.element.itemsize == 64:
         emit(count)
         return
@@ -216,9 +216,8 @@ def store_some(typing: Any, address: Any, vector: Any, count: Any, step: Any) ->
     def emit(builder: Any, address: Any, value: Any, count: Any, _: Any) -> None:
         def write(count: Any) -> None:
             for part, (at, mask) in enumerate(_masks(builder, vector, address, count, every)):
-                spaced = _shuffle(
-                    builder, value, value, [(part * lanes + i) // every for i in range(lanes)]
-                )
+                order = [(part * lanes + i) // every for i in range(lanes)]
+                spaced = _shuffle(builder, value, value, order)
                 _masked(builder, "store", vector, ir.VoidType(), spaced, at, _INDEX(1), mask)
 
         _unless_whole(builder, vector, count, write)
@@ -275,11 +274,8 @@ def splat(typing: Any, kind: Any, number: Any) -> Any:
         if vector.element.kind == "f":
             one = convert(builder, one, np.dtype(float), vector.element)
         else:  # an infinity becomes the largest integer
-            function = ir.FunctionType(vector.llvm.element, [value.type])
             name = f"llvm.fptosi.sat.{vector.llvm.element}.f64"
-            one = builder.call(
-                cgutils.get_or_insert_function(builder.module, function, name), [value]
-            )
+            one = call_external(builder, name, vector.llvm.element, value)
             one = builder.bitcast(one, ir.VectorType(one.type, 1))
         return _shuffle(builder, one, one, [0] * vector.lanes)
 
@@ -389,7 +385,7 @@ def larger(typing: Any, first: Any, second: Any) -> Any:
 
 @intrinsic
 def smaller(typing: Any, first: Any, second: Any) -> Any:
-    """Likewise."""
+    """Lane by lane, in one instruction; the second if either is NaN."""
     return _emits(first(first, first), lambda builder, a, b: _smaller(builder, first, a, b))
 
 
@@ -399,7 +395,7 @@ def _bits_type(vector: Vector) -> Any:
 
 @intrinsic
 def larger_magnitude(typing: Any, first: Any, second: Any) -> Any:
-    """Of floats with no sign, in one instruction; NaN if either is."""
+    """The larger of two non-negative floats, in one instruction; NaN if either is."""
 
     def emit(builder: Any, a: Any, b: Any) -> Any:
         a, b = (builder.bitcast(value, _bits_type(first)) for value in (a, b))
@@ -522,7 +518,7 @@ def _define_operator(operation: Any, instruction: str) -> None:
 _define_operator(operator.add, "add")
 _define_operator(operator.sub, "sub")
 _define_operator(operator.mul, "mul")
-_define_operator(operator.truediv, "div")  # of floats
+_define_operator(operator.truediv, "div")  # floats only
 
 
 @intrinsic
@@ -546,7 +542,7 @@ def where_less(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) 
 
 @intrinsic
 def where_equal(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) -> Any:
-    """Likewise, of floats."""
+    """Lane by lane, `then if first == second else otherwise`, for floats."""
     return _emits(
         first(first, first, first, first),
         lambda builder, a, b, *choices: builder.select(builder.fcmp_ordered("==", a, b), *choices),

@@ -145,7 +145,7 @@ def local_table(typing: Any, size: Any) -> Any:
 
 @intrinsic
 def stack_table(typing: Any, size: Any) -> Any:
-    """Likewise of a number that is not constant. Call it outside any loop."""
+    """Like `local_table`, for a size that is not constant. Call it outside any loop."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.alloca(WORD, args[0])

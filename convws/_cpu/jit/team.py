@@ -5,8 +5,8 @@ threading layer that it finds. Here the caller runs tasks too and waits only for
 claimed, so a missing or sleeping worker costs speed and nothing else. A caller that finds the team
 busy runs its job alone. When the call returns no task is running, whatever signal arrived.
 
-Each thread is dealt a range of neighbouring tasks, so that a task can fetch what the next one reads
-and finds in its cache what the last layer wrote. Whoever runs out takes from the end of another's.
+Each thread gets a range of neighbouring tasks, so a task can prefetch what the next one reads, and
+finds in its cache what the last layer wrote. A thread that runs out steals from another's end.
 
 Inside a library that has OpenMP threads of its own, those can stand in for the workers.
 """
@@ -27,13 +27,14 @@ from numba.extending import intrinsic
 from convws._core.loading import shielded
 from convws._core.threads import MAX_THREADS, OpenMp, borrowed
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import call_external
 from convws._cpu.jit.structs import WORD, call
 
 # Byte offsets in the control block; what different threads write has a cache line of its own.
 _OWNED = 0
 _UNFINISHED = 128
 _TASK, _JOB, _OPERANDS, _START = 256, 264, 272, 280
-_PARALLEL, _JOIN, _WIDTH, _JOINED = 288, 296, 304, 312  # of a team that borrows its threads
+_PARALLEL, _JOIN, _WIDTH, _JOINED = 288, 296, 304, 312  # only for a team on OpenMP's threads
 _SLOTS, _SLOT_BYTES = 384, 128
 _RANGE, _ASLEEP, _LOCK = 0, 64, 72  # within a slot
 
@@ -55,11 +56,6 @@ class Work(NamedTuple):
 
 def _pointer(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, WORD.as_pointer())
-
-
-def _external(builder: Any, name: str, result: Any, *args: Any) -> None:
-    function = ir.FunctionType(result, [arg.type for arg in args])
-    builder.call(cgutils.get_or_insert_function(builder.module, function, name), args)
 
 
 @intrinsic
@@ -95,9 +91,9 @@ def _pause(typing: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         machine = platform.machine().lower()
         if machine in ("x86_64", "amd64"):
-            _external(builder, "llvm.x86.sse2.pause", ir.VoidType())
+            call_external(builder, "llvm.x86.sse2.pause", ir.VoidType())
         elif machine in ("aarch64", "arm64"):
-            _external(builder, "llvm.aarch64.hint", ir.VoidType(), ir.IntType(32)(1))
+            call_external(builder, "llvm.aarch64.hint", ir.VoidType(), ir.IntType(32)(1))
 
     return types.void(), generate
 
@@ -105,7 +101,8 @@ def _pause(typing: Any) -> Any:
 @intrinsic
 def _yield_core(typing: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _external(builder, "SwitchToThread" if os.name == "nt" else "sched_yield", ir.IntType(32))
+        name = "SwitchToThread" if os.name == "nt" else "sched_yield"
+        call_external(builder, name, ir.IntType(32))
 
     return types.void(), generate
 
@@ -117,16 +114,16 @@ def _lock(typing: Any, action: Any, lock: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer, wait = builder.inttoptr(args[1], cgutils.voidptr_t), ir.IntType(32)(1)
         if action.literal_value == "acquire":
-            _external(builder, "PyThread_acquire_lock", wait.type, pointer, wait)
+            call_external(builder, "PyThread_acquire_lock", wait.type, pointer, wait)
         else:
-            _external(builder, "PyThread_release_lock", ir.VoidType(), pointer)
+            call_external(builder, "PyThread_release_lock", ir.VoidType(), pointer)
 
     return types.void(action, types.int64), generate
 
 
 @helper
 def is_halted(halt: int) -> bool:
-    """A task that may take long asks this often, and if so leaves its work undone."""
+    """Whether the call was interrupted. A long task polls this, and if so returns early."""
     return bool(halt != 0 and _read(halt) != 0)
 
 
@@ -285,12 +282,12 @@ _team = _Team()
 
 
 @functools.cache
-def _borrowing_team(lender: OpenMp) -> _Team:
+def _openmp_team(openmp: OpenMp) -> _Team:
     team = _Team()
     for place, word in (
-        (_PARALLEL, lender.parallel),
+        (_PARALLEL, openmp.parallel),
         (_JOIN, int(_join())),
-        (_WIDTH, lender.threads),
+        (_WIDTH, openmp.threads),
     ):
         ctypes.c_int64.from_address(team.address + place).value = word
     return team
@@ -298,17 +295,17 @@ def _borrowing_team(lender: OpenMp) -> _Team:
 
 def team_of(threads: int) -> int:
     """The address of the control block, with workers started for `threads` slots."""
-    if lender := borrowed():
-        return _borrowing_team(lender).address
+    if openmp := borrowed():
+        return _openmp_team(openmp).address
     if threads > _team.size:
         shielded(lambda: _team.grow(threads))
     return _team.address
 
 
-def _disband() -> None:
+def _reset_in_child() -> None:
     global _team
     _team = _Team()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disband)
+    os.register_at_fork(after_in_child=_reset_in_child)

@@ -56,7 +56,7 @@ def activation(name: str, kind: Vector) -> Activation:
         return multiply_add(part, scale, scale), multiply_add(part, scale, scale - splat(kind, 1.0))
 
     @helper
-    def downwards(x: Lanes) -> Lanes:
+    def minus_abs(x: Lanes) -> Lanes:
         return where_less(x, zeros(kind), x, negative(x))
 
     @helper
@@ -91,7 +91,7 @@ def activation(name: str, kind: Vector) -> Activation:
 
     @helper
     def sigmoid(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
-        small, one = exponential(downwards(x))[0], splat(kind, 1.0)
+        small, one = exponential(minus_abs(x))[0], splat(kind, 1.0)
         return where_less(x, zeros(kind), small, one) / (one + small)
 
     @helper
@@ -100,17 +100,17 @@ def activation(name: str, kind: Vector) -> Activation:
 
     @helper
     def tanh(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
-        less_one = exponential(downwards(x + x))[1]
+        less_one = exponential(minus_abs(x + x))[1]
         below = less_one / (less_one + splat(kind, 2.0))
         return where_less(x, zeros(kind), below, zeros(kind) - below)
 
     @helper
     def elu(x: Lanes, alpha: Lanes, second: Lanes) -> Lanes:
-        return where_less(x, zeros(kind), alpha * exponential(downwards(x))[1], x)
+        return where_less(x, zeros(kind), alpha * exponential(minus_abs(x))[1], x)
 
     @helper
     def normal_tail(x: Lanes) -> Lanes:
-        t, total = splat(kind, 3.0) / (splat(kind, 3.0) - downwards(x)), zeros(kind)
+        t, total = splat(kind, 3.0) / (splat(kind, 3.0) - minus_abs(x)), zeros(kind)
         for term in tail:
             total = multiply_add(total, t - splat(kind, 0.5), splat(kind, term))
         return exponential(x * x * splat(kind, -0.5))[0] * t * total

@@ -29,14 +29,14 @@ from convws._cpu.jit.simd import (
 )
 from convws._cpu.jit.structs import opaque, records, table_at
 from convws._cpu.micro.epilogue import Finish, finisher
-from convws._cpu.micro.gemm import Step
+from convws._cpu.micro.gemm import KOffsets
 from convws._cpu.micro.lookahead import fetch
 
-PIXELS = (8, 7)  # of a microkernel; either keeps the multipliers as busy as the loads allow
-RUNS = {1: (1, 3, 5, 7), 2: (1, 3), 4: (1, 3), 8: (1, 3)}  # by the channels of a group
+PIXELS = (8, 7)  # pixels in a microkernel; either keeps the FMA units as busy as the loads allow
+RUNS = {1: (1, 3, 5, 7), 2: (1, 3), 4: (1, 3), 8: (1, 3)}  # run lengths, by the group's size
 
 
-class Pixels(NamedTuple):
+class PixelTable(NamedTuple):
     """Pixel i lies at `table[i] + shift`."""
 
     table: int
@@ -46,16 +46,16 @@ class Pixels(NamedTuple):
 class Stencil(NamedTuple):
     width: int  # pixels of one row
     channels: int
-    x: Pixels
-    y: Pixels  # with 0 in the table for a pixel that is not to be stored
-    steps: int  # a table of `Step`: each tap's offset in the table of x, and in the weights
+    x: PixelTable
+    y: PixelTable  # an address of 0 marks a pixel that is not stored
+    steps: int  # a table of `KOffsets`: each tap's offset in the table of x, and in the weights
     taps: int
     w: int
-    input_pitch: int  # of the weights
+    input_pitch: int  # bytes between the weights of two input channels
     bias: int
     finish: Finish
     ahead: int  # where to start fetching x, in the order of memory
-    lines: int  # to fetch for each microkernel
+    lines: int  # cache lines that each microkernel prefetches
 
 
 def _accumulator(
@@ -79,7 +79,7 @@ def _accumulator(
     def accumulate(sums: Any, stencil: Stencil, x: int, channel: int) -> None:
         earlier(sums, stencil, x, channel)
         weights, shift = registers(kind, run), opaque(stencil.x.shift + channel)
-        steps, w = records(Step, stencil.steps), stencil.w + c * stencil.input_pitch + channel
+        steps, w = records(KOffsets, stencil.steps), stencil.w + c * stencil.input_pitch + channel
         tap = 0
         while tap < stencil.taps:
             addresses = table_at(x + steps[tap].a)
@@ -142,6 +142,5 @@ def microkernel(
     activation: str | None = None,
     takes_maximum: bool = False,
 ) -> Kernel:
-    return _microkernel(
-        dtype, machine.current.lanes(dtype), pixels, run, group, activation, takes_maximum
-    )
+    lanes = machine.current.lanes(dtype)
+    return _microkernel(dtype, lanes, pixels, run, group, activation, takes_maximum)

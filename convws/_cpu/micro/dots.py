@@ -37,9 +37,9 @@ class Dots(NamedTuple):
     offsets: int
     sums: int
     sum_pitch: int
-    is_first: int  # the sums hold nothing yet
-    real: CopyList  # the gradient's, which tells real columns from padding lanes
-    real_length: int  # of each row
+    is_first: int  # whether to overwrite the sums instead of adding to them
+    real: CopyList  # the gradient's copy list, which tells real columns from padding lanes
+    real_length: int  # real columns in each row
 
 
 @kernel

@@ -29,7 +29,7 @@ class Finish(NamedTuple):
     residual: int  # the offset from any element of the result to that of the residual
 
 
-UNFINISHED = Finish(cast(Constants, 0), 0)  # a null pointer, for the variants with no epilogue
+NO_EPILOGUE = Finish(cast(Constants, 0), 0)  # a null pointer, for the variants with no epilogue
 
 
 def variant(epilogue: Epilogue | None) -> str | None:
@@ -42,7 +42,7 @@ def finisher(
     """Return `prepare(finish)`, and `finished(prepared, value, place, count)`.
 
     The second gives the value to store in the `count` elements of the result from `place` on.
-    Unless it `adds`, the residual is left to the caller.
+    If `adds` is false, the caller must add the residual itself.
     """
     if name is None:
         return helper(lambda finish: 0), helper(lambda prepared, value, place, count: value)

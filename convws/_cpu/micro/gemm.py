@@ -41,7 +41,7 @@ from convws._cpu.micro.epilogue import Finish, finisher
 
 STEP_BYTES = 16
 _SCALE = ALIGNMENT // STEP_BYTES
-_TURN_PRODUCTS = 48  # in one turn of the loop over k, so that its own instructions hardly count
+_TURN_PRODUCTS = 48  # FMAs in one turn of the loop over k: enough to hide the loop's overhead
 _FEW_PANELS = 12
 _LATENCY = 4  # cycles from one multiply-add to the next in the same accumulator
 
@@ -53,7 +53,7 @@ class Rows(NamedTuple):
     table: int
 
 
-class Step(NamedTuple):
+class KOffsets(NamedTuple):
     """For one k, the offset of its element in a row of A, and of its row in B."""
 
     a: int
@@ -63,7 +63,7 @@ class Step(NamedTuple):
 class From(enum.IntEnum):
     ZERO = 0
     ROW_BIAS = 1  # one element for each row
-    MATRIX = 2  # whose rows are `pitch` apart; with no pitch, one element for each column
+    MATRIX = 2  # rows that are `pitch` apart; with a pitch of 0, one element for each column
 
 
 class Start(NamedTuple):
@@ -75,10 +75,10 @@ class Start(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """What to fetch meanwhile."""
+    """What to prefetch while multiplying."""
 
-    result: int  # whether the lines of C are far
-    address: int  # of memory that the next product reads
+    result: int  # whether to prefetch the lines of C
+    address: int  # the start of memory that the next product reads
     nbytes: int
     queue: int  # see `lookahead`
 
@@ -89,7 +89,7 @@ class Product(NamedTuple):
     k: int
     a: Rows
     b: int
-    steps: int  # a table of `Step`
+    steps: int  # a table of `KOffsets`
     c: Rows
     start: Start
     finish: Finish
@@ -117,7 +117,8 @@ def from_matrix(address: int, pitch: int) -> Start:
 
 @helper
 def from_column(start: Start, offset: int) -> Start:
-    return Start(start.kind, start.address + offset * (start.kind == _MATRIX), start.pitch)
+    address = start.address + offset if start.kind == _MATRIX else start.address
+    return Start(start.kind, address, start.pitch)
 
 
 @kernel
@@ -140,7 +141,7 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
                 fetch_result(product, row, height, column)
                 start(sums, product, row, height, column)
 
-                # While there are any, a step fetches a line of the next B and one from the queue.
+                # Until they run out, each step prefetches a line of the next B and of the queue.
                 fetches = fetched < product.fetch.nbytes
                 ahead = product.fetch.address + fetched if fetches else b
                 ahead = opaque(ahead - first_step * _SCALE)
@@ -168,7 +169,7 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
 
     @helper
     def accumulate(sums: Any, a: Table, b: int, step: int) -> None:
-        offsets = records(Step, step)[0]
+        offsets = records(KOffsets, step)[0]
         for i in range(count):  # the shorter side is the inner loop, and stays in registers
             m, v = (i // vectors, i % vectors) if mr >= vectors else (i % mr, i // mr)
             element = broadcast(kind, a[m] + offsets.a)
@@ -278,14 +279,6 @@ def list_rows(table: int, rows: int, pitch: int) -> int:
     return table
 
 
-@helper
-def list_steps(table: int, depth: int, a_pitch: int, b_pitch: int) -> int:
-    """Likewise for steps."""
-    for k in range(depth):
-        records(Step, table)[k] = Step(k * a_pitch, k * b_pitch)
-    return table
-
-
 def product_cycles(shape: Shape, m: int, vectors: int, k: float, split: float = 0) -> float:
     """Estimate a product whose N is this many vectors, of which a share are `split` loads."""
     costs, tiles = machine.current.costs, ceil_div(m, shape.rows)
@@ -293,8 +286,8 @@ def product_cycles(shape: Shape, m: int, vectors: int, k: float, split: float = 
     fmas = rows * shape.vectors
     loads = costs.load * shape.vectors + costs.broadcast * (shape.vectors * split + rows + 2)
     step = max(costs.fma * fmas + 0.1 * loads, loads, _LATENCY)
-    ends = costs.accumulator * fmas + costs.call / 3
-    return costs.call + tiles * ceil_div(vectors, shape.vectors) * (k * step + ends)
+    overhead = costs.accumulator * fmas + costs.call / 3
+    return costs.call + tiles * ceil_div(vectors, shape.vectors) * (k * step + overhead)
 
 
 def tallest(vectors: int) -> Shape:
@@ -306,7 +299,7 @@ def panel_shape(dtype: DType, outputs: int) -> Shape:
     """Return the shape that cuts N output channels into few panels, all about as wide."""
     vectors, widest = ceil_div(outputs, machine.current.lanes(dtype)), machine.current.shapes[0]
     width = ceil_div(vectors, ceil_div(vectors, widest.vectors))
-    # A panel of one vector loads as often as it multiplies. Among a few, that shows.
+    # A panel of one vector loads as often as it multiplies. With few panels, avoid one.
     if 2 < width < vectors < _FEW_PANELS * width and vectors % width == 1 != vectors % (width - 1):
         width -= 1
     return tallest(width)

@@ -35,7 +35,7 @@ def queue_bytes(array_bytes: float) -> int:
 
 @helper
 def new_queue(address: int, nbytes: int) -> int:
-    """Return an empty queue, or 0 if there is no room for one. Nothing is ever added to that."""
+    """Return an empty queue, or 0 if there is no room for one. Callers never add to queue 0."""
     if nbytes:
         first = address + _HEADER
         records(Queue, address)[0] = Queue(first, first, address + nbytes - 8 * _BATCH)
@@ -85,7 +85,7 @@ def take(queue: int, most: int) -> tuple[int, int]:
 
 @helper
 def fetch(address: int, nbytes: int) -> int:
-    """With no queue, ask for a run of memory at once, and return its end."""
+    """Prefetch a run of memory at once, without a queue, and return its end."""
     stop = address + nbytes
     while address < stop:
         prefetch(address)

@@ -18,28 +18,21 @@ from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Lanes, Vector, load_some, splat, store_some
-from convws._cpu.jit.structs import (
-    call,
-    local_table,
-    opaque,
-    records,
-    table_address,
-    table_at,
-)
+from convws._cpu.jit.structs import call, local_table, opaque, records, table_address, table_at
 from convws._cpu.launch import Launch
 from convws._cpu.micro.activations import BINARY, activation
 from convws._cpu.ops import matrices
-from convws._cpu.ops.matrices import MOST_AXES, Operand, exchange, matrix_of
+from convws._cpu.ops.matrices import MOST_AXES, TiledArray, copy_tile, matrix_of
 from convws._cpu.pack.copies import Action, Matrix
 from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, find_tile
 from convws._cpu.schedule import Schedule, single
-from convws._cpu.scratch import PerThread, Scratch, locate
+from convws._cpu.scratch import PerThread, Scratch, locate, threads_or_one
 
-_LEAST_BYTES, _TASK_BYTES = 4096, 32 * 1024  # of all the blocks; of the result
+_LEAST_BYTES, _TASK_BYTES = 4096, 32 * 1024  # a thread's blocks; a task's share of the result
 _VALUE_WORDS = MOST_VALUES * len(Matrix._fields)
 
 
-class _Instruction(NamedTuple):
+class _KernelCall(NamedTuple):
     kernel: Kernel
     left: int
     right: int
@@ -50,24 +43,24 @@ class _Instruction(NamedTuple):
 class _ChainJob(NamedTuple):
     grid: TaskGrid
     tiles: Split
-    inputs: Sequence[Operand]
-    instructions: Sequence[_Instruction]
-    result: Operand
+    inputs: Sequence[TiledArray]
+    instructions: Sequence[_KernelCall]
+    result: TiledArray
     block_bytes: int
     blocks: PerThread
 
 
-class _Operands(NamedTuple):
-    """The inputs follow these."""
+class _ChainOperands(NamedTuple):
+    """The addresses of the inputs follow these two."""
 
     workspace: int
     y: int
 
 
-_FIRST_INPUT = 8 * len(_Operands._fields)
+_FIRST_INPUT = 8 * len(_ChainOperands._fields)
 
 
-class _Arguments(NamedTuple):
+class _TileArguments(NamedTuple):
     left: Matrix
     right: Matrix
     result: Matrix
@@ -85,7 +78,7 @@ def _apply(dtype: DType, lanes: int, name: str) -> Body:
         other = load_some(kind, b, count, 1) if is_binary else first
         store_some(y, function(load_some(kind, a, count, 1), other, second), count, 1)
 
-    def apply(instruction: _Instruction, arguments: _Arguments) -> None:
+    def apply(instruction: _KernelCall, arguments: _TileArguments) -> None:
         first = splat(kind, instruction.first)
         second = splat(kind, instruction.second)
         a, a_pitch = arguments.left.address, arguments.left.pitch
@@ -114,12 +107,10 @@ def function_kernel(dtype: DType, name: str) -> Kernel:
 @kernel
 def _run_chain() -> Body:
     def run_chain(job: _ChainJob, addresses: int, index: int, slot: int) -> None:
-        tile, last = (
-            TaskTile(local_table(MOST_AXES), local_table(MOST_AXES)),
-            len(job.grid.sizes) - 1,
-        )
+        tile = TaskTile(local_table(MOST_AXES), local_table(MOST_AXES))
+        last = len(job.grid.sizes) - 1
         values = records(Matrix, table_address(local_table(_VALUE_WORDS)))
-        operands, arrays = records(_Operands, addresses)[0], table_at(addresses + _FIRST_INPUT)
+        operands, arrays = records(_ChainOperands, addresses)[0], table_at(addresses + _FIRST_INPUT)
         blocks, inputs = locate(job.blocks, operands, slot), len(job.inputs)
         final = inputs + len(job.instructions) - 1
         first = index * job.tiles.block
@@ -128,18 +119,18 @@ def _run_chain() -> Body:
             rows, columns = tile.extents[last - 1], tile.extents[last]
             for i in range(inputs):
                 values[i] = matrix_of(job.inputs[i], arrays[i], tile, blocks + i * job.block_bytes)
-                if final == 0 and job.result.stays:  # a plain copy goes straight there
+                if final == 0 and job.result.is_in_place:  # a plain copy goes straight there
                     values[0] = matrix_of(job.result, operands.y, tile, blocks)
-                exchange(job.inputs[i], arrays[i], tile, values[i])
+                copy_tile(job.inputs[i], arrays[i], tile, values[i])
             for i in range(inputs, final + 1):
                 instruction, block = job.instructions[i - inputs], blocks + i * job.block_bytes
                 values[i] = Matrix(block, columns * job.result.item_size)
                 if i == final:
                     values[i] = matrix_of(job.result, operands.y, tile, block)
                 left, right = values[instruction.left], values[instruction.right]
-                arguments = _Arguments(left, right, values[i], rows, columns)
+                arguments = _TileArguments(left, right, values[i], rows, columns)
                 call(instruction.kernel, instruction, arguments)
-            exchange(job.result, operands.y, tile, values[final])
+            copy_tile(job.result, operands.y, tile, values[final])
 
     return run_chain
 
@@ -158,11 +149,11 @@ def schedule(
     axes = matrices.merged(matrices.dimensions(shape, layouts), len(layouts), least=2)
     axes = matrices.for_vectors(axes, [layout.dtype for layout in layouts])
     *sources, target = (
-        matrices.make_operand(action, axes, i, layouts[i].dtype, dtype)
+        matrices.tiled_array(action, axes, i, layouts[i].dtype, dtype)
         for i, action in enumerate([*[Action.LOAD] * len(inputs), Action.STORE])
     )
-    if not instructions and target.stays:
-        sources = [sources[0]._replace(stays=False)]
+    if not instructions and target.is_in_place:
+        sources = [sources[0]._replace(is_in_place=False)]
     values = len(inputs) + len(instructions)
     room = min(current.l1_bytes, max(budget / threads, _LEAST_BYTES))
     block_bytes = int(room / max(values, 3)) // ALIGNMENT * ALIGNMENT
@@ -173,13 +164,13 @@ def schedule(
     nbytes = math.prod(shape) * dtype.itemsize
     tiles = Split(grid.tiles, ceil_div(_TASK_BYTES * grid.tiles, nbytes))
     tasks = ceil_div(*tiles)
-    scratch = Scratch(int(max(1, min(threads, tasks, budget / (values * block_bytes)))))
+    scratch = Scratch(threads_or_one(min(threads, tasks), budget, values * block_bytes))
     job = _ChainJob(
         grid=grid,
         tiles=tiles,
         inputs=tuple(sources),
         instructions=tuple(
-            _Instruction(function_kernel(dtype, name), at[0], at[-1], *constants)
+            _KernelCall(function_kernel(dtype, name), at[0], at[-1], *constants)
             for name, at, *constants in instructions
         ),
         result=target,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from convws._core.geometry import DType, Layout, Shape, ceil_div, even_block, round_up
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Kernel, helper
-from convws._cpu.pack.copies import Action, Matrix, Side, Strides, copy_kernel, copy_matrix
+from convws._cpu.pack.copies import Action, CopySide, Matrix, Strides, copy_kernel, copy_matrix
 from convws._cpu.pack.grid import TaskGrid, TaskTile
 
 MOST_AXES = 66  # those that NumPy allows, and two that may be added
@@ -19,14 +19,14 @@ _SHORT = 8  # a row of fewer elements wastes most of a vector
 
 class Dimension(NamedTuple):
     size: int
-    strides: Shape  # in each of the arrays
+    strides: Shape  # one stride for each array
 
 
-class Operand(NamedTuple):
+class TiledArray(NamedTuple):
     strides: Sequence[int]
     copier: Kernel
-    stays: int
-    item_size: int  # in the block
+    is_in_place: int
+    item_size: int  # bytes of an element in the block
 
 
 def dimensions(shape: Shape, layouts: Sequence[Layout]) -> list[Dimension]:
@@ -45,7 +45,7 @@ def merged(axes: Sequence[Dimension], arrays: int, least: int) -> list[Dimension
 
 
 def for_vectors(axes: Sequence[Dimension], dtypes: Sequence[DType]) -> list[Dimension]:
-    """End with two long axes, or with one on which some array has to be transposed."""
+    """Reorder the axes so that the last two are long, or are the pair that a copy transposes."""
     *outer, last = axes
     if last.size < _SHORT <= outer[-1].size:
         outer[-1], last = last, outer[-1]
@@ -70,13 +70,13 @@ def matrix_grid(
     return TaskGrid((*outer, rows, columns), (*[1] * len(outer), height, length))
 
 
-def make_operand(
+def tiled_array(
     action: Action, axes: Sequence[Dimension], array: int, stored: DType, dtype: DType
-) -> Operand:
+) -> TiledArray:
     strides = tuple(axis.strides[array] for axis in axes)
     copier = copy_kernel(action, Strides(stored, *strides[-2:]), dtype, is_pixels=False)
-    stays = stored == dtype and (strides[-1] == dtype.itemsize or axes[-1].size == 1)
-    return Operand(strides, copier, stays, dtype.itemsize)
+    is_in_place = stored == dtype and (strides[-1] == dtype.itemsize or axes[-1].size == 1)
+    return TiledArray(strides, copier, is_in_place, dtype.itemsize)
 
 
 @helper
@@ -88,19 +88,19 @@ def corner_of(strides: Sequence[int], tile: TaskTile) -> int:
 
 
 @helper
-def matrix_of(x: Operand, array: int, tile: TaskTile, block: int) -> Matrix:
-    """Return where a tile is computed on: in the array, or else dense in the block."""
+def matrix_of(x: TiledArray, array: int, tile: TaskTile, block: int) -> Matrix:
+    """Return where a tile's values lie: in the array itself, or else dense in the block."""
     last = len(x.strides) - 1
-    if x.stays:
+    if x.is_in_place:
         return Matrix(array + corner_of(x.strides, tile), x.strides[last - 1])
     return Matrix(block, tile.extents[last] * x.item_size)
 
 
 @helper
-def exchange(x: Operand, array: int, tile: TaskTile, matrix: Matrix) -> None:
+def copy_tile(x: TiledArray, array: int, tile: TaskTile, matrix: Matrix) -> None:
     """Copy a tile into its matrix, or out of it for a result, unless that lies in the array."""
-    if not x.stays:
+    if not x.is_in_place:
         last = len(x.strides) - 1
-        side = Side(array + corner_of(x.strides, tile), x.strides[last - 1], x.strides[last])
-        block = Side(matrix.address, matrix.pitch, x.item_size)
+        side = CopySide(array + corner_of(x.strides, tile), x.strides[last - 1], x.strides[last])
+        block = CopySide(matrix.address, matrix.pitch, x.item_size)
         copy_matrix(x.copier, side, tile.extents[last - 1], tile.extents[last], block)

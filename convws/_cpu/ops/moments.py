@@ -34,23 +34,16 @@ from convws._cpu.jit.simd import (
     store_some,
     zeros,
 )
-from convws._cpu.jit.structs import (
-    call,
-    local_table,
-    opaque,
-    table_address,
-)
+from convws._cpu.jit.structs import call, local_table, opaque, table_address
 from convws._cpu.launch import Launch
-from convws._cpu.operands import (
-    UnaryOperands,
-)
+from convws._cpu.operands import UnaryOperands
 from convws._cpu.ops import matrices
-from convws._cpu.ops.matrices import MOST_AXES, Dimension, Operand, exchange, matrix_of
+from convws._cpu.ops.matrices import MOST_AXES, Dimension, TiledArray, copy_tile, matrix_of
 from convws._cpu.pack.copies import Action, Matrix
 from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, blocks, find_tile
 from convws._cpu.pack.window import clear
 from convws._cpu.schedule import Schedule, single
-from convws._cpu.scratch import PerThread, Scratch, locate
+from convws._cpu.scratch import PerThread, Scratch, locate, threads_or_one
 
 _WIDE = np.dtype(np.float64)
 _DOUBLE = Vector(_WIDE, 1)
@@ -58,27 +51,27 @@ _CHAIN = 64  # vectors that are added in the compute dtype, before float64 takes
 _BLOCK_BYTES = 16 * 1024
 
 
-class _Tally(NamedTuple):
+class _MomentsTile(NamedTuple):
     """A tile, and the moments of its first channel."""
 
     values: Matrix
     positions: int
     channels: int
     moments: int
-    pitch: int  # from the counts to the sums, and on to the squares
+    pitch: int  # bytes from the counts to the sums, and on to the squares
     has_squares: int
 
 
 class _MomentsJob(NamedTuple):
-    grid: TaskGrid  # over the positions of a sample
+    grid: TaskGrid  # tiles of one sample's positions
     tiles: int
     parts: int
     channels: Split
-    source: Operand
-    is_pixels: int  # the channels are the columns of a tile, and not its rows
+    source: TiledArray
+    is_pixels: int  # whether the channels are a tile's columns instead of its rows
     sample_stride: int
-    result_stride: int  # between samples
-    tally: Kernel
+    result_stride: int  # bytes between samples
+    add_tile: Kernel
     has_squares: int
     adds: int
     block: PerThread
@@ -86,7 +79,7 @@ class _MomentsJob(NamedTuple):
 
 def _merger(wide: Vector) -> Callable[..., None]:
     @helper
-    def merge(tile: _Tally, channel: int, total: Lanes, squares: Lanes) -> None:
+    def merge(tile: _MomentsTile, channel: int, total: Lanes, squares: Lanes) -> None:
         at, left, pitch = tile.moments + 8 * channel, tile.channels - channel, tile.pitch
         count, added = load_some(wide, at, left, 1), splat(wide, tile.positions)
         earlier, total = load_some(wide, at + pitch, left, 1), cast(wide, total)
@@ -102,31 +95,32 @@ def _merger(wide: Vector) -> Callable[..., None]:
 
 
 @kernel
-def _tally_pixels(dtype: DType, lanes: int) -> Body:
+def _add_pixels(dtype: DType, lanes: int) -> Body:
     kind, size, merge = Vector(dtype, lanes), dtype.itemsize, _merger(Vector(_WIDE, lanes))
 
-    def tally_pixels(tile: _Tally) -> None:
+    def add_pixels(tile: _MomentsTile) -> None:
         pitch = tile.values.pitch
         for channel in range(0, tile.channels, lanes):
             first, left = tile.values.address + channel * size, tile.channels - channel
             total, squares = zeros(kind), zeros(kind)
             for i in range(tile.positions):
                 total = total + load_some(kind, first + i * pitch, left, 1)
-            mean = total / splat(kind, tile.positions)
-            for i in range(tile.positions * tile.has_squares):
-                gap = load_some(kind, first + i * pitch, left, 1) - mean
-                squares = multiply_add(gap, gap, squares)
+            if tile.has_squares:
+                mean = total / splat(kind, tile.positions)
+                for i in range(tile.positions):
+                    gap = load_some(kind, first + i * pitch, left, 1) - mean
+                    squares = multiply_add(gap, gap, squares)
             merge(tile, channel, total, squares)
 
-    return tally_pixels
+    return add_pixels
 
 
 @kernel
-def _tally_planes(dtype: DType, lanes: int) -> Body:
+def _add_planes(dtype: DType, lanes: int) -> Body:
     kind, scalar, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
     add_up, merge = lane_sums(1), _merger(Vector(_WIDE, 1))
 
-    def tally_planes(tile: _Tally) -> None:
+    def add_planes(tile: _MomentsTile) -> None:
         vector, sums, word = registers(kind, 1), registers(scalar, 1), local_table(1)
         for channel in range(tile.channels):
             first, vector[0] = tile.values.address + channel * tile.values.pitch, zeros(kind)
@@ -148,7 +142,7 @@ def _tally_planes(dtype: DType, lanes: int) -> Body:
                     squares = multiply_add(gap, gap, squares)
             merge(tile, channel, total, squares)
 
-    return tally_planes
+    return add_planes
 
 
 @kernel
@@ -162,18 +156,17 @@ def _measure_part() -> Body:
         for moment in range(0 if job.adds else 3):
             clear(moments + moment * pitch, 8 * channels)
 
-        tile, last = (
-            TaskTile(local_table(MOST_AXES), local_table(MOST_AXES)),
-            len(job.grid.sizes) - 1,
-        )
+        tile = TaskTile(local_table(MOST_AXES), local_table(MOST_AXES))
+        last = len(job.grid.sizes) - 1
         x, block = operands.x + sample * job.sample_stride, locate(job.block, operands, slot)
-        channel_axis, position_axis = last - 1 + job.is_pixels, last - job.is_pixels
+        channel_axis, position_axis = (last, last - 1) if job.is_pixels else (last - 1, last)
         for turn in range(part * job.tiles // job.parts, (part + 1) * job.tiles // job.parts):
             find_tile(job.grid, turn, tile)
             tile.starts[channel_axis], tile.extents[channel_axis] = first, channels
             values, positions = matrix_of(job.source, x, tile, block), tile.extents[position_axis]
-            exchange(job.source, x, tile, values)
-            call(job.tally, _Tally(values, positions, channels, moments, pitch, job.has_squares))
+            copy_tile(job.source, x, tile, values)
+            request = _MomentsTile(values, positions, channels, moments, pitch, job.has_squares)
+            call(job.add_tile, request)
 
     return measure_part
 
@@ -202,11 +195,12 @@ def measure(
     axes = [*outer, last, one] if is_pixels else [*outer, one, last]
     extents = (*[1] * len(outer), *((length, 1) if is_pixels else (1, length)))
     grid = TaskGrid(tuple(axis.size for axis in axes), extents)
-    source = matrices.make_operand(Action.LOAD, axes, 0, x.dtype, dtype)
-    source = source._replace(stays=x.dtype == dtype and source.strides[-1] == size)
+    source = matrices.tiled_array(Action.LOAD, axes, 0, x.dtype, dtype)
+    source = source._replace(is_in_place=x.dtype == dtype and source.strides[-1] == size)
 
     tasks = batch.size * parts * ceil_div(channels.size, block)
-    scratch = Scratch(int(max(1, min(threads, tasks, budget / _BLOCK_BYTES))))
+    scratch = Scratch(threads_or_one(min(threads, tasks), budget, _BLOCK_BYTES))
+    block_bytes = 0 if source.is_in_place else block * length * size
     job = _MomentsJob(
         grid=grid,
         tiles=grid.tiles,
@@ -216,10 +210,10 @@ def measure(
         is_pixels=is_pixels,
         sample_stride=batch.strides[0],
         result_stride=result.strides[0],
-        tally=(_tally_pixels if is_pixels else _tally_planes)(dtype, lanes),
+        add_tile=(_add_pixels if is_pixels else _add_planes)(dtype, lanes),
         has_squares=has_squares,
         adds=adds,
-        block=scratch.per_thread("block", block * length * size * (not source.stays), dtype),
+        block=scratch.per_thread("block", block_bytes, dtype),
     )
     cycles = 2 * math.prod(shape) / lanes * current.costs.copy
     return single(Launch(_measure_part(), job, ("x", "y"), tasks, scratch, cycles))
@@ -243,18 +237,19 @@ def _summarise(dtype: DType) -> Body:
         pitch, y = 8 * job.channels, operands.y + sample * job.result_strides[0]
         for first in range(0, job.channels, job.group):
             corner = operands.x + sample * job.sample_stride + 8 * first
+            parts = range(corner, corner + 3 * pitch * job.parts, 3 * pitch)
             count = total = squares = 0.0
-            for part in range(corner, corner + 3 * pitch * job.parts, 3 * pitch):
+            for part in parts:
                 for at in range(part, part + 8 * job.group, 8):
-                    count, total = count + _number(at), total + _number(at + pitch)
-            mean = total / count
-            for part in range(
-                corner, corner + 3 * pitch * job.parts * (not job.is_mean), 3 * pitch
-            ):
-                for at in range(part, part + 8 * job.group, 8):
-                    gap = _number(at + pitch) - mean * _number(at)
-                    squares += _number(at + 2 * pitch) + gap * gap / max(_number(at), 1.0)
-            value = mean if job.is_mean else 1 / math.sqrt(squares / count + job.epsilon)
+                    count, total = count + _load_double(at), total + _load_double(at + pitch)
+            value = mean = total / count
+            if not job.is_mean:
+                for part in parts:
+                    for at in range(part, part + 8 * job.group, 8):
+                        own_count = _load_double(at)
+                        gap = _load_double(at + pitch) - mean * own_count
+                        squares += _load_double(at + 2 * pitch) + gap * gap / max(own_count, 1.0)
+                value = 1 / math.sqrt(squares / count + job.epsilon)
             for channel in range(first, first + job.group):
                 store(y + channel * job.result_strides[1], cast(stored, splat(_DOUBLE, value)))
 
@@ -262,7 +257,7 @@ def _summarise(dtype: DType) -> Body:
 
 
 @helper
-def _number(address: int) -> float:
+def _load_double(address: int) -> float:
     return float(lane_total(load(_DOUBLE, address)))
 
 

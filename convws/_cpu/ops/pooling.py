@@ -4,15 +4,9 @@ from convws._core.geometry import DType, Problem
 from convws._cpu import machine
 from convws._cpu.implicit import depthwise, planar_planning
 from convws._cpu.jit.compiler import Body, kernel
-from convws._cpu.jit.simd import (
-    Vector,
-    load,
-    maximum,
-    registers,
-    store_some,
-)
+from convws._cpu.jit.simd import Vector, load, maximum, registers, store_some
 from convws._cpu.jit.structs import records
-from convws._cpu.micro.gemm import Microkernels, Product, Step
+from convws._cpu.micro.gemm import KOffsets, Microkernels, Product
 from convws._cpu.pack.blocks import is_channels_last
 from convws._cpu.schedule import Schedule
 
@@ -24,7 +18,7 @@ def _maximum_strips(dtype: DType, lanes: int) -> Body:
     kind, size, vector_bytes = Vector(dtype, lanes), dtype.itemsize, lanes * dtype.itemsize
 
     def maximum_strips(product: Product, first_row: int, stop_row: int) -> None:
-        steps, largest = records(Step, product.steps), registers(kind, _VECTORS)
+        steps, largest = records(KOffsets, product.steps), registers(kind, _VECTORS)
         for column in range(0, product.n, _VECTORS * lanes):
             for k in range(product.k):
                 for v in range(_VECTORS):

@@ -17,9 +17,7 @@ from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, cast, load_some, multiply_add, splat, store_some
 from convws._cpu.jit.structs import local_table, opaque
 from convws._cpu.launch import Launch
-from convws._cpu.operands import (
-    UnaryOperands,
-)
+from convws._cpu.operands import UnaryOperands
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, Dimension, corner_of
 from convws._cpu.pack.grid import TaskGrid, TaskTile, find_tile
@@ -32,11 +30,11 @@ _TASK_BYTES = 32 * 1024
 class _ResamplingJob(NamedTuple):
     grid: TaskGrid
     axis: int
-    size: int  # of x, on that axis
+    size: int  # the size of x on that axis
     stride: int
     places: Places
     is_linear: int
-    x_strides: Sequence[int]  # with 0 on that axis
+    x_strides: Sequence[int]  # 0 on the resampled axis
     y_strides: Sequence[int]
 
 
@@ -60,10 +58,8 @@ def _resample(source: DType, result: DType, dtype: DType, lanes: int) -> Body:
         store_some(y, cast(y_kind, value), count, 1)
 
     def resample(job: _ResamplingJob, operands: UnaryOperands, index: int, slot: int) -> None:
-        tile, last = (
-            TaskTile(local_table(MOST_AXES), local_table(MOST_AXES)),
-            len(job.grid.sizes) - 1,
-        )
+        tile = TaskTile(local_table(MOST_AXES), local_table(MOST_AXES))
+        last = len(job.grid.sizes) - 1
         find_tile(job.grid, index, tile)
         step, denominator, upper = job.places.step, job.places.denominator, job.stride
         x_step, y_step, columns = job.x_strides[last], job.y_strides[last], tile.extents[last]
@@ -77,7 +73,7 @@ def _resample(source: DType, result: DType, dtype: DType, lanes: int) -> Body:
                 blend(x + lower + i * x_step, upper, fraction, y + i * y_step, columns - i)
                 i = opaque(i + lanes)
                 if lanes == 1 and job.axis == last:
-                    carry = int(rest + part >= denominator)
+                    carry = int(rest + part >= denominator)  # branch-free on purpose: a hot loop
                     below, rest = below + whole + carry, rest + part - carry * denominator
                     lower, fraction = neighbours(job, below, rest)
             tile.starts[last - 1] += 1
@@ -104,7 +100,7 @@ def schedule(
     others = matrices.dimensions(shape, [x, y])
     along = Dimension(others.pop(axis).size, (0, y.strides[axis]))
     axes = matrices.merged(others, 2, least=1)
-    place = sum(a.size == 1 or abs(a.strides[1]) > abs(along.strides[1]) for a in axes)
+    place = len([a for a in axes if a.size == 1 or abs(a.strides[1]) > abs(along.strides[1])])
     axes.insert(place, along)
     has_vectors = axes[-1].strides == (x.dtype.itemsize, y.dtype.itemsize)
     grid = matrices.matrix_grid(axes, dtype, _TASK_BYTES, least_rows=1)
@@ -119,8 +115,6 @@ def schedule(
         y_strides=tuple(a.strides[1] for a in axes),
     )
     task, current = kernel_for(x.dtype, y.dtype, dtype, has_vectors), machine.current
-    cycles = (
-        2 * current.costs.copy * math.prod(shape) / (current.lanes(dtype) if has_vectors else 1)
-    )
-    scratch = Scratch(threads)
-    return single(Launch(task, job, ("x", "y"), grid.tiles, scratch, cycles))
+    lanes = current.lanes(dtype) if has_vectors else 1
+    cycles = 2 * current.costs.copy * math.prod(shape) / lanes
+    return single(Launch(task, job, ("x", "y"), grid.tiles, Scratch(threads), cycles))

@@ -17,15 +17,13 @@ from convws._cpu.jit.simd import Lanes, Vector, load_some, maximum, splat, store
 from convws._cpu.jit.structs import local_table
 from convws._cpu.launch import Launch
 from convws._cpu.micro.activations import activation
-from convws._cpu.operands import (
-    UnaryOperands,
-)
+from convws._cpu.operands import UnaryOperands
 from convws._cpu.ops import matrices
-from convws._cpu.ops.matrices import MOST_AXES, Operand, exchange, matrix_of
+from convws._cpu.ops.matrices import MOST_AXES, TiledArray, copy_tile, matrix_of
 from convws._cpu.pack.copies import Action, Matrix
 from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, find_tile
 from convws._cpu.schedule import Schedule, single
-from convws._cpu.scratch import PerThread, Scratch, locate
+from convws._cpu.scratch import PerThread, Scratch, locate, threads_or_one
 
 _BLOCK_ROWS = 128
 _TASK_VECTORS = 512
@@ -33,9 +31,9 @@ _TASK_VECTORS = 512
 
 class _SoftmaxJob(NamedTuple):
     grid: TaskGrid
-    rows: Split  # along the axis
-    source: Operand
-    result: Operand
+    rows: Split  # the softmax's axis, in blocks
+    source: TiledArray
+    result: TiledArray
     block: PerThread
 
 
@@ -49,7 +47,7 @@ def _normalise(dtype: DType, lanes: int) -> Body:
         axis = len(job.grid.sizes) - 2
         tile.starts[axis], tile.extents[axis] = row, min(job.rows.block, job.rows.size - row)
         values = matrix_of(job.source, x, tile, block)
-        exchange(job.source, x, tile, values)
+        copy_tile(job.source, x, tile, values)
         return values, tile.extents[axis]
 
     @helper
@@ -58,10 +56,8 @@ def _normalise(dtype: DType, lanes: int) -> Body:
         return decay(x - largest, largest, largest)
 
     def normalise(job: _SoftmaxJob, operands: UnaryOperands, index: int, slot: int) -> None:
-        tile, last = (
-            TaskTile(local_table(MOST_AXES), local_table(MOST_AXES)),
-            len(job.grid.sizes) - 1,
-        )
+        tile = TaskTile(local_table(MOST_AXES), local_table(MOST_AXES))
+        last = len(job.grid.sizes) - 1
         find_tile(job.grid, index, tile)
         block, first = locate(job.block, operands, slot), tile.starts[last]
         stop = first + tile.extents[last]
@@ -85,7 +81,7 @@ def _normalise(dtype: DType, lanes: int) -> Body:
                 for i in range(rows):
                     share = weight(values, i, columns, largest) / total
                     store_some(y.address + i * y.pitch, share, columns, 1)
-                exchange(job.result, operands.y, tile, y)
+                copy_tile(job.result, operands.y, tile, y)
 
     return normalise
 
@@ -100,12 +96,12 @@ def schedule(
     columns = min(last.size, lanes * max(1, _TASK_VECTORS // along.size))
     grid = TaskGrid((*(a.size for a in outer), 1, last.size), (*[1] * len(outer), 1, columns))
     block_bytes = _BLOCK_ROWS * current.vector_bytes
-    scratch = Scratch(int(max(1, min(threads, grid.tiles, budget / block_bytes))))
+    scratch = Scratch(threads_or_one(min(threads, grid.tiles), budget, block_bytes))
     job = _SoftmaxJob(
         grid=grid,
         rows=Split(along.size, rows),
-        source=matrices.make_operand(Action.LOAD, axes, 0, x.dtype, dtype),
-        result=matrices.make_operand(Action.STORE, axes, 1, y.dtype, dtype),
+        source=matrices.tiled_array(Action.LOAD, axes, 0, x.dtype, dtype),
+        result=matrices.tiled_array(Action.STORE, axes, 1, y.dtype, dtype),
         block=scratch.per_thread("block", block_bytes, dtype),
     )
     task = _normalise(dtype, lanes)

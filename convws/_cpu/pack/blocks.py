@@ -17,7 +17,7 @@ from convws._core.geometry import Axis, Layout, Problem, Shape, ceil_div, round_
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import helper
-from convws._cpu.pack.copies import WEAVES, Action, Strides, copy_cycles
+from convws._cpu.pack.copies import INTERLEAVED_STRIDES, Action, Strides, copy_cycles
 from convws._cpu.pack.grid import TaskGrid, TaskTile, fit_extents
 from convws._cpu.pack.taps import TapAxis, Taps, first_taps, make_taps, output_phase, phase_dilation
 from convws._cpu.pack.window import Replicas, Window, folded, list_bytes, make_window, window_axis
@@ -25,7 +25,7 @@ from convws._cpu.scratch import spread
 
 Item = TypeVar("Item")
 
-_EXPANSION_LOSS = 0.04  # replicas crowd L1, which makes products shallower and this much slower
+_EXPANSION_LOSS = 0.04  # replicas fill L1, which makes products shallower and this much slower
 _BATCHED_POSITIONS = 1024  # a tile gains nothing from more samples, and its copies jump among them
 
 
@@ -92,9 +92,8 @@ def flatten_pointwise(problem: Problem) -> Problem:
     """Merge trailing axes that no tap spans, where memory allows: longer rows move faster."""
     while len(problem.geometry.axes) > 1 and not problem.fold:
         *outer, first, second = problem.geometry.axes
-        is_joined = all(
-            a.strides[-2] == a.strides[-1] * second.size for a in (problem.x, problem.y)
-        )
+        arrays = problem.x, problem.y
+        is_joined = all(a.strides[-2] == a.strides[-1] * second.size for a in arrays)
         if not (first.is_pointwise and second.is_pointwise and is_joined):
             break
         size = first.size * second.size
@@ -196,8 +195,8 @@ class Positions:
     def store_cycles(self, extents: Shape, channels: int, is_pixels: bool = False) -> float:
         """Estimate copying all phases of a tile to the output."""
         y, step = self.problem.y, self.outputs[-1].step
-        if step in WEAVES and not is_pixels and y.strides[-1] == y.dtype.itemsize:
-            step = 1  # the phases are woven
+        if step in INTERLEAVED_STRIDES and not is_pixels and y.strides[-1] == y.dtype.itemsize:
+            step = 1  # the phases are interleaved in registers
         strides = Strides(y.dtype, y.strides[1], y.strides[-1] * step)
         runs = self.phases * math.prod(extents[:-1])
         return runs * copy_cycles(strides, self.problem.dtype, is_pixels, channels, extents[-1])
@@ -343,14 +342,15 @@ class BlockLayout:
     def split_share(self) -> float:
         """Return the share of vectors that straddle two cache lines, as a tap reads them."""
         shifts = (axis.replicas.halo * pitch for axis, pitch in zip(self.axes, self.pitches))
-        return any(shift % ALIGNMENT for shift in shifts) * machine.current.vector_bytes / ALIGNMENT
+        is_misaligned = any(shift % ALIGNMENT for shift in shifts)
+        return machine.current.vector_bytes / ALIGNMENT if is_misaligned else 0
 
     def strip_bytes(self, columns: int) -> int:
         """Return the cache lines of one channel that `columns` read, in an average phase."""
         positions, last = self.positions, self.axes[-1].replicas
         geometry, size = positions.problem.geometry, positions.problem.dtype.itemsize
         taps = ceil_div(geometry.taps, positions.phases)
-        apart = taps * (columns * size + ALIGNMENT * (self.split_share() > 0))
+        apart = taps * (columns * size + (ALIGNMENT if self.split_share() else 0))
         rows = ceil_div(geometry.taps, geometry.axes[-1].kernel) * len(last.origins)
         return min(apart, rows * ((columns + last.halo) * size + ALIGNMENT), self.nbytes)
 
@@ -382,9 +382,8 @@ def _taps(
         positions.axes, layouts, pitches, replica_pitches, strict=True
     ):
         *starts, step = (r * replica_pitch + s * pitch for r, s in (*layout.starts, layout.step))
-        axes.append(
-            TapAxis(axis.kernel, first_taps(axis, positions.transposed), tuple(starts), step)
-        )
+        firsts = first_taps(axis, positions.transposed)
+        axes.append(TapAxis(axis.kernel, firsts, tuple(starts), step))
     return make_taps(axes, channel_pitch)
 
 

@@ -30,12 +30,12 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import call, local_table, opaque, records, table_address
-from convws._cpu.micro.epilogue import UNFINISHED, Finish, finisher
+from convws._cpu.micro.epilogue import NO_EPILOGUE, Finish, finisher
 
-WEAVES = (2, 4, 8)  # the strides whose phases are interleaved in registers
+INTERLEAVED_STRIDES = (2, 4, 8)  # the strides whose phases are interleaved in registers
 STEPS = (1, 2, 3, 4)  # the strides, in elements, that vectors reach by shuffling
 _LEAD_BYTES = 512  # how far ahead the lines of a transposition are fetched
-_SQUARES = 8  # that are transposed on the stack before they are stored
+_SQUARES = 8  # squares transposed on the stack before any is stored
 
 
 class Action(enum.Enum):
@@ -64,10 +64,10 @@ class CopyList(NamedTuple):
     row_count: int
     runs: int  # a table of `Run`
     run_count: int
-    is_padded: int  # some elements of the block are left as they were
+    is_padded: int  # whether the copy skips elements of the block, which are zero padding
 
 
-class Side(NamedTuple):
+class CopySide(NamedTuple):
     """The array or the block, with its strides in bytes."""
 
     address: int
@@ -75,32 +75,33 @@ class Side(NamedTuple):
     element: int
 
 
-class Copy(NamedTuple):
+class CopyJob(NamedTuple):
     where: CopyList
     channels: int
-    array: Side
-    block: Side
-    phase_pitch: int  # between the block's rows that are woven into one of the array
+    array: CopySide
+    block: CopySide
+    phase_pitch: int  # bytes between the block's rows that interleave into one row of the array
     finish: Finish
 
 
-class Form(NamedTuple):
+class CopyVariant(NamedTuple):
     """What a copy kernel is compiled for."""
 
     action: Action
     stored: DType
     dtype: DType
     lanes: int
-    step: int  # between the array's elements in a vector; 0 for one that is broadcast
+    step: int  # the array's stride within a vector, in elements; 0 to broadcast one
     activation: str | None = None
 
 
-def _array_access(form: Form) -> tuple[Callable[..., Any], ...]:
+def _array_access(variant: CopyVariant) -> tuple[Callable[..., Any], ...]:
     """Return `prepare(finish)`, `read(place, count)` and `write(prepared, place, value, count)`."""
-    stored, kind = Vector(form.stored, form.lanes), Vector(form.dtype, form.lanes)
-    step = max(form.step, 1)
-    repeats = form.step == 0
-    adds, (prepare, finished) = form.action is Action.ADD, finisher(kind, form.activation, step)
+    stored, kind = Vector(variant.stored, variant.lanes), Vector(variant.dtype, variant.lanes)
+    step = max(variant.step, 1)
+    repeats = variant.step == 0
+    adds = variant.action is Action.ADD
+    prepare, finished = finisher(kind, variant.activation, step)
 
     @helper
     def read(place: int, count: int) -> Lanes:
@@ -117,16 +118,16 @@ def _array_access(form: Form) -> tuple[Callable[..., Any], ...]:
 
 
 @kernel
-def _copy_along(form: Form, is_pixels: bool) -> Body:
-    (prepare, read, write), kind = _array_access(form), Vector(form.dtype, form.lanes)
-    lanes, size = form.lanes, form.dtype.itemsize
-    loads, steps_back = form.action is Action.LOAD, form.action is not Action.ADD
-    is_streamed = lanes > 1 and not is_pixels
-    lines = max(1, lanes * form.step * form.stored.itemsize // ALIGNMENT) * is_streamed
+def _copy_along(variant: CopyVariant, is_pixels: bool) -> Body:
+    (prepare, read, write), kind = _array_access(variant), Vector(variant.dtype, variant.lanes)
+    lanes, size = variant.lanes, variant.dtype.itemsize
+    loads, steps_back = variant.action is Action.LOAD, variant.action is not Action.ADD
+    vector_lines = max(1, lanes * variant.step * variant.stored.itemsize // ALIGNMENT)
+    lines = vector_lines if lanes > 1 and not is_pixels else 0
 
     @helper
     def fetch(place: int) -> None:
-        """The hardware would find the next channel's stream only when it is waited for."""
+        """Prefetch the next channel, whose stream the hardware would detect only after a miss."""
         for line in range(lines):
             prefetch(place + line * ALIGNMENT)
 
@@ -151,7 +152,7 @@ def _copy_along(form: Form, is_pixels: bool) -> Body:
             i = length - lanes if steps_back and i else i  # whole vectors need no mask
             copy_vector(prepared, array + i * stride, block + i * size, length - i)
 
-    def copy_planes(copy: Copy) -> None:
+    def copy_planes(copy: CopyJob) -> None:
         rows, runs = records(Row, copy.where.rows), records(Run, copy.where.runs)
         prepared, stride, row_count = prepare(copy.finish), copy.array.element, copy.where.row_count
         ahead = copy.array.channel
@@ -168,7 +169,7 @@ def _copy_along(form: Form, is_pixels: bool) -> Body:
                     here, there = array + rows[i].array, block + rows[i].block
                     copy_line(prepared, here, stride, there, length, ahead)
 
-    def copy_pixels(copy: Copy) -> None:
+    def copy_pixels(copy: CopyJob) -> None:
         rows, runs = records(Row, copy.where.rows), records(Run, copy.where.runs)
         prepared, stride, channels = prepare(copy.finish), copy.array.channel, copy.channels
         pixel_stride, pixel_pitch = copy.array.element, copy.block.element
@@ -190,8 +191,8 @@ class _Strip(NamedTuple):
     """Up to a vector's lanes of lines in the array, whose columns are lines of the block."""
 
     array: int
-    stride: int  # between the lines
-    step: int  # along them
+    stride: int  # bytes between the lines
+    step: int  # bytes between the elements of a line
     lines: int
     length: int
     block: int
@@ -199,10 +200,10 @@ class _Strip(NamedTuple):
 
 
 @kernel
-def _copy_across(form: Form, is_pixels: bool) -> Body:
-    (prepare, read, write), kind = _array_access(form), Vector(form.dtype, form.lanes)
-    lanes, loads, fetches = form.lanes, form.action is Action.LOAD, is_pixels and form.lanes > 1
-    span = lanes * _SQUARES
+def _copy_across(variant: CopyVariant, is_pixels: bool) -> Body:
+    (prepare, read, write), kind = _array_access(variant), Vector(variant.dtype, variant.lanes)
+    lanes, loads = variant.lanes, variant.action is Action.LOAD
+    span, fetches = lanes * _SQUARES, is_pixels and lanes > 1
 
     @helper
     def load_strip(strip: _Strip, prepared: Any) -> None:
@@ -249,7 +250,7 @@ def _copy_across(form: Form, is_pixels: bool) -> Body:
 
     copy_strip = load_strip if loads else store_strip
 
-    def copy_across(copy: Copy) -> None:
+    def copy_across(copy: CopyJob) -> None:
         rows, runs = records(Row, copy.where.rows), records(Run, copy.where.runs)
         prepared, channels, x, y = prepare(copy.finish), copy.channels, copy.array, copy.block
         for c in range(0, channels if is_pixels else 1, lanes):  # the loops follow the array
@@ -270,16 +271,16 @@ def _copy_across(form: Form, is_pixels: bool) -> Body:
 
 
 @kernel
-def _weave(form: Form, phases: int) -> Body:
+def _store_phases(variant: CopyVariant, phases: int) -> Body:
     """Store planar rows of all the stride phases as one row of the array."""
-    (prepare, _, write), kind = _array_access(form), Vector(form.dtype, form.lanes)
-    lanes, size = form.lanes, form.dtype.itemsize
+    (prepare, _, write), kind = _array_access(variant), Vector(variant.dtype, variant.lanes)
+    lanes, size = variant.lanes, variant.dtype.itemsize
     half, rounds = phases // 2, phases.bit_length() - 1
 
-    def weave(copy: Copy) -> None:
+    def store_phases(copy: CopyJob) -> None:
         rows, run = records(Row, copy.where.rows), records(Run, copy.where.runs)[0]
         prepared, stride, phase_pitch = prepare(copy.finish), copy.array.element, copy.phase_pitch
-        parts, woven = registers(kind, phases), registers(kind, phases)
+        parts, shuffled = registers(kind, phases), registers(kind, phases)
         for channel in range(copy.channels if copy.where.run_count else 0):
             array_plane = copy.array.address + channel * copy.array.channel + run.array
             block_plane = copy.block.address + channel * copy.block.channel + run.block
@@ -291,9 +292,9 @@ def _weave(form: Form, phases: int) -> Body:
                     for _ in range(rounds):  # perfect shuffles
                         for p in range(half):
                             pair = interleave(parts[p], parts[half + p], lanes)
-                            woven[2 * p], woven[2 * p + 1] = pair
+                            shuffled[2 * p], shuffled[2 * p + 1] = pair
                         for p in range(phases):
-                            parts[p] = woven[p]
+                            parts[p] = shuffled[p]
                     for p in range(phases):
                         element = first + p * lanes
                         left = run.length - element
@@ -301,7 +302,7 @@ def _weave(form: Form, phases: int) -> Body:
                             write(prepared, array + element * stride, parts[p], left)
                         unroll()
 
-    return weave
+    return store_phases
 
 
 class Strides(NamedTuple):
@@ -326,17 +327,17 @@ def copy_kernel(
     array: Strides,
     dtype: DType,
     is_pixels: bool,
-    weave: int = 1,
+    phases: int = 1,
     activation: str | None = None,
 ) -> Kernel:
-    transposes, step = (False, 1) if weave > 1 else array.way(is_pixels)
+    transposes, step = (False, 1) if phases > 1 else array.way(is_pixels)
+    lanes = machine.current.lanes(dtype)
     if step is None or (step == 0 and action is not Action.LOAD):  # such an axis has one element
-        form = Form(action, array.dtype, dtype, 1, 1, activation)
-    else:
-        form = Form(action, array.dtype, dtype, machine.current.lanes(dtype), step, activation)
-    if weave > 1:
-        return _weave(form, weave)
-    return (_copy_across if transposes else _copy_along)(form, is_pixels)
+        lanes = step = 1
+    variant = CopyVariant(action, array.dtype, dtype, lanes, step, activation)
+    if phases > 1:
+        return _store_phases(variant, phases)
+    return (_copy_across if transposes else _copy_along)(variant, is_pixels)
 
 
 def copy_cycles(array: Strides, dtype: DType, is_pixels: bool, channels: int, length: int) -> float:
@@ -344,7 +345,7 @@ def copy_cycles(array: Strides, dtype: DType, is_pixels: bool, channels: int, le
     costs, lanes = machine.current.costs, machine.current.lanes(dtype)
     transposes, step = array.way(is_pixels)
     if step is None:
-        return costs.run + channels * length * costs.element * (1 + transposes)
+        return costs.run + channels * length * costs.element * (2 if transposes else 1)
     if transposes:
         squares = ceil_div(channels, lanes) * ceil_div(length, lanes)
         return costs.run + squares * lanes * step * costs.transposition
@@ -364,16 +365,16 @@ def transposer(dtype: DType) -> Kernel:
 
 
 @helper
-def copy_matrix(kernel: Kernel, array: Side, rows: int, columns: int, block: Side) -> None:
-    """The rows are taken for channels, and the columns for one run."""
+def copy_matrix(kernel: Kernel, array: CopySide, rows: int, columns: int, block: CopySide) -> None:
+    """Copy a matrix, treating each row as a channel that has a single run."""
     row, run = table_address(local_table(2)), table_address(local_table(3))
     records(Row, row)[0], records(Run, run)[0] = Row(0, 0), Run(0, 0, columns)
-    call(kernel, Copy(CopyList(row, 1, run, 1, 0), rows, array, block, 0, UNFINISHED))
+    call(kernel, CopyJob(CopyList(row, 1, run, 1, 0), rows, array, block, 0, NO_EPILOGUE))
 
 
 @helper
 def transpose_matrix(
     kernel: Kernel, source: Matrix, rows: int, columns: int, size: int, result: Matrix
 ) -> None:
-    array = Side(source.address, source.pitch, size)
-    copy_matrix(kernel, array, rows, columns, Side(result.address, size, result.pitch))
+    array = CopySide(source.address, source.pitch, size)
+    copy_matrix(kernel, array, rows, columns, CopySide(result.address, size, result.pitch))

@@ -1,4 +1,4 @@
-"""Cutting a grid of positions into tiles."""
+"""Cutting a grid of positions into the tiles that a kernel's tasks work on."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ MAX_AXES = MAX_RANK + 3  # the batch is an axis too, and Winograd adds two of ph
 
 class TaskGrid(NamedTuple):
     sizes: Sequence[int]
-    extents: Sequence[int]  # of a whole tile
+    extents: Sequence[int]  # the shape of a whole tile
 
     @property
     def tiles(self) -> int:
@@ -78,7 +78,7 @@ def fit_extents(
 ) -> Shape:
     """Return a tile of at most `positions`, filled from the last axis outwards.
 
-    Outer axes are left four times their halo, so that few elements are packed twice, unless that
+    Each outer axis gets four times its halo, so that few elements are packed twice, unless that
     would make rows shorter than `long_row`.
     """
     wanted = [min(size, max(1, 4 * halo)) for size, halo in zip(sizes, halos, strict=True)]

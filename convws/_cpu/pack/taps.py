@@ -19,7 +19,7 @@ class TapAxis(NamedTuple):
     """Tap `t` lies at `starts[t % len(starts)] + t // len(starts) * step`."""
 
     kernel: int
-    first_taps: Sequence[int]  # of each phase, whose taps are `len(first_taps)` apart
+    first_taps: Sequence[int]  # each phase's first tap; its others are `len(first_taps)` apart
     starts: Sequence[int]
     step: int
 
@@ -27,7 +27,7 @@ class TapAxis(NamedTuple):
 class Taps(NamedTuple):
     axes: Sequence[TapAxis]
     channel_pitch: int
-    per_phase: Sequence[int]  # the last axis's phase varies fastest
+    per_phase: Sequence[int]  # the taps in each phase; the last axis's phase varies fastest
 
 
 def output_phase(axis: Axis, tap: int) -> int:

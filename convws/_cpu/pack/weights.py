@@ -16,19 +16,16 @@ from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import local_table
 from convws._cpu.launch import Launch
-from convws._cpu.operands import (
-    ConvOperands,
-    conv_operands,
-)
+from convws._cpu.operands import ConvOperands, conv_operands
 from convws._cpu.pack.blocks import dense_pitches
 from convws._cpu.pack.copies import Action, Strides, copy_cycles
 from convws._cpu.pack.grid import MAX_AXES, TaskGrid, TaskTile, blocks, find_tile
 from convws._cpu.pack.taps import Taps, weight_taps
 from convws._cpu.pack.window import Window, clear, copy, list_copies, make_window, plain_axis
 from convws._cpu.schedule import Packing, single
-from convws._cpu.scratch import INDEX, PerThread, Scratch, locate
+from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, threads_or_one
 
-_CHUNK_WEIGHTS = 256  # of each output channel: few enough that the lines read stay in L1
+_CHUNK_WEIGHTS = 256  # weights of one output channel in a chunk: the lines read then stay in L1
 _TASK_ROWS = 32
 
 
@@ -125,7 +122,7 @@ def pack_block(packer: Packer, w: int, block: WeightBlock, packed: int, table: i
 
 class _PackJob(NamedTuple):
     packer: Packer
-    rows: int  # of a group
+    rows: int  # output channels of a group
     row_block: int
     chunks: int
     group_pitch: int
@@ -178,7 +175,7 @@ def packing(
     )
     row_block, nbytes = width or _TASK_ROWS, packed_bytes(problem, width, by_taps)
     tasks, table_bytes = geometry.groups * ceil_div(rows, row_block), packer.window.table_bytes
-    scratch = Scratch(int(max(1, min(threads, tasks, budget / (table_bytes + 64)))))
+    scratch = Scratch(threads_or_one(min(threads, tasks), budget, table_bytes + 64))
     job = _PackJob(
         packer=packer,
         rows=rows,
@@ -190,10 +187,8 @@ def packing(
         is_panel=width is not None,
         table=scratch.per_thread("weight offsets", table_bytes, INDEX),
     )
-    cycles = tasks * (
-        pack_cycles(problem, packer, min(rows, row_block), width is not None)
-        + machine.current.costs.task
-    )
+    copying = pack_cycles(problem, packer, min(rows, row_block), is_panel=width is not None)
+    cycles = tasks * (copying + machine.current.costs.task)
     cycles += 2 * machine.current.costs.scratch_byte * machine.current.far_bytes(nbytes)
     launch = Launch(_pack_all(), job, conv_operands("w", "packed"), tasks, scratch, cycles)
     return Packing(Buffer("packed weights", (nbytes // size,), problem.dtype), single(launch))

@@ -20,18 +20,15 @@ from convws._cpu.jit.simd import Vector, load, store, zeros
 from convws._cpu.jit.structs import call, opaque, records, table_at
 from convws._cpu.micro import lookahead
 from convws._cpu.micro.epilogue import Constants, Finish, variant
-from convws._cpu.operands import (
-    ConvOperands,
-    residual_offset,
-)
+from convws._cpu.operands import ConvOperands, residual_offset
 from convws._cpu.pack.copies import (
-    WEAVES,
+    INTERLEAVED_STRIDES,
     Action,
-    Copy,
+    CopyJob,
     CopyList,
+    CopySide,
     Row,
     Run,
-    Side,
     Strides,
     copy_kernel,
 )
@@ -59,26 +56,26 @@ class Replicas(NamedTuple):
 
 class WindowAxis(NamedTuple):
     size: int
-    stride: int  # of the array, in bytes
+    stride: int  # the array's stride, in bytes
     mode: int
     low: int  # elements outside [low, high) are zero under every mode
     high: int
     scale: int  # the array's elements from one start to the next
     replicas: Replicas
-    pitch: int  # of the block, in bytes
+    pitch: int  # the block's stride, in bytes
     replica_pitch: int
 
 
 class Window(NamedTuple):
     axes: Sequence[WindowAxis]
-    offset: int  # of the array, from its operand
+    offset: int  # bytes from the operand's address to the array
     channel_stride: int
     channel_pitch: int
-    weave: int  # how many of the last axis's replicas the kernel interleaves at once
+    interleaved: int  # how many of the last axis's replicas the kernel interleaves at once
     kernel: Kernel
     lister: Kernel
     epilogue: Constants
-    row_bytes: int  # of the copy list, before its runs
+    row_bytes: int  # bytes of rows in the copy list; its runs follow them
     table_bytes: int
 
 
@@ -133,10 +130,11 @@ def make_window(
     epilogue: Epilogue | None = None,
     offset: int = 0,
 ) -> Window:
-    """Return a window for tiles of up to `extents`. Of `array`'s strides it takes the channels'."""
+    """Return a window for tiles of up to `extents`. Only `array`'s channel stride is used."""
     last, step = axes[-1], axes[-1].replicas.step
     fills_rows = len(last.replicas.origins) == step and last.stride == array.dtype.itemsize
-    weaves = action is Action.STORE and not is_pixels and fills_rows and step in WEAVES
+    stores_rows = action is Action.STORE and not is_pixels and fills_rows
+    interleaved = step if stores_rows and step in INTERLEAVED_STRIDES else 1
     strides = Strides(array.dtype, array.strides[1], last.stride * step)
     padding = max(0, -last.low) + max(0, last.high - last.size)
     row_bytes, table_bytes = list_bytes([axis.replicas for axis in axes], extents, padding)
@@ -145,8 +143,8 @@ def make_window(
         offset=offset,
         channel_stride=array.strides[1],
         channel_pitch=channel_pitch,
-        weave=(weave := step if weaves else 1),
-        kernel=copy_kernel(action, strides, dtype, is_pixels, weave, variant(epilogue)),
+        interleaved=interleaved,
+        kernel=copy_kernel(action, strides, dtype, is_pixels, interleaved, variant(epilogue)),
         lister=list_lines(),
         epilogue=Constants.of(epilogue),
         row_bytes=row_bytes,
@@ -166,7 +164,7 @@ def _resolve(axis: WindowAxis, element: int) -> int:
         return 0 if element < 0 else size - 1
     if axis.mode == _CIRCULAR:
         return element % size
-    repeats_edge = int(axis.mode == _SYMMETRIC)
+    repeats_edge = 1 if axis.mode == _SYMMETRIC else 0
     period = 2 * (size - 1 + repeats_edge)
     element %= period
     return min(element, period - repeats_edge - element)
@@ -207,9 +205,9 @@ def _list_runs(window: Window, tile: TaskTile, table: int) -> tuple[int, bool]:
     """A replica of the last axis is one run inside the array, and one for each padding element."""
     last, runs = len(window.axes) - 1, records(Run, table)
     axis, count, is_padded = window.axes[last], 0, False
-    length = _length(axis, tile.extents[last]) * window.weave
-    step = axis.replicas.step // window.weave
-    for replica in range(len(axis.replicas.origins) // window.weave):
+    length = _length(axis, tile.extents[last]) * window.interleaved
+    step = axis.replicas.step // window.interleaved
+    for replica in range(len(axis.replicas.origins) // window.interleaved):
         origin = tile.starts[last] * axis.scale + axis.replicas.origins[replica]
         i = max(0, blocks(axis.low - origin, step))
         stop = min(length, blocks(axis.high - origin, step))
@@ -245,12 +243,12 @@ def copy_with_residual(
 ) -> None:
     last = window.axes[len(window.axes) - 1]
     array += window.offset + first * window.channel_stride
-    step = last.stride * (last.replicas.step // window.weave)
-    request = Copy(
+    step = last.stride * (last.replicas.step // window.interleaved)
+    request = CopyJob(
         where=where,
         channels=channels,
-        array=Side(array, window.channel_stride, step),
-        block=Side(block, window.channel_pitch, last.pitch),
+        array=CopySide(array, window.channel_stride, step),
+        block=CopySide(block, window.channel_pitch, last.pitch),
         phase_pitch=last.replica_pitch,
         finish=Finish(window.epilogue, residual),
     )
@@ -269,7 +267,7 @@ def copy(
 def copy_out(
     window: Window, where: CopyList, operands: ConvOperands, first: int, channels: int, block: int
 ) -> None:
-    """Likewise into operand `y`, through the window's epilogue."""
+    """Like `copy`, into operand `y` and through the window's epilogue."""
     copy_with_residual(window, where, operands.y, residual_offset(operands), first, channels, block)
 
 
@@ -319,8 +317,10 @@ def list_pixels(window: Window, where: CopyList, array: int, pixel_bytes: int, t
 
 
 @helper
-def close_up(window: Window, where: CopyList, block: int, pixel_bytes: int, table: int) -> CopyList:
-    """Likewise for a block that is copied, but with no gaps, so that short rows join in one run."""
+def compact_pixels(
+    window: Window, where: CopyList, block: int, pixel_bytes: int, table: int
+) -> CopyList:
+    """Like `list_pixels`, for pixels copied to `block` with no gaps, so that short rows join."""
     rows, runs, length = records(Row, where.rows), records(Run, where.runs), 0
     for r in range(where.run_count):
         length += runs[r].length
@@ -353,7 +353,7 @@ def list_lines() -> Body:
         """Add what a copy touches of `array` to a `lookahead` queue, in the order of memory."""
         rows, runs, last = records(Row, where.rows), records(Run, where.runs), len(window.axes) - 1
         stride, pitch = window.axes[last].stride, window.channel_stride
-        step = stride * (window.axes[last].replicas.step // window.weave)
+        step = stride * (window.axes[last].replicas.step // window.interleaved)
         is_pixels = pitch < stride
         low, high = window.axes[last].size * stride, 0
         for r in range(where.run_count):
@@ -362,11 +362,12 @@ def list_lines() -> Body:
         high += channels * pitch if is_pixels else stride
         if low >= high:
             return
-        high += ALIGNMENT * (pitch % ALIGNMENT > 0 and not is_pixels)  # for the other channels
+        if pitch % ALIGNMENT > 0 and not is_pixels:
+            high += ALIGNMENT  # other channels start elsewhere in a line, so may reach one more
         corner, start, stop, mark = array + window.offset, 0, 0, lookahead.mark(queue)
         for i in range(where.row_count):  # rows that follow one another are one run
             if not start <= rows[i].array + low <= stop:
-                lookahead.add_run(queue, corner + start, (stop - start) * (i > 0))
+                lookahead.add_run(queue, corner + start, stop - start if i else 0)
                 start = stop = rows[i].array + low
             stop = max(stop, rows[i].array + high)
         lookahead.add_run(queue, corner + start, stop - start)

@@ -9,8 +9,8 @@ transforms.py           the one-dimensional transforms
 patches.py              the input and the output, a patch of tiles at a time
 filters.py              the weights
 suspects.py             the bound on rounding errors, and the outputs that fail the accuracy check
-input_statistics.py     what that needs to know of the input
-filter_statistics.py    and of the weights
+input_statistics.py     what the check needs to know of the input
+filter_statistics.py    what it needs to know of the weights
 fallback.py             direct sums, for the outputs that fail
 forward.py              the kernel, whose structs are in job.py
 costs.py                the tile sizes, and what each costs

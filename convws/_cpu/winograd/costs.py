@@ -12,26 +12,26 @@ from convws._cpu.pack.copies import Strides, copy_cycles
 from convws._cpu.pack.phases import Phase
 from convws._cpu.scratch import spread
 from convws._cpu.winograd.filter_statistics import Sample
-from convws._cpu.winograd.patches import Side, input_chunk, patch_extent, replica_counts, two_sides
+from convws._cpu.winograd.patches import TileAxis, as_2d, input_chunk, patch_extent, replica_counts
 from convws._cpu.winograd.transforms import MOST_SQUARE, POINT_COUNTS, error_growth
 
-# The largest error over the largest output measures a quarter of a rounding, times the transforms'
-# growth, times the root of the depth. Keeping that below this leaves a margin under 5e-5.
+# The largest error, relative to the largest output, is about eps / 4 * growth * sqrt(depth).
+# This limit on that estimate leaves a margin under 5e-5.
 _MOST_ERROR = 2.5e-5
-PATCH_OUTPUTS = 512  # more would share more of their halos, but crowd L2 between the stages
-_PACKED_DEPTH = 1024  # of a product; it only bounds the table of steps
-_PANEL_SHARE = 0.6  # of L2; the rest is for the sums
+PATCH_OUTPUTS = 512  # larger patches would share more halo, but overflow L2 between the stages
+_PACKED_DEPTH = 1024  # the deepest product of packed weights; this bounds the table of steps
+_PANEL_SHARE = 0.6  # the share of L2; the rest is for the sums
 
 
-class Costs:
+class TileCosts:
     """Cycles for one choice of tile: its `input` and `output`, and all the `weights` of a group."""
 
     def __init__(
         self,
         problem: Problem,
         phase: Phase,
-        rows: Side,
-        columns: Side,
+        rows: TileAxis,
+        columns: TileAxis,
         sample: Sample,
         patch_outputs: int = PATCH_OUTPUTS,
     ) -> None:
@@ -54,15 +54,13 @@ class Costs:
         lines = min(height * rows.outputs, rows.positions)
         length = min(width * columns.outputs, columns.positions)
         x, y, chunks = problem.x, phase.y, ceil_div(geometry.group_inputs, chunk)
-        x_strides = Strides(
-            x.dtype, x.strides[1], x.strides[-1] * columns.dilation * phase.axes[-1].stride
-        )
+        x_step = columns.dilation * phase.axes[-1].stride
+        x_strides = Strides(x.dtype, x.strides[1], x.strides[-1] * x_step)
         packing = copy_cycles(x_strides, dtype, True, chunk, length + columns.taps - 1)
         pixels = (lines + rows.taps - 1) * (length + columns.taps - 1)
         chunk_vectors = chunk // lanes
-        sweeps = (
-            rows.points * height * (width * columns.outputs + columns.taps - 1) + points * tiles
-        )
+        row_pixels = width * columns.outputs + columns.taps - 1
+        sweeps = rows.points * height * row_pixels + points * tiles
         plane = (lines + rows.taps - 1) * packing + (2 * height + 2) * costs.call
         plane += chunk_vectors * (sweeps + pixels) * sweep
         self.input = (replicas * chunks * plane + costs.task / 2 + pixels * sweep) / tiles
@@ -73,12 +71,12 @@ class Costs:
         storing += (2 * height + 1) * costs.call
         self.output = geometry.group_outputs / panel * storing / tiles
         self.output += vectors * (points + rows.points * columns.outputs) * sweep
-        gathering = costs.transposition * geometry.taps * (1 + 2 * geometry.transposed)
+        gathering = costs.transposition * geometry.taps * (3 if geometry.transposed else 1)
         transforming = replicas * (points + rows.points * columns.taps) * sweep
         self.weights = vectors * geometry.group_inputs * (gathering + transforming)
 
-    def in_patches_of(self, outputs: int) -> "Costs":
-        return Costs(self.problem, self.phase, self.rows, self.columns, self.sample, outputs)
+    def in_patches_of(self, outputs: int) -> "TileCosts":
+        return TileCosts(self.problem, self.phase, self.rows, self.columns, self.sample, outputs)
 
     def point_pitch(self, width: int) -> int:
         return spread(self.depth * width * self.problem.dtype.itemsize)
@@ -96,9 +94,8 @@ class Costs:
     def product_depth(self, shape: machine.Shape, is_packed: bool) -> int:
         """A task's own transformed weights stay in L2 until they are used."""
         current = machine.current
-        room = (
-            _PANEL_SHARE * current.l2_bytes / (self.points * shape.vectors * current.vector_bytes)
-        )
+        step_bytes = self.points * shape.vectors * current.vector_bytes
+        room = _PANEL_SHARE * current.l2_bytes / step_bytes
         return _PACKED_DEPTH if is_packed else max(1, int(room))
 
     def cycles(self, shape: machine.Shape, tiles: int, row_blocks: int, is_packed: bool) -> float:
@@ -120,53 +117,54 @@ class Costs:
             far = current.far_share((sums + self.weight_bytes / passes) / panels + inputs / passes)
             block += self.weights + far * costs.scratch_byte * 2 * passes * sums
             block += costs.scratch_byte * (row_blocks + panels) * current.far_bytes(inputs)
-        # A line is read, to be written, and the points are more streams than the hardware follows.
+        # A write first reads its line, and the points are more streams than the hardware follows.
         block += 2 * costs.scratch_byte * row_blocks * current.far_bytes(inputs)
         return self.problem.geometry.groups * self.tiles / tiles * block
 
     def packing_cycles(self) -> float:
         current, groups = machine.current, self.problem.geometry.groups
-        far = 2 * current.far_bytes(groups * self.weight_bytes)  # a line is read, to be written
+        far = 2 * current.far_bytes(groups * self.weight_bytes)  # a write first reads its line
         return groups * self.weights + current.costs.scratch_byte * far
 
 
-def _sides(axis: Axis, most_points: int) -> list[Side]:
+def _tile_axes(axis: Axis, most_points: int) -> list[TileAxis]:
     """Leave out a tile that takes no fewer multiplications than a smaller one."""
     taps = ceil_div(axis.kernel, axis.stride)
-    sides: list[Side] = []
+    sides: list[TileAxis] = []
     for points in [n for n in POINT_COUNTS if most_points >= n > taps > 1] or [1]:
-        side = Side.of(axis, points)
+        side = TileAxis.of(axis, points)
         if not sides or side.tiles * side.points < sides[-1].tiles * sides[-1].points:
             sides.append(side)
     return sides
 
 
-def candidates(problem: Problem, phase: Phase, sampled_weights: int, most: int = 4) -> list[Costs]:
-    """Return the smallest, and of the accurate ones, the squares and those that multiply least."""
+def candidates(
+    problem: Problem, phase: Phase, sampled_weights: int, most: int = 4
+) -> list[TileCosts]:
+    """Return the smallest tile, then the `most` cheapest accurate ones, then accurate squares."""
     if len(phase.axes) == 1:
         strides = problem.x.strides
         problem = problem._replace(x=problem.x._replace(strides=(*strides[:2], 0, strides[2])))
-    phase, rounding = two_sides(phase), float(np.finfo(problem.dtype).eps)
+    phase, rounding = as_2d(phase), float(np.finfo(problem.dtype).eps)
     maps = problem.geometry.batch * math.prod(axis.output for axis in phase.axes[:-2])
     depth = math.prod(replica_counts(phase.axes)) * problem.geometry.group_inputs
 
-    def is_accurate(sides: tuple[Side, ...]) -> bool:
+    def is_accurate(sides: tuple[TileAxis, ...]) -> bool:
         growth = math.prod(max(error_growth(side.points, side.taps)) for side in sides)
         return rounding / 4 * growth * math.sqrt(depth) <= _MOST_ERROR
 
+    def multiplications(sides: tuple[TileAxis, ...]) -> int:
+        """Transforming the weights costs about as much as 12 more tiles."""
+        return math.prod(s.points for s in sides) * (maps * math.prod(s.tiles for s in sides) + 12)
+
     is_line = any(axis.kernel <= axis.stride for axis in phase.axes[-2:])
     most_points = POINT_COUNTS[-1] if is_line else MOST_SQUARE
-    smallest, *others = product(*(_sides(axis, most_points) for axis in phase.axes[-2:]))
-    # Each point also costs the transform of a weight, which is about that of a few more tiles.
-    others.sort(
-        key=lambda sides: (
-            math.prod(s.points for s in sides) * (maps * math.prod(s.tiles for s in sides) + 12)
-        )
-    )
+    smallest, *others = product(*(_tile_axes(axis, most_points) for axis in phase.axes[-2:]))
+    others.sort(key=multiplications)
     accurate = list(filter(is_accurate, others)) if most else []
     squares = [sides for sides in accurate[most:] if sides[0].points == sides[1].points]
     sample = Sample.of(problem, math.prod(map(len, phase.taps)), sampled_weights)
     return [
-        Costs(problem, phase, rows, columns, sample)
+        TileCosts(problem, phase, rows, columns, sample)
         for rows, columns in [smallest, *accurate[:most], *squares]
     ]

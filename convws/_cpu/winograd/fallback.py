@@ -7,11 +7,9 @@ from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import Vector, load, store, zeros
 from convws._cpu.jit.structs import local_table, records, table_at
 from convws._cpu.micro import gemm
-from convws._cpu.micro.epilogue import UNFINISHED
-from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, Product, Rows, Step
-from convws._cpu.operands import (
-    ConvOperands,
-)
+from convws._cpu.micro.epilogue import NO_EPILOGUE
+from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, KOffsets, Product, Rows
+from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
 from convws._cpu.pack.weights import WeightBlock
 from convws._cpu.pack.window import clear, copy, list_copies
@@ -25,7 +23,7 @@ from convws._cpu.winograd.suspects import Outputs
 @helper
 def _list_steps(job: WinogradJob, channels: int, table: int) -> int:
     """Pair every tap of some gathered channels with its pixel, and return how many there are."""
-    x, filters, steps, depth = job.source, job.filters, records(Step, table), 0
+    x, filters, steps, depth = job.source, job.filters, records(KOffsets, table), 0
     for r in range(x.replicas):
         replica = filters.replicas[r]
         for tap in range(replica.rows * replica.columns):
@@ -33,7 +31,7 @@ def _list_steps(job: WinogradJob, channels: int, table: int) -> int:
             a = r * x.plane_bytes + down * x.row_pitch + across * x.pixel_bytes
             b = replica.offset + down * filters.row_pitch + across * filters.column_pitch
             for c in range(channels):
-                steps[depth + c] = Step(a + c * x.item_size, b + c * filters.channel_pitch)
+                steps[depth + c] = KOffsets(a + c * x.item_size, b + c * filters.channel_pitch)
             depth += channels
     return depth
 
@@ -118,7 +116,8 @@ def fallback(dtype: DType, lanes: int) -> Body:
         clear(weights, filters.gathered_bytes)  # subnormals in the other lanes would be slow
 
         first_input = panel.group * job.inputs.size
-        clear(block, x.replicas * x.plane_bytes * source.is_padded)
+        if source.is_padded:
+            clear(block, x.replicas * x.plane_bytes)
         for chunk in range(blocks(job.inputs.size, filters.chunk)):
             channel = chunk * filters.chunk
             channels = min(filters.chunk, job.inputs.size - channel)
@@ -136,7 +135,7 @@ def fallback(dtype: DType, lanes: int) -> Body:
                     steps=steps,
                     c=Rows(sums, sum_rows),
                     start=ZERO,
-                    finish=UNFINISHED,
+                    finish=NO_EPILOGUE,
                     fetch=NO_PREFETCH,
                 )
                 gemm.multiply(kernels, product)

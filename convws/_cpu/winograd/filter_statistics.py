@@ -37,13 +37,13 @@ ROUND = 8  # products that a partial sum takes at a time
 # A summary's vectors. "Repeats" are weights of one tap with the magnitude of the last nonzero one.
 NORM = 0  # the 2-norm of the weights
 PREFIX = 1  # the 2-norm of each tap's largest prefix sum over the channels
-REPEATS = 2  # the most of any tap
-LEVELS = 3  # for each of two levels: the level, and the 2-norm of what the magnitudes lack of it
+REPEATS = 2  # the largest count of repeats in any tap
+LEVELS = 3  # for each of two levels: the level, and the 2-norm of the deficits max(level - |w|, 0)
 SUMMARY_VECTORS = 7
-# Over the first chunk's mean magnitude. The lower one suits sparse inputs.
+# The levels, as shares of the first chunk's mean magnitude. The lower one suits sparse inputs.
 _HIGH_LEVEL, _LOW_LEVEL = 0.5, 0.125
-_FILTER_VECTORS = 5  # of a vector's tally: `_Totals`, and the mean magnitude
-_TAP_VECTORS = 4  # of a tap's tally: sum, largest prefix sum, last magnitude and repeats
+_FILTER_VECTORS = 5  # running state for a vector of filters: `_Totals`, and the mean magnitude
+_TAP_VECTORS = 4  # running state for a tap: sum, largest prefix sum, last magnitude and repeats
 
 
 class Sample(NamedTuple):
@@ -60,7 +60,7 @@ class Sample(NamedTuple):
 
     @property
     def products(self) -> int:
-        """One for each tap and group. Those that fill the last round have weights of zero."""
+        """Count one for each tap and group, padded to whole rounds with weights of zero."""
         return round_up(self.taps * self.groups, ROUND)
 
     def vector_pitch(self, dtype: DType) -> int:
@@ -73,15 +73,15 @@ class Sample(NamedTuple):
 
 
 class FilterStatistics(NamedTuple):
-    tally: Kernel
-    taps: Sequence[int]  # their offsets among a channel's gathered weights
+    accumulate: Kernel
+    taps: Sequence[int]  # each tap's offset among a channel's gathered weights
     channels: int
-    sampled: int  # channels, in whole groups
+    sampled: int  # sampled channels, in whole groups
     chunk: int
     channel_pitch: int
     vectors: int
     vector_pitch: int
-    tally_pitch: int  # a vector's tally, and then its taps'
+    state_pitch: int  # bytes of running state for a vector of filters and its taps
     absent: int  # weights of zero that fill up the shorter stride phases
     nbytes: int
 
@@ -93,24 +93,24 @@ class _Tap(NamedTuple):
     pitch: int
     channels: int
     magnitudes: int
-    sampled: int  # how many of the channels
+    sampled: int  # how many of the channels are sampled
 
 
 class _Totals(NamedTuple):
     squares: Lanes
     largest: Lanes
-    high_lack: Lanes  # the sum of squares of what each magnitude lacks of a level, over that level
-    low_lack: Lanes
+    high_deficit: Lanes  # the sum of squared deficits, each relative to the level
+    low_deficit: Lanes
 
 
 @kernel
-def _tally(dtype: DType, lanes: int) -> Body:
+def _accumulate(dtype: DType, lanes: int) -> Body:
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
     least, tiny = least_square(dtype), float(np.finfo(dtype).tiny)
 
     @helper
-    def tap_tally(tallies: int, tap: int) -> int:
-        return tallies + (_FILTER_VECTORS + _TAP_VECTORS * tap) * vector_bytes
+    def tap_state(state: int, tap: int) -> int:
+        return state + (_FILTER_VECTORS + _TAP_VECTORS * tap) * vector_bytes
 
     @helper
     def mean_magnitude(job: FilterStatistics, gathered: int, channels: int) -> Lanes:
@@ -123,15 +123,15 @@ def _tally(dtype: DType, lanes: int) -> Body:
         return multiply_add(total, splat(kind, 1 / (len(job.taps) * channels)), splat(kind, least))
 
     @helper
-    def add_lack(total: Lanes, size: Lanes, minus_inverse: Lanes) -> Lanes:
-        lack = larger(multiply_add(size, minus_inverse, splat(kind, 1.0)), zeros(kind))
-        return multiply_add(lack, lack, total)
+    def add_deficit(total: Lanes, size: Lanes, minus_inverse: Lanes) -> Lanes:
+        deficit = larger(multiply_add(size, minus_inverse, splat(kind, 1.0)), zeros(kind))
+        return multiply_add(deficit, deficit, total)
 
     @helper
     def add_tap(tap: _Tap, own: int, totals: _Totals, minus_inverse: Lanes) -> _Totals:
         total, prefix = load(kind, own), load(kind, own + vector_bytes)
         last, repeats = load(kind, own + 2 * vector_bytes), load(kind, own + 3 * vector_bytes)
-        (squares, largest, high_lack, low_lack), at = totals, tap.weights
+        (squares, largest, high_deficit, low_deficit), at = totals, tap.weights
         high = minus_inverse * splat(kind, 1 / _HIGH_LEVEL)
         low = minus_inverse * splat(kind, 1 / _LOW_LEVEL)
         for channel in range(tap.channels):
@@ -141,70 +141,72 @@ def _tally(dtype: DType, lanes: int) -> Body:
             largest = larger_magnitude(largest, size)
             repeats = where_equal(size, last, repeats + splat(kind, 1.0), repeats)
             last = where_less(zeros(kind), size, size, last)
-            high_lack, low_lack = add_lack(high_lack, size, high), add_lack(low_lack, size, low)
+            high_deficit = add_deficit(high_deficit, size, high)
+            low_deficit = add_deficit(low_deficit, size, low)
             if channel < tap.sampled:
                 store(tap.magnitudes + channel * vector_bytes, size)
         store(own, total)
         store(own + vector_bytes, prefix)
         store(own + 2 * vector_bytes, last)
         store(own + 3 * vector_bytes, repeats)
-        return _Totals(squares, largest, high_lack, low_lack)
+        return _Totals(squares, largest, high_deficit, low_deficit)
 
     @helper
-    def summarise(job: FilterStatistics, tallies: int, totals: _Totals, summary: int) -> None:
-        unit = totals.largest + splat(kind, tiny)  # in which squares that matter do not underflow
+    def summarise(job: FilterStatistics, state: int, totals: _Totals, summary: int) -> None:
+        unit = totals.largest + splat(kind, tiny)  # a scale that keeps the squares from underflow
         prefixes = repeats = zero = zeros(kind)
         for tap in range(len(job.taps)):
-            prefix = load(kind, tap_tally(tallies, tap) + vector_bytes) / unit
+            prefix = load(kind, tap_state(state, tap) + vector_bytes) / unit
             prefixes = multiply_add(prefix, prefix, prefixes)
-            repeats = larger(repeats, load(kind, tap_tally(tallies, tap) + 3 * vector_bytes))
+            repeats = larger(repeats, load(kind, tap_state(state, tap) + 3 * vector_bytes))
         at_most = unit * splat(kind, math.sqrt(len(job.taps) * job.channels))
         norm = where_less(totals.squares, splat(kind, least), at_most, square_root(totals.squares))
         store(summary + NORM * vector_bytes, where_less(zero, totals.largest, norm, zero))
         store(summary + PREFIX * vector_bytes, square_root(prefixes) * unit)
         store(summary + REPEATS * vector_bytes, repeats)
-        mean, place = load(kind, tallies + 4 * vector_bytes), summary + LEVELS * vector_bytes
-        for share, lack in ((_HIGH_LEVEL, totals.high_lack), (_LOW_LEVEL, totals.low_lack)):
+        mean, place = load(kind, state + 4 * vector_bytes), summary + LEVELS * vector_bytes
+        levels = (_HIGH_LEVEL, totals.high_deficit), (_LOW_LEVEL, totals.low_deficit)
+        for share, deficit in levels:
             level = mean * splat(kind, share)
             store(place, level)
-            store(place + vector_bytes, level * square_root(lack + splat(kind, job.absent)))
+            store(place + vector_bytes, level * square_root(deficit + splat(kind, job.absent)))
             place += 2 * vector_bytes
 
-    def tally(job: FilterStatistics, gathered: int, chunk: int, scratch: int, result: int) -> None:
+    def accumulate(
+        job: FilterStatistics, gathered: int, chunk: int, scratch: int, result: int
+    ) -> None:
         """Take in one chunk of input channels. Chunks come in order."""
         first = chunk * job.chunk
         channels, sampled = min(job.chunk, job.channels - first), job.sampled - first
         for v in range(job.vectors):
-            tallies, summary = scratch + v * job.tally_pitch, result + v * job.vector_pitch
-            weights, magnitudes = (
-                gathered + v * vector_bytes,
-                summary + SUMMARY_VECTORS * vector_bytes,
-            )
+            state, summary = scratch + v * job.state_pitch, result + v * job.vector_pitch
+            weights = gathered + v * vector_bytes
+            magnitudes = summary + SUMMARY_VECTORS * vector_bytes
             if chunk == 0:
-                clear(tallies, job.tally_pitch)
-                store(tallies + 4 * vector_bytes, mean_magnitude(job, weights, channels))
+                clear(state, job.state_pitch)
+                store(state + 4 * vector_bytes, mean_magnitude(job, weights, channels))
                 for i in range(len(job.taps)):
-                    store(tap_tally(tallies, i) + 2 * vector_bytes, splat(kind, -1.0))
+                    store(tap_state(state, i) + 2 * vector_bytes, splat(kind, -1.0))
                 whole = 0 if job.channels < job.sampled else len(job.taps) * job.sampled
                 unused = magnitudes + whole * vector_bytes
                 clear(unused, summary + job.vector_pitch - unused)
             totals = _Totals(
-                load(kind, tallies),
-                load(kind, tallies + vector_bytes),
-                load(kind, tallies + 2 * vector_bytes),
-                load(kind, tallies + 3 * vector_bytes),
+                load(kind, state),
+                load(kind, state + vector_bytes),
+                load(kind, state + 2 * vector_bytes),
+                load(kind, state + 3 * vector_bytes),
             )
-            minus_inverse = splat(kind, -1.0) / load(kind, tallies + 4 * vector_bytes)
+            minus_inverse = splat(kind, -1.0) / load(kind, state + 4 * vector_bytes)
             for i in range(len(job.taps)):
                 place = magnitudes + (i * job.sampled + first) * vector_bytes
                 tap = _Tap(weights + job.taps[i], job.channel_pitch, channels, place, sampled)
-                totals = add_tap(tap, tap_tally(tallies, i), totals, minus_inverse)
+                totals = add_tap(tap, tap_state(state, i), totals, minus_inverse)
             for i in range(len(totals)):
-                store(tallies + i * vector_bytes, totals[i])
+                store(state + i * vector_bytes, totals[i])
             if first + channels == job.channels:
-                summarise(job, tallies, totals, summary)
+                summarise(job, state, totals, summary)
 
-    return tally
+    return accumulate
 
 
 def filter_statistics(
@@ -219,7 +221,7 @@ def filter_statistics(
     """`window` counts the pixels that an output's window has in all replicas."""
     dtype, lanes = problem.dtype, machine.current.lanes(problem.dtype)
     return FilterStatistics(
-        tally=_tally(dtype, lanes),
+        accumulate=_accumulate(dtype, lanes),
         taps=tuple(taps),
         channels=problem.geometry.group_inputs,
         sampled=sample.groups * lanes,
@@ -227,7 +229,7 @@ def filter_statistics(
         channel_pitch=pitch,
         vectors=width // lanes,
         vector_pitch=sample.vector_pitch(dtype),
-        tally_pitch=(_FILTER_VECTORS + _TAP_VECTORS * len(taps)) * machine.current.vector_bytes,
+        state_pitch=(_FILTER_VECTORS + _TAP_VECTORS * len(taps)) * machine.current.vector_bytes,
         absent=(window - len(taps)) * problem.geometry.group_inputs,
         nbytes=sample.panel_bytes(dtype, width),
     )

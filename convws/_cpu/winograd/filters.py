@@ -6,15 +6,13 @@ and after it the panel's `statistics`.
 """
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 from convws._core.geometry import Problem
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import call
-from convws._cpu.operands import (
-    ConvOperands,
-)
+from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.blocks import dense_pitches
 from convws._cpu.pack.grid import blocks
 from convws._cpu.pack.phases import Phase
@@ -24,16 +22,16 @@ from convws._cpu.precision import tolerance
 from convws._cpu.scratch import PerThread, locate, spread
 from convws._cpu.winograd.filter_statistics import FilterStatistics, Sample, filter_statistics
 from convws._cpu.winograd.patches import Patches, replica_counts
-from convws._cpu.winograd.transforms import Sweep, Values, transform
+from convws._cpu.winograd.transforms import TransformJob, Values, transform
 
-_CHUNK_WEIGHTS = 256  # of each output channel
-_SWEEP_CHANNELS = 4  # transformed together: few enough that what lies between the passes is in L1
+_CHUNK_WEIGHTS = 256  # weights of one output channel in a chunk
+_SWEEP_CHANNELS = 4  # channels transformed together, so the values between the passes stay in L1
 
 
 class Replica(NamedTuple):
     """The taps that meet one replica of the input."""
 
-    offset: int  # of the first, among the gathered weights
+    offset: int  # the first tap's offset among the gathered weights
     rows: int
     columns: int
     down: Kernel
@@ -44,18 +42,18 @@ class Filters(NamedTuple):
     packer: Packer
     replicas: Sequence[Replica]
     statistics: FilterStatistics
-    row_pitch: int  # between a replica's taps; negative where the kernel is flipped
+    row_pitch: int  # bytes between a replica's taps; negative where the kernel is flipped
     column_pitch: int
     channel_pitch: int
-    rows: int  # points
+    rows: int  # points down a tile
     columns: int
-    channels: int  # of a group's input
+    channels: int  # input channels of a group
     chunk: int
     width: int  # output channels of a panel
     pixel_bytes: int
     spare_pitch: int
     gathered_bytes: int
-    scratch_bytes: int  # the gathered weights, a spare, the statistics' tallies, and the copy list
+    scratch_bytes: int  # the gathered weights, a spare, the statistics' state, and the copy list
 
 
 def weight_chunk(problem: Problem, input_chunk: int) -> int:
@@ -70,18 +68,14 @@ def window_taps(replicas: Sequence[Replica]) -> list[tuple[int, int, int]]:
     The middle ones come first, since those are seldom small and seldom meet padding.
     """
     middle = (len(replicas) - 1) / 2
-    by_distance = sorted(
-        (
-            abs(2 * row + 1 - own.rows) + abs(2 * column + 1 - own.columns),
-            abs(r - middle),
-            r,
-            row,
-            column,
-        )
-        for r, own in enumerate(replicas)
-        for row, column in product(range(own.rows), range(own.columns))
-    )
-    return [(r, row, column) for *_, r, row, column in by_distance]
+
+    def distance(tap: tuple[int, int, int]) -> tuple[int, float]:
+        r, row, column = tap
+        own = replicas[r]
+        return abs(2 * row + 1 - own.rows) + abs(2 * column + 1 - own.columns), abs(r - middle)
+
+    taps = (product([r], range(own.rows), range(own.columns)) for r, own in enumerate(replicas))
+    return sorted(chain.from_iterable(taps), key=distance)
 
 
 def make_filters(
@@ -111,6 +105,7 @@ def make_filters(
     ]
     window = len(replicas) * patches.rows.taps * patches.columns.taps
     statistics = filter_statistics(problem, sample, offsets, window, chunk, channel_pitch, width)
+    state_bytes = statistics.vectors * statistics.state_pitch
     return Filters(
         packer=packer,
         replicas=tuple(replicas),
@@ -126,10 +121,7 @@ def make_filters(
         pixel_bytes=pixel_bytes,
         spare_pitch=spare_pitch,
         gathered_bytes=chunk * channel_pitch,
-        scratch_bytes=chunk * channel_pitch
-        + spare_bytes
-        + statistics.vectors * statistics.tally_pitch
-        + packer.window.table_bytes,
+        scratch_bytes=chunk * channel_pitch + spare_bytes + state_bytes + packer.window.table_bytes,
     )
 
 
@@ -162,13 +154,18 @@ def _sweep_chunk(filters: Filters, chunk: int, scratch: int, points: Points) -> 
             columns, rows = Values(spare, pitch, run, pixel), Values(spare, run, pitch, pixel)
             place = points.address + first * points.channel + r * points.replica
             values = Values(place, points.point, filters.columns * points.point, points.channel)
-            call(replica.down, Sweep(taps, columns, replica.columns, channels, pixel), 0)
-            call(replica.across, Sweep(rows, values, filters.rows, channels, pixel), 0)
+            call(replica.down, TransformJob(taps, columns, replica.columns, channels, pixel), 0)
+            call(replica.across, TransformJob(rows, values, filters.rows, channels, pixel), 0)
 
 
 @helper
 def statistics_of(filters: Filters, panel: int, point_pitch: int) -> int:
     return panel + filters.rows * filters.columns * point_pitch
+
+
+@helper
+def panel_bytes(filters: Filters, point_pitch: int) -> int:
+    return filters.rows * filters.columns * point_pitch + filters.statistics.nbytes
 
 
 @helper
@@ -183,7 +180,7 @@ def transform_weights(
 ) -> None:
     """Fill a panel from `chunks` chunks, of which `block` is the first."""
     channel_pitch = len(filters.replicas) * filters.pixel_bytes
-    tallies = scratch + filters.gathered_bytes + filters.rows * filters.spare_pitch
+    state = scratch + filters.gathered_bytes + filters.rows * filters.spare_pitch
     statistics, result = filters.statistics, statistics_of(filters, panel, point_pitch)
     if block.rows < filters.width:  # stale subnormals in the spare lanes would be slow
         clear(scratch, filters.gathered_bytes)
@@ -191,29 +188,28 @@ def transform_weights(
         part = WeightBlock(block.group, block.first_row, block.rows, block.chunk + i)
         gather_weights(filters, w, part, scratch, 0)
         if len(statistics.taps):
-            call(statistics.tally, statistics, scratch, part.chunk, tallies, result)
+            call(statistics.accumulate, statistics, scratch, part.chunk, state, result)
         place = panel + i * filters.chunk * channel_pitch
         points = Points(place, point_pitch, channel_pitch, filters.pixel_bytes)
         _sweep_chunk(filters, block.chunk + i, scratch, points)
 
 
-class PackJob(NamedTuple):
+class FilterPackJob(NamedTuple):
     filters: Filters
-    outputs: int  # channels of a group
+    outputs: int  # output channels of a group
     point_pitch: int
-    offset: int  # among the packed weights of all phases
+    offset: int  # where this phase begins among the packed weights
     scratch: PerThread
 
 
 @kernel
 def pack_filters() -> Body:
-    def pack_filters(job: PackJob, operands: ConvOperands, index: int, slot: int) -> None:
+    def pack_filters(job: FilterPackJob, operands: ConvOperands, index: int, slot: int) -> None:
         filters = job.filters
         group, place = divmod(index, blocks(job.outputs, filters.width))
         first_row, chunks = place * filters.width, blocks(filters.channels, filters.chunk)
         block = WeightBlock(group, first_row, min(filters.width, job.outputs - first_row), chunk=0)
-        panel_bytes = filters.rows * filters.columns * job.point_pitch + filters.statistics.nbytes
-        panel = operands.packed + job.offset + index * panel_bytes
+        panel = operands.packed + job.offset + index * panel_bytes(filters, job.point_pitch)
         scratch = locate(job.scratch, operands, slot)
         transform_weights(filters, operands.w, block, chunks, scratch, panel, job.point_pitch)
 

@@ -15,23 +15,21 @@ from typing import NamedTuple
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records, table_at
 from convws._cpu.micro import gemm
-from convws._cpu.micro.epilogue import UNFINISHED
+from convws._cpu.micro.epilogue import NO_EPILOGUE
 from convws._cpu.micro.gemm import ZERO, Prefetch, Product, Rows
 from convws._cpu.micro.lookahead import new_queue
-from convws._cpu.operands import (
-    ConvOperands,
-)
+from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.copies import CopyList
 from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
 from convws._cpu.pack.taps import list_tap_steps
 from convws._cpu.pack.weights import WeightBlock
 from convws._cpu.pack.window import clear, copy, copy_bytes, copy_out, list_copies, look_ahead
 from convws._cpu.scratch import locate
-from convws._cpu.winograd.filters import statistics_of, transform_weights
-from convws._cpu.winograd.input_statistics import Chunk, Pixels
+from convws._cpu.winograd.filters import panel_bytes, statistics_of, transform_weights
+from convws._cpu.winograd.input_statistics import Chunk, PatchPixels
 from convws._cpu.winograd.job import Channels, WinogradJob
 from convws._cpu.winograd.patches import (
-    Extent,
+    PatchExtent,
     Transformed,
     clear_unless_covered,
     find_patch,
@@ -41,8 +39,8 @@ from convws._cpu.winograd.patches import (
 from convws._cpu.winograd.suspects import Outputs
 
 
-class Kept(NamedTuple):
-    """What is remembered of a transformed patch, before its output's copy list."""
+class PatchRecord(NamedTuple):
+    """What storing a transformed patch needs to know. Its output's copy list follows in memory."""
 
     patch: int
     height: int  # in outputs
@@ -51,7 +49,7 @@ class Kept(NamedTuple):
     run_count: int
 
 
-KEPT_BYTES = 8 * len(Kept._fields)
+RECORD_BYTES = 8 * len(PatchRecord._fields)
 
 
 @helper
@@ -66,29 +64,25 @@ def _panel_bias(job: WinogradJob, operands: ConvOperands, slot: int, first: int,
 
 
 @helper
-def _kept_at(job: WinogradJob, operands: ConvOperands, slot: int, patch: int) -> int:
+def _record_at(job: WinogradJob, operands: ConvOperands, slot: int, patch: int) -> int:
     first = locate(job.buffers.copy_lists, operands, slot) + job.source.window.table_bytes
-    return first + patch * (KEPT_BYTES + job.result.window.table_bytes)
+    return first + patch * (RECORD_BYTES + job.result.window.table_bytes)
 
 
 @helper
-def _recall(
+def _read_record(
     job: WinogradJob, operands: ConvOperands, slot: int, patch: int
-) -> tuple[Kept, CopyList]:
-    table = _kept_at(job, operands, slot, patch)
-    kept, rows = records(Kept, table)[0], table + KEPT_BYTES
+) -> tuple[PatchRecord, CopyList]:
+    table = _record_at(job, operands, slot, patch)
+    record, rows = records(PatchRecord, table)[0], table + RECORD_BYTES
     runs = rows + job.result.window.row_bytes
-    return kept, CopyList(rows, kept.row_count, runs, kept.run_count, is_padded=0)
+    return record, CopyList(rows, record.row_count, runs, record.run_count, is_padded=0)
 
 
 @helper
 def _statistics(job: WinogradJob, operands: ConvOperands, slot: int, patch: int) -> int:
-    inputs = job.check.inputs
-    return (
-        locate(job.buffers.statistics, operands, slot)
-        + 2 * inputs.map_bytes
-        + patch * inputs.nbytes
-    )
+    inputs, maps = job.check.inputs, locate(job.buffers.statistics, operands, slot)
+    return maps + 2 * inputs.map_bytes + patch * inputs.nbytes
 
 
 @helper
@@ -106,12 +100,12 @@ def _transform_inputs(
         extent = find_patch(job.patches, index, tile)
         if extent.height * extent.width == 0:
             continue
-        kept = _kept_at(job, operands, slot, patches)
+        record = _record_at(job, operands, slot, patches)
         source = list_copies(x.window, tile, locate(job.buffers.copy_lists, operands, slot))
-        result = list_copies(job.result.window, tile, kept + KEPT_BYTES)
+        result = list_copies(job.result.window, tile, record + RECORD_BYTES)
         height, width = tile.extents[last - 1], tile.extents[last]
         statistics = _statistics(job, operands, slot, patches)
-        pixels = Pixels(height + x.rows.taps - 1, width + x.columns.taps - 1, sums, statistics)
+        pixels = PatchPixels(height + x.rows.taps - 1, width + x.columns.taps - 1, sums, statistics)
         clear_unless_covered(x, source, tile, job.inputs.size, block)
         for channel in range(0, job.inputs.size, x.chunk):
             channels = min(x.chunk, job.inputs.size - channel)
@@ -126,16 +120,10 @@ def _transform_inputs(
             transform_chunk(x, block, extent, channels, values, a.replica_pitch)
         if job.check.rounding:
             call(measures.find_norms, measures, job.patches, pixels)
-        records(Kept, kept)[0] = Kept(index, height, width, result.row_count, result.run_count)
+        rows, runs = result.row_count, result.run_count
+        records(PatchRecord, record)[0] = PatchRecord(index, height, width, rows, runs)
         patches, tiles = patches + 1, tiles + extent.height * extent.width
     return patches, tiles
-
-
-@helper
-def _panel_pitch(job: WinogradJob) -> int:
-    return (
-        job.filters.rows * job.filters.columns * job.b.point_pitch + job.filters.statistics.nbytes
-    )
 
 
 @helper
@@ -144,7 +132,7 @@ def _panel(job: WinogradJob, operands: ConvOperands, slot: int, group: int, row:
     if not job.b.is_packed:
         return locate(job.buffers.panel, operands, slot)
     index = group * blocks(job.outputs.size, job.filters.width) + row // job.filters.width
-    return operands.packed + job.b.offset + index * _panel_pitch(job)
+    return operands.packed + job.b.offset + index * panel_bytes(job.filters, job.b.point_pitch)
 
 
 @helper
@@ -156,7 +144,7 @@ def _multiply_points(
     count = outputs.stop - outputs.first
     panels = blocks(count, filters.width)
     transformed = locate(job.buffers.transformed, operands, slot)
-    panel_pitch = _panel_pitch(job)
+    panel_pitch = panel_bytes(filters, b.point_pitch)
     for channel in range(0, job.inputs.size, job.inputs.block):
         channels = min(job.inputs.block, job.inputs.size - channel)
         weights = _panel(job, operands, slot, outputs.group, outputs.first)
@@ -175,6 +163,7 @@ def _multiply_points(
                 coming = own + panel_pitch if panel + 1 < panels else next_point
                 inputs = transformed + a.offset + point * a.point_pitch
                 sums = transformed + point * job.c.point_pitch + panel * job.c.panel_pitch
+                prefetched = channels * b.taps.channel_pitch if b.is_far else 0
                 product = Product(
                     m=tiles,
                     n=blocks(columns, job.source.lanes) * job.source.lanes,
@@ -184,8 +173,8 @@ def _multiply_points(
                     steps=tables + 16 * tiles,
                     c=Rows(sums, tables + 8 * tiles),
                     start=gemm.from_matrix(sums, filters.pixel_bytes) if channel else ZERO,
-                    finish=UNFINISHED,
-                    fetch=Prefetch(0, coming, channels * b.taps.channel_pitch * b.is_far, queue),
+                    finish=NO_EPILOGUE,
+                    fetch=Prefetch(0, coming, prefetched, queue),
                 )
                 is_whole = columns == filters.width
                 gemm.multiply(job.kernels if is_whole else job.narrow_kernels, product)
@@ -203,11 +192,11 @@ def _store_outputs(
         panel = Channels(outputs.group, row, row + count)
         weights = _panel(job, operands, slot, outputs.group, row)
         for patch in range(patches):
-            kept, where = _recall(job, operands, slot, patch)
+            record, where = _read_record(job, operands, slot, patch)
             result = Outputs(
                 plane=plane,
-                height=kept.height,
-                width=kept.width,
+                height=record.height,
+                width=record.width,
                 vectors=blocks(count, y.lanes),
                 bias=bias,
                 peaks=locate(job.buffers.peaks, operands, slot),
@@ -217,13 +206,13 @@ def _store_outputs(
                 marks=locate(job.buffers.marks, operands, slot),
             )
             values = Transformed(place, job.c.point_pitch, y.pixel_bytes)
-            extent = Extent(
-                blocks(kept.height, y.rows.outputs), blocks(kept.width, y.columns.outputs)
+            extent = PatchExtent(
+                blocks(record.height, y.rows.outputs), blocks(record.width, y.columns.outputs)
             )
             from_points(y, plane, extent, count * y.item_size, values, bias, result.peaks)
             call(job.check.kernel, job.check, y, result)
             if table_at(result.marks)[0]:
-                call(job.fallback, job, operands, slot, kept.patch, panel, result)
+                call(job.fallback, job, operands, slot, record.patch, panel, result)
             copy_out(y.window, where, operands, first, count, plane)
             place += extent.height * extent.width * y.pixel_bytes
         sums += job.c.panel_pitch
@@ -243,7 +232,7 @@ def _look_ahead(
     queue = new_queue(locate(job.buffers.queue, operands, slot), job.buffers.queue.pitch)
     first, count = outputs.group * job.outputs.size + outputs.first, outputs.stop - outputs.first
     for patch in range(patches if queue else 0):
-        look_ahead(y, _recall(job, operands, slot, patch)[1], operands.y, first, count, queue)
+        look_ahead(y, _read_record(job, operands, slot, patch)[1], operands.y, first, count, queue)
     if queue and outputs.stop == job.outputs.size:
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         for index in range(coming, min(coming + job.patch_block, job.patches.number)):

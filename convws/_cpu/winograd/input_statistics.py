@@ -38,11 +38,11 @@ from convws._cpu.jit.structs import opaque
 from convws._cpu.pack.grid import blocks
 from convws._cpu.precision import least_square
 from convws._cpu.winograd.filter_statistics import Sample
-from convws._cpu.winograd.patches import Patches, Side, Transformer
+from convws._cpu.winograd.patches import Patches, TileAxis, Transformer
 
 TILE_VALUES = 4  # the largest 2-norm and 1-norm of a pixel, and the largest of each window map
 WINDOW_MAPS = 2  # 1 / |x|_1 and |x|_2 / |x|_1, which lie just before the maps of magnitudes
-_SAFETY = 0.99  # on a window's 1-norm, for the tags in it and for rounding
+_SAFETY = 0.99  # a factor on a window's 1-norm, which covers its tags and rounding
 
 
 def tag_mask(dtype: DType, lanes: int) -> int:
@@ -52,14 +52,14 @@ def tag_mask(dtype: DType, lanes: int) -> int:
 class InputStatistics(NamedTuple):
     measure: Kernel
     find_norms: Kernel
-    groups: int  # that are sampled
-    row_pitch: int  # of a map, which has a value for each pixel
+    groups: int  # sampled groups of channels
+    row_pitch: int  # bytes in a row of a map, which has a value for each pixel
     map_bytes: int
     maps_offset: int
     nbytes: int
 
 
-class Pixels(NamedTuple):
+class PatchPixels(NamedTuple):
     """The input pixels of a patch's outputs, and where their statistics go."""
 
     height: int
@@ -113,7 +113,7 @@ def _measure(dtype: DType, lanes: int) -> Body:
             unroll()
         return values[0]
 
-    def measure(job: InputStatistics, x: Transformer, chunk: Chunk, pixels: Pixels) -> None:
+    def measure(job: InputStatistics, x: Transformer, chunk: Chunk, pixels: PatchPixels) -> None:
         zero, pixel_bytes, is_first = zeros(kind), x.pixel_bytes, chunk.first + chunk.replica == 0
         first_group, groups = chunk.first // lanes, blocks(chunk.channels, lanes)
         maps = pixels.statistics + job.maps_offset
@@ -146,7 +146,9 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
     least = least_square(dtype)
 
     @helper
-    def measure_windows(job: InputStatistics, down: Side, across: Side, pixels: Pixels) -> None:
+    def measure_windows(
+        job: InputStatistics, down: TileAxis, across: TileAxis, pixels: PatchPixels
+    ) -> None:
         maps = pixels.statistics + job.maps_offset - WINDOW_MAPS * job.map_bytes
         for top in range(pixels.height - down.taps + 1):
             for left in range(0, pixels.width - across.taps + 1, lanes):
@@ -176,7 +178,7 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
                 place = opaque(place + job.row_pitch)
         return largest_lane(first), largest_lane(second)
 
-    def find_norms(job: InputStatistics, patches: Patches, pixels: Pixels) -> None:
+    def find_norms(job: InputStatistics, patches: Patches, pixels: PatchPixels) -> None:
         down, across, place = patches.rows, patches.columns, pixels.statistics
         measure_windows(job, down, across, pixels)
         windows = pixels.statistics + job.maps_offset - WINDOW_MAPS * job.map_bytes

@@ -1,4 +1,4 @@
-"""What the tasks of Winograd's forward kernel are told."""
+"""The structs that Winograd's forward kernel reads."""
 
 from typing import NamedTuple
 
@@ -12,34 +12,34 @@ from convws._cpu.winograd.patches import Patches, Transformer
 from convws._cpu.winograd.suspects import Check
 
 
-class Inputs(NamedTuple):
-    """Matrix A, `[point][tile][replica][channel]`."""
+class MatrixA(NamedTuple):
+    """The transformed inputs, `[point][tile][replica][channel]`."""
 
     taps: Taps
-    offset: int  # from the sums; if by only one point, each point's sums overwrite spent inputs
+    offset: int  # bytes after the sums; if just one point, sums overwrite inputs already used
     point_pitch: int
     tile_pitch: int
     replica_pitch: int
 
 
-class Sums(NamedTuple):
-    """Matrix C, `[point][panel][tile][output channel]`."""
+class MatrixC(NamedTuple):
+    """The sums before the output transform, `[point][panel][tile][output channel]`."""
 
     point_pitch: int
     panel_pitch: int
 
 
-class Weights(NamedTuple):
-    """Matrix B, `[panel][point][channel][replica][output channel]`."""
+class MatrixB(NamedTuple):
+    """The transformed weights, `[panel][point][channel][replica][output channel]`."""
 
     taps: Taps
-    is_packed: int  # or else each task transforms one block of one panel at a time
-    offset: int  # among the packed weights of all phases
+    is_packed: int  # if false, each task transforms one block of one panel at a time
+    offset: int  # where this phase begins among the packed weights
     point_pitch: int
-    is_far: int  # they do not stay in L2, so each product fetches the next one's
+    is_far: int  # whether the weights overflow L2, so that each product prefetches the next one's
 
 
-class Buffers(NamedTuple):
+class WinogradBuffers(NamedTuple):
     transformed: PerThread  # the sums, and then the inputs
     panel: PerThread
     pixels: PerThread
@@ -49,7 +49,7 @@ class Buffers(NamedTuple):
     filters: PerThread
     bias: PerThread
     tables: PerThread
-    marks: PerThread  # and after them, the fallback's tables
+    marks: PerThread  # the marks, and then the fallback's tables
     copy_lists: PerThread  # the input's, then one for each patch's output
     queue: PerThread
 
@@ -57,21 +57,21 @@ class Buffers(NamedTuple):
 class WinogradJob(NamedTuple):
     patches: Patches
     patch_block: int
-    outputs: Split  # channels of a group, by the task
-    inputs: Split  # by the product
-    panel_block: int  # summed before they are transformed back
+    outputs: Split  # a group's output channels, a block to a task
+    inputs: Split  # a group's input channels, a block to a product
+    panel_block: int  # panels that are summed before any is transformed back
     source: Transformer
     result: Transformer
     filters: Filters
     check: Check
-    a: Inputs
-    b: Weights
-    c: Sums
+    a: MatrixA
+    b: MatrixB
+    c: MatrixC
     kernels: Microkernels
-    narrow_kernels: Microkernels  # for a group's last panel
+    narrow_kernels: Microkernels  # the kernels for a group's last panel
     fallback: Kernel
-    direct_rows: int  # pixels that it sums at a time
-    buffers: Buffers
+    direct_rows: int  # pixels that the fallback sums at a time
+    buffers: WinogradBuffers
 
 
 class Channels(NamedTuple):

@@ -18,7 +18,7 @@ from convws._cpu.pack.taps import phase_dilation
 from convws._cpu.schedule import Schedule, in_turn
 
 _LEAST_STEP = 3  # vectors reach a step of 2 nearly as fast
-_L3_SHARE = 8  # times L2, which the copies of several samples stay within
+_L3_SHARE = 8  # the copies of several samples stay within this many times L2
 
 
 def _steps(problem: Problem) -> dict[str, int]:

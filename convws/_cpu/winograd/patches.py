@@ -16,31 +16,24 @@ from convws._cpu.pack.blocks import is_channels_last
 from convws._cpu.pack.copies import Action, CopyList, Row, Run
 from convws._cpu.pack.grid import MAX_AXES, TaskGrid, TaskTile, blocks, find_tile
 from convws._cpu.pack.phases import Phase
-from convws._cpu.pack.window import (
-    Replicas,
-    Window,
-    clear,
-    make_window,
-    plain_axis,
-    window_axis,
-)
+from convws._cpu.pack.window import Replicas, Window, clear, make_window, plain_axis, window_axis
 from convws._cpu.scratch import spread
-from convws._cpu.winograd.transforms import Extras, Sweep, Values, point_shares, transform
+from convws._cpu.winograd.transforms import Extras, TransformJob, Values, point_shares, transform
 
-_PIXEL_BYTES = 256  # of a chunk: whole lines stream from memory, yet a row of tiles stays in L1
+_PIXEL_BYTES = 256  # a chunk's pixel: whole lines stream from memory, yet a row of tiles fits L1
 
 
-class Side(NamedTuple):
+class TileAxis(NamedTuple):
     """One of the two transformed axes."""
 
     points: int
-    taps: int  # of each stride phase
-    outputs: int  # of a tile
+    taps: int  # taps in each stride phase
+    outputs: int  # outputs of one tile
     dilation: int
-    size: int  # of the output
+    size: int  # the output's length
 
     @classmethod
-    def of(cls, axis: Axis, points: int) -> "Side":
+    def of(cls, axis: Axis, points: int) -> "TileAxis":
         taps = ceil_div(axis.kernel, axis.stride)
         return cls(points, taps, points - taps + 1, axis.dilation, axis.output)
 
@@ -64,13 +57,13 @@ class Side(NamedTuple):
 class Patches(NamedTuple):
     grid: TaskGrid  # sample, outer axes, row phase, row, column phase, column
     number: int
-    height: int  # in tiles, of a whole patch
+    height: int  # a whole patch's height, in tiles
     width: int
-    rows: Side
-    columns: Side
+    rows: TileAxis
+    columns: TileAxis
 
 
-class Extent(NamedTuple):
+class PatchExtent(NamedTuple):
     """A patch's height and width, in tiles."""
 
     height: int
@@ -83,8 +76,8 @@ class Transformer(NamedTuple):
     window: Window
     down: Kernel
     across: Kernel
-    rows: Side
-    columns: Side
+    rows: TileAxis
+    columns: TileAxis
     row_shares: Sequence[float]
     replicas: int
     chunk: int  # channels of a pixel
@@ -92,11 +85,11 @@ class Transformer(NamedTuple):
     item_size: int
     pixel_bytes: int
     row_pitch: int
-    plane_bytes: int  # of a replica
-    nbytes: int  # of all replicas, and a spare row of tiles
+    plane_bytes: int  # the size of one replica
+    nbytes: int  # the size of all replicas and a spare row of tiles
 
 
-def two_sides(phase: Phase) -> Phase:
+def as_2d(phase: Phase) -> Phase:
     """Give a one-dimensional problem an axis of rows."""
     if len(phase.axes) > 1:
         return phase
@@ -115,15 +108,15 @@ def input_chunk(problem: Problem) -> int:
     return lanes * even_block(ceil_div(problem.geometry.group_inputs, lanes), most)
 
 
-def patch_extent(rows: Side, columns: Side, most_outputs: int) -> Extent:
+def patch_extent(rows: TileAxis, columns: TileAxis, most_outputs: int) -> PatchExtent:
     """Long rows stream best from memory, and more of them share their halos."""
     tiles = max(1, most_outputs // (rows.outputs * columns.outputs))
     width = even_block(ceil_div(columns.positions, columns.outputs), tiles)
-    return Extent(even_block(ceil_div(rows.positions, rows.outputs), tiles // width), width)
+    return PatchExtent(even_block(ceil_div(rows.positions, rows.outputs), tiles // width), width)
 
 
 def make_patches(
-    problem: Problem, axes: Sequence[Axis], rows: Side, columns: Side, extent: Extent
+    problem: Problem, axes: Sequence[Axis], rows: TileAxis, columns: TileAxis, extent: PatchExtent
 ) -> Patches:
     maps = (problem.geometry.batch, *(axis.output for axis in axes[:-2]))
     grid = TaskGrid(
@@ -142,7 +135,8 @@ def make_transformer(
     axes = phase.axes if is_input else [Axis(axis.output, axis.output) for axis in phase.axes]
     *maps, _, height, _, width = patches.grid.extents
     row_pitch = spread((width + columns.taps - 1) * chunk * size)
-    plane_bytes, counts = (height + (rows.taps - 1) * is_input) * row_pitch, replica_counts(axes)
+    halo = rows.taps - 1 if is_input else 0
+    plane_bytes, counts = (height + halo) * row_pitch, replica_counts(axes)
 
     sides = {-2: (rows.dilation, row_pitch), -1: (columns.dilation, chunk * size)}
     window_axes = [plain_axis(problem.geometry.batch, array.strides[0], 0)]
@@ -184,7 +178,7 @@ def make_transformer(
 
 
 @helper
-def find_patch(patches: Patches, index: int, tile: TaskTile) -> Extent:
+def find_patch(patches: Patches, index: int, tile: TaskTile) -> PatchExtent:
     """Set `tile` in the terms of the windows. Past the end of a short phase, the extent is 0."""
     whole = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
     find_tile(patches.grid, index, whole)
@@ -197,7 +191,7 @@ def find_patch(patches: Patches, index: int, tile: TaskTile) -> Extent:
         left = max(0, blocks(side.size - start, side.dilation))
         tile.starts[maps + a], tile.extents[maps + a] = start, min(whole.extents[phase + 1], left)
     height, width = tile.extents[maps], tile.extents[maps + 1]
-    return Extent(blocks(height, patches.rows.outputs), blocks(width, patches.columns.outputs))
+    return PatchExtent(blocks(height, patches.rows.outputs), blocks(width, patches.columns.outputs))
 
 
 class Transformed(NamedTuple):
@@ -221,22 +215,22 @@ def _tile_row(
 
 @helper
 def to_points(
-    x: Transformer, plane: int, spare: int, extent: Extent, nbytes: int, values: Transformed
+    x: Transformer, plane: int, spare: int, extent: PatchExtent, nbytes: int, values: Transformed
 ) -> None:
     """Transform `nbytes` of each pixel of a plane, down its columns and then across its rows."""
     row_bytes = (extent.width * x.columns.outputs + x.columns.taps - 1) * x.pixel_bytes
     for row in range(extent.height):
         rows = Values(plane + row * x.rows.outputs * x.row_pitch, x.row_pitch, 0, 0)
-        call(x.down, Sweep(rows, Values(spare, x.row_pitch, 0, 0), 1, 1, row_bytes), 0)
+        call(x.down, TransformJob(rows, Values(spare, x.row_pitch, 0, 0), 1, 1, row_bytes), 0)
         pixels, points = _tile_row(x, spare, values, row * extent.width)
-        call(x.across, Sweep(pixels, points, x.rows.points, extent.width, nbytes), 0)
+        call(x.across, TransformJob(pixels, points, x.rows.points, extent.width, nbytes), 0)
 
 
 @helper
 def from_points(
     y: Transformer,
     plane: int,
-    extent: Extent,
+    extent: PatchExtent,
     nbytes: int,
     values: Transformed,
     bias: int,
@@ -246,10 +240,11 @@ def from_points(
     for row in range(extent.height):
         pixels, points = _tile_row(y, spare, values, row * extent.width)
         extras = Extras(0, peaks + row * extent.width * values.tile_pitch, y.row_shares)
-        call(y.across, Sweep(points, pixels, y.rows.points, extent.width, nbytes), extras)
+        call(y.across, TransformJob(points, pixels, y.rows.points, extent.width, nbytes), extras)
         rows = Values(plane + row * y.rows.outputs * y.row_pitch, y.row_pitch, 0, y.pixel_bytes)
         columns = Values(spare, y.row_pitch, 0, y.pixel_bytes)
-        call(y.down, Sweep(columns, rows, 1, width, nbytes), Extras(bias, 0, y.row_shares))
+        extras = Extras(bias, 0, y.row_shares)
+        call(y.down, TransformJob(columns, rows, 1, width, nbytes), extras)
 
 
 @helper
@@ -276,7 +271,7 @@ def clear_unless_covered(
 def transform_chunk(
     x: Transformer,
     block: int,
-    extent: Extent,
+    extent: PatchExtent,
     channels: int,
     values: Transformed,
     replica_pitch: int,

@@ -13,10 +13,7 @@ from convws._cpu.implicit import planning as implicit
 from convws._cpu.launch import PART_CYCLES, Launch
 from convws._cpu.micro import gemm
 from convws._cpu.micro.lookahead import queue_bytes
-from convws._cpu.operands import (
-    conv_operands,
-    result_operands,
-)
+from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack.grid import Split
 from convws._cpu.pack.phases import Phase, split_phases
 from convws._cpu.pack.taps import TapAxis, make_taps
@@ -35,26 +32,26 @@ from convws._cpu.schedule import (
 )
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread, threads_that_fit
 from convws._cpu.winograd import forward
-from convws._cpu.winograd.costs import PATCH_OUTPUTS, Costs, candidates
+from convws._cpu.winograd.costs import PATCH_OUTPUTS, TileCosts, candidates
 from convws._cpu.winograd.fallback import fallback
-from convws._cpu.winograd.filters import PackJob, make_filters, pack_filters, weight_chunk
+from convws._cpu.winograd.filters import FilterPackJob, make_filters, pack_filters, weight_chunk
 from convws._cpu.winograd.input_statistics import input_statistics
-from convws._cpu.winograd.job import Buffers, Inputs, Sums, Weights, WinogradJob
+from convws._cpu.winograd.job import MatrixA, MatrixB, MatrixC, WinogradBuffers, WinogradJob
 from convws._cpu.winograd.layouts import through_pixels
 from convws._cpu.winograd.patches import input_chunk, make_patches, make_transformer, patch_extent
 from convws._cpu.winograd.suspects import make_check
 from convws._cpu.winograd.transforms import MOST_SQUARE, MOST_TAPS, POINT_COUNTS
 
 _MOST_PHASES = 16
-_MOST_WEIGHTS = 512  # of a kernel, which is gathered whole
+_MOST_WEIGHTS = 512  # taps in a kernel, which is gathered whole
 _TILE_BLOCKS = (192, 96, 64, 48, 32, 24, 12, 1)
-_SUMS_SHARE, _NEAR_SHARE = 1.0, 0.25  # of L2: for the sums, and for weights that need no prefetch
+_SUMS_SHARE, _NEAR_SHARE = 1.0, 0.25  # shares of L2: the sums, and weights that need no prefetch
 _SHALLOW = 48  # a product of less depth spends much of its time on loading and storing sums
 _BUSY = 0.8  # the share of the threads' time that tasks should fill
-_IDLE_MARGIN = 1.05  # of two plans with about equal estimates, that with fewer idle threads wins
+_IDLE_MARGIN = 1.05  # a penalty that breaks near-ties against plans that leave threads idle
 _DIRECT_ROWS = 24  # pixels that the fallback sums at a time, which whole microkernels cover
-_SAMPLED_WEIGHTS = 2304  # of a filter, for partial sums; more would seldom be reached
-_SAMPLE_SHARE = 1 / 16  # of the budget, for those of a vector of filters
+_SAMPLED_WEIGHTS = 2304  # a filter's weights that partial sums may use; more are seldom reached
+_SAMPLE_SHARE = 1 / 16  # the share of the budget for the sampled weights of a vector of filters
 _SMALL_PATCH_BYTES = 512 * 1024  # a budget below this has patches of a quarter the size
 
 
@@ -84,14 +81,14 @@ def lower_bounds(problem: Problem) -> tuple[float, float]:
     points = MOST_SQUARE if len(taps) > 1 and min(taps) > 1 else POINT_COUNTS[-1]
     saving = math.prod(n * (points - n + 1) / points for n in taps)
     inputs, outputs = (ceil_div(n, lanes) for n in (geometry.group_inputs, geometry.group_outputs))
-    planes = geometry.batch * geometry.groups * (not geometry.has_gaps)
+    planes = 0 if geometry.has_gaps else geometry.batch * geometry.groups
     pixels = planes * math.prod(geometry.output_shape[2:])
     cycles = direct_cycles(problem) / saving * outputs * lanes / geometry.group_outputs
     cycles += pixels * (inputs + outputs) * (2 * current.costs.transform + current.costs.copy)
     return (geometry.taps + 32) * current.vector_bytes, cycles + array_cycles(problem)
 
 
-class _Blocks(NamedTuple):
+class _TaskSplit(NamedTuple):
     cycles: float
     patch_block: int
     row_blocks: int
@@ -109,7 +106,7 @@ class _PhasePlan:
     """One phase with its tile, its patches and its panels chosen."""
 
     def __init__(
-        self, costs: Costs, shape: machine.Shape, patch_outputs: int, is_packed: bool
+        self, costs: TileCosts, shape: machine.Shape, patch_outputs: int, is_packed: bool
     ) -> None:
         self.costs, self.shape, self.is_packed = costs, shape, is_packed
         problem, phase, rows, columns = costs.problem, costs.phase, costs.rows, costs.columns
@@ -128,12 +125,12 @@ class _PhasePlan:
         self.check = make_check(problem, patches, self.filters, self.statistics, costs.sample)
         self.tile_pitch = spread(costs.tile_bytes // costs.points)
         chunk = self.filters.chunk
-        depth = costs.product_depth(shape, is_packed) * (patch_outputs > 1)
+        depth = costs.product_depth(shape, is_packed) if patch_outputs > 1 else 0
         chunks = ceil_div(problem.geometry.group_inputs, chunk)
         self.channel_block = chunk * even_block(chunks, depth // (chunk * costs.replicas))
         self.looks_ahead = patch_outputs == PATCH_OUTPUTS and is_far(problem)
 
-    def matrices(self, tiles: int, row_blocks: int) -> tuple[Inputs, Sums, int]:
+    def matrices(self, tiles: int, row_blocks: int) -> tuple[MatrixA, MatrixC, int]:
         """Return where the transformed inputs and sums lie, and how many panels the sums hold."""
         costs, size = self.costs, self.costs.problem.dtype.itemsize
         inputs, panel = spread(tiles * self.tile_pitch), tiles * self.filters.pixel_bytes
@@ -146,8 +143,8 @@ class _PhasePlan:
             offset = inputs = sums = max(inputs, sums)
         replica_pitch = costs.tile_bytes // costs.points // costs.replicas
         taps = make_taps([TapAxis(costs.replicas, (0,), (0,), replica_pitch)], size)
-        a = Inputs(taps, offset, inputs, self.tile_pitch, replica_pitch)
-        return a, Sums(sums, panel), block
+        a = MatrixA(taps, offset, inputs, self.tile_pitch, replica_pitch)
+        return a, MatrixC(sums, panel), block
 
     def sizes(self, patch_block: int, row_blocks: int) -> dict[str, int]:
         x, y = self.source, self.result
@@ -155,56 +152,53 @@ class _PhasePlan:
         depth, outputs = self.channel_block * x.replicas, math.prod(self.patches.grid.extents)
         a, c, panels = self.matrices(tiles, row_blocks)
         taps = math.prod(map(len, self.costs.phase.taps))
-        arrays = (
-            (tiles * self.tile_pitch + panels * c.panel_pitch) * y.rows.outputs * y.columns.outputs
-        )
+        tile_outputs = y.rows.outputs * y.columns.outputs
+        arrays = (tiles * self.tile_pitch + panels * c.panel_pitch) * tile_outputs
+        prefetched = min(arrays, machine.current.l2_bytes / 2) if self.looks_ahead else 0
+        statistics, record_bytes = self.statistics, forward.RECORD_BYTES + y.window.table_bytes
         panel_bytes = points * spread(depth * y.pixel_bytes) + self.filters.statistics.nbytes
         return {
             "transformed values": a.offset + points * a.point_pitch,
             "weight panel": 0 if self.is_packed else panel_bytes,
             "pixels": max(x.nbytes, x.replicas * x.plane_bytes + y.nbytes),
-            "input statistics": 2 * self.statistics.map_bytes
-            + patch_block * self.statistics.nbytes,
+            "input statistics": 2 * statistics.map_bytes + patch_block * statistics.nbytes,
             "peaks": self.patch_tiles * y.pixel_bytes,
             "suspects": self.check.scratch_bytes,
             "gathered weights": self.filters.scratch_bytes,
             "bias": y.pixel_bytes,
             "offsets": 16 * tiles + gemm.STEP_BYTES * depth,
             "direct sums": 8 + 32 * outputs + gemm.STEP_BYTES * self.filters.chunk * taps,
-            "copy lists": x.window.table_bytes
-            + patch_block * (forward.KEPT_BYTES + y.window.table_bytes),
-            "lookahead": queue_bytes(min(arrays, machine.current.l2_bytes / 2) * self.looks_ahead),
+            "copy lists": x.window.table_bytes + patch_block * record_bytes,
+            "lookahead": queue_bytes(prefetched),
         }
 
     def thread_bytes(self, patch_block: int = 1, row_blocks: int = 1) -> int:
         return aligned_total(self.sizes(patch_block, row_blocks).values())
 
-    def options(self, budget: float, threads: int) -> Iterator[_Blocks]:
+    def options(self, budget: float, threads: int) -> Iterator[_TaskSplit]:
         costs, patches, groups = self.costs, self.patches.number, self.costs.problem.geometry.groups
         wanted = {max(1, round(tiles * patches / costs.tiles)) for tiles in _TILE_BLOCKS}
         wanted |= {1, min(max(wanted), ceil_div(patches * groups, threads))}
         for patch_block in sorted({even_block(patches, most) for most in wanted}):
             count = ceil_div(patches, patch_block)
+            task_tiles = ceil_div(costs.tiles, count)
             for row_blocks in _row_blocks(self.panels):
                 tasks = count * groups * row_blocks
-                cycles = costs.cycles(
-                    self.shape, ceil_div(costs.tiles, count), row_blocks, self.is_packed
-                )
+                cycles = costs.cycles(self.shape, task_tiles, row_blocks, self.is_packed)
                 if cycles / tasks > PART_CYCLES and row_blocks < self.panels:
                     continue
                 room = budget / self.thread_bytes(patch_block, row_blocks)
                 if fitting := int(min(threads, tasks, room)):
-                    yield _Blocks(
-                        busiest(cycles, tasks, fitting), patch_block, row_blocks, fitting, tasks
-                    )
+                    time = busiest(cycles, tasks, fitting)
+                    yield _TaskSplit(time, patch_block, row_blocks, fitting, tasks)
                 if tasks >= 4 * threads:
                     break
 
-    def best(self, budget: float, threads: int) -> _Blocks | None:
+    def best(self, budget: float, threads: int) -> _TaskSplit | None:
         options = self.options(budget, threads)
         return min(options, key=lambda blocks: (blocks.score(threads), blocks), default=None)
 
-    def launch(self, chosen: _Blocks, packed_offset: int = 0) -> Schedule:
+    def launch(self, chosen: _TaskSplit, packed_offset: int = 0) -> Schedule:
         costs, problem, geometry = self.costs, self.costs.problem, self.costs.problem.geometry
         dtype, pixel_bytes = problem.dtype, self.filters.pixel_bytes
         scratch = Scratch(chosen.threads)
@@ -217,6 +211,8 @@ class _PhasePlan:
         panel_pitch = spread(self.channel_block * taps.channel_pitch)
         is_far_away = costs.weight_bytes > _NEAR_SHARE * machine.current.l2_bytes
         last = gemm.last_shape(dtype, self.shape, problem.geometry.group_outputs)
+        spare_pixels = (self.result.nbytes - self.result.plane_bytes) // pixel_bytes
+        dtypes = [dtype] * 8 + [INDEX] * 4
         job = WinogradJob(
             patches=self.patches,
             patch_block=chosen.patch_block,
@@ -228,7 +224,7 @@ class _PhasePlan:
             filters=self.filters,
             check=self.check,
             a=a,
-            b=Weights(
+            b=MatrixB(
                 taps=taps,
                 is_packed=self.is_packed,
                 offset=packed_offset,
@@ -239,20 +235,15 @@ class _PhasePlan:
             kernels=gemm.microkernels(dtype, self.shape),
             narrow_kernels=gemm.microkernels(dtype, last),
             fallback=fallback(dtype, machine.current.lanes(dtype)),
-            direct_rows=min(
-                _DIRECT_ROWS, (self.result.nbytes - self.result.plane_bytes) // pixel_bytes
-            ),
-            buffers=Buffers(
-                *map(scratch.per_thread, sizes, sizes.values(), [dtype] * 8 + [INDEX] * 4)
-            ),
+            direct_rows=min(_DIRECT_ROWS, spare_pixels),
+            buffers=WinogradBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),
         )
         tasks = ceil_div(self.patches.number, chosen.patch_block) * geometry.groups
+        reads = ("x", "w", "packed") if self.is_packed else ("x", "w")
         launch = Launch(
             forward.convolve_patches(),
             job,
-            operands=conv_operands(
-                "x", "w", *result_operands(problem), *["packed"] * self.is_packed
-            ),
+            operands=conv_operands(*reads, *result_operands(problem)),
             tasks=tasks * ceil_div(geometry.group_outputs, row_block),
             scratch=scratch,
             cycles=chosen.cycles * chosen.threads,
@@ -264,22 +255,21 @@ class _PhasePlan:
         geometry, dtype = self.costs.problem.geometry, self.costs.problem.dtype
         tasks, cycles = geometry.groups * self.panels, self.costs.packing_cycles()
         scratch = Scratch(min(threads, tasks))
-        job = PackJob(
+        job = FilterPackJob(
             filters=self.filters,
             outputs=geometry.group_outputs,
             point_pitch=self.costs.point_pitch(self.width),
             offset=offset,
             scratch=scratch.per_thread("gathered weights", self.filters.scratch_bytes, dtype),
         )
-        operands = "w", "packed"
-        return single(Launch(pack_filters(), job, conv_operands(*operands), tasks, scratch, cycles))
+        operands = conv_operands("w", "packed")
+        return single(Launch(pack_filters(), job, operands, tasks, scratch, cycles))
 
 
 def _row_blocks(panels: int) -> list[int]:
     """Return the numbers of nearly equal blocks that some panels can be cut into."""
-    return sorted(
-        {ceil_div(panels, ceil_div(panels, 2**n)) for n in range(panels.bit_length() + 1)}
-    )
+    sizes = (ceil_div(panels, 2**n) for n in range(panels.bit_length() + 1))
+    return sorted({ceil_div(panels, size) for size in sizes})
 
 
 def _least(problem: Problem, phase: Phase) -> _PhasePlan:
@@ -293,21 +283,21 @@ def minimum_bytes(problem: Problem) -> int:
     return max([gaps, *(_least(problem, phase).thread_bytes() for phase in split_phases(problem))])
 
 
-def _panel_shape(costs: Costs, is_packed: bool, budget: float, threads: int) -> machine.Shape:
+def _panel_shape(costs: TileCosts, is_packed: bool, budget: float, threads: int) -> machine.Shape:
     """Narrow the panels until they make enough tasks, fit the budget, and can be deep enough."""
     shape, tasks = costs.shape, costs.problem.geometry.groups * ceil_div(costs.tiles, 12)
     while shape.vectors > 1:
-        is_scarce = tasks * ceil_div(costs.vectors, shape.vectors) < threads
+        has_few_tasks = tasks * ceil_div(costs.vectors, shape.vectors) < threads
         is_large = budget < shape.vectors * _SMALL_PATCH_BYTES
         is_shallow = costs.product_depth(shape, is_packed) < min(costs.depth, _SHALLOW)
-        if not (is_scarce or is_large or (is_shallow and shape.vectors > 2)):
+        if not (has_few_tasks or is_large or (is_shallow and shape.vectors > 2)):
             break
         shape = gemm.tallest(ceil_div(shape.vectors, 2))
     return shape
 
 
 def _shared_plan(
-    costs: Costs, outputs: int, is_packed: bool, budget: float, threads: int
+    costs: TileCosts, outputs: int, is_packed: bool, budget: float, threads: int
 ) -> _PhasePlan:
     """Where whole patches and panels would leave threads idle, try smaller ones."""
     shape = _panel_shape(costs, is_packed, budget, threads)
@@ -318,22 +308,21 @@ def _shared_plan(
     for patch in (outputs, outputs // 2, outputs // 4):
         for vectors in range(shape.vectors, 0, -1):
             if vectors <= 2 or vectors == shape.vectors:
-                other = _PhasePlan(
-                    costs.in_patches_of(patch), gemm.tallest(vectors), patch, is_packed
-                )
+                smaller = costs.in_patches_of(patch)
+                other = _PhasePlan(smaller, gemm.tallest(vectors), patch, is_packed)
                 blocks = other.best(budget, threads) or best
                 if blocks.score(threads) < best.score(threads):
                     plan, best = other, blocks
     return plan
 
 
-def _rough_cycles(costs: Costs, is_packed: bool, budget: float) -> float:
+def _rough_cycles(costs: TileCosts, is_packed: bool, budget: float) -> float:
     """The tile decides the bits, so it is ranked without regard to the threads."""
     threads, groups = machine.current.nominal_threads, costs.problem.geometry.groups
     shape = _panel_shape(costs, is_packed, budget, threads)
     width, best = shape.vectors * machine.current.lanes(costs.problem.dtype), math.inf
     packs = is_packed and not costs.is_kept(width)
-    share = (budget - packs * costs.packed_bytes(width)) / threads
+    share = (budget - costs.packed_bytes(width) if packs else budget) / threads
     tile_bytes = costs.tile_bytes + costs.points * shape.vectors * machine.current.vector_bytes
     most = int(min(0.75 * share / tile_bytes, costs.tiles))
     for tiles in {even_block(costs.tiles, min(most, n)) for n in (24, 48, 128) if most > 0}:
@@ -341,15 +330,15 @@ def _rough_cycles(costs: Costs, is_packed: bool, budget: float) -> float:
         row_blocks = min(ceil_div(threads, tasks), ceil_div(costs.vectors, shape.vectors))
         cycles = costs.cycles(shape, tiles, row_blocks, is_packed)
         best = min(best, busiest(cycles, tasks * row_blocks, threads))
-    cold = cold_cycles(costs.problem, costs.packed_bytes(width)) * (is_packed and not packs)
-    return best + packs * costs.packing_cycles() / threads + cold
+    if packs:
+        return best + costs.packing_cycles() / threads
+    return best + cold_cycles(costs.problem, costs.packed_bytes(width)) if is_packed else best
 
 
 def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | None:
     problem = plans[0].costs.problem
-    *offsets, nbytes = itertools.accumulate(
-        (p.costs.packed_bytes(p.width) for p in plans), initial=0
-    )
+    sizes = (plan.costs.packed_bytes(plan.width) for plan in plans)
+    *offsets, nbytes = itertools.accumulate(sizes, initial=0)
     is_kept = problem.keeps(nbytes)
     left = budget if is_kept else max(budget - nbytes, 0)
     blocks = [best for plan in plans if (best := plan.best(left, threads))]
@@ -364,7 +353,7 @@ def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | 
     return with_packing(packing, in_turn(*map(_PhasePlan.launch, plans, blocks, offsets)), is_kept)
 
 
-def _unpacked(costs: Costs, outputs: int, budget: float, threads: int) -> Schedule:
+def _unpacked(costs: TileCosts, outputs: int, budget: float, threads: int) -> Schedule:
     plan = _shared_plan(costs, outputs, False, budget, threads)
     if plan.thread_bytes() > budget:
         plan = _PhasePlan(costs, gemm.tallest(1), outputs, is_packed=False)
@@ -373,15 +362,15 @@ def _unpacked(costs: Costs, outputs: int, budget: float, threads: int) -> Schedu
     return plan.launch(blocks)
 
 
-@functools.lru_cache(maxsize=4)  # a winner is scheduled again, for the threads that there are
-def _choose_tiles(problem: Problem, budget: float) -> tuple[list[Costs], int, bool]:
+@functools.lru_cache(maxsize=4)  # the winner is scheduled again for the real thread count
+def _choose_tiles(problem: Problem, budget: float) -> tuple[list[TileCosts], int, bool]:
     """Return each phase's tile, the outputs of a patch, and whether weights are packed first."""
     room = _SAMPLE_SHARE * (budget - minimum_bytes(problem)) / machine.current.vector_bytes
     sampled = int(min(_SAMPLED_WEIGHTS, room)) if tolerance(problem) else 0
     every = [candidates(problem, phase, sampled) for phase in split_phases(problem)]
     outputs = PATCH_OUTPUTS // (1 if budget > _SMALL_PATCH_BYTES else 4)
 
-    def best_tiles(is_packed: bool) -> tuple[float, bool, list[Costs]]:
+    def best_tiles(is_packed: bool) -> tuple[float, bool, list[TileCosts]]:
         ranked = [
             min((_rough_cycles(c, is_packed, budget), i, c) for i, c in enumerate(some))
             for some in every
@@ -414,11 +403,12 @@ def _in_place(problem: Problem, budget: float, threads: int) -> Schedule:
     product = _product(problem, budget, threads)
     # The hardware does not fetch ahead where a stride skips pixels of whole lines.
     is_scattered = problem.x.strides[-1] >= ALIGNMENT and any(p.axes[-1].stride > 1 for p in phases)
-    waiting = array_cycles(problem, len(phases) + is_scattered, len(phases) ** 0.5) / threads
+    reads = len(phases) + 1 if is_scattered else len(phases)
+    waiting = array_cycles(problem, reads, len(phases) ** 0.5) / threads
     return in_turn(*gaps, product._replace(cycles=product.cycles + waiting))
 
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
-    is_roomy = budget > 4 * max(minimum_bytes(problem), _SMALL_PATCH_BYTES / 2)
-    turned = through_pixels(problem, budget, threads, _in_place) if is_roomy else None
-    return turned or _in_place(problem, budget, threads)
+    has_room = budget > 4 * max(minimum_bytes(problem), _SMALL_PATCH_BYTES / 2)
+    transposing = through_pixels(problem, budget, threads, _in_place) if has_room else None
+    return transposing or _in_place(problem, budget, threads)

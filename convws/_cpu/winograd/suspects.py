@@ -16,7 +16,7 @@ This is a model of rounding, as the FFT's bound is. The worst case of every roun
 reject most tiles of real layers. `tests/helpers/fuzz_precision.py` searches for data that passes E.
 
 The norms give one more lower bound on S, which clears most tiles of dense data without a look at
-their outputs. Take any level m, and let d be what each |w| lacks of it, so that |w| >= m - d. Then
+their outputs. Take any level m, and the deficits d = max(m - |w|, 0), so that |w| >= m - d. Then
 
     S >= m * |x|_1 - |d|_2 * |x|_2,     by Cauchy-Schwarz, with the norms of the whole window.
 """
@@ -72,9 +72,9 @@ from convws._cpu.winograd.transforms import error_growth
 
 _INDEPENDENT, _PEAK = 4.0, 1.3
 _BATCH = 128  # suspects that are listed before their partial sums are taken, in L1
-_TRIAL_SHARE = 1 / 4  # of the sampled products, after which a suspect may be given up
+_GIVE_UP_SHARE = 1 / 4  # the share of the sampled products after which a suspect may be given up
 _LEAST_PROGRESS = 1 / 16  # the share of its threshold that a partial sum must have reached by then
-_MOST_OUTPUTS = 64  # of a tile
+_MOST_OUTPUTS = 64  # outputs in a tile
 _SLOT_BITS = 16  # a suspect's word has its pixel's offset in a map, above its shortfall's offset
 
 
@@ -84,14 +84,14 @@ class Check(NamedTuple):
     depth: int
     channels: int
     underflow: float  # the least threshold
-    growth: Sequence[float]  # at each output of a tile
+    growth: Sequence[float]  # `error_growth` at each output of a tile
     pixels: Sequence[int]  # for each sampled product, its input's offset from the window's first
-    weights: Sequence[int]  # and the offset of its group's magnitudes
-    trial: int  # in products
+    weights: Sequence[int]  # for each sampled product, the offset of its group's magnitudes
+    give_up_after: int  # products after which slow partial sums are abandoned
     largest_growth: float
     inputs: InputStatistics
-    vector_pitch: int  # of the filters' magnitudes
-    capacity: int  # in suspects
+    vector_pitch: int  # bytes between the statistics of two vectors of filters
+    capacity: int  # the most suspects that are listed at a time
 
     @property
     def scratch_bytes(self) -> int:
@@ -107,16 +107,16 @@ class Outputs(NamedTuple):
     vectors: int
     bias: int
     peaks: int
-    inputs: int  # their statistics
-    filters: int  # likewise
+    inputs: int  # the address of the input statistics
+    filters: int  # the address of the filter statistics
     scratch: int
-    marks: int  # whether any is set, and then for each pixel, a bit for each vector to sum directly
+    marks: int  # an "any" flag, then a word per pixel, with a bit for each vector to sum directly
 
 
 class _Round(NamedTuple):
     shortfalls: int
     pixels: int  # a table of the address of each product's input, in the patch's first window
-    weights: int  # likewise, of its group's magnitudes
+    weights: int  # a table of the address of each product's group of magnitudes
 
 
 @helper
@@ -148,7 +148,7 @@ def _check(dtype: DType, lanes: int) -> Body:
     @helper
     def unless_cleared(threshold: Lanes, levels: int, inverse: int, ratio: int) -> Lanes:
         """Return the threshold, or 0 where the lower bound from a window's norms reaches it."""
-        share = zeros(kind)  # of the window's 1-norm
+        share = zeros(kind)  # the bound, as a share of the window's 1-norm
         for at in (levels, levels + 2 * vector_bytes):
             own = load(kind, at) - load(kind, at + vector_bytes) * broadcast(kind, ratio)
             share = larger(own, share)
@@ -157,7 +157,7 @@ def _check(dtype: DType, lanes: int) -> Body:
 
     @helper
     def threshold(job: Check, factors: tuple[Lanes, Lanes], norms: int, peak: Lanes) -> Lanes:
-        """Return it for a growth of 1, or `most` if the tile is of no use."""
+        """Return a tile's threshold at a growth of 1, or `most` if its values may overflow."""
         zero, limit, (by_squares, by_sums) = zeros(kind), splat(kind, most), factors
         bound = zero
         if job.rounding:
@@ -219,7 +219,7 @@ def _check(dtype: DType, lanes: int) -> Body:
             place = outputs.scratch + i * vector_bytes
             store(place + job.capacity * vector_bytes, load(kind, place))
         for first in range(0, len(job.pixels), ROUND):
-            if first == job.trial:
+            if first == job.give_up_after:
                 suspects = without_slow(job, outputs, vector, suspects)
             if suspects.number == 0:
                 return
@@ -319,7 +319,7 @@ def make_check(
         growth=tuple(i * j for i in down for j in across),
         pixels=(*pixels, *pixels[:1] * (sample.products - len(pixels))),
         weights=tuple(place * group_bytes for place in places),
-        trial=round_up(math.ceil(_TRIAL_SHARE * sample.products), ROUND),
+        give_up_after=round_up(math.ceil(_GIVE_UP_SHARE * sample.products), ROUND),
         largest_growth=max(down) * max(across),
         inputs=inputs,
         vector_pitch=filters.statistics.vector_pitch,

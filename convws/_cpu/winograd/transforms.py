@@ -46,7 +46,7 @@ POINT_COUNTS = tuple(_PAIRS)
 MOST_TAPS = 7
 MOST_SQUARE = 8  # more points round too much, unless the other axis has a single one
 
-Matrix = np.ndarray
+Coefficients = np.ndarray
 Steps = list[list[tuple[float, int]]]
 
 
@@ -55,13 +55,13 @@ def _finite_points(count: int) -> list[float]:
     return [0.0, *pairs, *_UNPAIRED.get(count, ())]
 
 
-def _evaluation(count: int, terms: int) -> Matrix:
+def _evaluation(count: int, terms: int) -> Coefficients:
     """Return a polynomial's values at the points; at infinity, its leading coefficient."""
     powers = np.vander(_finite_points(count), terms, increasing=True)
     return np.vstack([powers, np.eye(terms)[-1]])
 
 
-def matrix(role: str, count: int, taps: int) -> Matrix:
+def matrix(role: str, count: int, taps: int) -> Coefficients:
     """Return B' for the "input", G for the "weights", and A' for the "output"."""
     if count == 1:
         return np.ones((1, 1))
@@ -93,7 +93,7 @@ def _terms(row: Sequence[float], registers: Sequence[int]) -> list[tuple[float, 
     return [(float(factor), index) for factor, index in zip(row, registers) if factor]
 
 
-def _to_points(rows: Matrix) -> Steps:
+def _to_points(rows: Coefficients) -> Steps:
     """The rows of a pair are the sum and the difference of two halves."""
     inputs = range(rows.shape[1])
     halves: Steps = []
@@ -105,7 +105,7 @@ def _to_points(rows: Matrix) -> Steps:
     return halves + results
 
 
-def _from_points(rows: Matrix) -> Steps:
+def _from_points(rows: Coefficients) -> Steps:
     """The columns of a pair are only ever used as their sum or their difference."""
     count, rows = rows.shape[1], rows.copy()
     pairs = range(1, count - 2, 2)
@@ -117,15 +117,15 @@ def _from_points(rows: Matrix) -> Steps:
 
 
 class Values(NamedTuple):
-    """One side of a sweep, with its pitches in bytes."""
+    """The source or the result of a `TransformJob`, with its pitches in bytes."""
 
     address: int
-    pitch: int  # between the values of one transform
+    pitch: int  # bytes between the values of one transform
     outer: int
     inner: int
 
 
-class Sweep(NamedTuple):
+class TransformJob(NamedTuple):
     """A transform applied to `outer x inner` runs of vectors."""
 
     source: Values
@@ -140,7 +140,7 @@ class Extras(NamedTuple):
 
     bias: int  # a run to add to every result
     peaks: int  # for each inner run, the largest of its values times their `point_shares`
-    shares: Sequence[float]  # of the points of the outer axis
+    shares: Sequence[float]  # the `point_shares` of the outer axis
 
 
 @kernel
@@ -163,14 +163,14 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
             unroll()
         return largest
 
-    def transform(sweep: Sweep, extras: Extras) -> None:
-        values, run_bytes = registers(kind, count), sweep.run_bytes
-        source_pitch, result_pitch = sweep.source.pitch, sweep.result.pitch
+    def transform(job: TransformJob, extras: Extras) -> None:
+        values, run_bytes = registers(kind, count), job.run_bytes
+        source_pitch, result_pitch = job.source.pitch, job.result.pitch
         bias, peaks = (extras.bias, extras.peaks) if is_output else (0, 0)
-        for outer in range(sweep.outer):
+        for outer in range(job.outer):
             share = splat(kind, extras.shares[outer]) if peaks else zeros(kind)
-            for inner in range(sweep.inner):
-                x, y = sweep.source, sweep.result
+            for inner in range(job.inner):
+                x, y = job.source, job.result
                 source = x.address + outer * x.outer + inner * x.inner
                 result = y.address + outer * y.outer + inner * y.inner
                 at, own_peaks = 0, peaks + inner * x.inner
@@ -188,7 +188,7 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
                     place = opaque(result + at)
                     for i in range(outputs):
                         if fetches:  # these are more streams than the hardware follows
-                            prefetch(place + sweep.inner * y.inner)
+                            prefetch(place + job.inner * y.inner)
                         store(place, values[i])
                         place = opaque(place + result_pitch)
                     at += vector_bytes
