@@ -5,7 +5,7 @@ From a problem to launches:
 select.py     the algorithms, implicit.py and im2col.py, and a call's schedule under a budget
 nests.py      a geometry as nests of loops; splitting.py tiles them to fit 32-bit indices
 launches.py   a nest as launches of the kernels in kernels/, which take the records of arguments.py
-tiles.py      how a product is dealt out to blocks of threads
+tiles.py      how a product is partitioned among blocks of threads
 scratch.py    how a budget is divided among the buffers; tables.py fills the offset tables
 schedule.py   the buffers and the launches, as values
 

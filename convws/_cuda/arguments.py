@@ -25,7 +25,7 @@ Array = Any  # in a kernel: a pointer, or a local or shared array
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 INDEX = np.int32
-PHASES = 8  # that one launch may compute
+PHASES = 8  # the most phases that one launch computes
 OUTSIDE = -(2**31)  # in `elements`: a zero of the padding
 # The codes of the padding modes. The kernels take any other code for "symmetric".
 ZEROS, REFLECT, REPLICATE, CIRCULAR = (
@@ -33,7 +33,7 @@ ZEROS, REFLECT, REPLICATE, CIRCULAR = (
 )
 
 
-class Sizes(NamedTuple):
+class Dims(NamedTuple):
     groups: int
     rows: int
     column_outer: int
@@ -42,11 +42,11 @@ class Sizes(NamedTuple):
     part_depth: int
 
 
-class Phase(NamedTuple):
+class LaunchPhase(NamedTuple):
     """What differs between the rows of a grid, such as the stride phases of a deconvolution."""
 
     column_inner: int
-    column_pitch: int  # of `elements`, from one inner column to the next
+    column_pitch: int  # the stride of `elements` from one inner column to the next
     column_offsets: int  # where a table begins in `tables`
     depth_inner: int
     depth_pitch: int
@@ -57,7 +57,7 @@ class Phase(NamedTuple):
     result: int
 
 
-class Strides(NamedTuple):
+class MatrixStrides(NamedTuple):
     """In elements. Those of column and depth are for the outer index."""
 
     group: int
@@ -67,7 +67,7 @@ class Strides(NamedTuple):
 
 
 class Options(NamedTuple):
-    accumulate: int  # add to the result
+    accumulate: int  # whether to add to the result
     has_bias: int
     bias_start: int
     bias_group: int
@@ -112,7 +112,7 @@ class TableAxis(NamedTuple):
 class TableSizes(NamedTuple):
     taps: int
     positions: int
-    accumulate: int  # earlier axes are in the tables already
+    accumulate: int  # whether earlier axes are in the tables already
 
 
 def typed(record: Record, scalar: Any = INDEX) -> Record:

@@ -21,12 +21,12 @@ _bounds = functools.lru_cache(maxsize=1024)(
 
 class GpuArray(NamedTuple):
     owner: Any
-    address: int  # of element [0, ..., 0]
+    address: int  # the address of element [0, ..., 0]
     shape: Shape
     dtype: DType
     strides: Shape
     readonly: bool
-    stream: int | None  # where its library may have work pending on it
+    stream: int | None  # the stream on which its library may have work pending
 
     @property
     def size(self) -> int:

@@ -26,7 +26,7 @@ _free_lock = PYFUNCTYPE(None, c_void_p)(("PyThread_free_lock", ctypes.pythonapi)
 _RELEASE = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, c_void_p).value
 
 
-class Graph:
+class CapturedGraph:
     """What one capture's kernels read and write. Its pools take the memory back when this goes."""
 
     def __init__(self, gpu: Gpu, handle: Any) -> None:
@@ -64,17 +64,17 @@ class Graph:
                 self._events[ledger] = event
 
 
-_graphs: dict[int, Graph] = {}  # by the id of the capture, which is never used again
+_graphs: dict[int, CapturedGraph] = {}  # by the id of the capture, which is never used again
 _registering = threading.RLock()
 
 
-def graph_of(gpu: Gpu, stream: int) -> Graph:
+def graph_of(gpu: Gpu, stream: int) -> CapturedGraph:
     """Return the graph that `stream` is being captured into."""
     release_destroyed()
     capture, handle = gpu.capture_of(stream)
     with _registering:
         if capture not in _graphs:
-            _graphs[capture] = Graph(gpu, handle)
+            _graphs[capture] = CapturedGraph(gpu, handle)
         return _graphs[capture]
 
 

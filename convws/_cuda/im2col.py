@@ -96,7 +96,7 @@ def _batch_tiles(
     problem: Problem, x: Operand, y: Operand, scratch: Scratch
 ) -> Iterator[tuple[Problem, Operand, Operand]]:
     geometry = problem.geometry
-    samples = scratch.room.columns // sample_columns(geometry)
+    samples = scratch.capacity.columns // sample_columns(geometry)
     x_stride, y_stride = element_strides(problem.x)[0], element_strides(problem.y)[0]
     for first in range(0, geometry.batch, samples):
         yield (

@@ -11,29 +11,29 @@ from convws._cuda import splitting, tiles
 from convws._cuda.arguments import (
     INDEX,
     PHASES,
+    Dims,
+    LaunchPhase,
+    MatrixStrides,
     Options,
-    Phase,
-    Sizes,
     StencilAxis,
-    Strides,
     typed,
 )
-from convws._cuda.nests import Loop, Nest, Walk
+from convws._cuda.nests import AxisWalk, Nest, NestLoop
 from convws._cuda.schedule import Kernel, Launch, Operand, Span
 from convws._cuda.scratch import Scratch
 from convws._cuda.tables import Starts
 from convws._cuda.tiles import for_items
 
-_ONCE = Loop(1)
+_ONCE = NestLoop(1)
 
 
-class _Matrix(NamedTuple):
+class _MatrixArg(NamedTuple):
     span: Span
-    strides: Strides
+    strides: MatrixStrides
     start: int
 
 
-def _stride(loop: Loop, operand: str) -> int:
+def _stride(loop: NestLoop, operand: str) -> int:
     """Return a loop's stride, or 0 for a single turn, whose stride may not fit 32 bits."""
     return getattr(loop, operand) if loop.size > 1 else 0
 
@@ -47,27 +47,29 @@ def _window(operand: Operand, low: int, high: int) -> Operand:
 
 
 def _matrix(
-    nest: Nest, name: str, operand: Operand, row: Loop, column: Loop, depth: Loop
-) -> _Matrix:
+    nest: Nest, name: str, operand: Operand, row: NestLoop, column: NestLoop, depth: NestLoop
+) -> _MatrixArg:
     start, low, high = splitting.extent(nest, name)
     span, offset = _window(operand, low, high)
     strides = (_stride(loop, name) for loop in (nest.groups, row, column, depth))
-    return _Matrix(span, typed(Strides(*strides)), offset + start)
+    return _MatrixArg(span, typed(MatrixStrides(*strides)), offset + start)
 
 
-def _phase(nest: Nest, at: Starts, matrices: Sequence[_Matrix], is_gradient: bool = False) -> Phase:
+def _phase(
+    nest: Nest, at: Starts, matrices: Sequence[_MatrixArg], is_gradient: bool = False
+) -> LaunchPhase:
     positions = nest.positions, 1, at.position_offsets
     taps = nest.taps, nest.positions, at.tap_offsets
     column, depth = (taps, positions) if is_gradient else (positions, taps)
-    return typed(Phase(*column, *depth, at.elements, *(matrix.start for matrix in matrices)))
+    return typed(LaunchPhase(*column, *depth, at.elements, *(matrix.start for matrix in matrices)))
 
 
 def _tiles_that_fit(nest: Nest, scratch: Scratch) -> Iterator[Nest]:
-    return splitting.tiles(nest, scratch.room.taps, scratch.room.positions)
+    return splitting.tiles(nest, scratch.capacity.taps, scratch.capacity.positions)
 
 
-def _nearest(nest: Nest, operand: str, *loops: Loop, spatial: str = "") -> float:
-    """The shortest step that any of these loops, or of the positions or taps, takes."""
+def _least_stride(nest: Nest, operand: str, *loops: NestLoop, spatial: str = "") -> float:
+    """The least stride in `operand` among `loops` and the `spatial` ones: positions or taps."""
     steps = [getattr(loop, operand) for loop in loops if loop.size > 1]
     for walk in nest.walks if spatial else ():
         loop = getattr(walk, spatial)
@@ -102,16 +104,16 @@ class _Correlation:
 
         continues = inputs.start > 0 or any(walk.taps.start for walk in nest.walks)
         accumulate = nest.accumulate or continues
-        along_positions = _nearest(nest, "source", samples, spatial="positions")
+        along_positions = _least_stride(nest, "source", samples, spatial="positions")
+        along_taps = _least_stride(nest, "weight", inputs, spatial="taps")
         self.options = Options(
             accumulate=accumulate,
             has_bias=bias is not None and not accumulate,
             bias_start=bias_offset + first,
             bias_group=_stride(groups, "bias"),
-            left_along_depth=_nearest(nest, "weight", inputs, spatial="taps")
-            <= _nearest(nest, "weight", outputs),
-            right_along_depth=_nearest(nest, "source", inputs) < along_positions,
-            along_groups=_nearest(nest, "source", groups) < along_positions,
+            left_along_depth=along_taps <= _least_stride(nest, "weight", outputs),
+            right_along_depth=_least_stride(nest, "source", inputs) < along_positions,
+            along_groups=_least_stride(nest, "source", groups) < along_positions,
         )
         self.nest, self.matrices, self.is_weighted = nest, (w, x, y), weight is not None
         self.spans = w.span, x.span, biases, y.span
@@ -123,22 +125,23 @@ class _Correlation:
 
     def records(self, part_depth: int) -> tuple[Any, ...]:
         samples, groups, outputs, inputs = (loop.size for loop in self.nest.loops[:4])
-        sizes = Sizes(groups, outputs, samples, inputs, parts=1, part_depth=part_depth)
+        sizes = Dims(groups, outputs, samples, inputs, parts=1, part_depth=part_depth)
         return typed(sizes), *(matrix.strides for matrix in self.matrices), typed(self.options)
 
 
-def _together(bundle: Sequence[_Correlation], scratch: Scratch) -> Iterator[Launch]:
+def _launch_bundle(bundle: Sequence[_Correlation], scratch: Scratch) -> Iterator[Launch]:
     """Launch the phases of a transposed convolution, or any such tiles, as rows of one grid."""
-    dtype, tables, nests = scratch.room.dtype, scratch.tables, [each.nest for each in bundle]
+    dtype, tables, nests = scratch.capacity.dtype, scratch.tables, [each.nest for each in bundle]
     yield from tables.provide(nests)
     lead = max(bundle, key=lambda each: each.nest.taps)
     samples, groups, outputs, inputs = (loop.size for loop in lead.nest.loops[:4])
     positions, depth = max(nest.positions for nest in nests), inputs * lead.nest.taps
     phases = [_phase(each.nest, tables[each.nest], each.matrices) for each in bundle]
-    phases += phases[:1] * (PHASES - len(phases))  # or each number would compile its own kernel
+    phases += phases[:1] * (PHASES - len(phases))  # pad, so one kernel serves any number of phases
     args = *lead.spans, tables.span, *lead.records(depth), tuple(phases)
 
-    tile, blocks, _ = tiles.deal(dtype, groups * len(bundle), outputs, samples * positions, depth)
+    products, columns = groups * len(bundle), samples * positions
+    tile, blocks, _ = tiles.partition(dtype, products, outputs, columns, depth)
     if tile:
         grid = blocks // len(bundle), len(bundle)
         yield Launch(Kernel("product", (dtype, tile)), grid, tile.threads, args)
@@ -147,7 +150,7 @@ def _together(bundle: Sequence[_Correlation], scratch: Scratch) -> Iterator[Laun
         yield for_items(Kernel("direct", (dtype, lead.is_weighted)), items, args, len(bundle))
 
 
-def _stencil_axis(walk: Walk) -> StencilAxis:
+def _stencil_axis(walk: AxisWalk) -> StencilAxis:
     positions, taps, elements = walk
     return StencilAxis(
         positions=positions.size,
@@ -201,13 +204,13 @@ def correlate(
     target: Operand,
     scratch: Scratch,
 ) -> Iterator[Launch]:
-    """Compute the nests' targets. Without `weight` all are one; without inputs nothing is read."""
+    """Compute the nests' targets. No `weight` means weights of 1; no inputs, only the bias."""
     bundle: list[_Correlation] = []
     for whole in nests:
         is_whole = splitting.fits(whole)
         work = _Correlation(whole, source, weight, bias, target) if is_whole else None
-        if work and (stencil := _stencil(work, scratch.room.dtype)):
-            yield from _together(bundle, scratch) if bundle else ()
+        if work and (stencil := _stencil(work, scratch.capacity.dtype)):
+            yield from _launch_bundle(bundle, scratch) if bundle else ()
             yield stencil
             bundle = []
             continue
@@ -215,10 +218,10 @@ def correlate(
             work = _Correlation(nest, source, weight, bias, target)
             fits = scratch.tables.has_room_for([nest, *(each.nest for each in bundle)])
             if bundle and not (fits and len(bundle) < PHASES and work.may_join(bundle[0])):
-                yield from _together(bundle, scratch)
+                yield from _launch_bundle(bundle, scratch)
                 bundle = []
             bundle.append(work)
-    yield from _together(bundle, scratch) if bundle else ()
+    yield from _launch_bundle(bundle, scratch) if bundle else ()
 
 
 def unfold(whole: Nest, source: Operand, target: Operand, scratch: Scratch) -> Iterator[Launch]:
@@ -231,31 +234,31 @@ def unfold(whole: Nest, source: Operand, target: Operand, scratch: Scratch) -> I
         phase = _phase(nest, scratch.tables[nest], (x, x, columns))
         args = x.span, columns.span, scratch.tables.span, INDEX(samples), INDEX(channels)
         yield for_items(
-            Kernel("unfold", (scratch.room.dtype,)),
+            Kernel("unfold", (scratch.capacity.dtype,)),
             samples * channels * nest.positions,
             (*args, x.strides, columns.strides, phase),
         )
 
 
-def _deal_gradient(nest: Nest, dtype: DType, most_parts: int) -> tiles.Dealing:
+def _partition_gradient(nest: Nest, dtype: DType, most_parts: int) -> tiles.Partition:
     columns, depth = nest.inputs.size * nest.taps, nest.samples.size * nest.positions
-    return tiles.deal(dtype, nest.groups.size, nest.outputs.size, columns, depth, most_parts)
+    return tiles.partition(dtype, nest.groups.size, nest.outputs.size, columns, depth, most_parts)
 
 
 def wanted_partials(nest: Nest, dtype: DType) -> tuple[int, int]:
     """The partial sums with which a weight gradient would fill the GPU, and the size of one."""
     size = nest.groups.size * nest.outputs.size * nest.inputs.size * nest.taps
     most = min(tiles.MOST_PARTS, splitting.MAX_ELEMENTS // size)
-    return _deal_gradient(nest, dtype, most).parts, size
+    return _partition_gradient(nest, dtype, most).parts, size
 
 
 def weight_gradient(
     whole: Nest, source: Operand | None, target: Operand, weight: Operand, scratch: Scratch
 ) -> Iterator[Launch]:
     """Sum `source * target`, or `target` alone, into a nest's weights, which are dense."""
-    dtype = scratch.room.dtype
+    dtype = scratch.capacity.dtype
     wanted, size = wanted_partials(whole, dtype)
-    parts = max(1, min(wanted, scratch.room.partials // size))
+    parts = max(1, min(wanted, scratch.capacity.partials // size))
     sums = Operand(scratch.partials) if parts > 1 else weight
 
     for nest in _tiles_that_fit(whole, scratch):
@@ -264,19 +267,19 @@ def weight_gradient(
         if source:
             x = _matrix(nest, "source", source, _ONCE, inputs, samples)
         w = _matrix(nest, "weight", sums, outputs, inputs, _ONCE)
-        w_strides = typed(w.strides._replace(depth=size * (parts > 1)))
+        w_strides = typed(w.strides._replace(depth=size if parts > 1 else 0))
         part_depth = round_up(ceil_div(samples.size * nest.positions, parts), tiles.DEPTH)
-        sizes = Sizes(nest.groups.size, outputs.size, inputs.size, samples.size, parts, part_depth)
+        sizes = Dims(nest.groups.size, outputs.size, inputs.size, samples.size, parts, part_depth)
         continues = samples.start > 0 or any(walk.positions.start for walk in nest.walks)
+        y_stride = _least_stride(nest, "target", samples, spatial="positions")
+        x_stride = _least_stride(nest, "source", samples, spatial="positions")
         options = Options(
             accumulate=continues or (nest.accumulate and parts == 1),
             has_bias=False,
             bias_start=0,
             bias_group=0,
-            left_along_depth=_nearest(nest, "target", samples, spatial="positions")
-            <= _nearest(nest, "target", outputs),
-            right_along_depth=_nearest(nest, "source", samples, spatial="positions")
-            <= _nearest(nest, "source", inputs),
+            left_along_depth=y_stride <= _least_stride(nest, "target", outputs),
+            right_along_depth=x_stride <= _least_stride(nest, "source", inputs),
             along_groups=False,
         )
 
@@ -287,7 +290,7 @@ def weight_gradient(
             *(y.strides, x.strides, w_strides, typed(options), (phase,) * PHASES),
         )
         # Every tile writes every part, if only with zeros.
-        tile, blocks, _ = _deal_gradient(nest, dtype, parts)
+        tile, blocks, _ = _partition_gradient(nest, dtype, parts)
         if tile:
             kernel, threads = Kernel("product", (dtype, tile)), tile.threads
         else:

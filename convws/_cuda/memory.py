@@ -35,11 +35,11 @@ class _Fence:
 
     def __init__(self, gpu: Gpu, buffer: GpuArray, is_private: bool) -> None:
         self.gpu = gpu
-        self._is_private = is_private  # only leases write to it
+        self._is_private = is_private  # whether only leases write to the buffer
         self._last_use: object = None
         self._buffer: Any = buffer.owner
         self._event = gpu.new_event()
-        self._open: dict[Ticket, int] = {}  # with each lease's stream
+        self._open: dict[Ticket, int] = {}  # each open lease's stream
         self._lock = threading.RLock()
         self._process = os.getpid()
         if buffer.stream is not None and not gpu.is_capturing(buffer.stream):

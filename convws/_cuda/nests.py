@@ -15,7 +15,7 @@ from typing import NamedTuple
 from convws._core.geometry import Axis, Geometry, Layout, Shape, ceil_div
 
 
-class Loop(NamedTuple):
+class NestLoop(NamedTuple):
     """`size` turns from `start` on, and what one turn adds to each operand's offset."""
 
     size: int
@@ -23,7 +23,7 @@ class Loop(NamedTuple):
     weight: int = 0
     target: int = 0
     bias: int = 0
-    element: int = 0  # and to the element of its axis
+    element: int = 0  # what one turn adds to the element's index on its axis
     start: int = 0
 
 
@@ -36,33 +36,33 @@ class Elements(NamedTuple):
     mode: str = "zeros"
 
 
-class Walk(NamedTuple):
+class AxisWalk(NamedTuple):
     """The loops over one spatial axis."""
 
-    positions: Loop
-    taps: Loop
+    positions: NestLoop
+    taps: NestLoop
     elements: Elements
 
 
 class Nest(NamedTuple):
-    samples: Loop
-    groups: Loop
-    outputs: Loop
-    inputs: Loop
-    walks: tuple[Walk, ...]
+    samples: NestLoop
+    groups: NestLoop
+    outputs: NestLoop
+    inputs: NestLoop
+    walks: tuple[AxisWalk, ...]
     source: int = 0  # the offsets at turn 0 of every loop
     weight: int = 0
     target: int = 0
-    accumulate: bool = False  # add to the target, and leave out the bias
+    accumulate: bool = False  # whether to add to the target, and leave out the bias
 
     @property
-    def loops(self) -> tuple[Loop, ...]:
+    def loops(self) -> tuple[NestLoop, ...]:
         spatial = (loop for walk in self.walks for loop in (walk.positions, walk.taps))
         return (self.samples, self.groups, self.outputs, self.inputs, *spatial)
 
-    def with_loops(self, loops: Iterable[Loop]) -> "Nest":
+    def with_loops(self, loops: Iterable[NestLoop]) -> "Nest":
         samples, groups, outputs, inputs, *spatial = loops
-        walks = map(Walk, spatial[::2], spatial[1::2], (walk.elements for walk in self.walks))
+        walks = map(AxisWalk, spatial[::2], spatial[1::2], (walk.elements for walk in self.walks))
         return self._replace(
             samples=samples, groups=groups, outputs=outputs, inputs=inputs, walks=tuple(walks)
         )
@@ -76,7 +76,7 @@ class Nest(NamedTuple):
         return math.prod(walk.taps.size for walk in self.walks)
 
 
-class Run(NamedTuple):
+class ElementRun(NamedTuple):
     """A stretch of a padded axis that repeats distinct, evenly spaced elements of the array."""
 
     start: int
@@ -85,20 +85,21 @@ class Run(NamedTuple):
     direction: int
 
 
-def runs(mode: str, size: int, start: int, stop: int) -> Iterator[Run]:
+def runs(mode: str, size: int, start: int, stop: int) -> Iterator[ElementRun]:
     """The elements from `start` to `stop` of an axis that is padded with copies of its own."""
     while start < stop:
         if 0 <= start < size:
-            run = Run(start, size - start, start, 1)
+            run = ElementRun(start, size - start, start, 1)
         elif mode == "replicate" or size == 1:
-            run = Run(start, 1, 0 if start < 0 else size - 1, 1)
+            run = ElementRun(start, 1, 0 if start < 0 else size - 1, 1)
         else:
             period = {"circular": size, "reflect": 2 * size - 2, "symmetric": 2 * size}[mode]
             element = start % period
             if element < size:
-                run = Run(start, size - element, element, 1)
+                run = ElementRun(start, size - element, element, 1)
             else:
-                run = Run(start, period - element, period - element - (mode == "symmetric"), -1)
+                left = period - element
+                run = ElementRun(start, left, left - 1 if mode == "symmetric" else left, -1)
         yield run._replace(size=min(run.size, stop - start))
         start += run.size
 
@@ -116,10 +117,10 @@ def _over_channels(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Nest:
     w_input, w_output = (w[0], w[1]) if geometry.transposed else (w[1], w[0])
     w_group = w[0] * (inputs if geometry.transposed else outputs)
     return Nest(
-        samples=Loop(geometry.batch, source=x[0], target=y[0]),
-        groups=Loop(geometry.groups, x[1] * inputs, w_group, y[1] * outputs, bias=outputs),
-        outputs=Loop(outputs, weight=w_output, target=y[1], bias=1),
-        inputs=Loop(inputs, source=x[1], weight=w_input),
+        samples=NestLoop(geometry.batch, source=x[0], target=y[0]),
+        groups=NestLoop(geometry.groups, x[1] * inputs, w_group, y[1] * outputs, bias=outputs),
+        outputs=NestLoop(outputs, weight=w_output, target=y[1], bias=1),
+        inputs=NestLoop(inputs, source=x[1], weight=w_input),
         walks=(),
     )
 
@@ -127,9 +128,9 @@ def _over_channels(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Nest:
 def convolution(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Nest:
     """Here and below, `x`, `w` and `y` are the operands' strides."""
     walks = tuple(
-        Walk(
-            Loop(axis.output, target=y[a], element=axis.stride),
-            Loop(axis.kernel, weight=w[a], element=axis.dilation),
+        AxisWalk(
+            NestLoop(axis.output, target=y[a], element=axis.stride),
+            NestLoop(axis.kernel, weight=w[a], element=axis.dilation),
             Elements(axis.size, x[a], -axis.before, axis.mode),
         )
         for a, axis in enumerate(geometry.axes, 2)
@@ -143,17 +144,17 @@ def bias_only(shape: Shape, y: Shape) -> Nest:
     batch, channels, *sizes = shape
     geometry = Geometry(batch, channels, channels, channels, tuple(Axis(n, n) for n in sizes))
     unread = (0,) * len(shape)
-    return convolution(geometry, unread, unread, y)._replace(inputs=Loop(0))
+    return convolution(geometry, unread, unread, y)._replace(inputs=NestLoop(0))
 
 
-class _Phase(NamedTuple):
-    walk: Walk
+class _AxisPhase(NamedTuple):
+    walk: AxisWalk
     weight: int  # the offset of its first tap
-    target: int  # and of its first position
+    target: int  # the offset of its first position
     in_padding: bool
 
 
-def _phases(axis: Axis, run: Run, x: int, w: int, y: int) -> Iterator[_Phase]:
+def _phases(axis: Axis, run: ElementRun, x: int, w: int, y: int) -> Iterator[_AxisPhase]:
     """The stride phases of a run of fine elements. Those that no tap meets are left out."""
     stride, period = axis.stride, axis.period
     for tap in range(axis.phases):
@@ -161,17 +162,14 @@ def _phases(axis: Axis, run: Run, x: int, w: int, y: int) -> Iterator[_Phase]:
         if skipped < run.size:
             origin = (run.start + skipped + axis.before - tap * axis.dilation) // stride
             back = period * axis.dilation // stride
-            walk = Walk(
-                Loop(
-                    ceil_div(run.size - skipped, stride),
-                    target=run.direction * stride * y,
-                    element=1,
-                ),
-                Loop(ceil_div(axis.kernel - tap, period), weight=period * w, element=-back),
+            positions = ceil_div(run.size - skipped, stride)
+            walk = AxisWalk(
+                NestLoop(positions, target=run.direction * stride * y, element=1),
+                NestLoop(ceil_div(axis.kernel - tap, period), weight=period * w, element=-back),
                 Elements(axis.size, x, origin),
             )
             first = run.first + run.direction * skipped
-            yield _Phase(walk, tap * w, first * y, not 0 <= run.start < axis.output)
+            yield _AxisPhase(walk, tap * w, first * y, not 0 <= run.start < axis.output)
 
 
 def transposition(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Iterator[Nest]:
@@ -181,7 +179,7 @@ def transposition(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Iterator[
     """
     by_axis, has_gaps = [], False
     for a, axis in enumerate(geometry.axes, 2):
-        phases = list(_phases(axis, Run(0, axis.output, 0, 1), x[a], w[a], y[a]))
+        phases = list(_phases(axis, ElementRun(0, axis.output, 0, 1), x[a], w[a], y[a]))
         has_gaps |= len(phases) < min(axis.stride, axis.output)
         if axis.mode != "zeros":
             start, stop = -axis.before, (axis.size - 1) * axis.stride + axis.span - axis.before

@@ -58,7 +58,7 @@ def _await_producer(value: Any, stream: int) -> None:
     if hasattr(value, "block_until_ready"):
         value.block_until_ready()
     elif hasattr(value, "__dlpack__") and not SIMULATED:
-        value.__dlpack__(stream=stream)  # which must make it ready for that stream
+        value.__dlpack__(stream=stream)  # the protocol makes it ready for that stream
 
 
 class Traffic:

@@ -8,12 +8,12 @@ from convws._core.progress import Report
 from convws._cuda.runtime import Addresses, Gpu, Launcher
 from convws._cuda.schedule import Role, Schedule, places
 
-_MOST_KEPT = 256  # launches; a starved plan has more, which would take megabytes of host memory
+_MOST_KEPT = 256  # prepared launches; a tiny budget's many would take megabytes of host memory
 
 
 class _Prepared(NamedTuple):
     every: list[Launcher]
-    after_itself: list[Launcher]  # without those whose tables would still be there
+    on_repeat: list[Launcher]  # for a repeated call: without the launches that fill tables
 
 
 class Program:
@@ -42,13 +42,13 @@ class Program:
     ) -> None:
         """`is_repeat` says that nothing has written to the workspace since this program did.
 
-        `report` hears of launches as they are queued; the GPU may be far behind.
+        `report` is called as launches are queued; the GPU may be far behind.
         """
         if gpu not in self._prepared:
             self._prepared[gpu] = self._prepare(gpu)
         launchers: Iterable[Launcher]
         if prepared := self._prepared[gpu]:
-            total = len(launchers := prepared.after_itself if is_repeat else prepared.every)
+            total = len(launchers := prepared.on_repeat if is_repeat else prepared.every)
         else:
             launchers = map(gpu.prepare, self._schedule.launches())
             total = sum(1 for _ in self._schedule.launches()) if report else 0

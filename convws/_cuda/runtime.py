@@ -28,7 +28,7 @@ Launcher = Callable[[Addresses, int], None]  # queues one launch on a stream
 
 _OUT_OF_MEMORY, _NOT_READY = 2, 600  # results
 _DEVICE_ORDINAL = 9  # an attribute of a pointer
-_MAJOR, _MINOR = 75, 76  # and of a device
+_MAJOR, _MINOR = 75, 76  # attributes of a device
 _NO_TIMING, _NON_BLOCKING = 2, 1  # flags of an event and of a stream
 _ACTIVE, _RELAXED = 1, 2  # a status and a mode of capture
 _NO_DESTRUCTOR_SYNC, _MOVE = 1, 1  # flags for making a user object, and for giving it to a graph

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from convws._core.geometry import DType, Layout, Shape, round_up
 from convws._core.plan import Buffer
 
-ALIGNMENT = 256  # of each buffer in the workspace, as cudaMalloc would give
+ALIGNMENT = 256  # the alignment of each buffer in the workspace, as cudaMalloc would give
 
 
 class Span(NamedTuple):
@@ -20,7 +20,7 @@ class Span(NamedTuple):
     name: str
     dtype: DType
     size: int
-    start: int = 0  # from element [0, ..., 0]
+    start: int = 0  # elements from element [0, ..., 0]
 
     def part(self, first: int, size: int) -> "Span":
         return self._replace(start=self.start + first, size=size)
@@ -30,7 +30,7 @@ class Operand(NamedTuple):
     """Where an operand lies. Its strides are in the problem's layouts."""
 
     span: Span
-    offset: int = 0  # of the operand's element [0, ..., 0] in the span
+    offset: int = 0  # where the operand's element [0, ..., 0] lies in the span
 
     @classmethod
     def of(cls, name: str, shape: Shape, layout: Layout) -> "Operand":

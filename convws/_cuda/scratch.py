@@ -11,14 +11,14 @@ from convws._cuda.arguments import INDEX
 from convws._cuda.schedule import ALIGNMENT, Span, scratch_bytes
 from convws._cuda.tables import Tables, entries
 
-MOST_TAPS = 2048  # in the tables at a time, which keeps the minimum near half a MiB at worst
+MOST_TAPS = 2048  # taps in the tables at a time; this keeps the minimum near half a MiB at worst
 FEWEST_POSITIONS = 64
 MOST_ELEMENTS = 2**22  # larger tables would save few launches, and fall out of the L2 cache
 
 _INDEX = np.dtype(INDEX)
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """How many elements of each kind the scratch holds."""
 
     dtype: DType
@@ -26,7 +26,7 @@ class Room(NamedTuple):
     positions: int
     partials: int = 0
     columns: int = 0
-    sums: int = 0  # of a gradient that is stored in fewer bits than it is summed in
+    sums: int = 0  # wide sums for a gradient that is stored in fewer bits
 
     def _all_buffers(self) -> tuple[Buffer, ...]:
         return (
@@ -48,7 +48,7 @@ class Room(NamedTuple):
         tables, *others = (Span(b.name, b.dtype, b.shape[0]) for b in self._all_buffers())
         return Scratch(self, Tables(tables), *others)
 
-    def with_positions(self, wanted: int, budget: float) -> "Room":
+    def with_positions(self, wanted: int, budget: float) -> "Capacity":
         """Widen the tables as far as the budget allows."""
         wide = self._replace(positions=max(self.positions, min(wanted, MOST_ELEMENTS // self.taps)))
         if wide.nbytes <= budget:
@@ -56,7 +56,7 @@ class Room(NamedTuple):
         more = (budget - self.nbytes - ALIGNMENT) // ((self.taps + 1) * _INDEX.itemsize)
         return self._replace(positions=self.positions + max(0, int(more)))
 
-    def with_partials(self, wanted: Sequence[tuple[int, int]], budget: float) -> "Room":
+    def with_partials(self, wanted: Sequence[tuple[int, int]], budget: float) -> "Capacity":
         """Make room for as many as fit of the (parts, size) that each gradient would like."""
         most = (budget - self.nbytes - ALIGNMENT) / self.dtype.itemsize
         fitting = ((int(min(parts, most / size)), size) for parts, size in wanted)
@@ -64,12 +64,12 @@ class Room(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    room: Room
+    capacity: Capacity
     tables: Tables
     partials: Span
     columns: Span
     sums: Span
 
 
-def least_room(dtype: DType, taps: int) -> Room:
-    return Room(dtype, min(taps, MOST_TAPS), FEWEST_POSITIONS)
+def least_capacity(dtype: DType, taps: int) -> Capacity:
+    return Capacity(dtype, min(taps, MOST_TAPS), FEWEST_POSITIONS)

@@ -11,7 +11,7 @@ from convws._core.plan import Buffer, Selection
 from convws._cuda import im2col, implicit, launches, nests
 from convws._cuda.nests import Nest
 from convws._cuda.schedule import ALIGNMENT, Launch, Operand, Schedule, Span, scratch_bytes
-from convws._cuda.scratch import Room, Scratch, least_room
+from convws._cuda.scratch import Capacity, Scratch, least_capacity
 
 
 class Algorithm(Protocol):
@@ -44,8 +44,8 @@ class Algorithm(Protocol):
 ALGORITHMS: dict[str, Algorithm] = {"implicit": implicit, "im2col": im2col}
 DTYPES = tuple(map(np.dtype, ("float16", "float32", "float64")))
 
-# Tables and partial sums each get this share of a sample's columns before the batch tile grows, or
-# a budget that the columns happen to fill would leave them at their slowest.
+# Tables and partial sums each get this share of a sample's columns before the batch tile grows.
+# Otherwise columns that just fill the budget would leave them at their smallest and slowest.
 _SHARE = 1 / 32
 
 
@@ -80,26 +80,27 @@ def _fit(
     """Divide the budget. Tables of `positions` would hold those of all the nests; 0 needs none."""
     geometry, dtype = problem.geometry, problem.dtype
     sample = ALGORITHMS[name].sample_columns(geometry) if multiplies else 0
-    room = least_room(dtype, geometry.taps if multiplies else 1)._replace(columns=sample, sums=sums)
+    taps = geometry.taps if multiplies else 1
+    capacity = least_capacity(dtype, taps)._replace(columns=sample, sums=sums)
     if not positions:
-        room = Room(dtype, 0, 0)
-    minimum, batch_tile = room.nbytes, max(geometry.batch, 1)
+        capacity = Capacity(dtype, 0, 0)
+    minimum, batch_tile = capacity.nbytes, max(geometry.batch, 1)
     budget = max(budget, minimum)
     partials = [launches.wanted_partials(nest, dtype) for nest in gradients]
 
     if sample:
         sample_bytes = sample * dtype.itemsize
         share = min(sample_bytes * geometry.batch, budget - minimum) * _SHARE
-        ample = room.with_positions(positions, minimum + share)
+        ample = capacity.with_positions(positions, minimum + share)
         ample = ample.with_partials(partials, ample.nbytes + share)
         more = max(0, budget - ample.nbytes - ALIGNMENT) / sample_bytes
         batch_tile = int(min(geometry.batch, 1 + more))
-        room = room._replace(columns=sample * batch_tile)
+        capacity = capacity._replace(columns=sample * batch_tile)
     if positions:
-        room = room.with_positions(positions, (room.nbytes + budget) / 2)
-        room = room.with_partials(partials, budget).with_positions(positions, budget)
+        capacity = capacity.with_positions(positions, (capacity.nbytes + budget) / 2)
+        capacity = capacity.with_partials(partials, budget).with_positions(positions, budget)
 
-    schedule = Schedule(room.buffers, lambda: run(room.new_scratch()))
+    schedule = Schedule(capacity.buffers, lambda: run(capacity.new_scratch()))
     return Selection(name, batch_tile, schedule.buffers, minimum, schedule)
 
 
@@ -126,7 +127,7 @@ def _output_positions(geometry: Geometry) -> int:
 
 def _table_positions(name: str, geometry: Geometry) -> int:
     """Count the positions of all tables. im2col has some for its columns too."""
-    products = geometry.positions * _has_products(geometry)
+    products = geometry.positions if _has_products(geometry) else 0
     columns = products + 1 if name == "im2col" and products else 0
     return max(_output_positions(geometry), products) + columns
 
@@ -158,7 +159,7 @@ def select_forward(
 def _channel_sums(forward: Problem) -> Nest:
     """The bias gradient, as that of a depthwise layer of one tap whose input is all ones."""
     nest = nests.bias_only(forward.geometry.output_shape, nests.element_strides(forward.y))
-    return nest._replace(groups=nest.groups._replace(weight=1), inputs=nests.Loop(1))
+    return nest._replace(groups=nest.groups._replace(weight=1), inputs=nests.NestLoop(1))
 
 
 def select_backward(
@@ -208,11 +209,16 @@ def select_backward(
             elif need in needs and not accumulate:
                 yield from launches.zeros(dtype, result)
 
-    positions = _table_positions(name, adjoint.geometry) * ("x" in needs)
-    positions += (_table_positions(name, weights.geometry) + 1) * sums_weights
-    positions += (_output_positions(geometry) + 1) * sums_bias
-    gradients = [implicit.product(weights)] if sums_weights else []
-    gradients += [_channel_sums(forward)] if sums_bias else []
+    positions = _table_positions(name, adjoint.geometry) if "x" in needs else 0
+    gradients, largest = [], 0
+    if sums_weights:
+        positions += _table_positions(name, weights.geometry) + 1
+        gradients.append(implicit.product(weights))
+        largest = dw.size
+    if sums_bias:
+        positions += _output_positions(geometry) + 1
+        gradients.append(_channel_sums(forward))
+        largest = max(largest, dbias.size)
     return _fit(
         forward,
         name,
@@ -221,5 +227,5 @@ def select_backward(
         multiplies=bool(needs & {"x", "w"}) and _has_products(geometry),
         positions=positions,
         gradients=gradients,
-        sums=max(dw.size * sums_weights, dbias.size * sums_bias) * is_narrow,
+        sums=largest if is_narrow else 0,
     )

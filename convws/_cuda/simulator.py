@@ -13,7 +13,7 @@ from convws._cuda import compiler
 from convws._cuda.runtime import Addresses, Gpu, Launcher
 from convws._cuda.schedule import Launch, Span
 
-_simulator = threading.RLock()  # whose state is global
+_simulator = threading.RLock()  # the simulator's state is global
 
 
 def _memory_at(address: int, shape: Shape, dtype: DType, owner: Any = None) -> Array:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from convws._cuda.nests import Nest, Walk, runs
+from convws._cuda.nests import AxisWalk, Nest, runs
 
 # The most elements that a launch may span or visit in one operand. Kernels count in int32, and a
 # little past the end. A grid is 1-D, with no more blocks than results, so this bounds it as well.
@@ -16,17 +16,17 @@ OPERANDS = ("source", "weight", "target")
 class Extent(NamedTuple):
     """The offsets that a nest reaches in one operand."""
 
-    start: int  # at the first turn of every loop and, in the source, each axis's lowest element
+    start: int  # the offset at every loop's first turn and, in the source, each lowest element
     low: int
     high: int
 
 
-def first_element(walk: Walk) -> int:
+def first_element(walk: AxisWalk) -> int:
     positions, taps, elements = walk
     return elements.origin + positions.start * positions.element + taps.start * taps.element
 
 
-def element_bounds(walk: Walk) -> tuple[int, int]:
+def element_bounds(walk: AxisWalk) -> tuple[int, int]:
     """The lowest and the highest element of the source that a walk may read."""
     size, mode = walk.elements.size, walk.elements.mode
     reaches = [(loop.size - 1) * loop.element for loop in (walk.positions, walk.taps)]
@@ -65,7 +65,8 @@ def _reaches(nest: Nest, operand: str) -> list[int]:
         for a, walk in enumerate(nest.walks, -len(nest.walks)):
             low, high = element_bounds(walk)
             positions, taps = ((loop.size - 1) * abs(loop.element) for loop in walk[:2])
-            reaches[2 * a + (taps > positions)] += (high - low) * abs(walk.elements.stride)
+            longer = 2 * a + 1 if taps > positions else 2 * a
+            reaches[longer] += (high - low) * abs(walk.elements.stride)
     return reaches
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from convws._core.geometry import PADDING_MODES
 from convws._cuda import splitting, tiles
 from convws._cuda.arguments import TableAxis, TableSizes, typed
-from convws._cuda.nests import Elements, Loop, Nest, Walk
+from convws._cuda.nests import AxisWalk, Elements, Nest, NestLoop
 from convws._cuda.schedule import Kernel, Launch, Role, Span
 
-_NO_WALK = Walk(Loop(1), Loop(1), Elements(1, 0))
-_AXES = 3  # of one launch
+_NO_WALK = AxisWalk(NestLoop(1), NestLoop(1), Elements(1, 0))
+_AXES = 3  # axes that one launch writes
 
 
 class Starts(NamedTuple):
@@ -28,7 +28,7 @@ def entries(taps: int, positions: int) -> int:
     return taps + positions + taps * positions
 
 
-def _axis(walk: Walk, later: tuple[Walk, ...]) -> TableAxis:
+def _axis(walk: AxisWalk, later: tuple[AxisWalk, ...]) -> TableAxis:
     positions, taps, elements = walk
     axis = TableAxis(
         positions=positions.size,
@@ -50,11 +50,11 @@ def _axis(walk: Walk, later: tuple[Walk, ...]) -> TableAxis:
 
 
 class Tables:
-    """The buffer, as a call's launches go by. It fills from its start, and then begins again."""
+    """Tracks which tables the buffer holds during a call. When it is full, it starts over."""
 
     def __init__(self, span: Span) -> None:
         self.span, self._used, self._role = span, 0, Role.FILL
-        self._held: dict[tuple[Walk, ...], Starts] = {}
+        self._held: dict[tuple[AxisWalk, ...], Starts] = {}
 
     def has_room_for(self, nests: Sequence[Nest]) -> bool:
         return sum(entries(nest.taps, nest.positions) for nest in nests) <= self.span.size

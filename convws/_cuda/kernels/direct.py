@@ -9,7 +9,7 @@ Without weights this is col2im: each element gathers its taps from the column ma
 from collections.abc import Callable
 
 from convws._core.geometry import DType
-from convws._cuda.arguments import INDEX, OUTSIDE, Array, Options, Phase, Sizes, Strides
+from convws._cuda.arguments import INDEX, OUTSIDE, Array, Dims, LaunchPhase, MatrixStrides, Options
 from convws._cuda.kernels.indexing import divide
 from convws._cuda.kernels.language import cuda, i32, put, u32, widen
 from convws._cuda.tiles import QUAD
@@ -24,12 +24,12 @@ def build(dtype: DType, weighted: bool) -> Callable[..., None]:
         bias: Array,
         y: Array,
         tables: Array,
-        sizes: Sizes,
-        w_strides: Strides,
-        x_strides: Strides,
-        y_strides: Strides,
+        sizes: Dims,
+        w_strides: MatrixStrides,
+        x_strides: MatrixStrides,
+        y_strides: MatrixStrides,
         options: Options,
-        phases: tuple[Phase, ...],
+        phases: tuple[LaunchPhase, ...],
     ) -> None:
         sums = cuda.local.array(QUAD, real)
         values = cuda.local.array(QUAD, real)

@@ -9,7 +9,7 @@ Without an input this is the bias gradient: the sum of each channel.
 from collections.abc import Callable
 
 from convws._core.geometry import DType
-from convws._cuda.arguments import INDEX, OUTSIDE, Array, Options, Phase, Sizes, Strides
+from convws._cuda.arguments import INDEX, OUTSIDE, Array, Dims, LaunchPhase, MatrixStrides, Options
 from convws._cuda.kernels.indexing import advance, cursor_at, divide
 from convws._cuda.kernels.language import cuda, i32, u32, widen
 from convws._cuda.tiles import QUAD, THREADS
@@ -25,12 +25,12 @@ def build(dtype: DType, has_input: bool) -> Callable[..., None]:
         bias: Array,
         w: Array,
         tables: Array,
-        sizes: Sizes,
-        y_strides: Strides,
-        x_strides: Strides,
-        w_strides: Strides,
+        sizes: Dims,
+        y_strides: MatrixStrides,
+        x_strides: MatrixStrides,
+        w_strides: MatrixStrides,
         options: Options,
-        phases: tuple[Phase, ...],
+        phases: tuple[LaunchPhase, ...],
     ) -> None:
         tree = cuda.shared.array((width, THREADS), real)
         sums = cuda.local.array(width, real)

@@ -17,7 +17,7 @@ class Cursor(NamedTuple):
 
     step: int
     inner: int
-    offset: int  # of the outer index
+    offset: int  # the outer index times its stride
 
 
 @device_function

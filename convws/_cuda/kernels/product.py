@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from convws._core.geometry import DType
-from convws._cuda.arguments import INDEX, OUTSIDE, Array, Options, Phase, Sizes, Strides
+from convws._cuda.arguments import INDEX, OUTSIDE, Array, Dims, LaunchPhase, MatrixStrides, Options
 from convws._cuda.kernels.indexing import Cursor, advance, cursor_at, divide
 from convws._cuda.kernels.language import (
     SHARED_ALIGNMENT,
@@ -23,10 +23,10 @@ from convws._cuda.kernels.language import (
     u32,
     widen,
 )
-from convws._cuda.tiles import DEPTH, QUAD, Tile
+from convws._cuda.tiles import DEPTH, QUAD, BlockTile
 
 
-def build(dtype: DType, tile: Tile) -> Callable[..., None]:
+def build(dtype: DType, tile: BlockTile) -> Callable[..., None]:
     real, zero = dtype.type, dtype.type(0)
     tile_rows, tile_columns, thread_rows, thread_columns = tile
     threads_down, threads_across = tile_rows // thread_rows, tile_columns // thread_columns
@@ -101,12 +101,12 @@ def build(dtype: DType, tile: Tile) -> Callable[..., None]:
         bias: Array,
         result: Array,
         tables: Array,
-        sizes: Sizes,
-        left_strides: Strides,
-        right_strides: Strides,
-        result_strides: Strides,
+        sizes: Dims,
+        left_strides: MatrixStrides,
+        right_strides: MatrixStrides,
+        result_strides: MatrixStrides,
         options: Options,
-        phases: tuple[Phase, ...],
+        phases: tuple[LaunchPhase, ...],
     ) -> None:
         lefts = cuda.shared.array(left_shape, real, alignment=SHARED_ALIGNMENT)
         rights = cuda.shared.array(right_shape, real, alignment=SHARED_ALIGNMENT)

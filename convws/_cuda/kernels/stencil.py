@@ -8,7 +8,7 @@ neighbouring columns or channels. The sums have the same order as the tiled prod
 from collections.abc import Callable
 
 from convws._core.geometry import DType
-from convws._cuda.arguments import INDEX, OUTSIDE, Array, Options, Sizes, StencilAxis, Strides
+from convws._cuda.arguments import INDEX, OUTSIDE, Array, Dims, MatrixStrides, Options, StencilAxis
 from convws._cuda.kernels.indexing import divide
 from convws._cuda.kernels.language import cuda, device_function, i32, put, u32, widen
 from convws._cuda.tiles import STENCIL_ROWS
@@ -55,10 +55,10 @@ def build(dtype: DType, taps: int, stride: int) -> Callable[..., None]:
         x: Array,
         bias: Array,
         y: Array,
-        sizes: Sizes,
-        w_strides: Strides,
-        x_strides: Strides,
-        y_strides: Strides,
+        sizes: Dims,
+        w_strides: MatrixStrides,
+        x_strides: MatrixStrides,
+        y_strides: MatrixStrides,
         options: Options,
         w_origin: int,
         x_origin: int,

@@ -42,9 +42,8 @@ def add_axis(
         else:
             element = repeated_element(element, axis.size, axis.mode)
     if element_offset != OUTSIDE:
-        element_offset += (
-            element - axis.anchor
-        ) * axis.element_stride + tap * axis.element_tap_stride
+        from_anchor = (element - axis.anchor) * axis.element_stride
+        element_offset += from_anchor + tap * axis.element_tap_stride
     return (
         i32(element_offset),
         i32(tap_offset + tap * axis.tap_stride),

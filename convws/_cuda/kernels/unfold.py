@@ -6,7 +6,7 @@ Each channel is a group. A thread copies all the taps of one position.
 from collections.abc import Callable
 
 from convws._core.geometry import DType
-from convws._cuda.arguments import OUTSIDE, Array, Phase, Strides
+from convws._cuda.arguments import OUTSIDE, Array, LaunchPhase, MatrixStrides
 from convws._cuda.kernels.indexing import divide
 from convws._cuda.kernels.language import cuda, i32, u32, widen
 
@@ -20,9 +20,9 @@ def build(dtype: DType) -> Callable[..., None]:
         tables: Array,
         samples: int,
         channels: int,
-        x_strides: Strides,
-        strides: Strides,
-        phase: Phase,
+        x_strides: MatrixStrides,
+        strides: MatrixStrides,
+        phase: LaunchPhase,
     ) -> None:
         positions = phase.column_inner
         for item in range(cuda.grid(1), samples * channels * positions, cuda.gridsize(1)):
