@@ -15,7 +15,7 @@ _MAX_WORK = 1_000_000
 # Array elements visited by the skyline search, which is far cheaper for each.
 _MAX_SKYLINE_WORK = 2_000_000_000
 # Rankings tried side by side, to spread the cost of a NumPy call.
-_BROOD = 32
+_POPULATION = 32
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Placement:
 
     `offsets` has None where a buffer did not fit, `size` is the arena's size, and `lower_bound`
     is the peak of live bytes. `fragmented_bytes` sums the buffers left out although enough was
-    free in total throughout their lives.
+    free in total throughout their lifetimes.
 
     >>> convws.arena.place([(8, 0, 2), (4, 1, 3)], capacity=8).offsets
     (0, None)
@@ -53,19 +53,19 @@ def place(
     if not np.iterable(buffers):
         raise TypeError(f"buffers must be a list of (nbytes, start, stop), got {buffers!r}")
     given = [_buffer(number, buffer) for number, buffer in enumerate(buffers)]
-    real = [i for i, (nbytes, start, stop) in enumerate(given) if nbytes and start < stop]
-    problem = _Problem([given[i] for i in real], alignment)
-    found = problem.search(None)
-    if capacity is not None and problem.height(found) > capacity:
-        found = problem.search(capacity)
+    nonempty = [i for i, (nbytes, start, stop) in enumerate(given) if nbytes and start < stop]
+    arena = _ArenaSearch([given[i] for i in nonempty], alignment)
+    found = arena.search(None)
+    if capacity is not None and arena.height(found) > capacity:
+        found = arena.search(capacity)
     offsets: list[int | None] = [0] * len(given)
-    for i, offset in zip(real, found):
+    for i, offset in zip(nonempty, found):
         offsets[i] = offset
     return Placement(
         tuple(offsets),
-        problem.height(found),
-        problem.lower_bound,
-        problem.fragmented(found, capacity or 0),
+        arena.height(found),
+        arena.lower_bound,
+        arena.fragmented(found, capacity or 0),
     )
 
 
@@ -87,7 +87,7 @@ def _buffer(number: int, buffer: tuple[int, int, int]) -> tuple[int, int, int]:
     return _integer(f"nbytes of {name}", nbytes, 0), start, _integer(f"stop of {name}", stop, start)
 
 
-class _Problem:
+class _ArenaSearch:
     """Buffers that all take room, and the search for a good order to place them in."""
 
     def __init__(self, buffers: list[tuple[int, int, int]], alignment: int) -> None:
@@ -95,10 +95,11 @@ class _Problem:
         rank = {time: i for i, time in enumerate(times)}
         self.sizes = [nbytes for nbytes, _, _ in buffers]
         self.padded = [round_up(nbytes, alignment) for nbytes in self.sizes]
-        self.lives = [slice(rank[start], rank[stop]) for _, start, stop in buffers]
-        starts, stops = np.array([[s.start for s in self.lives], [s.stop for s in self.lives]])
+        self.lifetimes = [slice(rank[start], rank[stop]) for _, start, stop in buffers]
+        starts = np.array([lifetime.start for lifetime in self.lifetimes])
+        stops = np.array([lifetime.stop for lifetime in self.lifetimes])
         self.neighbours = [
-            np.flatnonzero((starts < life.stop) & (stops > life.start)) for life in self.lives
+            np.flatnonzero((starts < own.stop) & (stops > own.start)) for own in self.lifetimes
         ]
         self.lower_bound = max(self.live_bytes(self.sizes), default=0)
         # Padding can put the lower bound out of reach, so the search aims here.
@@ -106,9 +107,9 @@ class _Problem:
 
     def live_bytes(self, sizes: list[int]) -> list[int]:
         changes = np.zeros(2 * len(sizes), object)
-        for nbytes, life in zip(sizes, self.lives):
-            changes[life.start] += nbytes
-            changes[life.stop] -= nbytes
+        for nbytes, lifetime in zip(sizes, self.lifetimes):
+            changes[lifetime.start] += nbytes
+            changes[lifetime.stop] -= nbytes
         return list(changes.cumsum())
 
     def height(self, offsets: list[int | None]) -> int:
@@ -118,8 +119,8 @@ class _Problem:
         live = self.live_bytes([0 if at is None else n for at, n in zip(offsets, self.sizes)])
         return sum(
             nbytes
-            for at, nbytes, life in zip(offsets, self.sizes, self.lives)
-            if at is None and max(live[life]) + nbytes <= capacity
+            for at, nbytes, lifetime in zip(offsets, self.sizes, self.lifetimes)
+            if at is None and max(live[lifetime]) + nbytes <= capacity
         )
 
     def first_fit(self, order: list[int], capacity: int | None) -> list[int | None]:
@@ -178,21 +179,21 @@ class _Problem:
         The buffer that can lie lowest goes next. A ranking breaks the ties, and is evolved.
         """
         count = len(self.sizes)
-        rounds = min(count**2 // 40 + 4, _MAX_SKYLINE_WORK // (_BROOD * count * (count + 200)))
+        rounds = min(count**2 // 40 + 4, _MAX_SKYLINE_WORK // (_POPULATION * count * (count + 200)))
         if not rounds:
             return
-        # A key is floor * count + rank in 32 bits. Rounded sizes do, since only the order is kept.
+        # A key is floor * count + rank in 32 bits. Sizes are rounded: only the order is kept.
         unit = max(math.gcd(*self.padded), sum(self.padded) * count // 2**30 + 1)
         sizes = np.array([ceil_div(n, unit) * count for n in self.padded], np.int32)
         target = self.target // unit * count
         overlap = np.zeros((count, count), np.int32)
         for i, others in enumerate(self.neighbours):
             overlap[i, others] = 1
-        lengths = np.array([life.stop - life.start for life in self.lives])
+        lengths = np.array([lifetime.stop - lifetime.start for lifetime in self.lifetimes])
         generator = np.random.default_rng(0)
-        rows = np.arange(_BROOD)
-        shape = (_BROOD, count)
-        scores = -(lengths + generator.random((_BROOD, 1)) * lengths * sizes / sizes.mean())
+        rows = np.arange(_POPULATION)
+        shape = (_POPULATION, count)
+        scores = -(lengths + generator.random((_POPULATION, 1)) * lengths * sizes / sizes.mean())
         lowest, parent_cost = math.inf, math.inf
         for _ in range(rounds):
             ranks = scores.argsort(kind="stable").argsort().astype(np.int32)
@@ -210,15 +211,16 @@ class _Problem:
             if heights.min() < lowest:
                 lowest = heights.min()
                 yield (tops[heights.argmin()] - sizes).argsort(kind="stable").tolist()
-            # The height alone is flat almost everywhere; all that sticks out gives a slope.
+            # Most changes leave the height as it is, so score all that lies above the target.
             excess = np.maximum(tops - target, 0) // count
             costs = (excess**2 * lengths.astype(float)).sum(1)
             winner = costs.argmin()
             if costs[winner] <= parent_cost:
                 parent, parent_cost, high = ranks[winner], costs[winner], excess[winner] > 0
-            # A slowly rising bar lets the search leave a local minimum.
+            # A slowly rising threshold lets the search leave a local minimum.
             parent_cost *= 1.02
-            chance = generator.random((_BROOD, 1)) * (4 / count + high * 3 / (high.sum() + 1))
+            extra = np.where(high, 3 / (high.sum() + 1), 0)
+            chance = generator.random((_POPULATION, 1)) * (4 / count + extra)
             moved = generator.random(shape) < chance
             scores = np.where(
                 moved, generator.random(shape) * np.where(high, parent, count), parent

@@ -81,7 +81,7 @@ class PoolLedger:
         self.alignment = alignment
         self._allocator = allocator
         self._blocks = blocks  # smallest first
-        self._leases: dict[Ticket, tuple[int, list[Segment]]] = {}  # with the opening thread
+        self._leases: dict[Ticket, tuple[int, list[Segment]]] = {}  # (opening thread, segments)
         self._waiting: dict[Ticket, SimpleQueue[None]] = {}  # in order of arrival
         self._lock: Any = RLock()  # unlike a Lock, it knows its owner
         self._peak_bytes = 0
@@ -167,7 +167,8 @@ class PoolLedger:
         allocations = self._allocations
         segment = self._find_room(ticket, nbytes)
         if segment:
-            self._reuses += self._allocations == allocations
+            if self._allocations == allocations:
+                self._reuses += 1
             self._peak_bytes = max(self._peak_bytes, self._in_use_bytes() + nbytes)
             held.append(segment)
         return segment
@@ -276,7 +277,7 @@ class PoolLedger:
         return new, 0, nbytes
 
     def _drop_idle_blocks(self) -> None:
-        self._forget_abandoned_leases()  # whose segments would keep their blocks alive
+        self._forget_abandoned_leases()  # their segments would keep blocks alive
         if self._allocator is not None:
             busy = {block for block, _, _ in self._segments()}
             self._blocks = tuple(block for block in self._blocks if block in busy)

@@ -23,12 +23,12 @@ from convws._memory.segments import align_down
 _DEVICE = re.compile(r"cpu|cuda(?::([0-9]+))?")
 
 
-class _Plan(Protocol):
+class _HasWorkspace(Protocol):
     @property
     def workspace_bytes(self) -> int: ...
 
 
-class _Source(Protocol):
+class _BlockSource(Protocol):
     """Where a pool gets its blocks and its leases."""
 
     device: str
@@ -40,7 +40,7 @@ class _Source(Protocol):
 
 
 class GpuSource(Protocol):
-    def __call__(self, ordinal: int, allocator: Allocator | None) -> _Source: ...
+    def __call__(self, ordinal: int, allocator: Allocator | None) -> _BlockSource: ...
     def borrow_block(self, buffer: Any) -> tuple[str, Block]: ...
 
 
@@ -105,7 +105,7 @@ class WorkspacePool:
                 f"{type(allocator).__name__}; WorkspacePool.over(buffer) takes a buffer itself"
             )
         if (ordinal := read_device(device)) is None:
-            source: _Source = _HostSource(allocator)
+            source: _BlockSource = _HostSource(allocator)
         else:
             source = sources["cuda"]()(ordinal, allocator)
         self._source, self._device = source, source.device
@@ -149,7 +149,7 @@ class WorkspacePool:
         """
         return self._source.lease(self._ledger)
 
-    def reserve(self, *plans: _Plan) -> None:
+    def reserve(self, *plans: _HasWorkspace) -> None:
         """Grow now, so that running these plans one at a time allocates nothing.
 
         >>> plan = convws.plan_conv((1, 3, 32, 32), (8, 3, 3, 3))
