@@ -22,7 +22,7 @@ _NIFTI_PROXY = "nibabel.arrayproxy.ArrayProxy"
 
 class Location(NamedTuple):
     container: Hashable  # a file, a directory or a store
-    name: str | None = ""  # of the array in it; None if it could be any
+    name: str | None = ""  # the array's name in the container; None if it could be any
 
 
 def is_group_or_path(value: Any) -> bool:
@@ -32,7 +32,7 @@ def is_group_or_path(value: Any) -> bool:
 
 
 def is_library_array(value: Any) -> bool:
-    """Whether `locations_of` says all there is to say, so that nothing inside need be looked at."""
+    """Whether `locations_of` locates it fully, so that its members need not be searched."""
     return isinstance(value, np.ndarray) or is_instance(
         value, "zarr.Array", "h5py.Dataset", "netCDF4.Variable", _NIFTI_PROXY, _SCIPY_VARIABLE
     )

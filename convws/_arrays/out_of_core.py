@@ -14,7 +14,7 @@ _RUN = 256  # with no chunks to go by, keep rows this long: a file pays for each
 
 
 def is_instance(value: Any, *classes: str) -> bool:
-    """`isinstance` by full names. Whoever holds an instance has imported it, so this need not."""
+    """`isinstance` by full names. It imports nothing: an instance's module is already loaded."""
     for each in classes:
         module, _, name = each.rpartition(".")
         if isinstance(value, getattr(sys.modules.get(module), name, ())):

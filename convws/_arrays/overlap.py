@@ -30,7 +30,7 @@ def check_apart(out: Array, inputs: dict[str, Array | None]) -> None:
 
 
 def as_seen_from(first: Array, second: Array) -> Array:
-    """Return where `second` lies for one who writes to `first`. That is an address, not data."""
+    """If both map one file, move `second` into `first`'s map. Never read the result's data."""
     if first.base is None or second.base is None:
         return second
     own, other = memory_map_of(first), memory_map_of(second)

@@ -1,6 +1,6 @@
 """Arrays that store their values in a narrower type than their dtype, and whether values fit.
 
-Their libraries wrap what does not fit, without a word. So values are tried on the library's own
+Their libraries silently wrap what does not fit. So values are tried on the library's own
 encoding, in memory, and compared with what comes back.
 """
 
@@ -17,16 +17,16 @@ from convws._arrays.out_of_core import is_instance
 from convws._core.arrays import Array
 from convws._core.geometry import DType, Shape
 
-_ROUNDINGS = 4  # of the arithmetic that scales and offsets a value, there and back
+_ROUNDINGS = 4  # roundings in scaling and offsetting a value, there and back
 
 
-class Packing(NamedTuple):
+class Encoding(NamedTuple):
     description: str
     round_trip: Callable[[Array], Array]  # stores a 1-D array as one chunk, and reads it back
-    step: float  # between neighbouring stored values
+    step: float  # the distance between neighbouring stored values
     offset: float = 0
-    eps: float = 0  # of the narrowest float on the way, if that is not the array's dtype
-    chunks: Shape = ()  # given if a value's fate depends on the others in its chunk
+    eps: float = 0  # the eps of the narrowest float on the way, if that is not the array's dtype
+    chunks: Shape = ()  # set if a value's encoding depends on the others in its chunk
 
     def misfits(self, values: Array) -> Array:
         """Return the values that would come back changed by more than rounding."""
@@ -40,13 +40,13 @@ class Packing(NamedTuple):
         return misfits
 
 
-def packing_of(array: Any) -> Packing | None:
+def encoding_of(array: Any) -> Encoding | None:
     if is_instance(array, "netCDF4.Variable"):
-        return _netcdf_packing(array)
+        return _netcdf_encoding(array)
     if is_instance(array, "zarr.Array"):
-        return _zarr_packing(array)
+        return _zarr_encoding(array)
     if is_instance(array, "h5py.Dataset"):
-        return _hdf5_packing(array)
+        return _hdf5_encoding(array)
     return None
 
 
@@ -54,12 +54,12 @@ def _eps(dtype: DType) -> float:
     return float(np.finfo(dtype).eps) if dtype.kind in "fc" else 0
 
 
-def _netcdf_packing(variable: Any) -> Packing | None:
+def _netcdf_encoding(variable: Any) -> Encoding | None:
     names = set(variable.ncattrs()) & {"scale_factor", "add_offset"}
     if not (names and variable.scale and variable.dtype.kind in "iu"):
         return None
     scale, offset = getattr(variable, "scale_factor", 1), getattr(variable, "add_offset", 0)
-    return Packing(
+    return Encoding(
         f"{variable.dtype} with scale_factor {scale} and add_offset {offset}",
         functools.partial(_through_netcdf, variable),
         step=abs(float(scale)),
@@ -81,11 +81,11 @@ def _through_netcdf(variable: Any, values: Array) -> Array:
     return stored
 
 
-def _hdf5_packing(dataset: Any) -> Packing | None:
+def _hdf5_encoding(dataset: Any) -> Encoding | None:
     digits, is_float = dataset.scaleoffset, dataset.dtype.kind == "f"
     if digits is None or not (is_float or digits):  # for integers, 0 is as many bits as it takes
         return None
-    return Packing(
+    return Encoding(
         f"{dataset.dtype} with scaleoffset={digits}",
         functools.partial(_through_hdf5, dataset),
         step=10.0**-digits if is_float else 0,
@@ -104,7 +104,7 @@ def _through_hdf5(dataset: Any, values: Array) -> Array:
     return stored
 
 
-def _zarr_packing(array: Any) -> Packing | None:
+def _zarr_encoding(array: Any) -> Encoding | None:
     codecs, is_narrowed = [], False
     unit, step, offset, eps = 1.0, 0.0, 0.0, 0.0  # `unit` is what 1 stands for after the filters
     for codec in (*(array.filters or ()), *getattr(array, "compressors", ())):  # as in Zarr 2 too
@@ -135,7 +135,7 @@ def _zarr_packing(array: Any) -> Packing | None:
         return None
     chunks = array.chunks if any(codec.codec_id == "delta" for codec in codecs) else ()
     round_trip = functools.partial(_through_codecs, codecs, array.dtype)
-    return Packing(" and ".join(map(repr, codecs)), round_trip, step, offset, eps, chunks)
+    return Encoding(" and ".join(map(repr, codecs)), round_trip, step, offset, eps, chunks)
 
 
 def _through_codecs(codecs: list[Any], dtype: DType, values: Array) -> Array:

@@ -28,7 +28,7 @@ def as_array(name: str, value: Any) -> Array:
             f"{name} is a masked array, whose mask would be ignored; "
             f"pass {name}.filled(0) or {name}.filled(np.nan)"
         )
-    if is_on_gpu(value):  # NumPy would copy it to the host without a word
+    if is_on_gpu(value):  # NumPy would copy it to the host silently
         raise different_devices(name)
     if is_out_of_core(value):
         wrapped = OutOfCore(name, value)

@@ -19,7 +19,7 @@ from convws._arrays.out_of_core import OutOfCore, is_instance
 from convws._arrays.overlap import as_seen_from, shares_memory
 from convws._core.arrays import Array
 
-_MAX_DEPTH = 3  # of unknown objects inside one another; further on lies the whole program
+_MAX_DEPTH = 3  # levels of unknown objects to search; any deeper would reach the whole program
 _SCALARS = (bytes, int, float, range, slice, np.generic, np.dtype, type(None))
 _LEAVES = (*_SCALARS, type, types.ModuleType, *weakref.ProxyTypes)
 _CONTAINERS = (tuple, list, set, frozenset)
@@ -34,7 +34,7 @@ class Use(enum.IntEnum):
 
 
 class Inner(NamedTuple):
-    array: Any  # or a group or path, any of whose arrays may be used
+    array: Any  # an array, or else a group or path, any of whose arrays may be used
     use: Use
 
 
@@ -42,7 +42,7 @@ def storage_of(operand: Array | OutOfCore) -> list[Inner]:
     """Return the arrays that may hold an operand's elements."""
     if isinstance(operand, np.ndarray):
         return [Inner(operand, Use.WHOLE)]
-    memory = operand.memory()  # which says exactly what part of an array is used
+    memory = operand.memory()  # a view says exactly which part of an array is used
     return inner_arrays(operand.array if memory is None else memory)
 
 

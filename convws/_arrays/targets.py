@@ -22,7 +22,7 @@ from convws._arrays.out_of_core import (
     unwrap,
 )
 from convws._arrays.overlap import as_seen_from, check_apart, check_writable
-from convws._arrays.packed import Packing, packing_of
+from convws._arrays.packed import Encoding, encoding_of
 from convws._arrays.sources import as_array, is_tensor
 from convws._arrays.storage import Inner, Use, inner_arrays, is_same_array, shared_uses, storage_of
 from convws._core.arrays import Array, address
@@ -31,15 +31,15 @@ from convws._core.regions import slices, tiles_of, whole
 
 Operand = Array | OutOfCore
 
-_BLOCK_ELEMENTS = 2**15  # copied from a staged result at a time, unless one chunk has more
+_BLOCK_ELEMENTS = 2**15  # elements copied from a staged result at a time, or one chunk if larger
 
 
 class Staged(OutOfCore):
     """Stands for `out`, with its chunks, but keeps what is written in a temporary file."""
 
-    def __init__(self, target: Operand, packings: Sequence[Packing] = ()) -> None:
+    def __init__(self, target: Operand, encodings: Sequence[Encoding] = ()) -> None:
         super().__init__("out", target.array if isinstance(target, OutOfCore) else target)
-        self._packings = packings
+        self._encodings = encodings
 
     @functools.cached_property
     def _values(self) -> Array:
@@ -68,11 +68,11 @@ class Staged(OutOfCore):
         return map(slices, tiles_of(whole(self.shape), extents))
 
     def check_values(self) -> None:
-        for packing in self._packings:
-            for index in self._blocks(packing.chunks):
-                if (misfits := packing.misfits(self[index])).size:
+        for encoding in self._encodings:
+            for index in self._blocks(encoding.chunks):
+                if (misfits := encoding.misfits(self[index])).size:
                     raise ValueError(
-                        f"out is packed as {packing.description}, which cannot hold the result's "
+                        f"out is packed as {encoding.description}, which cannot hold the result's "
                         f"value {misfits[0]}; nothing was written; pack it for a wider range"
                     )
 
@@ -112,9 +112,9 @@ def as_targets(outs: Sequence[Any], inputs: Mapping[str, Operand]) -> list[Opera
             uses = set(shared_uses(inner, earlier))
             if any(Use.WHOLE in pair and Use.UNKNOWN not in pair for pair in uses):
                 raise _overlap_error(f"out[{number}]", inner)
-    packings = list(map(_packings, written))
-    if is_shared or any(packings):  # all of them, so that none is written before another is refused
-        return list(map(Staged, targets, packings))
+    encodings = list(map(_encodings, written))
+    if is_shared or any(encodings):  # stage all, so that none is written before another is refused
+        return list(map(Staged, targets, encodings))
     return targets
 
 
@@ -129,11 +129,11 @@ def as_filter_operands(x: Operand, out: Any) -> tuple[Operand, Operand, bool]:
             x = source.copy()
         return x, y, is_in_place
     written = storage_of(y)
-    packings = _packings(written)
-    if not packings and is_same_array(x, y):
+    encodings = _encodings(written)
+    if not encodings and is_same_array(x, y):
         return x, y, True
-    if packings or any(shared_uses(written, storage_of(x))):
-        return x, Staged(y, packings), False
+    if encodings or any(shared_uses(written, storage_of(x))):
+        return x, Staged(y, encodings), False
     return x, y, False
 
 
@@ -191,9 +191,9 @@ def _is_read_only(array: Any) -> bool:
     return not hasattr(array, "__setitem__") or getattr(array, "read_only", False)
 
 
-def _packings(written: list[Inner]) -> list[Packing]:
-    found = (packing_of(array) for array, use in written if use is not Use.UNKNOWN)
-    return [packing for packing in found if packing is not None]
+def _encodings(written: list[Inner]) -> list[Encoding]:
+    found = (encoding_of(array) for array, use in written if use is not Use.UNKNOWN)
+    return [encoding for encoding in found if encoding is not None]
 
 
 def _overlap_error(name: str, written: list[Inner]) -> ValueError:
