@@ -92,8 +92,8 @@ def _deconv_axis(axis: Axis, padding: Shape | str, extra: int, size: int | None)
     return axis._replace(output=size, before=padding[0])
 
 
-def _drawn_in(axis: Axis, settings: Settings) -> Axis:
-    """Return an axis whose taps meet the same values, over as little padding as will do.
+def _with_least_padding(axis: Axis, settings: Settings) -> Axis:
+    """Return an equivalent axis, with its dilation and its padding reduced as far as possible.
 
     Gradients and tiles of files hold the padding, so a huge dilation would cost its square.
     """
@@ -179,7 +179,8 @@ def check_channels(settings: Settings, x_shape: Shape, w_shape: Shape) -> tuple[
     if len(x_shape) - rank not in (1, 2):
         form = "*spatial, C" if settings.channels_last else "C, *spatial"
         index = "x[..., None]" if settings.channels_last else "x[None]"
-        hint = f"; a bare image or signal needs a channel axis: {index}" * (len(x_shape) == rank)
+        is_bare = len(x_shape) == rank
+        hint = f"; a bare image or signal needs a channel axis: {index}" if is_bare else ""
         raise ValueError(
             f"x must have shape (N, {form}) or ({form}), with the {rank} spatial axes of w "
             f"{w_shape}; got {x_shape}{hint}"
@@ -200,11 +201,10 @@ def resolve_axes(settings: Settings, sizes: Sequence[int], kernel: Shape) -> Ite
         sizes, kernel, check_settings(settings, len(kernel)), strict=True
     ):
         axis = Axis(size, 0, taps, stride, dilation, mode=mode)
-        yield (
-            _deconv_axis(axis, padding, *sizing)
-            if settings.transposed
-            else _conv_axis(axis, padding)
-        )
+        if settings.transposed:
+            yield _deconv_axis(axis, padding, *sizing)
+        else:
+            yield _conv_axis(axis, padding)
 
 
 def make_geometry(settings: Settings, x_shape: Shape, w_shape: Shape) -> Geometry:
@@ -217,6 +217,6 @@ def make_geometry(settings: Settings, x_shape: Shape, w_shape: Shape) -> Geometr
                 f"an axis may have at most 2**42 elements, but x has {axis.size}, the output "
                 f"{axis.output} and the kernel {axis.span}; check stride, padding and dilation"
             )
-        axis = _drawn_in(axis if axis.kernel > 1 else axis._replace(dilation=1), settings)
-        axes.append(axis.normalised())
+        axis = axis if axis.kernel > 1 else axis._replace(dilation=1)
+        axes.append(_with_least_padding(axis, settings).normalised())
     return Geometry(batch, in_channels, out_channels, groups, tuple(axes), settings.transposed)
