@@ -52,18 +52,18 @@ class _Opaque:
     """Keeps `torch.func` from taking a layer apart."""
 
     layer: Layer
-    are_plain: bool = False  # its tensors
+    are_plain: bool = False  # whether the call's tensors are plain; see `_are_plain`
 
 
 class _Function(torch.autograd.Function):
     """A function of tensors and a layer. A gradient or tangent of None stands for zeros."""
 
     operation: Operation
-    arity = 2  # its tensors
+    arity = 2  # the number of tensor arguments
 
     @classmethod
     def of(cls, layer: Layer, *tensors: Tensor | None) -> Tensor:
-        """Each of torch's wrappers takes as long as a small layer, so idle ones are left out."""
+        """Apply the function. Each of torch's wrappers costs a small layer, so skip unused ones."""
         if not _are_plain(tensors):
             return cls.operation.dispatched(*tensors, *layer)
         if torch.is_grad_enabled() or forward_ad._current_level >= 0:
@@ -72,7 +72,7 @@ class _Function(torch.autograd.Function):
 
     @classmethod
     def _record(cls, *inputs: Any) -> Tensor:
-        """`apply`, without its way into `torch.func`."""
+        """Like `apply`, but bypassing `torch.func`."""
         return super(torch.autograd.Function, cls).apply(*inputs)  # type: ignore[misc, no-any-return]
 
     @classmethod
@@ -124,7 +124,7 @@ class _Function(torch.autograd.Function):
             torch.library.impl(cls.operation.name, key, functools.partial(kernel, apply))
 
 
-class _Product(_Function):
+class _Bilinear(_Function):
     """Linear in each of two tensors, so the gradient of either needs only the other."""
 
     @classmethod
@@ -146,10 +146,10 @@ class _Product(_Function):
         tangent = cls.of(layer, d_left, right, *d_bias)
         if d_right is None:
             return tangent
-        return _Sum.of(layer, tangent, cls.of(layer, left, d_right, *[None] * len(d_bias)))
+        return _TangentSum.of(layer, tangent, cls.of(layer, left, d_right, *[None] * len(d_bias)))
 
 
-class Output(_Product):
+class Output(_Bilinear):
     operation, arity = operations.output, 3
 
     @classmethod
@@ -167,7 +167,7 @@ class Output(_Product):
         )
 
 
-class _InputGradient(_Product):
+class _InputGradient(_Bilinear):
     operation = operations.input_gradient
 
     @classmethod
@@ -176,7 +176,7 @@ class _InputGradient(_Product):
         return lambda: Output.of(layer, u, w, None), lambda: _WeightGradient.of(layer, g, u)
 
 
-class _WeightGradient(_Product):
+class _WeightGradient(_Bilinear):
     operation = operations.weight_gradient
 
     @classmethod
@@ -198,7 +198,7 @@ class _BiasGradient(_Function):
         return cls.of(ctx.layer, tangents[0])
 
 
-class _Sum(_Function):
+class _TangentSum(_Function):
     """Inside `jvp`, an outer `torch.func.jvp` follows Functions but takes `+` for a constant."""
 
     @classmethod

@@ -250,7 +250,7 @@ def convolve(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor |
             f"got shape {tuple(w.shape)}"
         )
     is_last = x.ndim == w.ndim > 3 and has_channels_last(x)
-    if torch.compiler.is_compiling():  # which can follow neither a cache nor these Functions
+    if torch.compiler.is_compiling():  # the compiler traces neither a cache nor these Functions
         fields = x.shape, w.shape, is_last, *_fields(settings, rank)
         return operations.output.dispatched(x, w, bias, *fields)
     x_shape, w_shape = tuple(x.shape), tuple(w.shape)
@@ -260,7 +260,7 @@ def convolve(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor |
 
 
 def _fields(settings: Settings, rank: int) -> tuple[Any, ...]:
-    """Return those of a `Layer` that do not depend on the tensors."""
+    """Return the fields of a `Layer` that do not depend on the tensors."""
     stride, dilation, _, sides, extra, _ = zip(*check_settings(settings, rank))
     if not isinstance(settings.groups, int):
         raise TypeError(f"groups must be one integer, got {settings.groups!r}")

@@ -28,7 +28,7 @@ class _InBudget(nn.modules.conv._ConvNd):
         return f"{super().extra_repr()}, workspace_mb={self.workspace_mb}"
 
 
-class _Conv(_InBudget):
+class _ConvBase(_InBudget):
     def __init__(
         self,
         in_channels: int,
@@ -61,7 +61,7 @@ class _Conv(_InBudget):
         return convolve(len(self.kernel_size), settings, input, weight, bias)
 
 
-class _ConvTranspose(_InBudget):
+class _ConvTransposeBase(_InBudget):
     def __init__(
         self,
         in_channels: int,
@@ -99,7 +99,7 @@ class _ConvTranspose(_InBudget):
         return convolve(rank, settings, input, self.weight, self.bias)
 
 
-class Conv1d(_Conv, nn.Conv1d):
+class Conv1d(_ConvBase, nn.Conv1d):
     """`torch.nn.Conv1d` inside a budget; see `Conv2d`.
 
     >>> from convws.compat.torch import Conv1d
@@ -108,7 +108,7 @@ class Conv1d(_Conv, nn.Conv1d):
     """
 
 
-class Conv2d(_Conv, nn.Conv2d):
+class Conv2d(_ConvBase, nn.Conv2d):
     """`torch.nn.Conv2d` inside a budget. The three further keywords are those of `conv2d`.
 
     >>> import torch
@@ -118,7 +118,7 @@ class Conv2d(_Conv, nn.Conv2d):
     """
 
 
-class Conv3d(_Conv, nn.Conv3d):
+class Conv3d(_ConvBase, nn.Conv3d):
     """`torch.nn.Conv3d` inside a budget; see `Conv2d`.
 
     >>> from convws.compat.torch import Conv3d
@@ -127,7 +127,7 @@ class Conv3d(_Conv, nn.Conv3d):
     """
 
 
-class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
+class ConvTranspose1d(_ConvTransposeBase, nn.ConvTranspose1d):
     """`torch.nn.ConvTranspose1d` inside a budget; see `Conv2d`.
 
     >>> from convws.compat.torch import ConvTranspose1d
@@ -136,7 +136,7 @@ class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
     """
 
 
-class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
+class ConvTranspose2d(_ConvTransposeBase, nn.ConvTranspose2d):
     """`torch.nn.ConvTranspose2d` inside a budget; see `Conv2d`.
 
     >>> import torch
@@ -146,7 +146,7 @@ class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
     """
 
 
-class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
+class ConvTranspose3d(_ConvTransposeBase, nn.ConvTranspose3d):
     """`torch.nn.ConvTranspose3d` inside a budget; see `Conv2d`.
 
     >>> from convws.compat.torch import ConvTranspose3d
