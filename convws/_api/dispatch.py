@@ -4,13 +4,11 @@ x is a network's stand-in          the call is recorded
 x is a Dask array                  a lazy result, whose tasks come back here
 the arrays are on a GPU            `_cuda.backend`
 the device is a GPU                `_routes.gpu` streams tiles through it
-complex or out-of-core operands    `_routes.host` copies tiles for the CPU's kernels
-all else                           `_cpu.backend`
+all else                           `_routes.host`
 """
 
 import functools
-import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,34 +19,26 @@ from convws._args.settings import Settings, is_shape, spec_of_shape
 from convws._arrays.out_of_core import is_dask, is_traced, unwrap
 from convws._arrays.sources import as_array, as_source, different_devices
 from convws._arrays.targets import as_target, commit
-from convws._core.arrays import Chunks, Spec, describe
+from convws._core.arrays import Spec, describe
 from convws._core.loading import late
 from convws._core.plan import Plan, format_bytes
 from convws._core.prepared import PackedWeights
-from convws._core.threads import get_num_threads
 from convws._cpu.tuning import UntunedError
 from convws._memory import is_on_gpu, pool
 
 if TYPE_CHECKING:
-    from convws._cpu.backend import Cpu
     from convws._cuda.backend import Resident
+    from convws._routes.host import Host
 
-_BEYOND_KERNELS = "gFDG"  # the codes of long double and of the complex dtypes
-_description = operator.attrgetter("shape", "strides", "dtype")
-
-
-@late
-def cpu() -> "type[Cpu]":
-    from convws._cpu.backend import Cpu
-
-    return Cpu
+_PLAIN = frozenset([np.ndarray])
+_MOST_PLANS = 1024  # a training step has up to four for each layer
 
 
 @late
-def _host_tiles() -> Callable[[Context], Backend]:
-    from convws._routes.host import HostTiles
+def host() -> "type[Host]":
+    from convws._routes.host import Host
 
-    return HostTiles
+    return Host
 
 
 @late
@@ -67,7 +57,7 @@ def _streamed() -> Callable[[Context], Backend]:
 
 @late
 def _lazy() -> Callable[..., Any]:
-    from convws._routes.dask import convolve
+    from convws._routes.lazy import convolve
 
     return convolve
 
@@ -82,22 +72,13 @@ def _gpu_source() -> pool.GpuSource:
 pool.sources["cuda"] = _gpu_source
 
 
-@functools.lru_cache(maxsize=128)
-def _recall(*facts: Hashable) -> list[Planned]:
-    """Return a place for a plain call's plan, since routing takes longer than a tiny layer."""
-    return []
+@functools.lru_cache(_MOST_PLANS)
+def plan(backend: type[Backend], request: Request, limit: float, threads: int) -> Planned:
+    """The one cache of plans, for every back end."""
+    return backend.plan(request, limit, threads)
 
 
 def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: Context) -> Any:
-    is_plain = type(x) is type(w) is np.ndarray and (bias is None or type(bias) is np.ndarray)
-    if is_plain and out is context.device is context.stream is context.progress is None:
-        scratch, arrays = pool.host_pool(context.pool), {"x": x, "w": w}
-        if bias is not None:
-            arrays["bias"] = bias
-        limits = scratch._limit_bytes, get_num_threads(), context.packed is None
-        if recalled := _recall(settings, limits, *map(_description, arrays.values())):
-            return cpu().again(recalled[0], arrays, scratch, context.packed)
-        context = context._replace(recalled=recalled)
     if type(x) is not np.ndarray:
         if is_traced(x := unwrap(x)):
             return x._record_convolution(settings, w, bias, out, context)
@@ -151,7 +132,8 @@ def differentiate(
     else:  # it is not read, so it does not matter where it lies
         x = Spec.contiguous(*describe(arrays.pop("x"))[:2])
     request = Request(settings, x, w, y=describe(arrays["y"]), needs=needs)
-    return _plan_and_run(request, context, arrays, is_resident)
+    arrays = _plan_and_run(request, context, arrays, is_resident)
+    return {f"d{need}": arrays[f"d{need}"] for need in needs}
 
 
 def explain(
@@ -168,7 +150,8 @@ def explain(
         specs["x"] = Spec.contiguous(specs["x"].shape, specs["x"].dtype)
     bias, is_prepared = specs.get("bias") if needs is None else None, context.packed is not None
     request = Request(settings, specs["x"], specs["w"], bias, specs.get("out"), needs, is_prepared)
-    return _route(request, context, arrays, is_resident).plan(request).plan
+    backend = _route(context, arrays, is_resident)
+    return plan(type(backend), request, *backend.limits()).plan
 
 
 def read_weights(settings: Settings, w: Any, bias: Any, context: Context) -> tuple[Any, Any]:
@@ -183,7 +166,7 @@ def read_weights(settings: Settings, w: Any, bias: Any, context: Context) -> tup
 
 def _take_in(values: dict[str, Any], reads: bool = True) -> tuple[dict[str, Any], bool]:
     """Return the operands as the back ends take them, and whether they are on a GPU."""
-    if set(map(type, values.values())) == {np.ndarray}:
+    if _PLAIN.issuperset(map(type, values.values())):
         return values, False
     values = {name: unwrap(value) for name, value in values.items()}
     if on_gpu := [name for name, value in values.items() if is_on_gpu(value)]:
@@ -198,52 +181,33 @@ def _take_in(values: dict[str, Any], reads: bool = True) -> tuple[dict[str, Any]
     return values, False
 
 
-def _route(
-    request: Request, context: Context, arrays: Mapping[str, Any], is_resident: bool
-) -> Backend:
+def _route(context: Context, arrays: Mapping[str, Any], is_resident: bool) -> Backend:
     if is_resident:
         return cuda()(context, arrays)
-    settings, x, w, _, y, *_ = request
-    is_out_of_core = isinstance(x.strides, Chunks) or (y and isinstance(y.strides, Chunks))
     if context.device is not None and pool.names_gpu(context.device):
-        if is_out_of_core:
-            raise TypeError(
-                "an operand is in a file, and only the CPU reads those in tiles; "
-                "on CUDA, pass a NumPy array or a memory map"
-            )
         return _streamed()(context)
-    if (
-        is_out_of_core
-        or x.dtype.char in _BEYOND_KERNELS
-        or w.dtype.char in _BEYOND_KERNELS
-        or (y and y.dtype.char in _BEYOND_KERNELS)
-        or (settings.dtype is not None and settings.dtype.char in _BEYOND_KERNELS)
-    ):
-        return _host_tiles()(context)
-    return cpu()(context)
+    return host()(context)
 
 
 def _plan_and_run(
     request: Request, context: Context, arrays: dict[str, Any], is_resident: bool
 ) -> dict[str, Any]:
-    backend = _route(request, context, arrays, is_resident)
+    backend = _route(context, arrays, is_resident)
     try:
-        planned = backend.plan(request)
+        planned = plan(type(backend), request, *backend.limits())
     except UntunedError as untuned:
         # The trials report no progress, and a layer does not keep the losers' packed weights.
-        trial = cpu()(context._replace(progress=None, packed=context.packed and PackedWeights()))
-        planned = untuned.race(lambda candidate: _run(trial, candidate, arrays))
-    results = _run(backend, planned, arrays)
-    if context.recalled is not None and type(backend) is cpu() and not planned.plan.enlarged:
-        context.recalled[:] = [planned]
-    return results
+        trial = host()(context._replace(progress=None, packed=context.packed and PackedWeights()))
+        planned = untuned.race(lambda candidate: _run(trial, candidate, arrays.copy()))
+    return _run(backend, planned, arrays)
 
 
 def _run(backend: Backend, planned: Planned, arrays: dict[str, Any]) -> dict[str, Any]:
-    call, plan, _ = planned
-    results = {name: backend.allocate(name, call) for name in call.results}
-    if plan.enlarged:
+    """Add the results to `arrays`, and fill them."""
+    for name in planned.call.results:
+        arrays[name] = backend.allocate(name, planned.call)
+    if planned.plan.enlarged:
         message = "workspace enlarged to %s, the least that %s needs at batch size 1"
-        logger.info(message, format_bytes(plan.minimum_bytes), plan.algorithm)
-    backend.run(planned, arrays | results)
-    return results
+        logger.info(message, format_bytes(planned.plan.minimum_bytes), planned.plan.algorithm)
+    backend.run(planned, arrays)
+    return arrays

@@ -15,7 +15,7 @@ import numpy as np
 from convws._args.dtypes import check_cast, check_out, compute_dtype, result_dtype
 from convws._args.resolving import make_geometry
 from convws._args.settings import Settings, callers_shape, channels_first
-from convws._core.arrays import Spec
+from convws._core.arrays import Chunks, Spec
 from convws._core.geometry import DType, Layout, Problem, Shape
 from convws._core.plan import MIB, Buffer, Plan, PlanningError, Selection, format_bytes, total_bytes
 from convws._core.prepared import PackedWeights, prepared_limit
@@ -37,7 +37,6 @@ class Context(NamedTuple):
     packed: PackedWeights | None = None  # what a layer keeps between its calls
     borrows_weights: bool = False  # a layer with copy=False
     new_result: Callable[[Shape], Any] | None = None  # from the caller's own allocator
-    recalled: "list[Planned] | None" = None  # takes the plan, if `Cpu.run_at` can repeat the call
 
 
 class Request(NamedTuple):
@@ -49,6 +48,10 @@ class Request(NamedTuple):
     needs: frozenset[str] | None = None  # the gradients of a backward call
     is_prepared: bool = False
 
+    @property
+    def is_out_of_core(self) -> bool:
+        return any(isinstance(spec.strides, Chunks) for spec in (self.x, self.y) if spec)
+
     def budget(self, limit: float) -> float:
         return min(self.settings.workspace_mb * MIB, limit)
 
@@ -59,6 +62,7 @@ class Call(NamedTuple):
     output_shape: Shape  # in the caller's order of axes, as all shapes here are
     results: Mapping[str, Shape]  # the arrays to allocate
     dx: Layout
+    overwrites_dx: bool = False  # or else the back end adds to it
 
 
 class Planned(NamedTuple):
@@ -70,8 +74,12 @@ class Planned(NamedTuple):
 class Backend(Protocol):
     """One route for a call. It is made for that call, from its `Context`."""
 
-    def plan(self, request: Request) -> Planned:
-        """Check the request and plan it, or recall the plan. No data is touched."""
+    def limits(self) -> tuple[float, int]:
+        """Return its pool's limit in bytes, and the CPU's threads that it would use."""
+
+    @staticmethod
+    def plan(request: Request, limit: float, threads: int) -> Planned:
+        """Check the request and plan it. The plan is cached, so nothing else may count."""
 
     def allocate(self, name: str, call: Call) -> Any:
         """Return a new array for one of the call's results."""

@@ -211,7 +211,7 @@ def make_geometry(settings: Settings, x_shape: Shape, w_shape: Shape) -> Geometr
     in_channels, out_channels, groups = check_channels(settings, x_shape, w_shape)
     batch, _, *sizes = channels_first(settings, x_shape, len(w_shape) - 2, missing=1)
     axes = []
-    for axis in resolve_axes(settings, sizes, w_shape[2:]):
+    for axis in settings.axes or resolve_axes(settings, sizes, w_shape[2:]):
         if max(axis.size, axis.output, axis.span) > 4 * MAX_EXTENT:
             raise ValueError(
                 f"an axis may have at most 2**42 elements, but x has {axis.size}, the output "

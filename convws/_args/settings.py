@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convws._core.arrays import Spec
-from convws._core.geometry import PADDING_MODES, DType, Shape
+from convws._core.geometry import PADDING_MODES, Axis, DType, Shape
 
 ALGORITHMS = ("auto", "implicit", "im2col", "winograd", "fft", "tune")
 MAX_EXTENT = 2**40  # products of strides and offsets then stay far inside 64 bits
@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     algorithm: str
     precision: str  # see `Problem`
     casts_out: bool = False  # for `compat`: `out` may be any integer or bool; sums round, and wrap
+    axes: tuple[Axis, ...] | None = None  # for a tile of a layer, in place of the settings above
 
 
 def read_settings(

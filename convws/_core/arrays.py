@@ -1,6 +1,7 @@
 """NumPy arrays as planners and kernels see them: a description, and an address."""
 
 import ctypes
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,10 @@ class Spec(NamedTuple):
     shape: Shape
     dtype: DType
     strides: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @classmethod
     def contiguous(cls, shape: Shape, dtype: DType) -> "Spec":

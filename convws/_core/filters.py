@@ -1,10 +1,8 @@
-"""Filters, which keep an array's shape and have no channels: their passes, and their tiles."""
+"""Filters, which keep an array's shape and have no channels, as passes."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from convws._core.geometry import Shape, ceil_div, round_up
+from convws._core.geometry import Shape
 
 
 class Pass(NamedTuple):
@@ -46,59 +44,3 @@ def reaches_of(passes: Passes) -> Shape:
 def modes_of(passes: Passes) -> tuple[str, ...]:
     axes = range(len(passes[0].kernel))
     return tuple(next((p.mode for p in passes if p.kernel[a] > 1), "zeros") for a in axes)
-
-
-class TileChoice(NamedTuple):
-    """Choices compare by their fields, so any that fits beats all that do not."""
-
-    excess: float  # bytes beyond the budget
-    cost: float
-    nbytes: int
-    extents: Shape
-
-
-def cheapest_tile(
-    sizes: Shape,
-    reaches: Shape,
-    steps: Shape,
-    estimate: Callable[[Shape], TileChoice],
-    small_bytes: float,
-    is_in_place: bool,
-) -> TileChoice:
-    """Halve whichever axis costs least, in multiples of `steps`, until a tile takes `small_bytes`.
-
-    In place, only one filtered axis may be cut. Its tiles must run in turn, each being written
-    after the next is read, and the first of a circular axis last of all.
-    """
-    filtered = [axis for axis, reach in enumerate(reaches) if reach]
-    if is_in_place and filtered:
-        floors = [
-            [n if reach and a != cut else reach for a, (n, reach) in enumerate(zip(sizes, reaches))]
-            for cut in filtered
-        ]
-    else:  # smaller tiles would be nearly all halo, and save little
-        floors = [[reach // 2 for reach in reaches]]
-
-    def halves(extents: Shape, least: Sequence[int]) -> Iterator[Shape]:
-        for axis, (extent, step) in enumerate(zip(extents, steps)):
-            most_tiles = max(1, sizes[axis] // max(least[axis], 1))
-            half = max(ceil_div(extent, 2), ceil_div(sizes[axis], most_tiles))
-            if (half := round_up(half, step if extent > step else 1)) < extent:
-                yield (*extents[:axis], half, *extents[axis + 1 :])
-
-    best = whole = estimate(sizes)
-    for least in floors:
-        choice = whole
-        while choice.nbytes > small_bytes and (smaller := list(halves(choice.extents, least))):
-            choice = min(map(estimate, smaller), key=lambda each: each.cost)
-            best = min(best, choice)
-    return best
-
-
-def cut_axis(sizes: Shape, extents: Shape, reaches: Shape) -> int | None:
-    """Return the axis along which the tiles of a filter in place must run in turn."""
-    return next((a for a, reach in enumerate(reaches) if reach and extents[a] < sizes[a]), None)
-
-
-def count_tiles(sizes: Shape, extents: Shape) -> int:
-    return math.prod(map(ceil_div, sizes, extents))

@@ -60,6 +60,16 @@ def late(importer: Callable[[], Result]) -> Callable[[], Result]:
     return functools.cache(lambda: shielded(importer))
 
 
+class LateModule:
+    """Stands for a module that is imported when one of its names is first used."""
+
+    def __init__(self, name: str) -> None:
+        self._module = late(lambda: importlib.import_module(name))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module(), name)
+
+
 def load(module: str) -> Any:
     """Import an optional package when it is first needed."""
     if module not in _loaded or sys.modules.get(module) is not _loaded[module]:

@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import ctypes
 import functools
+import math
 import queue
 import struct
 import threading
@@ -27,6 +28,7 @@ from convws._cpu.schedule import Loop, Packing, Place, Schedule
 _PART_SECONDS = 0.02
 # Beside a busy Python thread, getting the GIL back takes 5 ms; a job this short keeps it.
 _GIL_CYCLES = 300_000
+_LEAST_REPORTS = 8  # of progress, unless the job is brief
 _pack_range = struct.Struct("4q").pack
 
 
@@ -134,9 +136,12 @@ class Program:
         if self._is_brief and report is None:  # too short to be worth a clock
             run(loop.address, operands, _pack_range(control, 0, 0, total))
             return
-        start = 0
+        start, most = 0, max(self._loop.wait / _LEAST_REPORTS, _GIL_CYCLES) if report else math.inf
         while start < total:
-            stop, began = _end_of_part(self._loop, start, self._part_cycles), perf_counter()
+            stop, began = (
+                _end_of_part(self._loop, start, min(self._part_cycles, most)),
+                perf_counter(),
+            )
             part = loop.address, operands, _pack_range(control, 0, start, stop)
             if is_aside:
                 _run_aside(functools.partial(run, *part), halt)

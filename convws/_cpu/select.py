@@ -18,7 +18,7 @@ from convws._cpu.operands import (
     result_operands,
 )
 from convws._cpu.pack.weights import packed_bytes
-from convws._cpu.schedule import Place, Schedule, cold_cycles, in_turn
+from convws._cpu.schedule import Place, Schedule, array_cycles, cold_cycles, direct_cycles, in_turn
 from convws._cpu.winograd import planning as winograd
 
 
@@ -29,7 +29,8 @@ class Algorithm(Protocol):
     def lower_bounds(self, problem: Problem) -> tuple[float, float]:
         """Return quick lower bounds on its bytes and its cycles, to spare planning a loser.
 
-        Infinite bytes leave it to callers who ask for it.
+        The cycles leave out the wait for the arrays. Infinite bytes leave the algorithm
+        to callers who ask for it.
         """
 
     def minimum_bytes(self, problem: Problem) -> int:
@@ -87,6 +88,7 @@ class _Candidates:
         for name, (least_bytes, least_cycles) in self._bounds.items():
             to_beat = min(map(handicapped, best), default=math.inf)
             may_fit = alone or (least_bytes <= budget and least_bytes < math.inf)
+            least_cycles += array_cycles(self._problem)
             may_win = least_cycles * _MARGINS.get(name, 1) / nominal < to_beat
             if may_fit and may_win and self._minimum(name) <= budget:
                 count = threads if alone else nominal
@@ -97,6 +99,17 @@ class _Candidates:
         if alone or threads == nominal:
             return name, best[name]
         return name, self._algorithms[name].schedule(self._problem, budget, threads)
+
+
+def arithmetic_cycles(problem: Problem, choice: str) -> float:
+    """Estimate the best algorithm's time on one thread, with its arrays in the cache."""
+    estimates = [direct_cycles(problem)] if choice in ("auto", "implicit", "im2col") else []
+    for name in ("winograd", "fft"):
+        if choice in ("auto", name) and not _FORWARD[name].unsupported_reason(problem):
+            nbytes, cycles = _FORWARD[name].lower_bounds(problem)
+            if nbytes < math.inf:
+                estimates.append(_MARGINS[name] * cycles)
+    return min(estimates, default=direct_cycles(problem))
 
 
 def _named(algorithm: str) -> str:

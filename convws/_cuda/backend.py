@@ -72,11 +72,11 @@ class Placement:
     def _chosen_pool(self) -> pools.WorkspacePool:
         return self._pool or pools.default_pool(f"cuda:{self._locate()}")
 
-    def _limit(self) -> float:
-        """Return the pool's limit, without asking the driver unless the answer matters."""
+    def limits(self) -> tuple[float, int]:
+        """The driver is not asked which GPU it is, unless the answer matters."""
         if self._pool is None and not pools.some_default_gpu_pool_is_limited():
-            return math.inf
-        return self._chosen_pool()._limit_bytes
+            return math.inf, 1
+        return self._chosen_pool()._limit_bytes, 1
 
     def _gpu(self) -> runtime.Gpu:
         return devices.get_gpu(self._locate())
@@ -85,8 +85,23 @@ class Placement:
 class Resident(Placement):
     read = staticmethod(read_array)
 
-    def plan(self, request: Request) -> Planned:
-        return _plan(request, self._limit())
+    @staticmethod
+    def plan(request: Request, limit: float, threads: int) -> Planned:
+        call, bias, algorithm = (
+            check_on_gpu(request, True),
+            request.bias,
+            request.settings.algorithm,
+        )
+        problem, budget = call.problem, request.budget(limit)
+        if request.needs is None:
+            layout = None if bias is None else Layout(bias.dtype, bias.strides)
+            choice = select.select_forward(problem, algorithm, budget, layout)
+        else:
+            if "w" not in request.needs:
+                problem = problem._replace(x=call.dx)  # x is not read, so its dtype may be any
+            choice = select.select_backward(problem, call.dx, request.needs, algorithm, budget)
+        choice = choice._replace(schedule=Program(choice.schedule))
+        return make_plan(call, choice, budget, limit, scratch_bytes)
 
     def allocate(self, name: str, call: Call) -> Any:
         gpu, shape = self._gpu(), call.results[name]
@@ -216,18 +231,3 @@ def _is_one_to_one(shape: Shape, dtype: DType, strides: Shape) -> bool:
             return False
         reach += stride * max(size - 1, 0)
     return True
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(request: Request, limit: float) -> Planned:
-    call, bias, algorithm = check_on_gpu(request, True), request.bias, request.settings.algorithm
-    problem, budget = call.problem, request.budget(limit)
-    if request.needs is None:
-        layout = None if bias is None else Layout(bias.dtype, bias.strides)
-        choice = select.select_forward(problem, algorithm, budget, layout)
-    else:
-        if "w" not in request.needs:
-            problem = problem._replace(x=call.dx)  # x is not read, so its dtype may be any
-        choice = select.select_backward(problem, call.dx, request.needs, algorithm, budget)
-    choice = choice._replace(schedule=Program(choice.schedule))
-    return make_plan(call, choice, budget, limit, scratch_bytes)

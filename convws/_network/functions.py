@@ -1,10 +1,10 @@
-"""The functions of `convws.nn`. They check their arguments, and leave the rest to `primitives`."""
+"""The functions of `convws.nn`. They check their arguments, and leave the rest to `operators`."""
 
 import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,8 +17,17 @@ from convws._arrays.sources import as_array
 from convws._core.arrays import Array
 from convws._core.chain import Instruction
 from convws._core.geometry import PADDING_MODES, Places, Shape
-from convws._network import primitives
-from convws._network.recording import Symbol
+from convws._core.loading import LateModule
+from convws._network.building.recording import Symbol
+
+if TYPE_CHECKING:
+    from convws._network.operators import elementwise, joining, layers, norms, pooling, resizing
+    from convws._network.operators import softmax as softmaxes
+else:  # they import their kernels
+    elementwise, joining, layers, norms, pooling, resizing, softmaxes = (
+        LateModule(f"convws._network.operators.{name}")
+        for name in ("elementwise", "joining", "layers", "norms", "pooling", "resizing", "softmax")
+    )
 
 Parameters = ParamSpec("Parameters")
 
@@ -94,8 +103,8 @@ def relu(x: ArrayLike) -> Any:
     array([0., 2.])
     """
     value = _value("x", x)
-    steps = [Instruction("clip", (0,), 0.0, math.inf)] * (value.dtype.kind not in "bu")
-    return primitives.chain([value], steps, np.result_type(value.dtype))
+    steps = [] if value.dtype.kind in "bu" else [Instruction("clip", (0,), 0.0, math.inf)]
+    return elementwise.chain([value], steps, np.result_type(value.dtype))
 
 
 @_step
@@ -111,14 +120,14 @@ def clip(x: ArrayLike, min: ArrayLike | None = None, max: ArrayLike | None = Non
     dtype = floating_dtype(value.dtype)
     if low.ndim or high.ndim or np.isnan([low, high]).any():
         steps = [Instruction("maximum", (0, 1)), Instruction("minimum", (3, 2))]
-        return primitives.chain([value, low, high], steps, dtype)
+        return elementwise.chain([value, low, high], steps, dtype)
     bounds = [each for each, given in ((low, min), (high, max)) if given is not None]
     if np.can_cast(value.dtype, np.int64) and all(
         each.dtype.kind != "f" and each.astype(value.dtype) == each and abs(each) <= 2**53
         for each in bounds
     ):
         dtype = np.result_type(value.dtype)
-    return primitives.chain([value], [Instruction("clip", (0,), float(low), float(high))], dtype)
+    return elementwise.chain([value], [Instruction("clip", (0,), float(low), float(high))], dtype)
 
 
 @_step
@@ -129,7 +138,7 @@ def leaky_relu(x: ArrayLike, negative_slope: float = 0.01) -> Any:
     array([-0.5,  2. ])
     """
     slope = _number("negative_slope", negative_slope)
-    return primitives.activate("leaky_relu", _value("x", x), slope)
+    return elementwise.activate("leaky_relu", _value("x", x), slope)
 
 
 @_step
@@ -142,10 +151,10 @@ def prelu(x: ArrayLike, weight: ArrayLike) -> Any:
     value, slopes = _value("x", x), as_array("weight", weight)
     check_real("weight", slopes.dtype)
     if slopes.size == 1:
-        return primitives.activate("leaky_relu", value, float(slopes.item()))
+        return elementwise.activate("leaky_relu", value, float(slopes.item()))
     _for_channels(value, weight=slopes)
-    slopes = primitives.per_channel(slopes, value, floating_dtype(value.dtype))
-    return primitives.combine("prelu", value, slopes)
+    slopes = elementwise.per_channel(slopes, value, floating_dtype(value.dtype))
+    return elementwise.combine("prelu", value, slopes)
 
 
 @_step
@@ -155,7 +164,7 @@ def elu(x: ArrayLike, alpha: float = 1.0) -> Any:
     >>> convws.nn.elu([-np.inf, 2.0], 0.5)
     array([-0.5,  2. ])
     """
-    return primitives.activate("elu", _value("x", x), _number("alpha", alpha))
+    return elementwise.activate("elu", _value("x", x), _number("alpha", alpha))
 
 
 @_step
@@ -165,7 +174,7 @@ def gelu(x: ArrayLike) -> Any:
     >>> convws.nn.gelu([0.0, 1.0]).round(4)
     array([0.    , 0.8413])
     """
-    return primitives.activate("gelu", _value("x", x))
+    return elementwise.activate("gelu", _value("x", x))
 
 
 @_step
@@ -175,7 +184,7 @@ def sigmoid(x: ArrayLike) -> Any:
     >>> convws.nn.sigmoid([-np.inf, 0.0, np.inf])
     array([0. , 0.5, 1. ])
     """
-    return primitives.activate("sigmoid", _value("x", x))
+    return elementwise.activate("sigmoid", _value("x", x))
 
 
 @_step
@@ -185,7 +194,7 @@ def silu(x: ArrayLike) -> Any:
     >>> convws.nn.silu([0.0, 1.0]).round(4)
     array([0.    , 0.7311])
     """
-    return primitives.activate("silu", _value("x", x))
+    return elementwise.activate("silu", _value("x", x))
 
 
 @_step
@@ -195,7 +204,7 @@ def tanh(x: ArrayLike) -> Any:
     >>> convws.nn.tanh([-np.inf, 0.0, np.inf])
     array([-1.,  0.,  1.])
     """
-    return primitives.activate("tanh", _value("x", x))
+    return elementwise.activate("tanh", _value("x", x))
 
 
 @_step
@@ -205,7 +214,7 @@ def hardsigmoid(x: ArrayLike) -> Any:
     >>> convws.nn.hardsigmoid([-4.0, 0.0, 4.0])
     array([0. , 0.5, 1. ])
     """
-    return primitives.activate("hardsigmoid", _value("x", x), 1 / 6, 1 / 2)
+    return elementwise.activate("hardsigmoid", _value("x", x), 1 / 6, 1 / 2)
 
 
 @_step
@@ -215,7 +224,7 @@ def hardswish(x: ArrayLike) -> Any:
     >>> convws.nn.hardswish([1.5, 4.0])
     array([1.125, 4.   ])
     """
-    return primitives.activate("hardswish", _value("x", x), 1 / 6, 1 / 2)
+    return elementwise.activate("hardswish", _value("x", x), 1 / 6, 1 / 2)
 
 
 @_step
@@ -226,7 +235,7 @@ def softmax(x: ArrayLike, axis: int = 1) -> Any:
     array([[0.5, 0.5, 0. ]])
     """
     value = _value("x", x)
-    return primitives.softmax(
+    return softmaxes.softmax(
         value, _integer("axis", axis, -value.ndim, value.ndim - 1) % value.ndim
     )
 
@@ -252,7 +261,7 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Ar
         w = np.expand_dims(matrix, tuple(range(2, pixels.ndim)))
         return conv(pixels, w, bias, channels_last=True)
 
-    y: Array = primitives.over_last_axis(value, layer)
+    y: Array = layers.over_last_axis(value, layer)
     return y
 
 
@@ -276,7 +285,7 @@ def batch_norm(
     means, variances, weights, biases = _for_channels(
         value, mean=mean, var=var, weight=weight, bias=bias
     )
-    return primitives.batch_norm(value, means, variances, weights, biases, _epsilon(eps))
+    return norms.batch_norm(value, means, variances, weights, biases, _epsilon(eps))
 
 
 @_step
@@ -296,9 +305,7 @@ def group_norm(
     """
     value = _value("x", x)
     weights, biases = _for_channels(value, weight=weight, bias=bias)
-    return primitives.group_norm(
-        value, _integer("groups", groups, 1), weights, biases, _epsilon(eps)
-    )
+    return norms.group_norm(value, _integer("groups", groups, 1), weights, biases, _epsilon(eps))
 
 
 @_step
@@ -349,7 +356,7 @@ def _pool(x: Any, kernel_size: Any, stride: Any, padding: Any, ceil_mode: Any, *
             raise ValueError(f"padding must be at most half of kernel_size {taps}, got {side}")
     steps = kernel if stride is None else _spatial("stride", stride, x, 1)
     sides = list(zip(pads, pads))
-    return primitives.pool(x, kernel, steps, sides, ceil_mode=flag("ceil_mode", ceil_mode), **kind)
+    return pooling.pool(x, kernel, steps, sides, ceil_mode=flag("ceil_mode", ceil_mode), **kind)
 
 
 @_step
@@ -359,7 +366,7 @@ def global_avg_pool(x: ArrayLike) -> Any:
     >>> convws.nn.global_avg_pool([[[1.0, 3.0]]])
     array([[[2.]]])
     """
-    return primitives.plane_means(_value("x", x))
+    return norms.plane_means(_value("x", x))
 
 
 @_step
@@ -371,8 +378,8 @@ def pad(x: ArrayLike, padding: Any, mode: str = "zeros") -> Any:
     """
     value = _value("x", x)
     pairs = padding_pairs(integers("padding", padding), _spatial_rank(value))
-    y = primitives.pad(value, pairs, choice("mode", mode, PADDING_MODES))
-    return primitives.chain([y], [], np.result_type(y.dtype)) if y is value else y
+    y = joining.pad(value, pairs, choice("mode", mode, PADDING_MODES))
+    return elementwise.chain([y], [], np.result_type(y.dtype)) if y is value else y
 
 
 @_step
@@ -388,18 +395,18 @@ def upsample(
     """
     value, aligns = _value("x", x), flag("align_corners", align_corners)
     scales = _spatial("scale", scale, value, 1)
-    primitives.check_planes(value)
+    norms.check_planes(value)
     if choice("mode", mode, ("nearest", "linear")) == "nearest":
         if aligns:
             raise ValueError("align_corners is for mode='linear' only")
-        return primitives.expand(value, scales)
+        return resizing.expand(value, scales)
     axes = {
         axis: (size * n, Places(0, size - 1, size * n - 1) if aligns else Places(1 - n, 2, 2 * n))
         for axis, (size, n) in enumerate(zip(value.shape[2:], scales), 2)
         if n > 1
     }
-    y = primitives.resample(value, axes, is_linear=True)
-    return y if axes else primitives.chain([y], [], floating_dtype(y.dtype))
+    y = resizing.resample(value, axes, is_linear=True)
+    return y if axes else elementwise.chain([y], [], floating_dtype(y.dtype))
 
 
 @_step
@@ -412,7 +419,7 @@ def pixel_shuffle(x: ArrayLike, scale: int) -> Any:
     """
     if (value := _value("x", x)).ndim < 3:
         raise ValueError(f"x must have shape (..., C, H, W), got {value.shape}")
-    return primitives.expand(value, (_integer("scale", scale, 1),) * 2, "neighbouring channels")
+    return resizing.expand(value, (_integer("scale", scale, 1),) * 2, "neighbouring channels")
 
 
 @_step
@@ -429,4 +436,4 @@ def concat(arrays: Sequence[ArrayLike], axis: int = 1) -> Any:
     values = [_value("arrays[i]", array) for array in arrays]
     if not (ndim := values[0].ndim):
         raise ValueError("arrays must have an axis to be joined along, got scalars")
-    return primitives.concat(values, _integer("axis", axis, -ndim, ndim - 1) % ndim)
+    return joining.concat(values, _integer("axis", axis, -ndim, ndim - 1) % ndim)

@@ -20,7 +20,7 @@ class Limits(NamedTuple):
     has_spill_pool: bool  # apart from the arena's
 
     def check(self, arena_bytes: int, spill_bytes: int) -> None:
-        own = arena_bytes + spill_bytes * (not self.has_spill_pool)
+        own = arena_bytes + (0 if self.has_spill_pool else spill_bytes)
         for needed, limit in ((own, self.pool_limit), (spill_bytes, self.spill_limit)):
             if needed > limit:
                 raise WorkspaceError(

@@ -14,29 +14,27 @@ from convws._arrays.sources import as_source
 from convws._arrays.targets import Operand, as_targets, commit
 from convws._core.arrays import Spec, describe
 from convws._core.geometry import Shape
-from convws._core.loading import late
+from convws._core.loading import LateModule, late
 from convws._core.plan import format_bytes
 from convws._core.progress import Progress, reporter
 from convws._core.threads import get_num_threads
 from convws._memory.pool import WorkspacePool
 from convws._network.limits import MemorySettings
-from convws._network.operations import Convolve
-from convws._network.trace import Trace
 
 if TYPE_CHECKING:
+    from convws._network.building.trace import Trace
     from convws._network.onnx.model import OnnxModel
-    from convws._network.plan import Plan
-    from convws._network.planner import Planner
-    from convws._network.report import NetworkPlan
+    from convws._network.planning import cache
+    from convws._network.planning.arena_plan import ArenaPlan
+    from convws._network.planning.report import NetworkPlan
+    from convws._network.running import lazy, stages
+else:  # they import the kernels, or Dask
+    cache, lazy, stages = (
+        LateModule(f"convws._network.{name}")
+        for name in ("planning.cache", "running.lazy", "running.stages")
+    )
 
 _PICKLE_FORMAT = 1
-
-
-@late
-def _planner() -> "type[Planner]":
-    from convws._network.planner import Planner
-
-    return Planner
 
 
 @late
@@ -49,13 +47,6 @@ def _onnx_model() -> "type[OnnxModel]":
     return OnnxModel
 
 
-@late
-def _lazy() -> Callable[..., Any]:
-    from convws._network.lazy import run_lazily
-
-    return run_lazily
-
-
 def _read_sizes(input_shape: Any, least_rank: int) -> tuple[int | None, ...]:
     if isinstance(input_shape, (tuple, list)):
         sizes: Any = tuple(n if n is None else integers("input_shape", n) for n in input_shape)
@@ -63,7 +54,7 @@ def _read_sizes(input_shape: Any, least_rank: int) -> tuple[int | None, ...]:
         sizes = integers("input_shape", input_shape)
     is_shape = isinstance(sizes, tuple) and len(sizes) >= least_rank
     if is_shape and all(
-        n is None or (type(n) is int and n >= (a > 0)) for a, n in enumerate(sizes)
+        n is None or (type(n) is int and n >= min(a, 1)) for a, n in enumerate(sizes)
     ):
         return tuple(sizes)
     raise ValueError(
@@ -120,10 +111,12 @@ class Network:
         if self._dtype not in (np.float16, np.float32, np.float64):
             raise TypeError(f"dtype must be float16, float32 or float64, got {self._dtype}")
         self._memory = MemorySettings(workspace_mb, arena_mb, pool, spill_pool)
-        self._planner = _planner()(model, self._sizes, self._dtype, self._memory.limits(), is_file)
-        self._latest: tuple[Trace, Plan, int] | None = None
+        self._plans = cache.PlanCache(
+            model, self._sizes, self._dtype, self._memory.limits(), is_file
+        )
+        self._latest: tuple[Trace, ArenaPlan, int] | None = None
         if None not in self._sizes[1:]:
-            self._runs(Spec.contiguous(self._planner.trial_shape, self._dtype), None)
+            self._runs(Spec.contiguous(self._plans.trial_shape, self._dtype), None)
 
     @classmethod
     def from_onnx(
@@ -183,7 +176,7 @@ class Network:
     def _explained(self) -> "NetworkPlan":
         if self._latest is None:
             raise ValueError("a network with free sizes has no plan yet; call it, or its plan(x)")
-        return self._planner.explain(*self._latest)
+        return self._plans.explain(*self._latest)
 
     @property
     def batch_tile(self) -> int:
@@ -243,7 +236,7 @@ class Network:
         >>> convws.Network(layer, (1, 3, 16, 16)).weight_bytes >= 8 * 3 * 3 * 3 * 4
         True
         """
-        return self._planner.weight_bytes(self._file.constants.values() if self._file else ())
+        return self._plans.weight_bytes(self._file.constants.values() if self._file else ())
 
     def plan(self, x: Any) -> "NetworkPlan":
         """Return the plan for an array, or for a shape, which stands for a C-contiguous one.
@@ -259,7 +252,7 @@ class Network:
         """
         spec = spec_of_shape("x", x, self._dtype) if is_shape(x) else describe(as_source("x", x))
         traced, runs = self._runs(spec, None)
-        return self._planner.explain(traced, runs[0][0], spec.shape[0])
+        return self._plans.explain(traced, runs[0][0], spec.shape[0])
 
     def __str__(self) -> str:
         if self._latest is None:
@@ -277,11 +270,11 @@ class Network:
         array([[[0., 3.]]], dtype=float32)
         """
         if type(x) is not np.ndarray and is_dask(x := unwrap(x)) and out is None:
-            return _lazy()(x, progress, self._trace, self._memory)
+            return lazy.run_lazily(x, progress, self._trace, self._memory)
         source = as_source("x", x)
         traced = self._trace(source)
         outs = list(out) if traced.returns_tuple and isinstance(out, (tuple, list)) else [out]
-        shapes = self._planner.output_shapes(traced, source.shape[0])
+        shapes = self._plans.output_shapes(traced, source.shape[0])
         results: list[Any]
         if out is None:
             results = outs = [np.empty(s, t.dtype) for s, t in zip(shapes, traced.graph.outputs)]
@@ -293,7 +286,7 @@ class Network:
             commit(*results)
         return tuple(outs) if traced.returns_tuple else outs[0]
 
-    def _trace(self, x: Any) -> Trace:
+    def _trace(self, x: Any) -> "Trace":
         sizes = self._sizes[1:]
         if x.shape[1:] != sizes or not x.shape:
             is_met = (
@@ -306,21 +299,23 @@ class Network:
                     f"got {x.shape}"
                 )
         check_real("x", x.dtype)
-        return self._planner.trace(x.shape)
+        return self._plans.trace(x.shape)
 
     def _runs(
         self, x: Spec, results: list[Spec] | None
-    ) -> "tuple[Trace, list[tuple[Plan, range]]]":
+    ) -> "tuple[Trace, list[tuple[ArenaPlan, range]]]":
         traced = self._trace(x)
         if results is None:
-            shapes = self._planner.output_shapes(traced, x.shape[0])
+            shapes = self._plans.output_shapes(traced, x.shape[0])
             results = [Spec.contiguous(s, t.dtype) for s, t in zip(shapes, traced.graph.outputs)]
-        runs = list(self._planner.runs(traced, [x, *results], get_num_threads()))
+        runs = list(self._plans.runs(traced, [x, *results], get_num_threads()))
         if self._latest is None or None in self._sizes:
             self._latest = traced, runs[0][0], x.shape[0]
         return traced, runs
 
-    def _run(self, runs: "list[tuple[Plan, range]]", arrays: list[Any], progress: Progress) -> None:
+    def _run(
+        self, runs: "list[tuple[ArenaPlan, range]]", arrays: list[Any], progress: Progress
+    ) -> None:
         if runs[0][0].is_enlarged:
             needed = format_bytes(runs[0][0].nbytes)
             logger.info("workspace enlarged to %s, what the network needs at batch size 1", needed)
@@ -335,22 +330,16 @@ class Network:
         with reporter(progress) as report, self._memory.lease(arena, spill) as leases:
             for plan, starts in runs:
                 for first in starts:
-                    plan.run(arrays, first, leases, None if progress is None else advance)
+                    stages.run(plan, arrays, first, leases, None if progress is None else advance)
             if total == 0:
                 report(1, 1)
 
 
-def _targets(outs: list[Any], x: Any, traced: Trace, shapes: list[Shape]) -> list[Operand]:
+def _targets(outs: list[Any], x: Any, traced: "Trace", shapes: list[Shape]) -> list[Operand]:
     """Return what to write each result to, once every `out` is known to suit."""
     if len(outs) != len(shapes):
         raise ValueError(f"out must be a tuple of {len(shapes)} arrays, got {len(outs)}")
-    inputs: dict[str, Operand] = {"x": x}
-    for layer, _, _, number in traced.graph.steps:
-        if isinstance(layer, Convolve) and layer.weights.is_borrowed:
-            inputs[f"the w of step {number}"] = layer.weights.w
-            if layer.weights.bias is not None:
-                inputs[f"the bias of step {number}"] = layer.weights.bias
-    targets = as_targets(outs, inputs)
+    targets = as_targets(outs, {"x": x, **traced.borrowed_arrays()})
     for target, shape, tensor in zip(targets, shapes, traced.graph.outputs):
         if target.shape != shape:
             raise ValueError(f"out must have the result's shape {shape}, got {target.shape}")

@@ -5,40 +5,35 @@ A window of a file or of a Dask array is filtered as if it were the whole, and i
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convws._arrays.out_of_core import OutOfCore
-from convws._arrays.sources import as_array
 from convws._core.arrays import Array, Chunks, address, real_parts
-from convws._core.filters import (
-    Passes,
-    TileChoice,
-    cheapest_tile,
-    cut_axis,
-    modes_of,
-    reaches_of,
-)
+from convws._core.filters import Passes, modes_of, reaches_of
 from convws._core.geometry import DType, Layout, Shape
+from convws._core.loading import load
 from convws._core.plan import MIB, format_bytes
 from convws._core.regions import (
     Region,
-    gather,
     overlap,
     runs_of,
     shape_of,
     shifted,
     slices,
-    tiles_of,
     whole,
 )
-from convws._core.threads import get_num_threads, sharing_cores
+from convws._core.threads import get_num_threads
 from convws._cpu.filters import planning
 from convws._cpu.program import Program
 from convws._memory import WorkspaceError
 from convws._memory.pool import WorkspacePool, default_pool
+from convws._tiler.grid import Band, Grid, Span, Tile, Transfer, even_edges
+from convws._tiler.loop import TileRunner, move
+from convws._tiler.sizing import TileEstimate, cut_axis, smaller_with_halos, transfers
 
 Source = Array | OutOfCore
 
@@ -79,33 +74,63 @@ def _steps(
     tile = _choose_tile(passes, x, y, is_in_place, budget)
     if len(passes) > 1:  # wide halos on every axis may cost more than rewriting the output
         alone = _choose_tile(passes[:1], x, y, is_in_place, budget)
-        if (alone.excess, alone.cost * len(passes)) < tile[:2]:
+        if _rank(alone._replace(cost=alone.cost * len(passes)), budget) < _rank(tile, budget):
             later = _steps(passes[1:], y, y, True, budget)
             return _steps(passes[:1], x, y, is_in_place, budget) + later
     share = budget * _KERNEL_SHARE
     step = functools.partial(_run_windows, passes, x, y, tile.extents, is_in_place, share)
-    return [(tile.nbytes, step)]
+    return [(int(tile.nbytes), step)]
+
+
+class _TiledFilter(NamedTuple):
+    passes: Passes
+    shape: Shape
+
+    def band(self, outputs: Span) -> Band:
+        axis, elements = outputs
+        reach = reaches_of(self.passes)[axis]
+        window = range(elements.start - reach, elements.stop + reach)
+        if modes_of(self.passes)[axis] != "circular":
+            (window,) = overlap((window,), (range(self.shape[axis]),))
+        return Band(outputs, None, {"x": [Span(axis, window)], "y": [outputs]})
+
+    def transfers(self, tile: Tile) -> list[Transfer]:
+        window, outputs = (tile.region(name, self.shape) for name in "xy")
+        return [
+            Transfer("read", "x", window, modes_of(self.passes)),
+            Transfer("write", "y", outputs),
+        ]
+
+
+@dataclass(frozen=True)
+class _FilterJob:
+    passes: Passes
+    dtype: DType
+    budget: float
+
+    def run(self, inner: Region, windows: Sequence[Array]) -> Array:
+        run(
+            self.passes, windows[0], y := np.empty(windows[0].shape, self.dtype), False, self.budget
+        )
+        return np.ascontiguousarray(y[slices(inner)])
 
 
 def run_lazily(passes: Passes, x: Any, dtype: DType, budget: float) -> Any:
+    """The result keeps the chunks of `x`, but joins those that are shorter than the halo."""
     if not passes or not x.size:
         return x.astype(dtype)
-    reaches = reaches_of(passes)
-    x = x.rechunk({axis: -1 for axis, reach in enumerate(reaches) if 2 * reach >= x.shape[axis]})
-    return x.map_overlap(
-        functools.partial(_filter_chunk, passes, dtype, budget),
-        depth=tuple(reach * (count > 1) for reach, count in zip(reaches, x.numblocks)),
-        boundary=tuple("periodic" if mode == "circular" else "none" for mode in modes_of(passes)),
-        dtype=dtype,
-        meta=np.empty((0,) * x.ndim, dtype),
+    lazy, work, inner = load("convws._tiler.dask"), _TiledFilter(passes, x.shape), {}
+    for axis, (size, reach) in enumerate(zip(x.shape, reaches_of(passes))):
+        inner[axis] = edges = [0]
+        for edge in lazy.chunk_edges(x, axis):
+            if edges[-1] + reach <= edge <= size - reach:
+                edges.append(edge)
+    every = map(work.transfers, Grid(work, lazy.cut_at(inner, x.shape)))
+    tiles = ((shifted(write.region, read.region), [read, write]) for read, write in every)
+    token = load("dask.base").tokenize(
+        x.name, x.chunks, repr(job := _FilterJob(passes, dtype, budget))
     )
-
-
-def _filter_chunk(passes: Passes, dtype: DType, budget: float, chunk: Any) -> Array:
-    y = np.empty(chunk.shape, dtype)
-    with sharing_cores():
-        run(passes, as_array("input", chunk), y, False, budget)
-    return y
+    return lazy.map_tiles(f"filter-{token}", job, tiles, {"x": x}, dtype)
 
 
 def _needs_spare(passes: Passes, x: Source) -> bool:
@@ -147,65 +172,77 @@ def _run_in_memory(
 
 def _choose_tile(
     passes: Passes, x: Source, y: Source, is_in_place: bool, budget: float
-) -> TileChoice:
+) -> TileEstimate:
     """A tile's cost is how often an element is read and written, in the chunks that it touches."""
     reaches = reaches_of(passes)
     x_chunk, y_chunk = (
         each.strides if isinstance(each.strides, Chunks) else (1,) * len(x.shape) for each in (x, y)
     )
-    room = min(max(budget * (1 - _KERNEL_SHARE), _LEAST_BYTES), default_pool()._limit_bytes)
     # Slicing a file makes a copy, as does writing to one. In place, results wait for their turn.
     element_bytes = (3 + 2 * is_in_place) * max(x.dtype.itemsize, y.dtype.itemsize)
 
-    def estimate(extents: Shape) -> TileChoice:
-        reads, writes, nbytes = 1.0, 1.0, element_bytes
-        for size, extent, reach, read, written in zip(x.shape, extents, reaches, x_chunk, y_chunk):
-            is_cut = extent < size
-            nbytes *= extent + 2 * reach * is_cut
-            reads *= 1 + is_cut * (2 * reach + read - 1) / extent
-            writes *= 1 + is_cut * (written - 1) / extent
-        excess = max(0, nbytes - room)
-        return TileChoice(
-            excess, (reads + writes) * max(1, nbytes / _MODEST_BYTES), nbytes, extents
-        )
+    reads = [2 * reach + chunk - 1 for reach, chunk in zip(reaches, x_chunk)]
+    writes = [chunk - 1 for chunk in y_chunk]
 
-    steps = tuple(y_chunk if isinstance(y, OutOfCore) else x_chunk)
-    return cheapest_tile(x.shape, reaches, steps, estimate, min(room, _MODEST_BYTES), is_in_place)
+    def estimate(extents: Shape) -> TileEstimate:
+        sides = zip(x.shape, extents, reaches)
+        nbytes = element_bytes * math.prod(n + 2 * r if n < size else n for size, n, r in sides)
+        cost = transfers(x.shape, extents, reads) + transfers(x.shape, extents, writes)
+        return TileEstimate(extents, nbytes, cost)
+
+    multiple = tuple(y_chunk if isinstance(y, OutOfCore) else x_chunk)
+    small = min(_room(budget), _MODEST_BYTES)
+    tiles = smaller_with_halos(x.shape, reaches, multiple, estimate, small, is_in_place)
+    return min(tiles, key=lambda tile: _rank(tile, budget))
+
+
+def _room(budget: float) -> float:
+    return min(max(budget * (1 - _KERNEL_SHARE), _LEAST_BYTES), default_pool()._limit_bytes)
+
+
+def _rank(tile: TileEstimate, budget: float) -> tuple[float, float]:
+    """Any tile that fits beats all that do not."""
+    return max(tile.nbytes, _room(budget)), tile.cost * max(1, tile.nbytes / _MODEST_BYTES)
+
+
+class _FilterRunner(TileRunner):
+    """In place, results wait to be written in the order that `cut_axis` describes."""
+
+    def __init__(self, work: _TiledFilter, dtypes: Sequence[DType], cut: int | None, budget: float):
+        self._work, self._dtypes, self._cut, self._budget = work, dtypes, cut, budget
+        self._pool = WorkspacePool()  # of its own, so that no window can be refused
+        self._waiting: list[tuple[Transfer, Array]] = []
+
+    def transfers(self, tile: Tile) -> list[Transfer]:
+        return self._work.transfers(tile)
+
+    def copy_of(self, tile: Tile, transfer: Transfer) -> Array:
+        self._window = np.empty(shape_of(transfer.region), self._dtypes[0])
+        return self._window
+
+    def compute(self, tile: Tile) -> None:
+        (read, write), y = self.transfers(tile), np.empty(self._window.shape, self._dtypes[1])
+        _run_in_memory(self._work.passes, self._window, y, False, self._budget, self._pool)
+        self._waiting.append((write, y[slices(shifted(write.region, read.region))]))
+        del self._window
+
+    def move(self, tile: Tile, transfer: Transfer, array: Any) -> None:
+        if transfer.action == "read":
+            super().move(tile, transfer, array)
+            return
+        cut, ready = self._cut, slice(None)
+        if cut is not None and transfer.region[cut].stop < self._work.shape[cut]:
+            ready = slice(1 if modes_of(self._work.passes)[cut] == "circular" else 0, -1)
+        for write, values in self._waiting[ready]:
+            move(write, array, values)
+        del self._waiting[ready]
 
 
 def _run_windows(
     passes: Passes, x: Source, y: Source, extents: Shape, is_in_place: bool, budget: float
 ) -> None:
-    """In place, tiles are written in the order that `cheapest_tile` asks for."""
-    pool = WorkspacePool()  # of its own, so that no window can be refused
-    array, reaches, modes = whole(x.shape), reaches_of(passes), modes_of(passes)
-    cut = cut_axis(x.shape, extents, reaches) if is_in_place else None
-    held = cut is not None and modes[cut] == "circular"
-
-    def filtered(tile: Region) -> Array:
-        wide = tuple(range(at.start - reach, at.stop + reach) for at, reach in zip(tile, reaches))
-        window = tuple(
-            around if mode == "circular" and at != axis else inside
-            for at, axis, around, inside, mode in zip(
-                tile, array, wide, overlap(wide, array), modes
-            )
-        )
-        source = np.empty(shape_of(window), x.dtype)
-        gather(x, window, modes, source)
-        _run_in_memory(
-            passes, source, result := np.empty(source.shape, y.dtype), False, budget, pool
-        )
-        return result[slices(shifted(tile, window))]
-
-    for line in tiles_of(array, [x.shape[a] if a == cut else e for a, e in enumerate(extents)]):
-        waiting: list[tuple[Region, Array]] = []
-        for tile in tiles_of(line, extents):
-            waiting.append((tile, filtered(tile)))
-            if len(waiting) > held + (cut is not None):
-                _write(y, *waiting.pop(held))
-        while waiting:
-            _write(y, *waiting.pop())
-
-
-def _write(y: Source, tile: Region, values: Array) -> None:
-    y[slices(tile)] = values
+    work, edges = _TiledFilter(passes, x.shape), even_edges(x.shape, extents)
+    cut = cut_axis(x.shape, extents, reaches_of(passes)) if is_in_place else None
+    if cut is not None:
+        edges[cut] = edges.pop(cut)  # the innermost
+    _FilterRunner(work, (x.dtype, y.dtype), cut, budget).run(Grid(work, edges), {"x": x, "y": y})

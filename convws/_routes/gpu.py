@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from convws._args.call import Call, Context, Planned, Request, make_plan
-from convws._core import regions
 from convws._core.arrays import Array
-from convws._core.geometry import Geometry, Layout, Problem, ceil_div
+from convws._core.geometry import Geometry, Layout, Problem, Shape, ceil_div
 from convws._core.plan import Buffer, Selection
 from convws._core.progress import reporter
 from convws._cuda import graphs, select
@@ -20,10 +18,9 @@ from convws._cuda.backend import Placement, check_on_gpu
 from convws._cuda.memory import DeviceLease
 from convws._cuda.program import Program
 from convws._cuda.schedule import scratch_bytes
-from convws._routes.gpu_copies import OTHER, DeviceCopies
-from convws._routes.plan import BY_TILE, TiledJob
-from convws._routes.run import run_tiles
-from convws._routes.tiles import Tiling
+from convws._routes.gpu_copies import OTHER, DeviceRunner
+from convws._routes.layer_tiles import BY_TILE
+from convws._routes.tile_plans import TiledSchedule, TilePlanner
 
 # A tile with fewer outputs than this would be all launch overhead, and mostly halo.
 LEAST_OUTPUTS = 256
@@ -36,14 +33,22 @@ class Streamed(Placement):
     def __init__(self, context: Context) -> None:
         super().__init__(context, {})
 
-    def plan(self, request: Request) -> Planned:
-        return _plan(request, self._limit())
+    @staticmethod
+    def plan(request: Request, limit: float, threads: int) -> Planned:
+        if request.is_out_of_core:
+            raise TypeError(
+                "an operand is in a file, and only the CPU reads those in tiles; "
+                "on CUDA, pass a NumPy array or a memory map"
+            )
+        call, budget = check_on_gpu(request, is_resident=False), request.budget(limit)
+        selection = _StreamPlanner(request, call, request.settings.algorithm).select(budget)
+        return make_plan(call, selection, budget, limit, scratch_bytes)
 
     def allocate(self, name: str, call: Call) -> Array:
         return np.zeros(call.results[name], call.dtype)
 
     def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
-        tiled, job = planned.schedule, planned.schedule.job
+        tiled: TiledSchedule = planned.schedule
         on_gpu = [buffer for buffer in planned.plan.buffers if buffer.name != _STAGING]
         gpu = self._gpu()
         with gpu:
@@ -55,42 +60,27 @@ class Streamed(Placement):
         ):
             workspace, _ = lease.workspace(scratch_bytes(on_gpu))
             if tiled.copies:
-                whole = {
-                    n: regions.whole(arrays[n].shape)
-                    for n in job.reads + job.writes
-                    if n not in BY_TILE
-                }
-                with contextlib.closing(DeviceCopies(tiled, gpu, self.stream, workspace)) as copies:
-                    for name in whole:  # the gradients among them start as zeros, and accumulate
-                        copies.read(name, arrays[name], whole[name])
-                    run_tiles(tiled, arrays, copies, report)
-                    for name in whole.keys() & job.writes:
-                        copies.write(name, arrays[name], whole[name])
-                    copies.finish_writes()
-            report(*[max(tiled.tiling.total, 1)] * 2)
+                with contextlib.closing(DeviceRunner(tiled, gpu, self.stream, workspace)) as runner:
+                    runner.run(tiled.grid, arrays, report)
+            report(*[max(tiled.grid.total, 1)] * 2)
 
 
-@functools.lru_cache(maxsize=128)
-def _plan(request: Request, limit: float) -> Planned:
-    call, budget = check_on_gpu(request, is_resident=False), request.budget(limit)
-    selection = _StreamedJob(request, call, request.settings.algorithm).select(budget)
-    return make_plan(call, selection, budget, limit, scratch_bytes)
-
-
-class _StreamedJob(TiledJob):
+class _StreamPlanner(TilePlanner):
     """A call streamed through a GPU. Under "im2col", its tiles are always whole samples."""
 
-    def copies(self, tiling: Tiling) -> dict[str, Buffer]:
+    def copies(self, extents: Shape) -> dict[str, Buffer]:
         if 0 in self.geometry.output_shape:
             return {}
-        tile, dtype = next(tiling.tiles()).geometry, self.call.problem.dtype
+        tile, dtype = self.first_tile(extents), self.call.problem.dtype
         copies = {
             name: Buffer(name, self.shape(name, tile), dtype) for name in self.reads + self.writes
         }
-        overlaps = tiling.total > 1 and not (tiling.extents[0] == 1 and self.is_least(tiling))
+        overlaps = extents != self.layer.shape and not (extents[0] == 1 and self.is_least(extents))
         for name in [name for name in copies if name in BY_TILE and overlaps]:
             copies[OTHER + name] = Buffer(OTHER + name, copies[name].shape, dtype)
-        nbytes = min(max(copy.nbytes for copy in copies.values()), STAGING_BYTES * (1 + overlaps))
+        nbytes = min(
+            max(copy.nbytes for copy in copies.values()), STAGING_BYTES * (2 if overlaps else 1)
+        )
         return copies | {
             _STAGING: Buffer(_STAGING, (2, ceil_div(nbytes, 2 * dtype.itemsize)), dtype)
         }
@@ -112,23 +102,20 @@ class _StreamedJob(TiledJob):
     def kernel_minimum(self, geometry: Geometry) -> int:
         return self.kernels(geometry, 0)["all"].minimum
 
-    def is_least(self, tiling: Tiling) -> bool:
-        return self.algorithm == "im2col" or math.prod(tiling.extents) <= LEAST_OUTPUTS
+    def is_least(self, extents: Shape) -> bool:
+        return self.algorithm == "im2col" or math.prod(extents[2:]) <= LEAST_OUTPUTS
 
-    def fits(self, tiling: Tiling, room: float) -> bool:
-        left, tiles = room - self.measure(self.copies(tiling).values()), tiling.geometries()[:1]
-        return super().fits(tiling, room) and all(
-            self.kernels(tile, left)["all"].batch_tile == tile.batch for tile in tiles
-        )
+    def fits(self, extents: Shape, room: float) -> bool:
+        left, tile = room - self.copy_bytes(extents), self.first_tile(extents)
+        if not super().fits(extents, room):
+            return False
+        return tile.batch == 0 or self.kernels(tile, left)["all"].batch_tile == tile.batch
 
-    def largest(self, larger: list[Tiling], least: Tiling, room: float) -> Tiling:
-        """Choose the first tiling that fits. If it keeps samples whole, take as many as fit."""
-        tiling = next((each for each in larger if self.fits(each, room)), least)
-        if tiling.splits_samples:
-            return tiling
-        samples, *space = tiling.extents
+    def largest(self, larger: list[Shape], least: Shape, room: float) -> Shape:
+        """Choose the first tile that fits. If it keeps samples whole, take as many as fit."""
+        samples, *rest = extents = next((each for each in larger if self.fits(each, room)), least)
+        if extents[1:] != self.layer.shape[1:]:
+            return extents
         more = range(samples + 1, self.geometry.batch + 1)
-        samples += bisect.bisect(
-            more, False, key=lambda n: not self.fits(Tiling(self.geometry, (n, *space)), room)
-        )
-        return Tiling(self.geometry, (samples, *space))
+        samples += bisect.bisect(more, False, key=lambda n: not self.fits((n, *rest), room))
+        return (samples, *rest)

@@ -9,18 +9,19 @@ half of a pinned buffer, while the host fills or empties the other.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from convws._core import regions
 from convws._core.arrays import Array
-from convws._core.geometry import Geometry
+from convws._core.progress import Report
 from convws._core.regions import Region
 from convws._cuda.runtime import Gpu
 from convws._cuda.schedule import places, scratch_bytes
-from convws._routes.plan import Tiled
+from convws._routes.layer_tiles import BY_TILE
+from convws._routes.tile_plans import TiledSchedule
+from convws._tiler.grid import Grid, Tile, Transfer
+from convws._tiler.loop import TileRunner, move
 
 OTHER = "other "  # before the name of a buffer of the second set
 
@@ -32,17 +33,17 @@ class _Half(NamedTuple):
 
 class _Write(NamedTuple):
     address: int
-    region: Region
-    store: Callable[[Region, Array], None]
+    transfer: Transfer
+    array: Any
     computed: Any  # an event
 
 
-class DeviceCopies:
+class DeviceRunner(TileRunner):
     """The copies of a tile's operands on a GPU, each a contiguous run of device memory."""
 
-    def __init__(self, tiled: Tiled, gpu: Gpu, stream: int, workspace: int) -> None:
+    def __init__(self, tiled: TiledSchedule, gpu: Gpu, stream: int, workspace: int) -> None:
         *buffers, staging = tiled.copies.values()
-        self._tiled, self._gpu, self._modes = tiled, gpu, tiled.job.modes
+        self._tiled, self._planner, self._gpu = tiled, tiled.planner, gpu
         self._scratch, first = workspace + scratch_bytes(buffers), places(buffers, workspace)
         second = {name: first.get(OTHER + name, address) for name, address in first.items()}
         self._overlaps, self._tiles = first != second, 0
@@ -54,21 +55,41 @@ class DeviceCopies:
         for event in self._computed:  # the workspace is ready only on the call's stream
             gpu.record(event, stream)
 
-    def read(self, name: str, array: Any, region: Region) -> None:
+    def run(self, grid: Grid, arrays: Mapping[Any, Any], report: Report | None = None) -> None:
+        """The gradients of w and the bias are uploaded as zeros, and summed on the GPU."""
+        reads, writes = self._planner.reads, self._planner.writes
+        whole = {n: regions.whole(arrays[n].shape) for n in reads + writes if n not in BY_TILE}
+        for name, region in whole.items():
+            self._upload(Transfer("read", name, region), arrays[name])
+        super().run(grid, arrays, report)
+        for name in whole.keys() & writes:
+            self._defer(Transfer("write", name, whole[name]), arrays[name])
+        self._finish_writes()
+
+    def transfers(self, tile: Tile) -> Iterable[Transfer]:
+        return self._planner.layer.transfers(tile, self._planner.reads, self._planner.writes)
+
+    def move(self, tile: Tile, transfer: Transfer, array: Any) -> None:
+        if len(tile.bands) == 1 and transfer.action == "add":  # no other tile has these samples
+            transfer = transfer._replace(action="write")
+        (self._upload if transfer.action == "read" else self._defer)(transfer, array)
+
+    def _upload(self, transfer: Transfer, array: Any) -> None:
         gpu, copy_stream, turn = self._gpu, self._copy_stream.handle, self._tiles % 2
         if not self._overlaps:
-            self.finish_writes()
+            self._finish_writes()
         gpu.wait(self._computed[turn if self._overlaps else 1 - turn], copy_stream)
-        for part, half, staged, address in self._in_parts(self._sets[turn][name], region):
+        start = self._sets[turn][transfer.operand]
+        for part, half, staged, address in self._in_parts(start, transfer.region):
             gpu.wait_on_host(half.copied)
-            with np.errstate(all="ignore"):  # casts overflow silently, as on the CPU
-                regions.gather(array, part, self._modes(name), staged)
+            move(transfer._replace(region=part), array, staged)
             gpu.upload(staged, address, copy_stream)
             gpu.record(half.copied, copy_stream)
 
-    def compute(self, tile: Geometry) -> None:
+    def compute(self, tile: Tile) -> None:
         """Queue the kernels, and while they run, fetch the results of the tile before."""
-        gpu, program, turn = self._gpu, self._tiled.schedules[tile]["all"], self._tiles % 2
+        program = self._tiled.programs[self._planner.geometry_of(tile)]["all"]
+        gpu, turn = self._gpu, self._tiles % 2
         gpu.record(self._read, self._copy_stream.handle)
         gpu.wait(self._read, self._stream)
         program.run(
@@ -76,28 +97,14 @@ class DeviceCopies:
         )
         gpu.record(self._computed[turn], self._stream)
         self._tiles, self._last_program = self._tiles + 1, program
-        self.finish_writes()
+        self._finish_writes()
 
-    def write(self, name: str, array: Any, region: Region) -> None:
-        self._defer(
-            name, region, lambda part, staged: array.__setitem__(regions.slices(part), staged)
-        )
-
-    def add(self, name: str, array: Any, region: Region) -> None:
-        if not self._tiled.tiling.splits_samples:  # so no other tile has these elements
-            self.write(name, array, region)
-        else:
-            self._defer(
-                name,
-                region,
-                lambda part, staged: regions.scatter_add(staged, part, self._modes(name), array),
-            )
-
-    def _defer(self, name: str, region: Region, store: Callable[[Region, Array], None]) -> None:
+    def _defer(self, transfer: Transfer, array: Any) -> None:
         turn = (self._tiles - 1) % 2
-        self._writes.append(_Write(self._sets[turn][name], region, store, self._computed[turn]))
+        address = self._sets[turn][transfer.operand]
+        self._writes.append(_Write(address, transfer, array, self._computed[turn]))
 
-    def finish_writes(self) -> None:
+    def _finish_writes(self) -> None:
         writes, self._writes = self._writes, []
         for write in writes:
             self._gpu.wait(write.computed, self._copy_stream.handle)
@@ -106,8 +113,7 @@ class DeviceCopies:
             while coming:  # each part is stored once the next is on its way
                 (part, half, staged), coming = coming, next(parts, None)
                 self._gpu.wait_on_host(half.copied)
-                with np.errstate(all="ignore"):
-                    write.store(part, staged)
+                move(write.transfer._replace(region=part), write.array, staged)
 
     def close(self) -> None:
         """Wait for both streams, so that nothing touches the pinned memory or workspace later."""
@@ -115,7 +121,7 @@ class DeviceCopies:
         self._gpu.synchronize(self._copy_stream.handle)
 
     def _fetch(self, write: _Write) -> Iterator[tuple[Region, _Half, Array]]:
-        for part, half, staged, address in self._in_parts(write.address, write.region):
+        for part, half, staged, address in self._in_parts(write.address, write.transfer.region):
             self._gpu.download(address, staged, self._copy_stream.handle)
             self._gpu.record(half.copied, self._copy_stream.handle)
             yield part, half, staged

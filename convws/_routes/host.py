@@ -1,236 +1,59 @@
-"""The route of operands that the CPU's kernels cannot address: out-of-core, or complex."""
+"""The back end of calls on the CPU. Operands that its kernels cannot address are tiled."""
 
-import functools
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from convws._args.call import Call, Planned, Request, check_request, make_plan
-from convws._args.dtypes import compute_bias, is_extended, real_dtype
-from convws._core import regions
-from convws._core.arrays import Array, address, real_parts
-from convws._core.geometry import DType, Geometry, Layout, Problem, Shape
-from convws._core.plan import MIB, Buffer, Selection, total_bytes
+from convws._args.call import Call, Context, Planned, Request
+from convws._core.arrays import Array
 from convws._core.progress import reporter
-from convws._core.regions import Region
 from convws._core.threads import get_num_threads
-from convws._cpu import select
-from convws._cpu.backend import Cpu
+from convws._cpu import backend
 from convws._cpu.program import Program
-from convws._memory import Workspace
-from convws._routes.complex import multiply
-from convws._routes.plan import Tiled, TiledJob
-from convws._routes.run import run_tiles
-from convws._routes.tiles import Tiling
+from convws._memory.pool import host_pool
+from convws._routes import host_tiles
 
-# Ctrl-C waits for a tile to be read or written, and compression may run at only 50 MB/s.
-_MODEST_BYTES = 8 * MIB
-# A part of a chunk takes as long to decode as all of it, so a tile of one chunk may be larger.
-_ONE_CHUNK_BYTES = 128 * MIB
-_HALOS = 8  # or under a huge kernel, every tile would be the least, and nearly all halo
-_LEAST_BYTES, _LEAST_OUTPUTS = 64 * 1024, 16  # below either of these, a tile is all overhead
-_UFUNC_BUFFER = 256  # elements; NumPy's own buffers are in no plan, so keep them tiny
-_FACTORS = {"y": ("x", "w"), "dx": ("y", "w"), "dw": ("y", "x"), "dbias": ("y", "nothing")}
-_LABELS = {"term": "real product", "dw": "w sums", "dbias": "bias sums"}
+_BEYOND_KERNELS = "gFDG"  # the codes of long double and of the complex dtypes
 
 
-class HostTiles(Cpu):
-    def plan(self, request: Request) -> Planned:
-        return _plan(request, self._pool._limit_bytes, get_num_threads())
+class Host:
+    __slots__ = ("_context", "_pool")
+    run_at = staticmethod(backend.run_at)
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._pool = context, host_pool(context.pool, context.stream)
+
+    def limits(self) -> tuple[float, int]:
+        return self._pool._limit_bytes, get_num_threads()
 
     @staticmethod
-    def _is_written(name: str, call: Call) -> bool:
-        return name == "y"
+    def plan(request: Request, limit: float, threads: int) -> Planned:
+        settings, x, w, _, y, *_ = request
+        dtypes = (x.dtype, w.dtype, y and y.dtype, settings.dtype)
+        is_beyond = any(dtype is not None and dtype.char in _BEYOND_KERNELS for dtype in dtypes)
+        route = host_tiles if is_beyond or request.is_out_of_core else backend
+        planned: Planned = route.plan(request, limit, threads)
+        return planned
+
+    def allocate(self, name: str, call: Call) -> Array:
+        """Gradients start as zeros, unless the kernels are known to write all of one."""
+        shape, new_result = call.results[name], self._context.new_result
+        is_written = name == "y" or (name == "dx" and call.overwrites_dx)
+        if new_result is None:
+            return (np.empty if is_written else np.zeros)(shape, call.dtype)
+        result: Array = new_result(shape)
+        if not is_written:
+            result[...] = 0
+        return result
 
     def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
-        tiled, nbytes = planned.schedule, planned.plan.workspace_bytes
-        with reporter(self._context.progress) as report, self._pool._workspace(nbytes) as workspace:
-            copies = _HostCopies(tiled, workspace, arrays)
-            run_tiles(tiled, arrays, copies, report)
-            copies.store_sums()
-            report(*[max(tiled.tiling.total, 1)] * 2)
-
-
-@functools.lru_cache(maxsize=128)
-def _plan(request: Request, limit: float, threads: int) -> Planned:
-    call, budget = check_request(request), request.budget(limit)
-    return make_plan(call, _HostJob(request, call, threads).select(budget), budget, limit)
-
-
-class _HostJob(TiledJob):
-    def __init__(self, request: Request, call: Call, threads: int) -> None:
-        # A race would read and write a whole file several times over.
-        super().__init__(request, call, request.settings.algorithm.replace("tune", "auto"))
-        self._threads, self._compute = threads, call.problem.dtype
-        self._real = real_dtype(self._compute)
-        self._dtypes = dict.fromkeys(self.writes, self._compute)
-        self._dtypes |= {
-            n: self._readable(getattr(call.problem, n).dtype) for n in self.reads if n in "xy"
-        }
-
-    def _readable(self, dtype: DType) -> DType:
-        if is_extended(dtype):
-            return self._compute if dtype.kind == "c" else self._real
-        return dtype.newbyteorder("=")
-
-    def copies(self, tiling: Tiling) -> dict[str, Buffer]:
-        tile = next(tiling.tiles()).geometry if tiling.total else self.geometry._replace(batch=0)
-        is_complex, is_narrow = self._compute != self._real, self._compute != self.call.dtype
-        blocks = {
-            name: (self.shape(name, tile), dtype)
-            for name, dtype in self._dtypes.items()
-            if name not in ("dw", "dbias") or is_narrow  # else these are summed in the results
-        }
-        added = [self.shape(name, tile) for name in self.writes if is_complex or name in _LABELS]
-        if added:
-            blocks["term"] = max(added, key=math.prod), self._real
-        labels = _LABELS | {"y": "out tile" if "y" in self.writes else "grad_output tile"}
-        return {name: Buffer(labels.get(name, f"{name} tile"), *blocks[name]) for name in blocks}
-
-    def measure(self, buffers: Iterable[Buffer]) -> int:
-        return total_bytes(buffers)
-
-    def spare_bytes(self, tiling: Tiling) -> int:
-        """Leave room for the copy that slicing an out-of-core array makes."""
-        return max(copy.nbytes for copy in self.copies(tiling).values())
-
-    def _problem(self, tile: Geometry) -> tuple[Problem, Layout]:
-        """Return a tile's real problem, and the layout of its gradient of x."""
-
-        def layout(name: str) -> Layout:
-            dtype = self._dtypes.get(name, self._real) if name in self.reads else self._real
-            return self.layout(name, tile, dtype)._replace(dtype=real_dtype(dtype))
-
-        whole = self.call.problem
-        w = whole.w._replace(dtype=real_dtype(whole.w.dtype))
-        real = Problem(tile, self._real, layout("x"), w, layout("y"), precision=whole.precision)
-        return real, layout("dx")
-
-    def kernels(self, geometry: Geometry, budget: float) -> dict[str, Selection]:
-        (problem, dx), how = self._problem(geometry), (self.algorithm, budget, self._threads)
-        if self.request.needs is None:
-            chosen = {"y": select.select_forward(problem, *how)}
-        else:
-            chosen = {
-                name: select.select_backward(problem, dx, frozenset([name[1:]]), *how)
-                for name in self.writes
-            }
-        return {
-            name: each._replace(schedule=Program(each.schedule)) for name, each in chosen.items()
-        }
-
-    def kernel_minimum(self, geometry: Geometry) -> int:
-        problem, dx = self._problem(geometry)
-        if self.request.needs is None:
-            return select.forward_minimum(problem, self.algorithm)
-        return select.backward_minimum(problem, dx, self.request.needs, self.algorithm)
-
-    def _tile_bytes(self, tiling: Tiling) -> int:
-        copies = self.copies(tiling)
-        return total_bytes(copies[name] for name in copies.keys() - _LABELS.keys())
-
-    def is_least(self, tiling: Tiling) -> bool:
-        return (
-            math.prod(tiling.extents) <= _LEAST_OUTPUTS or self._tile_bytes(tiling) <= _LEAST_BYTES
-        )
-
-    def largest(self, larger: list[Tiling], least: Tiling, room: float) -> Tiling:
-        chunk = self.grids()[-2:][0]
-
-        def is_modest(tiling: Tiling) -> bool:
-            most = _ONE_CHUNK_BYTES if all(np.less_equal(tiling.extents, chunk)) else _MODEST_BYTES
-            return self._tile_bytes(tiling) <= max(most, _HALOS * self._tile_bytes(least))
-
-        return next((each for each in larger if is_modest(each) and self.fits(each, room)), least)
-
-
-def _like_a_kernel(method: Any) -> Any:
-    """Make a method run with no warning of overflow, and with tiny ufunc buffers."""
-
-    def quiet(*arguments: Any) -> None:
-        with np.errstate(all="ignore"):  # which restores the buffer size too
-            np.setbufsize(_UFUNC_BUFFER)
-            method(*arguments)
-
-    return quiet
-
-
-class _HostCopies:
-    def __init__(self, tiled: Tiled, workspace: Workspace, arrays: Mapping[str, Any]) -> None:
-        self._tiled, self._job, self._workspace, self._arrays = tiled, tiled.job, workspace, arrays
-        self._bias: list[Array] = []
-        if "bias" in arrays:
-            trailing = (
-                [1] * len(tiled.job.geometry.axes) * (not tiled.job.request.settings.channels_last)
-            )
-            parts = real_parts(compute_bias(arrays["bias"], tiled.job.call.dtype))
-            self._bias = [np.ascontiguousarray(part).reshape(-1, *trailing) for part in parts]
-        self._sums = {
-            n: self._copy(n, arrays[n].shape) for n in ("dw", "dbias") if n in tiled.copies
-        }
-        for total in self._sums.values():
-            total[...] = 0
-
-    def _copy(self, name: str, shape: Shape) -> Array:
-        names, buffers = list(self._tiled.copies), list(self._tiled.copies.values())
-        index = names.index(name)
-        assert math.prod(shape) <= math.prod(buffers[index].shape)
-        return self._workspace.array(total_bytes(buffers[:index]), shape, buffers[index].dtype)
-
-    @_like_a_kernel
-    def read(self, name: str, array: Any, region: Region) -> None:
-        regions.gather(
-            array, region, self._job.modes(name), self._copy(name, regions.shape_of(region))
-        )
-
-    @_like_a_kernel
-    def write(self, name: str, array: Any, region: Region) -> None:
-        array[regions.slices(region)] = self._copy(name, regions.shape_of(region))
-
-    @_like_a_kernel
-    def add(self, name: str, array: Any, region: Region) -> None:
-        regions.scatter_add(
-            self._copy(name, regions.shape_of(region)), region, self._job.modes(name), array
-        )
-
-    @_like_a_kernel
-    def store_sums(self) -> None:
-        for name, total in self._sums.items():
-            self._arrays[name][...] = total
-
-    @_like_a_kernel
-    def compute(self, tile: Geometry) -> None:
-        for name in self._job.writes:
-            self._compute(name, tile)
-
-    def _compute(self, name: str, tile: Geometry) -> None:
-        left, right = _FACTORS[name]
-        scratch = self._workspace.address + total_bytes(self._tiled.copies.values())
-
-        def operand(name: str) -> Any:
-            is_copied = name in self._tiled.copies
-            return (
-                self._copy(name, self._job.shape(name, tile))
-                if is_copied
-                else self._arrays.get(name)
-            )
-
-        def product(first: Array, second: Array | None, result: Array, bias: Array | None) -> None:
-            if name != "y":
-                result[...] = 0
-            given = {left: first, right: second, name: result, "bias": bias}
-            addresses = {role: address(each) for role, each in given.items() if each is not None}
-            self._tiled.schedules[tile][name].run(addresses | {"workspace": scratch})
-
-        multiply(
-            product,
-            operand(left),
-            operand(right),
-            operand(name),
-            spare=lambda: self._copy("term", self._job.shape(name, tile)),
-            bias=self._bias,
-            conjugates=name != "y",
-            adds=name in ("dw", "dbias"),
-        )
+        context, is_tiled = self._context, type(planned.schedule) is not Program
+        if context.progress is None and not is_tiled:
+            backend.run(planned, arrays, self._pool, context.packed, None)
+            return
+        with reporter(context.progress) as report:
+            if is_tiled:
+                host_tiles.run(planned, arrays, self._pool, report)
+            else:
+                backend.run(planned, arrays, self._pool, context.packed, report)

@@ -9,7 +9,7 @@ import pytest
 import convws
 from algorithms import assert_matches
 from convws._cpu import tuning
-from convws._cpu.backend import Cpu
+from convws._routes.host import Host
 from gradients import assert_right, operands
 from problems import MIB, Problem
 
@@ -87,7 +87,7 @@ def test_integers_stay_exact(problem):
 def test_the_fastest_candidate_wins(monkeypatch, fastest):
     """The clock moves only when a trial runs, and least for one algorithm."""
     problem = Problem("conv", (3, 16, 19, next(_widths)), (16, 16, 3, 3), {"padding": 1})
-    now, tried, run = 0.0, set(), Cpu.run
+    now, tried, run = 0.0, set(), Host.run
 
     def slowed(backend, planned, arrays):
         nonlocal now
@@ -95,7 +95,7 @@ def test_the_fastest_candidate_wins(monkeypatch, fastest):
         tried.add(planned.plan.algorithm)
         run(backend, planned, arrays)
 
-    monkeypatch.setattr(Cpu, "run", slowed)
+    monkeypatch.setattr(Host, "run", slowed)
     monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: now))
     problem.run(*problem.integers(), algorithm="tune")
     assert len(tried) > 1

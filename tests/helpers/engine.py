@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 import convws
+from convws._api import dispatch
 from convws._args.call import check_request
 from convws._core.arrays import address, aligned_bytes
 from convws._cpu import backend
@@ -13,9 +14,10 @@ from convws._cpu.program import Program
 
 def described(problem, x, w, monkeypatch, **settings):
     """Return the engine's own description of a call."""
-    requests, plan = [], backend._plan
+    requests, plan = [], backend.plan
+    dispatch.plan.cache_clear()
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "_plan", lambda r, *rest: requests.append(r) or plan(r, *rest))
+        patch.setattr(backend, "plan", lambda r, *rest: requests.append(r) or plan(r, *rest))
         planner = getattr(convws, f"plan_{problem.operation}")
         planner(x, w, **problem.geometry, **settings)
     return check_request(requests[0])

@@ -12,7 +12,7 @@ import pytest
 import convws
 from allocation import peak_bytes
 from convws import Network
-from convws._network.stage import Stage
+from convws._network.planning.stage import Stage
 from onnx_models import assert_like_onnx_runtime, export, make_model, onnx_runtime
 
 SHAPE = (1, 3, 12, 14)

@@ -9,8 +9,8 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import convws
-from convws._network.onnx.nodes import NODES
-from convws._network.recording import UnsupportedError
+from convws._network.building.recording import UnsupportedError
+from convws._network.operators.onnx_nodes import NODES
 from onnx_models import assert_like_onnx_runtime, make_model, onnx_runtime
 
 IMAGE = (2, 4, 21, 26)

@@ -12,8 +12,9 @@ from distributed import Client, LocalCluster
 import convws
 from allocation import peak_bytes
 from convws import nn
-from convws._network.stage import Grid, Stage
-from convws._network.trace import trace
+from convws._network.building.trace import trace
+from convws._network.planning.stage import Stage
+from convws._tiler.grid import Grid
 from models import conv, unet
 from problems import MIB
 from random_models import assert_close, check, draw_model
@@ -40,13 +41,13 @@ def test_random_models_under_random_budgets(first):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_kinds_found_from_a_few_tiles_are_those_of_all(seed):
+def test_the_variants_found_from_a_few_tiles_are_those_of_all(seed):
     model, x = draw_model(seed)
     stage = Stage(trace(model, x.shape, x.dtype, {}, must_keep_batch=True).graph)
     for (axis, size), extent in itertools.product(enumerate(stage.largest.shape), (1, 2, 6)):
         edges = range(0, size + extent, extent)
         sampled, walked = (Grid(stage, {axis: each}) for each in (edges, list(edges)))
-        assert len(sampled.kinds()) == len(walked.kinds())
+        assert len(sampled.variants()) == len(walked.variants())
 
 
 def test_a_unet_has_no_seams_and_keeps_its_budget(expected):

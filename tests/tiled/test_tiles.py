@@ -1,12 +1,16 @@
 """Tiles and their windows add up to the whole job."""
 
+import math
+
 import numpy as np
 import pytest
 
 import reference
 from convws._core import regions
 from convws._core.geometry import Axis, Geometry
-from convws._routes.tiles import Tiling, halvings
+from convws._routes.layer_tiles import TiledLayer
+from convws._tiler.grid import Grid, even_edges
+from convws._tiler.sizing import TileEstimate, ever_smaller
 
 
 class FileLike:
@@ -38,6 +42,13 @@ def test_gather_pads_as_numpy_does_and_scatter_add_is_its_adjoint(mode, shape):
         values, folded = rng.integers(1, 100, window.shape), np.zeros_like(array)
         regions.scatter_add(values, region, (mode, mode), folded)
         assert (folded * array).sum() == (values * window).sum()
+
+
+def smaller_tiles(sizes, multiples):
+    def estimate(extents):
+        return TileEstimate(extents, math.prod(extents), sum(1 / n for n in extents[1:]))
+
+    return [tile.extents for tile in ever_smaller(sizes, estimate, multiples, has_batch=True)]
 
 
 def by_definition(geometry, x, w):
@@ -75,21 +86,26 @@ def test_tiles_cover_the_output(transposed, mode):
             rng.integers(1, 9, geometry.weight_shape[2:]),
         )
         expected = by_definition(geometry, x, w)
-        grid = (1, *(axis.stride if transposed else 1 for axis in axes))
-        for extents in halvings((3, *geometry.output_shape[2:]), [grid]):
-            tiling, y = Tiling(geometry, extents), np.zeros_like(expected)
-            tiles = list(tiling.tiles())
-            assert len(tiles) == tiling.total
-            assert {tile.geometry for tile in tiles} == set(tiling.geometries())
-            for tile in tiles:
-                window = np.empty(tile.geometry.input_shape, int)
-                regions.gather(x, tile.window, [mode] * 4, window)
-                y[regions.slices(tile.output)] += by_definition(tile.geometry, window, w)
+        layer, shape = TiledLayer(geometry, None, 4), geometry.output_shape
+        multiple = (1, 1, *(axis.stride if transposed else 1 for axis in axes))
+        for extents in smaller_tiles(shape, [multiple]):
+            grid, y = Grid(layer, even_edges(shape, extents)), np.zeros_like(expected)
+            assert len(list(grid)) == grid.total
+            used, listed = (
+                {layer.geometry_of(tile.region("y", shape)) for tile in tiles}
+                for tiles in (grid, grid.variants().values())
+            )
+            assert used == listed
+            for tile in grid:
+                own = layer.geometry_of(output := tile.region("y", shape))
+                window = np.empty(own.input_shape, int)
+                regions.gather(x, tile.region("x", x.shape), [mode] * 4, window)
+                y[regions.slices(output)] += by_definition(own, window, w)
             assert np.array_equal(y, expected)
 
 
 def test_the_batch_is_halved_before_a_sample_and_on_the_coarser_grid_first():
-    assert list(halvings((3, 8, 6), [(1, 4, 6), (1, 4, 3)])) == [
+    assert smaller_tiles((3, 8, 6), [(1, 4, 6), (1, 4, 3)]) == [
         (3, 8, 6),
         (2, 8, 6),
         (1, 8, 6),

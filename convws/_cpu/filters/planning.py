@@ -11,17 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._args.dtypes import FLOAT32, FLOAT64
-from convws._core.filters import (
-    Pass,
-    Passes,
-    TileChoice,
-    cheapest_tile,
-    count_tiles,
-    cut_axis,
-    halos_of,
-    modes_of,
-    reaches_of,
-)
+from convws._core.filters import Pass, Passes, halos_of, modes_of, reaches_of
 from convws._core.geometry import Axis, Layout, Shape, ceil_div, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
@@ -35,6 +25,7 @@ from convws._cpu.pack.grid import Split, TaskGrid
 from convws._cpu.pack.window import Replicas, list_bytes, make_window, plain_axis, window_axis
 from convws._cpu.schedule import Place, Schedule, busiest, in_turn, single
 from convws._cpu.scratch import INDEX, Scratch, spread
+from convws._tiler.sizing import TileEstimate, count_tiles, cut_axis, smaller_with_halos
 
 _SHORT_ROW = 16
 _LEAST_BYTES = 32 * 1024  # smaller tiles are all overhead
@@ -71,7 +62,7 @@ def schedule(
             source, overwrites = (y, True) if first else (x, is_in_place)
             one = _Sweep(passes[first:stop], shape, source, y, overwrites, budget, threads)
             excess, cycles, later = best[stop]
-            options.append((max(excess, one.tile.excess), cycles + one.tile.cost, [one, *later]))
+            options.append((max(excess, one.excess), cycles + one.tile.cost, [one, *later]))
         best[first] = min(options, key=lambda option: option[:2])
     first_sweep, *others = (each.schedule() for each in best[0][2])
     return in_turn(first_sweep, *(each.bound(x="y") for each in others))
@@ -121,9 +112,12 @@ class _Sweep:
         self.stages = self._list_stages()
         steps = (*[1] * (len(self.axes) - 1), PATCH_VECTORS * self.lanes)
         small = max(_LEAST_BYTES, min(budget / threads, machine.current.l2_bytes / 4))
-        self.tile = cheapest_tile(
+        tiles = smaller_with_halos(
             self.sizes, self.reaches, steps, self._estimate, small, is_in_place
         )
+        room = max(budget, _LEAST_BYTES)
+        self.tile = min(tiles, key=lambda tile: (max(tile.nbytes, room), tile.cost, tile.nbytes))
+        self.excess = max(0, self.tile.nbytes - room)
 
     def _arrange(self, passes: Passes, axes: list[Dimension]) -> None:
         """A short last axis becomes the channels of pixels, or if it is filtered, moves out."""
@@ -219,16 +213,15 @@ class _Sweep:
             cycles += math.prod(lengths[: blocks.row_axis]) * vectors * each
         return cycles * count_tiles(self.sizes, extents)
 
-    def _threads(self, nbytes: int, cycles: float, tasks: int) -> int:
+    def _threads(self, nbytes: float, cycles: float, tasks: int) -> int:
         return worth_waking(cycles, int(max(1, min(self.threads, tasks, self.budget / nbytes))))
 
-    def _estimate(self, extents: Shape) -> TileChoice:
+    def _estimate(self, extents: Shape) -> TileEstimate:
         blocks, tasks = self._blocks(extents), count_tiles(self.sizes, self._lines(extents))
         nbytes, cycles = blocks.starts[-1] + blocks.list_bytes, self._cycles(extents, blocks)
         # Halving is steered by the cost, so a tile that is still too large is not blamed for it.
         threads = self._threads(nbytes if nbytes <= self.budget else 1, cycles, tasks)
-        excess = max(0, nbytes - max(self.budget, _LEAST_BYTES))
-        return TileChoice(excess, busiest(cycles, tasks, threads), nbytes, extents)
+        return TileEstimate(extents, nbytes, busiest(cycles, tasks, threads))
 
     def _sum_jobs(self, blocks: _Blocks) -> tuple[tuple[SumJob, ...], Place, Place]:
         """Return the jobs, the weights of all their taps, and the offsets."""

@@ -16,7 +16,7 @@ from convws._cpu import machine
 from convws._cpu.im2col import columns
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.pack import weights
-from convws._cpu.schedule import Place, Schedule, array_cycles, covers_all, direct_cycles, in_turn
+from convws._cpu.schedule import Place, Schedule, covers_all, direct_cycles, in_turn
 
 # Each sample reserves a little room for the product's blocks. Otherwise columns that just fill the
 # budget would leave the product one thread and the smallest tiles.
@@ -31,7 +31,7 @@ def lower_bounds(problem: Problem) -> tuple[float, float]:
     current, all_bytes = machine.current, geometry.batch * nbytes
     copy_cycles = all_bytes / current.vector_bytes * current.costs.copy
     copy_cycles += 2 * current.costs.array_byte * current.far_bytes(all_bytes)
-    return nbytes, 1.05 * direct_cycles(problem) + copy_cycles + array_cycles(problem)
+    return nbytes, 1.05 * direct_cycles(problem) + copy_cycles
 
 
 def pointwise_twin(problem: Problem) -> Problem:

@@ -85,7 +85,7 @@ def lower_bounds(problem: Problem) -> tuple[float, float]:
     pixels = planes * math.prod(geometry.output_shape[2:])
     cycles = direct_cycles(problem) / saving * outputs * lanes / geometry.group_outputs
     cycles += pixels * (inputs + outputs) * (2 * current.costs.transform + current.costs.copy)
-    return (geometry.taps + 32) * current.vector_bytes, cycles + array_cycles(problem)
+    return (geometry.taps + 32) * current.vector_bytes, cycles
 
 
 class _TaskSplit(NamedTuple):

@@ -11,9 +11,9 @@ from onnx import helper, numpy_helper, shape_inference
 from convws._core.arrays import Array
 from convws._core.loading import load
 from convws._core.plan import MIB, format_bytes
-from convws._network.onnx.nodes import NODES
+from convws._network.building.recording import UnsupportedError
 from convws._network.onnx.reading import attributes_of
-from convws._network.recording import UnsupportedError
+from convws._network.operators.onnx_nodes import NODES
 
 # The evaluator misreads some opsets of these. Ours need no kernel, and are exact on any dtype.
 MOVING = ("Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")

@@ -8,15 +8,15 @@ from onnx import NodeProto, TensorProto
 
 from convws._core.arrays import Array
 from convws._core.geometry import DType, Shape
-from convws._network.graph import Tensor
+from convws._network.building.graph import Tensor
+from convws._network.building.recording import Recording, Symbol, UnsupportedError
+from convws._network.building.trace import Traced
 from convws._network.onnx import objections, reading
 from convws._network.onnx.folding import MOVING, Folder
 from convws._network.onnx.inlining import standard_opset
-from convws._network.onnx.nodes import NODES
 from convws._network.onnx.objections import READ_ONLY_SHAPE, Unknown, is_constant, is_folded
 from convws._network.onnx.written_sizes import NodeRun, WrittenSizes
-from convws._network.recording import Recording, Symbol, UnsupportedError
-from convws._network.trace import Traced
+from convws._network.operators.onnx_nodes import NODES
 
 _FIRST_OPSET = 7  # older ones broadcast by rules of their own
 _FLOATS: dict[int, str] = {

@@ -1,7 +1,7 @@
 """What is invalid or unsupported in a node, whatever the size of the model's input.
 
 A node must suit ONNX's schema for the model's opset. If it computes on the input, it must also suit
-the signature of its function in `nodes`.
+the signature of its reader in `operators`.
 """
 
 import functools
@@ -12,11 +12,11 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 import numpy as np
 from onnx import NodeProto, defs
 
+from convws._network.building.recording import Symbol
 from convws._network.onnx.folding import FOLDABLE
 from convws._network.onnx.inlining import STANDARD_DOMAINS
-from convws._network.onnx.nodes import NODES, Tensor
 from convws._network.onnx.reading import attributes_of
-from convws._network.recording import Symbol
+from convws._network.operators.onnx_nodes import NODES, Computed
 
 READ_ONLY_SHAPE = ("Shape", "Size")
 _POSITIVE = ("blocksize", "dilations", "group", "kernel_shape", "num_groups", "strides")
@@ -86,7 +86,7 @@ def _to_function(node: NodeProto, inputs: Sequence[Any], read: Collection[str]) 
             yield from [] if value in get_args(hint) else [f"attribute {name}={value!r}"]
     positional = (each for each in parameters.values() if each.kind is not each.KEYWORD_ONLY)
     for parameter, value in zip(positional, inputs):
-        if (hint := parameter.annotation) is Tensor:
+        if (hint := parameter.annotation) is Computed:
             continue
         if not is_constant(value):
             yield f"input {parameter.name} that is not a constant"

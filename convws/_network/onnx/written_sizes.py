@@ -15,9 +15,11 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from convws._core.geometry import Shape
-from convws._network.onnx import nodes
+from convws._network.building.recording import Symbol
 from convws._network.onnx.inlining import standard_opset
-from convws._network.recording import Symbol
+from convws._network.operators.joining import padding
+from convws._network.operators.onnx_nodes import integers
+from convws._network.operators.views import sliced
 
 _LEAST_DIVISOR = 16  # smaller factors are common in activations, and equal a size by chance
 
@@ -106,7 +108,7 @@ class WrittenSizes:
                 return any(self._is_adaptive(node, own, axis) for axis in changed if axis > 1)
             case "ConvTranspose":
                 return bool(own.attributes.get("output_shape")) and own.shape[2:] != run.shape[2:]
-            case "Resize" if nodes.integers(own.arguments("roi", "scales", "sizes")[2]):
+            case "Resize" if integers(own.arguments("roi", "scales", "sizes")[2]):
                 # Its input may be unchanged, as after a global pool, when its result should not be.
                 is_fixed = self._is_written(node, 3) and input_shape[1:] != self.own_shape[1:]
                 return is_fixed or (0 in changed and own.result[0] == run.result[0])
@@ -122,7 +124,7 @@ class WrittenSizes:
 
     def _slice(self, node: NodeProto, own: NodeRun, run: NodeRun, input_shape: Shape) -> bool:
         names = "starts", "ends", "axes", "steps"
-        before, after = (nodes.sliced(each.shape, *each.arguments(*names)) for each in (own, run))
+        before, after = (sliced(each.shape, *each.arguments(*names)) for each in (own, run))
         for (axis, old), new in zip(before.items(), after.values()):
             old_size, new_size, offset = own.shape[axis], run.shape[axis], int(old.step < 0)
             # A causal layer trims as much as it padded, which restores the input's length.
@@ -157,7 +159,7 @@ class WrittenSizes:
         """Padding up to a multiple is nothing, or is only at the end, or gives a round size."""
         pads, _, axes = own.arguments("pads", "value", "axes")
         sides, readers = (
-            nodes.padding(pads, axes, len(own.shape)),
+            padding(pads, axes, len(own.shape)),
             self._readers.get(node.output[0]),
         )
         if readers and all(self._explains(reader, sides, own, run) for reader in readers):
@@ -185,7 +187,7 @@ class WrittenSizes:
 
 def _is_out_of_phase(window: NodeRun, own: NodeRun, run: NodeRun, sides: Any = None) -> bool:
     """TensorFlow's "same" pads more at the end, by an amount that depends on the stride's phase."""
-    sides = sides or nodes.padding(window.attributes.get("pads"), None, len(own.shape) - 2)
+    sides = sides or padding(window.attributes.get("pads"), None, len(own.shape) - 2)
     axes = zip(sides, own.shape[2:], run.shape[2:], window.attributes.get("strides", ()))
     return any(
         before < after and (old - new) % stride for (before, after), old, new, stride in axes
@@ -197,8 +199,8 @@ def _reshape(own: NodeRun, run: NodeRun) -> bool:
     first = int(own.shape[:1] == own.result[:1])  # past the batch, if that is kept
     if first and run.shape[:1] != run.result[:1]:
         return True
-    given = nodes.integers(own.operands[1])[first:]
-    if given != nodes.integers(run.operands[1])[first:]:
+    given = integers(own.operands[1])[first:]
+    if given != integers(run.operands[1])[first:]:
         return False
     before, after = own.shape[first:], own.result[first:]
     sources, targets = _changed(before, run.shape[first:]), _changed(after, run.result[first:])

@@ -32,7 +32,7 @@ def apply(passes: Passes, x: Any, output: Any, workspace_mb: float) -> Any:
         dtype = _output_dtype(output, x.dtype, is_complex)
         _check(passes, x.dtype, dtype, is_complex)
         if is_dask(x):
-            load("convws._routes.dask").check_can_be_lazy(x, None, None, None)
+            load("convws._tiler.dask").check_can_be_lazy(x, None, None, None)
             return filters.run_lazily(passes, x, dtype, budget)
         filters.run(passes, x, result := np.empty(x.shape, dtype), False, budget)
         return result

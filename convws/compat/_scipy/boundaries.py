@@ -10,7 +10,7 @@ from convws._core.arrays import Array
 from convws._core.geometry import Shape
 from convws._core.plan import MIB
 from convws._core.regions import Region, overlap, shape_of, shifted, slices, tiles_of, whole
-from convws._routes.tiles import halvings
+from convws._tiler.sizing import largest_tile
 from convws.compat._scipy.fill import add_fill
 from convws.compat._scipy.parts import convolve_finite, is_finite
 from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
@@ -69,8 +69,7 @@ def _convolve_filled(image: Array, kernel: Array, region: Region, how: Method, f
         return size <= most or all(map(operator.le, shape, kernel.shape))
 
     for band in filter(all, bands):
-        shape = next(s[1:] for s in halvings((1, *shape_of(band))) if fits(s[1:]))
-        for tile in tiles_of(band, shape):
+        for tile in tiles_of(band, largest_tile(shape_of(band), fits)):
             window = window_of(tile)
             padded = np.full(shape_of(window), fill, how.dtype)
             if all(inside := overlap(window, whole(image.shape))):

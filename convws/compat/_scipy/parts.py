@@ -12,7 +12,7 @@ from convws._core.geometry import Shape
 from convws._core.plan import MIB
 from convws._core.regions import Region, overlap, shape_of, shifted, slices, tiles_of, whole
 from convws._memory import WorkspaceError
-from convws._routes.tiles import halvings
+from convws._tiler.sizing import largest_tile
 from convws.compat._scipy.sliding import Method, exact_taps, extremes, prepare, slide
 from convws.compat._scipy.spectra import convolve_spectra
 
@@ -89,8 +89,7 @@ def _part_shape(taps: Array, most: float, how: Method) -> Shape:
 
     if fits(taps.shape, share):
         return taps.shape
-    shapes = (shape[1:] for shape in halvings((1, *taps.shape)))
-    return next(s for s in shapes if math.prod(s) <= _FEW_TAPS or fits(s, share / 2))
+    return largest_tile(taps.shape, lambda s: math.prod(s) <= _FEW_TAPS or fits(s, share / 2))
 
 
 def _sum_parts(
@@ -113,7 +112,7 @@ def _sum_parts(
 def _take_tile(region: Region, how: Method) -> tuple[Array, Method]:
     """Return scratch for a tile of `region`, and the method with the budget that is left."""
     most = max(how.workspace_mb * MIB / 4, _LEAST_TILE_BYTES) / how.dtype.itemsize
-    shape = next(s[1:] for s in halvings((1, *shape_of(region))) if math.prod(s) <= most)
+    shape = largest_tile(shape_of(region), lambda shape: math.prod(shape) <= most)
     return np.empty(shape, how.dtype), how._replace(workspace_mb=how.workspace_mb * 3 / 4)
 
 

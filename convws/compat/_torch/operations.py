@@ -7,16 +7,17 @@ import functools
 import itertools
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from convws._api import dispatch
-from convws._args.call import Context, Planned, check_bias
+from convws._args.call import Context, Request, check_bias
 from convws._args.resolving import check_channels, resolve_axes
 from convws._args.settings import Settings, read_settings
+from convws._core.arrays import Spec
 from convws._core.geometry import DType
 from convws._core.threads import borrow, get_num_threads
 from convws._memory.pool import default_pool
@@ -141,33 +142,37 @@ def _array(tensor: Tensor | None) -> Any:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor))
 
 
-def _output(x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer, context: Context) -> Tensor:
-    y = _new_output(x, w, bias, layer.with_input(x).y_shape())
-    dispatch.convolve(layer.settings(), _array(x), _array(w), _array(bias), _array(y), context)
-    return y
+def _spec(tensor: Tensor) -> Spec:
+    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+    return Spec(tuple(tensor.shape), DTYPES[tensor.dtype], strides)
+
+
+def _output(x: Tensor, w: Tensor, bias: Tensor | None, layer: Layer) -> tuple[Tensor, Request]:
+    y, settings = _new_output(x, w, bias, layer.with_input(x).y_shape()), layer.settings()
+    dispatch.convolve(settings, _array(x), _array(w), _array(bias), _array(y), Context())
+    return y, Request(settings, _spec(x), _spec(w), None if bias is None else _spec(bias), _spec(y))
 
 
 def _gradient(
-    need: str, g: Tensor, x: Tensor | None, w: Tensor | None, layer: Layer, context: Context
-) -> Tensor:
-    settings, x_shape, gradient = layer.settings(), layer.x_shape, _array(g)
-    if is_last := need == "x" and layer.x_has_channels_last:
-        settings, gradient = settings._replace(channels_last=True), _array(g.movedim(1, -1))
-        x_shape = (x_shape[0], *x_shape[2:], x_shape[1])
+    need: str, g: Tensor, x: Tensor | None, w: Tensor | None, layer: Layer
+) -> tuple[Tensor, Request]:
+    settings, x_shape, needs = layer.settings(), tuple(layer.x_shape), frozenset([need])
     w = g.new_zeros(()).expand(layer.w_shape) if w is None else w
-    result = _new_gradient(need, g, layer)
-    target = _array(result.movedim(1, -1) if is_last else result)
-    arrays = gradient, x_shape if x is None else _array(x), _array(w)
-    context = context._replace(new_result=lambda _: target)
-    dispatch.differentiate(settings, *arrays, frozenset([need]), context)
-    return result
+    target = result = _new_gradient(need, g, layer)
+    if need == "x" and layer.x_has_channels_last:
+        g, target = g.movedim(1, -1), result.movedim(1, -1)
+        settings, x_shape = settings._replace(channels_last=True), tuple(target.shape)
+    arrays = _array(g), x_shape if x is None else _array(x), _array(w)
+    dispatch.differentiate(settings, *arrays, needs, Context(new_result=lambda _: _array(target)))
+    x_spec = Spec.contiguous(x_shape, DTYPES[w.dtype]) if x is None else _spec(x)
+    return result, Request(settings, x_spec, _spec(w), y=_spec(g), needs=needs)
 
 
 @functools.lru_cache(maxsize=1024)
-def _recall(*facts: Hashable) -> list[Any]:
-    """Return a place for a call's plan, and for the shape and strides of its result.
+def _described(*facts: Hashable) -> list[tuple[Request, Any, Any]]:
+    """Return a place for a call's request, and for the shape and strides of its result.
 
-    Each layer drives Python out of the caches, so there `dispatch` takes a third of a millisecond.
+    Each layer drives Python out of the caches, and making those would then take 0.3 ms.
     """
     return []
 
@@ -182,33 +187,32 @@ def _define(
     name: str,
     tensors: str,
     operands: Sequence[str],
-    compute: Callable[..., Tensor],
+    compute: Callable[..., tuple[Tensor, Request]],
     imagine: Callable[..., Tensor],
 ) -> Operation:
     """`operands` are the kernels' names for the tensors, and for the result.
 
-    `imagine` takes the tensors and a `Layer`, and `compute` a `Context` as well.
+    `compute` and `imagine` take the tensors and a `Layer`.
     """
     count, qualified = len(operands) - 1, f"convws::{name}"
     adds_to_result = operands[-1] in ("dw", "dbias")
 
     def run(given: Sequence[Any], layer: Layer) -> Tensor:
-        pool, first = default_pool(), given[0]
-        facts = [_facts(tensor) for tensor in given if tensor is not None]
-        if recalled := _recall(name, layer, pool._limit_bytes, get_num_threads(), *facts):
-            planned, shape, strides = recalled[0]
-            result: Tensor = first.new_empty_strided(shape, strides)
-            pairs = zip(operands, (*given, result.zero_() if adds_to_result else result))
-            addresses = {role: each.data_ptr() for role, each in pairs if each is not None}
-            dispatch.cpu().run_at(planned, addresses, pool)
-            return result
-        plans: list[Planned] = []
-        result = compute(*given, layer, Context(recalled=plans))
-        is_read_in_place = first.itemsize > 2 and all(
-            t is None or t.is_contiguous() for t in given[2:]
-        )
-        if plans and is_read_in_place and first.numel():
-            recalled[:] = [(plans[0], result.shape, result.stride())]
+        facts, first = [_facts(tensor) for tensor in given if tensor is not None], given[0]
+        if described := _described(name, layer, *facts):
+            (request, shape, strides), host, pool = described[0], dispatch.host(), default_pool()
+            planned = dispatch.plan(cast(Any, host), request, pool._limit_bytes, get_num_threads())
+            if not planned.plan.enlarged:
+                result: Tensor = first.new_empty_strided(shape, strides)
+                pairs = zip(operands, (*given, result.zero_() if adds_to_result else result))
+                addresses = {role: each.data_ptr() for role, each in pairs if each is not None}
+                host.run_at(planned, addresses, pool)
+                return result
+        result, request = compute(*given, layer)
+        is_addressed = first.is_cpu and first.itemsize > 2 and not first.is_complex()
+        is_read_in_place = is_addressed and all(t is None or t.is_contiguous() for t in given[2:])
+        if is_read_in_place and first.numel() and result.numel() and layer.algorithm != "tune":
+            described[:] = [(request, result.shape, result.stride())]
         return result
 
     def direct(given: Sequence[Any], layer: Layer) -> Tensor:
@@ -243,20 +247,20 @@ input_gradient = _define(
     "input_gradient",
     "Tensor g, Tensor w",
     ("y", "w", "dx"),
-    lambda g, w, *how: _gradient("x", g, None, w, *how),
+    lambda g, w, layer: _gradient("x", g, None, w, layer),
     lambda g, w, layer: _new_gradient("x", g, layer),
 )
 weight_gradient = _define(
     "weight_gradient",
     "Tensor g, Tensor x",
     ("y", "x", "dw"),
-    lambda g, x, *how: _gradient("w", g, x, None, *how),
+    lambda g, x, layer: _gradient("w", g, x, None, layer),
     lambda g, x, layer: _new_gradient("w", g, layer),
 )
 bias_gradient = _define(
     "bias_gradient",
     "Tensor g",
     ("y", "dbias"),
-    lambda g, *how: _gradient("bias", g, None, None, *how),
+    lambda g, layer: _gradient("bias", g, None, None, layer),
     lambda g, layer: _new_gradient("bias", g, layer),
 )

@@ -1,0 +1,81 @@
+"""A model as data: tensors, and the steps between them."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from convws._core.arrays import Array, Spec
+from convws._core.geometry import DType, Shape
+
+if TYPE_CHECKING:
+    from convws._network.building.operation import Operation
+
+
+@dataclass(eq=False)
+class Tensor:
+    shape: Shape
+    dtype: DType
+    constant: Array | None = None
+    inner_axis: int = -1  # contiguous in memory; the other axes keep their order
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype, self.dense_strides())
+
+    def dense_strides(self) -> Shape:
+        strides, pitch = [0] * len(self.shape), self.dtype.itemsize
+        inner = self.inner_axis % max(len(self.shape), 1)
+        for axis in sorted(range(len(self.shape)), key=lambda axis: (axis != inner, -axis)):
+            strides[axis], pitch = pitch, pitch * self.shape[axis]
+        return tuple(strides)
+
+
+class Step(NamedTuple):
+    operation: "Operation"
+    inputs: tuple[Tensor, ...]
+    result: Tensor
+    number: int | None = None  # as reports show it; a view has none
+
+
+class Graph(NamedTuple):
+    steps: tuple[Step, ...]
+    outputs: tuple[Tensor, ...]
+
+    def sources(self) -> list[Tensor]:
+        """Return the tensors that steps read and none writes, constants among them."""
+        written = {step.result for step in self.steps}
+        return list(dict.fromkeys(t for s in self.steps for t in s.inputs if t not in written))
+
+    def readers(self) -> dict[Tensor, list[Step]]:
+        readers = defaultdict(list)
+        for step in self.steps:
+            for tensor in dict.fromkeys(step.inputs):
+                readers[tensor].append(step)
+        return readers
+
+    def leading_to(self, outputs: Sequence[Tensor], known: Collection[Tensor] = ()) -> "Graph":
+        """Return the steps that make these tensors, given the `known` ones."""
+        needed, steps = set(outputs), []
+        for step in reversed(self.steps):
+            if step.result in needed:
+                needed.update(tensor for tensor in step.inputs if tensor not in known)
+                steps.append(step)
+        return Graph(tuple(reversed(steps)), tuple(outputs))
+
+    def with_batch(self, samples: int) -> tuple["Graph", dict[Tensor, Tensor]]:
+        """Return a graph whose first axes are all the batch at another size, and its tensors."""
+        new = {
+            t: dataclasses.replace(t, shape=(samples, *t.shape[1:])) if t.constant is None else t
+            for t in (*self.sources(), *(step.result for step in self.steps))
+        }
+        steps = (
+            step._replace(inputs=tuple(new[t] for t in step.inputs), result=new[step.result])
+            for step in self.steps
+        )
+        return Graph(tuple(steps), tuple(new[tensor] for tensor in self.outputs)), new

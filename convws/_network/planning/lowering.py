@@ -1,0 +1,39 @@
+"""Lowering a plan's steps to schedules, each only once."""
+
+from collections.abc import Hashable
+
+from convws._core.arrays import Spec
+from convws._core.geometry import DType
+from convws._cpu.schedule import Schedule
+from convws._network.building.operation import Lowered, Operation, Site
+from convws._network.building.weights import Weights
+
+_MOST_REMEMBERED = 512
+
+
+class Lowerer:
+    """The tiles of a plan repeat its steps, and share each layer's packed form."""
+
+    def __init__(self, is_cold: bool = False) -> None:
+        self._is_cold, self._forms = is_cold, dict[Weights, str]()
+        self._known: dict[Hashable, Lowered] = {}
+
+    def lower(
+        self,
+        operation: Operation,
+        inputs: tuple[Spec, ...],
+        result: Spec,
+        declared: DType,
+        limits: tuple[float, int],
+        in_place: tuple[int, ...] = (),
+    ) -> Lowered:
+        """`limits` are the scratch's budget and the threads."""
+        key = operation, inputs, result, declared, limits, in_place
+        if (lowered := self._known.get(key)) is None:
+            dtypes = declared, operation.arithmetic_dtype(inputs, declared)
+            site = Site(inputs, result, *dtypes, *limits, in_place, self._is_cold, self._forms)
+            made = Schedule() if 0 in result.shape else operation.lower(site)
+            if len(self._known) >= _MOST_REMEMBERED:
+                self._known = {}
+            lowered = self._known[key] = made if isinstance(made, Lowered) else Lowered(made)
+        return lowered

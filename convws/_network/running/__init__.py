@@ -1,0 +1,6 @@
+"""Running operations and plans.
+
+eager.py    one operation, on plain arrays
+stages.py   a plan: in one native loop for each stage, or tile by tile on files
+lazy.py     a graph on a Dask array
+"""

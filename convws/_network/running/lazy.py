@@ -1,0 +1,105 @@
+"""A network on a Dask array: each stage is a lazy array, and each of its tiles is a task."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from convws._core.arrays import Array, describe
+from convws._core.geometry import Shape
+from convws._core.threads import get_num_threads
+from convws._network.building.graph import Graph, Tensor
+from convws._network.building.trace import Trace
+from convws._network.limits import MemorySettings
+from convws._network.planning.arena_plan import ArenaPlan, fit
+from convws._network.planning.partition import Partitioner
+from convws._network.planning.stage import Stage
+from convws._network.running import stages
+from convws._tiler.dask import check_can_be_lazy, chunk_edges, cut_at, map_tiles
+from convws._tiler.grid import Grid, Span, Tile, Transfer
+
+
+class _StageJob:
+    """What a stage's tasks share, held once in Dask's graph. Each worker plans for itself."""
+
+    def __init__(
+        self, graphs: Mapping[Shape, tuple[Graph, list[Tensor]]], memory: MemorySettings
+    ) -> None:
+        self.graphs, self._memory = graphs, memory
+        self._plans: dict[Any, ArenaPlan] = {}
+
+    def __reduce__(self) -> Any:
+        return _StageJob, (self.graphs, self._memory)
+
+    def run(self, variant: Shape, windows: Sequence[Array]) -> Array:
+        graph, sources = self.graphs[variant]
+        arrays = [*windows, np.empty(graph.outputs[0].shape, graph.outputs[0].dtype)]
+        specs, threads = tuple(map(describe, arrays)), get_num_threads()
+        if (plan := self._plans.get(key := (variant, specs, threads))) is None:
+            operands, limits = dict(zip((*sources, *graph.outputs), specs)), self._memory.limits()
+            plan = fit(graph, operands, limits, threads)
+            limits.check(plan.tiers.arena_bytes, plan.tiers.spill_bytes)
+            self._plans[key] = plan
+        with self._memory.lease(plan.tiers.arena_bytes, plan.tiers.spill_bytes) as leases:
+            stages.run(plan, arrays, 0, leases, None)
+        return arrays[-1]
+
+
+def _merge_moments(*tiles: Array) -> Array:
+    """Merge the tiles' moments by Chan's formula, into the first of the result's parts."""
+    counts, sums, squares = np.moveaxis(np.concatenate(tiles, axis=1), 2, 0)
+    count, total, merged = counts.sum(1), sums.sum(1), np.zeros_like(tiles[0])
+    with np.errstate(all="ignore"):
+        gaps = (sums - counts * (total / count)[:, None]) ** 2 / np.maximum(counts, 1)
+        merged[:, 0] = np.stack([count, total, (squares + gaps).sum(1)], axis=1)
+    return merged
+
+
+def _edges(stage: Stage, arrays: Mapping[Tensor, Any]) -> dict[int, list[int]]:
+    """Cut each axis where the largest source that it leads back to is cut, to scale."""
+    inner = {}
+    for axis, size in enumerate(stage.shape):
+        if size > 1 and stage.largest.nbytes and not (axis == 1 and stage.reduction):
+            held = stage.walk(Span(axis, range(size // 2, size // 2 + 1))).held
+            for source in sorted(held.keys() & arrays.keys(), key=lambda t: -t.nbytes):
+                if part := held[source][0]:
+                    edges = chunk_edges(arrays[source], part.axis)
+                    inner[axis] = [edge * size // edges[-1] for edge in edges]
+                    break
+    return cut_at(inner, stage.shape)
+
+
+def _lazy_stage(stage: Stage, arrays: Mapping[Tensor, Any], memory: MemorySettings) -> Any:
+    (target,), grid = stage.targets, Grid(stage, _edges(stage, arrays))
+    crops = {variant: stage.cropped(tile, adds=False) for variant, tile in grid.variants().items()}
+    graphs = {
+        variant: (graph, [tensor for tensor in origins if tensor not in graph.outputs])
+        for variant, (graph, origins) in crops.items()
+    }
+
+    def transfers(tile: Tile) -> list[Transfer]:
+        origins = map(crops[tile.variant].origins.__getitem__, graphs[tile.variant][1])
+        reads = (Transfer("read", t, tile.region(t, t.shape, choice)) for t, choice in origins)
+        return [*reads, Transfer("write", target, tile.region(target, target.shape))]
+
+    sources = Graph(stage.steps, ()).sources()
+    operands: dict[Any, Any] = {t: arrays[t] for t in sources if t in arrays} or dict(arrays)
+    operands |= {t: t.constant for t in sources if t.constant is not None}
+    tiles = ((tile.variant, transfers(tile)) for tile in grid)
+    name, merge = f"network-{uuid.uuid4().hex}", _merge_moments if stage.reduction else None
+    return map_tiles(name, _StageJob(graphs, memory), tiles, operands, target.dtype, merge)
+
+
+def run_lazily(x: Any, progress: Any, trace: Any, memory: MemorySettings) -> Any:
+    check_can_be_lazy(x, None, None, progress or None)
+    traced: Trace = trace(x)
+    graph, source = traced.graph, traced.source
+    if traced.keeps_batch:
+        graph, new = graph.with_batch(x.shape[0])
+        source = new[source]
+    arrays, kept = {source: x}, Partitioner(graph, {}).fewest_kept()
+    for tensor in (*kept, *graph.outputs):
+        arrays[tensor] = _lazy_stage(Stage.leading_to(graph, [tensor], kept), arrays, memory)
+    results = tuple(arrays[tensor] for tensor in graph.outputs)
+    return results if traced.returns_tuple else results[0]

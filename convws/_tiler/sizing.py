@@ -1,0 +1,109 @@
+"""Choosing the size of a tile. A caller estimates each size, and takes the one that suits it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from convws._core.geometry import Shape, ceil_div, round_up
+
+_SMALL_LOSS = 0.01  # added to each ratio of costs, so that among equals the larger saving wins
+
+
+class TileEstimate(NamedTuple):
+    extents: Shape
+    nbytes: float
+    cost: float  # of all the tiles together; infinite rules this size out, and all below it
+
+
+def ever_smaller(
+    sizes: Shape,
+    estimate: Callable[[Shape], TileEstimate],
+    multiples: Iterable[Shape] = (),
+    *,
+    least: Sequence[int] = (),
+    factor: float = 2,
+    has_batch: bool = False,
+) -> Iterator[TileEstimate]:
+    """Yield the whole, and then tiles that each take less memory than the last.
+
+    Each step shortens by about `factor` the axis that costs least for the memory that it saves. A
+    batch goes first, since it has no halo. Extents keep to each of the `multiples` for as long as
+    they can, and never go below `least`.
+    """
+
+    def shortened(tile: TileEstimate, axis: int, multiple: int) -> TileEstimate | None:
+        size, extent, floor = sizes[axis], tile.extents[axis], least[axis] if least else 1
+        while extent > max(multiple, floor):
+            wanted = ceil_div(size, math.ceil(factor * ceil_div(size, extent)))
+            shorter = min(round_up(wanted, multiple), (extent - 1) // multiple * multiple)
+            extent = max(shorter, floor)
+            smaller = estimate((*tile.extents[:axis], extent, *tile.extents[axis + 1 :]))
+            if smaller.cost == math.inf:
+                break
+            if smaller.nbytes < tile.nbytes:
+                return smaller
+        return None
+
+    def loss(smaller: TileEstimate) -> float:
+        saving = 1 - smaller.nbytes / tile.nbytes
+        return math.log(smaller.cost / tile.cost + _SMALL_LOSS) / saving
+
+    yield (tile := estimate(sizes))
+    for steps in multiples or [(1,) * len(sizes)]:
+        while True:
+            tries = (shortened(tile, axis, multiple) for axis, multiple in enumerate(steps))
+            batch = next(tries, None) if has_batch else None
+            if (smaller := batch or min(filter(None, tries), key=loss, default=None)) is None:
+                break
+            yield (tile := smaller)
+
+
+def transfers(sizes: Shape, extents: Shape, overlaps: Sequence[float]) -> float:
+    """Return how often an element is moved, if tiles reach this far into their neighbours."""
+    cut = (1 + overlap / n for size, n, overlap in zip(sizes, extents, overlaps) if n < size)
+    return math.prod(cut)
+
+
+def largest_tile(sizes: Shape, fits: Callable[[Shape], bool]) -> Shape:
+    """Return the first of ever smaller, roughly square tiles that fits. Some must."""
+
+    def estimate(extents: Shape) -> TileEstimate:
+        surface = sum(1 / max(extent, 1) for extent, size in zip(extents, sizes) if size > 1)
+        return TileEstimate(extents, math.prod(extents), surface or 1)
+
+    return next(filter(fits, (tile.extents for tile in ever_smaller(sizes, estimate))))
+
+
+def smaller_with_halos(
+    sizes: Shape,
+    reaches: Shape,
+    multiple: Shape,
+    estimate: Callable[[Shape], TileEstimate],
+    small_bytes: float,
+    is_in_place: bool,
+) -> Iterator[TileEstimate]:
+    """Yield the tiles that a filter may have, until they take `small_bytes`.
+
+    In place, only one filtered axis may be cut: see `cut_axis`.
+    """
+    floors = [tuple(reach // 2 for reach in reaches)]  # smaller tiles would be nearly all halo
+    if is_in_place and any(reaches):
+        uncut = [size if reach else 0 for size, reach in zip(sizes, reaches)]
+        floors = [(*uncut[:a], reach, *uncut[a + 1 :]) for a, reach in enumerate(reaches) if reach]
+    for least in floors:
+        for tile in ever_smaller(sizes, estimate, [multiple, (1,) * len(sizes)], least=least):
+            yield tile
+            if tile.nbytes <= small_bytes:
+                break
+
+
+def cut_axis(sizes: Shape, extents: Shape, reaches: Shape) -> int | None:
+    """Return the axis along which the tiles of a filter in place must run in turn.
+
+    Each is written after the next is read, and the first of a circular axis last of all.
+    """
+    return next((a for a, reach in enumerate(reaches) if reach and extents[a] < sizes[a]), None)
+
+
+def count_tiles(sizes: Shape, extents: Shape) -> int:
+    return math.prod(ceil_div(size, extent) for size, extent in zip(sizes, extents) if size)
