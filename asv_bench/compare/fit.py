@@ -18,7 +18,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 import convws
-from convws._cpu import backend, machine, select
+from convws._cpu import machine, planning, select
 from convws._cpu.machine import Costs
 
 from .measuring import level_child_processes, median_seconds, new_process
@@ -41,7 +41,7 @@ def forget_plans():
 @contextlib.contextmanager
 def costing(costs):
     """Plan under these costs, and yield the list that the schedules are added to."""
-    schedules, planner, before = [], backend.select_forward, machine.current
+    schedules, planner, before = [], planning.select_forward, machine.current
 
     def record(*arguments):
         selection = select.select_forward(*arguments)
@@ -49,11 +49,11 @@ def costing(costs):
         return selection
 
     forget_plans()
-    machine.current, backend.select_forward = before._replace(costs=Costs(*costs)), record
+    machine.current, planning.select_forward = before._replace(costs=Costs(*costs)), record
     try:
         yield schedules
     finally:
-        machine.current, backend.select_forward = before, planner
+        machine.current, planning.select_forward = before, planner
 
 
 def measure_plan(layer, algorithm, rng):

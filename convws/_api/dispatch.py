@@ -8,7 +8,7 @@ all else                           `_routes.host`
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,56 +20,25 @@ from convws._arrays.out_of_core import is_dask, is_traced, unwrap
 from convws._arrays.sources import as_array, as_source, different_devices
 from convws._arrays.targets import as_target, commit
 from convws._core.arrays import Spec, describe
-from convws._core.loading import late
+from convws._core.loading import LateModule, load
 from convws._core.plan import Plan, format_bytes
 from convws._core.prepared import PackedWeights
 from convws._cpu.tuning import UntunedError
 from convws._memory import is_on_gpu, pool
 
 if TYPE_CHECKING:
-    from convws._cuda.backend import Resident
-    from convws._routes.host import Host
+    from convws._cuda import backend as cuda
+    from convws._routes import gpu, host, lazy
+else:  # they import the kernels, or Dask
+    cuda = LateModule("convws._cuda.backend")
+    gpu, host, lazy = (LateModule(f"convws._routes.{name}") for name in ("gpu", "host", "lazy"))
+
+__all__ = ["convolve", "cuda", "differentiate", "explain", "host", "plan", "read_weights"]
 
 _PLAIN = frozenset([np.ndarray])
 _MOST_PLANS = 1024  # a training step has up to four for each layer
 
-
-@late
-def host() -> "type[Host]":
-    from convws._routes.host import Host
-
-    return Host
-
-
-@late
-def cuda() -> "type[Resident]":
-    from convws._cuda.backend import Resident
-
-    return Resident
-
-
-@late
-def _streamed() -> Callable[[Context], Backend]:
-    from convws._routes.gpu import Streamed
-
-    return Streamed
-
-
-@late
-def _lazy() -> Callable[..., Any]:
-    from convws._routes.lazy import convolve
-
-    return convolve
-
-
-@late
-def _gpu_source() -> pool.GpuSource:
-    from convws._cuda.memory import DeviceSource
-
-    return DeviceSource
-
-
-pool.sources["cuda"] = _gpu_source
+pool.sources["cuda"] = lambda: load("convws._cuda.memory").DeviceSource
 
 
 @functools.lru_cache(_MOST_PLANS)
@@ -83,7 +52,9 @@ def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: C
         if is_traced(x := unwrap(x)):
             return x._record_convolution(settings, w, bias, out, context)
         if is_dask(x):
-            return _lazy()(settings, x, unwrap(w), unwrap(bias), out, context, convolve, explain)
+            return lazy.convolve(
+                settings, x, unwrap(w), unwrap(bias), out, context, convolve, explain
+            )
     values = {"x": x, "w": w}
     if bias is not None:
         values["bias"] = bias
@@ -93,7 +64,7 @@ def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: C
     if out is not None:
         target = arrays.pop("out")
         if is_resident:
-            arrays["y"] = cuda().as_target(target, **arrays)
+            arrays["y"] = cuda.Resident.as_target(target, **arrays)
         else:  # as it was given, since an xarray object tells more than the array inside
             arrays["y"] = as_target(out, **arrays)
     request = Request(
@@ -158,7 +129,9 @@ def read_weights(settings: Settings, w: Any, bias: Any, context: Context) -> tup
     """Return a layer's weights and bias, once its context is known to suit them."""
     arrays, is_resident = _take_in({"w": w} if bias is None else {"w": w, "bias": bias})
     if is_resident or pool.names_gpu(context.device):
-        cuda()(context, arrays if is_resident else {}).check_layer(settings, describe(arrays["w"]))
+        cuda.Resident(context, arrays if is_resident else {}).check_layer(
+            settings, describe(arrays["w"])
+        )
     else:
         pool.host_pool(context.pool, context.stream)
     return arrays["w"], arrays.get("bias")
@@ -172,7 +145,7 @@ def _take_in(values: dict[str, Any], reads: bool = True) -> tuple[dict[str, Any]
     if on_gpu := [name for name, value in values.items() if is_on_gpu(value)]:
         if len(on_gpu) < len(values):
             raise different_devices(on_gpu[0])
-        return {name: cuda().read(name, value) for name, value in values.items()}, True
+        return {name: cuda.Resident.read(name, value) for name, value in values.items()}, True
     for name, value in values.items():
         if reads and name in ("w", "bias"):
             values[name] = as_array(name, value)
@@ -183,10 +156,10 @@ def _take_in(values: dict[str, Any], reads: bool = True) -> tuple[dict[str, Any]
 
 def _route(context: Context, arrays: Mapping[str, Any], is_resident: bool) -> Backend:
     if is_resident:
-        return cuda()(context, arrays)
+        return cuda.Resident(context, arrays)
     if context.device is not None and pool.names_gpu(context.device):
-        return _streamed()(context)
-    return host()(context)
+        return gpu.Streamed(context)
+    return host.Host(context)
 
 
 def _plan_and_run(
@@ -197,7 +170,9 @@ def _plan_and_run(
         planned = plan(type(backend), request, *backend.limits())
     except UntunedError as untuned:
         # The trials report no progress, and a layer does not keep the losers' packed weights.
-        trial = host()(context._replace(progress=None, packed=context.packed and PackedWeights()))
+        trial = host.Host(
+            context._replace(progress=None, packed=context.packed and PackedWeights())
+        )
         planned = untuned.race(lambda candidate: _run(trial, candidate, arrays.copy()))
     return _run(backend, planned, arrays)
 

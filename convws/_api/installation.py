@@ -2,26 +2,13 @@
 
 import platform
 import warnings
-from typing import Protocol
 
 from convws._core import disk
-from convws._core.loading import late, load
+from convws._core.loading import load
 from convws._core.threads import get_num_threads
 from convws._version import __version__
 
 _PACKAGES = ("numpy", "numba", "llvmlite", "numba-cuda", "scipy", "torch", "dask", "threadpoolctl")
-
-
-class _Inventory(Protocol):
-    def compile_all(self) -> None: ...
-    def describe_machine(self) -> dict[str, str]: ...
-
-
-@late
-def _inventory() -> _Inventory:
-    from convws._cpu import inventory
-
-    return inventory
 
 
 def precompile() -> None:
@@ -42,7 +29,7 @@ def precompile() -> None:
             RuntimeWarning,
             stacklevel=2,
         )
-    _inventory().compile_all()
+    load("convws._cpu.inventory").compile_all()
     load("convws._cuda.inventory").compile_all()
 
 
@@ -58,7 +45,7 @@ def show_config() -> None:
         "convws": __version__,
         "python": f"{platform.python_version()} on {platform.platform()}",
         **{name: _installed_version(name) for name in _PACKAGES},
-        **_inventory().describe_machine(),
+        **load("convws._cpu.inventory").describe_machine(),
         "threads": get_num_threads(),
     }
     for name, value in facts.items():

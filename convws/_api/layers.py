@@ -39,7 +39,9 @@ class _Layer:
 
     def _keep(self, array: Any) -> Any:
         if array is not None and not isinstance(array, np.ndarray):
-            return cuda().snapshot(array, self._context.stream) if self._copy else array.owner
+            return (
+                cuda.Resident.snapshot(array, self._context.stream) if self._copy else array.owner
+            )
         if array is not None and self._copy:
             array = np.array(array, order="C")
             array.flags.writeable = False
@@ -78,7 +80,7 @@ class _Layer:
         arguments.update(w=self._w, bias=self._bias, pool=pool, device=device, copy=self._copy)
         state = {"format": _PICKLE_FORMAT, "arguments": arguments}
         if is_on_gpu(self._w):
-            state["weights_on"], weights = cuda().to_host(w=self._w, bias=self._bias)
+            state["weights_on"], weights = cuda.Resident.to_host(w=self._w, bias=self._bias)
             arguments.update(weights)
         return state
 
@@ -87,7 +89,7 @@ class _Layer:
             raise ValueError(f"this layer was pickled by a later convws (format {state['format']})")
         arguments = state["arguments"]
         if device := state.get("weights_on"):
-            weights = cuda().to_device(device, w=arguments["w"], bias=arguments["bias"])
+            weights = cuda.Resident.to_device(device, w=arguments["w"], bias=arguments["bias"])
             arguments = {**arguments, **weights}
         kind = Deconv if isinstance(self, Deconv) else Conv
         kind.__init__(self, **arguments)  # type: ignore[arg-type]

@@ -67,7 +67,8 @@ class LateModule:
         self._module = late(lambda: importlib.import_module(name))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._module(), name)
+        setattr(self, name, value := getattr(self._module(), name))
+        return value
 
 
 def load(module: str) -> Any:

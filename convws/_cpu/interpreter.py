@@ -29,7 +29,6 @@ class NativeStep(NamedTuple):
     tasks: int
     is_loop: int  # so `task` is `run_loop`, and `job` is a `NativeLoop`
     threads: int
-    wave: int
     first_task: int = 0
     turn_tasks: int = 0  # that `first_task` moves on by, with each turn
 
@@ -62,11 +61,10 @@ def _bind(step: NativeStep, outer: int, turn: int, slot: int, operands: int) -> 
 
 @helper
 def _launch(step: NativeStep, operands: int, first: int, part: TaskRange) -> None:
-    work, start = team.Work(step.task, step.job, operands), part.start
-    while start < part.stop:
-        stop = min(part.stop, start - start % step.wave + step.wave, start + team.MOST_TASKS)
-        team.share(part.team, work, first + start, first + stop, step.threads if part.team else 1)
-        start = stop
+    work, threads = team.Work(step.task, step.job, operands), step.threads if part.team else 1
+    for start in range(part.start, part.stop, team.MOST_TASKS):
+        stop = min(part.stop, start + team.MOST_TASKS)
+        team.share(part.team, work, first + start, first + stop, threads)
 
 
 @kernel

@@ -8,7 +8,7 @@ import numpy as np
 
 from convws._core import disk
 from convws._core.geometry import DType
-from convws._cpu import backend, machine  # noqa: F401  (the first imports every algorithm)
+from convws._cpu import machine, select  # noqa: F401  (the second imports every algorithm)
 from convws._cpu.fft.fourier import Plane, make_fourier
 from convws._cpu.filters.sweep import sweep
 from convws._cpu.implicit import stencil

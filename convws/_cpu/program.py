@@ -55,10 +55,10 @@ def _native(loop: Loop, known: dict[Loop, NativeLoop]) -> NativeLoop:
             shared = operands, earlier, action.tasks, _is_nested(action), action.threads
             if isinstance(action, Launch):
                 turns = action.first_task, action.tasks * action.advances
-                steps.append(NativeStep(action.task, action.job, *shared, action.wave, *turns))
+                steps.append(NativeStep(action.task, action.job, *shared, *turns))
             else:
                 task = run_loop() if _is_nested(action) else run_loop_task()
-                steps.append(NativeStep(task, _native(action, known), *shared, action.tasks))
+                steps.append(NativeStep(task, _native(action, known), *shared))
         most = max((len(step.operands) for step in steps), default=0)
         turn_tasks = 0 if loop.is_task else loop.earlier_tasks[-1]
         known[loop] = NativeLoop(run_loop(), tuple(steps), most, turn_tasks)

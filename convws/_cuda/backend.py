@@ -15,14 +15,14 @@ from convws._core.progress import Report, reporter
 from convws._cuda import devices, graphs, launches, runtime, select
 from convws._cuda.arrays import GpuArray, address_of, read_array
 from convws._cuda.memory import DeviceLease
-from convws._cuda.ordering import choose_stream, traffic
+from convws._cuda.ordering import choose_stream, stream_users
 from convws._cuda.program import Program
 from convws._cuda.results import as_result
 from convws._cuda.schedule import Span, scratch_bytes
 from convws._memory import pool as pools
 
 
-class Placement:
+class GpuChoice:
     """The GPU, pool and stream of a call. `arrays` are those of its operands that are on a GPU."""
 
     def __init__(self, context: Context, arrays: Mapping[str, GpuArray]) -> None:
@@ -82,7 +82,7 @@ class Placement:
         return devices.get_gpu(self._locate())
 
 
-class Resident(Placement):
+class Resident(GpuChoice):
     read = staticmethod(read_array)
 
     @staticmethod
@@ -134,7 +134,10 @@ class Resident(Placement):
         ledger, operands = self._chosen_pool()._ledger, list(arrays.values())
         with gpu:
             if not gpu.is_capturing(stream):
-                with DeviceLease(ledger, stream) as lease, traffic(gpu).using(operands, stream):
+                with (
+                    DeviceLease(ledger, stream) as lease,
+                    stream_users(gpu).using(operands, stream),
+                ):
                     workspace = lease.workspace(plan.workspace_bytes, program)
                     program.run(gpu, stream, addresses, *workspace, report)
                 return
@@ -144,7 +147,7 @@ class Resident(Placement):
                 graph.keep(given[name] for name in call.results)
                 with (
                     graph.workspace(ledger, plan.workspace_bytes, stream) as address,
-                    traffic(gpu).using(operands, stream, is_captured=True),
+                    stream_users(gpu).using(operands, stream, is_captured=True),
                 ):
                     program.run(gpu, stream, addresses, address, report=report)
 
@@ -165,11 +168,11 @@ class Resident(Placement):
             graphs.refuse_capture(gpu, stream, "copying a layer's weights", advice)
             copy = gpu.allocate(array.shape, array.dtype)
             addresses = {"array": array.address, "copy": address_of(copy)}
-            with traffic(gpu).using([array], stream):
+            with stream_users(gpu).using([array], stream):
                 for launch in launches.gather("array", array.shape, layout, target):
                     gpu.prepare(launch)(addresses, stream)
             gpu.synchronize(stream)
-            traffic(gpu).release_finished()
+            stream_users(gpu).release_finished()
         return copy
 
     @classmethod

@@ -18,7 +18,7 @@ import numpy as np
 from convws._core.geometry import DType, Layout, Shape, round_up
 from convws._cuda import devices, graphs
 from convws._cuda.arrays import GpuArray, read_array
-from convws._cuda.ordering import traffic
+from convws._cuda.ordering import stream_users
 from convws._cuda.results import as_result
 from convws._cuda.runtime import LEGACY_STREAM, Gpu
 from convws._cuda.schedule import ALIGNMENT
@@ -164,7 +164,7 @@ class DeviceSource:
         requested = nbytes + ALIGNMENT
         name = f"the result of allocator({requested})"
         with gpu:
-            traffic(gpu).release_finished()
+            stream_users(gpu).release_finished()
             if self._allocator is None:
                 buffer = _read_buffer(name, gpu.allocate((requested,), _BYTE))
             else:
@@ -192,7 +192,7 @@ class DeviceSource:
         ledger.trim()
         if self._gpu is not None:
             with self._gpu:
-                traffic(self._gpu).release_finished()
+                stream_users(self._gpu).release_finished()
                 self._gpu.free_dropped()
 
 

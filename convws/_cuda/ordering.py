@@ -61,7 +61,7 @@ def _await_producer(value: Any, stream: int) -> None:
         value.__dlpack__(stream=stream)  # the protocol makes it ready for that stream
 
 
-class Traffic:
+class StreamUsers:
     """One GPU's events, which are reused, and the arrays that its queued work still needs."""
 
     def __init__(self, gpu: Gpu) -> None:
@@ -123,4 +123,4 @@ class Traffic:
             self._spare_events.append(event)  # a wait is not affected by later records
 
 
-traffic = functools.cache(Traffic)
+stream_users = functools.cache(StreamUsers)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from convws._core.loading import load
-from convws._cuda.ordering import read_stream, traffic
+from convws._cuda.ordering import read_stream, stream_users
 from convws._cuda.runtime import LEGACY_STREAM, Gpu
 from convws._cuda.tiles import SIMULATED
 
@@ -57,7 +57,7 @@ def _result_class(gpu: Gpu) -> Any:
                 with gpu:
                     # A wait across the edge of a capture would break the capture.
                     if gpu.is_capturing(own) == gpu.is_capturing(stream):
-                        traffic(gpu).order(own, stream)
+                        stream_users(gpu).order(own, stream)
 
         def _default_stream(self, stream: Any) -> Any:
             """Numba calls this in every method that takes a stream, but for `bind`."""

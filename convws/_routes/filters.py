@@ -17,15 +17,7 @@ from convws._core.filters import Passes, modes_of, reaches_of
 from convws._core.geometry import DType, Layout, Shape
 from convws._core.loading import load
 from convws._core.plan import MIB, format_bytes
-from convws._core.regions import (
-    Region,
-    overlap,
-    runs_of,
-    shape_of,
-    shifted,
-    slices,
-    whole,
-)
+from convws._core.regions import Region, overlap, runs_of, shape_of, shifted, slices, whole
 from convws._core.threads import get_num_threads
 from convws._cpu.filters import planning
 from convws._cpu.program import Program
@@ -109,9 +101,8 @@ class _FilterJob:
     budget: float
 
     def run(self, inner: Region, windows: Sequence[Array]) -> Array:
-        run(
-            self.passes, windows[0], y := np.empty(windows[0].shape, self.dtype), False, self.budget
-        )
+        y = np.empty(windows[0].shape, self.dtype)
+        run(self.passes, windows[0], y, False, self.budget)
         return np.ascontiguousarray(y[slices(inner)])
 
 
@@ -127,9 +118,8 @@ def run_lazily(passes: Passes, x: Any, dtype: DType, budget: float) -> Any:
                 edges.append(edge)
     every = map(work.transfers, Grid(work, lazy.cut_at(inner, x.shape)))
     tiles = ((shifted(write.region, read.region), [read, write]) for read, write in every)
-    token = load("dask.base").tokenize(
-        x.name, x.chunks, repr(job := _FilterJob(passes, dtype, budget))
-    )
+    job = _FilterJob(passes, dtype, budget)
+    token = load("dask.base").tokenize(x.name, x.chunks, repr(job))
     return lazy.map_tiles(f"filter-{token}", job, tiles, {"x": x}, dtype)
 
 
@@ -179,8 +169,7 @@ def _choose_tile(
         each.strides if isinstance(each.strides, Chunks) else (1,) * len(x.shape) for each in (x, y)
     )
     # Slicing a file makes a copy, as does writing to one. In place, results wait for their turn.
-    element_bytes = (3 + 2 * is_in_place) * max(x.dtype.itemsize, y.dtype.itemsize)
-
+    element_bytes = (5 if is_in_place else 3) * max(x.dtype.itemsize, y.dtype.itemsize)
     reads = [2 * reach + chunk - 1 for reach, chunk in zip(reaches, x_chunk)]
     writes = [chunk - 1 for chunk in y_chunk]
 

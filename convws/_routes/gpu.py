@@ -14,7 +14,7 @@ from convws._core.geometry import Geometry, Layout, Problem, Shape, ceil_div
 from convws._core.plan import Buffer, Selection
 from convws._core.progress import reporter
 from convws._cuda import graphs, select
-from convws._cuda.backend import Placement, check_on_gpu
+from convws._cuda.backend import GpuChoice, check_on_gpu
 from convws._cuda.memory import DeviceLease
 from convws._cuda.program import Program
 from convws._cuda.schedule import scratch_bytes
@@ -29,7 +29,7 @@ STAGING_BYTES = 2**20
 _STAGING = "host staging"  # the budget counts it, but the pool does not provide it
 
 
-class Streamed(Placement):
+class Streamed(GpuChoice):
     def __init__(self, context: Context) -> None:
         super().__init__(context, {})
 

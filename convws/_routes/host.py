@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from convws._args.call import Call, Context, Planned, Request
-from convws._core.arrays import Array
-from convws._core.progress import reporter
+from convws._args.dtypes import compute_bias
+from convws._core.arrays import Array, address
+from convws._core.progress import Report, reporter
 from convws._core.threads import get_num_threads
-from convws._cpu import backend
-from convws._cpu.program import Program
-from convws._memory.pool import host_pool
+from convws._cpu import planning
+from convws._cpu.program import Program, packed_weights
+from convws._memory.pool import WorkspacePool, host_pool
 from convws._routes import host_tiles
 
 _BEYOND_KERNELS = "gFDG"  # the codes of long double and of the complex dtypes
@@ -19,7 +20,6 @@ _BEYOND_KERNELS = "gFDG"  # the codes of long double and of the complex dtypes
 
 class Host:
     __slots__ = ("_context", "_pool")
-    run_at = staticmethod(backend.run_at)
 
     def __init__(self, context: Context) -> None:
         self._context, self._pool = context, host_pool(context.pool, context.stream)
@@ -32,7 +32,7 @@ class Host:
         settings, x, w, _, y, *_ = request
         dtypes = (x.dtype, w.dtype, y and y.dtype, settings.dtype)
         is_beyond = any(dtype is not None and dtype.char in _BEYOND_KERNELS for dtype in dtypes)
-        route = host_tiles if is_beyond or request.is_out_of_core else backend
+        route = host_tiles if is_beyond or request.is_out_of_core else planning
         planned: Planned = route.plan(request, limit, threads)
         return planned
 
@@ -48,12 +48,32 @@ class Host:
         return result
 
     def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
-        context, is_tiled = self._context, type(planned.schedule) is not Program
-        if context.progress is None and not is_tiled:
-            backend.run(planned, arrays, self._pool, context.packed, None)
+        progress, is_tiled = self._context.progress, type(planned.schedule) is not Program
+        if progress is None and not is_tiled:
+            self._run_in_place(planned, arrays, None)
             return
-        with reporter(context.progress) as report:
+        with reporter(progress) as report:
             if is_tiled:
                 host_tiles.run(planned, arrays, self._pool, report)
             else:
-                backend.run(planned, arrays, self._pool, context.packed, report)
+                self._run_in_place(planned, arrays, report)
+
+    def _run_in_place(
+        self, planned: Planned, arrays: Mapping[str, Any], report: Report | None
+    ) -> None:
+        (call, _, program), addresses = planned, dict(zip(arrays, map(address, arrays.values())))
+        if "bias" in arrays:
+            addresses["bias"] = address(_bias := compute_bias(arrays["bias"], call.dtype))
+        if (kept := self._context.packed) and (packing := program.schedule.packing):
+            held = packed_weights(packing, kept, arrays["w"], call.problem.prepared_limit)
+            addresses["packed"] = address(held)
+        run_at(planned, addresses, self._pool, report)
+
+
+def run_at(
+    planned: Planned, addresses: dict[str, int], pool: WorkspacePool, report: Report | None = None
+) -> None:
+    """A bias must be contiguous, and of the compute dtype."""
+    with pool._workspace(planned.plan.workspace_bytes) as workspace:
+        addresses["workspace"] = workspace.address
+        planned.schedule.run(addresses, report)

@@ -29,9 +29,9 @@ def kernels_in(value):
 def test_the_inventory_holds_every_kernel_that_is_planned(monkeypatch):
     planned, construct = set(), Launch.__init__
 
-    def record(launch, task, job, **others):
+    def record(launch, task, job, *rest, **others):
         planned.update(kernels_in((task, job)))
-        construct(launch, task, job, **others)
+        construct(launch, task, job, *rest, **others)
 
     monkeypatch.setattr(Launch, "__init__", record)
     for seed in range(10**6, 10**6 + 200):

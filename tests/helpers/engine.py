@@ -8,16 +8,16 @@ import convws
 from convws._api import dispatch
 from convws._args.call import check_request
 from convws._core.arrays import address, aligned_bytes
-from convws._cpu import backend
+from convws._cpu import planning
 from convws._cpu.program import Program
 
 
 def described(problem, x, w, monkeypatch, **settings):
     """Return the engine's own description of a call."""
-    requests, plan = [], backend.plan
+    requests, plan = [], planning.plan
     dispatch.plan.cache_clear()
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "plan", lambda r, *rest: requests.append(r) or plan(r, *rest))
+        patch.setattr(planning, "plan", lambda r, *rest: requests.append(r) or plan(r, *rest))
         planner = getattr(convws, f"plan_{problem.operation}")
         planner(x, w, **problem.geometry, **settings)
     return check_request(requests[0])

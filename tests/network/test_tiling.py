@@ -12,12 +12,14 @@ from distributed import Client, LocalCluster
 import convws
 from allocation import peak_bytes
 from convws import nn
+from convws._cpu.program import Program
 from convws._network.building.trace import trace
 from convws._network.planning.stage import Stage
 from convws._tiler.grid import Grid
 from models import conv, unet
 from problems import MIB
 from random_models import assert_close, check, draw_model
+from targets import forced_target
 
 UNET, FREE = unet(), (1, 3, None, None)
 X = np.random.default_rng(0).integers(0, 9, (1, 3, 264, 328), "uint8")
@@ -170,3 +172,38 @@ def test_a_cluster_runs_a_model(expected):
         Client(cluster),
     ):
         assert_close(da.compute(*lazy), [expected, normalised(X.astype("f"))])
+
+
+def test_tiles_are_one_native_loop_and_give_the_same_bits_on_any_threads(monkeypatch):
+    """Small tiles of many steps are worth a thread each."""
+
+    def model(x):
+        x = WIDEN(x)
+        for _ in range(6):
+            x = nn.relu(MIX(x))
+        return NARROW(x)
+
+    x, results, run = np.tile(X, (4, 1, 1, 1))[..., :40], [], Program.run
+    with forced_target(nominal_threads=4):
+        for threads in (1, 3, 4):
+            convws.set_num_threads(threads)
+            net, programs = convws.Network(model, x.shape, workspace_mb=24), []
+            net(x)  # which packs the weights
+            with monkeypatch.context() as patch:
+                patch.setattr(Program, "run", lambda *a, to=programs: to.append(a[0]) or run(*a))
+                results.append(net(x))
+            ((loop, _),) = programs[0].schedule.steps
+            assert (len(programs), loop.threads) == (1, threads)
+    assert_close(results[:1], [model(x.astype("f"))])
+    assert all(np.array_equal(each, results[0]) for each in results)
+
+
+def test_a_chain_of_many_inputs_is_one_step():
+    def model(x):
+        a, b, c, d, e, f = (nn.max_pool(x, 2 * size + 1, 1, size) for size in range(1, 7))
+        return a + b * c - d + e * f
+
+    x = X[..., :20, :30].astype("f")
+    net = convws.Network(model, x.shape)
+    assert np.array_equal(net(x), model(x))
+    assert len(str(net).splitlines()[2:-1]) == 7

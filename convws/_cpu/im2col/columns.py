@@ -147,9 +147,9 @@ def _schedule(
     most = _TILE_ELEMENTS // (taps * math.prod(extents) * unit)
     channel_block = unit * even_block(ceil_div(geometry.in_channels, unit), most)
     grid = TaskGrid((*outer, width), extents)
-    wave = geometry.batch * ceil_div(geometry.in_channels, channel_block)
 
-    tasks, current = grid.tiles * wave, machine.current
+    tasks = grid.tiles * geometry.batch * ceil_div(geometry.in_channels, channel_block)
+    current = machine.current
     scratch = Scratch(threads_or_one(min(threads, tasks), budget, window.table_bytes + 64))
     job = _ColumnsJob(
         grid=grid,
@@ -168,6 +168,8 @@ def _schedule(
     cycles += 2 * current.costs.array_byte * current.far_bytes(elements * dtype.itemsize)
     adds_residual = epilogue is not None and epilogue.adds_residual
     operands = conv_operands("x", "y", "residual") if adds_residual else conv_operands("x", "y")
-    wave = wave if action is Action.ADD else 0  # only additions can collide
-    launch = Launch(_copy_columns(), job, operands, tasks, scratch, cycles, wave=wave)
-    return single(launch, geometry.batch)
+    turns = grid.tiles if action is Action.ADD else 1  # tiles that add to one element take turns
+    launch = Launch(
+        _copy_columns(), job, operands, tasks // turns, scratch, cycles / turns, advances=turns > 1
+    )
+    return single(launch, geometry.batch).repeated(turns)

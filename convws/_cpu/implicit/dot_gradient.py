@@ -289,10 +289,11 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
         packed=packed,
         gradients=gradients,
     )
-    tasks = wave * ceil_div(turns, tile_block)
+    waves = ceil_div(turns, tile_block)  # each adds to the results of the one before
     cycles = wave * turns * tile_cycles + array_cycles(problem)
     operands = conv_operands("x", "w", "y")
-    total = single(Launch(_correlate_tiles(), job, operands, tasks, scratch, cycles, wave=wave))
+    launch = Launch(_correlate_tiles(), job, operands, wave, scratch, cycles / waves, advances=True)
+    total = single(launch).repeated(waves)
     if partials > 1:
         total = in_turn(total, add_partials(dtype, Partials(partials, result_bytes), scratch))
     samples = blocking.grid.extents[positions.batch_axis]

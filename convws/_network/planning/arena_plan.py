@@ -26,6 +26,8 @@ _SCRATCH_BYTES = 4 * MIB  # that a core can use; layers that are left their leas
 MOST_VARIANTS = 128  # of a stage's tiles that are kept ready
 _TRIES = 8
 
+_Lower = Callable[[Cropped, tuple[float, int]], TileProgram]
+
 
 def _scratch_share(budget: float) -> float:
     """Return the bytes of the budget that go to the kernels' scratch.
@@ -39,17 +41,17 @@ def _scratch_share(budget: float) -> float:
 
 class PlannedStage:
     def __init__(
-        self,
-        stage: Stage,
-        option: TileOption,
-        threads: int,
-        lower: Callable[[Cropped], TileProgram],
+        self, stage: Stage, option: TileOption, scratch: float, threads: int, lower: _Lower
     ) -> None:
-        """`threads` each take a tile at a time, in an arena of their own."""
-        self.stage, self.extents, self.threads = stage, option.extents, threads
+        self.stage, self.extents = stage, option.extents
         self.grid = Grid(stage, even_edges(stage.shape, option.extents))
         self.variants = variants = self.grid.variants()
-        self.tile = functools.lru_cache(MOST_VARIANTS)(lambda v: lower(stage.cropped(variants[v])))
+        at_once = option.tiles_at_once if len(variants) <= MOST_VARIANTS else 1
+        self.threads = min(threads, at_once)  # that each take a tile, in an arena of their own
+        limits = scratch / at_once, threads if at_once == 1 else 1
+        self.tile = functools.lru_cache(MOST_VARIANTS)(
+            lambda variant: lower(stage.cropped(variants[variant]), limits)
+        )
         self.steps = sum(step.number is not None for step in stage.steps)
         self.typical, self.forms = self.tile(next(iter(variants))), set[PackedForm]()
         self.tile_bytes = self.spill_bytes = self.lower_bound = 0
@@ -57,8 +59,9 @@ class PlannedStage:
             self.forms.update(tile.forms)
             self.tile_bytes = max(self.tile_bytes, tile.tiers.arena_bytes)
             self.spill_bytes = max(self.spill_bytes, tile.tiers.spill_bytes)
-            self.lower_bound = max(self.lower_bound, threads * tile.tiers.lower_bound)
-        self.arena_bytes = threads * self.tile_bytes
+            self.lower_bound = max(self.lower_bound, self.threads * tile.tiers.lower_bound)
+        self.arena_bytes = self.threads * self.tile_bytes
+        self.unused_bytes = (at_once - self.threads) * self.tile_bytes  # for want of threads
         self.program: Program | None = None  # of all its tiles, made by the first run
 
 
@@ -81,15 +84,9 @@ class ArenaPlan:
         layouts = {t: Layout(*s[1:]) for t, s in specs.items() if not isinstance(s.strides, Chunks)}
         layers = [s.operation for s in graph.steps if isinstance(s.operation, Convolve)]
         is_cold = sum(layer.weights.w.nbytes for layer in layers) > 16 * machine.current.l2_bytes
-        self.layouts, self.stages, lowerer = layouts, [], Lowerer(is_cold)
-        for stage, option in partition.stages:
-            own = scratch / option.tiles_at_once, threads if option.tiles_at_once == 1 else 1
-            lower = functools.partial(
-                TileProgram, layouts=layouts, lowerer=lowerer, limits=own, capacity=limits.capacity
-            )
-            self.stages.append(
-                PlannedStage(stage, option, min(threads, option.tiles_at_once), lower)
-            )
+        lower = functools.partial(TileProgram, layouts, Lowerer(is_cold), limits.capacity)
+        self.layouts = layouts
+        self.stages = [PlannedStage(*each, scratch, threads, lower) for each in partition.stages]
 
         # The kept tensors come first, and then each stage's own arena and spill.
         intervals = [(t.nbytes, life.start, life.stop) for t, life in self.kept.items()]
@@ -100,12 +97,6 @@ class ArenaPlan:
         self.tiers = Tiers.of(intervals, limits.capacity, spilled)
         self.nbytes = self.tiers.arena_bytes + (0 if partition.spills else self.tiers.spill_bytes)
         self.total_steps = sum(stage.steps * stage.grid.total for stage in self.stages)
-        # The plan must not depend on the threads, so it is held to the budget as if all were there.
-        idle = (
-            (o.tiles_at_once - s.threads) * s.tile_bytes
-            for s, (_, o) in zip(self.stages, partition.stages)
-        )
-        self.most_bytes = self.nbytes + max(idle)
 
     @property
     def samples(self) -> int:
@@ -133,7 +124,9 @@ def fit(graph: Graph, operands: Mapping[Tensor, Spec], limits: Limits, threads: 
         partition = partitioner.choose(room, limits.has_spill_pool)
         share = max(scratch, min(_scratch_share(partition.nbytes), partition.nbytes / 16))
         plans.append(plan := ArenaPlan(graph, operands, partition, share, limits, threads))
-        excess = max(plan.most_bytes - limits.budget, plan.tiers.spill_bytes - limits.spill_limit)
+        # Bits must not depend on the threads, so the plan has to fit with all that it could use.
+        most = plan.nbytes + max(stage.unused_bytes for stage in plan.stages)
+        excess = max(most - limits.budget, plan.tiers.spill_bytes - limits.spill_limit)
         if excess <= 0:
             return plan
         if partition.nbytes > room:
@@ -152,14 +145,11 @@ def fit_samples(
         return batched, {new[tensor]: spec for tensor, spec in operands.items()}
 
     samples = most
-    if limits.budget < math.inf and (
-        sample_bytes := _partitioner(*resized(1), limits).whole.nbytes
-    ):
-        room = min(
-            limits.budget - _scratch_share(limits.budget),
-            (limits.capacity or 0) + limits.spill_limit,
-        )
-        samples = int(max(1, min(most, room / sample_bytes)))
+    if limits.budget < math.inf:
+        room = limits.budget - _scratch_share(limits.budget)
+        room = min(room, (limits.capacity or 0) + limits.spill_limit)
+        if sample_bytes := _partitioner(*resized(1), limits).whole.nbytes:
+            samples = int(max(1, min(most, room / sample_bytes)))
     while True:
         plan = fit(*resized(samples), limits, threads)
         if samples == 1 or not (plan.is_enlarged or plan.tiers.spill_bytes > limits.spill_limit):

@@ -61,11 +61,11 @@ class TileProgram:
 
     def __init__(
         self,
-        cropped: Cropped,
         layouts: Mapping[Tensor, Layout],
         lowerer: Lowerer,
-        limits: tuple[float, int],
         capacity: int | None,
+        cropped: Cropped,
+        limits: tuple[float, int],
     ) -> None:
         """Sources and outputs whose origins have no `layouts` are copied into the arena."""
         self.graph, self.origins = graph, origins = cropped

@@ -200,8 +200,10 @@ def _define(
     def run(given: Sequence[Any], layer: Layer) -> Tensor:
         facts, first = [_facts(tensor) for tensor in given if tensor is not None], given[0]
         if described := _described(name, layer, *facts):
-            (request, shape, strides), host, pool = described[0], dispatch.host(), default_pool()
-            planned = dispatch.plan(cast(Any, host), request, pool._limit_bytes, get_num_threads())
+            (request, shape, strides), host, pool = described[0], dispatch.host, default_pool()
+            planned = dispatch.plan(
+                cast(Any, host.Host), request, pool._limit_bytes, get_num_threads()
+            )
             if not planned.plan.enlarged:
                 result: Tensor = first.new_empty_strided(shape, strides)
                 pairs = zip(operands, (*given, result.zero_() if adds_to_result else result))

@@ -1,45 +1,13 @@
-"""Planning and running a call on arrays that the CPU's kernels can address."""
+"""Planning a call on arrays that the CPU's kernels can address."""
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any
 
 from convws._args.call import Planned, Request, check_request, make_plan
-from convws._args.dtypes import compute_bias
 from convws._args.settings import ALGORITHMS
-from convws._core.arrays import address
 from convws._core.plan import Selection
-from convws._core.prepared import PackedWeights
-from convws._core.progress import Report
 from convws._cpu import tuning
-from convws._cpu.program import Program, packed_weights
+from convws._cpu.program import Program
 from convws._cpu.select import select_backward, select_forward
-from convws._memory.pool import WorkspacePool
-
-
-def run(
-    planned: Planned,
-    arrays: Mapping[str, Any],
-    pool: WorkspacePool,
-    packed: PackedWeights | None,
-    report: Report | None,
-) -> None:
-    (call, _, program), addresses = planned, dict(zip(arrays, map(address, arrays.values())))
-    if "bias" in arrays:
-        addresses["bias"] = address(_bias := compute_bias(arrays["bias"], call.dtype))
-    if packed and (packing := program.schedule.packing):
-        held = packed_weights(packing, packed, arrays["w"], call.problem.prepared_limit)
-        addresses["packed"] = address(held)
-    run_at(planned, addresses, pool, report)
-
-
-def run_at(
-    planned: Planned, addresses: dict[str, int], pool: WorkspacePool, report: Report | None = None
-) -> None:
-    """A bias must be contiguous, and of the compute dtype."""
-    with pool._workspace(planned.plan.workspace_bytes) as workspace:
-        addresses["workspace"] = workspace.address
-        planned.schedule.run(addresses, report)
 
 
 def plan(request: Request, limit: float, threads: int) -> Planned:
