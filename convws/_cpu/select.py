@@ -208,7 +208,7 @@ def select_backward(
     minimum = max((least for least, _ in parts.values()), default=0)
     chosen = {need: choose(max(budget, minimum), threads) for need, (_, choose) in parts.items()}
     schedule = gradients.backward(forward, {need: each for need, (_, each) in chosen.items()})
-    operands = ["y", "w", *(f"d{need}" for need in needs), *["x"] * ("w" in needs)]
+    operands = ["y", "w", *(f"d{need}" for need in needs), *(["x"] if "w" in needs else [])]
     schedule.check(operands, max(budget, minimum))
     main = [chosen[need] for need in ("x", "w") if need in chosen]
     return Selection(

@@ -74,7 +74,7 @@ class Pool(Operation):
         for a, (axis, counted) in enumerate(zip(self.axes, self.counted), 2):
             for outputs, counts in _uneven_windows(axis, counted, live[a - 2].kernel):
                 factors = (live[a - 2].kernel / counts).astype(dtype)
-                along = Layout(dtype, tuple(dtype.itemsize * (i == a) for i in range(len(x.shape))))
+                along = Layout(dtype, replaced((0,) * len(x.shape), a, dtype.itemsize))
                 shape = (*site.result.shape[:a], len(outputs), *site.result.shape[a + 1 :])
                 offset, multiply = outputs.start * y.strides[a], [Instruction("multiply", (0, 1))]
                 inputs = [(y, Place("y", offset)), (along, Place(factors))]
