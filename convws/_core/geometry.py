@@ -41,7 +41,7 @@ class Axis(NamedTuple):
     stride: int = 1
     dilation: int = 1
     before: int = 0
-    mode: str = "zeros"  # of the padding
+    mode: str = "zeros"  # the padding's
 
     @property
     def span(self) -> int:

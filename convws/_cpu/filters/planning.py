@@ -53,14 +53,14 @@ def schedule(
         if rest.nbytes <= budget:
             return in_turn(copy.bound(**{"0": "x"}), rest.bound(x="y"))
     # For the passes from each one on: the bytes beyond the budget, the cycles, and the sweeps.
-    best: dict[int, tuple[float, float, list[_Sweep]]] = {len(passes): (0, 0, [])}
+    best: dict[int, tuple[float, float, list[_SweepPlan]]] = {len(passes): (0, 0, [])}
     for first in reversed(range(len(passes))):
         options = []
         for stop in range(first + 1, min(first + _MOST_PASSES, len(passes)) + 1):
             if stop > first + 1 and passes[stop - 1].fills:
                 break  # earlier passes would change its padding
             source, overwrites = (y, True) if first else (x, is_in_place)
-            one = _Sweep(passes[first:stop], shape, source, y, overwrites, budget, threads)
+            one = _SweepPlan(passes[first:stop], shape, source, y, overwrites, budget, threads)
             excess, cycles, later = best[stop]
             options.append((max(excess, one.excess), cycles + one.tile.cost, [one, *later]))
         best[first] = min(options, key=lambda option: option[:2])
@@ -73,25 +73,25 @@ def _row_axis(shape: Shape, layout: Layout) -> int:
     return min(long, key=lambda axis: abs(layout.strides[axis]) or math.inf, default=0)
 
 
-class _Stage(NamedTuple):
+class _SumStep(NamedTuple):
     """A sum, and the blocks that it reads and writes. Block 0 holds the window."""
 
     of: Pass
     total: Sum
-    halos: Shape  # that are left after it
-    sources: Shape  # for each of its levels
+    halos: Shape  # what is left of the halos afterwards
+    sources: Shape  # a block for each of its levels
     target: int
     ends_pass: bool
 
 
-class _Blocks(NamedTuple):
+class _SweepBlocks(NamedTuple):
     pitches: Shape
     row_axis: int
-    starts: Shape  # of each block, and then the end of the last
+    starts: Shape  # each block's start, and then the end of the last
     list_bytes: int
 
 
-class _Sweep:
+class _SweepPlan:
     """Its axes are the array's, merged and in the order of the output's memory."""
 
     def __init__(
@@ -142,7 +142,7 @@ class _Sweep:
 
         self.originals, self.passes, self.origins = passes, tuple(map(arranged, passes)), origins
 
-    def _list_stages(self) -> list[_Stage]:
+    def _list_stages(self) -> list[_SumStep]:
         """In place, the last result must outlive the packing of the next window."""
         stages, halos, target = [], self.halos, 0
         for original, each in zip(self.originals, self.passes):
@@ -150,9 +150,10 @@ class _Sweep:
             for total in sums:
                 ends_pass = total is sums[-1]
                 spares_window = self.is_in_place and ends_pass and each is self.passes[-1]
-                target = next(b for b in itertools.count(int(spares_window)) if b not in sources)
+                free = itertools.count(1 if spares_window else 0)
+                target = next(block for block in free if block not in sources)
                 halos = tuple(total.halo if k > 1 else h for h, k in zip(halos, each.kernel))
-                stages.append(_Stage(original, total, halos, tuple(sources), target, ends_pass))
+                stages.append(_SumStep(original, total, halos, tuple(sources), target, ends_pass))
                 sources.append(target)
         return stages
 
@@ -163,14 +164,14 @@ class _Sweep:
         cut = self._cut_axis(extents)
         return cut is not None and modes_of(self.passes)[cut] == "circular"
 
-    def _blocks(self, extents: Shape) -> _Blocks:
+    def _blocks(self, extents: Shape) -> _SweepBlocks:
         """Short rows follow one another with no gap, and are computed as one."""
         size, row_axis = FLOAT64.itemsize, len(extents) - 1
         pitches = [self.channels.size * size]
         for a in range(len(extents) - 1, 0, -1):
             pitch = pitches[0] * (extents[a] + self.halos[a])
             joins = a == row_axis > 1 and pitch < 2 * PATCH_VECTORS * self.lanes * size
-            row_axis -= joins
+            row_axis -= 1 if joins else 0
             pitches.insert(0, pitch if joins else spread(pitch))
         halos = {0: self.halos}
         for stage in self.stages:  # halos only shrink, so a block's first use is its largest
@@ -179,17 +180,17 @@ class _Sweep:
             pitches[-1] + sum((e + h - 1) * p for e, h, p in zip(extents, each, pitches))
             for each in (*halos.values(), self.stages[-1].halos)
         ]
-        ends[-1] *= self._holds_first(extents)
+        ends[-1] = ends[-1] if self._holds_first(extents) else 0
         starts = (0, *itertools.accumulate(round_up(end, ALIGNMENT) for end in ends))
         replicas = [Replicas(halo=halo) for halo in self.halos]
         _, table = list_bytes(replicas, extents, self.halos[-1])
-        return _Blocks(tuple(pitches), row_axis, starts, round_up(table, ALIGNMENT))
+        return _SweepBlocks(tuple(pitches), row_axis, starts, round_up(table, ALIGNMENT))
 
     def _lines(self, extents: Shape) -> Shape:
         cut = self._cut_axis(extents)
         return tuple(self.sizes[a] if a == cut else extent for a, extent in enumerate(extents))
 
-    def _cycles(self, extents: Shape, blocks: _Blocks) -> float:
+    def _cycles(self, extents: Shape, blocks: _SweepBlocks) -> float:
         current, size = machine.current, FLOAT64.itemsize
         costs, strip = current.costs, PATCH_VECTORS * self.lanes
         vector_cycles = (
@@ -223,7 +224,7 @@ class _Sweep:
         threads = self._threads(nbytes if nbytes <= self.budget else 1, cycles, tasks)
         return TileEstimate(extents, nbytes, busiest(cycles, tasks, threads))
 
-    def _sum_jobs(self, blocks: _Blocks) -> tuple[tuple[SumJob, ...], Place, Place]:
+    def _sum_jobs(self, blocks: _SweepBlocks) -> tuple[tuple[SumJob, ...], Place, Place]:
         """Return the jobs, the weights of all their taps, and the offsets."""
         jobs, offsets, first, before = [], [], 0, self.halos
         for stage in self.stages:
@@ -283,7 +284,7 @@ class _Sweep:
             fill=self.passes[0].fill.real if self.passes[0].fills else 0,
             window_bytes=blocks.starts[1],
             sums=sums,
-            held=blocks.starts[-2] * self._holds_first(extents),
+            held=blocks.starts[-2] if self._holds_first(extents) else 0,
             blocks=scratch.per_thread("blocks", blocks.starts[-1], dtype),
             copy_list=scratch.per_thread("copy list", blocks.list_bytes, INDEX),
         )

@@ -29,7 +29,7 @@ class Moments(Operation):
 
     purpose: str  # the function that it serves
     has_squares: bool
-    adds: bool = False  # to what the result holds, which is how tiles are measured in turn
+    adds: bool = False  # the result already holds the moments of earlier tiles
 
     @property
     def name(self) -> str:
@@ -54,7 +54,7 @@ class Statistic(Operation):
     """From moments, the mean of each `group` of channels; or one over its standard deviation."""
 
     group: int = 1
-    epsilon: float | None = None  # that is added to the variance; None for the mean
+    epsilon: float | None = None  # added to the variance; None for the mean
 
     @property
     def name(self) -> str:

@@ -134,7 +134,8 @@ def pool(
         axis = Axis(size, 0, taps, step, spacing, before)
         room = size + before + after - axis.span
         output = (ceil_div(room, step) if ceil_mode else room // step) + 1
-        output -= ceil_mode and (output - 1) * step >= size + before  # the last starts inside
+        if ceil_mode and (output - 1) * step >= size + before:  # the last must start inside
+            output -= 1
         if output < 1:
             raise ValueError(f"kernel_size {kernel} does not fit x of shape {x.shape}")
         axes.append(axis._replace(output=output))
