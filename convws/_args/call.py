@@ -58,7 +58,7 @@ class Request(NamedTuple):
 
 class Call(NamedTuple):
     problem: Problem  # the forward one
-    dtype: DType  # of the results
+    dtype: DType  # the results'
     output_shape: Shape  # in the caller's order of axes, as all shapes here are
     results: Mapping[str, Shape]  # the arrays to allocate
     dx: Layout

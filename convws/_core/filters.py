@@ -13,7 +13,7 @@ class Pass(NamedTuple):
 
     kernel: Shape  # with a size for every axis of the array
     before: Shape
-    mode: str  # of the padding, in which `fill` takes the place of zeros
+    mode: str  # the padding's; `fill` takes the place of zeros
     fill: complex
     weights: tuple[bytes, ...]  # float64: the real part and any imaginary one; none for a mean
     is_line: bool = True  # it is summed in the order that SciPy's 1-D filters use

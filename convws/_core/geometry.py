@@ -183,8 +183,8 @@ class Fold(NamedTuple):
     """An output that is a strip of padding, to be added to the elements that it repeats."""
 
     modes: tuple[str, ...]
-    starts: Shape  # of the strip, counted from the array's first element
-    sizes: Shape  # of the array
+    starts: Shape  # the strip's corner, from the array's first element
+    sizes: Shape  # the array's
 
 
 class Epilogue(NamedTuple):
@@ -203,7 +203,7 @@ class Problem(NamedTuple):
     """All that an algorithm knows of a call: the geometry, and how its operands are stored."""
 
     geometry: Geometry
-    dtype: DType  # of the arithmetic
+    dtype: DType  # the arithmetic's
     x: Layout
     w: Layout
     y: Layout

@@ -30,7 +30,7 @@ class NativeStep(NamedTuple):
     is_loop: int  # so `task` is `run_loop`, and `job` is a `NativeLoop`
     threads: int
     first_task: int = 0
-    turn_tasks: int = 0  # that `first_task` moves on by, with each turn
+    turn_tasks: int = 0  # how far `first_task` moves on with each turn
 
 
 class NativeLoop(NamedTuple):
@@ -42,7 +42,7 @@ class NativeLoop(NamedTuple):
 
 class TaskRange(NamedTuple):
     team: int  # 0 to stay on this thread
-    slot: int  # of this thread
+    slot: int  # this thread's
     start: int
     stop: int
 

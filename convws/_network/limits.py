@@ -14,7 +14,7 @@ from convws._memory.segments import align_down
 
 class Limits(NamedTuple):
     budget: float
-    capacity: int | None  # of the arena
+    capacity: int | None  # the arena's hard size
     pool_limit: float
     spill_limit: float
     has_spill_pool: bool  # apart from the arena's

@@ -21,7 +21,7 @@ class TiledLayer(NamedTuple):
 
     geometry: Geometry
     settings: Settings
-    ndim: int  # of x, which may have no batch axis
+    ndim: int  # the caller's x may have no batch axis
 
     @property
     def shape(self) -> Shape:

@@ -39,7 +39,7 @@ class _ChunkPart(NamedTuple):
 class _LazyWindow(NamedTuple):
     shape: Shape
     dtype: DType
-    parts: Sequence[Sequence[_ChunkPart]]  # for each axis; the window is zero elsewhere
+    parts: Sequence[Sequence[_ChunkPart]]  # listed by axis; the window is zero elsewhere
 
     def chunks(self) -> list[Shape]:
         return list(itertools.product(*({part.chunk: 0 for part in axis} for axis in self.parts)))

@@ -26,7 +26,7 @@ class Band(NamedTuple):
     outputs: Span
     variant: Hashable
     spans: Mapping[Any, Sequence[Span | None]]  # the parts of each operand; None is all of it
-    inner_starts: Sequence[int] = ()  # of whatever else moves from band to band
+    inner_starts: Sequence[int] = ()  # any other positions that move from band to band
 
     def starts(self) -> list[int]:
         spans = filter(None, itertools.chain(*self.spans.values()))
@@ -52,7 +52,7 @@ class Transfer(NamedTuple):
     action: Literal["read", "write", "add"]
     operand: Any
     region: Region
-    modes: Sequence[str] = ()  # of each axis's padding, if the region may reach outside
+    modes: Sequence[str] = ()  # each axis's padding, if the region may reach outside
     runs: Sequence[Sequence[range]] = ()  # on each axis, the parts of the region that matter
 
 

@@ -12,7 +12,7 @@ _SMALL_LOSS = 0.01  # added to each ratio of costs, so that among equals the lar
 class TileEstimate(NamedTuple):
     extents: Shape
     nbytes: float
-    cost: float  # of all the tiles together; infinite rules this size out, and all below it
+    cost: float  # summed over the tiles; infinite rules out this size and all below it
 
 
 def ever_smaller(

@@ -34,7 +34,7 @@ class Cut(NamedTuple):
 class Lowered(NamedTuple):
     schedule: Schedule
     algorithm: str = ""
-    forms: tuple[PackedForm, ...] = ()  # that must be filled before it runs
+    forms: tuple[PackedForm, ...] = ()  # weights to fill before it runs
 
 
 class Site(NamedTuple):
@@ -43,7 +43,7 @@ class Site(NamedTuple):
     inputs: Sequence[Spec]
     result: Spec
     declared_dtype: DType  # the result's in the graph; an `out` may store another
-    dtype: DType  # of the arithmetic
+    dtype: DType  # the arithmetic's
     budget: float
     threads: int
     in_place: Collection[int]  # the inputs of a concatenation that already lie in its result

@@ -21,7 +21,7 @@ class Weights:
 
     w: Array
     bias: Array | None = None
-    scale: Array | None = None  # of each output channel, in the compute dtype
+    scale: Array | None = None  # one for each output channel, in the compute dtype
     is_borrowed: bool = False  # the caller's own, which are read anew on every call
 
     def scale_by_group(self, transposed: bool, groups: int) -> Array | None:

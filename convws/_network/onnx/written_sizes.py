@@ -29,7 +29,7 @@ class NodeRun(NamedTuple):
 
     operands: Sequence[Any]  # constants, or the `Shape` of a computed tensor
     attributes: Mapping[str, Any]
-    shape: Shape  # of its first computed input
+    shape: Shape  # its first computed input's
     result: Shape
 
     @classmethod

@@ -45,7 +45,7 @@ Coordinates = Literal[
 class Expand(Operation):
     """Each position becomes a block of `scale`: of copies, or of what some channels held."""
 
-    scale: Shape  # of the last axes, which the channels precede
+    scale: Shape  # one factor for each axis after the channels
     source: Literal["copies", "neighbouring channels", "spread channels"]
 
     @property

@@ -33,7 +33,7 @@ OneIndex = Annotated[Array, lambda indices: indices.size == 1, "more than one in
 class View(Operation):
     """Slices, transposes and broadcasts, which need move no data."""
 
-    axes: tuple[tuple[int | None, int], ...]  # for each of the result's: the input's, and a step
+    axes: tuple[tuple[int | None, int], ...]  # an input axis and a step, by result axis
     origin: Shape
 
     @classmethod

@@ -23,7 +23,7 @@ Choice = tuple[int, ...]  # one of a tensor's parts, in each of several walks
 
 
 class Walk(NamedTuple):
-    wanted: Mapping[Tensor, Part]  # of the outputs; some may be left out
+    wanted: Mapping[Tensor, Part]  # the outputs' parts; some may be left out
     held: Mapping[Tensor, Sequence[Part]]
     cuts: Mapping[Tensor, Sequence[Cut]]  # how each part that is held is made
 
@@ -109,7 +109,7 @@ def _shape(shape: Shape, parts: Sequence[Part]) -> Shape:
 
 class Cropped(NamedTuple):
     graph: Graph
-    origins: Mapping[Tensor, tuple[Tensor, Choice]]  # of each source and output, in the uncut graph
+    origins: Mapping[Tensor, tuple[Tensor, Choice]]  # sources and outputs, in the uncut graph
 
 
 class _Cropper:

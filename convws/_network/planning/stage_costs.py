@@ -36,8 +36,8 @@ class TileOption(NamedTuple):
     extents: Shape  # over the stage's largest output
     nbytes: float
     work: float  # the steps' own cycles, over all the tiles
-    cycles: float  # of all threads together, with their waits
-    tiles_at_once: int = 1  # if more, each tile is one thread's task
+    cycles: float  # summed over the threads, waits included
+    tiles_at_once: int = 1  # above 1, each tile is one thread's task
 
 
 class StageCosts:
