@@ -9,7 +9,7 @@ import numpy as np
 from convws._core import disk
 from convws._core.geometry import DType
 from convws._cpu import machine, select  # noqa: F401  (the second imports every algorithm)
-from convws._cpu.fft.fourier import Plane, make_fourier
+from convws._cpu.fft.fourier import RADICES, butterflies
 from convws._cpu.filters.sweep import sweep
 from convws._cpu.implicit import stencil
 from convws._cpu.jit import compiler
@@ -39,15 +39,14 @@ def compile_all() -> None:
 
 
 def list_kernels(dtype: DType) -> set[Kernel]:
-    fourier = make_fourier(dtype, Plane(dtype, (64, 64)))
+    lanes = machine.current.lanes(dtype)
     return {
         *_without_variants(dtype),
         *_copies(dtype),
         *_microkernels(dtype),
         *_transforms(dtype),
         *_filters(dtype),
-        fourier.forward,
-        fourier.inverse,
+        *(butterflies(dtype, lanes, radix, way) for radix in RADICES for way in (True, False)),
         *(
             elementwise.function_kernel(dtype, name)
             for name in activations.UNARY + activations.BINARY

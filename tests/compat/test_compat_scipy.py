@@ -373,13 +373,26 @@ def test_two_large_operands(pair, name, mode, budget):
 
 @pytest.mark.parametrize("budget", [pytest.param(2, marks=pytest.mark.slow), 8])
 @pytest.mark.parametrize("shape", [(600, 600), (60, 60, 60), (400_000,)], ids=str)
-@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+@pytest.mark.parametrize("dtype", ["float64", "complex64", "int16"])
 def test_two_large_operands_stay_in_the_budget(shape, dtype, budget):
     arrays = whole_numbers(shape, dtype), whole_numbers(shape, dtype, 1)
     result = ours.correlate(*arrays, "same", workspace_mb=budget)
     convws.set_default_pool(convws.WorkspacePool())
     peak = peak_bytes(lambda: ours.correlate(*arrays, "same", workspace_mb=budget))
     assert peak - result.nbytes <= budget * MIB + 2 * PYTHON_OBJECT_BYTES
+
+
+@pytest.mark.parametrize("budget", [1, 1024])
+@pytest.mark.parametrize("name", ANY_RANK)
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "dtypes", [("complex128", "complex64"), ("float64", ">c16"), ("complex128", "int16")], ids=str
+)
+def test_large_operands_with_any_complex(dtypes, order, name, budget):
+    """In the small budget, there is no room to copy the kernel."""
+    arrays = list(map(whole_numbers, [(150, 140), (130, 120)], dtypes, range(2)))[::order]
+    expected = getattr(signal, name)(*(array.astype(complex) for array in arrays)).round()
+    assert_allclose(getattr(ours, name)(*arrays, workspace_mb=budget), expected, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("value", [0, np.nan, 1e20])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import signal
 
 import convws
 import reference
@@ -312,6 +313,45 @@ def test_infinity_in_a_border_element_gives_implicits_gradients(name, operand):
             finite = np.isfinite(expected)
             np.testing.assert_array_equal(result[~finite], expected[~finite])
             assert_matches(result[finite], expected[finite])
+
+
+@needs_mprotect
+@pytest.mark.parametrize("value", [1, np.nan, 1e20])
+@pytest.mark.parametrize(
+    "sizes", [(7, 1200), (3800,), (79, 59), (71, 8), (18, 20, 23), (8, 9, 10, 8)], ids=str
+)
+def test_a_block_that_wraps_around_its_padding(sizes, value, dtype):
+    """The sizes lead to every radix. The corners' outputs are repaired across the block's ends."""
+    problem = conv((1, 1, *sizes), (1, 1, *sizes), padding=[n - 1 for n in sizes])
+    x, w = (np.abs(array) for array in problem.noise(dtype)[:2])
+    x[..., -(sizes[-1] // 2) :] *= 1e-9
+    x.flat[0] = x.flat[x.size // 2] = value
+    options = {"algorithm": "fft"}
+    scratch = guarded_bytes(problem.plan(dtype=dtype, **options).workspace_bytes, "after", 64)
+    scratch[:] = 0xFF
+    found = problem.run(x, w, pool=convws.WorkspacePool.over(scratch), **options)
+    expected = problem.run(x, w, algorithm="implicit", dtype="float64")
+    np.testing.assert_allclose(found, expected, rtol=1e-3 if dtype == "float32" else 1e-10)
+
+
+@pytest.mark.parametrize("shape", [(600, 600), (100, 100, 100)], ids=str)
+def test_operands_of_one_size_take_blocks_little_larger_than_the_result(shape):
+    problem = conv((1, 1, *shape), (1, 1, *shape), padding=[n - 1 for n in shape])
+    convws.set_num_threads(1)
+    with forced_target(nominal_threads=1):
+        plan = problem.plan(dtype="float32")
+    assert plan.algorithm == "fft"
+    assert plan.workspace_bytes < 3 * 1.6 * 4 * math.prod(plan.output_shape)
+
+
+@pytest.mark.parametrize("shape", [(300_000,), (400, 400)], ids=str)
+def test_a_tile_of_megabytes_is_stored_whole(shape):
+    """It is stored in steps, between which Ctrl-C is seen."""
+    problem = conv((1, 1, *shape), (1, 1, *shape), padding=[n - 1 for n in shape])
+    x, w, _ = problem.noise("float64")
+    with forced_target(nominal_threads=1):
+        found = problem.run(x, w, algorithm="fft")
+    assert_matches(found[0, 0], signal.correlate(x[0, 0], w[0, 0]))
 
 
 @pytest.mark.parametrize("data", ["noise", "relu", "offset"])

@@ -1,11 +1,10 @@
 """Convolution by fast Fourier transform, in overlapping blocks (overlap-save).
 
-The weights are real, so two tiles of input ride through each transform, as its real and its
-imaginary part. Spectra stay in the scrambled order in which the forward transform leaves them.
+Spectra stay in the scrambled order in which the forward transform leaves them.
 
     fourier     the transform of a block
-    pieces      cutting the outputs into tiles and the taps into terms, and loading them
-    survey      how large a block's values are, and which are kept out of its transform
+    tiling      cutting the outputs into tiles and the taps into terms, and loading them
+    magnitudes  how large a block's values are, and which are kept out of its transform
     repair      adding those (`outliers`), and the accuracy check (`suspects`)
     forward     the loop nest
     blocks      the choice of a block, for `planning`

@@ -1,11 +1,11 @@
 """The overlap-save kernel.
 
-    for pair of tiles, group and block of output channels:          a task
+    for tile, group and block of output channels:          a task
         for output channel:
             for term:
-                load both tiles' inputs, take out their outliers, and transform them
+                load the tile's inputs, take out their outliers, and transform them
                 spectrum += inputs' spectrum * weights' spectrum
-            transform it back, repair it, add the bias, and copy both tiles to y
+            transform it back, repair it, add the bias, and copy the tile to y
 
 A task of several output channels holds the inputs' spectra from the first. As many of the weights'
 as fit are stored beforehand, and each task makes the others itself.
@@ -18,27 +18,31 @@ from convws._core.geometry import DType
 from convws._cpu.fft.fourier import (
     Addend,
     Fourier,
-    Pointwise,
+    SpectrumProduct,
     from_spectrum,
     to_spectrum,
-    values_of,
 )
-from convws._cpu.fft.pieces import Pair, Pieces, Terms, list_outputs, load_weights, tiles_of
-from convws._cpu.fft.repair import Outcome, Repairer
-from convws._cpu.fft.survey import Surveyor, norm, survey_of
+from convws._cpu.fft.magnitudes import Measurer, magnitudes_of, norm
+from convws._cpu.fft.repair import InverseResult, Repairer
+from convws._cpu.fft.tiling import (
+    FftTask,
+    FftTiling,
+    Terms,
+    clear_unless_halted,
+    load_weights,
+    reads_only_zeros,
+    store_outputs,
+)
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, broadcast, load, store
 from convws._cpu.jit.structs import call, local_table, records, table_address, table_at
 from convws._cpu.jit.team import is_halted
-from convws._cpu.operands import (
-    ConvOperands,
-)
+from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.grid import blocks
-from convws._cpu.pack.window import clear, copy_out
 from convws._cpu.scratch import PerThread, locate
 
 
-class Buffers(NamedTuple):
+class FftBuffers(NamedTuple):
     blocks: PerThread  # a spare, and the sum
     held: PerThread  # a block for each term, if a task has several output channels
     weights: PerThread  # a block, unless all are stored
@@ -53,33 +57,33 @@ class SpectraJob(NamedTuple):
 
     fourier: Fourier
     terms: Terms
-    surveyor: Surveyor
-    offset: int  # of the first spectrum, among the packed
+    measurer: Measurer
+    offset: int  # where the first spectrum lies in operand `packed`
     table: PerThread
 
 
 class FftJob(NamedTuple):
     fourier: Fourier
-    pieces: Pieces
-    inputs: Surveyor
+    tiling: FftTiling
+    inputs: Measurer
     spectra: SpectraJob
     repairer: Repairer
     add_bias: Kernel
     groups: int
     row_block: int
     stored: int  # how many of the weights' spectra are packed beforehand
-    most: float  # that a spectrum may reach
-    least: float  # that a norm counts as, since tiny values are rounded more coarsely
-    buffers: Buffers
+    most: float  # the largest value that a spectrum may reach
+    least: float  # a floor under norms, since tiny values are rounded more coarsely
+    buffers: FftBuffers
 
 
 @kernel
 def add_bias(dtype: DType, lanes: int) -> Body:
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
 
-    def add_bias(bias: int, plane: int, nbytes: int) -> None:
+    def add_bias(bias: int, block: int, nbytes: int) -> None:
         value = broadcast(kind, bias)
-        for at in range(plane, plane + nbytes, vector_bytes):
+        for at in range(block, block + nbytes, vector_bytes):
             store(at, load(kind, at) + value)
 
     return add_bias
@@ -87,64 +91,64 @@ def add_bias(dtype: DType, lanes: int) -> Body:
 
 @helper
 def _stored(job: SpectraJob, operands: ConvOperands, index: int) -> int:
-    return operands.packed + job.offset + 2 * job.fourier.plane_bytes * index
+    return operands.packed + job.offset + job.fourier.block_bytes * index
 
 
 @helper
-def _survey_weights(
+def _load_and_measure_weights(
     job: SpectraJob, operands: ConvOperands, slot: int, index: int, block: int
 ) -> None:
     (row, term), table = divmod(index, job.terms.number), locate(job.table, operands, slot)
-    load_weights(job.terms, job.fourier, operands.w, row, term, table, block)
-    call(job.surveyor.kernel, job.surveyor, job.fourier, block, block)
+    load_weights(job.terms, job.fourier, operands, row, term, table, block)
+    call(job.measurer.kernel, job.measurer, job.fourier, block, block, operands.halt)
 
 
 @kernel
 def transform_weights() -> Body:
     def transform_weights(job: SpectraJob, operands: ConvOperands, index: int, slot: int) -> None:
-        _survey_weights(job, operands, slot, index, _stored(job, operands, index))
-        to_spectrum(job.fourier, operands.packed, _stored(job, operands, index))
+        _load_and_measure_weights(job, operands, slot, index, _stored(job, operands, index))
+        to_spectrum(job.fourier, operands, _stored(job, operands, index))
 
     return transform_weights
 
 
 @helper
 def _correlate(
-    job: FftJob, operands: ConvOperands, slot: int, pair: Pair, row: int, is_first: bool
-) -> Outcome:
-    fourier, pieces, block_bytes = job.fourier, job.pieces, 2 * job.fourier.plane_bytes
-    total, elements = pair.spare + block_bytes, fourier.rows * fourier.columns
+    job: FftJob, operands: ConvOperands, slot: int, task: FftTask, row: int, is_first: bool
+) -> InverseResult:
+    fourier, tiling, block_bytes = job.fourier, job.tiling, job.fourier.block_bytes
+    total, elements = task.spare + block_bytes, fourier.rows * fourier.columns
     held = locate(job.buffers.held, operands, slot) if job.row_block > 1 else 0
+    nbytes, plane = elements * fourier.item_size, fourier.plane_bytes
     products, typical, reach, outliers, gaps = 0, 0.0, 0.0, 0.0, 0.0
     addend, largest_sum, all_sums = table_address(local_table(2)), 0.0, 0.0
-    for term in range(pieces.terms.number):
-        if is_halted(operands.halt):
-            break
-        inputs = held + term * block_bytes if held else pair.spare if products else total
+    for term in range(tiling.terms.number):
+        if is_halted(operands.halt) or reads_only_zeros(tiling, task, term):
+            continue
+        inputs = held + term * block_bytes if held else task.spare if products else total
         if is_first:
-            call(pieces.loader, pieces, fourier, pair, term)
-            call(job.inputs.kernel, job.inputs, fourier, pair.spare, inputs)
-            if inputs == pair.spare:
-                table_at(pair.loaded)[0] = -1
-        index = row * pieces.terms.number + term
+            call(tiling.loader, tiling, fourier, task, term)
+            call(job.inputs.kernel, job.inputs, fourier, task.spare, inputs, task.halt)
+            if inputs == task.spare:
+                table_at(task.loaded)[0] = -1
+        index = row * tiling.terms.number + term
         weights = _stored(job.spectra, operands, index)
         if index >= job.stored:
             weights = locate(job.buffers.weights, operands, slot)
-            _survey_weights(job.spectra, operands, slot, index, weights)
+            _load_and_measure_weights(job.spectra, operands, slot, index, weights)
 
-        x, w = survey_of(fourier, inputs), survey_of(fourier, weights)
+        x, w = magnitudes_of(fourier, inputs), magnitudes_of(fourier, weights)
         reach += math.inf if w.outliers else x.total * w.total
         outliers, gaps = outliers + x.outliers, gaps + x.has_gap + w.has_gap
         if x.largest:
             for block, is_due in ((inputs, is_first), (weights, index >= job.stored)):
                 if is_due:
-                    to_spectrum(fourier, operands.packed, block)
-            nbytes = elements * fourier.item_size
+                    to_spectrum(fourier, operands, block)
             records(Addend, addend)[0] = Addend(reach / elements, 0.0)
-            product = Pointwise(
-                inputs, weights, total, 1, addend if products else 0, elements, nbytes
-            )
-            call(fourier.multiply, fourier, product)
+            old = addend if products else 0
+            product = SpectrumProduct(inputs, weights, total, 1, old, elements, nbytes, plane)
+            if not is_halted(task.halt):
+                call(fourier.multiply, product)
             before = records(Addend, addend)[0].norm
             largest_sum, all_sums = max(largest_sum, before), all_sums + before
             own = max(norm(x), job.least) * max(norm(w), job.least)
@@ -152,10 +156,10 @@ def _correlate(
 
     least = largest = 0.0
     if products:
-        least, largest = from_spectrum(fourier, operands.packed, total, job.repairer.tolerance > 0)
+        least, largest = from_spectrum(fourier, operands, total, job.repairer.tolerance > 0)
     else:
-        clear(total, block_bytes)
-    return Outcome(
+        clear_unless_halted(total, 2 * fourier.plane_bytes, task.halt)
+    return InverseResult(
         row=row,
         block=total,
         norm=typical,
@@ -170,17 +174,16 @@ def _correlate(
         taps=locate(job.buffers.taps, operands, slot),
         suspects=locate(job.buffers.suspects, operands, slot),
         flags=locate(job.buffers.flags, operands, slot),
-        halt=operands.halt,
     )
 
 
 @kernel
-def convolve_pair() -> Body:
-    def convolve_pair(job: FftJob, operands: ConvOperands, index: int, slot: int) -> None:
-        fourier, pieces, loaded = job.fourier, job.pieces, local_table(1)
-        index, row_index = divmod(index, blocks(pieces.terms.rows, job.row_block))
+def overlap_save() -> Body:
+    def overlap_save(job: FftJob, operands: ConvOperands, index: int, slot: int) -> None:
+        fourier, tiling, loaded = job.fourier, job.tiling, local_table(1)
+        index, row_index = divmod(index, blocks(tiling.terms.rows, job.row_block))
         loaded[0] = -1
-        pair = Pair(
+        task = FftTask(
             number=index // job.groups,
             group=index % job.groups,
             x=operands.x,
@@ -188,18 +191,17 @@ def convolve_pair() -> Body:
             spare=locate(job.buffers.blocks, operands, slot),
             loaded=table_address(loaded),
             table=locate(job.buffers.table, operands, slot),
+            halt=operands.halt,
         )
-        first = pair.group * pieces.terms.rows + row_index * job.row_block
-        for row in range(first, min(first + job.row_block, (pair.group + 1) * pieces.terms.rows)):
-            sums = _correlate(job, operands, slot, pair, row, row == first)
-            call(job.repairer.kernel, job.repairer, pieces, fourier, pair, sums)
-            if is_halted(operands.halt):
+        first = task.group * tiling.terms.rows + row_index * job.row_block
+        for row in range(first, min(first + job.row_block, (task.group + 1) * tiling.terms.rows)):
+            sums = _correlate(job, operands, slot, task, row, row == first)
+            if is_halted(task.halt):
                 return
-            for part in range(tiles_of(pieces, pair)):
-                plane = values_of(fourier, sums.block) + part * fourier.plane_bytes
-                if operands.bias:
-                    bias = operands.bias + row * fourier.item_size
-                    call(job.add_bias, bias, plane, pieces.valid_bytes)
-                copy_out(pieces.result, list_outputs(pieces, pair, part), operands, row, 1, plane)
+            call(job.repairer.kernel, job.repairer, tiling, fourier, task, sums)
+            if operands.bias:
+                bias = operands.bias + row * fourier.item_size
+                call(job.add_bias, bias, sums.block, tiling.valid_bytes)
+            store_outputs(tiling, task, operands, row, sums.block)
 
-    return convolve_pair
+    return overlap_save

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
 from convws._cpu.fft.fourier import Fourier
-from convws._cpu.fft.pieces import Pieces, Taps
+from convws._cpu.fft.tiling import FftTiling, TermTaps
 from convws._cpu.jit.compiler import helper
 from convws._cpu.jit.simd import (
     Vector,
@@ -32,7 +32,7 @@ def outlier_adder(dtype: DType) -> Callable[..., None]:
     line, scalar = Vector(dtype, ALIGNMENT // size), Vector(dtype, 1)
 
     @helper
-    def scatter(x: int, place: int, taps: Taps, y: int, valid_bytes: int) -> None:
+    def scatter(x: int, place: int, taps: TermTaps, y: int, valid_bytes: int) -> None:
         """Add the products of the input at `place`. The taps have been reversed.
 
         Those that fall before the start of a row land after the last output of an earlier one.
@@ -51,7 +51,7 @@ def outlier_adder(dtype: DType) -> Callable[..., None]:
 
     @helper
     def add_outliers(
-        pieces: Pieces, fourier: Fourier, x: int, limit: float, taps: Taps, y: int, halt: int
+        tiling: FftTiling, fourier: Fourier, x: int, limit: float, taps: TermTaps, y: int, halt: int
     ) -> None:
         count, bound = taps.rows * taps.row_taps, splat(line, limit)
         for i in range(count // 2):
@@ -59,27 +59,26 @@ def outlier_adder(dtype: DType) -> Callable[..., None]:
             first, second = load(scalar, low), load(scalar, high)
             store(low, second)
             store(high, first)
-        for plane in (0, fourier.plane_bytes):
-            # A NaN adds nothing if two others, within a row's length of each other, enclose it.
-            covered, waiting = -fourier.plane_bytes, -1
-            for row in range(0, fourier.rows * fourier.row_pitch, fourier.row_pitch):
-                for first in range(row, row + fourier.columns * size, ALIGNMENT):
-                    sizes = absolute(load(line, x + plane + first))
-                    if not any_less(zeros(line), where_less(sizes, bound, zeros(line), bound)):
-                        continue
-                    if is_halted(halt):
-                        return
-                    for place in range(first, first + ALIGNMENT, size):
-                        value, due = lane_total(load(scalar, x + plane + place)), -1
-                        if math.isnan(value):
-                            if place - covered > taps.row_taps * size and waiting >= 0:
-                                covered = due = waiting
-                            waiting = place
-                        elif not any_less(splat(scalar, abs(value)), splat(scalar, limit)):
-                            due = place
-                        if due >= 0:
-                            scatter(x + plane, due, taps, y + plane, pieces.valid_bytes)
-            if waiting >= 0:
-                scatter(x + plane, waiting, taps, y + plane, pieces.valid_bytes)
+        # A NaN adds nothing if two others, within a row's length of each other, enclose it.
+        covered, waiting = -fourier.plane_bytes, -1
+        for row in range(0, 2 * fourier.plane_bytes, fourier.row_pitch):
+            for first in range(row, row + fourier.columns * size, ALIGNMENT):
+                sizes = absolute(load(line, x + first))
+                if not any_less(zeros(line), where_less(sizes, bound, zeros(line), bound)):
+                    continue
+                if is_halted(halt):
+                    return
+                for place in range(first, first + ALIGNMENT, size):
+                    value, due = lane_total(load(scalar, x + place)), -1
+                    if math.isnan(value):
+                        if place - covered > taps.row_taps * size and waiting >= 0:
+                            covered = due = waiting
+                        waiting = place
+                    elif not any_less(splat(scalar, abs(value)), splat(scalar, limit)):
+                        due = place
+                    if due >= 0:
+                        scatter(x, due, taps, y, tiling.valid_bytes)
+        if waiting >= 0:
+            scatter(x, waiting, taps, y, tiling.valid_bytes)
 
     return add_outliers

@@ -8,17 +8,14 @@ from convws._core.geometry import Axis, Layout, Problem, Shape
 from convws._core.plan import Buffer
 from convws._cpu import machine
 from convws._cpu.fft import forward
-from convws._cpu.fft.blocks import LEAST_ELEMENTS, Block, Sharing, choose_block, least_block
+from convws._cpu.fft.blocks import LEAST_ELEMENTS, BudgetUse, FftBlock, choose_block, least_block
 from convws._cpu.fft.fourier import fill_tables, make_fourier
-from convws._cpu.fft.pieces import Comb, Pieces, Terms, load_inputs
+from convws._cpu.fft.magnitudes import Measurer, measure_block
 from convws._cpu.fft.repair import Repairer, repair
-from convws._cpu.fft.survey import Surveyor, survey
+from convws._cpu.fft.tiling import AxisParts, FftTiling, Terms, load_inputs
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.launch import PART_CYCLES, Launch
-from convws._cpu.operands import (
-    conv_operands,
-    result_operands,
-)
+from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.phases import split_phases
 from convws._cpu.pack.weights import weight_strides
@@ -50,12 +47,12 @@ def lower_bounds(problem: Problem) -> tuple[float, float]:
     vectors = geometry.batch * geometry.groups * geometry.positions / current.lanes(problem.dtype)
     cycles = vectors * current.costs.butterfly / 2 * (16 * ends + 2.5 * phases * inputs * outputs)
     elements = min(max(geometry.taps / phases, 256), LEAST_ELEMENTS / 2)
-    least_bytes = 6 * elements * 4  # three blocks of two planes
+    least_bytes = 3 * elements * 4  # three blocks of float32
     return least_bytes if geometry.taps >= _FEWEST_TAPS * phases else math.inf, cycles
 
 
 def _window(
-    block: Block,
+    block: FftBlock,
     action: Action,
     array: Layout,
     axes: list[Axis],
@@ -63,7 +60,7 @@ def _window(
     offset: int = 0,
 ) -> Window:
     """Return a window whose tiles start anywhere, and take elements that lie `steps` apart."""
-    problem, pitches = block.problem, (0, *block.plane.pitches)
+    problem, pitches = block.problem, (0, *block.layout.pitches)
     made = [
         window_axis(axis, stride, Replicas(step, (-axis.before,)), pitch)._replace(scale=1)
         for axis, step, stride, pitch in zip(
@@ -77,19 +74,21 @@ def _window(
     )
 
 
-def _pieces(block: Block) -> Pieces:
+def _tiling(block: FftBlock) -> FftTiling:
     problem, phase, geometry = block.problem, block.phase, block.problem.geometry
     group_stride, row_stride, channel_stride = weight_strides(problem)
     taps = list(zip(phase.taps, problem.w.strides[2:], strict=True))
     w = Layout(problem.w.dtype, (channel_stride, 0, *(t.step * stride for t, stride in taps)))
 
-    def window_on(combs: tuple[Comb, ...], action: Action, array: Layout, offset: int) -> Window:
-        axes, steps = [Axis(c.size, c.size) for c in combs], [c.step for c in combs]
+    def window_on(
+        partitions: tuple[AxisParts, ...], action: Action, array: Layout, offset: int
+    ) -> Window:
+        axes, steps = [Axis(c.size, c.size) for c in partitions], [c.step for c in partitions]
         return _window(block, action, array, axes, steps, offset)
 
     axes = [Axis(geometry.batch, geometry.batch), *phase.axes]
-    steps = [comb.step * axis.stride for comb, axis in zip(block.outputs, axes, strict=True)]
-    reaches = zip(block.outputs[1:], block.plane.pitches, strict=True)
+    steps = [each.step * axis.stride for each, axis in zip(block.outputs, axes, strict=True)]
+    reaches = zip(block.outputs[1:], block.layout.pitches, strict=True)
     terms = Terms(
         taps=block.taps,
         number=block.terms,
@@ -98,88 +97,97 @@ def _pieces(block: Block) -> Pieces:
         group_stride=group_stride,
         row_stride=row_stride,
     )
-    return Pieces(
+    return FftTiling(
         outputs=block.outputs,
-        tiles=block.tiles,
         terms=terms,
         strides=tuple(axis.stride for axis in axes),
         dilations=(0, *(axis.dilation for axis in phase.axes)),
         source=_window(block, Action.LOAD, problem.x, axes, steps),
         result=window_on(block.outputs, Action.STORE, phase.y, phase.y_offset),
-        valid_bytes=problem.dtype.itemsize + sum((comb.block - 1) * p for comb, p in reaches),
+        valid_bytes=problem.dtype.itemsize + sum((each.block - 1) * p for each, p in reaches),
+        skips_terms=block.live_share < 1,
         loader=load_inputs(),
     )
 
 
-def _job(block: Block, sharing: Sharing, scratch: Scratch) -> forward.FftJob:
+def _job(block: FftBlock, use: BudgetUse, scratch: Scratch) -> forward.FftJob:
     problem, dtype, info = block.problem, block.problem.dtype, np.finfo(block.problem.dtype)
     lanes, is_local = machine.current.lanes(dtype), problem.precision == "local"
-    spikes = 64 * block.elements // (block.tap_rows * (block.taps[-1].block + 32))
-    spikes = min(spikes, block.elements // 16) * (problem.precision != "fast")
-    inputs = Surveyor(survey(dtype, lanes), spikes, finds_gaps=is_local)
+    spikes = 32 * block.elements // (block.tap_rows * (block.taps[-1].block + 32))
+    spikes = 0 if problem.precision == "fast" else min(spikes, block.elements // 32)
+    inputs = Measurer(measure_block(dtype, lanes), spikes, finds_gaps=is_local)
     sizes = {
         "blocks": 2 * block.nbytes,
-        "input spectra": block.terms * block.nbytes * (sharing.row_block > 1),
-        "weight spectrum": block.nbytes * (sharing.stored < block.spectra),
+        "input spectra": block.terms * block.nbytes if use.row_block > 1 else 0,
+        "weight spectrum": block.nbytes if use.stored < block.spectra else 0,
         **block.small_buffers,
     }
-    buffers = forward.Buffers(
+    buffers = forward.FftBuffers(
         *map(scratch.per_thread, sizes, sizes.values(), [dtype] * 4 + [INDEX] * 3)
     )
-    fourier, pieces = make_fourier(dtype, block.plane), _pieces(block)
+    fourier, tiling = make_fourier(dtype, block.layout), _tiling(block)
     return forward.FftJob(
         fourier=fourier,
-        pieces=pieces,
+        tiling=tiling,
         inputs=inputs,
         spectra=forward.SpectraJob(
             fourier=fourier,
-            terms=pieces.terms,
-            surveyor=inputs._replace(most_spikes=0),
-            offset=block.plane.table_bytes,
+            terms=tiling.terms,
+            measurer=inputs._replace(most_spikes=0),
+            offset=block.layout.table_bytes,
             table=buffers.table,
         ),
         repairer=Repairer(
             kernel=repair(dtype),
             tolerance=tolerance(problem),
-            lets_fade=is_local,
+            flushes_noise=is_local,
             # Outputs that cancel stay below the root of their products' number.
-            run_taps=3 + math.isqrt(math.prod(comb.size for comb in block.taps)) // 32,
+            run_taps=3 + math.isqrt(math.prod(each.size for each in block.taps)) // 32,
             inputs=inputs,
         ),
         add_bias=forward.add_bias(dtype, lanes),
         groups=problem.geometry.groups,
-        row_block=sharing.row_block,
-        stored=sharing.stored,
+        row_block=use.row_block,
+        stored=use.stored,
         most=float(info.max) / 4,
-        least=float(info.tiny) * block.elements,
+        least=float(info.tiny) * block.elements / 2,
         buffers=buffers,
     )
 
 
-def _schedule(block: Block, sharing: Sharing) -> Schedule:
-    problem, dtype, tasks = block.problem, block.problem.dtype, block.tasks(sharing.row_block)
-    scratch = Scratch(min(sharing.threads, max(tasks, sharing.stored)))
-    job = _job(block, sharing, scratch)
-    cycles = block.task_cycles(sharing.row_block, sharing.stored)
-    tables = Launch(fill_tables(dtype), job.fourier, conv_operands("packed"), 1, Scratch(1), 0)
+def _schedule(block: FftBlock, use: BudgetUse) -> Schedule:
+    problem, dtype, tasks = block.problem, block.problem.dtype, block.tasks(use.row_block)
+    scratch = Scratch(min(use.threads, max(tasks, use.stored)))
+    job = _job(block, use, scratch)
+    cycles = block.task_cycles(use.row_block, use.stored)
+    is_long = max(cycles / tasks, direct_cycles(problem) * 2) > 4 * PART_CYCLES
+    tables = Launch(
+        fill_tables(dtype, machine.current.lanes(dtype)),
+        job.fourier,
+        operands=conv_operands("packed"),
+        tasks=1 + block.layout.twiddle_strips,
+        scratch=Scratch(use.threads),
+        cycles=block.table_cycles,
+    )
     lists = Scratch(scratch.threads)
     table = lists.per_thread("copy list", block.small_buffers["copy list"], INDEX)
     spectra = Launch(
         forward.transform_weights(),
         job.spectra._replace(table=table),
-        operands=conv_operands("w", "packed"),
-        tasks=sharing.stored,
+        operands=conv_operands(
+            "w", "packed", "halt" if block.weight_cycles(1) > PART_CYCLES else ""
+        ),
+        tasks=use.stored,
         scratch=lists,
-        cycles=block.weight_cycles(sharing.stored),
+        cycles=block.weight_cycles(use.stored),
     )
-    shape: Shape = ((block.plane.table_bytes + sharing.stored * block.nbytes) // dtype.itemsize,)
+    shape: Shape = ((block.layout.table_bytes + use.stored * block.nbytes) // dtype.itemsize,)
     packing = Packing(
-        buffer=Buffer("weight spectra" if sharing.stored else "roots", shape, dtype),
-        schedule=in_turn(*map(single, [tables, spectra][: 1 + bool(sharing.stored)])),
+        buffer=Buffer("weight spectra" if use.stored else "roots", shape, dtype),
+        schedule=in_turn(single(tables), single(spectra)) if use.stored else single(tables),
     )
-    is_long = max(cycles / tasks, direct_cycles(problem) * 2) > 4 * PART_CYCLES
     main = Launch(
-        forward.convolve_pair(),
+        forward.overlap_save(),
         job,
         operands=conv_operands(
             "x", "w", "packed", "halt" if is_long else "", *result_operands(problem)
@@ -188,7 +196,7 @@ def _schedule(block: Block, sharing: Sharing) -> Schedule:
         scratch=scratch,
         cycles=cycles,
     )
-    return with_packing(packing, single(main), sharing.is_kept)._replace(cycles=sharing.cycles)
+    return with_packing(packing, single(main), use.is_kept)._replace(cycles=use.cycles)
 
 
 def minimum_bytes(problem: Problem) -> int:
@@ -202,5 +210,5 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     for phase in phases:
         may_keep = len(phases) == 1  # a layer keeps one packed form for each plan
         block = choose_block(problem, phase, budget, may_keep)
-        steps.append(_schedule(block, min(block.sharings(budget, threads, may_keep))))
+        steps.append(_schedule(block, min(block.uses(budget, threads, may_keep))))
     return in_turn(*steps)

@@ -12,7 +12,7 @@ from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
 from convws._cpu.accuracy import Suspects, list_if_suspect, shortfall, suspect_filter
 from convws._cpu.fft.fourier import Fourier
-from convws._cpu.fft.pieces import Pair, Pieces, Taps, list_outputs, tiles_of
+from convws._cpu.fft.tiling import FftTask, FftTiling, TermTaps, list_outputs
 from convws._cpu.jit.compiler import helper
 from convws._cpu.jit.simd import (
     Lanes,
@@ -46,13 +46,14 @@ _LINE_WORDS = ALIGNMENT // 8
 _MOST_ROUNDS = 12  # of partial sums
 
 
-class _Run(NamedTuple):
+class _TapRun(NamedTuple):
     """The products of some consecutive taps, for the line at the start of a block."""
 
     y: int
     inputs: int
     weights: int
     nbytes: int
+    end: int  # the address of the zeros that follow the inputs
     threshold: Lanes
 
 
@@ -70,25 +71,24 @@ def suspect_lister(dtype: DType) -> Callable[..., Suspects]:
 
     @helper
     def list_suspects(
-        pieces: Pieces, fourier: Fourier, pair: Pair, y: int, threshold: float, table: int
+        tiling: FftTiling, task: FftTask, y: int, threshold: float, table: int
     ) -> Suspects:
         suspects, bound = Suspects(table, 0), splat(line, threshold)
         bounds = table_address(local_table(_LINE_WORDS))
         store(bounds, bound)
-        for part in range(tiles_of(pieces, pair)):
-            where = list_outputs(pieces, pair, part)
-            whole, last = divmod(records(Run, where.runs)[0].length - 1, lanes)
-            is_output = load_some(line, bounds, last + 1, 1)
-            for i in range(where.row_count * where.run_count):
-                at = part * fourier.plane_bytes + records(Row, where.rows)[i].block
-                stop = at + whole * ALIGNMENT
-                while at < stop:
-                    suspects = list_if_suspect(suspects, at, load(line, y + at), bound)
-                    at = opaque(at + ALIGNMENT)
-                # Lanes past the row's end are no outputs, and must not keep their line listed.
-                values = where_less(zeros(line), is_output, load(line, y + at), bound)
-                store(y + at, values)
-                suspects = list_if_suspect(suspects, at, values, bound)
+        where = list_outputs(tiling, task)
+        whole, last = divmod(records(Run, where.runs)[0].length - 1, lanes)
+        is_output = load_some(line, bounds, last + 1, 1)
+        for i in range(where.row_count * where.run_count):
+            at = records(Row, where.rows)[i].block
+            stop = at + whole * ALIGNMENT
+            while at < stop:
+                suspects = list_if_suspect(suspects, at, load(line, y + at), bound)
+                at = opaque(at + ALIGNMENT)
+            # Lanes past the row's end are no outputs, and must not keep their line listed.
+            values = where_less(zeros(line), is_output, load(line, y + at), bound)
+            store(y + at, values)
+            suspects = list_if_suspect(suspects, at, values, bound)
         return suspects
 
     return list_suspects
@@ -100,7 +100,7 @@ def partial_summer(dtype: DType) -> Callable[..., Suspects]:
     line = Vector(dtype, lanes)
 
     @helper
-    def strongest(taps: Taps) -> int:
+    def largest_tap(taps: TermTaps) -> int:
         count, best, largest = taps.rows * taps.row_taps, 0, zeros(line)
         for first in range(0, count, lanes):
             sizes = absolute(load_some(line, taps.values + first * size, count - first, 1))
@@ -111,10 +111,11 @@ def partial_summer(dtype: DType) -> Callable[..., Suspects]:
         return best
 
     @helper
-    def remaining(run: _Run, at: int) -> Lanes:
+    def remaining(run: _TapRun, at: int) -> Lanes:
         left, tap = shortfall(line, load(line, run.y + at), run.threshold), 0
+        inputs = min(run.inputs + at, run.end)
         while tap < run.nbytes:
-            product = broadcast(line, run.weights + tap) * load(line, run.inputs + at + tap)
+            product = broadcast(line, run.weights + tap) * load(line, inputs + tap)
             left, tap = left - absolute(product), opaque(tap + size)
         return left
 
@@ -122,17 +123,23 @@ def partial_summer(dtype: DType) -> Callable[..., Suspects]:
 
     @helper
     def take_partial_sums(
-        x: int, taps: Taps, run_taps: int, y: int, threshold: float, suspects: Suspects
+        fourier: Fourier,
+        x: int,
+        taps: TermTaps,
+        run_taps: int,
+        y: int,
+        threshold: float,
+        suspects: Suspects,
     ) -> Suspects:
-        """Return the suspects that remain. After the strongest taps come some from all over."""
-        total, length = taps.rows * taps.row_taps, min(run_taps, taps.row_taps)
-        index = strongest(taps) if total else 0
+        """Return the suspects that remain. After the largest taps come some from all over."""
+        total, length = taps.rows * taps.row_taps, min(run_taps, taps.row_taps, _CHAIN)
+        index, end = largest_tap(taps) if total else 0, x + 2 * fourier.plane_bytes
         for _ in range(min(_MOST_ROUNDS, total)):
             row, tap = divmod(index, taps.row_taps)
             tap, before = min(tap, taps.row_taps - length), suspects.number
             weights = taps.values + (row * taps.row_taps + tap) * size
             inputs = x + table_at(taps.offsets)[row] + tap * size
-            run = _Run(y, inputs, weights, length * size, splat(line, threshold))
+            run = _TapRun(y, inputs, weights, length * size, end, splat(line, threshold))
             suspects = without_cleared(suspects, run)
             if suspects.number == before > _GIVE_UP_AFTER:
                 break
@@ -142,7 +149,7 @@ def partial_summer(dtype: DType) -> Callable[..., Suspects]:
     return take_partial_sums
 
 
-def blank_finder(dtype: DType) -> Callable[..., Suspects]:
+def zero_window_finder(dtype: DType) -> Callable[..., Suspects]:
     size = dtype.itemsize
     line = Vector(dtype, ALIGNMENT // size)
 
@@ -157,29 +164,29 @@ def blank_finder(dtype: DType) -> Callable[..., Suspects]:
             reach += shift
 
     @helper
-    def without_blanks(
-        pieces: Pieces, fourier: Fourier, x: int, suspects: Suspects, flags: int
+    def without_zero_windows(
+        tiling: FftTiling, fourier: Fourier, x: int, suspects: Suspects, flags: int
     ) -> Suspects:
         """Move to the front the lines whose windows may hold more than zeros, and return those."""
-        count = (fourier.plane_bytes + fourier.rows * fourier.row_pitch) // ALIGNMENT
+        count = 2 * fourier.plane_bytes // ALIGNMENT
         clear(flags, count + ALIGNMENT)
         for i in range(count):
             if _has_values(line, x + i * ALIGNMENT):
                 store(flags + i, splat(_FLAG, 1.0))
-        last = len(pieces.terms.taps) - 1
+        last = len(tiling.terms.taps) - 1
         spread_back(
-            flags, count, blocks((pieces.terms.taps[last].block - 1) * size, ALIGNMENT) + 1, 1
+            flags, count, blocks((tiling.terms.taps[last].block - 1) * size, ALIGNMENT) + 1, 1
         )
         for axis in range(1, last):
-            pitch = pieces.source.axes[axis].pitch // ALIGNMENT
-            spread_back(flags, count, pieces.terms.taps[axis].block, pitch)
+            pitch = tiling.source.axes[axis].pitch // ALIGNMENT
+            spread_back(flags, count, tiling.terms.taps[axis].block, pitch)
         lines, live = table_at(suspects.table), 0
         for i in range(suspects.number):
             if any_less(zeros(_FLAG), load(_FLAG, flags + lines[i] // ALIGNMENT)):
                 lines[live], lines[i], live = lines[i], lines[live], live + 1
         return Suspects(suspects.table, live)
 
-    return without_blanks
+    return without_zero_windows
 
 
 def direct_summer(dtype: DType) -> Callable[..., None]:
@@ -196,11 +203,17 @@ def direct_summer(dtype: DType) -> Callable[..., None]:
 
     @helper
     def sum_directly(
-        x: int, taps: Taps, y: int, suspects: Suspects, skips_zeros: bool, halt: int
+        fourier: Fourier,
+        x: int,
+        taps: TermTaps,
+        y: int,
+        suspects: Suspects,
+        skips_zeros: bool,
+        halt: int,
     ) -> None:
         totals, chains = registers(line, _LINES), registers(line, _LINES)
-        places = local_table(_LINES)
-        row_bytes, count = taps.row_taps * size, suspects.number
+        places, sources = local_table(_LINES), local_table(_LINES)
+        row_bytes, count, end = taps.row_taps * size, suspects.number, x + 2 * fourier.plane_bytes
         for first in range(0, count, _LINES):
             if is_halted(halt):
                 return
@@ -211,16 +224,17 @@ def direct_summer(dtype: DType) -> Callable[..., None]:
                 weights, inputs = taps.values + row * row_bytes, x + table_at(taps.offsets)[row]
                 for start in range(0, row_bytes, _CHAIN * size):
                     stop = min(start + _CHAIN * size, row_bytes)
-                    is_blank = skips_zeros
+                    is_all_zero = skips_zeros
                     for i in range(_LINES):
-                        is_blank = is_blank and is_zero(inputs + places[i] + start, stop - start)
+                        sources[i] = min(inputs + places[i], end - start)
+                        is_all_zero = is_all_zero and is_zero(sources[i] + start, stop - start)
                         chains[i] = zeros(line)
                         unroll()
-                    at = stop if is_blank else start
+                    at = stop if is_all_zero else start
                     while at < stop:
                         weight = broadcast(line, weights + at)
                         for i in range(_LINES):
-                            value = load(line, inputs + places[i] + at)
+                            value = load(line, sources[i] + at)
                             chains[i] = multiply_add(weight, value, chains[i])
                         at = opaque(at + size)
                     for i in range(_LINES):

@@ -7,14 +7,13 @@ import numpy as np
 from convws._api import dispatch
 from convws._args.call import Context
 from convws._args.dtypes import real_dtype
-from convws._core.arrays import Array
+from convws._core.arrays import Array, real_parts
 from convws._core.geometry import Shape
 from convws._core.plan import MIB
 from convws._core.regions import Region, overlap, shape_of, shifted, slices, tiles_of, whole
 from convws._memory import WorkspaceError
 from convws._tiler.sizing import largest_tile
-from convws.compat._scipy.sliding import Method, exact_taps, extremes, prepare, slide
-from convws.compat._scipy.spectra import convolve_spectra
+from convws.compat._scipy.sliding import Method, exact_taps, prepare, slide
 
 _MANY_TAPS = 2048  # with more, a block that is summed directly takes longer than SciPy's FFT
 _FEW_TAPS = 512  # smaller parts are not worth their passes over the output
@@ -36,18 +35,13 @@ def convolve_finite(
         how = how._replace(precision="fast")
     elif kernel.size > _MANY_TAPS and how.precision == "high":
         how = how._replace(precision="local")
-    most = exact_taps(image, kernel, how.dtype)
-    if how.precision != "high" and not (how.is_direct or how.is_wide) and kernel.size <= most:
-        out = convolve_spectra(image, kernel, region, how, conjugates)
-        if out is not None:
-            return out
     # To spare copying the larger operand, the other and the result are conjugated in its place.
-    out = _in_parts(image, kernel.conj() if any(conjugates) else kernel, region, how, most)
+    out = _in_parts(image, kernel, region, how._replace(conjugates=any(conjugates)))
     return np.conjugate(out, out=out) if conjugates[0] else out
 
 
-def _in_parts(image: Array, kernel: Array, region: Region, how: Method, most: float) -> Array:
-    out = np.empty(shape_of(region), how.dtype)
+def _in_parts(image: Array, kernel: Array, region: Region, how: Method) -> Array:
+    out, most = np.empty(shape_of(region), how.dtype), exact_taps(image, kernel, how.dtype)
     in_floats = most >= min(kernel.size, _MANY_TAPS)
     taps, how = prepare(kernel, out.size, how, in_floats)
     most = most if in_floats else math.inf
@@ -67,7 +61,7 @@ def _in_parts(image: Array, kernel: Array, region: Region, how: Method, most: fl
 
 def is_finite(array: Array) -> bool:
     """Whether all values are finite. Unlike `np.isfinite`, this makes no array of the same size."""
-    return all(map(math.isfinite, extremes(array)))
+    return all(math.isfinite(end) for part in real_parts(array) for end in (part.min(), part.max()))
 
 
 def _part_shape(taps: Array, most: float, how: Method) -> Shape:

@@ -9,7 +9,8 @@ import convws
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 w = np.ones((1, 1, 1023, 1023), np.float32)
 x = np.ones((1, 1, 2040, 2040), np.float32)
-x[..., ::2, :9] = 1e25  # too many to take out, and they swamp nearly every output
+# Too many to take out, in every tile, and they swamp nearly every output.
+x[..., ::2, :9] = x[..., ::2, -9:] = 1e25
 layer = convws.Conv(w, algorithm="fft")
 clean = layer(np.ones_like(x))
 
