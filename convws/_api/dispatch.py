@@ -35,7 +35,6 @@ else:  # they import the kernels, or Dask
 
 __all__ = ["convolve", "cuda", "differentiate", "explain", "host", "plan", "read_weights"]
 
-_PLAIN = frozenset([np.ndarray])
 _MOST_PLANS = 1024  # a training step has up to four for each layer
 
 pool.sources["cuda"] = lambda: load("convws._cuda.memory").DeviceSource
@@ -67,7 +66,7 @@ def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: C
             arrays["y"] = cuda.Resident.as_target(target, **arrays)
         else:  # as it was given, since an xarray object tells more than the array inside
             arrays["y"] = as_target(out, **arrays)
-    request = Request(
+    fields = (
         settings,
         describe(arrays["x"]),
         describe(arrays["w"]),
@@ -76,6 +75,7 @@ def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: C
         None,
         context.packed is not None,
     )
+    request = tuple.__new__(Request, fields)  # twice as fast
     results = _plan_and_run(request, context, arrays, is_resident)
     if out is None:
         return results["y"]
@@ -139,7 +139,10 @@ def read_weights(settings: Settings, w: Any, bias: Any, context: Context) -> tup
 
 def _take_in(values: dict[str, Any], reads: bool = True) -> tuple[dict[str, Any], bool]:
     """Return the operands as the back ends take them, and whether they are on a GPU."""
-    if _PLAIN.issuperset(map(type, values.values())):
+    for value in values.values():
+        if type(value) is not np.ndarray:
+            break
+    else:
         return values, False
     values = {name: unwrap(value) for name, value in values.items()}
     if on_gpu := [name for name, value in values.items() if is_on_gpu(value)]:
@@ -166,8 +169,9 @@ def _plan_and_run(
     request: Request, context: Context, arrays: dict[str, Any], is_resident: bool
 ) -> dict[str, Any]:
     backend = _route(context, arrays, is_resident)
+    limit, threads = backend.limits()
     try:
-        planned = plan(type(backend), request, *backend.limits())
+        planned = plan(type(backend), request, limit, threads)
     except UntunedError as untuned:
         # The trials report no progress, and a layer does not keep the losers' packed weights.
         trial = host.Host(
@@ -179,10 +183,11 @@ def _plan_and_run(
 
 def _run(backend: Backend, planned: Planned, arrays: dict[str, Any]) -> dict[str, Any]:
     """Add the results to `arrays`, and fill them."""
-    for name in planned.call.results:
-        arrays[name] = backend.allocate(name, planned.call)
-    if planned.plan.enlarged:
+    call, own, _ = planned
+    for name in call.results:
+        arrays[name] = backend.allocate(name, call)
+    if own.enlarged:
         message = "workspace enlarged to %s, the least that %s needs at batch size 1"
-        logger.info(message, format_bytes(planned.plan.minimum_bytes), planned.plan.algorithm)
+        logger.info(message, format_bytes(own.minimum_bytes), own.algorithm)
     backend.run(planned, arrays)
     return arrays

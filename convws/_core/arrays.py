@@ -46,13 +46,14 @@ def describe(array: Any) -> Spec:
     return tuple.__new__(Spec, (array.shape, array.dtype, array.strides))  # twice as fast
 
 
-_DATA_OFFSET = object.__basicsize__  # an ndarray's first field is its data pointer
-_pointer_at = ctypes.c_int64.from_address
+# An ndarray's first field is its data pointer. This reads that field of the object at any word.
+_FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 
 
 def address(array: Array) -> int:
-    """Return `array.ctypes.data`, at a tenth of the cost."""
-    return _pointer_at(id(array) + _DATA_OFFSET).value
+    """Return `array.ctypes.data`, at a small part of the cost."""
+    pointer: int = _FIRST_FIELDS[id(array) >> 3]
+    return pointer
 
 
 def aligned_bytes(nbytes: int) -> Array:

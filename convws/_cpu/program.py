@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 import queue
 import struct
@@ -29,6 +30,7 @@ _PART_SECONDS = 0.02
 # Beside a busy Python thread, getting the GIL back takes 5 ms; a job this short keeps it.
 _GIL_CYCLES = 300_000
 _LEAST_REPORTS = 8  # of progress, unless the job is brief
+_ABSENT = itertools.repeat(0)
 _pack_range = struct.Struct("4q").pack
 
 
@@ -132,17 +134,15 @@ class Program:
         control = team.team_of(self._threads) if self._threads > 1 else 0
         if is_aside := self._halts and threading.current_thread() is threading.main_thread():
             addresses = {**addresses, "halt": ctypes.addressof(halt := ctypes.c_int64())}
-        operands = self._pack(*[addresses.get(name, 0) for name in self._names])
+        operands = self._pack(*map(addresses.get, self._names, _ABSENT))
         if self._is_brief and report is None:  # too short to be worth a clock
             run(loop.address, operands, _pack_range(control, 0, 0, total))
             return
         start, most = 0, max(self._loop.wait / _LEAST_REPORTS, _GIL_CYCLES) if report else math.inf
         while start < total:
-            stop, began = (
-                _end_of_part(self._loop, start, min(self._part_cycles, most)),
-                perf_counter(),
-            )
+            stop = _end_of_part(self._loop, start, min(self._part_cycles, most))
             part = loop.address, operands, _pack_range(control, 0, start, stop)
+            began = perf_counter()
             if is_aside:
                 _run_aside(functools.partial(run, *part), halt)
             else:

@@ -48,26 +48,22 @@ class Host:
         return result
 
     def run(self, planned: Planned, arrays: Mapping[str, Any]) -> None:
-        progress, is_tiled = self._context.progress, type(planned.schedule) is not Program
-        if progress is None and not is_tiled:
-            self._run_in_place(planned, arrays, None)
-            return
-        with reporter(progress) as report:
-            if is_tiled:
+        (call, _, program), context = planned, self._context
+        if type(program) is not Program:
+            with reporter(context.progress) as report:
                 host_tiles.run(planned, arrays, self._pool, report)
-            else:
-                self._run_in_place(planned, arrays, report)
-
-    def _run_in_place(
-        self, planned: Planned, arrays: Mapping[str, Any], report: Report | None
-    ) -> None:
-        (call, _, program), addresses = planned, dict(zip(arrays, map(address, arrays.values())))
+            return
+        addresses = {name: address(array) for name, array in arrays.items()}
         if "bias" in arrays:
             addresses["bias"] = address(_bias := compute_bias(arrays["bias"], call.dtype))
-        if (kept := self._context.packed) and (packing := program.schedule.packing):
-            held = packed_weights(packing, kept, arrays["w"], call.problem.prepared_limit)
+        if context.packed and (packing := program.schedule.packing):
+            held = packed_weights(packing, context.packed, arrays["w"], call.problem.prepared_limit)
             addresses["packed"] = address(held)
-        run_at(planned, addresses, self._pool, report)
+        if context.progress is None:
+            run_at(planned, addresses, self._pool)
+        else:
+            with reporter(context.progress) as report:
+                run_at(planned, addresses, self._pool, report)
 
 
 def run_at(

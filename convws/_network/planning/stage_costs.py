@@ -22,8 +22,8 @@ from convws._tiler.grid import Span
 from convws._tiler.sizing import TileEstimate, count_tiles, ever_smaller
 
 LEAST_TILE_BYTES = 16 * 1024  # a smaller tile is all overhead
-_LAUNCH_CYCLES = 6000  # that every thread waits, for each step that they share
-_TASK_LAUNCH_CYCLES = 2000  # to start a step within one thread's task
+_LAUNCH_CYCLES = 14_000  # lost by every thread at each shared step, in waiting and in moved lines
+_TASK_LAUNCH_CYCLES = 4000  # to start a step within one thread's task
 _PYTHON_TILE_CYCLES = 30_000  # for a tile that is copied from or to a file
 
 
