@@ -8,6 +8,7 @@ all else                           `_routes.host`
 """
 
 import functools
+import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -35,15 +36,17 @@ else:  # they import the kernels, or Dask
 
 __all__ = ["convolve", "cuda", "differentiate", "explain", "host", "plan", "read_weights"]
 
+_description = operator.attrgetter("shape", "dtype", "strides")
 _MOST_PLANS = 1024  # a training step has up to four for each layer
 
 pool.sources["cuda"] = lambda: load("convws._cuda.memory").DeviceSource
 
 
 @functools.lru_cache(_MOST_PLANS)
-def plan(backend: type[Backend], request: Request, limit: float, threads: int) -> Planned:
-    """The one cache of plans, for every back end."""
-    return backend.plan(request, limit, threads)
+def plan(backend: type[Backend], request: tuple[Any, ...], limit: float, threads: int) -> Planned:
+    """The one cache of plans. Plain tuples may stand for a request and its specs, for speed."""
+    specs = (spec and Spec(*spec) for spec in request[1:5])
+    return backend.plan(Request._make([request[0], *specs, *request[5:]]), limit, threads)
 
 
 def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: Context) -> Any:
@@ -68,15 +71,14 @@ def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: C
             arrays["y"] = as_target(out, **arrays)
     fields = (
         settings,
-        describe(arrays["x"]),
-        describe(arrays["w"]),
-        None if bias is None else describe(arrays["bias"]),
-        None if out is None else describe(arrays["y"]),
+        _description(arrays["x"]),
+        _description(arrays["w"]),
+        None if bias is None else _description(arrays["bias"]),
+        None if out is None else _description(arrays["y"]),
         None,
         context.packed is not None,
     )
-    request = tuple.__new__(Request, fields)  # twice as fast
-    results = _plan_and_run(request, context, arrays, is_resident)
+    results = _plan_and_run(fields, context, arrays, is_resident)
     if out is None:
         return results["y"]
     commit(arrays["y"])
@@ -166,7 +168,7 @@ def _route(context: Context, arrays: Mapping[str, Any], is_resident: bool) -> Ba
 
 
 def _plan_and_run(
-    request: Request, context: Context, arrays: dict[str, Any], is_resident: bool
+    request: tuple[Any, ...], context: Context, arrays: dict[str, Any], is_resident: bool
 ) -> dict[str, Any]:
     backend = _route(context, arrays, is_resident)
     limit, threads = backend.limits()
