@@ -82,7 +82,7 @@ def _matches(
 ) -> Iterator[tuple[tuple[slice, ...], ...]]:
     """Pairs of an index into the region's copy and an index into the array."""
     for runs in itertools.product(*map(padded_runs, region, shape, modes)):
-        yield tuple(zip(*runs))
+        yield tuple(here for here, _ in runs), tuple(there for _, there in runs)
 
 
 def padded_runs(elements: range, size: int, mode: str) -> Iterator[tuple[slice, slice]]:

@@ -21,8 +21,7 @@ class Launch:
     """`task(job, operands, index, slot)` for every index, on up to `scratch.threads` threads.
 
     `operands` is the address of the workspace, followed by those of the operands named here, with 0
-    for each None. Indices start at `first_task`; inside a loop, a launch that `advances` goes on
-    from where its last turn stopped.
+    for each None. Indices start at `first_task`.
     Tasks that may run for too long to wait for take the operand "halt", for `team.is_halted`.
     """
 
@@ -36,11 +35,10 @@ class Launch:
         cycles: float,
         *,
         first_task: int = 0,
-        advances: bool = False,
     ) -> None:
         self.task, self.job, self.operands = task, job, ("workspace", *operands)
         self.tasks, self.scratch, self.cycles = tasks, scratch, cycles
-        self.first_task, self.advances = first_task, advances
+        self.first_task = first_task
         self.threads = worth_waking(cycles, min(scratch.threads, max(tasks, 1)))
         self.most_threads = self.threads
         self.wait = (cycles + 1) / self.threads  # in cycles, until all its tasks are done

@@ -88,12 +88,11 @@ def over_spans(
             scratch=scratch,
             cycles=cycles * count / spans,
             first_task=span_tasks * first,
-            advances=True,
         )
         if not partials.nbytes:
             return single(run)
         return in_turn(single(run), add_partials(dtype, partials._replace(number=count), scratch))
 
     turns, rest = divmod(spans, partials.number)
-    total = some_spans(partials.number, 0).repeated(turns)
+    total = some_spans(partials.number, 0).repeated(turns, continues=True)
     return in_turn(total, some_spans(rest, spans - rest)) if rest else total

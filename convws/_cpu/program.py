@@ -51,12 +51,12 @@ def _native(loop: Loop, known: dict[Loop, NativeLoop]) -> NativeLoop:
         return Binding(loop.operands.index(base), place.offset, *pitches)
 
     if loop not in known:
-        steps = []
+        steps: list[NativeStep] = []
         for (action, bindings), earlier in zip(loop.steps, loop.earlier_tasks):
             operands = tuple(bind(bindings.get(name or "")) for name in action.operands)
             shared = operands, earlier, action.tasks, _is_nested(action), action.threads
             if isinstance(action, Launch):
-                turns = action.first_task, action.tasks * action.advances
+                turns = action.first_task, action.tasks if loop.continues and not steps else 0
                 steps.append(NativeStep(action.task, action.job, *shared, *turns))
             else:
                 task = run_loop() if _is_nested(action) else run_loop_task()
@@ -74,11 +74,11 @@ def _end_of_part(action: Launch | Loop, start: int, cycles: float) -> int:
         return min(start + round_up(count, action.threads), action.tasks)
     tasks, times = action.earlier_tasks, action.earlier_waits
     at, turns = start % tasks[-1], int(cycles / times[-1])
-    if at == 0 and turns:
+    if at == 0 and turns:  # whole turns
         return min(start + turns * tasks[-1], action.tasks)
     step = bisect.bisect(tasks, at) - 1
     stop = tasks[bisect.bisect(times, times[step] + cycles) - 1]
-    if at > tasks[step] or stop == at:
+    if at > tasks[step] or stop == at:  # it is inside a step, or not even one whole step fits
         stop = tasks[step] + _end_of_part(action.steps[step].action, at - tasks[step], cycles)
     return start - at + stop
 

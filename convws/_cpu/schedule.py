@@ -40,12 +40,13 @@ class Loop:
 
     If it `is_task`, a whole turn is one task, which runs on one thread. With several `threads`, its
     tasks must be independent: they are shared out, and each thread finds operands moved on by their
-    `thread_pitches`.
+    `thread_pitches`. If it `continues`, its first launch's tasks go on from those of the last turn.
     """
 
     steps: Sequence[Step]
     turns: int = 1
     turn_pitches: Mapping[str, int] = field(default_factory=dict)
+    continues: bool = False
     is_task: bool = False
     threads: int = 1
     thread_pitches: Mapping[str, int] = field(default_factory=dict)
@@ -130,11 +131,12 @@ class Schedule(NamedTuple):
         step = Step(loop, {name: Place(name) for name in loop.operands})
         return self._replace(steps=(step,), cycles=cycles)
 
-    def repeated(self, turns: int, **pitches: int) -> "Schedule":
+    def repeated(self, turns: int, continues: Any = False, **pitches: int) -> "Schedule":
         """Return a loop, each turn of which moves these operands on by so many bytes."""
         if turns == 1:
             return self
-        return self._inside(Loop(self.steps, turns, pitches), turns * (self.cycles + _TURN_CYCLES))
+        loop = Loop(self.steps, turns, pitches, continues)
+        return self._inside(loop, turns * (self.cycles + _TURN_CYCLES))
 
     def as_step(self, is_task: bool = False) -> "Schedule":
         """Return the schedule as one step, which is cheap to bind again. It may be one task too."""

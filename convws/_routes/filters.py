@@ -103,7 +103,7 @@ class _FilterJob:
     def run(self, inner: Region, windows: Sequence[Array]) -> Array:
         y = np.empty(windows[0].shape, self.dtype)
         run(self.passes, windows[0], y, False, self.budget)
-        return np.ascontiguousarray(y[slices(inner)])
+        return np.asarray(y[slices(inner)], order="C")
 
 
 def run_lazily(passes: Passes, x: Any, dtype: DType, budget: float) -> Any:
@@ -221,6 +221,7 @@ class _FilterRunner(TileRunner):
             return
         cut, ready = self._cut, slice(None)
         if cut is not None and transfer.region[cut].stop < self._work.shape[cut]:
+            # The next tile still reads this one, and on a circular axis the last reads the first.
             ready = slice(1 if modes_of(self._work.passes)[cut] == "circular" else 0, -1)
         for write, values in self._waiting[ready]:
             move(write, array, values)

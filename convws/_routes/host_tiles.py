@@ -122,7 +122,7 @@ class _HostPlanner(TilePlanner):
         return math.prod(extents[2:]) <= _LEAST_OUTPUTS or self._tile_bytes(extents) <= _LEAST_BYTES
 
     def largest(self, larger: list[Shape], least: Shape, room: float) -> Shape:
-        chunk = self.multiples()[-2:][0]
+        chunk = self.multiples()[-2:][0]  # that of `out` if it has chunks, or else that of x
 
         def is_modest(extents: Shape) -> bool:
             is_one_chunk = extents[0] <= chunk[0] and all(np.less_equal(extents[2:], chunk[2:]))

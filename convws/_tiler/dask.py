@@ -82,16 +82,6 @@ def _chunk_parts(elements: range, origin: int, edges: list[int], mode: str) -> I
             start, targets = stop, targets[len(own) :]
 
 
-def _lazy_window(transfer: Transfer, dtype: DType, edges: Sequence[list[int]]) -> _LazyWindow:
-    _, _, region, modes, runs = transfer
-    axes = zip(region, runs or [[at] for at in region], edges, modes or itertools.repeat("zeros"))
-    parts = [
-        [part for run in own for part in _chunk_parts(run, at.start, ends, mode)]
-        for at, own, ends, mode in axes
-    ]
-    return _LazyWindow(shape_of(region), dtype, parts)
-
-
 def _run_task(task: Any, windows: Sequence[Any], job: LazyJob, *chunks: Any) -> Array:
     given = iter(chunks)
     arrays = [each.gather(given) if isinstance(each, _LazyWindow) else each for each in windows]
@@ -114,14 +104,28 @@ def map_tiles(
     """
     lazy = {key: x for key, x in arrays.items() if not isinstance(x, np.ndarray)}
     edges = {key: [chunk_edges(x, axis) for axis in range(x.ndim)] for key, x in lazy.items()}
+    dtypes = {key: x.dtype for key, x in lazy.items()}
     # Not `x.name`, once an expression is lowered.
     names = {key: next(flatten(x.__dask_keys__()))[0] for key, x in lazy.items()}
     tasks: dict[Region, list[Any]] = collections.defaultdict(list)
+
+    @functools.cache  # all the tiles of a band ask the same
+    def parts(key: Hashable, axis: int, start: int, mode: str, *runs: range) -> list[_ChunkPart]:
+        return [part for run in runs for part in _chunk_parts(run, start, edges[key][axis], mode)]
+
+    def window_of(read: Transfer) -> _LazyWindow:
+        _, key, region, modes, runs = read
+        by_axis = [
+            parts(key, a, at.start, modes[a] if modes else "zeros", *(runs[a] if runs else [at]))
+            for a, at in enumerate(region)
+        ]
+        return _LazyWindow(shape_of(region), dtypes[key], by_axis)
+
     for task, (*reads, result) in tiles:
         windows, keys = list[Any](), list[Any]()
         for read in reads:
             if (key := read.operand) in lazy:
-                windows.append(window := _lazy_window(read, lazy[key].dtype, edges[key]))
+                windows.append(window := window_of(read))
                 keys += ((names[key], *index) for index in window.chunks())
             else:
                 windows.append(arrays[key][slices(read.region)])

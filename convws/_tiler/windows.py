@@ -1,5 +1,7 @@
 """Which inputs a range of outputs needs, along one axis of a sliding window."""
 
+import functools
+
 from convws._core.geometry import Axis, ceil_div
 
 
@@ -32,6 +34,7 @@ def clipped_window(axis: Axis, outputs: range, transposed: bool = False) -> tupl
     return inside, local._replace(size=len(inside), before=before, mode=axis.mode)
 
 
+@functools.lru_cache(maxsize=1024)  # all the tiles of a band ask the same
 def runs_read(axis: Axis, elements: range, transposed: bool) -> list[range]:
     """Return the parts of a window that some tap meets. A wide dilation leaves gaps."""
     runs: list[range] = []

@@ -304,3 +304,12 @@ def test_errors_are_scipys_and_come_before_any_write(name, keywords):
     with pytest.raises(theirs.type):
         getattr(ndimage, name)(np.ones((4, 5)), output=y, **keywords)
     assert (y == 7).all()
+
+
+def test_a_scalar_in_a_file_or_in_dask(tmp_path):
+    h5py, da = pytest.importorskip("h5py"), pytest.importorskip("dask.array")
+    x, weight = np.array(2, "f"), np.array(3.0)
+    with h5py.File(tmp_path / "scalar.h5", "w") as file:
+        stored = ndimage.correlate(file.create_dataset("x", data=x), weight)
+    for found in (stored, ndimage.correlate(da.from_array(x), weight).compute()):
+        assert (found.shape, found) == ((), 6)

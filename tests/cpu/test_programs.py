@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 from convws._core.arrays import address
+from convws._core.chain import MOST_VALUES, Instruction
+from convws._core.geometry import Layout
 from convws._core.plan import PlanningError
 from convws._cpu import program as programs
 from convws._cpu.jit.compiler import kernel
 from convws._cpu.jit.structs import table_at
 from convws._cpu.launch import Launch
+from convws._cpu.ops import elementwise
 from convws._cpu.program import Program
 from convws._cpu.schedule import Place, in_turn, single
 from convws._cpu.scratch import Scratch
@@ -59,10 +62,12 @@ def test_nested_loops_run_every_task_once_wherever_they_stop(part_cycles, monkey
     assert len(reports) >= (70 if part_cycles == 1 else 5)
 
 
-def test_a_launch_that_advances_goes_on_in_each_turn():
-    x, y = np.arange(16), np.zeros(16, int)
-    run(adding("y", "x", first_task=4, advances=True).repeated(3), x=x, y=y)
-    assert y.tolist() == [0] * 4 + list(range(4, 16))
+@pytest.mark.parametrize("turns", [1, 3])
+def test_only_a_loop_that_continues_moves_its_launchs_tasks_on(turns):
+    x, y = np.arange(32).reshape(2, 16), np.zeros((2, 16), int)
+    row = adding("y", "x", first_task=4).repeated(turns, continues=True)
+    run(row.repeated(2, x=128, y=128), x=x, y=y)
+    assert y.tolist() == (x * np.isin(range(16), range(4, 4 + 4 * turns))).tolist()
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -87,3 +92,9 @@ def test_every_threads_workspace_must_lie_in_the_buffers():
         task.repeated(4).shared(2, workspace=64).check(["y"], 64)
     with pytest.raises(PlanningError, match="lacks"):
         task.bound(y=Place("z")).check(["y"], 64)
+
+
+def test_a_chain_that_is_too_long_is_refused():
+    x, steps = Layout(np.dtype("f"), (4,)), [Instruction("tanh")] * MOST_VALUES
+    with pytest.raises(PlanningError, match="at most"):
+        elementwise.schedule((9,), [x], steps, x, x.dtype, 2**20, 1)

@@ -14,6 +14,7 @@ from allocation import peak_bytes
 from convws import nn
 from convws._cpu.program import Program
 from convws._network.building.trace import trace
+from convws._network.planning import stage_costs
 from convws._network.planning.stage import Stage
 from convws._tiler.grid import Grid
 from models import conv, unet
@@ -174,26 +175,23 @@ def test_a_cluster_runs_a_model(expected):
         assert_close(da.compute(*lazy), [expected, normalised(X.astype("f"))])
 
 
-def test_tiles_are_one_native_loop_and_give_the_same_bits_on_any_threads(monkeypatch):
-    """Small tiles of many steps are worth a thread each."""
-
+@pytest.mark.parametrize(("shape", "budget"), [(X.shape, 6), ((164, 3, 24, 22), 64)])
+def test_each_tile_may_be_one_threads_task_in_one_native_loop(shape, budget, monkeypatch):
     def model(x):
-        x = WIDEN(x)
-        for _ in range(6):
-            x = nn.relu(MIX(x))
-        return NARROW(x)
+        return NARROW(nn.relu(MIX(nn.relu(WIDEN(x)))))
 
-    x, results, run = np.tile(X, (4, 1, 1, 1))[..., :40], [], Program.run
+    monkeypatch.setattr(stage_costs, "_LAUNCH_CYCLES", 10**7)  # so that sharing a step never pays
+    x, results, run = X.reshape(shape), [], Program.run
     with forced_target(nominal_threads=4):
         for threads in (1, 3, 4):
             convws.set_num_threads(threads)
-            net, programs = convws.Network(model, x.shape, workspace_mb=24), []
+            net, programs = convws.Network(model, x.shape, workspace_mb=budget), []
             net(x)  # which packs the weights
             with monkeypatch.context() as patch:
                 patch.setattr(Program, "run", lambda *a, to=programs: to.append(a[0]) or run(*a))
                 results.append(net(x))
             ((loop, _),) = programs[0].schedule.steps
-            assert (len(programs), loop.threads) == (1, threads)
+            assert (len(programs), loop.threads, net.enlarged) == (1, threads, False)
     assert_close(results[:1], [model(x.astype("f"))])
     assert all(np.array_equal(each, results[0]) for each in results)
 
@@ -207,3 +205,9 @@ def test_a_chain_of_many_inputs_is_one_step():
     net = convws.Network(model, x.shape)
     assert np.array_equal(net(x), model(x))
     assert len(str(net).splitlines()[2:-1]) == 7
+
+
+def test_an_empty_output_of_a_model_that_is_over_its_budget():
+    x = X[..., :96, :64]
+    net = convws.Network(lambda x: nn.softmax(x, 2)[:, :, :0], x.shape, workspace_mb=0.05)
+    assert net(x).shape == net(da.from_array(x, 32)).compute().shape == (1, 3, 0, 64)

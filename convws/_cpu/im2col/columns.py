@@ -169,7 +169,5 @@ def _schedule(
     adds_residual = epilogue is not None and epilogue.adds_residual
     operands = conv_operands("x", "y", "residual") if adds_residual else conv_operands("x", "y")
     turns = grid.tiles if action is Action.ADD else 1  # tiles that add to one element take turns
-    launch = Launch(
-        _copy_columns(), job, operands, tasks // turns, scratch, cycles / turns, advances=turns > 1
-    )
-    return single(launch, geometry.batch).repeated(turns)
+    launch = Launch(_copy_columns(), job, operands, tasks // turns, scratch, cycles / turns)
+    return single(launch, geometry.batch).repeated(turns, continues=True)

@@ -292,8 +292,8 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     waves = ceil_div(turns, tile_block)  # each adds to the results of the one before
     cycles = wave * turns * tile_cycles + array_cycles(problem)
     operands = conv_operands("x", "w", "y")
-    launch = Launch(_correlate_tiles(), job, operands, wave, scratch, cycles / waves, advances=True)
-    total = single(launch).repeated(waves)
+    launch = Launch(_correlate_tiles(), job, operands, wave, scratch, cycles / waves)
+    total = single(launch).repeated(waves, continues=True)
     if partials > 1:
         total = in_turn(total, add_partials(dtype, Partials(partials, result_bytes), scratch))
     samples = blocking.grid.extents[positions.batch_axis]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from convws._core.chain import MOST_VALUES, Instruction
 from convws._core.geometry import DType, Layout, Shape, ceil_div
-from convws._core.plan import ALIGNMENT
+from convws._core.plan import ALIGNMENT, PlanningError
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Lanes, Vector, load_some, splat, store_some
@@ -145,6 +145,8 @@ def schedule(
     threads: int,
 ) -> Schedule:
     """The inputs are operands "0", "1" and so on, broadcast. With no instruction, this copies."""
+    if len(inputs) + len(instructions) > MOST_VALUES:
+        raise PlanningError(f"a chain has at most {MOST_VALUES} inputs and instructions together")
     current, layouts = machine.current, [*inputs, result]
     axes = matrices.merged(matrices.dimensions(shape, layouts), len(layouts), least=2)
     axes = matrices.for_vectors(axes, [layout.dtype for layout in layouts])

@@ -124,29 +124,34 @@ class StageCosts:
     def _multiples(self) -> Iterator[Shape]:
         """Tiles keep in step with the strides, and with a file's chunks if they can."""
         middles = (Span(a, range(n // 2, n // 2 + 1)) for a, n in enumerate(self._sizes))
-        periods = tuple(period(self._stage.graph, self._stage.walk(span)) for span in middles)
+        periods = tuple(
+            period(self._stage.graph, self._stage.walk(span)) if size else 1
+            for span, size in zip(middles, self._sizes)
+        )
         yield from dict.fromkeys([tuple(map(math.lcm, periods, self._chunk)), periods])
         yield (1,) * len(periods)
 
     def options(self, room: float, most_work: float) -> list[TileOption]:
-        """Return ever smaller tiles, until one fits and the next is slower."""
+        """Return ever smaller tiles, until they fit and only get slower."""
 
         def estimate(extents: Shape) -> TileEstimate:
             shared = self.at(extents)[0]
             is_allowed = shared.work <= most_work or extents == self._sizes
             return TileEstimate(extents, shared.nbytes, shared.cycles if is_allowed else math.inf)
 
+        def is_past_best(option: TileOption) -> bool:
+            alike = (o for o in options if o.tiles_at_once == option.tiles_at_once)
+            return any(o.nbytes <= room and 1.03 * o.cycles < option.cycles for o in alike)
+
         least = [n if a == 1 and self._stage.reduction else 1 for a, n in enumerate(self._sizes)]
         options: list[TileOption] = []
         for tile in ever_smaller(
             self._sizes, estimate, self._multiples(), least=least, factor=1.15, has_batch=True
         ):
-            own = self.at(tile.extents)
-            fastest = min((o.cycles for o in options if o.nbytes <= room), default=math.inf)
-            if min(option.cycles for option in own) > 1.03 * fastest and own[-1].nbytes <= room:
-                break
-            options += own
+            options += (own := self.at(tile.extents))
             fits = own[-1].nbytes <= room
             if tile.nbytes <= (machine.current.l2_bytes / 2 if fits else LEAST_TILE_BYTES):
+                break
+            if fits and own[-1].tiles_at_once == self._threads and all(map(is_past_best, own)):
                 break
         return options

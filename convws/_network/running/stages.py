@@ -37,7 +37,7 @@ def run(
             bases[tensor] = address(array) + (first * array.strides[0] if first else 0)
         else:
             files[tensor] = array
-    own = places[len(plan.kept) :]
+    own = places[len(plan.kept) :]  # each stage's arena, and then its spill
     for stage, arena, spill in zip(plan.stages, own[::2], own[1::2]):
         if reduction := stage.stage.reduction:
             ctypes.memset(bases[reduction.result], 0, reduction.result.nbytes)

@@ -172,7 +172,7 @@ def _gradient(
 def _described(*facts: Hashable) -> list[tuple[Request, Any, Any]]:
     """Return a place for a call's request, and for the shape and strides of its result.
 
-    Each layer drives Python out of the caches, and making those would then take 0.3 ms.
+    Each layer drives Python out of the CPU's caches, so describing a call anew takes 0.3 ms.
     """
     return []
 
