@@ -9,7 +9,7 @@ all else                           `_routes.host`
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,19 +34,23 @@ else:  # they import the kernels, or Dask
     cuda = LateModule("convws._cuda.backend")
     gpu, host, lazy = (LateModule(f"convws._routes.{name}") for name in ("gpu", "host", "lazy"))
 
-__all__ = ["convolve", "cuda", "differentiate", "explain", "host", "plan", "read_weights"]
+__all__ = ["convolve", "cuda", "differentiate", "explain", "host", "planner", "read_weights"]
 
 _description = operator.attrgetter("shape", "dtype", "strides")
-_MOST_PLANS = 1024  # a training step has up to four for each layer
 
 pool.sources["cuda"] = lambda: load("convws._cuda.memory").DeviceSource
 
 
-@functools.lru_cache(_MOST_PLANS)
-def plan(backend: type[Backend], request: tuple[Any, ...], limit: float, threads: int) -> Planned:
-    """The one cache of plans. Plain tuples may stand for a request and its specs, for speed."""
-    specs = (spec and Spec(*spec) for spec in request[1:5])
-    return backend.plan(Request._make([request[0], *specs, *request[5:]]), limit, threads)
+@functools.lru_cache(maxsize=8)
+def planner(backend: Any) -> Callable[[tuple[Any, ...], float, int], Planned]:
+    """Return a back end's `plan`, cached. For speed, plain tuples may stand for named ones."""
+
+    def plan(request: tuple[Any, ...], limit: float, threads: int) -> Planned:
+        specs = (spec and Spec(*spec) for spec in request[1:5])
+        planned: Planned = backend.plan(Request(*request[:1], *specs, *request[5:]), limit, threads)
+        return planned
+
+    return functools.lru_cache(int(backend.MOST_PLANS))(plan)
 
 
 def convolve(settings: Settings, x: Any, w: Any, bias: Any, out: Any, context: Context) -> Any:
@@ -124,7 +128,7 @@ def explain(
     bias, is_prepared = specs.get("bias") if needs is None else None, context.packed is not None
     request = Request(settings, specs["x"], specs["w"], bias, specs.get("out"), needs, is_prepared)
     backend = _route(context, arrays, is_resident)
-    return plan(type(backend), request, *backend.limits()).plan
+    return planner(type(backend))(request, *backend.limits()).plan
 
 
 def read_weights(settings: Settings, w: Any, bias: Any, context: Context) -> tuple[Any, Any]:
@@ -173,7 +177,7 @@ def _plan_and_run(
     backend = _route(context, arrays, is_resident)
     limit, threads = backend.limits()
     try:
-        planned = plan(type(backend), request, limit, threads)
+        planned = planner(type(backend))(request, limit, threads)
     except UntunedError as untuned:
         # The trials report no progress, and a layer does not keep the losers' packed weights.
         trial = host.Host(

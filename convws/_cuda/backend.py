@@ -25,6 +25,8 @@ from convws._memory import pool as pools
 class GpuChoice:
     """The GPU, pool and stream of a call. `arrays` are those of its operands that are on a GPU."""
 
+    MOST_PLANS = 1024  # they are small, and a training step has up to four for each layer
+
     def __init__(self, context: Context, arrays: Mapping[str, GpuArray]) -> None:
         self._arrays, self._context = arrays, context
         self.stream, self._stream_owner = choose_stream(context.stream, list(arrays.values()))

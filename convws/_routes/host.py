@@ -19,6 +19,7 @@ _BEYOND_KERNELS = "gFDG"  # the codes of long double and of the complex dtypes
 
 
 class Host:
+    MOST_PLANS = 128
     __slots__ = ("_context", "_pool")
 
     def __init__(self, context: Context) -> None:

@@ -15,7 +15,7 @@ from convws._cpu.program import Program
 def described(problem, x, w, monkeypatch, **settings):
     """Return the engine's own description of a call."""
     requests, plan = [], planning.plan
-    dispatch.plan.cache_clear()
+    dispatch.planner.cache_clear()
     with monkeypatch.context() as patch:
         patch.setattr(planning, "plan", lambda r, *rest: requests.append(r) or plan(r, *rest))
         planner = getattr(convws, f"plan_{problem.operation}")

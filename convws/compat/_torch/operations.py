@@ -7,14 +7,14 @@ import functools
 import itertools
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from convws._api import dispatch
-from convws._args.call import Context, Request, check_bias
+from convws._args.call import Context, Planned, Request, check_bias
 from convws._args.resolving import check_channels, resolve_axes
 from convws._args.settings import Settings, read_settings
 from convws._core.arrays import Spec
@@ -169,8 +169,8 @@ def _gradient(
 
 
 @functools.lru_cache(maxsize=1024)
-def _described(*facts: Hashable) -> list[tuple[Request, Any, Any]]:
-    """Return a place for a call's request, and for the shape and strides of its result.
+def _known_call(*facts: Hashable) -> list[tuple[Planned, Any, Any]]:
+    """Return a place for a call's plan, and for the shape and strides of its result.
 
     Each layer drives Python out of the CPU's caches, so describing a call anew takes 0.3 ms.
     """
@@ -198,23 +198,22 @@ def _define(
     adds_to_result = operands[-1] in ("dw", "dbias")
 
     def run(given: Sequence[Any], layer: Layer) -> Tensor:
-        facts, first = [_facts(tensor) for tensor in given if tensor is not None], given[0]
-        if described := _described(name, layer, *facts):
-            (request, shape, strides), host, pool = described[0], dispatch.host, default_pool()
-            planned = dispatch.plan(
-                cast(Any, host.Host), request, pool._limit_bytes, get_num_threads()
-            )
-            if not planned.plan.enlarged:
-                result: Tensor = first.new_empty_strided(shape, strides)
-                pairs = zip(operands, (*given, result.zero_() if adds_to_result else result))
-                addresses = {role: each.data_ptr() for role, each in pairs if each is not None}
-                host.run_at(planned, addresses, pool)
-                return result
+        pool, first = default_pool(), given[0]
+        limits = pool._limit_bytes, get_num_threads()
+        facts = [_facts(tensor) for tensor in given if tensor is not None]
+        if known := _known_call(name, layer, limits, *facts):
+            planned, shape, strides = known[0]
+            result: Tensor = first.new_empty_strided(shape, strides)
+            pairs = zip(operands, (*given, result.zero_() if adds_to_result else result))
+            addresses = {role: each.data_ptr() for role, each in pairs if each is not None}
+            dispatch.host.run_at(planned, addresses, pool)
+            return result
         result, request = compute(*given, layer)
         is_addressed = first.is_cpu and first.itemsize > 2 and not first.is_complex()
         is_read_in_place = is_addressed and all(t is None or t.is_contiguous() for t in given[2:])
-        if is_read_in_place and first.numel() and result.numel() and layer.algorithm != "tune":
-            described[:] = [(request, result.shape, result.stride())]
+        if is_read_in_place and first.numel() and result.numel():
+            planned = dispatch.planner(dispatch.host.Host)(request, *limits)
+            known[:] = [] if planned.plan.enlarged else [(planned, result.shape, result.stride())]
         return result
 
     def direct(given: Sequence[Any], layer: Layer) -> Tensor:
