@@ -2,7 +2,7 @@
 
 From a problem to launches:
 
-select.py     the algorithms, implicit.py and im2col.py, and a call's schedule under a budget
+select.py     a call's schedule under a budget; im2col.py builds the columns, if they are asked for
 nests.py      a geometry as nests of loops; splitting.py tiles them to fit 32-bit indices
 launches.py   a nest as launches of the kernels in kernels/, which take the records of arguments.py
 tiles.py      how a product is partitioned among blocks of threads

@@ -18,6 +18,7 @@ from convws._cuda.scratch import Scratch
 
 
 def sample_columns(geometry: Geometry) -> int:
+    """The elements of scratch that each sample of a batch tile takes."""
     channels = geometry.out_channels if geometry.transposed else geometry.in_channels
     return channels * geometry.taps * geometry.positions
 
@@ -111,6 +112,7 @@ def _batch_tiles(
 def forward(
     problem: Problem, x: Operand, w: Operand, bias: Operand | None, y: Operand, scratch: Scratch
 ) -> Iterator[Launch]:
+    """A convolution, or its transpose, which folds a padding mode's elements back."""
     columns = Operand(scratch.columns)
     for tile, x_tile, y_tile in _batch_tiles(problem, x, y, scratch):
         if problem.geometry.transposed:
@@ -125,6 +127,7 @@ def forward(
 def weight_gradient(
     problem: Problem, x: Operand, y: Operand, dw: Operand, accumulate: bool, scratch: Scratch
 ) -> Iterator[Launch]:
+    """Write a convolution's weight gradient to `dw`, or add it if `accumulate`."""
     columns = Operand(scratch.columns)
     for index, (tile, x_tile, y_tile) in enumerate(_batch_tiles(problem, x, y, scratch)):
         nest = product(tile)._replace(accumulate=accumulate or index > 0)

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from convws._core.geometry import Axis, Geometry, Layout, Shape, ceil_div
+from convws._core.geometry import Axis, Geometry, Layout, Problem, Shape, ceil_div
 
 
 class NestLoop(NamedTuple):
@@ -200,3 +200,11 @@ def transposition(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Iterator[
                     target=sum(phase.target for phase in choice),
                     accumulate=in_padding,
                 )
+
+
+def of_layer(problem: Problem) -> Iterator[Nest]:
+    geometry, strides = problem.geometry, map(element_strides, (problem.x, problem.w, problem.y))
+    if geometry.transposed:
+        yield from transposition(geometry, *strides)
+    else:
+        yield convolution(geometry, *strides)

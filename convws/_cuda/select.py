@@ -1,47 +1,23 @@
-"""The list of CUDA algorithms, and a call's schedule under a budget."""
+"""A call's schedule on a GPU, under a budget.
+
+The implicit algorithm runs a layer's nests as they are: the column matrix is only addressed,
+through a table of offsets. The table is shared by all samples and channels. A small budget narrows
+it to fewer positions, which costs launches but does not change a convolution's bits.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
 
 import numpy as np
 
 from convws._core.geometry import Geometry, Layout, Problem
 from convws._core.plan import Buffer, Selection
-from convws._cuda import im2col, implicit, launches, nests
+from convws._cuda import im2col, launches, nests
 from convws._cuda.nests import Nest
 from convws._cuda.schedule import ALIGNMENT, Launch, Operand, Schedule, Span, scratch_bytes
 from convws._cuda.scratch import Capacity, Scratch, least_capacity
 
-
-class Algorithm(Protocol):
-    def sample_columns(self, geometry: Geometry) -> int:
-        """The elements of scratch that each sample of a batch tile takes."""
-
-    def forward(
-        self,
-        problem: Problem,
-        x: Operand,
-        w: Operand,
-        bias: Operand | None,
-        y: Operand,
-        scratch: Scratch,
-    ) -> Iterator[Launch]:
-        """A convolution, or its transpose, which folds a padding mode's elements back."""
-
-    def weight_gradient(
-        self,
-        problem: Problem,
-        x: Operand,
-        y: Operand,
-        dw: Operand,
-        accumulate: bool,
-        scratch: Scratch,
-    ) -> Iterator[Launch]:
-        """Write a convolution's weight gradient to `dw`, or add it if `accumulate`."""
-
-
-ALGORITHMS: dict[str, Algorithm] = {"implicit": implicit, "im2col": im2col}
+ALGORITHMS = ("implicit", "im2col")
 DTYPES = tuple(map(np.dtype, ("float16", "float32", "float64")))
 
 # Tables and partial sums each get this share of a sample's columns before the batch tile grows.
@@ -79,7 +55,7 @@ def _fit(
 ) -> Selection:
     """Divide the budget. Tables of `positions` would hold those of all the nests; 0 needs none."""
     geometry, dtype = problem.geometry, problem.dtype
-    sample = ALGORITHMS[name].sample_columns(geometry) if multiplies else 0
+    sample = im2col.sample_columns(geometry) if multiplies and name == "im2col" else 0
     taps = geometry.taps if multiplies else 1
     capacity = least_capacity(dtype, taps)._replace(columns=sample, sums=sums)
     if not positions:
@@ -114,11 +90,13 @@ def _output(
     x = Operand.of(roles[0], geometry.input_shape, problem.x)
     w = Operand.of("w", geometry.weight_shape, problem.w)
     y = Operand.of(roles[1], geometry.output_shape, problem.y)
-    if _has_products(geometry):
-        yield from ALGORITHMS[name].forward(problem, x, w, bias, y, scratch)
-    else:
+    if not _has_products(geometry):
         nest = nests.bias_only(geometry.output_shape, nests.element_strides(problem.y))
         yield from launches.correlate([nest], None, None, bias, y, scratch)
+    elif name == "im2col":
+        yield from im2col.forward(problem, x, w, bias, y, scratch)
+    else:
+        yield from launches.correlate(nests.of_layer(problem), x, w, bias, y, scratch)
 
 
 def _output_positions(geometry: Geometry) -> int:
@@ -187,7 +165,10 @@ def select_backward(
 
     def sum_weights(into: Operand, scratch: Scratch) -> Iterator[Launch]:
         fine, coarse = (y, x) if geometry.transposed else (x, y)
-        return ALGORITHMS[name].weight_gradient(weights, fine, coarse, into, accumulate, scratch)
+        if name == "im2col":
+            return im2col.weight_gradient(weights, fine, coarse, into, accumulate, scratch)
+        nest = next(nests.of_layer(weights))._replace(accumulate=accumulate)
+        return launches.weight_gradient(nest, fine, coarse, into, scratch)
 
     def sum_channels(into: Operand, scratch: Scratch) -> Iterator[Launch]:
         nest = _channel_sums(forward)._replace(accumulate=accumulate)
@@ -213,7 +194,7 @@ def select_backward(
     gradients, largest = [], 0
     if sums_weights:
         positions += _table_positions(name, weights.geometry) + 1
-        gradients.append(implicit.product(weights))
+        gradients.append(next(nests.of_layer(weights)))
         largest = dw.size
     if sums_bias:
         positions += _output_positions(geometry) + 1
