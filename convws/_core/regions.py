@@ -93,7 +93,7 @@ def padded_runs(elements: range, size: int, mode: str) -> Iterator[tuple[slice, 
     element = elements.start
     while element < elements.stop:
         here, left = element - elements.start, elements.stop - element
-        source, direction, length = _repeated_element(element, size, mode)
+        source, direction, length = repeated_element(element, size, mode)
         length = min(length, left) if length else left
         if direction < 0:
             backwards = slice(here + length - 1, here - 1 if here else None, -1)
@@ -103,7 +103,7 @@ def padded_runs(elements: range, size: int, mode: str) -> Iterator[tuple[slice, 
         element += length
 
 
-def _repeated_element(element: int, size: int, mode: str) -> tuple[int, int, int | None]:
+def repeated_element(element: int, size: int, mode: str) -> tuple[int, int, int | None]:
     """Return what `element` repeats, the step to the next one, and how long that step lasts."""
     if 0 <= element < size or mode == "circular":
         return element % size, 1, size - element % size

@@ -68,30 +68,18 @@ class MatrixStrides(NamedTuple):
 
 class Options(NamedTuple):
     accumulate: int  # whether to add to the result
-    has_bias: int
-    bias_start: int
-    bias_group: int
     # What neighbouring threads should differ in, so that they read neighbouring addresses.
     left_along_depth: int
     right_along_depth: int
-    along_groups: int
+    along_groups: int = False
+    # Only a convolution has a bias.
+    has_bias: int = False
+    bias_start: int = 0
+    bias_group: int = 0
 
 
-class StencilAxis(NamedTuple):
-    """One spatial axis, for the kernel that has no tables. Its last fields are strides."""
-
-    positions: int
-    origin: int
-    step: int
-    tap_step: int
-    size: int
-    source: int
-    weight: int
-    target: int
-
-
-class TableAxis(NamedTuple):
-    """One spatial axis of the tables. A tap reads at `origin + position*step + tap*tap_step`."""
+class SpatialAxis(NamedTuple):
+    """For the tables and the stencil. A tap reads at `origin + position*step + tap*tap_step`."""
 
     positions: int
     position_pitch: int  # the positions of all later axes

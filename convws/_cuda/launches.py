@@ -8,20 +8,11 @@ import numpy as np
 
 from convws._core.geometry import DType, Layout, Shape, ceil_div, round_up
 from convws._cuda import splitting, tiles
-from convws._cuda.arguments import (
-    INDEX,
-    PHASES,
-    Dims,
-    LaunchPhase,
-    MatrixStrides,
-    Options,
-    StencilAxis,
-    typed,
-)
-from convws._cuda.nests import AxisWalk, Nest, NestLoop
+from convws._cuda.arguments import INDEX, PHASES, Dims, LaunchPhase, MatrixStrides, Options, typed
+from convws._cuda.nests import Nest, NestLoop
 from convws._cuda.schedule import Kernel, Launch, Operand, Span
 from convws._cuda.scratch import Scratch
-from convws._cuda.tables import Starts
+from convws._cuda.tables import Starts, spatial_axis
 from convws._cuda.tiles import for_items
 
 _ONCE = NestLoop(1)
@@ -150,20 +141,6 @@ def _launch_bundle(bundle: Sequence[_Correlation], scratch: Scratch) -> Iterator
         yield for_items(Kernel("direct", (dtype, lead.is_weighted)), items, args, len(bundle))
 
 
-def _stencil_axis(walk: AxisWalk) -> StencilAxis:
-    positions, taps, elements = walk
-    return StencilAxis(
-        positions=positions.size,
-        origin=elements.origin,
-        step=positions.element,
-        tap_step=taps.element,
-        size=elements.size,
-        source=elements.stride if elements.size > 1 else 0,
-        weight=taps.weight,
-        target=_stride(positions, "target"),
-    )
-
-
 def _stencil(work: _Correlation, dtype: DType) -> Launch | None:
     """Return a launch that needs no tables, if the nest is a small depthwise one in a plane."""
     nest = work.nest
@@ -172,9 +149,9 @@ def _stencil(work: _Correlation, dtype: DType) -> Launch | None:
     is_depthwise = nest.inputs.size == 1 and nest.outputs.size <= tiles.MOST_UNTILED_ROWS
     if not (is_plain and is_depthwise and len(nest.walks) == 2):
         return None
-    down, across = map(_stencil_axis, nest.walks)
-    taps, other_taps = (walk.taps.size for walk in nest.walks)
-    if taps != other_taps or any(walk.taps.source for walk in nest.walks):  # as im2col's have
+    down, across = map(spatial_axis, nest.walks)
+    taps = down.taps
+    if taps != across.taps or any(walk.taps.source for walk in nest.walks):  # as im2col's have
         return None
     stride, rest = divmod(abs(down.step), abs(down.tap_step))
     reaches = (
@@ -185,11 +162,11 @@ def _stencil(work: _Correlation, dtype: DType) -> Launch | None:
         return None
 
     w, x, y = (matrix.start for matrix in work.matrices)
-    x -= sum(splitting.element_bounds(walk)[0] * walk.elements.stride for walk in nest.walks)
+    x -= sum(axis.anchor * axis.element_stride for axis in (down, across))
     if down.tap_step < 0:  # go up the rows, so that positions and taps move the same way
-        last = down.positions - 1
-        y += last * down.target
-        down = down._replace(origin=down.origin + last * down.step, target=-down.target)
+        last, pitch = down.positions - 1, down.position_stride
+        y += last * pitch
+        down = down._replace(origin=down.origin + last * down.step, position_stride=-pitch)
     strips = ceil_div(down.positions, tiles.STENCIL_ROWS) * across.positions
     items = math.prod(loop.size for loop in nest.loops[:3]) * strips
     args = *work.spans, *work.records(0), *map(INDEX, (w, x, y)), typed(down), typed(across)
@@ -275,12 +252,8 @@ def weight_gradient(
         x_stride = _least_stride(nest, "source", samples, spatial="positions")
         options = Options(
             accumulate=continues or (nest.accumulate and parts == 1),
-            has_bias=False,
-            bias_start=0,
-            bias_group=0,
             left_along_depth=y_stride <= _least_stride(nest, "target", outputs),
             right_along_depth=x_stride <= _least_stride(nest, "source", inputs),
-            along_groups=False,
         )
 
         yield from scratch.tables.provide([nest])

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from convws._core.geometry import Axis, Geometry, Layout, Problem, Shape, ceil_div
+from convws._core.regions import repeated_element
 
 
 class NestLoop(NamedTuple):
@@ -88,20 +89,10 @@ class ElementRun(NamedTuple):
 def runs(mode: str, size: int, start: int, stop: int) -> Iterator[ElementRun]:
     """The elements from `start` to `stop` of an axis that is padded with copies of its own."""
     while start < stop:
-        if 0 <= start < size:
-            run = ElementRun(start, size - start, start, 1)
-        elif mode == "replicate" or size == 1:
-            run = ElementRun(start, 1, 0 if start < 0 else size - 1, 1)
-        else:
-            period = {"circular": size, "reflect": 2 * size - 2, "symmetric": 2 * size}[mode]
-            element = start % period
-            if element < size:
-                run = ElementRun(start, size - element, element, 1)
-            else:
-                left = period - element
-                run = ElementRun(start, left, left - 1 if mode == "symmetric" else left, -1)
-        yield run._replace(size=min(run.size, stop - start))
-        start += run.size
+        first, direction, length = repeated_element(start, size, mode)
+        length = min(length, stop - start) if direction and length else 1
+        yield ElementRun(start, length, first, direction or 1)
+        start += length
 
 
 def element_strides(layout: Layout) -> Shape:
@@ -135,8 +126,7 @@ def convolution(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Nest:
         )
         for a, axis in enumerate(geometry.axes, 2)
     )
-    nest = _over_channels(geometry, x, w, y)
-    return nest._replace(walks=walks)
+    return _over_channels(geometry, x, w, y)._replace(walks=walks)
 
 
 def bias_only(shape: Shape, y: Shape) -> Nest:

@@ -53,9 +53,6 @@ class Kernel(NamedTuple):
     module: str
     options: tuple[Any, ...] = ()
 
-    def __str__(self) -> str:
-        return "-".join(map(str, (self.module, *self.options)))
-
 
 class Role(enum.Enum):
     COMPUTE = "depends on the operands"

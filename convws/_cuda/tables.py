@@ -8,7 +8,7 @@ import numpy as np
 
 from convws._core.geometry import PADDING_MODES
 from convws._cuda import splitting, tiles
-from convws._cuda.arguments import TableAxis, TableSizes, typed
+from convws._cuda.arguments import SpatialAxis, TableSizes, typed
 from convws._cuda.nests import AxisWalk, Elements, Nest, NestLoop
 from convws._cuda.schedule import Kernel, Launch, Role, Span
 
@@ -28,9 +28,10 @@ def entries(taps: int, positions: int) -> int:
     return taps + positions + taps * positions
 
 
-def _axis(walk: AxisWalk, later: tuple[AxisWalk, ...]) -> TableAxis:
+def spatial_axis(walk: AxisWalk, later: tuple[AxisWalk, ...] = ()) -> SpatialAxis:
+    """A stride that is never taken is 0, since it may not fit 32 bits."""
     positions, taps, elements = walk
-    axis = TableAxis(
+    return SpatialAxis(
         positions=positions.size,
         position_pitch=math.prod(other.positions.size for other in later),
         taps=taps.size,
@@ -41,12 +42,11 @@ def _axis(walk: AxisWalk, later: tuple[AxisWalk, ...]) -> TableAxis:
         size=elements.size,
         anchor=splitting.element_bounds(walk)[0],
         mode=PADDING_MODES.index(elements.mode),
-        element_stride=elements.stride,
+        element_stride=elements.stride if elements.size > 1 else 0,
         element_tap_stride=taps.source,
-        position_stride=positions.target,
+        position_stride=positions.target if positions.size > 1 else 0,
         tap_stride=taps.weight + taps.target,  # only im2col has the second, and it has no weights
     )
-    return typed(axis, np.int64)  # an axis may be longer than any tile of it
 
 
 class Tables:
@@ -78,7 +78,8 @@ class Tables:
         taps, positions = nest.taps, nest.positions
         spans = tuple(map(self.span.part, self[nest], (taps, positions, taps * positions)))
         walks = nest.walks + (_NO_WALK,) * (-len(nest.walks) % _AXES)
-        axes = [_axis(walk, walks[a + 1 :]) for a, walk in enumerate(walks)]
+        # In 64 bits, since an axis may be longer than any tile of it.
+        axes = [typed(spatial_axis(walk, walks[a + 1 :]), np.int64) for a, walk in enumerate(walks)]
         for first in range(0, len(axes), _AXES):
             sizes = TableSizes(taps, positions, accumulate=first > 0)
             args = *spans, typed(sizes), *axes[first : first + _AXES]

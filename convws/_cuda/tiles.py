@@ -45,9 +45,6 @@ class BlockTile(NamedTuple):
     thread_rows: int
     thread_columns: int
 
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}"
-
     @property
     def threads(self) -> int:
         return self.rows // self.thread_rows * (self.columns // self.thread_columns)

@@ -21,7 +21,9 @@ VARIANTS = sorted(set().union(*map(inventory.list_variants, DTYPES)), key=repr)
 
 def name_of(variant):
     pointers = "".join(each.char for each in variant.types if each in DTYPES)
-    return f"{variant.kernel}-{pointers}"
+    module, options = variant.kernel
+    named = (f"{o.rows}x{o.columns}" if isinstance(o, tiles.BlockTile) else o for o in options)
+    return "-".join(map(str, (module, *named, pointers)))
 
 
 def is_telling(variant):

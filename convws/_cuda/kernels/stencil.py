@@ -8,7 +8,7 @@ neighbouring columns or channels. The sums have the same order as the tiled prod
 from collections.abc import Callable
 
 from convws._core.geometry import DType
-from convws._cuda.arguments import INDEX, OUTSIDE, Array, Dims, MatrixStrides, Options, StencilAxis
+from convws._cuda.arguments import INDEX, OUTSIDE, Array, Dims, MatrixStrides, Options, SpatialAxis
 from convws._cuda.kernels.indexing import divide
 from convws._cuda.kernels.language import cuda, device_function, i32, put, u32, widen
 from convws._cuda.tiles import STENCIL_ROWS
@@ -28,14 +28,14 @@ def _row_adder(dtype: DType, taps: int, stride: int, row: int) -> Callable[..., 
         x: Array,
         start: int,
         top: int,
-        down: StencilAxis,
+        down: SpatialAxis,
         columns: Array,
         weights: Array,
         sums: Array,
     ) -> None:
         earlier(x, start, top, down, columns, weights, sums)
         element = i32(top + row * down.tap_step)
-        is_inside, line = 0 <= element < down.size, i32(start + element * down.source)
+        is_inside, line = 0 <= element < down.size, i32(start + element * down.element_stride)
         for t in range(taps):
             value = (
                 widen(x[u32(line + columns[t])]) if is_inside and columns[t] != OUTSIDE else zero
@@ -63,8 +63,8 @@ def build(dtype: DType, taps: int, stride: int) -> Callable[..., None]:
         w_origin: int,
         x_origin: int,
         y_origin: int,
-        down: StencilAxis,
-        across: StencilAxis,
+        down: SpatialAxis,
+        across: SpatialAxis,
     ) -> None:
         sums = cuda.local.array(STENCIL_ROWS, real)
         weights = cuda.local.array((taps, taps), real)
@@ -87,9 +87,11 @@ def build(dtype: DType, taps: int, stride: int) -> Callable[..., None]:
             w_start = i32(w_origin + group * w_strides.group + row * w_strides.row)
             for t in range(taps):
                 element = i32(across.origin + column * across.step + t * across.tap_step)
-                columns[t] = element * across.source if 0 <= element < across.size else OUTSIDE
+                is_inside = 0 <= element < across.size
+                columns[t] = element * across.element_stride if is_inside else OUTSIDE
                 for u in range(taps):
-                    weights[u, t] = widen(w[u32(w_start + u * down.weight + t * across.weight)])
+                    at = u32(w_start + u * down.tap_stride + t * across.tap_stride)
+                    weights[u, t] = widen(w[at])
             for r in range(STENCIL_ROWS):
                 sums[r] = zero
             x_start = i32(x_origin + group * x_strides.group + sample * x_strides.column)
@@ -100,9 +102,10 @@ def build(dtype: DType, taps: int, stride: int) -> Callable[..., None]:
             if options.has_bias:
                 shift = widen(bias[u32(options.bias_start + group * options.bias_group + row)])
             y_start = y_origin + group * y_strides.group + row * y_strides.row
-            y_start += sample * y_strides.column + column * across.target + first * down.target
+            y_start += sample * y_strides.column + column * across.position_stride
+            y_start += first * down.position_stride
             for r in range(STENCIL_ROWS):
                 if first + r < down.positions:
-                    put(y, u32(y_start + r * down.target), sums[r] + shift)
+                    put(y, u32(y_start + r * down.position_stride), sums[r] + shift)
 
     return stencil

@@ -9,7 +9,7 @@ from convws._cuda.arguments import (
     REPLICATE,
     ZEROS,
     Array,
-    TableAxis,
+    SpatialAxis,
     TableSizes,
 )
 from convws._cuda.kernels.indexing import divide
@@ -30,7 +30,7 @@ def repeated_element(element: int, size: int, mode: int) -> int:
 
 @device_function
 def add_axis(
-    offsets: tuple[int, int, int], axis: TableAxis, tap: int, position: int
+    offsets: tuple[int, int, int], axis: SpatialAxis, tap: int, position: int
 ) -> tuple[int, int, int]:
     element_offset, tap_offset, position_offset = offsets
     tap = divide(divide(tap, axis.tap_pitch)[0], axis.taps)[1]
@@ -56,9 +56,9 @@ def tables(
     position_offsets: Array,
     elements: Array,
     sizes: TableSizes,
-    first: TableAxis,
-    second: TableAxis,
-    third: TableAxis,
+    first: SpatialAxis,
+    second: SpatialAxis,
+    third: SpatialAxis,
 ) -> None:
     for entry in range(cuda.grid(1), sizes.taps * sizes.positions, cuda.gridsize(1)):
         tap, position = divide(entry, sizes.positions)
