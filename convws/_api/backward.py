@@ -68,8 +68,8 @@ def conv_backward(
     (array([[ 1., 11., 10.]]), array([[[3., 5.]]]), array([2.]))
     """
     settings = read_settings(
-        False, stride, padding, dilation, groups, 0, None, padding_mode,
-        workspace_mb, channels_last, dtype, algorithm, precision,
+        stride, padding, dilation, groups, workspace_mb, algorithm, precision,
+        padding_mode, channels_last, dtype,
     )  # fmt: skip
     return _differentiate(
         settings, grad_output, x, w, needs, Context(pool, device, stream, progress)
@@ -105,8 +105,8 @@ def deconv_backward(
     array([[21., 43.]])
     """
     settings = read_settings(
-        True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
-        workspace_mb, channels_last, dtype, algorithm, precision,
+        stride, padding, dilation, groups, workspace_mb, algorithm, precision,
+        "zeros", channels_last, dtype, True, output_padding, output_size,
     )  # fmt: skip
     return _differentiate(
         settings, grad_output, x, w, needs, Context(pool, device, stream, progress)

@@ -48,8 +48,8 @@ def plan_conv(
     ((8, 64, 56, 56), True)
     """
     settings = read_settings(
-        False, stride, padding, dilation, groups, 0, None, padding_mode,
-        workspace_mb, channels_last, dtype, algorithm, precision,
+        stride, padding, dilation, groups, workspace_mb, algorithm, precision,
+        padding_mode, channels_last, dtype,
     )  # fmt: skip
     values = {"x": x, "w": w, "bias": bias, "out": out}
     return explain(settings, values, _needs(backward, needs, out), Context(pool, device, stream))
@@ -85,8 +85,8 @@ def plan_deconv(
     (2, 4, 16, 16)
     """
     settings = read_settings(
-        True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
-        workspace_mb, channels_last, dtype, algorithm, precision,
+        stride, padding, dilation, groups, workspace_mb, algorithm, precision,
+        "zeros", channels_last, dtype, True, output_padding, output_size,
     )  # fmt: skip
     values = {"x": x, "w": w, "bias": bias, "out": out}
     return explain(settings, values, _needs(backward, needs, out), Context(pool, device, stream))

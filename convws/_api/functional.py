@@ -87,8 +87,8 @@ def conv(
     array([[21., 32., 43.,  4.]])
     """
     settings = read_settings(
-        False, stride, padding, dilation, groups, 0, None, padding_mode,
-        workspace_mb, channels_last, dtype, algorithm, precision,
+        stride, padding, dilation, groups, workspace_mb, algorithm, precision,
+        padding_mode, channels_last, dtype,
     )  # fmt: skip
     y: Array = convolve(settings, x, w, bias, out, Context(pool, device, stream, progress))
     return y
@@ -139,8 +139,8 @@ def deconv(
     array([[  1.,  10., 102.,  20., 203.,  30.]])
     """
     settings = read_settings(
-        True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
-        workspace_mb, channels_last, dtype, algorithm, precision,
+        stride, padding, dilation, groups, workspace_mb, algorithm, precision,
+        "zeros", channels_last, dtype, True, output_padding, output_size,
     )  # fmt: skip
     y: Array = convolve(settings, x, w, bias, out, Context(pool, device, stream, progress))
     return y

@@ -135,8 +135,8 @@ class Conv(_Layer):
         copy: bool = True,
     ) -> None:
         settings = read_settings(
-            False, stride, padding, dilation, groups, 0, None, padding_mode,
-            workspace_mb, channels_last, dtype, algorithm, precision,
+            stride, padding, dilation, groups, workspace_mb, algorithm, precision,
+            padding_mode, channels_last, dtype,
         )  # fmt: skip
         super().__init__(settings, w, bias, Context(pool, device, stream), copy)
 
@@ -189,8 +189,8 @@ class Deconv(_Layer):
         copy: bool = True,
     ) -> None:
         settings = read_settings(
-            True, stride, padding, dilation, groups, output_padding, output_size, "zeros",
-            workspace_mb, channels_last, dtype, algorithm, precision,
+            stride, padding, dilation, groups, workspace_mb, algorithm, precision,
+            "zeros", channels_last, dtype, True, output_padding, output_size,
         )  # fmt: skip
         super().__init__(settings, w, bias, Context(pool, device, stream), copy)
 

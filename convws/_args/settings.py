@@ -38,19 +38,19 @@ class Settings(NamedTuple):
 
 
 def read_settings(
-    transposed: bool,
     stride: Any,
     padding: Any,
     dilation: Any,
     groups: Any,
-    output_padding: Any,
-    output_size: Any,
-    padding_mode: Any,
     workspace_mb: Any,
-    channels_last: Any,
-    dtype: Any,
     algorithm: Any,
     precision: Any,
+    padding_mode: Any = "zeros",
+    channels_last: Any = False,
+    dtype: Any = None,
+    transposed: bool = False,
+    output_padding: Any = 0,
+    output_size: Any = None,
 ) -> Settings:
     """Check the keywords' types. This runs on every call, so the usual types skip the checks."""
     return Settings(

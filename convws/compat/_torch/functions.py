@@ -34,7 +34,7 @@ def conv1d(
     >>> conv1d(torch.tensor([[1.0, 2.0, 3.0]]), torch.tensor([[[1.0, 10.0]]]), padding="same")
     tensor([[21., 32.,  3.]])
     """
-    settings = conv_settings(stride, padding, dilation, groups, workspace_mb, algorithm, precision)
+    settings = read_settings(stride, padding, dilation, groups, workspace_mb, algorithm, precision)
     return convolve(1, settings, input, weight, bias)
 
 
@@ -82,7 +82,7 @@ def conv2d(
     >>> weight.grad.flatten()
     tensor([ 8., 12., 20., 24.])
     """
-    settings = conv_settings(stride, padding, dilation, groups, workspace_mb, algorithm, precision)
+    settings = read_settings(stride, padding, dilation, groups, workspace_mb, algorithm, precision)
     return convolve(2, settings, input, weight, bias)
 
 
@@ -106,7 +106,7 @@ def conv3d(
     >>> conv3d(torch.ones(1, 2, 8, 8, 8), torch.ones(4, 2, 3, 3, 3), stride=2, padding=1).shape
     torch.Size([1, 4, 4, 4, 4])
     """
-    settings = conv_settings(stride, padding, dilation, groups, workspace_mb, algorithm, precision)
+    settings = read_settings(stride, padding, dilation, groups, workspace_mb, algorithm, precision)
     return convolve(3, settings, input, weight, bias)
 
 
@@ -131,9 +131,10 @@ def conv_transpose1d(
     >>> conv_transpose1d(torch.tensor([[1.0, 2.0]]), torch.tensor([[[1.0, 10.0]]]), stride=2)
     tensor([[ 1., 10.,  2., 20.]])
     """
-    settings = deconv_settings(
-        stride, padding, output_padding, groups, dilation, workspace_mb, algorithm, precision
-    )
+    settings = read_settings(
+        stride, padding, dilation, groups, workspace_mb, algorithm, precision,
+        transposed=True, output_padding=output_padding,
+    )  # fmt: skip
     return convolve(1, settings, input, weight, bias)
 
 
@@ -172,9 +173,10 @@ def conv_transpose2d(
     >>> conv_transpose2d(x, weight, stride=2, padding=1, output_padding=1).shape
     torch.Size([1, 2, 16, 16])
     """
-    settings = deconv_settings(
-        stride, padding, output_padding, groups, dilation, workspace_mb, algorithm, precision
-    )
+    settings = read_settings(
+        stride, padding, dilation, groups, workspace_mb, algorithm, precision,
+        transposed=True, output_padding=output_padding,
+    )  # fmt: skip
     return convolve(2, settings, input, weight, bias)
 
 
@@ -199,42 +201,11 @@ def conv_transpose3d(
     >>> conv_transpose3d(torch.ones(1, 4, 3, 3, 3), torch.ones(4, 2, 2, 2, 2), stride=2).shape
     torch.Size([1, 2, 6, 6, 6])
     """
-    settings = deconv_settings(
-        stride, padding, output_padding, groups, dilation, workspace_mb, algorithm, precision
-    )
+    settings = read_settings(
+        stride, padding, dilation, groups, workspace_mb, algorithm, precision,
+        transposed=True, output_padding=output_padding,
+    )  # fmt: skip
     return convolve(3, settings, input, weight, bias)
-
-
-def conv_settings(
-    stride: Ints,
-    padding: str | Ints,
-    dilation: Ints,
-    groups: SupportsIndex,
-    workspace_mb: float,
-    algorithm: str,
-    precision: str,
-    padding_mode: str = "zeros",
-) -> Settings:
-    return read_settings(
-        False, stride, padding, dilation, groups, 0, None, padding_mode,
-        workspace_mb, False, None, algorithm, precision,
-    )  # fmt: skip
-
-
-def deconv_settings(
-    stride: Ints,
-    padding: Ints,
-    output_padding: Ints,
-    groups: SupportsIndex,
-    dilation: Ints,
-    workspace_mb: float,
-    algorithm: str,
-    precision: str,
-) -> Settings:
-    return read_settings(
-        True, stride, padding, dilation, groups, output_padding, None, "zeros",
-        workspace_mb, False, None, algorithm, precision,
-    )  # fmt: skip
 
 
 def convolve(rank: int, settings: Settings, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

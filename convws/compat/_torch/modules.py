@@ -7,15 +7,13 @@ from torch.nn.utils import parametrize
 
 from convws._api.functional import Ints
 from convws._args.settings import read_settings
-from convws.compat._torch.functions import conv_settings, convolve, deconv_settings
+from convws.compat._torch.functions import convolve
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def _checked(workspace_mb: Any, algorithm: Any, precision: Any) -> dict[str, Any]:
-    read_settings(
-        False, 1, 0, 1, 1, 0, None, "zeros", workspace_mb, False, None, algorithm, precision
-    )
+    read_settings(1, 0, 1, 1, workspace_mb, algorithm, precision)
     return {"workspace_mb": workspace_mb, "algorithm": algorithm, "precision": precision}
 
 
@@ -57,7 +55,7 @@ class _ConvBase(_InBudget):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         geometry = self.stride, self.padding, self.dilation, self.groups
         choices = self.workspace_mb, self.algorithm, self.precision
-        settings = conv_settings(*geometry, *choices, self.padding_mode)
+        settings = read_settings(*geometry, *choices, self.padding_mode)
         return convolve(len(self.kernel_size), settings, input, weight, bias)
 
 
@@ -94,8 +92,9 @@ class _ConvTransposeBase(_InBudget):
         extra = own._output_padding(
             input, output_size, self.stride, self.padding, self.kernel_size, rank, self.dilation
         )
-        geometry = self.stride, own.padding, extra, self.groups, self.dilation
-        settings = deconv_settings(*geometry, self.workspace_mb, self.algorithm, self.precision)
+        geometry = self.stride, self.padding, self.dilation, self.groups
+        choices = self.workspace_mb, self.algorithm, self.precision
+        settings = read_settings(*geometry, *choices, transposed=True, output_padding=extra)
         return convolve(rank, settings, input, self.weight, self.bias)
 
 

@@ -82,11 +82,12 @@ _LAYER = (
 
 @functools.lru_cache(maxsize=256)
 def _settings(*fields: Any) -> Settings:
-    transposed, stride, sides, name, dilation, groups, extra, mode, budget, *choices = fields
+    transposed, stride, sides, name, dilation, groups, extra, mode, *choices = fields
     padding = name or tuple(zip(sides[::2], sides[1::2], strict=True))
+    budget, algorithm, precision = choices
     return read_settings(
-        transposed, stride, padding, dilation, groups, extra, None, mode,
-        budget, False, None, *choices,
+        stride, padding, dilation, groups, budget, algorithm, precision, mode,
+        transposed=transposed, output_padding=extra,
     )  # fmt: skip
 
 
