@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 
+from convws._args.dtypes import FLOAT64
 from convws._core import disk
 from convws._core.geometry import DType
 from convws._cpu import machine, select  # noqa: F401  (the second imports every algorithm)
@@ -43,9 +44,9 @@ def list_kernels(dtype: DType) -> set[Kernel]:
     return {
         *_without_variants(dtype),
         *_copies(dtype),
-        *_microkernels(dtype),
+        *_microkernels(dtype, lanes),
         *_transforms(dtype),
-        *_filters(dtype),
+        sweep(machine.current.lanes(FLOAT64), dtype),
         *(butterflies(dtype, lanes, radix, way) for radix in RADICES for way in (True, False)),
         *(
             elementwise.function_kernel(dtype, name)
@@ -69,29 +70,22 @@ def _copies(dtype: DType) -> Iterator[Kernel]:
     for action, channel, element, is_pixels in product(Action, strides, strides, (False, True)):
         if not (is_pixels and action is Action.ADD):
             yield copy_kernel(action, Strides(dtype, channel, element), dtype, is_pixels)
+        if action is not Action.ADD:  # the SciPy drop-ins sum in float64, whatever their dtype
+            yield copy_kernel(action, Strides(dtype, channel, element), FLOAT64, is_pixels)
     for phases in INTERLEAVED_STRIDES:
         yield copy_kernel(Action.STORE, Strides(dtype, 0, 0), dtype, False, phases)
 
 
-def _filters(dtype: DType) -> Iterator[Kernel]:
-    """The SciPy drop-ins sum in float64, whatever their arrays hold."""
-    wide, actions = np.dtype(np.float64), (Action.LOAD, Action.STORE)
-    yield sweep(machine.current.lanes(wide), dtype)
-    strides = [step * dtype.itemsize for step in (0, *STEPS, 9, 99)]
-    for action, channel, element, is_pixels in product(actions, strides, strides, (False, True)):
-        yield copy_kernel(action, Strides(dtype, channel, element), wide, is_pixels)
-
-
-def _microkernels(dtype: DType) -> Iterator[Kernel]:
+def _microkernels(dtype: DType, lanes: int) -> Iterator[Kernel]:
     for shape in machine.current.shapes:
         yield from gemm.microkernels(dtype, shape)[:2]
     for (taps, stride), bands in product(stencil.SHAPES, stencil.BANDS):
-        yield stencil.sweep_planes(dtype, machine.current.lanes(dtype), taps, stride, bands, None)
+        yield stencil.sweep_planes(dtype, lanes, taps, stride, bands, None)
     for rows in range(1, 5):
         yield dots_for(dtype, rows)[0]
     for pixels, (group, runs) in product(depthwise.PIXELS, depthwise.RUNS.items()):
-        if group == 1 or 2 * group <= machine.current.lanes(dtype):
-            yield from (depthwise.microkernel(dtype, pixels, run, group) for run in runs)
+        for run in runs if group == 1 or 2 * group <= lanes else ():
+            yield depthwise.microkernel(dtype, lanes, pixels, run, group, None, False)
 
 
 def _transforms(dtype: DType) -> Iterator[Kernel]:

@@ -1,18 +1,22 @@
 """Partial sums of a weight gradient, which let threads share a small result in a fixed order."""
 
+import math
 from typing import Any, NamedTuple
 
-from convws._core.geometry import DType, ceil_div, even_block
+from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
+from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, load_some, store_some
 from convws._cpu.launch import Launch
 from convws._cpu.operands import ConvOperands, conv_operands
+from convws._cpu.pack.grid import Split, TaskGrid
 from convws._cpu.schedule import Schedule, in_turn, single
 from convws._cpu.scratch import Scratch
 
 PARTIAL_BYTES = 1024 * 1024  # the limit on all partial sums together; a single one may exceed it
 _MOST_SPANS = 16
+_SPAN_POSITIONS = 2048  # one chain of multiply-adds; its rounding error grows with the root of this
 _TASK_BYTES = 16 * 1024  # bytes of the result in one task
 
 
@@ -21,15 +25,6 @@ class Partials(NamedTuple):
 
     number: int
     nbytes: int  # the size of each; 0 if the sums go straight to the result
-
-    @classmethod
-    def of_spans(cls, spans: int, result_bytes: int) -> "Partials":
-        number = even_block(spans, min(_MOST_SPANS, PARTIAL_BYTES // result_bytes))
-        return cls(number, result_bytes if spans > 1 else 0)
-
-    @property
-    def total_bytes(self) -> int:
-        return self.number * self.nbytes
 
 
 @helper
@@ -63,36 +58,45 @@ def add_partials(dtype: DType, partials: Partials, scratch: Scratch) -> Schedule
     return single(Launch(task, partials, conv_operands("w"), tasks, scratch, cycles))
 
 
-def over_spans(
-    task: Kernel,
-    job: Any,
-    dtype: DType,
-    *,
-    spans: int,
-    span_tasks: int,
-    scratch: Scratch,
-    cycles: float,
-) -> Schedule:
-    """Run as many spans of positions as `job.partials` has sums, add those up, and so on.
+class Spans:
+    """A grid's tiles, in spans. As many run at once as there are partial sums.
 
-    Each span is `span_tasks` consecutive tasks, and `cycles` is the estimate for all spans.
+    Each span is `span_tasks` consecutive tasks.
     """
-    partials: Partials = job.partials
 
-    def some_spans(count: int, first: int) -> Schedule:
-        run = Launch(
-            task,
-            job,
-            operands=conv_operands("x", "w", "y"),
-            tasks=span_tasks * count,
-            scratch=scratch,
-            cycles=cycles * count / spans,
-            first_task=span_tasks * first,
-        )
-        if not partials.nbytes:
-            return single(run)
-        return in_turn(single(run), add_partials(dtype, partials._replace(number=count), scratch))
+    def __init__(self, problem: Problem, grid: TaskGrid) -> None:
+        most_tiles = _SPAN_POSITIONS // math.prod(grid.extents)
+        self.tiles = Split(grid.tiles, even_block(grid.tiles, most_tiles))
+        self.count, self._dtype = ceil_div(*self.tiles), problem.dtype
+        result_bytes = math.prod(problem.geometry.weight_shape) * problem.dtype.itemsize
+        number = even_block(self.count, min(_MOST_SPANS, PARTIAL_BYTES // result_bytes))
+        self.partials = Partials(number, result_bytes if self.count > 1 else 0)
+        self._nbytes = number * self.partials.nbytes
 
-    turns, rest = divmod(spans, partials.number)
-    total = some_spans(partials.number, 0).repeated(turns, continues=True)
-    return in_turn(total, some_spans(rest, spans - rest)) if rest else total
+    def threads(self, most: int, budget: float, span_tasks: int, thread_bytes: int) -> int:
+        """Return how many threads have a task, and fit beside the partial sums. It may be 0."""
+        left = budget - round_up(self._nbytes, ALIGNMENT)
+        return int(max(0, min(most, span_tasks * self.partials.number, left / thread_bytes)))
+
+    def new_scratch(self, threads: int) -> Scratch:
+        scratch = Scratch(threads)
+        scratch.shared("partial sums", (self._nbytes // self._dtype.itemsize,), self._dtype)
+        return scratch
+
+    def schedule(
+        self, task: Kernel, job: Any, span_tasks: int, scratch: Scratch, cycles: float
+    ) -> Schedule:
+        """Run some spans, add up their sums, and so on. `cycles` is the estimate for all spans."""
+        partials, operands = self.partials, conv_operands("x", "w", "y")
+
+        def some_spans(count: int, first: int) -> Schedule:
+            tasks, share = span_tasks * count, cycles * count / self.count
+            run = Launch(task, job, operands, tasks, scratch, share, first_task=span_tasks * first)
+            if not partials.nbytes:
+                return single(run)
+            total = add_partials(self._dtype, partials._replace(number=count), scratch)
+            return in_turn(single(run), total)
+
+        turns, rest = divmod(self.count, partials.number)
+        total = some_spans(partials.number, 0).repeated(turns, continues=True)
+        return in_turn(total, some_spans(rest, self.count - rest)) if rest else total

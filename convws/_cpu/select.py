@@ -14,9 +14,7 @@ from convws._cpu.im2col import forward as im2col
 from convws._cpu.im2col import gradient as im2col_gradient
 from convws._cpu.implicit import gradient as implicit_gradient
 from convws._cpu.implicit import planning as implicit
-from convws._cpu.operands import (
-    result_operands,
-)
+from convws._cpu.operands import result_operands
 from convws._cpu.pack.weights import packed_bytes
 from convws._cpu.schedule import Place, Schedule, array_cycles, cold_cycles, direct_cycles, in_turn
 from convws._cpu.winograd import planning as winograd

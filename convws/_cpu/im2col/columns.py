@@ -29,7 +29,7 @@ from convws._cpu.pack.grid import (
     Split,
     TaskGrid,
     TaskTile,
-    blocks,
+    find_block,
     find_tile,
     fit_extents,
 )
@@ -62,14 +62,12 @@ class _ColumnsJob(NamedTuple):
 @kernel
 def _copy_columns() -> Body:
     def copy_columns(job: _ColumnsJob, operands: ConvOperands, index: int, slot: int) -> None:
-        index, channel_index = divmod(index, blocks(job.channels.size, job.channels.block))
+        index, first, channels = find_block(job.channels, index)
         index, sample = divmod(index, job.samples)
         tile, window = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), job.window
         find_tile(job.grid, index, tile)
         where = list_copies(window, tile, locate(job.table, operands, slot))
 
-        first = channel_index * job.channels.block
-        channels = min(job.channels.block, job.channels.size - first)
         columns = operands.y + sample * job.sample_pitch + first * window.channel_pitch
         last = window.axes[len(window.axes) - 1]
         tile_bytes = last.pitch

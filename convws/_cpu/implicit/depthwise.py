@@ -26,7 +26,7 @@ from convws._cpu.operands import ConvOperands, conv_operands, residual_offset, r
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
 from convws._cpu.pack.copies import Action, CopyList
-from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_tile
+from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, find_block, find_tile
 from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.window import (
     Window,
@@ -98,9 +98,9 @@ def _list_addresses(
 def _convolve_tile() -> Body:
     def convolve_tile(job: _DepthwiseJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, y, lanes, size = job.source, job.result, job.lanes, job.item_size
-        index, channel_index = divmod(index, blocks(job.channels.size, job.channels.block))
-        stop = min((channel_index + 1) * job.channels.block, job.channels.size)
-        start = max(0, min(channel_index * job.channels.block, stop - lanes))  # one vector or more
+        index, first, count = find_block(job.channels, index)
+        stop = first + count
+        start = max(0, min(first, stop - lanes))  # one vector or more
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         find_tile(job.grid, index, tile)
         columns, width = count_columns(x.window, tile), tile.extents[len(job.grid.sizes) - 1]
@@ -222,6 +222,7 @@ def launch(
     is_linear = channel_block >= channels and is_far(problem) and not geometry.transposed
     new_bytes = pixels * pixel_bytes * math.prod(axis.stride for axis in geometry.axes[-2:])
     activation = epilogue.variant(problem.epilogue) if y_in_place else None
+    microkernel = depthwise.microkernel(dtype, lanes, pixels, run, group, activation, takes_maximum)
     table_bytes = block.list_bytes() + STEP_BYTES * geometry.taps
     job = _DepthwiseJob(
         grid=block.grid,
@@ -243,7 +244,7 @@ def launch(
         taps=block.taps(),
         kernel_size=geometry.taps,
         weights=weights.packed_taps(problem, _panel_width(problem) * size),
-        microkernel=depthwise.microkernel(dtype, pixels, run, group, activation, takes_maximum),
+        microkernel=microkernel,
         lanes=lanes,
         item_size=size,
         row_pixels=row_pixels,

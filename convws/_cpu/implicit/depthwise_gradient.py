@@ -14,7 +14,6 @@ import math
 from typing import NamedTuple
 
 from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
-from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import Vector, load, multiply_add, registers, store, unroll
@@ -23,18 +22,17 @@ from convws._cpu.micro.lookahead import fetch
 from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
 from convws._cpu.pack.copies import Action
-from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_tile
+from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_block, find_tile
 from convws._cpu.pack.taps import Taps, list_taps
 from convws._cpu.pack.window import Window, clear, list_copies, list_pixels
-from convws._cpu.partials import Partials, over_spans, result_of_span
+from convws._cpu.partials import Partials, Spans, result_of_span
 from convws._cpu.schedule import Schedule, array_cycles
-from convws._cpu.scratch import INDEX, PerThread, Scratch, aligned_total, locate, threads_that_fit
+from convws._cpu.scratch import INDEX, PerThread, aligned_total, locate
 
 _TAPS = 9  # taps summed at a time: enough to hide the FMA's latency, and a whole 3x3 kernel
 _MOST_TAPS, _MOST_VECTORS = 256, 32  # limits for a task, so that its sums stay in the caches
 _TILE_POSITIONS = 1024
 _STRETCH = 24  # positions that go through all the channels, so that memory is read in order
-_SPAN_POSITIONS = 2048  # one chain of multiply-adds; its rounding error grows with the root of this
 
 
 class _DepthwiseBuffers(NamedTuple):
@@ -108,9 +106,8 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
 
     def correlate_span(job: _GradientJob, operands: ConvOperands, index: int, slot: int) -> None:
         buffers, taps = job.buffers, job.kernel_size
-        span, block = divmod(index, blocks(job.channels.size, job.channels.block))
-        first = block * job.channels.block
-        stop = min(first + job.channels.block, job.channels.size)
+        span, first, channels = find_block(job.channels, index)
+        stop = first + channels
         start = min(first, stop - lanes)  # the last vector steps back rather than overrun
         lists = locate(buffers.copy_list, operands, slot)
         offsets = locate(buffers.offsets, operands, slot)
@@ -126,7 +123,7 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
             table_at(offsets)[t] = 8 * (table_at(offsets)[t] // vector_bytes)
 
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
-        vectors = blocks(stop - first, lanes)
+        vectors = blocks(channels, lanes)
         first_tile = span * job.tiles.block
         for turn in range(first_tile, min(first_tile + job.tiles.block, job.tiles.size)):
             find_tile(job.grid, turn, tile)
@@ -178,10 +175,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     extents = positions.tile_of(_TILE_POSITIONS, _TILE_POSITIONS // 4)
     axes = positions.smallest(extents)
     block = BlockLayout(positions, extents, axes, pixel_bytes=current.vector_bytes)
-    span_tiles = even_block(block.grid.tiles, _SPAN_POSITIONS // math.prod(extents))
-    tiles = Split(block.grid.tiles, span_tiles)
-    spans, vectors = ceil_div(*tiles), ceil_div(geometry.groups, lanes)
-    partials = Partials.of_spans(spans, geometry.groups * geometry.taps * dtype.itemsize)
+    spans, vectors = Spans(problem, block.grid), ceil_div(geometry.groups, lanes)
     x_pixels, taps = block.nbytes // current.vector_bytes, round_up(geometry.taps, _TAPS)
     sizes = {
         "copy list": block.list_bytes(),
@@ -192,18 +186,17 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         "sums": min(vectors, _MOST_VECTORS) * taps * current.vector_bytes,
     }
     dtypes, thread_bytes = [INDEX] * 4 + [dtype] * 2, aligned_total(sizes.values())
-    if (left := budget - round_up(partials.total_bytes, ALIGNMENT)) < thread_bytes:
-        return None
-    most = min(_MOST_VECTORS, vectors * partials.number // (2 * threads))
+    most = min(_MOST_VECTORS, vectors * spans.partials.number // (2 * threads))
     channels = Split(geometry.groups, lanes * even_block(vectors, most))
     tasks = ceil_div(*channels)  # in each span
-    scratch = Scratch(threads_that_fit(min(threads, tasks * partials.number), left, thread_bytes))
-    scratch.shared("partial sums", (partials.total_bytes // dtype.itemsize,), dtype)
+    if not (fitting := spans.threads(threads, budget, tasks, thread_bytes)):
+        return None
+    scratch = spans.new_scratch(fitting)
     new_pixels = min(4, math.prod(axis.stride for axis in geometry.axes))
     reach = sum(a.span // 2 * stride for a, stride in zip(geometry.axes, problem.x.strides[2:]))
     job = _GradientJob(
         grid=block.grid,
-        tiles=tiles,
+        tiles=spans.tiles,
         channels=channels,
         source=block.input_window(),
         gradient=block.output_window(Action.LOAD, 0),
@@ -212,20 +205,11 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         x_lead=reach + _STRETCH * new_pixels * problem.x.strides[-1],
         y_lead=_STRETCH * problem.y.strides[-1],
         new_pixels=new_pixels,
-        partials=partials,
+        partials=spans.partials,
         buffers=_DepthwiseBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),
     )
     cycles = math.prod(positions.sizes) * vectors * taps * (costs.load + 2 * costs.broadcast)
-    cycles += tiles.size * tasks * (costs.task + costs.element * x_pixels) + array_cycles(problem)
-    cycles += spans * geometry.groups * geometry.taps * costs.element
-
-    total = over_spans(
-        _correlate_span(dtype, lanes),
-        job,
-        dtype,
-        spans=spans,
-        span_tasks=tasks,
-        scratch=scratch,
-        cycles=cycles,
-    )
+    cycles += spans.tiles.size * tasks * (costs.task + costs.element * x_pixels)
+    cycles += array_cycles(problem) + spans.count * geometry.groups * geometry.taps * costs.element
+    total = spans.schedule(_correlate_span(dtype, lanes), job, tasks, scratch, cycles)
     return total._replace(batch_tile=extents[positions.batch_axis])

@@ -14,7 +14,6 @@ and so neither do the bits.
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from convws._core.geometry import Problem, ceil_div, even_block, round_up
@@ -33,19 +32,19 @@ from convws._cpu.pack.blocks import (
     worst_case,
 )
 from convws._cpu.pack.copies import Action
-from convws._cpu.pack.grid import MAX_AXES, TaskGrid, TaskTile, blocks, find_tile, is_whole
+from convws._cpu.pack.grid import (
+    MAX_AXES,
+    Split,
+    TaskGrid,
+    TaskTile,
+    find_block,
+    find_tile,
+    is_whole,
+)
 from convws._cpu.pack.taps import Taps, list_taps
 from convws._cpu.pack.window import Window, clear, copy, list_copies
-from convws._cpu.partials import PARTIAL_BYTES, Partials, add_partials
-from convws._cpu.schedule import (
-    Schedule,
-    array_cycles,
-    busiest,
-    covers_all,
-    in_turn,
-    no_bounds,
-    single,
-)
+from convws._cpu.partials import PARTIAL_BYTES, Partials, add_partials, result_of_span
+from convws._cpu.schedule import Schedule, array_cycles, busiest, in_turn, single
 from convws._cpu.scratch import (
     INDEX,
     PerThread,
@@ -61,28 +60,22 @@ _ROWS, _PACKED_BYTES = 64, 96 * 1024  # the gradient's rows and the input stay i
 _ROW_BYTES, _THIN_ROW_BYTES = 3584, 16384
 _MOST_PARTIALS = 64
 
-unsupported_reason, lower_bounds = covers_all, no_bounds
-
 
 class _DotsJob(NamedTuple):
     grid: TaskGrid
     tiles: int
     tile_block: int  # tiles that one task adds
-    partials: int
+    partials: Partials
     source: Window
     gradient: Window
     taps: Taps
     dots: Kernel
     item_size: int
-    groups: int
-    group_block: int
-    rows: int
-    row_block: int
-    channels: int
-    channel_block: int  # input channels of one task
+    groups: Split
+    outputs: Split  # a group's output channels, in blocks
+    inputs: Split
     packed_channels: int  # input channels packed at a time
     kernel_size: int
-    result_bytes: int  # the size of each partial sum; they begin the workspace
     tables: PerThread
     packed: PerThread
     gradients: PerThread
@@ -91,18 +84,13 @@ class _DotsJob(NamedTuple):
 @kernel
 def _correlate_tiles() -> Body:
     def correlate_tiles(job: _DotsJob, operands: ConvOperands, index: int, slot: int) -> None:
-        index, channel_index = divmod(index, blocks(job.channels, job.channel_block))
-        index, row_index = divmod(index, blocks(job.rows, job.row_block))
-        index, group_index = divmod(index, blocks(job.groups, job.group_block))
-        wave, partial = divmod(index, job.partials)
-        first_group = group_index * job.group_block
-        first_channel = channel_index * job.channel_block
-        channel_stop = min(first_channel + job.channel_block, job.channels)
-        rows = min(job.row_block, job.rows - row_index * job.row_block)
-        tap_bytes = job.kernel_size * job.item_size
-        result = operands.w
-        if job.partials > 1:
-            result = operands.workspace + partial * job.result_bytes
+        index, first_channel, task_channels = find_block(job.inputs, index)
+        index, first_row, rows = find_block(job.outputs, index)
+        index, first_group, groups = find_block(job.groups, index)
+        partials = job.partials.number
+        wave, partial = divmod(index, partials)
+        channel_stop, tap_bytes = first_channel + task_channels, job.kernel_size * job.item_size
+        result = result_of_span(job.partials, operands, partial)
 
         packed = locate(job.packed, operands, slot)
         gradients = locate(job.gradients, operands, slot)
@@ -112,9 +100,9 @@ def _correlate_tiles() -> Body:
         tile, was_whole = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), False
 
         for turn in range(wave * job.tile_block, (wave + 1) * job.tile_block):
-            if turn * job.partials + partial >= job.tiles:
+            if turn * partials + partial >= job.tiles:
                 break
-            find_tile(job.grid, turn * job.partials + partial, tile)
+            find_tile(job.grid, turn * partials + partial, tile)
             columns, last = count_columns(job.source, tile), len(job.grid.sizes) - 1
             source = list_copies(job.source, tile, tables)
             gradient = list_copies(job.gradient, tile, tables + job.source.table_bytes)
@@ -122,12 +110,12 @@ def _correlate_tiles() -> Body:
             if not (was_whole and is_whole(job.grid, tile)):  # the padding lanes may have moved
                 clear(gradients, rows * job.gradient.channel_pitch)
             was_whole = is_whole(job.grid, tile)
-            for group in range(first_group, min(first_group + job.group_block, job.groups)):
-                row = group * job.rows + row_index * job.row_block
+            for group in range(first_group, first_group + groups):
+                row = group * job.outputs.size + first_row
                 copy(job.gradient, gradient, operands.y, row, rows, gradients)
                 for channel in range(first_channel, channel_stop, job.packed_channels):
                     channels = min(job.packed_channels, channel_stop - channel)
-                    first = group * job.channels + channel
+                    first = group * job.inputs.size + channel
                     copy(job.source, source, operands.x, first, channels, packed)
                     dots = Dots(
                         rows=rows,
@@ -137,9 +125,9 @@ def _correlate_tiles() -> Body:
                         gradient_pitch=job.gradient.channel_pitch,
                         packed=packed,
                         offsets=offsets,
-                        sums=result + (row * job.channels + channel) * tap_bytes,
-                        sum_pitch=job.channels * tap_bytes,
-                        is_first=int(job.partials > 1 and turn == 0),
+                        sums=result + (row * job.inputs.size + channel) * tap_bytes,
+                        sum_pitch=job.inputs.size * tap_bytes,
+                        is_first=int(partials > 1 and turn == 0),
                         real=gradient,
                         real_length=tile.extents[last],
                     )
@@ -174,16 +162,12 @@ class _DotBlocking:
         channels = max(1, packed_bytes // self.layout.nbytes)
         unit = self.micro_taps // math.gcd(self.micro_taps, geometry.taps)
         self.channels = min(geometry.group_inputs, channels - channels % unit or channels)
-        self._sizes = {
+        self.sizes = {
             "offsets": self.layout.list_bytes() + 8 * self.channels * geometry.taps,
             "input block": self.channels * self.layout.nbytes,
             "gradient block": self.rows * spread(self.row_bytes),
         }
-        self.nbytes = aligned_total(self._sizes.values())
-
-    def reserve(self, scratch: Scratch) -> Iterator[PerThread]:
-        dtypes = INDEX, self.problem.dtype, self.problem.dtype
-        return map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes)
+        self.nbytes = aligned_total(self.sizes.values())
 
     def cycles(self, rows: int, channels: int) -> float:
         """Estimate adding one tile to a block of the result."""
@@ -265,26 +249,23 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
 
     turns, tile_cycles = ceil_div(tiles, partials), groups * blocking.cycles(rows, channels)
     tile_block = even_block(turns, int(PART_CYCLES / 2 / tile_cycles))
-    tables, packed, gradients = blocking.reserve(scratch)
+    dtypes, sizes = (INDEX, dtype, dtype), blocking.sizes
+    tables, packed, gradients = map(scratch.per_thread, sizes, sizes.values(), dtypes)
     job = _DotsJob(
         grid=blocking.grid,
         tiles=tiles,
         tile_block=tile_block,
-        partials=partials,
+        partials=Partials(partials, result_bytes if partials > 1 else 0),
         source=blocking.layout.input_window(),
         gradient=blocking.layout.output_window(Action.LOAD, blocking.row_bytes),
         taps=blocking.layout.taps(),
         dots=blocking.dots,
         item_size=dtype.itemsize,
-        groups=geometry.groups,
-        group_block=groups,
-        rows=geometry.group_outputs,
-        row_block=rows,
-        channels=geometry.group_inputs,
-        channel_block=channels,
+        groups=Split(geometry.groups, groups),
+        outputs=Split(geometry.group_outputs, rows),
+        inputs=Split(geometry.group_inputs, channels),
         packed_channels=min(channels, blocking.channels),
         kernel_size=geometry.taps,
-        result_bytes=result_bytes,
         tables=tables,
         packed=packed,
         gradients=gradients,
@@ -295,6 +276,6 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     launch = Launch(_correlate_tiles(), job, operands, wave, scratch, cycles / waves)
     total = single(launch).repeated(waves, continues=True)
     if partials > 1:
-        total = in_turn(total, add_partials(dtype, Partials(partials, result_bytes), scratch))
+        total = in_turn(total, add_partials(dtype, job.partials, scratch))
     samples = blocking.grid.extents[positions.batch_axis]
     return total._replace(batch_tile=samples, cycles=busiest(cycles, wave, threads))

@@ -13,11 +13,11 @@ from convws._core.geometry import Axis, Geometry, Layout, Problem, ceil_div
 from convws._cpu import machine
 from convws._cpu.implicit import depthwise_gradient, dot_gradient, panel_gradient
 from convws._cpu.implicit import planning as implicit
-from convws._cpu.schedule import Schedule
+from convws._cpu.schedule import Schedule, covers_all, no_bounds
 
 _LEAST_SAVING = 8  # unless trimming saves this factor, the other methods are much faster
 
-unsupported_reason, lower_bounds = dot_gradient.unsupported_reason, dot_gradient.lower_bounds
+unsupported_reason, lower_bounds = covers_all, no_bounds
 minimum_bytes = dot_gradient.minimum_bytes
 
 

@@ -15,8 +15,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convws._core.geometry import Problem, ceil_div, even_block, round_up
-from convws._core.plan import ALIGNMENT
+from convws._core.geometry import Problem, ceil_div, even_block
 from convws._cpu import machine
 from convws._cpu.implicit.pixel import InputLayout, PixelInput
 from convws._cpu.implicit.pixel_planning import InputBlock
@@ -35,19 +34,18 @@ from convws._cpu.pack.grid import (
     Split,
     TaskGrid,
     TaskTile,
-    blocks,
+    find_block,
     find_tile,
     list_positions,
 )
 from convws._cpu.pack.taps import list_taps
 from convws._cpu.pack.weights import Packer, WeightBlock, pack_block
 from convws._cpu.pack.window import Window, clear, copy, corner_inside, list_copies, look_ahead
-from convws._cpu.partials import Partials, over_spans, result_of_span
+from convws._cpu.partials import Partials, Spans, result_of_span
 from convws._cpu.schedule import Schedule, array_cycles, busiest, is_far
-from convws._cpu.scratch import INDEX, PerThread, Scratch, aligned_total, locate
+from convws._cpu.scratch import INDEX, PerThread, aligned_total, locate
 
 _TILE_POSITIONS = 256  # the depth of a product
-_SPAN_POSITIONS = 2048  # one chain of multiply-adds; its rounding error grows with the root of this
 # Rows and panels of a task's sums, which stay in L2. With fewer, copies are repeated more often.
 _BLOCKS = ((576, 2), (288, 8), (144, 16), (288, 2), (288, 1), (144, 1), (48, 1))
 
@@ -95,13 +93,10 @@ def _list_steps(job: _PanelJob, tile: TaskTile, a: InputLayout, steps: int) -> i
 def _correlate_span() -> Body:
     def correlate_span(job: _PanelJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, y, buffers, width = job.source, job.gradient, job.buffers, job.kernels.columns
-        index, chunk = divmod(index, blocks(job.inputs.size, job.inputs.block))
-        index, row_index = divmod(index, blocks(job.outputs.size, job.outputs.block))
+        index, first_channel, channels = find_block(job.inputs, index)
+        index, first_row, rows = find_block(job.outputs, index)
         span, group = divmod(index, job.groups)
-        channel, first_row = chunk * job.inputs.block, row_index * job.outputs.block
-        channels = min(job.inputs.block, job.inputs.size - channel)
-        rows = min(job.outputs.block, job.outputs.size - first_row)
-        channel = channel + group * job.inputs.size
+        channel, chunk = group * job.inputs.size + first_channel, first_channel // job.inputs.block
         m, output = channels * job.taps, group * job.outputs.size + first_row
 
         lists = locate(buffers.copy_lists, operands, slot)
@@ -170,10 +165,7 @@ class _PanelBlocking:
         self.block, self.count = InputBlock(positions, extents, channels), math.prod(extents)
         tiles, m = self.block.layout.grid.tiles, channels * geometry.taps
         self.pixel_bytes = width * size
-        self.tiles = Split(tiles, even_block(tiles, _SPAN_POSITIONS // self.count))
-        self.spans = ceil_div(*self.tiles)
-        self.result_bytes = math.prod(geometry.weight_shape) * size
-        self.partials = Partials.of_spans(self.spans, self.result_bytes)
+        self.spans = Spans(problem, self.block.layout.grid)
         self.span_tasks = geometry.groups * ceil_div(*self.outputs) * ceil_div(*self.inputs)
         self.packer = weights.make_packer(
             problem, channels, panel_pitch=self.pixel_bytes, action=Action.STORE
@@ -198,30 +190,29 @@ class _PanelBlocking:
         )
         tile += self.block.cycles() + current.costs.task + current.costs.element * (m + depth)
         storing = weights.pack_cycles(problem, self.packer, geometry.group_outputs, is_panel=True)
-        self.cycles = self.span_tasks * tiles * tile + self.spans * (geometry.groups * storing)
+        self.cycles = self.span_tasks * tiles * tile + self.spans.count * (
+            geometry.groups * storing
+        )
         self.cycles += array_cycles(problem, ceil_div(*self.outputs), ceil_div(*self.inputs))
 
     def threads(self, budget: float, most: int) -> int:
-        left = budget - round_up(self.partials.total_bytes, ALIGNMENT)
-        tasks = self.span_tasks * self.partials.number
-        return int(max(0, min(most, tasks, left / self.thread_bytes)))
+        return self.spans.threads(most, budget, self.span_tasks, self.thread_bytes)
 
     def time(self, budget: float, threads: int) -> float:
         fitting = self.threads(budget, threads)
-        tasks = self.span_tasks * self.partials.number
+        tasks = self.span_tasks * self.spans.partials.number
         return busiest(self.cycles, tasks, fitting) if fitting else math.inf
 
     def schedule(self, threads: int) -> Schedule:
-        problem, grid, scratch = self.positions.problem, self.block.layout.grid, Scratch(threads)
+        problem, grid = self.positions.problem, self.block.layout.grid
+        scratch = self.spans.new_scratch(threads)
         dtypes, extents = [INDEX] * 3 + [problem.dtype] * 3, tuple(grid.extents)
-        partial_sums = self.partials.total_bytes // problem.dtype.itemsize
-        scratch.shared("partial sums", (partial_sums,), problem.dtype)
         gradient = self.positions.pixel_window(Action.LOAD, extents, self.pixel_bytes)
         last = gemm.last_shape(problem.dtype, self.shape, problem.geometry.group_outputs)
         buffers = map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes)
         job = _PanelJob(
             grid=grid,
-            tiles=self.tiles,
+            tiles=self.spans.tiles,
             positions=self.count,
             groups=problem.geometry.groups,
             outputs=self.outputs,
@@ -231,22 +222,13 @@ class _PanelBlocking:
             gradient=gradient,
             gradient_pitches=tuple(axis.pitch for axis in gradient.axes),
             result=self.packer,
-            partials=self.partials,
+            partials=self.spans.partials,
             kernels=gemm.microkernels(problem.dtype, self.shape),
             narrow=gemm.microkernels(problem.dtype, last),
             pixel_bytes=self.pixel_bytes,
             buffers=_PanelBuffers(*buffers),
         )
-
-        total = over_spans(
-            _correlate_span(),
-            job,
-            problem.dtype,
-            spans=self.spans,
-            span_tasks=self.span_tasks,
-            scratch=scratch,
-            cycles=self.cycles,
-        )
+        total = self.spans.schedule(_correlate_span(), job, self.span_tasks, scratch, self.cycles)
         return total._replace(batch_tile=extents[self.positions.batch_axis])
 
 

@@ -25,6 +25,7 @@ from convws._cpu.pack.grid import (
     TaskGrid,
     TaskTile,
     blocks,
+    find_block,
     find_tile,
     list_positions,
 )
@@ -215,7 +216,7 @@ def _multiply_panel(
 def convolve_tile() -> Body:
     def convolve_tile(job: PixelJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, w, y, buffers = job.source, job.weights, job.result.window, job.buffers
-        index, panel_index = divmod(index, blocks(job.panels.size, job.panels.block))
+        index, first, panels = find_block(job.panels, index)
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         find_tile(job.grid, index, tile)
         lists = locate(buffers.copy_lists, operands, slot)
@@ -239,8 +240,7 @@ def convolve_tile() -> Body:
         if source.is_padded:
             clear(block, x.block_bytes)
 
-        first = panel_index * job.panels.block
-        for panel in range(first, min(first + job.panels.block, job.panels.size)):
+        for panel in range(first, first + panels):
             group, place = divmod(panel, w.per_group)
             channel, output = group * job.inputs.size, group * job.outputs + place * width
             outputs = min(width, job.outputs - place * width)

@@ -33,7 +33,7 @@ from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.operands import ConvOperands, residual_offset
 from convws._cpu.pack.blocks import count_columns
 from convws._cpu.pack.copies import CopyList, Row, Run
-from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_tile
+from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_block, find_tile
 from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.weights import Packer, WeightBlock, pack_block
 from convws._cpu.pack.window import (
@@ -164,10 +164,8 @@ def convolve_tile() -> Body:
     def convolve_tile(job: PlanarJob, operands: ConvOperands, index: int, slot: int) -> None:
         (groups, outputs, inputs), buffers = (job.groups, job.outputs, job.inputs), job.buffers
         x, w, y, size = job.source, job.weights, job.result, job.item_size
-        index, row_index = divmod(index, blocks(outputs.size, outputs.block))
-        index, group_index = divmod(index, blocks(groups.size, groups.block))
-        first_row, first_group = row_index * outputs.block, group_index * groups.block
-        rows = min(outputs.block, outputs.size - first_row)
+        index, first_row, rows = find_block(outputs, index)
+        index, first_group, task_groups = find_block(groups, index)
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         find_tile(job.grid, index, tile)
 
@@ -188,7 +186,7 @@ def convolve_tile() -> Body:
         if not is_in_place:
             _clear_gaps(job, source, block)
 
-        for group in range(first_group, min(first_group + groups.block, groups.size)):
+        for group in range(first_group, first_group + task_groups):
             output = group * outputs.size + first_row
             # At least once: with no input channels, the sums are the bias.
             for channel in range(0, max(inputs.size, 1), inputs.block):

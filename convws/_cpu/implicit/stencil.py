@@ -28,7 +28,7 @@ from convws._cpu.jit.structs import local_table, opaque, table_address
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
 from convws._cpu.micro.epilogue import Constants, Finish, finisher, variant
 from convws._cpu.operands import ConvOperands, conv_operands, residual_offset, result_operands
-from convws._cpu.pack.grid import Split, blocks
+from convws._cpu.pack.grid import Split, find_block
 from convws._cpu.pack.window import clear
 from convws._cpu.schedule import Schedule, array_cycles, single
 from convws._cpu.scratch import Scratch
@@ -104,9 +104,8 @@ def sweep_planes(
         prepared = prepare(Finish(job.epilogue, residual_offset(operands)))
         blank = table_address(local_table(_ZERO_WORDS))
         clear(blank, 8 * _ZERO_WORDS)
-        run, strip = divmod(index, blocks(job.strips.size, job.strips.block))
-        first, stop = strip * job.strips.block, min((strip + 1) * job.strips.block, y.height)
-        start = run * job.planes.block
+        run, first, height = find_block(job.strips, index)
+        start, stop = run * job.planes.block, first + height
         for plane in range(start, min(start + job.planes.block, job.planes.size)):
             sample, channel = divmod(plane, job.channels)
             source = operands.x + sample * x.sample + channel * x.channel

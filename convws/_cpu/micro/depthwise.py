@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
-from convws._cpu import machine
-from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import (
     Vector,
     load,
@@ -97,7 +96,7 @@ def _accumulator(
 
 
 @kernel
-def _microkernel(
+def microkernel(
     dtype: DType,
     lanes: int,
     pixels: int,
@@ -132,15 +131,3 @@ def _microkernel(
                     unroll()
 
     return microkernel
-
-
-def microkernel(
-    dtype: DType,
-    pixels: int,
-    run: int,
-    group: int,
-    activation: str | None = None,
-    takes_maximum: bool = False,
-) -> Kernel:
-    lanes = machine.current.lanes(dtype)
-    return _microkernel(dtype, lanes, pixels, run, group, activation, takes_maximum)

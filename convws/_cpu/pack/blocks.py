@@ -201,41 +201,6 @@ class Positions:
         runs = self.phases * math.prod(extents[:-1])
         return runs * copy_cycles(strides, self.problem.dtype, is_pixels, channels, extents[-1])
 
-    def output_window(
-        self,
-        action: Action,
-        extents: Shape,
-        pitches: Shape,
-        phase_pitch: int,
-        is_pixels: bool = False,
-    ) -> Window:
-        """Return a window on a block `[channel][phase][position]`, or with the channel last."""
-        problem = self.problem
-        phase_pitches = dense_pitches([len(phases.origins) for phases in self.outputs], phase_pitch)
-        sides = zip(
-            self.axes, tile_strides(problem.y), self.outputs, pitches, phase_pitches, strict=True
-        )
-        axes = [
-            window_axis(Axis(axis.output, axis.output), stride, phases, pitch, apart)
-            for axis, stride, phases, pitch, apart in sides
-        ]
-        if fold := problem.fold:
-            starts = in_tile_order(0, fold.starts)
-            sizes = in_tile_order(problem.geometry.batch, fold.sizes)
-            action = Action.ADD
-            axes = list(map(folded, axes, in_tile_order("zeros", fold.modes), starts, sizes))
-        channel_pitch = problem.dtype.itemsize if is_pixels else spread(self.phases * phase_pitch)
-        return make_window(
-            action,
-            problem.y,
-            problem.dtype,
-            axes,
-            extents,
-            channel_pitch,
-            is_pixels=is_pixels,
-            epilogue=problem.epilogue,
-        )
-
     def pixel_window(self, action: Action, extents: Shape, pixel_bytes: int) -> Window:
         """Return a window on a block that holds a tile of the output in channels-last order."""
         problem = self.problem
@@ -257,11 +222,6 @@ class Positions:
         y, (*rows, length) = self.problem.y, (n * a.step for n, a in zip(extents, self.outputs))
         strides = Strides(y.dtype, y.strides[1], y.strides[-1])
         return math.prod(rows) * copy_cycles(strides, self.problem.dtype, True, channels, length)
-
-    def output_list_bytes(self, extents: Shape) -> int:
-        padding = self.axes[-1].output if self.problem.fold else 0
-        _, nbytes = list_bytes(self.outputs, extents, padding)
-        return nbytes
 
 
 class BlockLayout:
@@ -322,9 +282,29 @@ class BlockLayout:
         )
 
     def output_window(self, action: Action, phase_pitch: int) -> Window:
-        """Return a window on a block that has the same padding lanes as this one."""
-        return self.positions.output_window(
-            action, self.extents, self.pitches, phase_pitch, self.is_pixels
+        """Return a window on a block `[channel][phase][position]`, or with the channel last.
+
+        That block has the same padding lanes as this one.
+        """
+        positions, problem = self.positions, self.positions.problem
+        outputs, y, dtype = positions.outputs, problem.y, problem.dtype
+        phase_pitches = dense_pitches([len(phases.origins) for phases in outputs], phase_pitch)
+        sides = zip(
+            positions.axes, tile_strides(y), outputs, self.pitches, phase_pitches, strict=True
+        )
+        axes = [
+            window_axis(Axis(axis.output, axis.output), stride, phases, pitch, apart)
+            for axis, stride, phases, pitch, apart in sides
+        ]
+        if fold := problem.fold:
+            starts = in_tile_order(0, fold.starts)
+            sizes = in_tile_order(problem.geometry.batch, fold.sizes)
+            action = Action.ADD
+            axes = list(map(folded, axes, in_tile_order("zeros", fold.modes), starts, sizes))
+        is_pixels, epilogue = self.is_pixels, problem.epilogue
+        pitch = dtype.itemsize if is_pixels else spread(positions.phases * phase_pitch)
+        return make_window(
+            action, y, dtype, axes, self.extents, pitch, is_pixels=is_pixels, epilogue=epilogue
         )
 
     def list_bytes(self) -> int:
@@ -332,7 +312,9 @@ class BlockLayout:
         last = self.positions.axes[-1]
         padding = 0 if last.mode == "zeros" else max(0, last.before) + max(0, last.after)
         _, source = list_bytes([axis.replicas for axis in self.axes], self.extents, padding)
-        return source + self.positions.output_list_bytes(self.extents)
+        folded_elements = last.output if self.positions.problem.fold else 0
+        _, result = list_bytes(self.positions.outputs, self.extents, folded_elements)
+        return source + result
 
     def taps(self) -> Taps:
         size = self.positions.problem.dtype.itemsize

@@ -41,6 +41,13 @@ def blocks(size: int, block: int) -> int:
 
 
 @helper
+def find_block(split: Split, index: int) -> tuple[int, int, int]:
+    """Return what is left of a task's index, and the first item and the length of its block."""
+    index, place = divmod(index, blocks(split.size, split.block))
+    return index, place * split.block, min(split.block, split.size - place * split.block)
+
+
+@helper
 def find_tile(grid: TaskGrid, index: int, tile: TaskTile) -> None:
     for axis in range(len(grid.sizes) - 1, -1, -1):
         size, extent = grid.sizes[axis], grid.extents[axis]

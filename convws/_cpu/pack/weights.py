@@ -19,7 +19,7 @@ from convws._cpu.launch import Launch
 from convws._cpu.operands import ConvOperands, conv_operands
 from convws._cpu.pack.blocks import dense_pitches
 from convws._cpu.pack.copies import Action, Strides, copy_cycles
-from convws._cpu.pack.grid import MAX_AXES, TaskGrid, TaskTile, blocks, find_tile
+from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, find_block, find_tile
 from convws._cpu.pack.taps import Taps, weight_taps
 from convws._cpu.pack.window import Window, clear, copy, list_copies, make_window, plain_axis
 from convws._cpu.schedule import Packing, single
@@ -122,8 +122,7 @@ def pack_block(packer: Packer, w: int, block: WeightBlock, packed: int, table: i
 
 class _PackJob(NamedTuple):
     packer: Packer
-    rows: int  # output channels of a group
-    row_block: int
+    rows: Split  # a group's output channels, in blocks
     chunks: int
     group_pitch: int
     block_pitch: int
@@ -135,11 +134,10 @@ class _PackJob(NamedTuple):
 @kernel
 def _pack_all() -> Body:
     def pack_all(job: _PackJob, operands: ConvOperands, index: int, slot: int) -> None:
-        group, row_index = divmod(index, blocks(job.rows, job.row_block))
-        first_row, table = row_index * job.row_block, locate(job.table, operands, slot)
-        rows = min(job.row_block, job.rows - first_row)
+        group, first_row, rows = find_block(job.rows, index)
+        table, row_index = locate(job.table, operands, slot), first_row // job.rows.block
         packed = operands.packed + group * job.group_pitch + row_index * job.block_pitch
-        if job.is_panel and rows < job.row_block:
+        if job.is_panel and rows < job.rows.block:
             clear(packed, job.block_pitch)  # stale subnormals in its spare lanes would be slow
         for chunk in range(job.chunks):
             block = WeightBlock(group, first_row, rows, chunk)
@@ -178,8 +176,7 @@ def packing(
     scratch = Scratch(threads_or_one(min(threads, tasks), budget, table_bytes + 64))
     job = _PackJob(
         packer=packer,
-        rows=rows,
-        row_block=row_block,
+        rows=Split(rows, row_block),
         chunks=packer.grid.tiles,
         group_pitch=nbytes // geometry.groups,
         block_pitch=row_block * depth * size,
