@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,3 +65,16 @@ def aligned_bytes(nbytes: int) -> Array:
 def real_parts(array: Array) -> tuple[Array, ...]:
     """Return views of the real and imaginary parts, or a real array itself."""
     return (array.real, array.imag) if array.dtype.kind == "c" else (array,)
+
+
+def real_products(
+    part: int, lefts: int, rights: int, conjugates: bool = False
+) -> Iterator[tuple[int, int, bool]]:
+    """Yield the terms of the real (0) or imaginary (1) part of a product of complex numbers.
+
+    A term is a part of each operand, and whether it is negated. A real operand has one part, so
+    nothing is multiplied by zeros. `conjugates` applies to the right operand.
+    """
+    for left in range(lefts):
+        if (right := left ^ part) < rights:
+            yield left, right, right == 1 and left != conjugates

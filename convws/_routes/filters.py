@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convws._arrays.out_of_core import OutOfCore
-from convws._core.arrays import Array, Chunks, address, real_parts
+from convws._core.arrays import Array, Chunks, address, real_parts, real_products
 from convws._core.filters import Passes, modes_of, reaches_of
 from convws._core.geometry import DType, Layout, Shape
 from convws._core.loading import load
@@ -142,22 +142,20 @@ def _program(passes: Passes, x: Array, y: Array, is_in_place: bool, budget: floa
 def _run_in_memory(
     passes: Passes, x: Array, y: Array, is_in_place: bool, budget: float, pool: WorkspacePool
 ) -> None:
-    def run_real(passes: Passes, x: Array, y: Array) -> None:
-        program = _program(passes, x, y, is_in_place, budget)
+    def run_real(of_input: int, of_weights: int, y: Array) -> None:
+        x, real = sources[of_input], tuple(each.part(of_input, of_weights) for each in passes)
+        program = _program(real, x, y, is_in_place, budget)
         with pool._workspace(program.schedule.nbytes) as workspace:
             program.run({"x": address(x), "y": address(y), "workspace": workspace.address})
 
+    sources, weight_parts = real_parts(x), max(len(passes[0].weights), 1)
     for index, part in enumerate(real_parts(y)):
-        terms = [
-            (tuple(each.part(a, a ^ index) for each in passes), source)
-            for a, source in enumerate(real_parts(x))
-            if a == index or len(passes[0].weights) > 1
-        ]
-        run_real(*terms[0], part)
-        for second in terms[1:]:
-            run_real(*second, spare := np.empty_like(part))
+        (a, b, _), *others = real_products(index, len(sources), weight_parts)
+        run_real(a, b, part)
+        for a, b, is_negated in others:
+            run_real(a, b, spare := np.empty_like(part))
             with np.errstate(all="ignore"):
-                (np.add if index else np.subtract)(part, spare, out=part)
+                (np.subtract if is_negated else np.add)(part, spare, out=part)
 
 
 def _choose_tile(

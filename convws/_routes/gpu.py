@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,8 @@ class Streamed(GpuChoice):
 class _StreamPlanner(TilePlanner):
     """A call streamed through a GPU. Under "im2col", its tiles are always whole samples."""
 
+    measure = staticmethod(scratch_bytes)
+
     def copies(self, extents: Shape) -> dict[str, Buffer]:
         if 0 in self.geometry.output_shape:
             return {}
@@ -84,9 +86,6 @@ class _StreamPlanner(TilePlanner):
         return copies | {
             _STAGING: Buffer(_STAGING, (2, ceil_div(nbytes, 2 * dtype.itemsize)), dtype)
         }
-
-    def measure(self, buffers: Iterable[Buffer]) -> int:
-        return scratch_bytes(buffers)
 
     def kernels(self, geometry: Geometry, budget: float) -> dict[str, Selection]:
         dtype, needs, algorithm = self.call.problem.dtype, self.request.needs, self.algorithm

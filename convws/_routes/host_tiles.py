@@ -8,7 +8,7 @@ import numpy as np
 
 from convws._args.call import Call, Planned, Request, check_request, make_plan
 from convws._args.dtypes import compute_bias, is_extended, real_dtype
-from convws._core.arrays import Array, address, real_parts
+from convws._core.arrays import Array, address, real_parts, real_products
 from convws._core.geometry import DType, Geometry, Layout, Problem, Shape
 from convws._core.plan import MIB, Buffer, Selection, total_bytes
 from convws._core.progress import Report
@@ -17,7 +17,6 @@ from convws._cpu import select
 from convws._cpu.program import Program
 from convws._memory import Workspace
 from convws._memory.pool import WorkspacePool
-from convws._routes.complex import multiply
 from convws._routes.tile_plans import TiledSchedule, TilePlanner
 from convws._tiler.grid import Tile, Transfer
 from convws._tiler.loop import TileRunner, like_a_kernel
@@ -28,7 +27,8 @@ _MODEST_BYTES = 8 * MIB
 _ONE_CHUNK_BYTES = 128 * MIB
 _HALOS = 8  # or under a huge kernel, every tile would be the least, and nearly all halo
 _LEAST_BYTES, _LEAST_OUTPUTS = 64 * 1024, 16  # below either of these, a tile is all overhead
-_FACTORS = {"y": ("x", "w"), "dx": ("y", "w"), "dw": ("y", "x"), "dbias": ("y", "nothing")}
+_FACTORS = {"y": ("x", "w"), "dx": ("y", "w"), "dw": ("y", "x"), "dbias": ("y", "")}
+_SUMMED = ("dw", "dbias")  # over all the tiles
 _LABELS = {"term": "real product", "dw": "w sums", "dbias": "bias sums"}
 
 
@@ -68,16 +68,13 @@ class _HostPlanner(TilePlanner):
         blocks = {
             name: (self.shape(name, tile), dtype)
             for name, dtype in self._dtypes.items()
-            if name not in ("dw", "dbias") or is_narrow  # else these are summed in the results
+            if name not in _SUMMED or is_narrow  # else these are summed in the results
         }
         added = [self.shape(name, tile) for name in self.writes if is_complex or name in _LABELS]
         if added:
             blocks["term"] = max(added, key=math.prod), self._real
         labels = _LABELS | {"y": "out tile" if "y" in self.writes else "grad_output tile"}
         return {name: Buffer(labels.get(name, f"{name} tile"), *blocks[name]) for name in blocks}
-
-    def measure(self, buffers: Iterable[Buffer]) -> int:
-        return total_bytes(buffers)
 
     def spare_bytes(self, extents: Shape) -> int:
         """Leave room for the copy that slicing an out-of-core array makes."""
@@ -145,9 +142,7 @@ class _HostRunner(TileRunner):
             )
             parts = real_parts(compute_bias(arrays["bias"], planner.call.dtype))
             self._bias = [np.ascontiguousarray(part).reshape(-1, *trailing) for part in parts]
-        self._sums = {
-            n: self._copy(n, arrays[n].shape) for n in ("dw", "dbias") if n in tiled.copies
-        }
+        self._sums = {n: self._copy(n, arrays[n].shape) for n in _SUMMED if n in tiled.copies}
         for total in self._sums.values():
             total[...] = 0
 
@@ -173,32 +168,33 @@ class _HostRunner(TileRunner):
             for name in self._planner.writes:
                 self._compute(name, self._planner.geometry_of(tile))
 
+    def _operand(self, name: str, tile: Geometry) -> Any:
+        if name in self._tiled.copies:
+            return self._copy(name, self._planner.shape(name, tile))
+        return self._arrays[name]
+
     def _compute(self, name: str, tile: Geometry) -> None:
-        left, right = _FACTORS[name]
+        """A complex product is up to four real ones, over the parts where they lie."""
+        (left, right), result = _FACTORS[name], self._operand(name, tile)
+        lefts = real_parts(self._operand(left, tile))
+        rights = real_parts(self._operand(right, tile)) if right else (None,)
+        program, is_gradient = self._tiled.programs[tile][name], name != "y"
         scratch = self._workspace.address + total_bytes(self._tiled.copies.values())
-
-        def operand(name: str) -> Any:
-            is_copied = name in self._tiled.copies
-            return (
-                self._copy(name, self._planner.shape(name, tile))
-                if is_copied
-                else self._arrays.get(name)
-            )
-
-        def product(first: Array, second: Array | None, result: Array, bias: Array | None) -> None:
-            if name != "y":
-                result[...] = 0
-            given = {left: first, right: second, name: result, "bias": bias}
-            addresses = {role: address(each) for role, each in given.items() if each is not None}
-            self._tiled.programs[tile][name].run(addresses | {"workspace": scratch})
-
-        multiply(
-            product,
-            operand(left),
-            operand(right),
-            operand(name),
-            spare=lambda: self._copy("term", self._planner.shape(name, tile)),
-            bias=self._bias,
-            conjugates=name != "y",
-            adds=name in ("dw", "dbias"),
-        )
+        for index, part in enumerate(real_parts(result)):
+            is_empty, bias = name not in _SUMMED, self._bias[index] if self._bias else None
+            for a, b, is_negated in real_products(index, len(lefts), len(rights), is_gradient):
+                term = part if is_empty and part is result else self._copy("term", part.shape)
+                if is_gradient:
+                    term[...] = 0
+                given = {left: lefts[a], right: rights[b], name: term, "bias": bias}
+                addresses = {role: address(at) for role, at in given.items() if at is not None}
+                program.run(addresses | {"workspace": scratch})
+                if is_negated:
+                    np.negative(term, out=term)
+                if not is_empty:
+                    part += term
+                elif term is not part:
+                    part[...] = term
+                is_empty, bias = False, None
+            if is_empty:
+                part[...] = 0 if bias is None else bias

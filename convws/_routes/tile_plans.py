@@ -2,14 +2,14 @@
 
 import abc
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from convws._args.call import Call, Request
 from convws._args.settings import channels_first
 from convws._core.arrays import Chunks
 from convws._core.geometry import DType, Geometry, Layout, Shape
-from convws._core.plan import Buffer, Selection
+from convws._core.plan import Buffer, Selection, total_bytes
 from convws._core.regions import whole
 from convws._routes.layer_tiles import BY_TILE, TiledLayer
 from convws._tiler.grid import Grid, Tile, even_edges
@@ -34,6 +34,8 @@ class TilePlanner(abc.ABC):
     The copies keep the caller's order of axes. Extents are channels first, and have every channel.
     """
 
+    measure = staticmethod(total_bytes)  # a workspace of some buffers
+
     def __init__(self, request: Request, call: Call, algorithm: str) -> None:
         self.request, self.call, self.algorithm = request, call, algorithm
         self.geometry, needs = call.problem.geometry, request.needs
@@ -46,9 +48,6 @@ class TilePlanner(abc.ABC):
 
     @abc.abstractmethod
     def copies(self, extents: Shape) -> dict[str, Buffer]: ...
-
-    @abc.abstractmethod
-    def measure(self, buffers: Iterable[Buffer]) -> int: ...
 
     @abc.abstractmethod
     def kernels(self, geometry: Geometry, budget: float) -> dict[str, Selection]:

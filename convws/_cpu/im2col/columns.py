@@ -33,14 +33,7 @@ from convws._cpu.pack.grid import (
     find_tile,
     fit_extents,
 )
-from convws._cpu.pack.window import (
-    Window,
-    clear,
-    copy_with_residual,
-    list_copies,
-    make_window,
-    window_axis,
-)
+from convws._cpu.pack.window import Window, clear, copy, list_copies, make_window, window_axis
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, threads_or_one
 
@@ -79,7 +72,7 @@ def _copy_columns() -> Body:
                 clear(columns + row * last.replica_pitch, tile_bytes)
         array = operands.x + sample * job.sample_stride
         residual = operands.residual - operands.x  # here x is the array, even if it is a result
-        copy_with_residual(window, where, array, residual, first, channels, columns)
+        copy(window, where, array, first, channels, columns, residual)
 
     return copy_columns
 

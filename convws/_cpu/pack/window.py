@@ -232,15 +232,16 @@ def list_copies(window: Window, tile: TaskTile, table: int) -> CopyList:
 
 
 @helper
-def copy_with_residual(
+def copy(
     window: Window,
     where: CopyList,
     array: int,
-    residual: int,
     first: int,
     channels: int,
     block: int,
+    residual: int = 0,
 ) -> None:
+    """Copy `channels` channels of `array`, from the `first` on, into or out of `block`."""
     last = window.axes[len(window.axes) - 1]
     array += window.offset + first * window.channel_stride
     step = last.stride * (last.replicas.step // window.interleaved)
@@ -256,19 +257,11 @@ def copy_with_residual(
 
 
 @helper
-def copy(
-    window: Window, where: CopyList, array: int, first: int, channels: int, block: int
-) -> None:
-    """Copy `channels` channels of `array`, from the `first` on, into or out of `block`."""
-    copy_with_residual(window, where, array, 0, first, channels, block)
-
-
-@helper
 def copy_out(
     window: Window, where: CopyList, operands: ConvOperands, first: int, channels: int, block: int
 ) -> None:
     """Like `copy`, into operand `y` and through the window's epilogue."""
-    copy_with_residual(window, where, operands.y, residual_offset(operands), first, channels, block)
+    copy(window, where, operands.y, first, channels, block, residual_offset(operands))
 
 
 @helper
