@@ -20,7 +20,7 @@ _SCIPY_VARIABLE = "xarray.backends.scipy_.ScipyArrayWrapper"
 _NIFTI_PROXY = "nibabel.arrayproxy.ArrayProxy"
 
 
-class Location(NamedTuple):
+class FileLocation(NamedTuple):
     container: Hashable  # a file, a directory or a store
     name: str | None = ""  # the array's name in the container; None if it could be any
 
@@ -38,26 +38,28 @@ def is_library_array(value: Any) -> bool:
     )
 
 
-def locations_of(array: Any) -> list[Location]:
+def locations_of(array: Any) -> list[FileLocation]:
     """Return the array's location by each name that it has, and then those of its sources."""
     if isinstance(array, _PATHS):
-        return [Location(file_identity(array), None)]
+        return [FileLocation(file_identity(array), None)]
     if isinstance(array, np.ndarray):
         mapped = memory_map_of(array)
-        return [] if mapped is None else [Location(mapped.file, None)]
+        return [] if mapped is None else [FileLocation(mapped.file, None)]
     if is_instance(array, "zarr.Array"):
         return _zarr_locations(array.store, array.path)
     if is_instance(array, "zarr.Group"):
-        return [Location(_zarr_locations(array.store, array.path)[0].container, None)]
+        return [FileLocation(_zarr_locations(array.store, array.path)[0].container, None)]
     if is_instance(array, "h5py.Group") and array.id.valid:
-        return [Location(_hdf5_identity(array.file), None)]
+        return [FileLocation(_hdf5_identity(array.file), None)]
     if is_instance(array, "netCDF4.Dataset") and _is_open(array):
-        return [Location(file_identity(array.filepath()), None)]
+        return [FileLocation(file_identity(array.filepath()), None)]
     if is_instance(array, "h5py.Dataset") and array.id.valid:
         return _hdf5_locations(array)
     if is_instance(array, "netCDF4.Variable") and _is_open(group := array.group()):
-        return [Location(file_identity(group.filepath()), posixpath.join(group.path, array.name))]
-    locations = [Location(id(array))]
+        return [
+            FileLocation(file_identity(group.filepath()), posixpath.join(group.path, array.name))
+        ]
+    locations = [FileLocation(id(array))]
     if is_instance(array, _NIFTI_PROXY):
         path, name = array.file_like, None
     elif is_instance(array, _SCIPY_VARIABLE):
@@ -66,7 +68,7 @@ def locations_of(array: Any) -> list[Location]:
     else:
         return locations
     if isinstance(path, _PATHS):
-        locations.append(Location(file_identity(path), name))
+        locations.append(FileLocation(file_identity(path), name))
     return locations
 
 
@@ -79,18 +81,18 @@ def _hdf5_identity(file: Any) -> Hashable:
     return file_identity(file.id.get_vfd_handle() if file.driver == "sec2" else file.filename)
 
 
-def _hdf5_locations(dataset: Any) -> list[Location]:
+def _hdf5_locations(dataset: Any) -> list[FileLocation]:
     own = dataset.file.filename
-    locations = [Location(dataset.id), Location(_hdf5_identity(dataset.file), dataset.name)]
-    locations += [Location(file_identity(path), None) for path, *_ in dataset.external or ()]
+    locations = [FileLocation(dataset.id), FileLocation(_hdf5_identity(dataset.file), dataset.name)]
+    locations += [FileLocation(file_identity(path), None) for path, *_ in dataset.external or ()]
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
         beside = os.path.join(os.path.dirname(own), source.file_name)
         paths = [own] if source.file_name == "." else [beside, source.file_name]
-        locations += [Location(file_identity(path), None) for path in paths]
+        locations += [FileLocation(file_identity(path), None) for path in paths]
     return locations
 
 
-def _zarr_locations(store: Any, path: str) -> list[Location]:
+def _zarr_locations(store: Any, path: str) -> list[FileLocation]:
     """`DirectoryStore`, `FSStore` and the stores that are mappings are those of Zarr 2."""
     for name in ("_store", "_store_dict", "_mutable_mapping"):
         if hasattr(store, name):  # a wrapper of another store, or of a dictionary
@@ -104,29 +106,29 @@ def _zarr_locations(store: Any, path: str) -> list[Location]:
     if is_instance(store, "zarr.storage.FsspecStore", "zarr.storage.FSStore"):
         return _fsspec_locations(store.fs, posixpath.join(store.path, path))
     if is_instance(store, "zarr.storage.ZipStore"):
-        return [Location(file_identity(store.path), path)]
-    return [Location(id(store) if isinstance(store, Mapping) else str(store), path)]
+        return [FileLocation(file_identity(store.path), path)]
+    return [FileLocation(id(store) if isinstance(store, Mapping) else str(store), path)]
 
 
-def _fsspec_locations(system: Any, path: str) -> list[Location]:
+def _fsspec_locations(system: Any, path: str) -> list[FileLocation]:
     if is_instance(system, "fsspec.implementations.dirfs.DirFileSystem"):
         return _fsspec_locations(system.fs, posixpath.join(system.path, path.lstrip("/")))
     if (inner := getattr(system, "sync_fs", None) or getattr(system, "fs", None)) is not None:
         return _fsspec_locations(inner, path)
     if is_instance(system, "fsspec.implementations.zip.ZipFileSystem"):
         archive = getattr(system.of, "path", str(system.of))
-        return [Location(file_identity(archive), path.strip("/"))]
+        return [FileLocation(file_identity(archive), path.strip("/"))]
     if "file" in system.protocol:
         return _directory_locations(system._strip_protocol(path))
-    return [Location(system.protocol, posixpath.normpath(system._strip_protocol(path)))]
+    return [FileLocation(system.protocol, posixpath.normpath(system._strip_protocol(path)))]
 
 
-def _directory_locations(*parts: Any) -> list[Location]:
+def _directory_locations(*parts: Any) -> list[FileLocation]:
     """Return a Zarr array's own directory, and then its place in each group above it."""
     directory = pathlib.Path(*parts).resolve()
     groups = itertools.takewhile(_is_zarr_group, directory.parents)
     return [
-        Location(file_identity(each), str(directory.relative_to(each)))
+        FileLocation(file_identity(each), str(directory.relative_to(each)))
         for each in (directory, *groups)
     ]
 

@@ -25,7 +25,7 @@ from convws._memory import WorkspaceError
 from convws._memory.pool import WorkspacePool, default_pool
 from convws._tiler.grid import Band, Grid, Span, Tile, Transfer, even_edges
 from convws._tiler.loop import TileRunner, move
-from convws._tiler.sizing import TileEstimate, cut_axis, smaller_with_halos, transfers
+from convws._tiler.sizing import TileEstimate, transfers
 
 Source = Array | OutOfCore
 
@@ -179,7 +179,7 @@ def _choose_tile(
 
     multiple = tuple(y_chunk if isinstance(y, OutOfCore) else x_chunk)
     small = min(_room(budget), _MODEST_BYTES)
-    tiles = smaller_with_halos(x.shape, reaches, multiple, estimate, small, is_in_place)
+    tiles = planning.smaller_with_halos(x.shape, reaches, multiple, estimate, small, is_in_place)
     return min(tiles, key=lambda tile: _rank(tile, budget))
 
 
@@ -230,7 +230,7 @@ def _run_windows(
     passes: Passes, x: Source, y: Source, extents: Shape, is_in_place: bool, budget: float
 ) -> None:
     work, edges = _TiledFilter(passes, x.shape), even_edges(x.shape, extents)
-    cut = cut_axis(x.shape, extents, reaches_of(passes)) if is_in_place else None
+    cut = planning.cut_axis(x.shape, extents, reaches_of(passes)) if is_in_place else None
     if cut is not None:
         edges[cut] = edges.pop(cut)  # the innermost
     _FilterRunner(work, (x.dtype, y.dtype), cut, budget).run(Grid(work, edges), {"x": x, "y": y})

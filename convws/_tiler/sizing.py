@@ -74,36 +74,5 @@ def largest_tile(sizes: Shape, fits: Callable[[Shape], bool]) -> Shape:
     return next(filter(fits, (tile.extents for tile in ever_smaller(sizes, estimate))))
 
 
-def smaller_with_halos(
-    sizes: Shape,
-    reaches: Shape,
-    multiple: Shape,
-    estimate: Callable[[Shape], TileEstimate],
-    small_bytes: float,
-    is_in_place: bool,
-) -> Iterator[TileEstimate]:
-    """Yield the tiles that a filter may have, until they take `small_bytes`.
-
-    In place, only one filtered axis may be cut: see `cut_axis`.
-    """
-    floors = [tuple(reach // 2 for reach in reaches)]  # smaller tiles would be nearly all halo
-    if is_in_place and any(reaches):
-        uncut = [size if reach else 0 for size, reach in zip(sizes, reaches)]
-        floors = [(*uncut[:a], reach, *uncut[a + 1 :]) for a, reach in enumerate(reaches) if reach]
-    for least in floors:
-        for tile in ever_smaller(sizes, estimate, [multiple, (1,) * len(sizes)], least=least):
-            yield tile
-            if tile.nbytes <= small_bytes:
-                break
-
-
-def cut_axis(sizes: Shape, extents: Shape, reaches: Shape) -> int | None:
-    """Return the axis along which the tiles of a filter in place must run in turn.
-
-    Each is written after the next is read, and the first of a circular axis last of all.
-    """
-    return next((a for a, reach in enumerate(reaches) if reach and extents[a] < sizes[a]), None)
-
-
 def count_tiles(sizes: Shape, extents: Shape) -> int:
     return math.prod(ceil_div(size, extent) for size, extent in zip(sizes, extents) if size)

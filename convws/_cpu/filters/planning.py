@@ -6,6 +6,7 @@ memory. The first sweep writes the output, and any others work on that in place.
 
 import itertools
 import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ from convws._cpu.pack.grid import Split, TaskGrid
 from convws._cpu.pack.window import Replicas, list_bytes, make_window, plain_axis, window_axis
 from convws._cpu.schedule import Place, Schedule, busiest, in_turn, single
 from convws._cpu.scratch import INDEX, Scratch, spread
-from convws._tiler.sizing import TileEstimate, count_tiles, cut_axis, smaller_with_halos
+from convws._tiler.sizing import TileEstimate, count_tiles, ever_smaller
 
 _SHORT_ROW = 16
 _LEAST_BYTES = 32 * 1024  # smaller tiles are all overhead
@@ -71,6 +72,37 @@ def schedule(
 def _row_axis(shape: Shape, layout: Layout) -> int:
     long = (axis for axis, size in enumerate(shape) if size >= _SHORT_ROW)
     return min(long, key=lambda axis: abs(layout.strides[axis]) or math.inf, default=0)
+
+
+def smaller_with_halos(
+    sizes: Shape,
+    reaches: Shape,
+    multiple: Shape,
+    estimate: Callable[[Shape], TileEstimate],
+    small_bytes: float,
+    is_in_place: bool,
+) -> Iterator[TileEstimate]:
+    """Yield the tiles that a filter may have, until they take `small_bytes`.
+
+    In place, only one filtered axis may be cut: see `cut_axis`.
+    """
+    floors = [tuple(reach // 2 for reach in reaches)]  # smaller tiles would be nearly all halo
+    if is_in_place and any(reaches):
+        uncut = [size if reach else 0 for size, reach in zip(sizes, reaches)]
+        floors = [(*uncut[:a], reach, *uncut[a + 1 :]) for a, reach in enumerate(reaches) if reach]
+    for least in floors:
+        for tile in ever_smaller(sizes, estimate, [multiple, (1,) * len(sizes)], least=least):
+            yield tile
+            if tile.nbytes <= small_bytes:
+                break
+
+
+def cut_axis(sizes: Shape, extents: Shape, reaches: Shape) -> int | None:
+    """Return the axis along which the tiles of a filter in place must run in turn.
+
+    Each is written after the next is read, and the first of a circular axis last of all.
+    """
+    return next((a for a, reach in enumerate(reaches) if reach and extents[a] < sizes[a]), None)
 
 
 class _SumStep(NamedTuple):
