@@ -89,11 +89,8 @@ class Resident(GpuChoice):
 
     @staticmethod
     def plan(request: Request, limit: float, threads: int) -> Planned:
-        call, bias, algorithm = (
-            check_on_gpu(request, True),
-            request.bias,
-            request.settings.algorithm,
-        )
+        call = check_on_gpu(request, is_resident=True)
+        bias, algorithm = request.bias, request.settings.algorithm
         problem, budget = call.problem, request.budget(limit)
         if request.needs is None:
             layout = None if bias is None else Layout(bias.dtype, bias.strides)

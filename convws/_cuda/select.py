@@ -155,51 +155,44 @@ def select_backward(
     name, geometry, dtype = _named(algorithm), forward.geometry, forward.dtype
     adjoint = forward._replace(geometry=geometry.adjoint(), x=forward.y, y=x_result)
     weights = forward.for_weight_gradient()
-    sums_weights = "w" in needs and _has_products(geometry)
-    sums_bias = "bias" in needs and 0 not in geometry.output_shape
-    dw = Span("dw", forward.y.dtype, math.prod(geometry.weight_shape))
-    dbias = Span("dbias", forward.y.dtype, geometry.out_channels)
+    results = {
+        "w": Span("dw", forward.y.dtype, math.prod(geometry.weight_shape)),
+        "bias": Span("dbias", forward.y.dtype, geometry.out_channels),
+    }
     is_narrow = forward.y.dtype != dtype
     x = Operand.of("x", geometry.input_shape, forward.x)
     y = Operand.of("y", geometry.output_shape, forward.y)
+    fine, coarse = (y, x) if geometry.transposed else (x, y)
 
-    def sum_weights(into: Operand, scratch: Scratch) -> Iterator[Launch]:
-        fine, coarse = (y, x) if geometry.transposed else (x, y)
-        if name == "im2col":
+    positions = _table_positions(name, adjoint.geometry) if "x" in needs else 0
+    summed: dict[str, Nest] = {}  # the gradients of w and the bias, if they have any terms
+    if "w" in needs and _has_products(geometry):
+        positions += _table_positions(name, weights.geometry) + 1
+        summed["w"] = next(nests.of_layer(weights))
+    if "bias" in needs and 0 not in geometry.output_shape:
+        positions += _output_positions(geometry) + 1
+        summed["bias"] = _channel_sums(forward)
+
+    def add_up(need: str, into: Operand, scratch: Scratch) -> Iterator[Launch]:
+        if need == "w" and name == "im2col":
             return im2col.weight_gradient(weights, fine, coarse, into, accumulate, scratch)
-        nest = next(nests.of_layer(weights))._replace(accumulate=accumulate)
-        return launches.weight_gradient(nest, fine, coarse, into, scratch)
-
-    def sum_channels(into: Operand, scratch: Scratch) -> Iterator[Launch]:
-        nest = _channel_sums(forward)._replace(accumulate=accumulate)
-        return launches.weight_gradient(nest, None, y, into, scratch)
+        source, target = (fine, coarse) if need == "w" else (None, y)
+        nest = summed[need]._replace(accumulate=accumulate)
+        return launches.weight_gradient(nest, source, target, into, scratch)
 
     def run(scratch: Scratch) -> Iterator[Launch]:
         if "x" in needs:
             yield from _output(name, adjoint, ("y", "dx"), None, scratch)
-        for need, result, has_terms, summer in (
-            ("w", dw, sums_weights, sum_weights),
-            ("bias", dbias, sums_bias, sum_channels),
-        ):
-            if has_terms and is_narrow:  # so that it is rounded only once
-                yield from summer(Operand(scratch.sums), scratch)
+        for need, result in results.items():
+            if need in summed and is_narrow:  # so that it is rounded only once
+                yield from add_up(need, Operand(scratch.sums), scratch)
                 dense = Layout.contiguous(dtype, (result.size,))
                 yield from launches.gather(scratch.sums.name, (result.size,), dense, result)
-            elif has_terms:
-                yield from summer(Operand(result), scratch)
+            elif need in summed:
+                yield from add_up(need, Operand(result), scratch)
             elif need in needs and not accumulate:
                 yield from launches.zeros(dtype, result)
 
-    positions = _table_positions(name, adjoint.geometry) if "x" in needs else 0
-    gradients, largest = [], 0
-    if sums_weights:
-        positions += _table_positions(name, weights.geometry) + 1
-        gradients.append(next(nests.of_layer(weights)))
-        largest = dw.size
-    if sums_bias:
-        positions += _output_positions(geometry) + 1
-        gradients.append(_channel_sums(forward))
-        largest = max(largest, dbias.size)
     return _fit(
         forward,
         name,
@@ -207,6 +200,6 @@ def select_backward(
         run,
         multiplies=bool(needs & {"x", "w"}) and _has_products(geometry),
         positions=positions,
-        gradients=gradients,
-        sums=largest if is_narrow else 0,
+        gradients=list(summed.values()),
+        sums=max((results[need].size for need in summed), default=0) if is_narrow else 0,
     )
