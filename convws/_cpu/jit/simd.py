@@ -41,7 +41,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.llvm)
 
 
-def _emits(signature: Any, emit: Callable[..., Any]) -> Any:
+def emits(signature: Any, emit: Callable[..., Any]) -> Any:
     """What an intrinsic returns, given a function from the builder and the arguments to IR."""
     return signature, lambda context, builder, signature, args: emit(builder, *args)
 
@@ -90,7 +90,7 @@ def _llvm_call(builder: Any, name: str, *args: Any) -> Any:
 @intrinsic
 def load(typing: Any, kind: Any, address: Any) -> Any:
     vector = kind.instance_type
-    return _emits(vector(kind, types.int64), lambda b, _, at: _load(b, vector.llvm, at))
+    return emits(vector(kind, types.int64), lambda b, _, at: _load(b, vector.llvm, at))
 
 
 @intrinsic
@@ -98,7 +98,7 @@ def store(typing: Any, address: Any, vector: Any) -> Any:
     def emit(builder: Any, address: Any, value: Any) -> None:
         builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
-    return _emits(types.void(types.int64, vector), emit)
+    return emits(types.void(types.int64, vector), emit)
 
 
 @intrinsic
@@ -109,7 +109,7 @@ def prefetch(typing: Any, address: Any) -> Any:
         args = [builder.inttoptr(address, cgutils.voidptr_t), _INDEX(0), _INDEX(2), _INDEX(1)]
         call_external(builder, "llvm.prefetch.p0", ir.VoidType(), *args)
 
-    return _emits(types.void(types.int64), emit)
+    return emits(types.void(types.int64), emit)
 
 
 @intrinsic
@@ -121,7 +121,7 @@ def broadcast(typing: Any, kind: Any, address: Any) -> Any:
         one = _load(builder, ir.VectorType(vector.llvm.element, 1), address)
         return _shuffle(builder, one, one, [0] * vector.lanes)
 
-    return _emits(vector(kind, types.int64), emit)
+    return emits(vector(kind, types.int64), emit)
 
 
 def _masks(builder: Any, vector: Vector, address: Any, count: Any, step: int) -> Iterator[Any]:
@@ -178,7 +178,7 @@ def load_some(typing: Any, kind: Any, address: Any, count: Any, step: Any) -> An
         _unless_whole(builder, vector, count, read)
         return builder.load(result)
 
-    return _emits(vector(kind, types.int64, types.int64, step), emit)
+    return emits(vector(kind, types.int64, types.int64, step), emit)
 
 
 @intrinsic(prefer_literal=True)
@@ -205,7 +205,7 @@ def load_between(typing: Any, kind: Any, address: Any, first: Any, stop: Any, st
             parts.append(_masked(builder, "load", vector, vector.llvm, *arguments))
         return _shuffle(builder, parts[0], parts[-1], range(0, lanes * every, every))
 
-    return _emits(vector(kind, types.int64, types.int64, types.int64, step), emit)
+    return emits(vector(kind, types.int64, types.int64, types.int64, step), emit)
 
 
 @intrinsic(prefer_literal=True)
@@ -222,18 +222,18 @@ def store_some(typing: Any, address: Any, vector: Any, count: Any, step: Any) ->
 
         _unless_whole(builder, vector, count, write)
 
-    return _emits(types.void(types.int64, vector, types.int64, step), emit)
+    return emits(types.void(types.int64, vector, types.int64, step), emit)
 
 
 @intrinsic
 def zeros(typing: Any, kind: Any) -> Any:
-    return _emits(kind.instance_type(kind), lambda b, _: ir.Constant(kind.instance_type.llvm, None))
+    return emits(kind.instance_type(kind), lambda b, _: ir.Constant(kind.instance_type.llvm, None))
 
 
 @intrinsic
 def cast(typing: Any, kind: Any, vector: Any) -> Any:
     target = kind.instance_type
-    return _emits(
+    return emits(
         target(kind, vector), lambda b, _, value: convert(b, value, vector.element, target.element)
     )
 
@@ -242,7 +242,7 @@ def cast(typing: Any, kind: Any, vector: Any) -> Any:
 def registers(typing: Any, kind: Any, count: Any) -> Any:
     """Return an array of vectors. It stays in registers if only unrolled loops index it."""
     vector = kind.instance_type
-    return _emits(
+    return emits(
         types.CPointer(vector)(kind, count), lambda b, *_: _allocate(b, vector, count.literal_value)
     )
 
@@ -261,7 +261,7 @@ def unroll(typing: Any) -> Any:
 
         builder.branch = jump_back  # Numba's next branch is the one that closes the loop
 
-    return _emits(types.void(), emit)
+    return emits(types.void(), emit)
 
 
 @intrinsic
@@ -279,7 +279,7 @@ def splat(typing: Any, kind: Any, number: Any) -> Any:
             one = builder.bitcast(one, ir.VectorType(one.type, 1))
         return _shuffle(builder, one, one, [0] * vector.lanes)
 
-    return _emits(vector(kind, types.float64), emit)
+    return emits(vector(kind, types.float64), emit)
 
 
 @intrinsic
@@ -291,7 +291,7 @@ def multiply_add(typing: Any, first: Any, second: Any, addend: Any) -> Any:
             return _llvm_call(builder, "fmuladd", a, b, c)
         return builder.add(builder.mul(a, b), c)
 
-    return _emits(first(first, first, first), emit)
+    return emits(first(first, first, first), emit)
 
 
 def lane_sums(count: int) -> Any:
@@ -318,7 +318,7 @@ def lane_sums(count: int) -> Any:
                 builder.store(one, builder.gep(sums_at, [_INDEX(i)]))
             return _fold_lanes(builder, functools.reduce(add, totals), add)
 
-        return _emits(sums.dtype(vectors, sums), emit)
+        return emits(sums.dtype(vectors, sums), emit)
 
     return intrinsic(typing)
 
@@ -333,22 +333,15 @@ def is_nan(typing: Any, vector: Any) -> Any:
         first = builder.extract_element(value, _INDEX(0))
         return builder.fcmp_unordered("uno", first, first)
 
-    return _emits(types.boolean(vector), emit)
+    return emits(types.boolean(vector), emit)
 
 
-@intrinsic
-def absolute(typing: Any, vector: Any) -> Any:
-    return _emits(vector(vector), lambda builder, value: _llvm_call(builder, "fabs", value))
+def _unary(name: str) -> Any:
+    """Return a function that applies one of LLVM's intrinsics to each lane."""
+    return intrinsic(lambda typing, v: emits(v(v), lambda b, value: _llvm_call(b, name, value)))
 
 
-@intrinsic
-def square_root(typing: Any, vector: Any) -> Any:
-    return _emits(vector(vector), lambda builder, value: _llvm_call(builder, "sqrt", value))
-
-
-@intrinsic
-def truncated(typing: Any, vector: Any) -> Any:
-    return _emits(vector(vector), lambda builder, value: _llvm_call(builder, "trunc", value))
+absolute, square_root, truncated = map(_unary, ("fabs", "sqrt", "trunc"))
 
 
 def _reduction(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
@@ -360,7 +353,7 @@ def _reduction(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
             wide = convert(builder, one, vector.element, np.dtype(float))
             return builder.extract_element(wide, _INDEX(0))
 
-        return _emits(types.float64(vector), emit)
+        return emits(types.float64(vector), emit)
 
     return intrinsic(typing)
 
@@ -377,31 +370,23 @@ lane_total = _reduction(lambda builder, vector, first, second: builder.fadd(firs
 largest_lane, least_lane = _reduction(_larger), _reduction(_smaller)
 
 
-@intrinsic
-def larger(typing: Any, first: Any, second: Any) -> Any:
-    """Lane by lane, in one instruction; the second if either is NaN."""
-    return _emits(first(first, first), lambda builder, a, b: _larger(builder, first, a, b))
+def _binary(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
+    return intrinsic(lambda typing, v, _: emits(v(v, v), lambda b, *both: combine(b, v, *both)))
 
 
-@intrinsic
-def smaller(typing: Any, first: Any, second: Any) -> Any:
-    """Lane by lane, in one instruction; the second if either is NaN."""
-    return _emits(first(first, first), lambda builder, a, b: _smaller(builder, first, a, b))
+# Lane by lane, in one instruction; the second if either is NaN.
+larger, smaller = _binary(_larger), _binary(_smaller)
 
 
 def _bits_type(vector: Vector) -> Any:
     return ir.VectorType(ir.IntType(8 * vector.element.itemsize), vector.lanes)
 
 
-@intrinsic
-def larger_magnitude(typing: Any, first: Any, second: Any) -> Any:
+@_binary
+def larger_magnitude(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
     """The larger of two non-negative floats, in one instruction; NaN if either is."""
-
-    def emit(builder: Any, a: Any, b: Any) -> Any:
-        a, b = (builder.bitcast(value, _bits_type(first)) for value in (a, b))
-        return builder.bitcast(builder.select(builder.icmp_signed(">", a, b), a, b), first.llvm)
-
-    return _emits(first(first, first), emit)
+    a, b = (builder.bitcast(value, _bits_type(vector)) for value in (first, second))
+    return builder.bitcast(builder.select(builder.icmp_signed(">", a, b), a, b), vector.llvm)
 
 
 def tagged_magnitudes(tags: Sequence[int], mask: int) -> Any:
@@ -414,7 +399,7 @@ def tagged_magnitudes(tags: Sequence[int], mask: int) -> Any:
             rest = builder.and_(builder.bitcast(value, bits), bits([kept] * vector.lanes))
             return builder.bitcast(builder.or_(rest, bits(list(tags))), vector.llvm)
 
-        return _emits(vector(vector), emit)
+        return emits(vector(vector), emit)
 
     return intrinsic(typing)
 
@@ -428,7 +413,7 @@ def interleave(typing: Any, first: Any, second: Any, group: Any) -> Any:
             builder, _interleave(builder, a, b, first.lanes, group.literal_value)
         )
 
-    return _emits(types.UniTuple(first, 2)(first, first, group), emit)
+    return emits(types.UniTuple(first, 2)(first, first, group), emit)
 
 
 @intrinsic
@@ -456,13 +441,13 @@ def transpose(typing: Any, square: Any) -> Any:
         for row, place in zip(rows, places):
             builder.store(row, place)
 
-    return _emits(types.void(square), emit)
+    return emits(types.void(square), emit)
 
 
 def permutation(order: Sequence[int]) -> Any:
     """Return a function that gives these lanes of a vector."""
     return intrinsic(
-        lambda typing, vector: _emits(
+        lambda typing, vector: emits(
             vector(vector), lambda b, value: _shuffle(b, value, value, order)
         )
     )
@@ -474,7 +459,7 @@ def any_less(typing: Any, first: Any, second: Any) -> Any:
         bits = builder.bitcast(_is_less(builder, first, a, b), ir.IntType(first.lanes))
         return builder.icmp_unsigned("!=", bits, bits.type(0))
 
-    return _emits(types.boolean(first, first), emit)
+    return emits(types.boolean(first, first), emit)
 
 
 def linear_map(steps: Sequence[Sequence[tuple[float, int]]], inputs: int, outputs: int) -> Any:
@@ -501,7 +486,7 @@ def linear_map(steps: Sequence[Sequence[tuple[float, int]]], inputs: int, output
         for i, value in enumerate(values[-outputs:]):
             builder.store(value, builder.gep(array, [_INDEX(i)]))
 
-    return intrinsic(lambda typing, array: _emits(types.void(array), emit))
+    return intrinsic(lambda typing, array: emits(types.void(array), emit))
 
 
 def _define_operator(operation: Any, instruction: str) -> None:
@@ -523,7 +508,7 @@ _define_operator(operator.truediv, "div")  # floats only
 
 @intrinsic
 def negative(typing: Any, vector: Any) -> Any:
-    return _emits(vector(vector), lambda builder, value: builder.fneg(value))
+    return emits(vector(vector), lambda builder, value: builder.fneg(value))
 
 
 def _is_less(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
@@ -534,7 +519,7 @@ def _is_less(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
 @intrinsic
 def where_less(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) -> Any:
     """Lane by lane, `then if first < second else otherwise`."""
-    return _emits(
+    return emits(
         first(first, first, first, first),
         lambda builder, a, b, *choices: builder.select(_is_less(builder, first, a, b), *choices),
     )
@@ -543,23 +528,19 @@ def where_less(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) 
 @intrinsic
 def where_equal(typing: Any, first: Any, second: Any, then: Any, otherwise: Any) -> Any:
     """Lane by lane, `then if first == second else otherwise`, for floats."""
-    return _emits(
+    return emits(
         first(first, first, first, first),
         lambda builder, a, b, *choices: builder.select(builder.fcmp_ordered("==", a, b), *choices),
     )
 
 
-@intrinsic
-def maximum(typing: Any, first: Any, second: Any) -> Any:
+@_binary
+def maximum(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
     """Lane by lane; NaN if either is."""
-
-    def emit(builder: Any, a: Any, b: Any) -> Any:
-        largest = builder.select(_is_less(builder, first, a, b), b, a)
-        if first.element.kind != "f":
-            return largest
-        return builder.select(builder.fcmp_unordered("uno", b, b), b, largest)
-
-    return _emits(first(first, first), emit)
+    largest = builder.select(_is_less(builder, vector, first, second), second, first)
+    if vector.element.kind != "f":
+        return largest
+    return builder.select(builder.fcmp_unordered("uno", second, second), second, largest)
 
 
 @intrinsic
@@ -567,4 +548,4 @@ def to_exponent(typing: Any, vector: Any) -> Any:
     """The power of two whose biased exponent is in each lane's lowest bits."""
     bits = _bits_type(vector)
     shift = bits([np.finfo(vector.element).nmant] * vector.lanes)
-    return _emits(vector(vector), lambda b, v: b.bitcast(b.shl(b.bitcast(v, bits), shift), v.type))
+    return emits(vector(vector), lambda b, v: b.bitcast(b.shl(b.bitcast(v, bits), shift), v.type))

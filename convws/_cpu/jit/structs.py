@@ -25,7 +25,9 @@ from numba.extending import (
     type_callable,
 )
 
-WORD = ir.IntType(64)
+from convws._cpu.jit.simd import emits
+
+WORD, _TABLE = ir.IntType(64), types.CPointer(types.int64)
 Table = Any  # in a kernel: a pointer to writable 64-bit integers
 
 
@@ -63,8 +65,12 @@ def numba_type(hint: Any) -> Any:
     return _Struct(struct) if struct else types.int64
 
 
+def word_pointer(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, WORD.as_pointer())
+
+
 def _word(builder: Any, address: Any, index: Any) -> Any:
-    return builder.load(builder.gep(builder.inttoptr(address, WORD.as_pointer()), [index]))
+    return builder.load(builder.gep(word_pointer(builder, address), [index]))
 
 
 @infer_getattr
@@ -105,11 +111,7 @@ def _length(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 @intrinsic
 def table_at(typing: Any, address: Any) -> Any:
     """Return the integers at `address`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], WORD.as_pointer())
-
-    return types.CPointer(types.int64)(types.int64), generate
+    return emits(_TABLE(types.int64), word_pointer)
 
 
 @intrinsic
@@ -127,40 +129,26 @@ def records(typing: Any, layout: Any, address: Any) -> Any:
 
 @intrinsic
 def table_address(typing: Any, table: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(args[0], WORD)
-
-    return types.int64(table), generate
+    return emits(types.int64(table), lambda builder, pointer: builder.ptrtoint(pointer, WORD))
 
 
 @intrinsic(prefer_literal=True)
 def local_table(typing: Any, size: Any) -> Any:
     """Return a constant number of integers, valid until the calling function returns."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.alloca_once(builder, WORD, size.literal_value)
-
-    return types.CPointer(types.int64)(size), generate
+    return emits(_TABLE(size), lambda b, _: cgutils.alloca_once(b, WORD, size.literal_value))
 
 
 @intrinsic
 def stack_table(typing: Any, size: Any) -> Any:
     """Like `local_table`, for a size that is not constant. Call it outside any loop."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.alloca(WORD, args[0])
-
-    return types.CPointer(types.int64)(types.int64), generate
+    return emits(_TABLE(types.int64), lambda builder, count: builder.alloca(WORD, count))
 
 
 @intrinsic
 def opaque(typing: Any, value: Any) -> Any:
     """Return `value`, kept in a register of its own and not derived again inside a loop."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", args, side_effect=False)
-
-    return types.int64(types.int64), generate
+    kind = ir.FunctionType(WORD, [WORD])
+    return emits(types.int64(types.int64), lambda b, at: b.asm(kind, "", "=r,0", [at], False))
 
 
 @intrinsic

@@ -27,8 +27,8 @@ from numba.extending import intrinsic
 from convws._core.loading import shielded
 from convws._core.threads import MAX_THREADS, OpenMp, borrowed
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
-from convws._cpu.jit.simd import call_external
-from convws._cpu.jit.structs import WORD, call
+from convws._cpu.jit.simd import call_external, emits
+from convws._cpu.jit.structs import call, word_pointer
 
 # Byte offsets in the control block; what different threads write has a cache line of its own.
 _OWNED = 0
@@ -54,36 +54,28 @@ class Work(NamedTuple):
     operands: int
 
 
-def _pointer(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, WORD.as_pointer())
-
-
 @intrinsic
 def _read(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load_atomic(_pointer(builder, args[0]), "seq_cst", 8)
-
-    return types.int64(types.int64), generate
+    signature = types.int64(types.int64)
+    return emits(signature, lambda b, at: b.load_atomic(word_pointer(b, at), "seq_cst", 8))
 
 
 @intrinsic(prefer_literal=True)
 def _atomic(typing: Any, operation: Any, address: Any, value: Any) -> Any:
     """Apply "xchg" or "add", and return what was there before."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = _pointer(builder, args[1])
-        return builder.atomic_rmw(operation.literal_value, pointer, args[2], "seq_cst")
-
-    return types.int64(operation, types.int64, types.int64), generate
+    signature, name = types.int64(operation, types.int64, types.int64), operation.literal_value
+    return emits(
+        signature, lambda b, _, at, n: b.atomic_rmw(name, word_pointer(b, at), n, "seq_cst")
+    )
 
 
 @intrinsic
 def _replace(typing: Any, address: Any, old: Any, new: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        outcome = builder.cmpxchg(_pointer(builder, args[0]), *args[1:], "seq_cst", "seq_cst")
+    def emit(builder: Any, address: Any, old: Any, new: Any) -> Any:
+        outcome = builder.cmpxchg(word_pointer(builder, address), old, new, "seq_cst", "seq_cst")
         return builder.extract_value(outcome, 1)
 
-    return types.boolean(types.int64, types.int64, types.int64), generate
+    return emits(types.boolean(types.int64, types.int64, types.int64), emit)
 
 
 @intrinsic
