@@ -25,6 +25,8 @@ from convws._cpu.jit.compiler import helper
 from convws._cpu.jit.simd import Lanes, Vector, absolute, any_less, where_less, zeros
 from convws._cpu.jit.structs import table_at
 
+CLEARED = -1
+
 
 class Suspects(NamedTuple):
     table: int  # one word for each vector; the algorithm says what it means
@@ -44,6 +46,19 @@ def list_if_suspect(suspects: Suspects, word: int, y: Lanes, threshold: Lanes) -
     return Suspects(suspects.table, suspects.number + any_less(absolute(y), threshold))
 
 
+@helper
+def compacted(suspects: Suspects) -> Suspects:
+    """Drop the `CLEARED` words.
+
+    That takes a pass of its own, since loads may wait for the address of every earlier store.
+    """
+    words, kept = table_at(suspects.table), 0
+    for i in range(suspects.number):
+        word = words[kept] = words[i]
+        kept += word != CLEARED
+    return Suspects(suspects.table, kept)
+
+
 def suspect_filter(kind: Vector, remaining: Callable[[Any, int], Lanes]) -> Callable[..., Suspects]:
     """Return a function that drops the suspects that a partial sum clears.
 
@@ -52,10 +67,9 @@ def suspect_filter(kind: Vector, remaining: Callable[[Any, int], Lanes]) -> Call
 
     @helper
     def without_cleared(suspects: Suspects, products: Any) -> Suspects:
-        words, kept = table_at(suspects.table), 0
+        words = table_at(suspects.table)
         for i in range(suspects.number):
-            word = words[kept] = words[i]
-            kept += any_less(zeros(kind), remaining(products, word))  # branch-free, as above
-        return Suspects(suspects.table, kept)
+            words[i] |= any_less(zeros(kind), remaining(products, words[i])) - 1
+        return compacted(suspects)
 
     return without_cleared

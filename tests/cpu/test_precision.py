@@ -6,8 +6,14 @@ import numpy as np
 import pytest
 
 import convws
-from awkward import DATA, EXACT, KERNELS, draw
-from fuzz_precision import draw_case, forward_excess, gradient_excess
+from awkward import DATA, EXACT, KERNELS, draw, excess
+from fuzz_precision import (
+    draw_aimed_case,
+    draw_case,
+    draw_reciprocal_case,
+    forward_excess,
+    gradient_excess,
+)
 from problems import conv, deconv
 
 LAYERS = {
@@ -64,6 +70,19 @@ def test_adversarial_data_breaks_the_bound_without_the_check(algorithm):
     assert sum(check(*case, algorithm=algorithm, precision="fast") > 1 for case in cases) >= 4
 
 
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("algorithm", LAYERS)
+def test_roundings_that_agree_are_within_the_bound(algorithm, seed, dtype):
+    problem, x, w = draw_reciprocal_case(seed, algorithm, dtype)
+    assert check(problem, x, w, algorithm=algorithm, workspace_mb=[1024, 1024, 0.5][seed % 3]) <= 1
+
+
+@pytest.mark.parametrize("seed", [145, 146, 166, 197])
+def test_float64_allows_for_points_whose_errors_agree(seed):
+    """In float32 these are known to pass the bound; see docs/budget.md."""
+    assert check(*draw_aimed_case(seed, dtype="float64"), algorithm="winograd") <= 1
+
+
 @pytest.mark.parametrize("seed", range(100, 108))
 @pytest.mark.parametrize("algorithm", LAYERS)
 def test_layers_and_gradients_are_within_the_bound_on_adversarial_data(algorithm, seed):
@@ -86,6 +105,24 @@ def test_channels_that_cancel_in_the_spectrum_leave_their_errors():
     x[:, 0], w[:, 2] = np.logspace(-3, -6, 16).reshape(-1, 1, 1), -2
     x[:, :, :6] = np.reshape([1.1, 1.5, 1.3], (3, 1, 1))
     assert check(problem, x, w, algorithm="fft") <= 1
+
+
+@pytest.mark.parametrize("place", [(0, 8), (32, 64), (0, 64)])
+@pytest.mark.parametrize("channels", [3, 6])
+def test_spikes_that_cancel_in_the_spectrum_leave_their_errors(channels, place):
+    """A spike's spectrum repeats a few values here, so their errors gather in a few outputs."""
+    problem, rng = conv((48, channels, 200, 200), (1, channels, 31, 31)), seeded(channels, place)
+    x, w = np.zeros(problem.x_shape, "float32"), np.zeros(problem.w_shape, "float32")
+    taps = w[0, :, :1, :1]
+    taps[:] = rng.uniform(1, 2, taps.shape)
+    steps = np.reshape([1] * (channels - 1) + [1 - channels], taps.shape) / taps
+    x[:] = np.logspace(-5.5, -4, 48).reshape(-1, 1, 1, 1)
+    x[(..., *place)] = rng.uniform(1, 2, (48, 1)) * steps.ravel()
+    # Beside these, the spike does not stand out enough to be left out of the transform.
+    x[..., 70:120, 70:120] = rng.normal(size=(48, 1, 50, 50)) / 200 * steps
+    products = x[..., :170, :170] * taps.astype(float)
+    exact, sizes = (each.sum(1, keepdims=True) for each in (products, np.abs(products)))
+    assert excess(problem.run(x, w, algorithm="fft"), exact, sizes, w.size) <= 1
 
 
 def pruned_channels_and_a_mask(x, w):
@@ -119,6 +156,16 @@ def test_norms_do_not_clear_an_input_that_meets_only_zeros(channels):
     x, w = np.zeros(problem.x_shape, "float32"), np.ones(problem.w_shape, "float32")
     x[:, 7], w[:, 7] = 1.1, 0
     x[:, 0, ::4, ::4] = 3.3
+    assert check(problem, x, w, algorithm="winograd") <= 1
+
+
+@pytest.mark.parametrize("channel", [5, 37, 127])
+def test_partial_sums_meet_each_input_with_its_own_weight(channel):
+    """The dim pixels' largest value is in the only channel that is pruned."""
+    problem = conv((2, 128, 12, 12), (16, 128, 3, 3), padding=1)
+    x, w = np.zeros(problem.x_shape, "float32"), np.ones(problem.w_shape, "float32")
+    x[:, channel], w[:, channel] = 1.1, 0
+    x[:, 64, ::4, ::4] = 3.3
     assert check(problem, x, w, algorithm="winograd") <= 1
 
 

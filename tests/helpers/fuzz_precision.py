@@ -5,14 +5,19 @@
 The input is a bright pattern, which the windows or the weights partly avoid, over a dim background.
 The background fades by small steps, so some windows' sums fall just above the accuracy check's
 threshold, where an error bound that is too low would show.
+
+`draw_aimed_case` is built from Winograd's own transforms, and passes the bound in float32.
 """
 
+import itertools
+import math
 import sys
 
 import numpy as np
 
 import convws
 from awkward import EXACT, excess
+from convws._cpu.winograd.transforms import matrix, point_shares
 from problems import conv, deconv
 
 
@@ -36,11 +41,11 @@ PROFILES = {
 }
 
 
-def _problem(rng, algorithm):
+def _problem(rng, algorithm, channels=(5, 16, 40, 64, 128, 256), fft_channels=(1, 2, 6)):
     if algorithm == "fft":
-        channels, taps = rng.choice([1, 2, 6]), rng.choice([7, 12])
+        channels, taps = rng.choice(fft_channels), rng.choice([7, 12])
         return conv((12, channels, 40, 40), (2, channels, taps, taps), padding=taps // 2)
-    channels, size = rng.choice([5, 16, 40, 64, 128, 256]), rng.choice([8, 14, 18])
+    channels, size = rng.choice(channels), rng.choice([8, 14, 18])
     x = (24, channels, size, size)
     return rng.choice(
         [
@@ -59,6 +64,13 @@ def _bright_pixels(rng, shape):
     lattice = (places % rng.integers(2, 7) == 0).all(0)
     region = places[rng.integers(len(places))] < rng.integers(1, 7)
     return [lattice, region, rng.random(shape) < rng.choice([0.02, 0.1])][rng.integers(3)]
+
+
+def _dim_windows(rng, shape, kernel):
+    """Holes just large enough for a window, so that the bright pixels fill most of each tile."""
+    places, gap = np.indices(shape), rng.integers(2, 8)
+    starts = (rng.integers(16, size=(shape[0], *(1,) * (len(shape) - 1))) for _ in kernel)
+    return np.all([(p + s) % (k + gap) < k for p, s, k in zip(places[2:], starts, kernel)], 0)
 
 
 def draw_case(seed, algorithm, dtype="float32"):
@@ -90,6 +102,82 @@ def draw_case(seed, algorithm, dtype="float32"):
     return problem, (scale * x).astype(dtype), np.ascontiguousarray(w, dtype)
 
 
+def _between_spikes(rng, count):
+    """Large sums that later channels cancel. Every small step between rounds the same way."""
+    steps = np.full(count, 10 ** rng.uniform(-6, -3))
+    spikes = [np.array([0, -1]), np.arange(0, count, 32), np.array([0, 32 % count])][
+        rng.integers(3)
+    ]
+    steps[spikes] = (-1) ** np.arange(spikes.size)
+    return steps
+
+
+def draw_reciprocal_case(seed, algorithm, dtype="float32"):
+    """Likewise, with x as the reciprocal of the weights, so that their products are equal steps.
+
+    Neither operand looks regular, and every sum over the channels returns to zero.
+    """
+    rng = np.random.default_rng(seed)
+    problem = _problem(
+        rng, algorithm, channels=[2, 32, 64, 128, 256, 512], fft_channels=[6, 32, 96]
+    )
+    batch, channels, *space = problem.x_shape
+    ones = (1,) * len(space)
+    steps = rng.choice([_up_and_down, _between_spikes])(rng, channels).reshape(-1, *ones)
+    weights = np.sqrt(np.abs(steps)) * rng.choice([-1, 1], steps.shape)
+    weights *= rng.uniform(1, rng.choice([1.001, 2]), steps.shape)
+    outputs, kernel = problem.w_shape[problem.operation == "deconv"], problem.w_shape[2:]
+    taps = rng.normal(size=(outputs, 1, *kernel)) ** rng.integers(3)
+    w = weights * taps * rng.uniform(1, 2, (outputs, 1, *ones))
+
+    shape = (batch, 1, *space)
+    stripes = math.prod(
+        rng.choice([-1, 1], (batch, 1, *p.shape)) for p in np.indices(space, sparse=True)
+    )
+    pattern = [np.ones(shape), rng.normal(size=shape), stripes * rng.uniform(0.9, 1, shape)]
+    bright = steps / weights * pattern[rng.choice([0, 1, 2, 2])]
+    is_bright = ~_dim_windows(rng, shape, kernel) if seed % 4 else _bright_pixels(rng, shape)
+    first = {"float32": -0.5, "float64": -2}[np.dtype(dtype).name] - 0.5 * (algorithm == "fft")
+    dim = np.logspace(first, first - 3, batch).reshape(-1, 1, *ones) * np.abs(steps) / weights
+    x = np.where(is_bright, bright, dim)
+    w = w.swapaxes(0, 1) if problem.operation == "deconv" else w
+    x *= rng.uniform(1, 2, (batch, 1, *ones))
+    return problem, x.astype(dtype), np.ascontiguousarray(w, dtype)
+
+
+def draw_aimed_case(seed, algorithm="winograd", dtype="float32"):
+    """Likewise, of one tile, with the errors of all its points aimed at one output.
+
+    The first channel is large. Every other product is just under half a unit in the last place of
+    its point's sum, so it is lost, and has the sign that makes those losses add up.
+    """
+    rng, size = np.random.default_rng(seed), 6 + seed % 3
+    problem = conv((400, 32, size, size), (16, 32, 3, 3))
+    b, g, a = (matrix(role, size, 3) for role in ("input", "weights", "output"))
+    taps, (row, column) = rng.normal(size=(3, 3)), rng.integers(size - 2, size=2)
+    points, back, inverse = g @ taps @ g.T, np.outer(a[row], a[column]), np.linalg.inv(b)
+    w = np.broadcast_to(taps / 4096, problem.w_shape).copy()
+    w[:, 0] = taps
+
+    # Outside the output's window, spread the sums over the points as the check least expects,
+    # or else at random.
+    shares = np.outer(*[point_shares(size, 3)] * 2).reshape(-1, 1)
+    is_bright = np.ones((size, size), bool)
+    is_bright[row : row + 3, column : column + 3] = False
+    terms = (np.kron(b, b) * points.reshape(-1, 1) * shares)[:, is_bright.ravel()]
+    wanted = back.reshape(-1, 1) / shares * rng.choice([-1, 1], (size**2, 20))
+    bright = np.linalg.lstsq(terms, wanted, rcond=1e-3)[0].T
+    bright[::2] = rng.normal(size=bright[::2].shape)
+    x = np.zeros((20, 20, *problem.x_shape[1:]))
+    x[:, :, 0, is_bright] = (bright / np.abs(bright).max(1, keepdims=True))[:, None]
+    decades = np.linspace(-2.7, -0.3, 20) - 1.7 * (np.dtype(dtype) == "float64")
+    x[:, :, 0, ~is_bright] = 10 ** decades[:, None] * np.sign(taps).ravel()
+    x = x.reshape(problem.x_shape)
+    steps = 0.49 * np.spacing(np.abs(points * (b @ x[:, :1] @ b.T)).astype(dtype)) * np.sign(back)
+    x[:, 1:] = inverse @ (steps * 4096 / points) @ inverse.T
+    return problem, x.astype(dtype), w.astype(dtype)
+
+
 def forward_excess(problem, x, w, found):
     """Return the largest error of a result over what the manual allows."""
     exact, sizes, terms = (
@@ -110,12 +198,15 @@ def gradient_excess(problem, gradient, x, w, **options):
 
 if __name__ == "__main__":
     convws.set_num_threads(1)
-    for algorithm in ("winograd", "fft"):
-        worst = 0
+    draws = itertools.product(("winograd", "fft"), (draw_case, draw_reciprocal_case))
+    for (algorithm, draw), dtype in itertools.product(
+        [*draws, ("winograd", draw_aimed_case)], ("float32", "float64")
+    ):
+        name, worst = f"{algorithm}, {draw.__name__}, {dtype}", 0
         for seed in range(int(sys.argv[1]), int(sys.argv[2])):
-            problem, x, w = draw_case(seed, algorithm)
+            problem, x, w = draw(seed, algorithm, dtype)
             share = forward_excess(problem, x, w, problem.run(x, w, algorithm=algorithm))
             worst = max(worst, share)
             if share > 1:
-                print(f"{algorithm}, seed {seed}: {share:.3g} times the bound")
-        print(f"{algorithm}: the largest error is {worst:.3g} of the bound")
+                print(f"{name}, seed {seed}: {share:.3g} times the bound")
+        print(f"{name}: the largest error is {worst:.3g} of the bound")

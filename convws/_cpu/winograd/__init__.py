@@ -8,6 +8,7 @@ which count as more channels, and each phase of a dilation is a map of its own.
 transforms.py           the one-dimensional transforms
 patches.py              the input and the output, a patch of tiles at a time
 filters.py              the weights
+products.py             the microkernel, which sums in short runs to limit its rounding errors
 suspects.py             the bound on rounding errors, and the outputs that fail the accuracy check
 input_statistics.py     what the check needs to know of the input
 filter_statistics.py    what it needs to know of the weights

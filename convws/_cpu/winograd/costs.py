@@ -32,15 +32,15 @@ class TileCosts:
         phase: Phase,
         rows: TileAxis,
         columns: TileAxis,
-        sample: Sample,
+        sampled: int,
         patch_outputs: int = PATCH_OUTPUTS,
     ) -> None:
         geometry, dtype, current = problem.geometry, problem.dtype, machine.current
         self.problem, self.phase, self.rows, self.columns = problem, phase, rows, columns
-        self.sample = sample
         lanes, size, costs = current.lanes(dtype), dtype.itemsize, current.costs
         self.replicas = replicas = math.prod(replica_counts(phase.axes))
         self.points = points = rows.points * columns.points
+        self.sampled, self.sample = sampled, Sample.of(problem, phase, points, sampled)
         self.depth = depth = replicas * geometry.group_inputs
         self.vectors = vectors = ceil_div(geometry.group_outputs, lanes)
         maps = geometry.batch * math.prod(axis.output for axis in phase.axes[:-2])
@@ -76,7 +76,7 @@ class TileCosts:
         self.weights = vectors * geometry.group_inputs * (gathering + transforming)
 
     def in_patches_of(self, outputs: int) -> "TileCosts":
-        return TileCosts(self.problem, self.phase, self.rows, self.columns, self.sample, outputs)
+        return TileCosts(self.problem, self.phase, self.rows, self.columns, self.sampled, outputs)
 
     def point_pitch(self, width: int) -> int:
         return spread(self.depth * width * self.problem.dtype.itemsize)
@@ -163,8 +163,5 @@ def candidates(
     others.sort(key=multiplications)
     accurate = list(filter(is_accurate, others)) if most else []
     squares = [sides for sides in accurate[most:] if sides[0].points == sides[1].points]
-    sample = Sample.of(problem, math.prod(map(len, phase.taps)), sampled_weights)
-    return [
-        TileCosts(problem, phase, rows, columns, sample)
-        for rows, columns in [smallest, *accurate[:most], *squares]
-    ]
+    tiles = [smallest, *accurate[:most], *squares]
+    return [TileCosts(problem, phase, rows, columns, sampled_weights) for rows, columns in tiles]

@@ -6,9 +6,7 @@ from convws._core.geometry import DType
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import Vector, load, store, zeros
 from convws._cpu.jit.structs import local_table, records, table_at
-from convws._cpu.micro import gemm
-from convws._cpu.micro.epilogue import NO_EPILOGUE
-from convws._cpu.micro.gemm import NO_PREFETCH, ZERO, KOffsets, Product, Rows
+from convws._cpu.micro.gemm import NO_PREFETCH, KOffsets, Rows
 from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
 from convws._cpu.pack.weights import WeightBlock
@@ -17,6 +15,7 @@ from convws._cpu.scratch import locate
 from convws._cpu.winograd.filters import gather_weights
 from convws._cpu.winograd.job import Channels, WinogradJob
 from convws._cpu.winograd.patches import find_patch
+from convws._cpu.winograd.products import Product, multiply
 from convws._cpu.winograd.suspects import Outputs
 
 
@@ -99,11 +98,10 @@ def fallback(dtype: DType, lanes: int) -> Body:
 
         pixels, sums = outputs.height * outputs.width, outputs.plane + y.plane_bytes
         x_rows = outputs.marks + 8 + 8 * pixels
-        y_rows, sum_rows, steps = x_rows + 8 * pixels, x_rows + 16 * pixels, x_rows + 24 * pixels
+        y_rows, steps = x_rows + 8 * pixels, x_rows + 16 * pixels
         marked = _list_pixels(job, outputs, x_rows, y_rows)
         count = marked.pixels
         most = min(job.direct_rows, count)
-        gemm.list_rows(sum_rows, most, y.pixel_bytes)
 
         # Most calls have a pixel or two, so fetching their operands is most of the work.
         tile, down = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), len(x.window.axes) - 2
@@ -128,17 +126,17 @@ def fallback(dtype: DType, lanes: int) -> Body:
             for first in range(0, count, most):
                 product = Product(
                     m=min(most, count - first),
-                    n=outputs.vectors * lanes,
                     k=depth,
+                    run=depth,
                     a=Rows(block, x_rows + 8 * first),
                     b=weights,
                     steps=steps,
-                    c=Rows(sums, sum_rows),
-                    start=ZERO,
-                    finish=NO_EPILOGUE,
+                    c=sums,
+                    c_pitch=y.pixel_bytes,
+                    adds=0,
                     fetch=NO_PREFETCH,
                 )
-                gemm.multiply(kernels, product)
+                multiply(kernels, product)
                 for i in range(product.m):
                     marks = table_at(outputs.marks + 8)[first + i]
                     pixel = outputs.plane + table_at(y_rows)[first + i]

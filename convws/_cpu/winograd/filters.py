@@ -20,7 +20,12 @@ from convws._cpu.pack.weights import Packer, WeightBlock, make_packer, pack_bloc
 from convws._cpu.pack.window import clear
 from convws._cpu.precision import tolerance
 from convws._cpu.scratch import PerThread, locate, spread
-from convws._cpu.winograd.filter_statistics import FilterStatistics, Sample, filter_statistics
+from convws._cpu.winograd.filter_statistics import (
+    FilterStatistics,
+    Points,
+    Sample,
+    filter_statistics,
+)
 from convws._cpu.winograd.patches import Patches, replica_counts
 from convws._cpu.winograd.transforms import TransformJob, Values, transform
 
@@ -53,7 +58,7 @@ class Filters(NamedTuple):
     pixel_bytes: int
     spare_pitch: int
     gathered_bytes: int
-    scratch_bytes: int  # the gathered weights, a spare, the statistics' state, and the copy list
+    scratch_bytes: int  # the gathered weights, a spare, and the copy list
 
 
 def weight_chunk(problem: Problem, input_chunk: int) -> int:
@@ -79,7 +84,13 @@ def window_taps(replicas: Sequence[Replica]) -> list[tuple[int, int, int]]:
 
 
 def make_filters(
-    problem: Problem, phase: Phase, patches: Patches, chunk: int, width: int, sample: Sample
+    problem: Problem,
+    phase: Phase,
+    patches: Patches,
+    chunk: int,
+    run: int,
+    width: int,
+    sample: Sample,
 ) -> Filters:
     dtype, kernel = problem.dtype, problem.geometry.weight_shape[2:]
     pixel_bytes = width * problem.dtype.itemsize
@@ -98,14 +109,14 @@ def make_filters(
         replicas.append(Replica(offset, len(own[-2]), len(own[-1]), down, across))
     row_pitch, column_pitch = (taps[a].step * counts[a] * pitches[a] for a in (-2, -1))
     spare_pitch = spread(min(chunk, _SWEEP_CHANNELS) * patches.columns.taps * pixel_bytes)
-    spare_bytes = patches.rows.points * spare_pitch
+    spare_bytes = max(patches.rows.points * spare_pitch, chunk * len(replicas) * pixel_bytes)
     offsets = [
         replicas[r].offset + row * row_pitch + column * column_pitch
         for r, row, column in (window_taps(replicas) if tolerance(problem) else ())
     ]
-    window = len(replicas) * patches.rows.taps * patches.columns.taps
-    statistics = filter_statistics(problem, sample, offsets, window, chunk, channel_pitch, width)
-    state_bytes = statistics.vectors * statistics.state_pitch
+    statistics = filter_statistics(
+        problem, patches, sample, offsets, len(replicas), chunk, run, channel_pitch, width
+    )
     return Filters(
         packer=packer,
         replicas=tuple(replicas),
@@ -121,17 +132,8 @@ def make_filters(
         pixel_bytes=pixel_bytes,
         spare_pitch=spare_pitch,
         gathered_bytes=chunk * channel_pitch,
-        scratch_bytes=chunk * channel_pitch + spare_bytes + state_bytes + packer.window.table_bytes,
+        scratch_bytes=chunk * channel_pitch + spare_bytes + packer.window.table_bytes,
     )
-
-
-class Points(NamedTuple):
-    """Transformed weights, with their pitches in bytes."""
-
-    address: int
-    point: int
-    channel: int
-    replica: int
 
 
 @helper
@@ -154,8 +156,8 @@ def _sweep_chunk(filters: Filters, chunk: int, scratch: int, points: Points) -> 
             columns, rows = Values(spare, pitch, run, pixel), Values(spare, run, pitch, pixel)
             place = points.address + first * points.channel + r * points.replica
             values = Values(place, points.point, filters.columns * points.point, points.channel)
-            call(replica.down, TransformJob(taps, columns, replica.columns, channels, pixel), 0)
-            call(replica.across, TransformJob(rows, values, filters.rows, channels, pixel), 0)
+            call(replica.down, TransformJob(taps, columns, replica.columns, channels, pixel), 0, 0)
+            call(replica.across, TransformJob(rows, values, filters.rows, channels, pixel), 0, 0)
 
 
 @helper
@@ -180,18 +182,18 @@ def transform_weights(
 ) -> None:
     """Fill a panel from `chunks` chunks, of which `block` is the first."""
     channel_pitch = len(filters.replicas) * filters.pixel_bytes
-    state = scratch + filters.gathered_bytes + filters.rows * filters.spare_pitch
+    spare = scratch + filters.gathered_bytes
     statistics, result = filters.statistics, statistics_of(filters, panel, point_pitch)
     if block.rows < filters.width:  # stale subnormals in the spare lanes would be slow
         clear(scratch, filters.gathered_bytes)
     for i in range(chunks):
         part = WeightBlock(block.group, block.first_row, block.rows, block.chunk + i)
         gather_weights(filters, w, part, scratch, 0)
-        if len(statistics.taps):
-            call(statistics.accumulate, statistics, scratch, part.chunk, state, result)
         place = panel + i * filters.chunk * channel_pitch
         points = Points(place, point_pitch, channel_pitch, filters.pixel_bytes)
-        _sweep_chunk(filters, block.chunk + i, scratch, points)
+        _sweep_chunk(filters, part.chunk, scratch, points)
+        if len(statistics.taps):
+            call(statistics.accumulate, statistics, scratch, points, part.chunk, spare, result)
 
 
 class FilterPackJob(NamedTuple):

@@ -15,8 +15,7 @@ from typing import NamedTuple
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records, table_at
 from convws._cpu.micro import gemm
-from convws._cpu.micro.epilogue import NO_EPILOGUE
-from convws._cpu.micro.gemm import ZERO, Prefetch, Product, Rows
+from convws._cpu.micro.gemm import Prefetch, Rows
 from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.copies import CopyList
@@ -36,6 +35,7 @@ from convws._cpu.winograd.patches import (
     from_points,
     transform_chunk,
 )
+from convws._cpu.winograd.products import Product, multiply
 from convws._cpu.winograd.suspects import Outputs
 
 
@@ -119,7 +119,8 @@ def _transform_inputs(
             values = Transformed(place, a.point_pitch, a.tile_pitch)
             transform_chunk(x, block, extent, channels, values, a.replica_pitch)
         if job.check.rounding:
-            call(measures.find_norms, measures, job.patches, pixels)
+            values = Transformed(inputs + tiles * a.tile_pitch, a.point_pitch, a.tile_pitch)
+            call(measures.find_norms, measures, job.patches, pixels, values)
         rows, runs = result.row_count, result.run_count
         records(PatchRecord, record)[0] = PatchRecord(index, height, width, rows, runs)
         patches, tiles = patches + 1, tiles + extent.height * extent.width
@@ -166,18 +167,18 @@ def _multiply_points(
                 prefetched = channels * b.taps.channel_pitch if b.is_far else 0
                 product = Product(
                     m=tiles,
-                    n=blocks(columns, job.source.lanes) * job.source.lanes,
                     k=channels * job.source.replicas,
+                    run=job.run,
                     a=Rows(inputs + channel * job.source.item_size, tables),
                     b=own,
-                    steps=tables + 16 * tiles,
-                    c=Rows(sums, tables + 8 * tiles),
-                    start=gemm.from_matrix(sums, filters.pixel_bytes) if channel else ZERO,
-                    finish=NO_EPILOGUE,
+                    steps=tables + 8 * tiles,
+                    c=sums,
+                    c_pitch=filters.pixel_bytes,
+                    adds=channel,
                     fetch=Prefetch(0, coming, prefetched, queue),
                 )
                 is_whole = columns == filters.width
-                gemm.multiply(job.kernels if is_whole else job.narrow_kernels, product)
+                multiply(job.kernels if is_whole else job.narrow_kernels, product)
 
 
 @helper
@@ -255,8 +256,7 @@ def convolve_patches() -> Body:
         tables = locate(job.buffers.tables, operands, slot)
         step = job.panel_block * job.filters.width
         gemm.list_rows(tables, tiles, job.a.tile_pitch)
-        gemm.list_rows(tables + 8 * tiles, tiles, job.filters.pixel_bytes)
-        list_tap_steps(job.a.taps, job.b.taps, job.inputs.block, tables + 16 * tiles)
+        list_tap_steps(job.a.taps, job.b.taps, job.inputs.block, tables + 8 * tiles)
         for row in range(outputs.first, outputs.stop if tiles else 0, step):
             some = Channels(group, row, min(row + step, outputs.stop))
             queue = _look_ahead(job, operands, slot, some, patches, (index + 1) * job.patch_block)

@@ -1,17 +1,18 @@
 """What the accuracy check (see `suspects`) needs to know of a patch of the input.
 
-Each output has two measures of its window, for the lower bound from norms. Each tile has the worst
-of those, and a 2-norm and a 1-norm for the error bound. For partial sums, each pixel gives its
-largest magnitude in each sampled group of channels, as maps `[replica][group][row][column]`. The
-low bits of a magnitude hold the offset of its channel among the group's weights.
+Each output has some measures of its window. Each tile has the worst of those, and the norms of its
+pixels and its points for the error bound. For partial sums, each vector of sampled channels gives a
+pixel's largest magnitude in it. The largest of those are kept in falling order, as maps
+`[replica][rank][row][column]`. The low bits of a magnitude hold its channel.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._core.geometry import DType, Problem, round_up
+from convws._core.geometry import DType, Problem, ceil_div, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
@@ -20,6 +21,7 @@ from convws._cpu.jit.simd import (
     Vector,
     interleave,
     larger,
+    larger_magnitude,
     largest_lane,
     load,
     load_some,
@@ -34,25 +36,27 @@ from convws._cpu.jit.simd import (
     where_less,
     zeros,
 )
-from convws._cpu.jit.structs import opaque
+from convws._cpu.jit.structs import local_table, opaque, table_address
 from convws._cpu.pack.grid import blocks
-from convws._cpu.precision import least_square
-from convws._cpu.winograd.filter_statistics import Sample
-from convws._cpu.winograd.patches import Patches, TileAxis, Transformer
+from convws._cpu.precision import least_square, tolerance
+from convws._cpu.winograd.filter_statistics import CHAINS, MOST_SAMPLED, Sample
+from convws._cpu.winograd.patches import Patches, TileAxis, Transformed, Transformer
 
-TILE_VALUES = 4  # the largest 2-norm and 1-norm of a pixel, and the largest of each window map
-WINDOW_MAPS = 2  # 1 / |x|_1 and |x|_2 / |x|_1, which lie just before the maps of magnitudes
+TILE_VALUES = 4  # the largest 2-norm and 1-norm of a pixel, and the largest of two window maps
+# 1 / |x|_1, |x|_2 / |x|_1 and t / (t + n * eps), which lie just before the maps of magnitudes.
+WINDOW_MAPS = 3
 _SAFETY = 0.99  # a factor on a window's 1-norm, which covers its tags and rounding
-
-
-def tag_mask(dtype: DType, lanes: int) -> int:
-    return (lanes - 1) * lanes * dtype.itemsize
+_MOST_RANKS = 32
 
 
 class InputStatistics(NamedTuple):
     measure: Kernel
     find_norms: Kernel
-    groups: int  # sampled groups of channels
+    sampled: int  # channels
+    ranks: int
+    allowance: float  # n * eps / t, for the n products that each pixel of a window has at least
+    depth_bytes: int  # the size of a transformed point
+    tile_pitch: int  # `TILE_VALUES`, and then each point's sum of squares
     row_pitch: int  # bytes in a row of a map, which has a value for each pixel
     map_bytes: int
     maps_offset: int
@@ -77,65 +81,90 @@ class Chunk(NamedTuple):
     channels: int
 
 
-@kernel
-def _measure(dtype: DType, lanes: int) -> Body:
-    kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
-    half, rounds = lanes // 2, lanes.bit_length() - 1
-    tiny = float(np.finfo(dtype).tiny)
-    tag_low, tag_high = (
-        tagged_magnitudes(
-            [(first + lane // 2) * vector_bytes for lane in range(lanes)], tag_mask(dtype, lanes)
-        )
-        for first in (0, half)
-    )
+def _shuffle_group(kind: Vector) -> int:
+    return min(kind.lanes, 16 // kind.element.itemsize)  # shuffles are cheapest within 16 bytes
+
+
+def _folder(kind: Vector) -> Callable[[Any, int, bool], Lanes]:
+    """Return a function that reduces each register to one lane. Each turn halves their number."""
+    lanes, group, turns = kind.lanes, _shuffle_group(kind), kind.lanes.bit_length() - 1
 
     @helper
-    def across_channels(at: int, pixel_bytes: int, last: int) -> tuple[Lanes, Lanes]:
-        """Return the largest magnitude and the sum of all, with a lane for each pixel."""
-        largest, sums, other = registers(kind, half), registers(kind, half), half * pixel_bytes
-        for i in range(half):
-            near, far = load(kind, min(at, last)), load(kind, min(at + other, last))
-            low, high = interleave(near, far, lanes)
-            largest[i] = larger(tag_low(low), tag_high(high))
-            sums[i] = tag_low(low) + tag_high(high)
-            at = opaque(at + pixel_bytes)
-            unroll()
-        return fold(largest, True), fold(sums, False)
-
-    @helper
-    def fold(values: Any, takes_larger: bool) -> Lanes:
-        for turn in range(1, rounds):
-            for i in range(half // 2):
-                if i < half >> turn:
-                    low, high = interleave(values[i], values[i + (half >> turn)], lanes)
-                    values[i] = larger(low, high) if takes_larger else low + high
+    def fold(values: Any, turns_done: int, takes_larger: bool) -> Lanes:
+        for turn in range(turns):
+            for i in range(lanes // 2):
+                if turn >= turns_done and i < lanes >> turn + 1:
+                    a, b, is_near = values[i], values[i + (lanes >> turn + 1)], 1 << turn < group
+                    low, high = interleave(a, b, group) if is_near else interleave(a, b, lanes)
+                    values[i] = larger_magnitude(low, high) if takes_larger else low + high
                 unroll()
             unroll()
         return values[0]
 
+    return fold
+
+
+@kernel
+def _measure(dtype: DType, lanes: int) -> Body:
+    kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
+    half, group, fold = lanes // 2, _shuffle_group(kind), _folder(kind)
+    tiny = float(np.finfo(dtype).tiny)
+    bits = Vector(np.dtype(f"i{dtype.itemsize}"), lanes)
+    tags = [lane - lane % group + lane % group // 2 for lane in range(lanes)]
+    tag_low, tag_high = (
+        tagged_magnitudes([first + tag for tag in tags], MOST_SAMPLED - 1)
+        for first in (0, group // 2)
+    )
+
+    @helper
+    def across_channels(at: int, pixel_bytes: int, last: int) -> tuple[Lanes, Lanes, Lanes]:
+        """Return the largest magnitude, and the sums of all and of squares; a lane is a pixel."""
+        largest, sums, squares = registers(kind, half), registers(kind, half), registers(kind, half)
+        for i in range(half):
+            near, far = load(kind, min(at, last)), load(kind, min(at + half * pixel_bytes, last))
+            low, high = interleave(near, far, group)
+            largest[i] = larger_magnitude(tag_low(low), tag_high(high))
+            sums[i] = tag_low(low) + tag_high(high)
+            squares[i] = multiply_add(low, low, high * high)
+            at = opaque(at + pixel_bytes)
+            unroll()
+        return fold(largest, 1, True), fold(sums, 1, False), fold(squares, 1, False)
+
+    @helper
+    def insert(place: int, pitch: int, ranks: int, largest: Lanes, channel: int) -> None:
+        """Put the largest magnitudes of the vector that begins with a channel among the ranks."""
+        spare = table_address(local_table(8))  # where the floats are read as integers
+        store(spare, largest)
+        store(spare, load(bits, spare) + splat(bits, channel))
+        largest = where_less(largest, splat(kind, tiny), zeros(kind), load(kind, spare))
+        stop = place + min(channel // lanes, ranks) * pitch
+        while place < stop:
+            old = load(kind, place)
+            store(place, larger_magnitude(old, largest))
+            largest, place = smaller(old, largest), opaque(place + pitch)
+        if channel < ranks * lanes:
+            store(place, largest)
+
     def measure(job: InputStatistics, x: Transformer, chunk: Chunk, pixels: PatchPixels) -> None:
-        zero, pixel_bytes, is_first = zeros(kind), x.pixel_bytes, chunk.first + chunk.replica == 0
-        first_group, groups = chunk.first // lanes, blocks(chunk.channels, lanes)
-        maps = pixels.statistics + job.maps_offset
-        maps += (chunk.replica * job.groups + first_group) * job.map_bytes
+        pixel_bytes, map_bytes, ranks = x.pixel_bytes, job.map_bytes, job.ranks
+        width, sums = pixels.width, pixels.sums
+        maps = pixels.statistics + job.maps_offset + chunk.replica * ranks * map_bytes
         for row in range(pixels.height):
-            for column in range(0, pixels.width, lanes):
-                place = row * job.row_pitch + column * x.item_size
-                squares = zero if is_first else load(kind, pixels.sums + place)
-                sums = zero if is_first else load(kind, pixels.sums + job.map_bytes + place)
-                first = chunk.plane + row * x.row_pitch + column * pixel_bytes
-                rest = (pixels.width - column - 1) * pixel_bytes
-                for group in range(groups):
-                    at = first + group * vector_bytes
-                    largest, total = across_channels(at, pixel_bytes, at + rest)
-                    total = where_less(largest, splat(kind, tiny), zero, total)  # tags alone
-                    largest = smaller(largest, total)
-                    # The product is at least the sum of squares, and saves a third reduction.
-                    squares, sums = multiply_add(largest, total, squares), sums + total
-                    if first_group + group < job.groups:
-                        store(maps + group * job.map_bytes + place, largest)
-                store(pixels.sums + place, squares)
-                store(pixels.sums + job.map_bytes + place, sums)
+            for channel in range(chunk.first, chunk.first + chunk.channels, lanes):
+                place, is_first = row * job.row_pitch, channel + chunk.replica == 0
+                at = chunk.plane + row * x.row_pitch + (channel - chunk.first) * x.item_size
+                last, is_sampled = at + (width - 1) * pixel_bytes, channel < job.sampled
+                while at <= last:
+                    largest, total, squares = across_channels(at, pixel_bytes, last)
+                    total = where_less(largest, splat(kind, tiny), zeros(kind), total)  # tags alone
+                    if not is_first:
+                        squares = squares + load(kind, sums + place)
+                        total = total + load(kind, sums + map_bytes + place)
+                    store(sums + place, squares)
+                    store(sums + map_bytes + place, total)
+                    if is_sampled:
+                        insert(maps + place, map_bytes, ranks, largest, channel)
+                    at, place = at + lanes * pixel_bytes, place + vector_bytes
 
     return measure
 
@@ -143,26 +172,30 @@ def _measure(dtype: DType, lanes: int) -> Body:
 @kernel
 def _find_norms(dtype: DType, lanes: int) -> Body:
     kind, scalar, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
-    least = least_square(dtype)
+    least, fold = least_square(dtype), _folder(kind)
 
     @helper
     def measure_windows(
         job: InputStatistics, down: TileAxis, across: TileAxis, pixels: PatchPixels
     ) -> None:
         maps = pixels.statistics + job.maps_offset - WINDOW_MAPS * job.map_bytes
+        one, more = splat(kind, 1.0), splat(kind, job.allowance)
         for top in range(pixels.height - down.taps + 1):
             for left in range(0, pixels.width - across.taps + 1, lanes):
                 place = top * job.row_pitch + left * size
-                squares, sums = splat(kind, least), zeros(kind)
+                squares, sums, allowed = splat(kind, least), zeros(kind), one
                 for row in range(down.taps):
                     at = pixels.sums + place + row * job.row_pitch
                     stop = at + across.taps * size
                     while at < stop:
-                        squares = squares + load(kind, at)
-                        sums, at = sums + load(kind, at + job.map_bytes), opaque(at + size)
+                        squares, own = squares + load(kind, at), load(kind, at + job.map_bytes)
+                        # A pixel of zeros may be padding, which has no products.
+                        allowed = where_less(zeros(kind), own, allowed + more, allowed)
+                        sums, at = sums + own, opaque(at + size)
                 inverse = splat(kind, 1 / _SAFETY) / sums
                 store(maps + place, inverse)
                 store(maps + job.map_bytes + place, square_root(squares) * inverse)
+                store(maps + 2 * job.map_bytes + place, one / allowed)
 
     @helper
     def largest_of_two(
@@ -178,7 +211,29 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
                 place = opaque(place + job.row_pitch)
         return largest_lane(first), largest_lane(second)
 
-    def find_norms(job: InputStatistics, patches: Patches, pixels: PatchPixels) -> None:
+    @helper
+    def measure_points(
+        job: InputStatistics, values: Transformed, points: int, tiles: int, result: int
+    ) -> None:
+        squares, point_pitch = registers(kind, lanes), values.point_pitch
+        last = (points - 1) * point_pitch
+        for first in range(0, blocks(points, CHAINS) * CHAINS, lanes):
+            for tile in range(tiles):
+                for i in range(lanes):
+                    squares[i] = zeros(kind)
+                at = values.address + tile * values.tile_pitch
+                stop = at + job.depth_bytes
+                while at < stop:
+                    for i in range(lanes):
+                        value = load(kind, at + min((first + i) * point_pitch, last))
+                        squares[i] = multiply_add(value, value, squares[i])
+                        unroll()
+                    at = opaque(at + lanes * size)
+                store(result + tile * job.tile_pitch + first * size, fold(squares, 0, False))
+
+    def find_norms(
+        job: InputStatistics, patches: Patches, pixels: PatchPixels, values: Transformed
+    ) -> None:
         down, across, place = patches.rows, patches.columns, pixels.statistics
         measure_windows(job, down, across, pixels)
         windows = pixels.statistics + job.maps_offset - WINDOW_MAPS * job.map_bytes
@@ -191,9 +246,11 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
                     job, pixels.sums + at, rows + down.taps - 1, columns + across.taps - 1
                 )
                 inverse, ratio = largest_of_two(job, windows + at, rows, columns)
-                for value in (math.sqrt(squares), sums, inverse, ratio):
-                    store(place, splat(scalar, value))
-                    place += size
+                for i, value in enumerate((math.sqrt(squares + least), sums, inverse, ratio)):
+                    store(place + i * size, splat(scalar, value))
+                place += job.tile_pitch
+        points, tiles = down.points * across.points, (place - pixels.statistics) // job.tile_pitch
+        measure_points(job, values, points, tiles, pixels.statistics + TILE_VALUES * size)
 
     return find_norms
 
@@ -205,14 +262,22 @@ def input_statistics(
     lanes = machine.current.lanes(dtype)
     row_pitch = round_up(width + patches.columns.taps - 1, lanes) * dtype.itemsize
     map_bytes = (height + patches.rows.taps - 1) * row_pitch
-    maps_offset = round_up(TILE_VALUES * patches.height * patches.width * dtype.itemsize, ALIGNMENT)
+    tile_pitch = (TILE_VALUES + round_up(sample.points, lanes)) * dtype.itemsize
+    maps_offset = round_up(tile_pitch * patches.height * patches.width, ALIGNMENT)
     maps_offset += WINDOW_MAPS * map_bytes
+    ranks = min(ceil_div(sample.channels, lanes), _MOST_RANKS)
+    is_full = sample.taps == replicas * patches.rows.taps * patches.columns.taps
+    products = problem.geometry.group_inputs if is_full else 0
     return InputStatistics(
         measure=_measure(dtype, lanes),
         find_norms=_find_norms(dtype, lanes),
-        groups=sample.groups,
+        sampled=sample.channels,
+        ranks=ranks,
+        allowance=products * float(np.finfo(dtype).eps) / (tolerance(problem) or 1),
+        depth_bytes=replicas * round_up(problem.geometry.group_inputs, lanes) * dtype.itemsize,
+        tile_pitch=tile_pitch,
         row_pitch=row_pitch,
         map_bytes=map_bytes,
         maps_offset=maps_offset,
-        nbytes=round_up(maps_offset + replicas * sample.groups * map_bytes, ALIGNMENT),
+        nbytes=round_up(maps_offset + replicas * ranks * map_bytes, ALIGNMENT),
     )

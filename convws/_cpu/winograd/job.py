@@ -59,6 +59,7 @@ class WinogradJob(NamedTuple):
     patch_block: int
     outputs: Split  # a group's output channels, a block to a task
     inputs: Split  # a group's input channels, a block to a product
+    run: int  # steps of a product that are summed from zero
     panel_block: int  # panels that are summed before any is transformed back
     source: Transformer
     result: Transformer

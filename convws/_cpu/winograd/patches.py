@@ -18,7 +18,7 @@ from convws._cpu.pack.grid import MAX_AXES, TaskGrid, TaskTile, blocks, find_til
 from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.window import Replicas, Window, clear, make_window, plain_axis, window_axis
 from convws._cpu.scratch import spread
-from convws._cpu.winograd.transforms import Extras, TransformJob, Values, point_shares, transform
+from convws._cpu.winograd.transforms import TransformJob, Values, transform
 
 _PIXEL_BYTES = 256  # a chunk's pixel: whole lines stream from memory, yet a row of tiles fits L1
 
@@ -78,7 +78,6 @@ class Transformer(NamedTuple):
     across: Kernel
     rows: TileAxis
     columns: TileAxis
-    row_shares: Sequence[float]
     replicas: int
     chunk: int  # channels of a pixel
     lanes: int
@@ -165,7 +164,6 @@ def make_transformer(
         across=across,
         rows=rows,
         columns=columns,
-        row_shares=point_shares(rows.points, rows.taps),
         replicas=math.prod(counts),
         chunk=chunk,
         lanes=machine.current.lanes(problem.dtype),
@@ -221,9 +219,9 @@ def to_points(
     row_bytes = (extent.width * x.columns.outputs + x.columns.taps - 1) * x.pixel_bytes
     for row in range(extent.height):
         rows = Values(plane + row * x.rows.outputs * x.row_pitch, x.row_pitch, 0, 0)
-        call(x.down, TransformJob(rows, Values(spare, x.row_pitch, 0, 0), 1, 1, row_bytes), 0)
+        call(x.down, TransformJob(rows, Values(spare, x.row_pitch, 0, 0), 1, 1, row_bytes), 0, 0)
         pixels, points = _tile_row(x, spare, values, row * extent.width)
-        call(x.across, TransformJob(pixels, points, x.rows.points, extent.width, nbytes), 0)
+        call(x.across, TransformJob(pixels, points, x.rows.points, extent.width, nbytes), 0, 0)
 
 
 @helper
@@ -239,12 +237,11 @@ def from_points(
     spare, width = plane + y.plane_bytes, extent.width * y.columns.outputs
     for row in range(extent.height):
         pixels, points = _tile_row(y, spare, values, row * extent.width)
-        extras = Extras(0, peaks + row * extent.width * values.tile_pitch, y.row_shares)
-        call(y.across, TransformJob(points, pixels, y.rows.points, extent.width, nbytes), extras)
+        own = peaks + row * extent.width * values.tile_pitch
+        call(y.across, TransformJob(points, pixels, y.rows.points, extent.width, nbytes), 0, own)
         rows = Values(plane + row * y.rows.outputs * y.row_pitch, y.row_pitch, 0, y.pixel_bytes)
         columns = Values(spare, y.row_pitch, 0, y.pixel_bytes)
-        extras = Extras(bias, 0, y.row_shares)
-        call(y.down, TransformJob(columns, rows, 1, width, nbytes), extras)
+        call(y.down, TransformJob(columns, rows, 1, width, nbytes), bias, 0)
 
 
 @helper

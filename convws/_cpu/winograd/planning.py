@@ -31,7 +31,7 @@ from convws._cpu.schedule import (
     with_packing,
 )
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread, threads_that_fit
-from convws._cpu.winograd import forward
+from convws._cpu.winograd import forward, products
 from convws._cpu.winograd.costs import PATCH_OUTPUTS, TileCosts, candidates
 from convws._cpu.winograd.fallback import fallback
 from convws._cpu.winograd.filters import FilterPackJob, make_filters, pack_filters, weight_chunk
@@ -118,16 +118,17 @@ class _PhasePlan:
         self.patches = patches = make_patches(problem, phase.axes, rows, columns, extent)
         self.source = make_transformer(problem, phase, patches, chunk, "input")
         self.result = make_transformer(problem, phase, patches, self.width, "output")
-        self.filters = make_filters(
-            problem, phase, patches, weight_chunk(problem, chunk), self.width, costs.sample
-        )
+        chunk, run = weight_chunk(problem, chunk), max(1, products.RUN // costs.replicas)
+        run = 1 << (run if patch_outputs > 1 else min(run, chunk)).bit_length() - 1  # in channels
+        self.filters = make_filters(problem, phase, patches, chunk, run, self.width, costs.sample)
         self.statistics = input_statistics(problem, patches, costs.replicas, costs.sample)
-        self.check = make_check(problem, patches, self.filters, self.statistics, costs.sample)
+        self.check = make_check(problem, patches, self.filters, self.statistics)
         self.tile_pitch = spread(costs.tile_bytes // costs.points)
-        chunk = self.filters.chunk
         depth = costs.product_depth(shape, is_packed) if patch_outputs > 1 else 0
-        chunks = ceil_div(problem.geometry.group_inputs, chunk)
-        self.channel_block = chunk * even_block(chunks, depth // (chunk * costs.replicas))
+        channels, unit = problem.geometry.group_inputs, max(chunk, run)
+        # A block is whole runs, so its size does not change the bits.
+        units = even_block(ceil_div(channels, unit), depth // (unit * costs.replicas))
+        self.channel_block = min(unit * units, round_up(channels, chunk))
         self.looks_ahead = patch_outputs == PATCH_OUTPUTS and is_far(problem)
 
     def matrices(self, tiles: int, row_blocks: int) -> tuple[MatrixA, MatrixC, int]:
@@ -166,8 +167,8 @@ class _PhasePlan:
             "suspects": self.check.scratch_bytes,
             "gathered weights": self.filters.scratch_bytes,
             "bias": y.pixel_bytes,
-            "offsets": 16 * tiles + gemm.STEP_BYTES * depth,
-            "direct sums": 8 + 32 * outputs + gemm.STEP_BYTES * self.filters.chunk * taps,
+            "offsets": 8 * tiles + gemm.STEP_BYTES * depth,
+            "direct sums": 8 + 24 * outputs + gemm.STEP_BYTES * self.filters.chunk * taps,
             "copy lists": x.window.table_bytes + patch_block * record_bytes,
             "lookahead": queue_bytes(prefetched),
         }
@@ -218,6 +219,7 @@ class _PhasePlan:
             patch_block=chosen.patch_block,
             outputs=Split(geometry.group_outputs, row_block),
             inputs=Split(geometry.group_inputs, self.channel_block),
+            run=self.filters.statistics.run * costs.replicas,
             panel_block=panel_block,
             source=self.source,
             result=self.result,
@@ -232,8 +234,8 @@ class _PhasePlan:
                 is_far=self.is_packed and is_far_away,
             ),
             c=c,
-            kernels=gemm.microkernels(dtype, self.shape),
-            narrow_kernels=gemm.microkernels(dtype, last),
+            kernels=products.microkernels(dtype, self.shape),
+            narrow_kernels=products.microkernels(dtype, last),
             fallback=fallback(dtype, machine.current.lanes(dtype)),
             direct_rows=min(_DIRECT_ROWS, spare_pixels),
             buffers=WinogradBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),

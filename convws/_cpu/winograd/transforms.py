@@ -8,16 +8,15 @@ and its odd terms, which halves the arithmetic.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from convws._core.geometry import DType
 from convws._cpu import machine
-from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.compiler import Body, Kernel, kernel
 from convws._cpu.jit.simd import (
-    Lanes,
     Vector,
     absolute,
     larger_magnitude,
@@ -25,9 +24,7 @@ from convws._cpu.jit.simd import (
     load,
     prefetch,
     registers,
-    splat,
     store,
-    unroll,
     zeros,
 )
 from convws._cpu.jit.structs import opaque
@@ -135,40 +132,22 @@ class TransformJob(NamedTuple):
     run_bytes: int
 
 
-class Extras(NamedTuple):
-    """What else an output transform does. Either address may be 0."""
-
-    bias: int  # a run to add to every result
-    peaks: int  # for each inner run, the largest of its values times their `point_shares`
-    shares: Sequence[float]  # the `point_shares` of the outer axis
-
-
 @kernel
 def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used: int) -> Body:
     rows = matrix(role, count, taps)[:, :used]
     (outputs, inputs), is_output = rows.shape, role == "output"
     apply = linear_map(_from_points(rows) if is_output else _to_points(rows), inputs, outputs)
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
-    fetches, shares = role == "weights", point_shares(count, taps)
+    fetches = role == "weights"
 
-    @helper
-    def peak(values: Any) -> Lanes:
-        """Neighbours with one share, as a pair has, take one multiplication."""
-        largest = alike = zeros(kind)
-        for i in range(count):
-            alike = larger_magnitude(alike, absolute(values[i]))
-            if i == count - 1 or shares[i] != shares[i + 1]:
-                largest = larger_magnitude(largest, alike * splat(kind, shares[i]))
-                alike = zeros(kind)
-            unroll()
-        return largest
+    def transform(job: TransformJob, bias: int, peaks: int) -> None:
+        """For outputs, add the run at `bias`, and put each inner run's largest points in `peaks`.
 
-    def transform(job: TransformJob, extras: Extras) -> None:
+        Either address may be 0.
+        """
         values, run_bytes = registers(kind, count), job.run_bytes
         source_pitch, result_pitch = job.source.pitch, job.result.pitch
-        bias, peaks = (extras.bias, extras.peaks) if is_output else (0, 0)
         for outer in range(job.outer):
-            share = splat(kind, extras.shares[outer]) if peaks else zeros(kind)
             for inner in range(job.inner):
                 x, y = job.source, job.result
                 source = x.address + outer * x.outer + inner * x.inner
@@ -179,8 +158,10 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
                     for i in range(inputs):
                         values[i], place = load(kind, place), opaque(place + source_pitch)
                     if is_output and peaks:
-                        before = load(kind, own_peaks + at) if outer else zeros(kind)
-                        store(own_peaks + at, larger_magnitude(before, share * peak(values)))
+                        peak = load(kind, own_peaks + at) if outer else zeros(kind)
+                        for i in range(inputs):
+                            peak = larger_magnitude(peak, absolute(values[i]))
+                        store(own_peaks + at, peak)
                     apply(values)
                     if is_output and bias:
                         for i in range(outputs):
