@@ -150,7 +150,9 @@ def _correlate(
             if not is_halted(task.halt):
                 call(fourier.multiply, product)
             before = records(Addend, addend)[0].norm
-            largest_sum, all_sums = max(largest_sum, before), all_sums + before
+            # A spike's norm is small, but its errors can gather in a few outputs far from it.
+            spike = x.largest * w.largest if products else 0.0
+            largest_sum, all_sums = max(largest_sum, before), all_sums + before + spike
             own = max(norm(x), job.least) * max(norm(w), job.least)
             products, typical = products + 1, math.hypot(typical, own)
 
