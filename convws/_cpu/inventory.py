@@ -19,6 +19,7 @@ from convws._cpu.micro import activations, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
 from convws._cpu.ops import elementwise, moments, pooling, resampling, softmax  # noqa: F401
 from convws._cpu.pack.copies import INTERLEAVED_STRIDES, STEPS, Action, Strides, copy_kernel
+from convws._cpu.winograd import products
 from convws._cpu.winograd.transforms import MOST_TAPS, POINT_COUNTS, transform
 
 
@@ -79,6 +80,8 @@ def _copies(dtype: DType) -> Iterator[Kernel]:
 def _microkernels(dtype: DType, lanes: int) -> Iterator[Kernel]:
     for shape in machine.current.shapes:
         yield from gemm.microkernels(dtype, shape)[:2]
+    for vectors in range(1, machine.current.shapes[0].vectors + 1):
+        yield from products.microkernels(dtype, gemm.tallest(vectors))[:2]
     for (taps, stride), bands in product(stencil.SHAPES, stencil.BANDS):
         yield stencil.sweep_planes(dtype, lanes, taps, stride, bands, None)
     for rows in range(1, 5):
