@@ -27,7 +27,7 @@ from convws._core.plan import Plan
 from convws._core.threads import get_num_threads, set_num_threads
 from convws._memory import WorkspaceError
 from convws._memory.pool import WorkspacePool, default_pool, set_default_pool
-from convws._network import Network
+from convws._network import Network, WorkspaceWarning
 from convws._version import __version__
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "Plan",
     "WorkspaceError",
     "WorkspacePool",
+    "WorkspaceWarning",
     "__version__",
     "arena",
     "conv",

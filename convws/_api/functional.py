@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from convws._api.dispatch import convolve
 from convws._args.call import Context
-from convws._args.settings import read_settings
+from convws._args.settings import DEFAULT_PRECISION, read_settings
 from convws._arrays.sources import as_array
 from convws._core.arrays import Array
 from convws._core.progress import Progress
@@ -33,7 +33,7 @@ def conv(
     channels_last: bool = False,
     dtype: DTypeLike | None = None,
     algorithm: str = "auto",
-    precision: str = "high",
+    precision: str = DEFAULT_PRECISION,
     out: Any = None,
     pool: WorkspacePool | None = None,
     progress: Progress = None,
@@ -109,7 +109,7 @@ def deconv(
     channels_last: bool = False,
     dtype: DTypeLike | None = None,
     algorithm: str = "auto",
-    precision: str = "high",
+    precision: str = DEFAULT_PRECISION,
     out: Any = None,
     pool: WorkspacePool | None = None,
     progress: Progress = None,

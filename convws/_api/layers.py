@@ -11,7 +11,7 @@ from convws._api.functional import Ints, Padding
 from convws._args.call import Context, check_bias
 from convws._args.dtypes import check_numeric, result_dtype
 from convws._args.resolving import check_rank, check_settings, count_channels
-from convws._args.settings import Settings, flag, integers, read_settings
+from convws._args.settings import DEFAULT_PRECISION, Settings, flag, integers, read_settings
 from convws._core.arrays import Array
 from convws._core.plan import Plan
 from convws._core.prepared import PackedWeights
@@ -19,7 +19,7 @@ from convws._core.progress import Progress
 from convws._memory import is_on_gpu
 from convws._memory.pool import WorkspacePool
 
-_PICKLE_FORMAT = 2  # format 1 lacks `precision`, and takes its default
+_PICKLE_FORMAT = 2  # format 1 never has `precision`
 
 
 class _Layer:
@@ -76,6 +76,8 @@ class _Layer:
             ("padding_mode",) if arguments.pop("transposed") else ("output_padding", "output_size")
         )
         arguments = {name: value for name, value in arguments.items() if name not in others}
+        if arguments["precision"] is DEFAULT_PRECISION:
+            del arguments["precision"]
         pool, device, *_ = self._context
         arguments.update(w=self._w, bias=self._bias, pool=pool, device=device, copy=self._copy)
         state = {"format": _PICKLE_FORMAT, "arguments": arguments}
@@ -128,7 +130,7 @@ class Conv(_Layer):
         channels_last: bool = False,
         dtype: DTypeLike | None = None,
         algorithm: str = "auto",
-        precision: str = "high",
+        precision: str = DEFAULT_PRECISION,
         pool: WorkspacePool | None = None,
         device: str | None = None,
         stream: Any = None,
@@ -182,7 +184,7 @@ class Deconv(_Layer):
         channels_last: bool = False,
         dtype: DTypeLike | None = None,
         algorithm: str = "auto",
-        precision: str = "high",
+        precision: str = DEFAULT_PRECISION,
         pool: WorkspacePool | None = None,
         device: str | None = None,
         stream: Any = None,

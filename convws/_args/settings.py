@@ -17,6 +17,13 @@ MAX_EXTENT = 2**40  # products of strides and offsets then stay far inside 64 bi
 Integers = int | tuple[Any, ...]
 
 
+class _Unset(str):
+    """A default that can be told from the same value, passed."""
+
+
+DEFAULT_PRECISION: str = _Unset("high")  # in a network, the network's own takes its place
+
+
 class Settings(NamedTuple):
     """A call's keywords, hashable and of the right types. `make_geometry` checks their values."""
 

@@ -19,6 +19,8 @@ class Binding(NamedTuple):
     offset: int
     turn_pitch: int = 0
     thread_pitch: int = 0
+    slots: int = 0  # of a ring, which wraps around after so many turns
+    first_slot: int = 0
 
 
 class NativeStep(NamedTuple):
@@ -29,6 +31,8 @@ class NativeStep(NamedTuple):
     tasks: int
     is_loop: int  # so `task` is `run_loop`, and `job` is a `NativeLoop`
     threads: int
+    first_turn: int  # in any turn outside these, its tasks are skipped
+    stop_turn: int
     first_task: int = 0
     turn_tasks: int = 0  # how far `first_task` moves on with each turn
 
@@ -55,7 +59,8 @@ def _bind(step: NativeStep, outer: int, turn: int, slot: int, operands: int) -> 
             address = binding.offset
         elif table_at(outer)[binding.base]:  # an operand that is absent stays so
             address = table_at(outer)[binding.base] + binding.offset
-            address += turn * binding.turn_pitch + slot * binding.thread_pitch
+            moves = (turn + binding.first_slot) % binding.slots if binding.slots else turn
+            address += moves * binding.turn_pitch + slot * binding.thread_pitch
         table_at(operands)[i] = address
 
 
@@ -78,7 +83,7 @@ def run_loop() -> Body:
                 if loop.turn_tasks:
                     earlier = turn * loop.turn_tasks + step.earlier
                     start, stop = max(part.start - earlier, 0), min(part.stop - earlier, stop)
-                if start >= stop:
+                if start >= stop or not step.first_turn <= turn < step.stop_turn:
                     continue
                 _bind(step, outer, turn, part.slot, operands)
                 own = TaskRange(part.team, 0, start, stop)

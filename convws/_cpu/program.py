@@ -48,13 +48,15 @@ def _native(loop: Loop, known: dict[Loop, NativeLoop]) -> NativeLoop:
         if not isinstance(base := place.base, str):
             return Binding(-1, address(base) + place.offset)
         pitches = loop.turn_pitches.get(base, 0), loop.thread_pitches.get(base, 0)
-        return Binding(loop.operands.index(base), place.offset, *pitches)
+        return Binding(numbers[base], place.offset, *pitches, *loop.rings.get(base, (0, 0)))
 
     if loop not in known:
         steps: list[NativeStep] = []
-        for (action, bindings), earlier in zip(loop.steps, loop.earlier_tasks):
+        numbers = {name: number for number, name in enumerate(loop.operands)}
+        for (action, bindings, only), earlier in zip(loop.steps, loop.earlier_tasks):
             operands = tuple(bind(bindings.get(name or "")) for name in action.operands)
-            shared = operands, earlier, action.tasks, _is_nested(action), action.threads
+            active = (0, loop.turns) if only is None else (only.start, only.stop)
+            shared = operands, earlier, action.tasks, _is_nested(action), action.threads, *active
             if isinstance(action, Launch):
                 turns = action.first_task, action.tasks if loop.continues and not steps else 0
                 steps.append(NativeStep(action.task, action.job, *shared, *turns))
@@ -114,6 +116,7 @@ class Program:
         self.schedule, self._loop = schedule, Loop(schedule.steps)
         self._names, self._threads = self._loop.operands, self._loop.most_threads
         self._pack = struct.Struct(f"{len(self._names)}q").pack
+        self.tasks = self._loop.tasks
         self._halts = "halt" in self._names
         self._is_brief = self._loop.wait < _GIL_CYCLES and not self._halts
         self._part_cycles: float = PART_CYCLES
@@ -124,9 +127,11 @@ class Program:
         entry = prototype(None, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
         return entry(int(run_loop())), Image(_native(self._loop, {}))
 
-    def run(self, addresses: Mapping[str, int], report: Report | None = None) -> None:
-        """Run over the operands at these addresses, "workspace" among them."""
-        if not (total := self._loop.tasks):
+    def run(
+        self, addresses: Mapping[str, int], report: Report | None = None, tasks: range | None = None
+    ) -> None:
+        """Run some tasks, or all, on the operands at these addresses, "workspace" among them."""
+        if not (total := self.tasks):
             if report:
                 report(1, 1)
             return
@@ -135,12 +140,13 @@ class Program:
         if is_aside := self._halts and threading.current_thread() is threading.main_thread():
             addresses = {**addresses, "halt": ctypes.addressof(halt := ctypes.c_int64())}
         operands = self._pack(*map(addresses.get, self._names, _ABSENT))
+        start, end = (0, total) if tasks is None else (tasks.start, tasks.stop)
         if self._is_brief and report is None:  # too short to be worth a clock
-            run(loop.address, operands, _pack_range(control, 0, 0, total))
+            run(loop.address, operands, _pack_range(control, 0, start, end))
             return
-        start, most = 0, max(self._loop.wait / _LEAST_REPORTS, _GIL_CYCLES) if report else math.inf
-        while start < total:
-            stop = _end_of_part(self._loop, start, min(self._part_cycles, most))
+        most = max(self._loop.wait / _LEAST_REPORTS, _GIL_CYCLES) if report else math.inf
+        while start < end:
+            stop = min(_end_of_part(self._loop, start, min(self._part_cycles, most)), end)
             part = loop.address, operands, _pack_range(control, 0, start, stop)
             began = perf_counter()
             if is_aside:

@@ -19,7 +19,7 @@ from convws._cpu import machine
 from convws._cpu.launch import Launch
 
 _TURN_CYCLES = 300  # to bind a loop's operands and start its launches
-_OPTIONAL = {None, "bias", "halt"}  # operands that may be absent
+_OPTIONAL = {None, "bias", "halt", "phase"}  # operands that may be absent
 
 
 class Place(NamedTuple):
@@ -32,6 +32,7 @@ class Place(NamedTuple):
 class Step(NamedTuple):
     action: "Launch | Loop"
     bindings: Mapping[str, Place]  # a bias that is not bound, or not given, stands for zeros
+    turns: range | None = None  # those of its loop in which it runs, if not all
 
 
 @dataclass(eq=False)
@@ -41,6 +42,7 @@ class Loop:
     If it `is_task`, a whole turn is one task, which runs on one thread. With several `threads`, its
     tasks must be independent: they are shared out, and each thread finds operands moved on by their
     `thread_pitches`. If it `continues`, its first launch's tasks go on from those of the last turn.
+    An operand in `rings` wraps around: it has a number of slots, and the slot of the first turn.
     """
 
     steps: Sequence[Step]
@@ -50,6 +52,7 @@ class Loop:
     is_task: bool = False
     threads: int = 1
     thread_pitches: Mapping[str, int] = field(default_factory=dict)
+    rings: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         actions = [step.action for step in self.steps]
@@ -78,7 +81,7 @@ class Packing:
         """
         launches = [
             (launch.task, launch.job, launch.tasks, bindings)
-            for launch, bindings in cast(Sequence[tuple[Launch, Any]], self.schedule.steps)
+            for launch, bindings, _ in cast(Sequence[tuple[Launch, Any, Any]], self.schedule.steps)
         ]
         return repr((self.buffer.nbytes, launches))
 
@@ -103,13 +106,13 @@ class Schedule(NamedTuple):
         moved = {old: Place(new) if isinstance(new, str) else new for old, new in places.items()}
 
         def rebind(bindings: Mapping[str, Place]) -> Iterator[tuple[str, Place]]:
-            for name, (base, offset) in bindings.items():
-                if not isinstance(base, str) or base not in moved:
-                    yield name, Place(base, offset)
+            for name, place in bindings.items():
+                if not isinstance(base := place.base, str) or base not in moved:
+                    yield name, place
                 elif new := moved[base]:
-                    yield name, Place(new.base, new.offset + offset)
+                    yield name, Place(new.base, new.offset + place.offset) if place.offset else new
 
-        steps = tuple(Step(action, dict(rebind(bindings))) for action, bindings in self.steps)
+        steps = tuple(Step(action, dict(rebind(old)), turns) for action, old, turns in self.steps)
         packing = self.packing
         if packing and (w := moved.get("w")):
             packing = Packing(packing.buffer, packing.schedule.bound(w=w))
@@ -138,6 +141,16 @@ class Schedule(NamedTuple):
         loop = Loop(self.steps, turns, pitches, continues)
         return self._inside(loop, turns * (self.cycles + _TURN_CYCLES))
 
+    def only_in(self, turns: range) -> "Schedule":
+        """Return steps that run in just these turns of the loop that they become part of."""
+        return self._replace(steps=tuple(step._replace(turns=turns) for step in self.steps))
+
+    def rolled(
+        self, turns: int, pitches: Mapping[str, int], rings: Mapping[str, tuple[int, int]]
+    ) -> "Schedule":
+        """Return a loop in which some operands move on, and some go round in `rings`."""
+        return self._inside(Loop(self.steps, turns, pitches, rings=rings), turns * self.cycles)
+
     def as_step(self, is_task: bool = False) -> "Schedule":
         """Return the schedule as one step, which is cheap to bind again. It may be one task too."""
         return self._inside(Loop(self.steps, is_task=is_task), self.cycles)
@@ -164,7 +177,7 @@ class Schedule(NamedTuple):
 
 def _check(steps: Sequence[Step], room: Mapping[str, float]) -> None:
     """`room` has the bytes from each operand's address to its end, where that is known."""
-    for action, bindings in steps:
+    for action, bindings, _ in steps:
         inner = {
             name: (room[base] if isinstance(base, str) else base.nbytes) - offset
             for name, (base, offset) in bindings.items()

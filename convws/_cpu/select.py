@@ -126,7 +126,7 @@ def forward_minimum(problem: Problem, algorithm: str) -> int:
     return _candidates("forward", problem, algorithm).minimum
 
 
-@functools.lru_cache(maxsize=64)  # calls that differ only in a bias, or in passing `out`, share it
+@functools.lru_cache(maxsize=256)  # a network's sizes share it, as do calls with or without `out`
 def select_forward(problem: Problem, algorithm: str, budget: float, threads: int) -> Selection:
     geometry, name = problem.geometry, _named(algorithm)
     budget = max(budget, minimum := forward_minimum(problem, algorithm))

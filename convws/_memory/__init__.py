@@ -4,6 +4,7 @@ pool.py      the public class, and the default pool of each device
 leases.py    the two kinds of `with` block, which turn segments into arrays
 ledger.py    who holds what: growth, the limit, waiting, fork
 blocks.py    aligned host memory, from an allocator or from the caller
+disk.py      host memory in temporary files
 segments.py  where a segment goes, on bare integers
 arena.py     apart from the pool: placing buffers whose lifetimes are known in advance
 """

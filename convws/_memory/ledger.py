@@ -242,6 +242,8 @@ class PoolLedger:
             return self._fit(nbytes) or self._grow(nbytes)
         try:
             return self._fit(nbytes) or self._grow(nbytes)
+        except WorkspaceError:
+            raise
         except MemoryError as error:
             raise WorkspaceError(
                 f"the allocator could not provide {nbytes} bytes of workspace, even with the "

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable
 from typing import Any, Protocol, Self
@@ -16,6 +17,7 @@ from convws._memory.blocks import (
     is_on_gpu,
     numpy_allocator,
 )
+from convws._memory.disk import DiskAllocator
 from convws._memory.leases import Lease, Workspace
 from convws._memory.ledger import PoolLedger, PoolStats
 from convws._memory.segments import align_down
@@ -90,7 +92,7 @@ class WorkspacePool:
     (1, 2)
     """
 
-    __slots__ = ("__weakref__", "_device", "_ledger", "_limit_bytes", "_source")
+    __slots__ = ("__weakref__", "_device", "_disk", "_ledger", "_limit_bytes", "_source")
 
     def __init__(
         self,
@@ -109,6 +111,7 @@ class WorkspacePool:
         else:
             source = sources["cuda"]()(ordinal, allocator)
         self._source, self._device = source, source.device
+        self._disk = allocator if isinstance(allocator, DiskAllocator) else None
         self._limit_bytes = _limit_in_bytes(limit_mb, source.alignment)
         self._ledger = PoolLedger(self._limit_bytes, source.allocate, (), source.alignment)
 
@@ -133,6 +136,26 @@ class WorkspacePool:
         pool._limit_bytes = block.nbytes
         pool._ledger = PoolLedger(block.nbytes, None, (block,), pool._source.alignment)
         return pool
+
+    @classmethod
+    def on_disk(
+        cls, folder: str | os.PathLike[str] | None = None, limit_mb: float | None = None
+    ) -> Self:
+        """Return a pool for a network's `spill_pool`, whose blocks are nameless temporary files.
+
+        They lie in `folder`, or else in the system's temporary folder, and vanish with the pool or
+        the process. A full disk is a `WorkspaceError` before anything runs.
+
+        >>> with convws.WorkspacePool.on_disk(limit_mb=8).lease() as space:
+        ...     space.array((1000,), "float32").nbytes
+        4000
+        """
+        if folder is not None and not isinstance(folder, (str, os.PathLike)):
+            raise TypeError(f"folder must be a path or None, got {type(folder).__name__}")
+        if folder is not None and not os.path.isdir(folder):
+            raise ValueError(f"folder must be a folder that exists, got {os.fspath(folder)!r}")
+        path = None if folder is None else os.path.abspath(folder)
+        return cls(limit_mb, allocator=DiskAllocator(path))
 
     def lease(self) -> Lease:
         """Return a context manager whose `array(shape, dtype)` makes arrays that end with it.
@@ -189,11 +212,15 @@ class WorkspacePool:
         self._source.trim(self._ledger)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pool pickles as an empty one with its limit; memory and allocator stay behind."""
-        return {"limit_mb": self._limit_bytes / MIB, "device": self._device}
+        """A pool pickles as an empty one with its limit; the caller's allocator stays behind."""
+        disk = {"folder": self._disk.folder} if self._disk else {}
+        return {"limit_mb": self._limit_bytes / MIB, "device": self._device, **disk}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        WorkspacePool.__init__(self, **state)
+        disk = DiskAllocator(state["folder"]) if "folder" in state else None
+        WorkspacePool.__init__(
+            self, state["limit_mb"], allocator=disk, device=state.get("device", "cpu")
+        )
 
     def __repr__(self) -> str:
         limit = "no limit" if self._limit_bytes == math.inf else f"limit {self._limit_bytes}"

@@ -10,6 +10,7 @@ planning/      the graph in stages and tiles, placed in an arena
 running/       a plan on the caller's arrays
 """
 
+from convws._network.limits import WorkspaceWarning
 from convws._network.network import Network
 
-__all__ = ["Network"]
+__all__ = ["Network", "WorkspaceWarning"]

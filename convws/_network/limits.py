@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from convws._args.settings import read_megabytes
@@ -10,6 +10,15 @@ from convws._core.plan import ALIGNMENT, MIB, format_bytes
 from convws._memory import Workspace, WorkspaceError
 from convws._memory.pool import WorkspacePool, host_pool
 from convws._memory.segments import align_down
+
+
+class WorkspaceWarning(RuntimeWarning):
+    """A network's plan takes more than 64 MiB above its budget. Each such plan warns once.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", convws.WorkspaceWarning)  # to refuse such plans
+    """
 
 
 class Limits(NamedTuple):
@@ -57,6 +66,11 @@ class MemorySettings(NamedTuple):
             spill_limit=spill_pool._limit_bytes,
             has_spill_pool=is_apart,
         )
+
+    def page_releaser(self) -> Callable[[], None] | None:
+        """Return what keeps a spill on disk out of resident memory, if it is called often."""
+        disk = self.pools()[1]._disk
+        return disk.release_pages if disk else None
 
     @contextlib.contextmanager
     def lease(

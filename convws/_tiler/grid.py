@@ -79,6 +79,7 @@ class GridAxis:
             return number, band._replace(variant=number)
 
         self._numbered, self.examples = numbered, dict[int, Band]()
+        self.runs: list[range] = []  # of bands that are of one variant, and evenly spaced
         pending = [range(self.length)] if self.length else []
         while pending:
             indices = pending.pop()
@@ -96,6 +97,8 @@ class GridAxis:
             self.examples = dict(samples) | self.examples
             if len(indices) > 1 and not (is_even and isinstance(edges, range)):
                 pending += indices[len(indices) // 2 :], indices[: len(indices) // 2]
+            else:
+                self.runs.append(indices)
 
     def __getitem__(self, index: int) -> tuple[int, Band]:
         number, band = self._numbered(range(self.length)[index])
@@ -124,6 +127,13 @@ class Grid:
         middle = [axis[(axis.length - 1) // 2] for axis in self.axes]
         every = itertools.product(*(axis.examples.items() for axis in self.axes))
         return {tile.variant: tile for tile in map(_tile, [middle, *every])}
+
+    def count(self, variant: Shape) -> int:
+        """Return how many tiles are of a variant."""
+        return math.prod(
+            sum(len(run) for run in axis.runs if axis[run[0]][0] == number)
+            for axis, number in zip(self.axes, variant)
+        )
 
 
 def _tile(bands: Sequence[tuple[int, Band]]) -> Tile:

@@ -56,11 +56,14 @@ class TileRunner(abc.ABC):
         for done, tile in enumerate(grid):
             if report and done:
                 report(done, grid.total)
-            transfers = list(self.transfers(tile))
-            for transfer in transfers:
-                if transfer.action == "read":
-                    self.move(tile, transfer, arrays[transfer.operand])
-            self.compute(tile)
-            for transfer in transfers:
-                if transfer.action != "read":
-                    self.move(tile, transfer, arrays[transfer.operand])
+            self.run_tile(tile, arrays)
+
+    def run_tile(self, tile: Tile, arrays: Mapping[Any, Any]) -> None:
+        transfers = list(self.transfers(tile))
+        for transfer in transfers:
+            if transfer.action == "read":
+                self.move(tile, transfer, arrays[transfer.operand])
+        self.compute(tile)
+        for transfer in transfers:
+            if transfer.action != "read":
+                self.move(tile, transfer, arrays[transfer.operand])

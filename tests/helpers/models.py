@@ -71,3 +71,8 @@ def unet():
 
 
 MODELS = {"resnet": resnet, "mobilenet": mobilenet, "unet": unet}
+
+
+def step_rows(plan):
+    """Return the lines of a printed plan that come after its summary and the table's header."""
+    return str(plan).partition("\n\n")[2].splitlines()[1:]

@@ -1,16 +1,19 @@
 """Run random models under random budgets, and compare them with their steps on whole arrays."""
 
 import argparse
+import contextlib
 import math
 import random
 import sys
 import traceback
+from unittest import mock
 
 import numpy as np
 
 import convws
 import reference
 from convws import nn
+from convws._network.planning.stage_costs import StageCosts
 from fuzz import junk_pool
 from problems import MIB
 from targets import forced_target
@@ -166,12 +169,14 @@ class InFile:
 
     def __init__(self, array, chunks=None):
         self._array, self.shape, self.dtype, self.chunks = array, array.shape, array.dtype, chunks
+        self.writes = np.zeros(array.shape, int)
 
     def __getitem__(self, index):
         return self._array[index].copy()
 
     def __setitem__(self, index, values):
         self._array[index] = values
+        self.writes[index] += 1
 
 
 def assert_close(found, expected):
@@ -180,12 +185,30 @@ def assert_close(found, expected):
         np.testing.assert_allclose(result, wanted, atol=tolerance, rtol=0, strict=True)
 
 
-def check(seed):
-    """Compare a network in tiles with its model on whole arrays. Return the network's plan."""
+def rolling_at_random(seed):
+    """Have every stage that can roll do so, along any axis and in turns of any length that fits."""
+    usual = StageCosts.options
+
+    def options(costs, room):
+        rolled = [
+            each for axis in range(len(costs._sizes)) for each in costs.rolled_options(axis, room)
+        ]
+        drawn = (
+            o._replace(cycles=random.Random(f"{seed} {o.extents} {o.rolling}").random())
+            for o in rolled
+        )
+        return [*usual(costs, room), *drawn]
+
+    return mock.patch.object(StageCosts, "options", options)
+
+
+def check(seed, rolls=False):
+    """Compare a network in tiles with its model on whole arrays. Return the call's plan."""
     (model, x), rng = draw_model(seed), random.Random(-seed)
     expected = model(x)
     convws.set_num_threads(rng.choice([1, 2, 3]))
-    with forced_target(l2_bytes=rng.choice([2**14, 2**20])):
+    choosing = rolling_at_random(seed) if rolls else contextlib.nullcontext()
+    with forced_target(l2_bytes=rng.choice([2**14, 2**20])), choosing:
         whole = convws.Network(model, x.shape).arena_bytes
         budget = rng.choice(
             [math.inf, 0, *(whole / MIB * rng.uniform(0.05, 0.7) for _ in range(6))]
@@ -195,30 +218,40 @@ def check(seed):
             settings |= {"spill_pool": junk_pool(seed), "arena_mb": rng.choice([None, budget / 2])}
         net = convws.Network(model, (x.shape[0], *[None] * (x.ndim - 1)), **settings)
         outs = [np.full_like(each, np.nan, order=rng.choice("CCF")) for each in expected]
-        given, targets = (InFile(x), list(map(InFile, outs))) if seed % 4 == 0 else (x, outs)
+        given, targets = x, outs
+        if seed % 4 == 0:
+            given, *targets = (
+                InFile(a, tuple(rng.randint(1, 1 + n // 2) for n in a.shape)) for a in (x, *outs)
+            )
         counts = []
         net(given, out=targets, progress=lambda *count: counts.append(count))
-        plan = net.plan(given) if seed % 4 else net
+        plan = net.plan(given, out=targets)
     assert_close(outs, expected)
     assert counts == sorted(set(counts))
     assert counts[-1][0] == counts[-1][1]
     assert plan.enlarged or plan.arena_bytes <= budget * MIB
-    return net
+    assert plan.work <= 8
+    assert seed % 4 or all((each.writes == 1).all() for each in targets)
+    return plan
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="of the first case")
-    options, failures = parser.parse_args(), 0
+    parser.add_argument("--rolling", action="store_true", help="roll wherever that is possible")
+    options, failures, rolled = parser.parse_args(), 0, 0
     for seed in range(options.seed, options.seed + options.cases):
         try:
-            check(seed)
+            rolled += "rolling" in str(check(seed, options.rolling))
         except Exception:
             failures += 1
-            print(f"FAILED: python tests/helpers/random_models.py --cases 1 --seed {seed}")
+            print(
+                f"FAILED: python tests/helpers/random_models.py --cases 1 --seed {seed}",
+                "--rolling" * options.rolling,
+            )
             print(traceback.format_exc(), flush=True)
-    print(f"{options.cases} cases, {failures} failed")
+    print(f"{options.cases} cases, {rolled} rolled, {failures} failed")
     return bool(failures)
 
 

@@ -9,7 +9,7 @@ import pytest
 import convws
 from allocation import peak_bytes
 from convws import nn
-from models import MODELS, conv
+from models import MODELS, conv, step_rows
 
 SHAPE = (4, 8, 32, 32)
 LAYER = convws.Conv(np.random.default_rng(0).standard_normal((8, 8, 3, 3), "f") / 8, padding=1)
@@ -162,7 +162,7 @@ def test_threads_share_a_network():
 
 
 def test_print_has_a_row_for_each_step():
-    rows = str(convws.Network(residual, SHAPE)).splitlines()[2:-1]
+    rows = step_rows(convws.Network(residual, SHAPE))
     names = [row[6:].split("  ")[0] for row in rows]
     assert names == ["relu", "conv 3x3", "relu", "conv 3x3+add+relu", "add"]
     assert all(str(SHAPE) in row for row in rows)
@@ -286,7 +286,7 @@ def test_what_is_kept_does_not_grow_with_the_sizes_met():
     net = convws.Network(lambda x: layer(layer(x)), (1, 64, None, None))
     for size in range(4, 100, 3):
         net.plan((1, 64, size, size + 1))
-    assert 1 < net.weight_bytes / (64 * 64 * 9 * 4) < 8 * 8  # a form for each of eight plans
+    assert 1 < net.weight_bytes / (64 * 64 * 9 * 4) < 8 * 8
 
 
 def test_functions_with_constant_weights_may_be_traced():

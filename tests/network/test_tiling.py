@@ -17,7 +17,7 @@ from convws._network.building.trace import trace
 from convws._network.planning import stage_costs
 from convws._network.planning.stage import Stage
 from convws._tiler.grid import Grid
-from models import conv, unet
+from models import conv, step_rows, unet
 from problems import MIB
 from random_models import assert_close, check, draw_model
 from targets import forced_target
@@ -81,8 +81,7 @@ def test_tiles_do_not_shrink_until_they_are_all_halo():
     plan = convws.Network(deep, (1, 3, 2000, 2000), workspace_mb=0).plan((1, 3, 2000, 2000))
     assert plan.enlarged
     assert plan.arena_bytes < 4 * MIB
-    height, width = plan.tile_shape[2:]
-    assert (height + 16) * (width + 16) <= 4 * height * width
+    assert 1 < plan.work <= 8
 
 
 def test_steps_that_need_the_whole_image_are_exact_and_named():
@@ -190,7 +189,7 @@ def test_each_tile_may_be_one_threads_task_in_one_native_loop(shape, budget, mon
             with monkeypatch.context() as patch:
                 patch.setattr(Program, "run", lambda *a, to=programs: to.append(a[0]) or run(*a))
                 results.append(net(x))
-            ((loop, _),) = programs[0].schedule.steps
+            ((loop, *_),) = programs[0].schedule.steps
             assert (len(programs), loop.threads, net.enlarged) == (1, threads, False)
     assert_close(results[:1], [model(x.astype("f"))])
     assert all(np.array_equal(each, results[0]) for each in results)
@@ -204,7 +203,7 @@ def test_a_chain_of_many_inputs_is_one_step():
     x = X[..., :20, :30].astype("f")
     net = convws.Network(model, x.shape)
     assert np.array_equal(net(x), model(x))
-    assert len(str(net).splitlines()[2:-1]) == 7
+    assert len(step_rows(net)) == 7
 
 
 def test_an_empty_output_of_a_model_that_is_over_its_budget():

@@ -15,9 +15,8 @@ from convws._core.geometry import DType, Layout, Places, Shape
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, cast, load_some, multiply_add, splat, store_some
-from convws._cpu.jit.structs import local_table, opaque
+from convws._cpu.jit.structs import local_table, opaque, table_at
 from convws._cpu.launch import Launch
-from convws._cpu.operands import UnaryOperands
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, Dimension, corner_of
 from convws._cpu.pack.grid import TaskGrid, TaskTile, find_tile
@@ -36,6 +35,13 @@ class _ResamplingJob(NamedTuple):
     is_linear: int
     x_strides: Sequence[int]  # 0 on the resampled axis
     y_strides: Sequence[int]
+
+
+class _ResamplingOperands(NamedTuple):
+    workspace: int
+    x: int
+    y: int
+    phase: int  # if it is given, an integer that is added to the start of the places
 
 
 @kernel
@@ -57,17 +63,18 @@ def _resample(source: DType, result: DType, dtype: DType, lanes: int) -> Body:
             value = multiply_add(value, splat(kind, 1 - fraction), other)
         store_some(y, cast(y_kind, value), count, 1)
 
-    def resample(job: _ResamplingJob, operands: UnaryOperands, index: int, slot: int) -> None:
+    def resample(job: _ResamplingJob, operands: _ResamplingOperands, index: int, slot: int) -> None:
         tile = TaskTile(local_table(MOST_AXES), local_table(MOST_AXES))
         last = len(job.grid.sizes) - 1
         find_tile(job.grid, index, tile)
         step, denominator, upper = job.places.step, job.places.denominator, job.stride
         x_step, y_step, columns = job.x_strides[last], job.y_strides[last], tile.extents[last]
         whole, part = divmod(step, denominator)
+        start = job.places.start + (table_at(operands.phase)[0] if operands.phase else 0)
         for _ in range(tile.extents[last - 1]):
             x = operands.x + corner_of(job.x_strides, tile)
             y = operands.y + corner_of(job.y_strides, tile)
-            below, rest = divmod(tile.starts[job.axis] * step + job.places.start, denominator)
+            below, rest = divmod(tile.starts[job.axis] * step + start, denominator)
             (lower, fraction), i = neighbours(job, below, rest), 0
             while i < columns:
                 blend(x + lower + i * x_step, upper, fraction, y + i * y_step, columns - i)
@@ -117,4 +124,4 @@ def schedule(
     task, current = kernel_for(x.dtype, y.dtype, dtype, has_vectors), machine.current
     lanes = current.lanes(dtype) if has_vectors else 1
     cycles = 2 * current.costs.copy * math.prod(shape) / lanes
-    return single(Launch(task, job, ("x", "y"), grid.tiles, Scratch(threads), cycles))
+    return single(Launch(task, job, ("x", "y", "phase"), grid.tiles, Scratch(threads), cycles))

@@ -25,6 +25,11 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def resized(self, axis: int, length: int) -> "Tensor":
+        """Return a new tensor like this one, with another length on one axis."""
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return Tensor(shape, self.dtype, None, self.inner_axis)
+
     def spec(self) -> Spec:
         return Spec(self.shape, self.dtype, self.dense_strides())
 

@@ -4,19 +4,20 @@ Every operation can be *restricted* to a range of its result on one axis. That g
 operation, and the window of each input that it reads. Tiling a graph is made of nothing else.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 from convws._args.dtypes import INT64, compute_dtype
 from convws._core.arrays import Spec
 from convws._core.chain import Instruction
 from convws._core.geometry import DType, Layout, Shape
+from convws._core.plan import Selection
 from convws._cpu import machine
 from convws._cpu.ops import elementwise
 from convws._cpu.schedule import Place, Schedule
-from convws._network.building.weights import PackedForm, Weights
+from convws._network.building.weights import FormChoices, PackedForm
 from convws._tiler.grid import Span
 
 Item = TypeVar("Item")
@@ -48,7 +49,8 @@ class Site(NamedTuple):
     threads: int
     in_place: Collection[int]  # the inputs of a concatenation that already lie in its result
     is_cold: bool  # see `Problem`
-    kept_forms: dict[Weights, str]  # the one packed form that a plan keeps of each layer
+    forms: FormChoices
+    select_forward: Callable[..., Selection]  # which remembers all its choices for one plan
 
     def chain(
         self,
@@ -84,6 +86,9 @@ def layout_of(spec: Spec, rank: int = 0) -> Layout:
 class Operation:
     """A subclass must define `lower`. The other methods have defaults that are safe, if slow."""
 
+    # Whether it does little but move data. A rolling stage then repeats rows, and keeps none.
+    is_copy: ClassVar[bool] = False
+
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
@@ -100,6 +105,17 @@ class Operation:
     def same_part(self, part: Span, inputs: Sequence[Shape]) -> Cut:
         """Return the cut of an axis that every input has too, element for element."""
         return Cut(self, dict.fromkeys(range(len(inputs)), part), part.elements)
+
+    def split_phase(self) -> tuple["Operation", int]:
+        """Take out an integer that differs for each part, so that the parts can share kernels.
+
+        The kernels of the operation that is left read it from operand "phase".
+        """
+        return self, 0
+
+    def multiplications(self, result: Shape) -> float:
+        """Return a layer's products, were they summed directly. Other steps count none."""
+        return 0
 
     def keeps_batch(self, inputs: Sequence[Shape], result: Shape) -> bool:
         """Whether each sample's result comes from the same sample of each computed input alone."""

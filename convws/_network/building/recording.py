@@ -33,7 +33,13 @@ class Padded(NamedTuple):
 
 
 class Recording:
-    def __init__(self, snapshots: MutableMapping[Hashable, Array], must_keep_batch: bool) -> None:
+    def __init__(
+        self,
+        snapshots: MutableMapping[Hashable, Array],
+        must_keep_batch: bool,
+        precision: str = "high",
+    ) -> None:
+        self.precision = precision  # for the layers that set none
         self.writers: dict[Tensor, Step] = {}
         self.padded: dict[Tensor, Padded] = {}
         self.keeps_batch, self.is_open = True, True

@@ -171,8 +171,9 @@ def trace(
     dtype: DType,
     snapshots: MutableMapping[Hashable, Array],
     must_keep_batch: bool,
+    precision: str = "high",
 ) -> Trace:
-    recording, source = Recording(snapshots, must_keep_batch), Tensor(shape, dtype)
+    recording, source = Recording(snapshots, must_keep_batch, precision), Tensor(shape, dtype)
     try:
         returned = model(Traced(recording, source))
     finally:

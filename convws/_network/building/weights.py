@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,6 +57,13 @@ class PackedForm:
         if self._packing:
             pack_weights(self._packing, w, self.memory)
         self._is_filled = True
+
+
+class FormChoices(NamedTuple):
+    """The one packed form that some plans keep of each layer, and any limit on its bytes."""
+
+    kept: dict[Weights, str]
+    limits: dict[Weights, int]
 
 
 _forms: weakref.WeakValueDictionary[Hashable, PackedForm] = weakref.WeakValueDictionary()

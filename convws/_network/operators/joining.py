@@ -36,6 +36,8 @@ _MOST_REPEATS = 4096  # of an axis in its own padding
 class Concat(Operation):
     axis: int
 
+    is_copy = True
+
     def restricted(self, part: Span, inputs: Sequence[Shape], result: Shape) -> Cut:
         if part.axis != self.axis:
             return self.same_part(part, inputs)

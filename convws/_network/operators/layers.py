@@ -10,7 +10,7 @@ import numpy as np
 
 from convws._args.call import Request, check_request
 from convws._args.dtypes import compute_bias, compute_dtype
-from convws._args.settings import Settings, read_settings
+from convws._args.settings import DEFAULT_PRECISION, Settings, read_settings
 from convws._core.arrays import Array, Spec, describe
 from convws._core.chain import Instruction
 from convws._core.geometry import Axis, DType, Epilogue, Geometry, Layout, Problem, Shape
@@ -83,6 +83,11 @@ class Convolve(Operation):
         problem = self._problem(inputs[0], result, compute_dtype(result.dtype))
         return super().cycles(inputs, result) + select.arithmetic_cycles(problem, self.algorithm)
 
+    def multiplications(self, result: Shape) -> float:
+        w = self.weights.w
+        strides = math.prod(axis.stride for axis in self.axes) if self.transposed else 1
+        return result[0] * math.prod(result[2:]) * w.size / strides
+
     def channel_axis(self, known: Sequence[int | None], ranks: Sequence[int]) -> int | None:
         return 1
 
@@ -93,12 +98,16 @@ class Convolve(Operation):
             layout_of(r, rank) == layout_of(y, rank) and y.dtype == site.dtype for r in residual
         )
         problem = self._problem(x, y, site.dtype)
-        problem = problem._replace(epilogue=epilogue if is_fused else None, is_cold=site.is_cold)
+        problem = problem._replace(
+            epilogue=epilogue if is_fused else None,
+            is_cold=site.is_cold,
+            prepared_limit=site.forms.limits.get(self.weights, problem.prepared_limit),
+        )
         how = self.algorithm, min(site.budget, self.budget), site.threads
-        chosen = select.select_forward(problem, *how)
+        chosen = site.select_forward(problem, *how)
         packing = chosen.schedule.packing
-        if packing and site.kept_forms.setdefault(self.weights, packing.form) != packing.form:
-            chosen = select.select_forward(problem._replace(prepared_limit=0), *how)
+        if packing and site.forms.kept.setdefault(self.weights, packing.form) != packing.form:
+            chosen = site.select_forward(problem._replace(prepared_limit=0), *how)
         schedule, forms = _with_weights(chosen.schedule.bound(x="0"), self, site)
         if epilogue and not is_fused:
             inputs = [(layout_of(y), Place("y")), (layout_of(residual[0]), Place("1"))]
@@ -151,7 +160,9 @@ def convolve(x: Symbol, settings: Settings, weights: Weights) -> Value:
         groups=geometry.groups,
         transposed=geometry.transposed,
         algorithm=settings.algorithm.replace("tune", "auto"),
-        precision=settings.precision,
+        precision=x._recording.precision
+        if settings.precision is DEFAULT_PRECISION
+        else settings.precision,
         budget=settings.workspace_mb * MIB,
     )
     y = apply(layer, [x], geometry.output_shape, call.dtype)
@@ -211,7 +222,7 @@ def _layer(x: Any, w: Array, b: Array | None, transposed: bool = False, **given:
         workspace_mb=math.inf,
         dtype=x.dtype,
         algorithm="auto",
-        precision="high",
+        precision=DEFAULT_PRECISION,
     )
     return convolve(x, settings, Weights(w, b))
 

@@ -29,6 +29,7 @@ from convws._network.running.eager import apply
 from convws._tiler.grid import Span
 
 _MOST_ROUNDED = 2**20  # elements of a resized axis that float32 still counts well
+_FEW_ELEMENTS = 8  # an axis this short is read whole, so that tiles need not keep to its scale
 
 
 Coordinates = Literal[
@@ -47,6 +48,8 @@ class Expand(Operation):
 
     scale: Shape  # one factor for each axis after the channels
     source: Literal["copies", "neighbouring channels", "spread channels"]
+
+    is_copy = True
 
     @property
     def name(self) -> str:
@@ -86,11 +89,16 @@ class Resample(Operation):
     places: Places
     is_linear: bool
 
+    is_copy = True
+
     def restricted(self, part: Span, inputs: Sequence[Shape], result: Shape) -> Cut:
         if part.axis != self.axis:
             return self.same_part(part, inputs)
         (start, step, denominator), elements = self.places, part.elements
         size, ratio = inputs[0][self.axis], Fraction(step, denominator)
+        if size <= _FEW_ELEMENTS:
+            places = Places(start + elements.start * step, step, denominator)
+            return Cut(replace(self, places=places), {0: None}, elements)
         low, high = ((start + i * step) // denominator for i in (elements[0], elements[-1]))
         high += 1 if self.is_linear else 0
         if ratio != (overall := Fraction(size, result[self.axis])):
@@ -101,6 +109,9 @@ class Resample(Operation):
         places = Places(start + elements.start * step - low * denominator, step, denominator)
         window = Span(self.axis, range(low, high + 1))
         return Cut(replace(self, places=places), {0: window}, elements, ratio)
+
+    def split_phase(self) -> tuple[Operation, int]:
+        return replace(self, places=self.places._replace(start=0)), self.places.start
 
     def keeps_batch(self, inputs: Sequence[Shape], result: Shape) -> bool:
         return self.axis > 0

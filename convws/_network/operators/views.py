@@ -36,6 +36,8 @@ class View(Operation):
     axes: tuple[tuple[int | None, int], ...]  # an input axis and a step, by result axis
     origin: Shape
 
+    is_copy = True
+
     @classmethod
     def at(cls, origin: Shape) -> "View":
         return cls(tuple((axis, 1) for axis in range(len(origin))), origin)
@@ -93,6 +95,8 @@ def reshaped_groups(before: Shape, after: Shape) -> Iterator[tuple[list[int], li
 @dataclass(frozen=True)
 class Reshape(Operation):
     """A copy into a result that is in C order."""
+
+    is_copy = True
 
     def restricted(self, part: Span, inputs: Sequence[Shape], result: Shape) -> Cut | None:
         for old, new in reshaped_groups(inputs[0], result):

@@ -2,12 +2,18 @@
 
 crop.py           the graph that computes one tile of another
 stage.py          the steps between tensors that are kept whole, as the tiler sees them
-stage_costs.py    the memory and the time of a stage, for each size of tile
-partition.py      which tensors to keep whole, and each stage's size of tile
+rolling.py        what each step computes and reads in each turn along one axis
+turn_graph.py     the graph of one turn, with rings for the rows that outlive it
+shares.py         how much of each tensor a tile or a turn holds
+stage_costs.py    the memory and the time of a stage, for each size of tile and of turn
+kept.py           sets of tensors that may be worth keeping whole
+partition.py      the best of those, and how each stage is cut
 storage.py        which tensors share memory
 lowering.py       a step's kernels
 tile_program.py   one variant of tile, placed in memory and joined into one schedule
 arena_plan.py     all the stages in one arena
+halo.py           approximate tiles, each an image of its own
+jobs.py           the plans of one call, and where in its arrays each runs
 cache.py          the traces and plans of the sizes that were met lately
 report.py         the printed plan
 """

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 from convws._core.arrays import Chunks, Spec, address
@@ -11,22 +12,24 @@ from convws._core.plan import MIB
 from convws._cpu import machine
 from convws._cpu.program import Program
 from convws._network.building.graph import Graph, Tensor
-from convws._network.building.weights import PackedForm
+from convws._network.building.weights import FormChoices, PackedForm, Weights
 from convws._network.limits import Limits
 from convws._network.operators.layers import Convolve
 from convws._network.planning.crop import Cropped
 from convws._network.planning.lowering import Lowerer
 from convws._network.planning.partition import Partition, Partitioner, lifetimes
+from convws._network.planning.rolling import Rolling
 from convws._network.planning.stage import Stage
-from convws._network.planning.stage_costs import TileOption
+from convws._network.planning.stage_costs import MOST_WORK, TileOption
 from convws._network.planning.tile_program import Tiers, TileProgram
 from convws._tiler.grid import Grid, even_edges
 
 _SCRATCH_BYTES = 4 * MIB  # that a core can use; layers that are left their least run far slower
+_SPARE_FORM_BYTES = 3 * MIB  # of the 4 MiB in the bound on weights; the rest is for folded biases
 MOST_VARIANTS = 128  # of a stage's tiles that are kept ready
 _TRIES = 8
 
-_Lower = Callable[[Cropped, tuple[float, int]], TileProgram]
+_Lower = Callable[[Cropped, Rolling | None, tuple[float, int]], TileProgram]
 
 
 def _scratch_share(budget: float) -> float:
@@ -39,34 +42,67 @@ def _scratch_share(budget: float) -> float:
     )
 
 
+def room_for_tensors(limits: Limits) -> float:
+    return limits.budget - _scratch_share(limits.budget) if limits.budget < math.inf else math.inf
+
+
+def layer_multiplications(graph: Graph) -> Counter[Weights]:
+    counts = Counter[Weights]()
+    for operation, _, result, _ in graph.steps:
+        if isinstance(operation, Convolve):
+            counts[operation.weights] += round(operation.multiplications(result.shape))
+    return counts
+
+
+def own_weight_bytes(graph: Graph) -> int:
+    layers = (step.operation for step in graph.steps if isinstance(step.operation, Convolve))
+    return sum({address(layer.weights.w): layer.weights.w.nbytes for layer in layers}.values())
+
+
 class PlannedStage:
     def __init__(
         self, stage: Stage, option: TileOption, scratch: float, threads: int, lower: _Lower
     ) -> None:
-        self.stage, self.extents = stage, option.extents
+        self.stage, self.extents, self.rolling = stage, option.extents, option.rolling
         self.grid = Grid(stage, even_edges(stage.shape, option.extents))
         self.variants = variants = self.grid.variants()
         at_once = option.tiles_at_once if len(variants) <= MOST_VARIANTS else 1
         self.threads = min(threads, at_once)  # that each take a tile, in an arena of their own
         limits = scratch / at_once, threads if at_once == 1 else 1
         self.tile = functools.lru_cache(MOST_VARIANTS)(
-            lambda variant: lower(stage.cropped(variants[variant]), limits)
+            lambda variant: lower(stage.cropped(variants[variant]), option.rolling, limits)
         )
+        self.typical, self.forms = self.tile(next(iter(variants))), dict[PackedForm, Weights]()
         self.steps = sum(step.number is not None for step in stage.steps)
-        self.typical, self.forms = self.tile(next(iter(variants))), set[PackedForm]()
-        self.tile_bytes = self.spill_bytes = self.lower_bound = 0
-        for tile in map(self.tile, variants):
-            self.forms.update(tile.forms)
+        self.tile_bytes = self.spill_bytes = self.lower_bound = self.total_steps = 0
+        self.multiplications, self._missing_threads = 0.0, at_once - self.threads
+        self.program: Program | None = None  # of all its tiles, made by the first run
+
+    def add_variants(self, which: slice) -> None:
+        for variant in list(self.variants)[which]:
+            tile, count = self.tile(variant), self.grid.count(variant)
+            self.forms |= tile.forms
             self.tile_bytes = max(self.tile_bytes, tile.tiers.arena_bytes)
             self.spill_bytes = max(self.spill_bytes, tile.tiers.spill_bytes)
             self.lower_bound = max(self.lower_bound, self.threads * tile.tiers.lower_bound)
-        self.arena_bytes = self.threads * self.tile_bytes
-        self.unused_bytes = (at_once - self.threads) * self.tile_bytes  # for want of threads
-        self.program: Program | None = None  # of all its tiles, made by the first run
+            self.multiplications += count * tile.multiplications
+            self.total_steps += count * tile.turn.turns * self.steps
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.threads * self.tile_bytes
+
+    @property
+    def unused_bytes(self) -> int:
+        """What it would take as well, if it had all the threads that it was planned for."""
+        return self._missing_threads * self.tile_bytes
 
 
 class ArenaPlan:
-    """How to run a graph on its `operands`: its sources and then its outputs, as stored."""
+    """How to run a graph on its `operands`: its sources and then its outputs, as stored.
+
+    At first it has only each stage's typical tile, which is enough to refuse most plans.
+    """
 
     def __init__(
         self,
@@ -76,27 +112,38 @@ class ArenaPlan:
         scratch: float,
         limits: Limits,
         threads: int,
+        lowerer: Lowerer,
     ) -> None:
         self.graph, self.operands, self.limits = graph, list(operands), limits
         self.kept = lifetimes([stage for stage, _ in partition.stages])
         self.constants = {t: address(t.constant) for t in graph.sources() if t.constant is not None}
         specs = {t: t.spec() for t in (*self.kept, *self.constants)} | dict(operands)
         layouts = {t: Layout(*s[1:]) for t, s in specs.items() if not isinstance(s.strides, Chunks)}
-        layers = [s.operation for s in graph.steps if isinstance(s.operation, Convolve)]
-        is_cold = sum(layer.weights.w.nbytes for layer in layers) > 16 * machine.current.l2_bytes
-        lower = functools.partial(TileProgram, layouts, Lowerer(is_cold), limits.capacity)
-        self.layouts = layouts
+        lower = functools.partial(TileProgram, layouts, lowerer, limits.capacity)
+        self.layouts, self.choices = layouts, lowerer.forms
         self.stages = [PlannedStage(*each, scratch, threads, lower) for each in partition.stages]
 
+        self._spills, self.has_warned = partition.spills, False
+        self._add_variants(slice(1))
+
+    def complete(self) -> None:
+        self._add_variants(slice(1, None))
+
+    def _add_variants(self, which: slice) -> None:
+        for stage in self.stages:
+            stage.add_variants(which)
+        limits = self.limits
         # The kept tensors come first, and then each stage's own arena and spill.
         intervals = [(t.nbytes, life.start, life.stop) for t, life in self.kept.items()]
-        spilled = [partition.spills and t.nbytes > limits.budget / 256 for t in self.kept]
+        spilled = [self._spills and t.nbytes > limits.budget / 256 for t in self.kept]
         for i, planned in enumerate(self.stages):
             intervals += [(planned.arena_bytes, i, i + 1), (planned.spill_bytes, i, i + 1)]
             spilled += [False, planned.spill_bytes > 0]
         self.tiers = Tiers.of(intervals, limits.capacity, spilled)
-        self.nbytes = self.tiers.arena_bytes + (0 if partition.spills else self.tiers.spill_bytes)
-        self.total_steps = sum(stage.steps * stage.grid.total for stage in self.stages)
+        self.nbytes = self.tiers.arena_bytes + (0 if self._spills else self.tiers.spill_bytes)
+        self.total_steps = sum(stage.total_steps for stage in self.stages)
+        self.multiplications = sum(stage.multiplications for stage in self.stages)
+        self.forms = {form: of for stage in self.stages for form, of in stage.forms.items()}
 
     @property
     def samples(self) -> int:
@@ -107,32 +154,85 @@ class ArenaPlan:
         return self.nbytes > self.limits.budget
 
 
-def _partitioner(graph: Graph, operands: Mapping[Tensor, Spec], limits: Limits) -> Partitioner:
+def partitioner_for(graph: Graph, operands: Mapping[Tensor, Spec], limits: Limits) -> Partitioner:
     chunks = {t: s.strides for t, s in operands.items() if isinstance(s.strides, Chunks)}
     may_spill_tiles = limits.capacity is not None
     return Partitioner(graph, chunks, 1 if may_spill_tiles else machine.current.nominal_threads)
 
 
-def fit(graph: Graph, operands: Mapping[Tensor, Spec], limits: Limits, threads: int) -> ArenaPlan:
+def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
+    """If the packed weights are over their bound, lower some layers' limits. Return whether any.
+
+    A packed byte saves least in the layer that uses it least. That is first held to the size of
+    its weights, and then packs them anew in each launch.
+    """
+    held = Counter[Weights]()
+    for form, weights in plan.forms.items():
+        held[weights] += form.memory.nbytes
+    excess = held.total() - own_weight_bytes(plan.graph) - plan.limits.budget - _SPARE_FORM_BYTES
+    if excess <= 0:
+        return False
+    uses, before = layer_multiplications(plan.graph), dict(limits)
+    ranked = sorted(held, key=lambda weights: uses[weights] / weights.w.size)
+    for share in (1, 0):
+        for weights in ranked:
+            limit = share * weights.w.nbytes
+            least = max(limit, 0 if weights.scale is None else weights.w.nbytes)
+            if excess > 0 and held[weights] > least and limit < limits.get(weights, math.inf):
+                excess -= held[weights] - least
+                limits[weights], held[weights] = limit, least
+    return limits != before
+
+
+def fit(
+    graph: Graph,
+    operands: Mapping[Tensor, Spec],
+    limits: Limits,
+    threads: int,
+    like: ArenaPlan | None = None,
+) -> ArenaPlan:
     """Return a plan within the limits, or else the smallest that was found.
 
     Stages are chosen by estimates, so where the real plan is too large they are chosen again.
+    It shares the packed weights of the plan that it is `like`.
     """
-    partitioner, scratch = _partitioner(graph, operands, limits), _scratch_share(limits.budget)
-    room, plans = limits.budget - scratch if limits.budget < math.inf else math.inf, []
-    for _ in range(_TRIES):
-        partition = partitioner.choose(room, limits.has_spill_pool)
-        share = max(scratch, min(_scratch_share(partition.nbytes), partition.nbytes / 16))
-        plans.append(plan := ArenaPlan(graph, operands, partition, share, limits, threads))
+    partitioner = partitioner_for(graph, operands, limits)
+    kept, form_limits = (like.choices.kept, dict(like.choices.limits)) if like else ({}, {})
+    room = room_for_tensors(limits)
+    lowerer = Lowerer(is_cold=own_weight_bytes(graph) > 16 * machine.current.l2_bytes)
+
+    def excess(plan: ArenaPlan) -> float:
         # Bits must not depend on the threads, so the plan has to fit with all that it could use.
         most = plan.nbytes + max(stage.unused_bytes for stage in plan.stages)
-        excess = max(most - limits.budget, plan.tiers.spill_bytes - limits.spill_limit)
-        if excess <= 0:
+        return max(most - limits.budget, plan.tiers.spill_bytes - limits.spill_limit)
+
+    def planned(partition: Partition, is_last: bool) -> ArenaPlan:
+        share = min(_scratch_share(partition.nbytes), partition.nbytes / 16)
+        how = partition, max(_scratch_share(limits.budget), share), limits, threads
+        while True:
+            plan = ArenaPlan(graph, operands, *how, lowerer.keeping(FormChoices(kept, form_limits)))
+            if excess(plan) > 0 and not is_last:
+                return plan
+            if not _limit_forms(plan, form_limits):
+                plan.complete()
+                if not _limit_forms(plan, form_limits):
+                    return plan
+
+    smallest: tuple[tuple[bool, int], Partition] | None = None
+    for _ in range(_TRIES):
+        partition = partitioner.choose(room, limits.has_spill_pool)
+        plan = planned(partition, is_last := partition.nbytes > room and smallest is None)
+        if (work := plan.multiplications / (partitioner.whole.multiplications or 1)) > MOST_WORK:
+            partitioner.most_work *= 0.95 * MOST_WORK / work
+            continue
+        if excess(plan) <= 0 or is_last:
             return plan
+        rank = plan.tiers.spill_bytes > limits.spill_limit, plan.nbytes
+        smallest = smallest if smallest and smallest[0] <= rank else (rank, partition)
         if partition.nbytes > room:
             break
-        room = 0.97 * (partition.nbytes - min(excess, partition.nbytes / 2))
-    return min(plans, key=lambda plan: (plan.tiers.spill_bytes > limits.spill_limit, plan.nbytes))
+        room = 0.97 * (partition.nbytes - min(excess(plan), partition.nbytes / 2))
+    return planned(smallest[1] if smallest else partition, is_last=True)
 
 
 def fit_samples(
@@ -145,10 +245,9 @@ def fit_samples(
         return batched, {new[tensor]: spec for tensor, spec in operands.items()}
 
     samples = most
-    if limits.budget < math.inf:
-        room = limits.budget - _scratch_share(limits.budget)
-        room = min(room, (limits.capacity or 0) + limits.spill_limit)
-        if sample_bytes := _partitioner(*resized(1), limits).whole.nbytes:
+    if limits.budget < math.inf and most > 1:
+        room = min(room_for_tensors(limits), (limits.capacity or 0) + limits.spill_limit)
+        if sample_bytes := partitioner_for(*resized(1), limits).whole.nbytes:
             samples = int(max(1, min(most, room / sample_bytes)))
     while True:
         plan = fit(*resized(samples), limits, threads)

@@ -1,62 +1,61 @@
 """The traces and the plans of one model, for the sizes that it has met lately."""
 
+import contextlib
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from convws._core.arrays import Array, Spec, address
 from convws._core.geometry import DType, Shape
+from convws._core.plan import MIB
 from convws._network.building.graph import Graph
 from convws._network.building.recording import UnsupportedError
 from convws._network.building.trace import Trace, trace
 from convws._network.limits import Limits
 from convws._network.operators.layers import Convolve
-from convws._network.planning.arena_plan import ArenaPlan, fit, fit_samples
+from convws._network.planning.arena_plan import own_weight_bytes
+from convws._network.planning.jobs import Job, plan_jobs
 from convws._network.planning.report import NetworkPlan, explain
 
 Sizes = tuple[int | None, ...]
 
-_MOST_TRACES, _MOST_PLANS = 4, 8
+_MOST_PLANS, _MOST_STEPS = 64, 5000  # the steps are those of all plans together
+_MOST_GROWTH = 16  # of the weights, through the packed forms of all plans
 _TRIAL_SIZE = 256  # which most strides divide
 _SECOND_TRIAL_BITS = 18  # of all its free sizes together
 
 
-def _make_plan(
-    plans: "weakref.WeakSet[ArenaPlan]",
-    limits: Limits,
-    traced: Trace,
-    samples: int,
-    specs: Sequence[Spec],
-    threads: int,
-) -> ArenaPlan:
-    operands = dict(zip((traced.source, *traced.graph.outputs), specs, strict=True))
-    if traced.keeps_batch:
-        plan = fit_samples(traced.graph, operands, samples, limits, threads)
-    else:
-        plan = fit(traced.graph, operands, limits, threads)
-    limits.check(plan.tiers.arena_bytes, plan.tiers.spill_bytes)
-    plans.add(plan)
-    return plan
+class Model(NamedTuple):
+    """A file's model may mix its samples, and may have been written for another batch size."""
+
+    function: Callable[[Any], Any]
+    is_file: bool
+    sizes: Sizes
+    dtype: DType
+    precision: str
+    halo: Shape | None
 
 
 class PlanCache:
-    def __init__(
-        self, model: Callable[[Any], Any], sizes: Sizes, dtype: DType, limits: Limits, is_file: bool
-    ) -> None:
-        """A file's model may mix its samples, and may have been written for another batch size."""
+    def __init__(self, model: Model, limits: Limits) -> None:
+        function, is_file, sizes, dtype, precision, self.halo = model
         self._sizes, self._batch = sizes, sizes[0] if sizes[0] is None else max(sizes[0], 1)
         if is_file and self._batch:
-            self._batch = getattr(model, "batch", None)
+            self._batch = getattr(function, "batch", None)
+        self._limits, self._mixes_samples = limits, False
         self._snapshots: MutableMapping[Hashable, Array] = weakref.WeakValueDictionary()
-        self._live_plans: weakref.WeakSet[ArenaPlan] = weakref.WeakSet()
-        tracer = functools.partial(
-            trace, model, dtype=dtype, snapshots=self._snapshots, must_keep_batch=not is_file
+        self._tracer = functools.partial(
+            trace,
+            function,
+            dtype=dtype,
+            snapshots=self._snapshots,
+            must_keep_batch=not is_file,
+            precision=precision,
         )
-        self._trace = functools.lru_cache(_MOST_TRACES)(tracer)
-        self._plan = functools.lru_cache(_MOST_PLANS)(
-            functools.partial(_make_plan, self._live_plans, limits)
-        )
+        self._traces: MutableMapping[Shape, Trace] = weakref.WeakValueDictionary()
+        self._jobs = OrderedDict[Hashable, list[Job]]()  # the latest last; keys hold their traces
         self._first: Graph | None = None
         self.trial_shape = tuple(
             (_TRIAL_SIZE if axis else 1) if size is None else size
@@ -68,7 +67,7 @@ class PlanCache:
         except ValueError as error:
             if isinstance(error, UnsupportedError) or None not in sizes[1:]:
                 raise
-            if not getattr(model, "branches_on_sizes", True) and self._recurs(error):
+            if not getattr(function, "branches_on_sizes", True) and self._recurs(error):
                 raise
 
     def _recurs(self, error: ValueError) -> bool:
@@ -80,13 +79,20 @@ class PlanCache:
             return repr(second.__cause__ or second) == repr(error.__cause__ or error)
         return False
 
+    def _trace(self, shape: Shape) -> Trace:
+        if (traced := self._traces.get(shape)) is None:
+            traced = self._traces[shape] = self._latest_trace = self._tracer(shape)
+        return traced
+
     def trace(self, shape: Shape) -> Trace:
         """Unless the batch is free, the one trace at the declared size serves for any other."""
-        if self._batch:
+        own = (max(shape[0], 1), *shape[1:])
+        if self._batch and not self._mixes_samples:
             traced = self._trace((self._batch, *shape[1:]))
             if traced.keeps_batch:
                 return traced
-        return self._trace((max(shape[0], 1), *shape[1:]))
+            self._mixes_samples = True
+        return self._trace(own)
 
     def output_shapes(self, traced: Trace, batch: int) -> list[Shape]:
         if not (batch or traced.keeps_batch):
@@ -94,34 +100,54 @@ class PlanCache:
         shapes = [tensor.shape for tensor in traced.graph.outputs]
         return [(batch, *shape[1:]) for shape in shapes] if traced.keeps_batch else shapes
 
-    def runs(
-        self, traced: Trace, specs: Sequence[Spec], threads: int
-    ) -> Iterator[tuple[ArenaPlan, range]]:
-        """Yield plans that cover the batch, each with the first samples of its turns."""
-        batch, first = specs[0].shape[0], 0
+    def jobs(self, traced: Trace, specs: Sequence[Spec], threads: int) -> list[Job]:
+        """Return the jobs that cover a call's arrays, beginning with that of the most runs."""
+        batch, first, jobs = specs[0].shape[0], 0, []
         most = max(self._sizes[0], 1) if self._sizes[0] is not None else batch
-        layouts = tuple(spec._replace(shape=()) for spec in specs)
+        layouts = tuple(Spec((), dtype, strides) for _, dtype, strides in specs)
         while True:
-            plan = self._plan(traced, max(min(most, batch - first), 1), layouts, threads)
-            starts = range(first, batch - plan.samples + 1, plan.samples)
-            yield plan, starts
-            if (first := first + len(starts) * plan.samples) >= batch:
-                return
+            group = self._group(traced, layouts, max(min(most, batch - first), 1), threads)
+            samples = range(first, batch - group[0].plan.samples + 1, group[0].plan.samples)
+            jobs += [Job(plan, bands, samples) for plan, bands, _ in group]
+            if (first := first + len(samples) * samples.step) >= batch:
+                return jobs
 
-    def explain(self, traced: Trace, plan: ArenaPlan, batch: int) -> NetworkPlan:
-        return explain(plan, self.output_shapes(traced, batch), traced.returns_tuple)
+    def _group(self, traced: Trace, specs: Sequence[Spec], samples: int, threads: int) -> list[Job]:
+        if jobs := self._jobs.get(key := (traced, specs, samples, threads)):
+            with contextlib.suppress(KeyError):  # another thread may have dropped it
+                self._jobs.move_to_end(key)
+            return jobs
+        jobs = plan_jobs(traced, self.trace, specs, samples, self.halo, self._limits, threads)
+        for plan, *_ in jobs:
+            self._limits.check(plan.tiers.arena_bytes, plan.tiers.spill_bytes)
+        self._jobs[key] = jobs
+        own = own_weight_bytes(traced.graph)
+        most_bytes = min(2 * own + self._limits.budget, _MOST_GROWTH * own) + 4 * MIB
+        for oldest in list(self._jobs)[:-1]:
+            steps = sum(len(job.plan.graph.steps) for job in self._every_job())
+            is_few = len(self._jobs) <= _MOST_PLANS and steps <= _MOST_STEPS
+            if is_few and self.weight_bytes() <= most_bytes:
+                break
+            self._jobs.pop(oldest, None)
+        return jobs
 
-    def weight_bytes(self, constants: Iterable[Array]) -> int:
+    def _every_job(self) -> list[Job]:
+        return [job for group in list(self._jobs.values()) for job in group]
+
+    def explain(self, traced: Trace, jobs: Sequence[Job], batch: int) -> NetworkPlan:
+        own = [job for job in jobs if job.samples == jobs[0].samples]
+        return explain(traced, own, self.output_shapes(traced, batch), self.halo is not None)
+
+    def weight_bytes(self, constants: Iterable[Array] = ()) -> int:
         return sum({address(a): a.nbytes for a in (*self._weights(), *constants)}.values())
 
     def _weights(self) -> Iterator[Array]:
         """Yield what is kept outside the budget, some of it more than once."""
-        plans = list(self._live_plans)
-        yield from self._snapshots.values()
+        plans = [job.plan for job in self._every_job()]
+        yield from list(self._snapshots.values())
         for graph in filter(None, [self._first, *(plan.graph for plan in plans)]):
             for operation, *_ in graph.steps:
                 if isinstance(operation, Convolve) and not operation.weights.is_borrowed:
                     own = operation.weights.w, operation.weights.bias, operation.weights.scale
                     yield from (array for array in own if array is not None)
-        for plan in plans:
-            yield from (form.memory for stage in plan.stages for form in stage.forms)
+        yield from (form.memory for plan in plans for form in plan.forms)

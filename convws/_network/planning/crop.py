@@ -5,7 +5,6 @@ A tensor may be needed in several ranges, as under circular padding; each become
 cropped graph. Windows stay inside their tensors, so layers pad only at the image's own edges.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -92,14 +91,17 @@ def signature(graph: Graph, axis_walk: Walk) -> Hashable:
     return tuple(facts())
 
 
-def period(graph: Graph, axis_walk: Walk) -> int:
-    """Return how far a tile has to move for every stride and scale to be in step again."""
-    ratios = dict.fromkeys(axis_walk.wanted, Fraction(1))
+def scales(
+    graph: Graph, axis_walk: Walk, outputs: Mapping[Tensor, Fraction]
+) -> dict[Tensor, Fraction]:
+    """Return how fast the part of each tensor moves and grows, given that of the outputs."""
+    ratios = dict(outputs)
     for step in reversed(graph.steps):
         for cut in axis_walk.cuts.get(step.result, ()) if step.result in ratios else ():
             moving = (step.inputs[i] for i, window in cut.windows.items() if window)
-            ratios |= dict.fromkeys(moving, ratios[step.result] * cut.ratio)
-    return math.lcm(*(ratio.denominator for ratio in ratios.values()))
+            ratio = ratios[step.result]
+            ratios |= dict.fromkeys(moving, ratio if cut.ratio == 1 else ratio * cut.ratio)
+    return ratios
 
 
 def _shape(shape: Shape, parts: Sequence[Part]) -> Shape:

@@ -1,22 +1,32 @@
 """Lowering a plan's steps to schedules, each only once."""
 
+import copy
+import functools
 from collections.abc import Hashable
 
 from convws._core.arrays import Spec
 from convws._core.geometry import DType
 from convws._cpu.schedule import Schedule
+from convws._cpu.select import select_forward
 from convws._network.building.operation import Lowered, Operation, Site
-from convws._network.building.weights import Weights
+from convws._network.building.weights import FormChoices
 
-_MOST_REMEMBERED = 512
+_MOST_REMEMBERED = 4096
 
 
 class Lowerer:
     """The tiles of a plan repeat its steps, and share each layer's packed form."""
 
     def __init__(self, is_cold: bool = False) -> None:
-        self._is_cold, self._forms = is_cold, dict[Weights, str]()
+        self._is_cold, self._select = is_cold, functools.lru_cache(_MOST_REMEMBERED)(select_forward)
+        self.forms = FormChoices({}, {})
         self._known: dict[Hashable, Lowered] = {}
+
+    def keeping(self, forms: FormChoices) -> "Lowerer":
+        """Return one for another try at the plan, which need not choose algorithms again."""
+        other = copy.copy(self)
+        other.forms, other._known = FormChoices(dict(forms.kept), dict(forms.limits)), {}
+        return other
 
     def lower(
         self,
@@ -31,7 +41,9 @@ class Lowerer:
         key = operation, inputs, result, declared, limits, in_place
         if (lowered := self._known.get(key)) is None:
             dtypes = declared, operation.arithmetic_dtype(inputs, declared)
-            site = Site(inputs, result, *dtypes, *limits, in_place, self._is_cold, self._forms)
+            site = Site(
+                inputs, result, *dtypes, *limits, in_place, self._is_cold, self.forms, self._select
+            )
             made = Schedule() if 0 in result.shape else operation.lower(site)
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known = {}

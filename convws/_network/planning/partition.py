@@ -1,9 +1,4 @@
-"""Choosing which tensors to keep whole, and how large the tiles between them are.
-
-A tile recomputes the halo that it shares with its neighbours. Keeping a tensor whole ends a stage,
-and the halo with it, but takes memory. The best to keep are the small ones, so each candidate keeps
-all that are below some size. The moments of a whole image are always kept.
-"""
+"""Choosing which tensors to keep whole, and how the stages between them are cut."""
 
 import functools
 import itertools
@@ -11,22 +6,28 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from convws._core.geometry import Shape
 from convws._cpu import machine
-from convws._network.building.graph import Graph, Tensor
+from convws._network.building.graph import Graph, Step, Tensor
 from convws._network.operators.norms import Moments
 from convws._network.operators.views import is_view
+from convws._network.planning.kept import Kept, KeptSets
 from convws._network.planning.stage import Stage
 from convws._network.planning.stage_costs import (
     LEAST_TILE_BYTES,
+    MOST_WORK,
     StageCosts,
+    StepCost,
     TileOption,
-    step_cycles,
 )
 
-MOST_WORK = 4  # of all tiles, over that of the whole
+LEAN_WORK = 1.14  # if some plan repeats no more than this, one that does is not considered
 _MEMORY_WEIGHT = 0.015  # beyond the caches, half of the memory is worth 1% of the time
-_SPILL_CYCLES = 2  # for a byte, since the spill pool may be a file
+_SPILL_CYCLES = 4  # to write and read a byte, since the spill pool may be a file
+_LEAST_WAITS = 1.15  # a candidate's time is seldom less than this times its work
+_KEPT_SHARES = (0.92, 0.8, 0.65, 0.5, 0.35, 0.2, 0.1, 0.03)  # of the room, that are tried
 
 
 def _score(cycles: float, nbytes: float) -> float:
@@ -49,24 +50,10 @@ def lifetimes(stages: Sequence[Stage]) -> dict[Tensor, range]:
 
 class _Candidate(NamedTuple):
     stages: Sequence[Stage]
-    options: Sequence[Sequence[TileOption]]
     kept_bytes: Sequence[int]  # during each stage
-
-    def within(self, room: float, most_work: float, spills: bool) -> Partition | None:
-        chosen, peak = [], 0.0
-        for options, kept in zip(self.options, self.kept_bytes):
-            held = 0 if spills else kept
-            if not (fitting := [o for o in options if o.nbytes + held <= room]):
-                return None
-            _, best = min((_score(o.cycles, o.nbytes + held), o) for o in fitting)
-            chosen.append(best)
-            peak = max(peak, best.nbytes + held)
-        if sum(option.work for option in chosen) > most_work:
-            return None
-        cycles = sum(o.cycles for o in chosen) + (
-            _SPILL_CYCLES * sum(self.kept_bytes) if spills else 0
-        )
-        return Partition(list(zip(self.stages, chosen)), peak, cycles, spills)
+    total_kept: int
+    work: float  # in cycles, were no stage cut
+    multiplications: float
 
 
 class Partitioner:
@@ -74,73 +61,128 @@ class Partitioner:
 
     def __init__(self, graph: Graph, chunks: Mapping[Tensor, Shape], threads: int = 1) -> None:
         steps = (step for step in graph.steps if not is_view(step, graph.outputs))
-        self._graph, self._work = graph, {step.result: step_cycles(step) for step in steps}
-        self._costs = functools.cache(lambda stage: StageCosts(stage, chunks, self._work, threads))
-        self._most_work = MOST_WORK * sum(self._work.values())
+        self._graph, self._steps = graph, {step.result: StepCost.of(step) for step in steps}
+        self._numbers = {step.result: i for i, step in enumerate(graph.steps)}
+        self._costs = functools.cache(lambda stage: StageCosts(stage, chunks, self._steps, threads))
+        self._candidate = functools.cache(self._make_candidate)
         self.whole = self._costs(Stage(graph)).at(Stage(graph).shape)[0]
+        self._kept = KeptSets(graph, self._steps)
+        self.most_work: float = MOST_WORK
 
-    def kept_sets(self) -> Iterator[list[Tensor]]:
-        graph = self._graph
-        reductions = [step for step in graph.steps if isinstance(step.operation, Moments)]
-        moments, measured = {s.result for s in reductions}, {s.inputs[0] for s in reductions}
-        inner = [tensor for tensor in self._work if tensor not in graph.outputs]
-        # Sizes within a third of one another count as one, which keeps the candidates few.
-        classes = {t: math.ceil(math.log(max(t.nbytes, LEAST_TILE_BYTES), 4 / 3)) for t in inner}
-        for most in [0, *sorted(set(classes.values()))]:
-            small = [tensor for tensor in inner if classes[tensor] <= most or tensor in moments]
-            yield small
-            if len(few := [t for t in small if t in moments or t in measured]) > len(moments):
-                yield few
+    def _steps_to(self, targets: Sequence[Tensor], known: set[Tensor]) -> tuple[Step, ...]:
+        found, pending = set[int](), [self._numbers[tensor] for tensor in targets]
+        while pending:
+            if (number := pending.pop()) not in found:
+                found.add(number)
+                inputs = (t for t in self._graph.steps[number].inputs if t not in known)
+                pending += (self._numbers[t] for t in inputs if t in self._numbers)
+        return tuple(self._graph.steps[number] for number in sorted(found))
 
-    def stages(self, kept: Sequence[Tensor]) -> list[Stage] | None:
+    def _make_candidate(self, kept: Kept, joins_outputs: bool) -> _Candidate | None:
         """Return the stages between the `kept` tensors, or None if they repeat too much work."""
-        known, stages, work = set(kept), [], 0.0
-        for targets in [*([tensor] for tensor in kept), self._graph.outputs]:
-            stages.append(stage := Stage.leading_to(self._graph, targets, known))
-            work += sum(self._work.get(step.result, 0) for step in stage.steps)
-            if work > self._most_work:
+        known, stages, work, products = set(kept), [], 0.0, 0.0
+        outputs = self._graph.outputs
+        ends = [outputs] if joins_outputs else [(tensor,) for tensor in outputs]
+        for targets in [*((tensor,) for tensor in kept), *ends]:
+            stages.append(stage := Stage.of(Graph(self._steps_to(targets, known), targets)))
+            costs = [self._steps[s.result] for s in stage.steps if s.result in self._steps]
+            work += sum(cost.cycles for cost in costs)
+            products += sum(cost.multiplications for cost in costs)
+            if self._repeats(work, products) > MOST_WORK:
                 return None
-        return stages
+        held = np.zeros(len(stages), object)
+        for tensor, life in lifetimes(stages).items():
+            held[life.start : life.stop] += tensor.nbytes
+        return _Candidate(stages, list(held), sum(t.nbytes for t in kept), work, products)
 
-    def fewest_kept(self) -> list[Tensor]:
-        return next(kept for kept in self.kept_sets() if self.stages(kept))
+    def _repeats(self, work: float, multiplications: float) -> float:
+        """The steps that are not layers must not be repeated without end either."""
+        return max(
+            work / (self.whole.work or 1), multiplications / (self.whole.multiplications or 1)
+        )
+
+    def _kept_sets(self, room: float, spills: bool) -> Iterator[Kept]:
+        """Those that are quick to find and to look into come first."""
+        yield self._kept.fewest
+        yield from self._kept.at_narrow_places
+        most = min(room, self.whole.nbytes)
+        limits = [math.inf, *([] if spills else (share * most for share in _KEPT_SHARES))]
+        yield from self._kept.within(limits, fuses=True)
+        yield from self._kept.within(limits, fuses=False)
+        yield self._kept.everything
 
     def _candidates(self, room: float, spills: bool) -> Iterator[_Candidate]:
-        whole = Stage(self._graph)
-        yield _Candidate([whole], [[self.whole]], [0])
-        for kept in dict.fromkeys(map(tuple, self.kept_sets())):
-            if stages := self.stages(kept):
-                kept_during = lifetimes(stages).items()
-                held = [
-                    sum(t.nbytes for t, life in kept_during if i in life)
-                    for i in range(len(stages))
-                ]
-                options = [
-                    self._costs(stage).options(room if spills else room - nbytes, self._most_work)
-                    for stage, nbytes in zip(stages, held)
-                ]
-                yield _Candidate(stages, options, held)
+        most, seen = math.inf if spills else room, set()
+        for kept in self._kept_sets(room, spills):
+            if kept not in seen and all(tensor.nbytes <= most for tensor in kept):
+                for joins_outputs in (True, False)[: len(self._graph.outputs)]:
+                    candidate = self._candidate(kept, joins_outputs)
+                    if candidate and max(candidate.kept_bytes) <= most:
+                        yield candidate
+            seen.add(kept)
+
+    def fewest_kept(self, most_work: float) -> Kept:
+        """Return the least to keep, if passes may repeat so much work."""
+        limits = [self.whole.nbytes / 2**n for n in range(12)]
+        for kept in (self._kept.fewest, *reversed(list(self._kept.within(limits, fuses=True)))):
+            found = self._candidate(kept, True)
+            if found and self._repeats(found.work, found.multiplications) <= most_work:
+                return kept
+        return self._kept.everything
+
+    def _within(
+        self, candidate: _Candidate, room: float, spills: bool, allowed: float, to_beat: float
+    ) -> Partition | None:
+        """Give each stage its fastest option that fits, and its share of the multiplications."""
+        chosen, peak = [], 0.0
+        cycles = candidate.work + spills * _SPILL_CYCLES * candidate.total_kept
+        for stage, kept in zip(candidate.stages, candidate.kept_bytes):
+            held = 0 if spills else kept
+            options = self._costs(stage).options(room - held)
+            own = options[0].multiplications * allowed / (candidate.multiplications or 1)
+            fitting = [o for o in options if o.nbytes + held <= room and o.multiplications <= own]
+            if not fitting:
+                return None
+            chosen.append(best := min(fitting, key=lambda o: _score(o.cycles, o.nbytes + held)))
+            peak = max(peak, best.nbytes + held)
+            if (cycles := cycles + best.cycles - options[0].work) > to_beat:
+                return None
+        if sum(option.work for option in chosen) > MOST_WORK * self.whole.work:
+            return None
+        return Partition(list(zip(candidate.stages, chosen)), peak, cycles, spills)
+
+    def fastest(self, room: float, spills: bool = False, is_lean: bool = False) -> Partition | None:
+        whole, found = Stage(self._graph), []
+        if self.whole.nbytes <= room:
+            found.append(Partition([(whole, self.whole)], self.whole.nbytes, self.whole.cycles))
+            if self.whole.nbytes <= 2 * machine.current.l2_bytes:
+                return found[0]
+        most = (LEAN_WORK if is_lean else self.most_work) * self.whole.multiplications
+        byte_cycles = _SPILL_CYCLES if spills else 2 * machine.current.costs.array_byte
+        for candidate in self._candidates(room, spills):
+            best = min((each.cycles for each in found), default=math.inf)
+            if best < _LEAST_WAITS * self.whole.work:
+                break
+            least = _LEAST_WAITS * (candidate.work + byte_cycles * candidate.total_kept)
+            if candidate.multiplications <= most and least < best:
+                found += filter(None, [self._within(candidate, room, spills, most, best)])
+        return min(found, key=lambda each: _score(each.cycles, each.nbytes), default=None)
 
     def choose(self, room: float, may_spill: bool) -> Partition:
         """Return the fastest that fits; or else one that needs little more than the least."""
-        whole = Stage(self._graph)
-        if self.whole.nbytes <= min(room, 2 * machine.current.l2_bytes):
-            return Partition([(whole, self.whole)], self.whole.nbytes, self.whole.cycles)
-        for spills in (False, True) if may_spill else (False,):
-            candidates = list(self._candidates(room, spills))
-
-            def fastest(room: float) -> Partition | None:
-                fitting = (each.within(room, self._most_work, spills) for each in candidates)  # noqa: B023
-                return min(
-                    filter(None, fitting), key=lambda s: _score(s.cycles, s.nbytes), default=None
-                )
-
-            if best := fastest(room):
-                return self._merged(best)
-        room = max(room, LEAST_TILE_BYTES)
-        while not (best := fastest(room)):
-            room *= 1.1
-        return self._merged(fastest(1.05 * room) or best)
+        has_passes = any(isinstance(step.operation, Moments) for step in self._graph.steps)
+        best = None if has_passes else self.fastest(room, is_lean=True)
+        best = best or self.fastest(room) or (self.fastest(room, True) if may_spill else None)
+        if best is None:
+            low, high = max(room, LEAST_TILE_BYTES / 2), max(self.whole.nbytes, room)
+            best = Partition([(Stage(self._graph), self.whole)], high, self.whole.cycles)
+            while high > 1.1 * low:
+                middle = min(2 * low, math.sqrt(low * high))
+                if found := self.fastest(middle, may_spill):
+                    best, high = found, found.nbytes
+                else:
+                    low = middle
+        return self._merged(best)
 
     def _merged(self, partition: Partition) -> Partition:
         """Join neighbouring stages of one tile, whose tensors can then share memory."""
@@ -148,13 +190,13 @@ class Partitioner:
         kept_during, stop = lifetimes([stage for stage, _ in partition.stages]), 0
         known: set[Tensor] = set()
         for is_whole, some in itertools.groupby(
-            partition.stages, lambda s: s[1].extents == s[0].shape
+            partition.stages, lambda s: s[1].extents == s[0].shape and not s[1].rolling
         ):
             run = list(some)
             stop, targets = stop + len(run), [t for stage, _ in run for t in stage.targets]
             if is_whole and not partition.spills:
                 needed = [t for t in targets if t not in kept_during or kept_during[t].stop > stop]
-                stage = Stage(self._graph.leading_to(needed, known))
+                stage = Stage(Graph(self._steps_to(needed, known), tuple(needed)))
                 run = [(stage, run[0][1]._replace(extents=stage.shape))]
             stages += run
             known.update(targets)

@@ -1,7 +1,6 @@
 """A stage: the steps that lead from some whole tensors to others. The tiler cuts it."""
 
 import math
-from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,10 +18,7 @@ class Stage(NamedTuple):
     reduction: Step | None = None
 
     @classmethod
-    def leading_to(
-        cls, graph: Graph, targets: Sequence[Tensor], kept: Collection[Tensor]
-    ) -> "Stage":
-        own = graph.leading_to(targets, kept)
+    def of(cls, own: Graph) -> "Stage":
         if not isinstance((last := own.steps[-1]).operation, Moments):
             return cls(own)
         return cls(Graph(own.steps[:-1], last.inputs), last)
@@ -43,6 +39,10 @@ class Stage(NamedTuple):
     @property
     def shape(self) -> Shape:
         return self.largest.shape
+
+    @property
+    def whole(self) -> Graph:
+        return Graph(self.steps, self.targets)
 
     def walk(self, outputs: Span) -> Walk:
         (axis, elements), size = outputs, self.shape[outputs.axis]

@@ -1,5 +1,6 @@
 """A network on a Dask array: each stage is a lazy array, and each of its tiles is a task."""
 
+import itertools
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,11 +14,16 @@ from convws._network.building.graph import Graph, Tensor
 from convws._network.building.trace import Trace
 from convws._network.limits import MemorySettings
 from convws._network.planning.arena_plan import ArenaPlan, fit
+from convws._network.planning.cache import PlanCache
+from convws._network.planning.halo import HaloTiler, HaloTiles
 from convws._network.planning.partition import Partitioner
+from convws._network.planning.report import tell_of_excess
 from convws._network.planning.stage import Stage
 from convws._network.running import stages
 from convws._tiler.dask import check_can_be_lazy, chunk_edges, cut_at, map_tiles
 from convws._tiler.grid import Grid, Span, Tile, Transfer
+
+_MOST_WORK = 4  # of the passes; a chunk's halo comes on top of it
 
 
 class _StageJob:
@@ -41,8 +47,11 @@ class _StageJob:
             plan = fit(graph, operands, limits, threads)
             limits.check(plan.tiers.arena_bytes, plan.tiers.spill_bytes)
             self._plans[key] = plan
+        if plan.is_enlarged:
+            tell_of_excess(plan, stacklevel=1)
+        release = self._memory.page_releaser() if plan.tiers.spill_bytes else None
         with self._memory.lease(plan.tiers.arena_bytes, plan.tiers.spill_bytes) as leases:
-            stages.run(plan, arrays, 0, leases, None)
+            stages.run(plan, arrays, [()] * len(arrays), leases, release and (lambda _: release()))
         return arrays[-1]
 
 
@@ -91,15 +100,47 @@ def _lazy_stage(stage: Stage, arrays: Mapping[Tensor, Any], memory: MemorySettin
     return map_tiles(name, _StageJob(graphs, memory), tiles, operands, target.dtype, merge)
 
 
-def run_lazily(x: Any, progress: Any, trace: Any, memory: MemorySettings) -> Any:
+def _lazy_with_halo(
+    x: Any, groups: Sequence[HaloTiles], output: int, memory: MemorySettings
+) -> Any:
+    """Each sample's tile is a task, and a chunk of the result."""
+    graphs: dict[Shape, tuple[Graph, list[Tensor]]] = {}
+    tiles, dtype = [], groups[0].graph.outputs[output].dtype
+    for number, (graph, source, bands) in enumerate(groups):
+        graphs[number,] = graph.leading_to([result := graph.outputs[output]]), [source]
+        for sample, spans in itertools.product(range(x.shape[0]), itertools.product(*bands)):
+            regions = []
+            for tensor, i in ((source, 0), (result, 1 + output)):
+                cut = {0: range(sample, sample + 1)} | dict(each[i] for each in spans)
+                regions.append(tuple(cut.get(a, range(n)) for a, n in enumerate(tensor.shape)))
+            transfers = [Transfer("read", "x", regions[0]), Transfer("write", "y", regions[1])]
+            tiles.append(((number,), transfers))
+    tiles.sort(key=lambda tile: [part.start for part in tile[1][1].region])
+    return map_tiles(
+        f"network-{uuid.uuid4().hex}", _StageJob(graphs, memory), tiles, {"x": x}, dtype
+    )
+
+
+def run_lazily(x: Any, progress: Any, trace: Any, plans: PlanCache, memory: MemorySettings) -> Any:
     check_can_be_lazy(x, None, None, progress or None)
     traced: Trace = trace(x)
     graph, source = traced.graph, traced.source
+    if plans.halo is not None and x.shape[0]:
+        tiler, specs = (
+            HaloTiler(traced, plans.trace, plans.halo),
+            [t.spec() for t in (source, *graph.outputs)],
+        )
+        if extents := tiler.choose(specs, memory.limits()):
+            groups = tiler.cut(extents)
+            results = tuple(
+                _lazy_with_halo(x, groups, i, memory) for i in range(len(graph.outputs))
+            )
+            return results if traced.returns_tuple else results[0]
     if traced.keeps_batch:
         graph, new = graph.with_batch(x.shape[0])
         source = new[source]
-    arrays, kept = {source: x}, Partitioner(graph, {}).fewest_kept()
+    arrays, kept = {source: x}, Partitioner(graph, {}).fewest_kept(_MOST_WORK)
     for tensor in (*kept, *graph.outputs):
-        arrays[tensor] = _lazy_stage(Stage.leading_to(graph, [tensor], kept), arrays, memory)
+        arrays[tensor] = _lazy_stage(Stage.of(graph.leading_to([tensor], kept)), arrays, memory)
     results = tuple(arrays[tensor] for tensor in graph.outputs)
     return results if traced.returns_tuple else results[0]

@@ -2,18 +2,23 @@
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convws._core.arrays import Array, address
 from convws._core.geometry import Shape
 from convws._core.progress import Report
+from convws._core.regions import Region, overlap, shape_of, slices, whole
 from convws._cpu.program import Program
 from convws._cpu.schedule import Place, Schedule, in_turn
 from convws._memory import Workspace
 from convws._network.building.graph import Tensor
+from convws._network.building.operation import replaced
 from convws._network.planning.arena_plan import MOST_VARIANTS, ArenaPlan, PlannedStage
-from convws._tiler.grid import Band, GridAxis, Tile, Transfer
+from convws._network.planning.rolling import shifted
+from convws._network.planning.tile_program import TileProgram
+from convws._tiler.grid import Band, Tile, Transfer
 from convws._tiler.loop import TileRunner
 
 Memory = tuple[Workspace, int]  # a lease, and an offset in it
@@ -23,18 +28,18 @@ Advance = Callable[[int], object] | None  # is told how many more steps are done
 def run(
     plan: ArenaPlan,
     arrays: Sequence[Any],
-    first: int,
+    corners: Sequence[Shape],
     leases: Mapping[str, Memory],
     advance: Advance,
 ) -> None:
-    """Run on the samples from `first` on."""
+    """Run on the parts of the arrays that begin at these corners."""
     places = [(leases[tier][0], leases[tier][1] + at) for tier, at in plan.tiers.places]
     bases, files = dict(plan.constants), {}
     for tensor, (lease, offset) in zip(plan.kept, places):
         bases[tensor] = lease.address + offset
-    for tensor, array in zip(plan.operands, arrays):
+    for tensor, array, corner in zip(plan.operands, arrays, corners):
         if tensor in plan.layouts:
-            bases[tensor] = address(array) + (first * array.strides[0] if first else 0)
+            bases[tensor] = address(array) + sum(map(operator.mul, corner, array.strides))
         else:
             files[tensor] = array
     own = places[len(plan.kept) :]  # each stage's arena, and then its spill
@@ -46,13 +51,13 @@ def run(
             for form in stage.forms:
                 form.fill()
             if len(stage.variants) > MOST_VARIANTS or _meets(stage, files):
-                runner = _StageRunner(plan, stage, _Places(bases, tiers, first), advance)
-                runner.run(stage.grid, files)
+                where = _Places(bases, tiers, dict(zip(plan.operands, corners)))
+                _StageRunner(plan, stage, where, advance).run(stage.grid, files)
                 continue
             stage.program = Program(_tile_loop(plan, stage))
         addresses = {name: lease.address + offset for name, (lease, offset) in tiers.items()}
         addresses |= {str(id(tensor)): base for tensor, base in bases.items()}
-        stage.program.run(addresses, _in_steps(advance, stage.steps * stage.grid.total))
+        stage.program.run(addresses, _in_steps(advance, stage.total_steps))
 
 
 def _meets(stage: PlannedStage, files: Mapping[Tensor, Any]) -> bool:
@@ -64,83 +69,101 @@ def _offset(plan: ArenaPlan, band: Band, origin: Tensor, part: int) -> int:
     return span.elements.start * plan.layouts[origin].strides[span.axis] if span else 0
 
 
-def _even_runs(axis: GridAxis) -> list[tuple[int, list[Band], int]]:
-    """Return each run of evenly spaced bands: their variant, the first two, and their number."""
-    runs: list[tuple[int, list[Band], int]] = []
-    for index in range(axis.length):
-        variant, band = axis[index]
-        if runs and runs[-1][0] == variant:
-            _, bands, count = runs[-1]
-            starts = zip(bands[0].starts(), bands[-1].starts(), band.starts())
-            if count == 1 or all(own == a + count * (b - a) for a, b, own in starts):
-                runs[-1] = variant, [*bands, band][:2], count + 1
-                continue
-        runs.append((variant, [band], 1))
-    return runs
-
-
 def _tile_loop(plan: ArenaPlan, stage: PlannedStage) -> Schedule:
     """Return a loop nest with a level for each axis of the grid. Its operands are whole tensors."""
-    runs = list(map(_even_runs, stage.grid.axes))
+    axes = stage.grid.axes
     operands = {k: v for variant in stage.variants for k, v in stage.tile(variant).operands.items()}
 
     @functools.cache
     def loops(outer: Shape) -> Schedule:
         """Return those that lie within bands of these variants."""
-        if (level := len(outer)) == len(runs):
+        if (level := len(outer)) == len(axes):
             return stage.tile(outer).schedule.as_step(is_task=stage.threads > 1)
         parts = []
-        for variant, bands, count in runs[level]:
-            inner, starts, pitches = loops((*outer, variant)), {}, {}
+        for run in axes[level].runs:
+            variants, bands = zip(*(axes[level][index] for index in run[:2]))
+            inner, starts, pitches = loops((*outer, variants[0])), {}, {}
             for name in inner.operands() & operands.keys():
                 origin, choice = operands[name]
                 offsets = [_offset(plan, band, origin, choice[level]) for band in bands]
                 starts[name], pitches[name] = Place(name, offsets[0]), offsets[-1] - offsets[0]
-            parts.append(inner.repeated(count, **pitches).bound(**starts))
+            parts.append(inner.repeated(len(run), **pitches).bound(**starts))
         return in_turn(*parts).as_step()
 
-    whole = loops(()).bound(**{name: str(id(origin)) for name, (origin, _) in operands.items()})
-    return whole.shared(stage.threads, arena=stage.tile_bytes)
+    nest = loops(()).bound(**{name: str(id(origin)) for name, (origin, _) in operands.items()})
+    return nest.shared(stage.threads, arena=stage.tile_bytes)
 
 
 class _Places(NamedTuple):
     bases: Mapping[Tensor, int]  # the addresses of the tensors in memory
     tiers: Mapping[str, Memory]
-    first_sample: int
+    corners: Mapping[Tensor, Shape]
 
 
 class _StageRunner(TileRunner):
-    """Takes one tile at a time, for files, or where the variants are too many to keep."""
+    """Takes a few turns of one tile at a time: for files, or if the variants are too many."""
 
     def __init__(
         self, plan: ArenaPlan, stage: PlannedStage, places: _Places, advance: Advance
     ) -> None:
         self._plan, self._stage, self._places, self._advance = plan, stage, places, advance
-        self._copies: dict[Transfer, Tensor] = {}
+        self._copies: dict[Transfer, Array] = {}
+        self._turns, self._report = range(1), _in_steps(None, 0)
+
+    def run_tile(self, tile: Tile, arrays: Mapping[Any, Any]) -> None:
+        program = self._stage.tile(tile.variant)
+        turns, count = program.turn.turns, program.turns_per_copy
+        self._report = _in_steps(self._advance, self._stage.steps * turns)
+        # The outputs begin with a copy, so that copies keep in step with a file's chunks.
+        for first in range(-(-program.turn.first_output_turn % count), turns, count):
+            self._turns = range(max(first, 0), min(first + count, turns))
+            super().run_tile(tile, arrays)
+
+    def _copied(self, program: TileProgram, tensor: Tensor) -> Region:
+        """Return the part of a tile's operand that the present turns need."""
+        region = whole(tensor.shape)
+        if rows := program.rows_of(tensor, self._turns):
+            return overlap(region, replaced(region, rows.axis, rows.elements))
+        return region
+
+    def _buffer(self, program: TileProgram, tensor: Tensor) -> Array:
+        tier, offset = program.buffers[tensor]
+        lease, start = self._places.tiers[str(tier)]
+        return lease.array(start + offset, program.copies[tensor].shape, tensor.dtype)
 
     def transfers(self, tile: Tile) -> Iterator[Transfer]:
-        program, first = self._stage.tile(tile.variant), self._places.first_sample
+        program = self._stage.tile(tile.variant)
         self._copies.clear()
-        for tensor, (origin, choice) in program.origins.items():
-            if origin not in self._plan.layouts and tensor.nbytes:
-                region = tile.region(origin, origin.shape, choice)
-                samples = [range(at.start + first, at.stop + first) for at in region[:1]]
-                action: Any = "write" if tensor in program.graph.outputs else "read"
-                self._copies[transfer := Transfer(action, origin, (*samples, *region[1:]))] = tensor
+        for tensor in program.copies:
+            (origin, choice), copied = program.origins[tensor], self._copied(program, tensor)
+            if 0 not in (shape := shape_of(copied)):
+                corner = (*self._places.corners[origin], *[0] * len(shape))
+                sides = zip(copied, tile.region(origin, origin.shape, choice), corner)
+                region = tuple(shifted(own, part.start + start) for own, part, start in sides)
+                transfer = Transfer(
+                    "write" if tensor in program.outputs else "read", origin, region
+                )
+                self._copies[transfer] = self._buffer(program, tensor)[slices(whole(shape))]
                 yield transfer
 
     def copy_of(self, tile: Tile, transfer: Transfer) -> Array:
-        tier, offset = self._stage.tile(tile.variant).place_of(tensor := self._copies[transfer])
-        lease, start = self._places.tiers[str(tier)]
-        return lease.array(start + offset, tensor.shape, tensor.dtype)
+        return self._copies[transfer]
 
     def compute(self, tile: Tile) -> None:
         (bases, tiers, _), program = self._places, self._stage.tile(tile.variant)
         addresses = {name: lease.address + offset for name, (lease, offset) in tiers.items()}
-        for name, (origin, choice) in program.operands.items():
-            offsets = (_offset(self._plan, b, origin, part) for b, part in zip(tile.bands, choice))
-            addresses[name] = bases[origin] + sum(offsets)
-        program.program.run(addresses, _in_steps(self._advance, self._stage.steps))
+        for tensor, (origin, choice) in program.origins.items():
+            if tensor in program.copies:  # where its first element would lie
+                sides = zip(self._copied(program, tensor), program.copies[tensor].strides)
+                base = address(self._buffer(program, tensor))
+                offsets = [-part.start * stride for part, stride in sides]
+            else:
+                base, bands = bases[origin], zip(tile.bands, choice)
+                offsets = [_offset(self._plan, band, origin, part) for band, part in bands]
+            addresses[program.names[tensor]] = base + sum(offsets)
+        each = program.program.tasks // program.turn.turns
+        tasks = range(self._turns.start * each, self._turns.stop * each)
+        program.program.run(addresses, self._report, tasks)
 
 
 def _in_steps(advance: Advance, steps: int) -> Report | None:

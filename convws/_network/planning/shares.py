@@ -1,0 +1,123 @@
+"""How much of each tensor a tile or a turn holds. One walk of an axis serves for every extent."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from convws._core.arrays import Array
+from convws._core.geometry import ceil_div
+from convws._network.building.graph import Tensor
+from convws._network.planning.crop import Walk, scales
+from convws._network.planning.rolling import Sweep, find_rates, hull, least_rows
+from convws._network.planning.stage import Stage
+from convws._tiler.grid import Span
+
+_SAMPLED_TURNS = 16
+
+
+def _phases(axis_walk: Walk) -> list[int]:
+    return [cut.operation.split_phase()[1] for cuts in axis_walk.cuts.values() for cut in cuts]
+
+
+class TileShares:
+    """The part of a tensor that a tile needs along one axis is a halo, and a line in its extent."""
+
+    def __init__(self, stage: Stage, tensors: Sequence[Tensor], axis: int) -> None:
+        self._size = size = stage.shape[axis]
+        outputs = (t for t in stage.graph.outputs if axis < len(t.shape))
+        ratios = {tensor: Fraction(tensor.shape[axis], size) for tensor in outputs}
+        first = stage.walk(Span(axis, range(size // 2, size // 2 + 1)))
+        ratios = scales(stage.graph, first, ratios)
+        # How far a tile has to move for every stride and scale to be in step again.
+        self.period = math.lcm(*{ratio.denominator for ratio in ratios.values()})
+        extent = min(self.period, ceil_div(size, 4))
+        start = (ceil_div(size, extent) - 1) // 2 * extent
+        walked = first if extent == 1 else stage.walk(Span(axis, range(start, start + extent)))
+        ratios = scales(stage.graph, walked, {t: ratios[t] for t in walked.wanted if t in ratios})
+
+        self._whole, self._halos, self._slopes = np.zeros((3, len(tensors)))
+        for i, tensor in enumerate(tensors):
+            parts = walked.held.get(tensor, [None] if tensor in stage.targets else [])
+            if parts and (parts[0] is None or tensor not in ratios):
+                self._whole[i] = 1
+            elif parts and parts[0]:
+                length = tensor.shape[parts[0].axis]
+                self._slopes[i] = len(parts) * float(ratios[tensor]) / length
+                held = sum(len(part.elements) for part in parts if part) / length
+                self._halos[i] = max(0, held - self._slopes[i] * extent)
+        self._drifts = False  # whether tiles differ even a period apart
+        if any(_phases(walked)) and start + extent + self.period <= size:
+            later = range(start + self.period, start + self.period + extent)
+            self._drifts = _phases(walked) != _phases(stage.walk(Span(axis, later)))
+
+    def largest(self, extent: int) -> Array:
+        """Return the shares of the neediest tile. Of two, each has a halo on one side only."""
+        sides = 0.5 if 2 * extent >= self._size else 1
+        return self._shares(extent, sides)
+
+    def mean(self, extent: int) -> Array:
+        count = ceil_div(self._size, extent)
+        return self._shares(self._size / count, 1 - 1 / count)
+
+    def _shares(self, extent: float, sides: float) -> Array:
+        shares: Array = np.minimum(1, self._whole + sides * self._halos + extent * self._slopes)
+        return shares
+
+    def inner_variants(self, extent: int) -> int:
+        """Return how many kinds of tile there are, apart from those at the two ends."""
+        count = max(ceil_div(self._size, extent) - 2, 1)
+        return count if self._drifts else min(count, self.period // math.gcd(self.period, extent))
+
+
+class TurnShares(NamedTuple):
+    """What rolling along one axis holds of each tensor. All but `lengths` count rows."""
+
+    period: int
+    lengths: Array  # 0 for a tensor that does not move
+    rates: Array
+    halos: Array  # by how much its longest reader's window exceeds a turn's rows
+    spreads: Array  # the same, of all its readers' windows together
+    histories: Array
+    is_in_plane: Array  # whether it rolls along one of its last two axes
+
+    @classmethod
+    def of(cls, stage: Stage, tensors: Sequence[Tensor], axis: int) -> "TurnShares | None":
+        if stage.shape[axis] < 2 or (rates := find_rates(stage.whole, axis)) is None:
+            return None
+        period, size = least_rows(rates), stage.shape[axis]
+        if period >= size:
+            return None
+        sweep = Sweep(stage.whole, rates, max(size // _SAMPLED_TURNS // period, 1) * period)
+        slabs = (slab for each in sweep.slabs.values() for slab in each)
+        if any(len(slab.runs) > _SAMPLED_TURNS * 3 // 4 for slab in slabs):
+            return None  # no two turns are alike, as where the axis is reversed
+        columns = np.zeros((6, len(tensors)))
+        for i, tensor in enumerate(tensors):
+            if tensor in rates and not (stage.reduction and tensor in stage.targets):
+                (own, advance), reaches = sweep.advances[tensor], sweep.reaches[tensor]
+                widths = (max(map(len, reaches)), len(hull(reaches))) if reaches else (0, 0)
+                columns[:, i] = (
+                    tensor.shape[own],
+                    float(rates[tensor].rows),
+                    *(max(width - advance, 0) for width in widths),
+                    sweep.histories.get(tensor, 0),
+                    own >= len(tensor.shape) - 2,
+                )
+        return cls(period, *columns)
+
+    def share(self, rows: Array) -> Array:
+        """Return the share of each tensor that so many of its rows are."""
+        return np.where(self.lengths, rows / np.maximum(self.lengths, 1), 1)
+
+    def held_rows(self, advances: Array) -> Array:
+        rows: Array = advances + np.minimum(self.spreads, self.halos + advances)
+        return rows
+
+    def ring_rows(self, advances: Array) -> Array:
+        slots = np.ceil(self.histories / np.maximum(advances, 1))
+        slots += self.histories >= self.halos + advances
+        rows: Array = slots * np.minimum(self.histories, advances)
+        return rows
