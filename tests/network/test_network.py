@@ -313,3 +313,46 @@ def test_a_network_says_where_its_spills_go():
     assert "save no memory" not in str(build(spill_pool=convws.WorkspacePool()))
     with pytest.raises(convws.WorkspaceError, match="without one, spills go to pool"):
         build(pool=convws.WorkspacePool(limit_mb=2))
+
+
+def test_packed_weights_keep_to_their_bound():
+    rng = np.random.default_rng(0)
+    weights = rng.standard_normal((12, 128, 128, 3, 3), "f") / 34
+    layers = [convws.Conv(w, padding=1) for w in weights]
+
+    def model(x):
+        for layer in layers:
+            x = nn.batch_norm(layer(x), np.zeros(128), np.linspace(1, 2, 128))
+        return x
+
+    free, bound = (1, 128, None, None), 2 * weights.nbytes + (3 + 4) * 2**20
+    unlimited = convws.Network(model, free)
+    unlimited.plan((1, 128, 40, 40))
+    assert unlimited.weight_bytes > bound
+    net = convws.Network(model, free, workspace_mb=3)
+    for size in (40, 6, 17, 64, 3):
+        x = rng.standard_normal((1, 128, size, size), "f")
+        np.testing.assert_allclose(net(x), model(x), atol=1e-4)
+        assert net.weight_bytes <= bound
+
+
+@pytest.mark.parametrize(
+    ("own", "networks", "is_right"),
+    [
+        ({}, {}, True),
+        ({}, {"precision": "fast"}, False),
+        ({"precision": "high"}, {"precision": "fast"}, True),
+        ({"precision": "fast"}, {}, False),
+    ],
+)
+def test_a_networks_precision_serves_the_layers_that_set_none(own, networks, is_right):
+    x = np.ones((1, 8, 24, 24), "f")
+    x[..., 9, 9] = 1e9
+    layer = convws.Conv(np.ones((8, 8, 3, 3), "f"), algorithm="winograd", **own)
+    y = convws.Network(pickle.loads(pickle.dumps(layer)), x.shape, **networks)(x)
+    assert (abs(y[y < 1e6] - 72).max() < 0.1) == is_right
+
+
+def test_a_bad_precision_is_named():
+    with pytest.raises(ValueError, match="precision must be one of"):
+        convws.Network(nn.relu, SHAPE, precision="low")

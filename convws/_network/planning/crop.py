@@ -47,7 +47,7 @@ def _joined(windows: Sequence[Part], shape: Shape) -> list[Part]:
             runs[-1] = range(runs[-1].start, max(runs[-1].stop, elements.stop))
         else:
             runs.append(elements)
-    return [None] if len(runs[0]) == shape[axis] else [Span(axis, run) for run in runs]
+    return [Span(axis, run) for run in runs]
 
 
 def walk(graph: Graph, wanted: Mapping[Tensor, Part]) -> Walk:

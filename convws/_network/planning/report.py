@@ -110,6 +110,8 @@ def _cause_of_excess(plan: ArenaPlan) -> str:
         )
     elif 2 * (nbytes := stage.typical.history_bytes) > stage.arena_bytes:
         cause = f"the rows that later steps still need take {format_bytes(nbytes)}"
+    elif _tile_extents(stage) == stage.stage.shape:
+        cause = f"tensors are kept whole, in {format_bytes(stage.arena_bytes)}"
     else:
         cause = f"a tile of {_tile_extents(stage)} takes {format_bytes(stage.arena_bytes)}"
     limit = f"with less, the work would be over {MOST_WORK} times the whole, or all overhead"

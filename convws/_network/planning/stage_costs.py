@@ -29,6 +29,7 @@ _TASK_LAUNCH_CYCLES = 4000  # to start a step within one thread's task
 _PYTHON_TILE_CYCLES = 30_000  # for a tile that is copied from or to a file
 _FILE_CYCLES = 2  # for each byte of the chunks that a copy meets
 _LOWERING_CYCLES = 3_000_000  # to plan one step of one more variant
+_LEAST_VARIANT_GAIN = 0.02  # of the time, that is worth waiting for one more to be planned
 _MOST_INNER_VARIANTS = 64
 _FEW_WAITS, _LITTLE_OVERLAP = 1.1, 1.02  # times the work; with less, the search may end
 _WINOGRAD_ROWS = 4  # its usual tile, which a shorter turn leaves partly empty
@@ -168,7 +169,8 @@ class StageCosts:
     def _planning_cycles(self, tiles: _Tiles) -> float:
         if tiles.inner_variants > _MOST_INNER_VARIANTS:
             return math.inf
-        return (tiles.inner_variants - 1) * len(self._work) * _LOWERING_CYCLES
+        each = len(self._work) * _LOWERING_CYCLES + _LEAST_VARIANT_GAIN * float(self._work.sum())
+        return (tiles.inner_variants - 1) * each
 
     def _estimate(self, extents: Shape) -> list[TileOption]:
         """Return the option in which threads share each step, and any in which each has a tile."""
