@@ -90,8 +90,8 @@ def mobilenet_v2(nn):
     return model
 
 
-def unet(nn, rank=2):
-    layers = Layers(nn, rank)
+def unet(nn):
+    layers = Layers(nn)
 
     def twice(inputs, width):
         first, second = layers.conv(inputs, width, 3), layers.conv(width, width, 3)
@@ -113,10 +113,6 @@ def unet(nn, rank=2):
         return head(x)
 
     return model
-
-
-def unet_3d(nn):
-    return unet(nn, rank=3)
 
 
 def upscaler(nn):

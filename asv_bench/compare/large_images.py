@@ -1,78 +1,88 @@
-"""Models on large images in a budget, beside ONNX Runtime: `python -m compare.large_images`.
+"""Published models on large inputs in a budget, beside ONNX Runtime and OpenVINO in none.
 
-It runs on Linux, and ONNX Runtime takes up to 10 GiB.
+    python -m compare.large_images [--scaling]
+
+It runs on Linux, and a peer takes up to 6 GiB.
 """
 
+import argparse
 import math
+import statistics
 import tempfile
 from contextlib import ExitStack
 
 import numpy as np
 
 import convws
-from benchmarks.models import unet, unet_3d, upscaler
+from benchmarks.published import CASES, srvgg
 
-from .measuring import level_child_processes, markdown_table, median_seconds, new_process
-from .runtimes import load, peak_bytes, start_peak, this_process, write_onnx
+from .measuring import level_child_processes, markdown_table, new_process, seconds_of
+from .runtimes import load, peak_bytes, this_process, write_onnx
 
-ROUNDS = 2
-# A model's first case is what the others' times per pixel are compared with.
-CASES = {
-    unet: [
-        ("convws", (1, 1, 1024, 1024), math.inf),
-        ("convws", (1, 1, 1296, 1296), 64),
-        ("convws", (1, 1, 4096, 4096), 64),
-        ("onnxruntime", (1, 1, 4096, 4096), None),
-    ],
-    upscaler: [
-        ("convws", (1, 3, 1024, 1024), math.inf),
-        ("convws", (1, 3, 2160, 3840), 64),
-        ("onnxruntime", (1, 3, 2160, 3840), None),
-    ],
-    unet_3d: [
-        ("convws", (1, 1, 128, 128, 128), math.inf),
-        ("convws", (1, 1, 256, 256, 256), 256),
-        ("onnxruntime", (1, 1, 128, 128, 128), None),
-    ],
-}
+ROUNDS, MIB = 2, 2**20
+PEERS = "onnxruntime", "openvino"
 
 
-def warm_up(runtime, build, shape, path, workspace_mb):
-    """Return the resident growth of a call, beyond input, result and weights."""
-    is_ours = runtime == "convws"
-    load(runtime, build, shape, path, **({"workspace_mb": workspace_mb} if is_ours else {}))
-    if is_ours:
-        this_process.call()  # compiles, and packs the weights
-        convws.default_pool().trim()
-    start_peak()
+def first_call(runtime, build, shape, path, budget):
+    """Return the peak that loading and one call gain beyond the result, and a sample of that."""
+    load(runtime, build, shape, path, **({"workspace_mb": budget} if runtime == "convws" else {}))
     result = this_process.call()
-    return peak_bytes() - result.nbytes
+    return (peak_bytes() - result.nbytes) / MIB, result.ravel()[::101].copy()
 
 
 def take_turn():
-    return median_seconds(this_process.call, 1.5)
+    return seconds_of(this_process.call)
 
 
-def rows(build, path):
-    cases, growths = CASES[build], []
+def race(build, cases, path):
+    """Return the seconds, the MiB and a sample of the result for each runtime, shape and budget."""
+    firsts = []
     with ExitStack() as stack:
         processes = [stack.enter_context(new_process()) for _ in cases]
         for process, (runtime, shape, budget) in zip(processes, cases):
             write_onnx(build, shape, path)
-            growths.append(process.submit(warm_up, runtime, build, shape, path, budget).result())
+            arguments = runtime, build, shape, path, budget
+            if runtime == "convws":  # so that compiling is not counted
+                with new_process() as compiling:
+                    compiling.submit(first_call, *arguments).result()
+            firsts.append(process.submit(first_call, *arguments).result())
         turns = [[each.submit(take_turn).result() for each in processes] for _ in range(ROUNDS)]
-    times = np.min(turns, axis=0)
-    paces = times / [math.prod(shape) for _, shape, _ in cases]
-    for (runtime, shape, budget), seconds, pace, growth in zip(cases, times, paces, growths):
-        figures = f"{seconds:.2f}", f"{pace / paces[0]:.2f}", f"{growth / 2**20:.0f}"
-        yield build.__name__, "x".join(map(str, shape[2:])), runtime, budget or "", *figures
+    return np.min(turns, axis=0), *zip(*firsts)
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def compare_with_peers(path):
+    header = "model", "input", "budget, MiB", "work", "convws", *PEERS, "ratio"
+    print(markdown_table(header, []))
+    ratios = []
+    for name, (build, shape, budget) in CASES.items():
+        times, peaks, samples = race(build, [(r, shape, budget) for r in ("convws", *PEERS)], path)
+        assert abs(samples[0] - samples[1]).max() < 1e-3 * abs(samples[1]).max(), name
+        plan = convws.Network.from_onnx(path, workspace_mb=budget).plan(shape)
+        assert not plan.enlarged, name
+        ratios.append(min(times[1:]) / times[0])
+        cells = (f"{seconds:.2f} ({peak:.0f})" for seconds, peak in zip(times, peaks))
+        size = "x".join(map(str, shape[2:]))
+        print_row(name, size, budget, f"{plan.work:.2f}", *cells, f"{ratios[-1]:.2f}")
+    print(f"\nseconds (MiB beyond the result); mean ratio {statistics.geometric_mean(ratios):.2f}")
+
+
+def compare_sizes(path):
+    shapes = (1, 3, 540, 960), (1, 3, 5400, 960), (1, 3, 1708, 3036)
+    times, peaks, _ = race(srvgg, [("convws", shape, 32) for shape in shapes], path)
+    print(markdown_table(("SRVGG x4 in 32 MiB", "pixels", "time", "MiB beyond the result"), []))
+    for shape, seconds, peak in zip(shapes, times, peaks):
+        ratios = math.prod(shape) / math.prod(shapes[0]), seconds / times[0]
+        print_row("x".join(map(str, shape[2:])), *(f"{n:.1f}" for n in ratios), f"{peak:.0f}")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--scaling", action="store_true", help="try ten times the pixels instead")
+    options = parser.parse_args()
     level_child_processes(convws.get_num_threads())
-    header = ("model", "size", "runtime", "budget, MiB", "s", "time per pixel", "growth, MiB")
     with tempfile.TemporaryDirectory() as folder:
-        print(markdown_table(header, []))
-        for build in CASES:
-            for row in rows(build, f"{folder}/model.onnx"):
-                print(f"| {' | '.join(map(str, row))} |", flush=True)
+        (compare_sizes if options.scaling else compare_with_peers)(f"{folder}/model.onnx")

@@ -23,6 +23,9 @@ def write_onnx(build, shape, path):
         def __add__(self, other):
             return node("Add", self, other)
 
+        def __mul__(self, other):
+            return node("Mul", self, other)
+
     def named(value):
         if not isinstance(value, str):
             constants.append(numpy_helper.from_array(np.asarray(value, "f"), f"c{next(numbers)}"))
@@ -55,6 +58,10 @@ def write_onnx(build, shape, path):
         relu=lambda x: node("Relu", x),
         clip=lambda *inputs: node("Clip", *inputs),
         leaky_relu=lambda x, slope: node("LeakyRelu", x, alpha=slope),
+        prelu=lambda x, slopes: node("PRelu", x, slopes.reshape(-1, *[1] * rank)),
+        upsample=lambda x, scale: node("Resize", x, "", [1, 1, *[scale] * rank]),
+        pixel_shuffle=lambda x, scale: node("DepthToSpace", x, blocksize=scale, mode="CRD"),
+        group_norm=lambda x, n: node("InstanceNormalization", x, np.ones(n), np.zeros(n)),
         concat=lambda inputs: node("Concat", *inputs, axis=1),
         global_avg_pool=lambda x: node("GlobalAveragePool", x),
         max_pool=lambda x, n, *rest: node("MaxPool", x, kernel_shape=[n] * rank, **window(*rest)),

@@ -37,7 +37,7 @@ def public_things():
 
 def describe(name, thing):
     """The name, and its parameters without their annotations."""
-    if not callable(thing) or thing is convws.WorkspaceError:
+    if not callable(thing) or thing in (convws.WorkspaceError, convws.WorkspaceWarning):
         return name
     parameters = inspect.signature(thing).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]

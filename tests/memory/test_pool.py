@@ -177,7 +177,7 @@ class TestLeases:
             return {name for name in dir(thing) if not name.startswith("_")}
 
         pool = WorkspacePool()
-        assert public(pool) == {"over", "lease", "reserve", "stats", "trim"}
+        assert public(pool) == {"over", "on_disk", "lease", "reserve", "stats", "trim"}
         assert public(pool.lease()) == {"array"}
         sizes = {"held_bytes", "in_use_bytes", "peak_bytes", "largest_free_bytes"}
         assert public(pool.stats()) == sizes | {"allocations", "reuses"}

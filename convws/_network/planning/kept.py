@@ -106,7 +106,7 @@ class KeptSets:
         return self._with_moments(dear)
 
     def _fuse(self, stages: _Stages) -> None:
-        """Drop large tensors that one stage alone reads, which can then take them from the cache."""
+        """Drop large tensors that one stage alone reads, which then finds them in the cache."""
         for index in reversed(range(len(stages.tensors))):
             nbytes, readers = stages.nbytes[index], stages.readers(index)
             is_large = nbytes > 2 * machine.current.l2_bytes

@@ -313,7 +313,7 @@ class StageCosts:
         ]
 
     def options(self, room: float) -> list[TileOption]:
-        """Return the whole, overlapping tiles of many sizes, and if those repeat work, turns too."""
+        """Return the whole, overlapping tiles of many sizes, and turns if those repeat work."""
         sizes = self._sizes
         if self.at(sizes)[0].nbytes <= min(room, 2 * machine.current.l2_bytes):
             return self.at(sizes)
