@@ -118,6 +118,11 @@ def _named(algorithm: str) -> str:
 _candidates = functools.lru_cache(maxsize=128)(_Candidates)  # a search for a tile repeats them
 
 
+def can_run(problem: Problem, algorithm: str, budget: float) -> bool:
+    is_covered = not _FORWARD[algorithm].unsupported_reason(problem)
+    return is_covered and forward_minimum(problem, algorithm) <= budget
+
+
 def forward_minimum(problem: Problem, algorithm: str) -> int:
     if 0 in problem.geometry.output_shape:
         return 0

@@ -60,10 +60,11 @@ class PackedForm:
 
 
 class FormChoices(NamedTuple):
-    """The one packed form that some plans keep of each layer, and any limit on its bytes."""
+    """What all the tiles of a layer share: one packed form, and a limit on its bytes."""
 
     kept: dict[Weights, str]
     limits: dict[Weights, int]
+    algorithms: dict[Weights, str]
 
 
 _forms: weakref.WeakValueDictionary[Hashable, PackedForm] = weakref.WeakValueDictionary()

@@ -14,7 +14,7 @@ from convws._args.settings import DEFAULT_PRECISION, Settings, read_settings
 from convws._core.arrays import Array, Spec, describe
 from convws._core.chain import Instruction
 from convws._core.geometry import Axis, DType, Epilogue, Geometry, Layout, Problem, Shape
-from convws._core.plan import MIB, Buffer
+from convws._core.plan import MIB, Buffer, Selection
 from convws._core.prepared import prepared_limit
 from convws._cpu import select
 from convws._cpu.schedule import Place, Schedule, in_turn
@@ -91,6 +91,20 @@ class Convolve(Operation):
     def channel_axis(self, known: Sequence[int | None], ranks: Sequence[int]) -> int | None:
         return 1
 
+    def _select(self, problem: Problem, site: Site) -> Selection:
+        """A layer's typical tile comes first, and chooses the algorithm and the packed form."""
+        budget, forms = min(site.budget, self.budget), site.forms
+        algorithm = forms.algorithms.get(self.weights)
+        if algorithm is None or not select.can_run(problem, algorithm, budget):
+            algorithm = self.algorithm
+        chosen = site.select_forward(problem, algorithm, budget, site.threads)
+        forms.algorithms.setdefault(self.weights, chosen.algorithm)
+        packing = chosen.schedule.packing
+        if packing and forms.kept.setdefault(self.weights, packing.form) != packing.form:
+            problem = problem._replace(prepared_limit=0)
+            return site.select_forward(problem, self.algorithm, budget, site.threads)
+        return chosen
+
     def lower(self, site: Site) -> Lowered:
         (x, *residual), y, epilogue = site.inputs, site.result, self.epilogue
         rank = len(y.shape)
@@ -103,11 +117,7 @@ class Convolve(Operation):
             is_cold=site.is_cold,
             prepared_limit=site.forms.limits.get(self.weights, problem.prepared_limit),
         )
-        how = self.algorithm, min(site.budget, self.budget), site.threads
-        chosen = site.select_forward(problem, *how)
-        packing = chosen.schedule.packing
-        if packing and site.forms.kept.setdefault(self.weights, packing.form) != packing.form:
-            chosen = site.select_forward(problem._replace(prepared_limit=0), *how)
+        chosen = self._select(problem, site)
         schedule, forms = _with_weights(chosen.schedule.bound(x="0"), self, site)
         if epilogue and not is_fused:
             inputs = [(layout_of(y), Place("y")), (layout_of(residual[0]), Place("1"))]

@@ -12,7 +12,7 @@ from convws._core.plan import MIB
 from convws._cpu import machine
 from convws._cpu.program import Program
 from convws._network.building.graph import Graph, Tensor
-from convws._network.building.weights import FormChoices, PackedForm, Weights
+from convws._network.building.weights import PackedForm, Weights
 from convws._network.limits import Limits
 from convws._network.operators.layers import Convolve
 from convws._network.planning.crop import Cropped
@@ -210,7 +210,7 @@ def fit(
         share = min(_scratch_share(partition.nbytes), partition.nbytes / 16)
         how = partition, max(_scratch_share(limits.budget), share), limits, threads
         while True:
-            plan = ArenaPlan(graph, operands, *how, lowerer.keeping(FormChoices(kept, form_limits)))
+            plan = ArenaPlan(graph, operands, *how, lowerer.keeping(kept, form_limits))
             if excess(plan) > 0 and not is_last:
                 return plan
             if not _limit_forms(plan, form_limits):

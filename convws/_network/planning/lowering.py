@@ -2,14 +2,14 @@
 
 import copy
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from convws._core.arrays import Spec
 from convws._core.geometry import DType
 from convws._cpu.schedule import Schedule
 from convws._cpu.select import select_forward
 from convws._network.building.operation import Lowered, Operation, Site
-from convws._network.building.weights import FormChoices
+from convws._network.building.weights import FormChoices, Weights
 
 _MOST_REMEMBERED = 4096
 
@@ -19,13 +19,13 @@ class Lowerer:
 
     def __init__(self, is_cold: bool = False) -> None:
         self._is_cold, self._select = is_cold, functools.lru_cache(_MOST_REMEMBERED)(select_forward)
-        self.forms = FormChoices({}, {})
+        self.forms = FormChoices({}, {}, {})
         self._known: dict[Hashable, Lowered] = {}
 
-    def keeping(self, forms: FormChoices) -> "Lowerer":
+    def keeping(self, kept: Mapping[Weights, str], limits: Mapping[Weights, int]) -> "Lowerer":
         """Return one for another try at the plan, which need not choose algorithms again."""
         other = copy.copy(self)
-        other.forms, other._known = FormChoices(dict(forms.kept), dict(forms.limits)), {}
+        other.forms, other._known = FormChoices(dict(kept), dict(limits), {}), {}
         return other
 
     def lower(
