@@ -75,6 +75,7 @@ MODELS = {
         nn.upsample(MIX(WIDEN(x)), 3, mode="linear", align_corners=True)
     ),
     "explicit padding": lambda x: MIX(nn.max_pool(nn.pad(WIDEN(x), 5, "reflect"), 3, 1)),
+    "a strided layer with a residual": lambda x: MIX(HALVE(y := WIDEN(x))) + conv(16, 16, 1, 2)(y),
     "a crop": lambda x: MIX(MIX(WIDEN(x))[:, :, 40:-70]),
 }
 

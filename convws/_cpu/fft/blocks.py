@@ -128,7 +128,8 @@ class FftBlock:
         passes = 2.0 * math.log2(elements) + (12 if self.layout.twiddle_offset else 6)
         step = self.outputs[-1].step * self.phase.axes[-1].stride
         moves = distance * 8 * vectors + 300
-        if step > 4:  # no vector reaches such elements
+        x = self.problem.x
+        if step * abs(x.strides[-1]) > 4 * x.dtype.itemsize:  # no vector reaches such elements
             moves += self.elements * current.costs.element
         is_far = self.spectra * self.nbytes > 8 * current.l2_bytes
         return distance * vectors * passes + 600, moves, vectors * (15 if is_far else 5)

@@ -88,6 +88,13 @@ def _apply(dtype: DType, lanes: int, name: str) -> Body:
         if a_pitch == b_pitch == y_pitch == columns * size:
             rows, columns = 1, rows * columns
         whole, rest = columns // lanes * lanes * size, columns % lanes
+        if not rest and columns < rows:  # a loop along so short a row would be all overhead
+            for at in range(0, whole, lanes * size):
+                left, right, result = a + at, b + at, y + at
+                for _ in range(rows):
+                    apply_some(left, right, result, lanes, first, second)
+                    left, right, result = left + a_pitch, right + b_pitch, opaque(result + y_pitch)
+            return
         for _ in range(rows):
             at = 0
             while at < whole:

@@ -29,7 +29,11 @@ class Cut(NamedTuple):
     operation: "Operation"
     windows: Mapping[int, Span | None]  # by input; None is all of it, and one left out is not read
     covered: range
-    ratio: Fraction = Fraction(1)  # input elements for each element of the result
+    ratio: Fraction = Fraction(1)  # elements of the first input for each of the result
+
+    def scaled(self, rate: Fraction, index: int) -> Fraction:
+        """Return how fast an input's window moves, given how fast the result's part does."""
+        return rate if index or self.ratio == 1 else rate * self.ratio
 
 
 class Lowered(NamedTuple):

@@ -98,9 +98,8 @@ def scales(
     ratios = dict(outputs)
     for step in reversed(graph.steps):
         for cut in axis_walk.cuts.get(step.result, ()) if step.result in ratios else ():
-            moving = (step.inputs[i] for i, window in cut.windows.items() if window)
-            ratio = ratios[step.result]
-            ratios |= dict.fromkeys(moving, ratio if cut.ratio == 1 else ratio * cut.ratio)
+            moving = (i for i, window in cut.windows.items() if window)
+            ratios |= {step.inputs[i]: cut.scaled(ratios[step.result], i) for i in moving}
     return ratios
 
 

@@ -27,7 +27,7 @@ LEAN_WORK = 1.14  # if some plan repeats no more than this, one that does is not
 _MEMORY_WEIGHT = 0.015  # beyond the caches, half of the memory is worth 1% of the time
 _SPILL_CYCLES = 4  # to write and read a byte, since the spill pool may be a file
 _LEAST_WAITS = 1.15  # a candidate's time is seldom less than this times its work
-_KEPT_SHARES = (0.92, 0.8, 0.65, 0.5, 0.35, 0.2, 0.1, 0.03)  # of the room, that are tried
+_KEPT_SHARES = (0.985, 0.92, 0.8, 0.65, 0.5, 0.35, 0.2, 0.1, 0.03)  # of the room, that are tried
 
 
 def _score(cycles: float, nbytes: float) -> float:
@@ -108,6 +108,7 @@ class Partitioner:
         most = min(room, self.whole.nbytes)
         limits = [math.inf, *([] if spills else (share * most for share in _KEPT_SHARES))]
         yield from self._kept.within(limits, fuses=True)
+        yield from () if spills else self._kept.around_one(limits[1])
         yield from self._kept.within(limits, fuses=False)
         yield self._kept.everything
 

@@ -109,9 +109,7 @@ def rates_behind(graph: Graph, output: Tensor, axis: int) -> tuple[dict[Tensor, 
             whole.update([step.result, *step.inputs] if rate or step.result in whole else ())
             continue
         for i, window in cut.windows.items():
-            own = window and Rate(
-                window.axis, rate.rows if cut.ratio == 1 else rate.rows * cut.ratio
-            )
+            own = window and Rate(window.axis, cut.scaled(rate.rows, i))
             if own is None:
                 whole.add(step.inputs[i])
             elif rates.setdefault(step.inputs[i], own) != own:

@@ -154,9 +154,13 @@ class TileProgram:
     def _lower(
         self, step: Step, lowerer: Lowerer, limits: tuple[float, int]
     ) -> Iterator[tuple[Call, Lowered]]:
-        """The call of the most turns comes first, since it chooses the layer's packed form."""
+        """The call with the most work comes first, since it chooses the layer's algorithm."""
+
+        def work(call: Call) -> int:
+            return len(call.turns) * self._spec(step.result, call.result).nbytes
+
         in_place, result = tuple(self._in_place(step)), step.result
-        for call in sorted(self.turn.calls_of(step), key=lambda call: -len(call.turns)):
+        for call in sorted(self.turn.calls_of(step), key=work, reverse=True):
             inputs = tuple(self._spec(*each) for each in call.inputs)
             spec, operation = self._spec(result, call.result), call.operation
             lowered = lowerer.lower(operation, inputs, spec, result.dtype, limits, in_place)
