@@ -12,13 +12,22 @@ from convws._cpu.pack.copies import Strides, copy_cycles
 from convws._cpu.pack.phases import Phase
 from convws._cpu.scratch import spread
 from convws._cpu.winograd.filter_statistics import Sample
-from convws._cpu.winograd.patches import TileAxis, as_2d, input_chunk, patch_extent, replica_counts
+from convws._cpu.winograd.patches import (
+    PatchExtent,
+    TileAxis,
+    as_2d,
+    input_chunk,
+    patch_extent,
+    replica_counts,
+    stacked_planes,
+)
 from convws._cpu.winograd.transforms import MOST_SQUARE, POINT_COUNTS, error_growth
 
 # The largest error, relative to the largest output, is about eps / 4 * growth * sqrt(depth).
 # This limit on that estimate leaves a margin under 5e-5.
 _MOST_ERROR = 2.5e-5
 PATCH_OUTPUTS = 512  # larger patches would share more halo, but overflow L2 between the stages
+_STACKED_SHARE = 0.5
 _PACKED_DEPTH = 1024  # the deepest product of packed weights; this bounds the table of steps
 _PANEL_SHARE = 0.6  # the share of L2; the rest is for the sums
 
@@ -49,7 +58,9 @@ class TileCosts:
         self.weight_bytes = points * depth * vectors * lanes * size
         self.shape = gemm.panel_shape(dtype, geometry.group_outputs)
 
-        height, width = patch_extent(rows, columns, patch_outputs)
+        self.planes = stacked_planes(phase.axes)
+        height, width = self.patch_extent(patch_outputs)
+        self._patch_tiles = height * width
         tiles, sweep, chunk = height * width, costs.transform, input_chunk(problem)
         lines = min(height * rows.outputs, rows.positions)
         length = min(width * columns.outputs, columns.positions)
@@ -74,6 +85,16 @@ class TileCosts:
         gathering = costs.transposition * geometry.taps * (3 if geometry.transposed else 1)
         transforming = replicas * (points + rows.points * columns.taps) * sweep
         self.weights = vectors * geometry.group_inputs * (gathering + transforming)
+
+    def patch_extent(self, outputs: int) -> PatchExtent:
+        """Stacked patches are smaller, so that more of them fit L2 together."""
+        share = _STACKED_SHARE if self.planes > 1 else 1
+        return patch_extent(self.rows, self.columns, int(outputs * share))
+
+    def loaded_share(self, tiles: int) -> float:
+        """Return the share of their replicas that a task of this many tiles has to transform."""
+        stack = max(1, min(tiles / self._patch_tiles, self.phase.axes[0].output))
+        return (stack + self.planes - 1) / (stack * self.planes)
 
     def in_patches_of(self, outputs: int) -> "TileCosts":
         return TileCosts(self.problem, self.phase, self.rows, self.columns, self.sampled, outputs)
@@ -105,9 +126,10 @@ class TileCosts:
         passes = ceil_div(self.depth, self.product_depth(shape, is_packed))
         product = gemm.product_cycles(shape, tiles, shape.vectors, self.depth / passes)
         block = panels * self.points * passes * product + tiles * self.output
-        block += row_blocks * (tiles * self.input + costs.task)
+        loaded = tiles * self.loaded_share(tiles)
+        block += row_blocks * (loaded * self.input + costs.task)
 
-        inputs = tiles * self.tile_bytes
+        inputs = loaded * self.tile_bytes
         sums = tiles * self.points * self.vectors * current.vector_bytes
         if is_packed:
             far = current.far_share(max(inputs, sums / row_blocks) + self.weight_bytes / row_blocks)

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records, table_at
-from convws._cpu.micro import gemm
 from convws._cpu.micro.gemm import Prefetch, Rows
 from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.operands import ConvOperands
@@ -32,6 +31,7 @@ from convws._cpu.winograd.patches import (
     Transformed,
     clear_unless_covered,
     find_patch,
+    find_patches,
     from_points,
     transform_chunk,
 )
@@ -86,43 +86,71 @@ def _statistics(job: WinogradJob, operands: ConvOperands, slot: int, patch: int)
 
 
 @helper
-def _transform_inputs(
-    job: WinogradJob, operands: ConvOperands, slot: int, first: int, outputs: Channels
-) -> tuple[int, int]:
-    """Return how many patches and tiles there are."""
-    x, a, measures, last = job.source, job.a, job.check.inputs, len(job.source.window.axes) - 1
-    tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
+def _transform_planes(
+    job: WinogradJob,
+    operands: ConvOperands,
+    slot: int,
+    tile: TaskTile,
+    first_input: int,
+    pixels: PatchPixels,
+    values: Transformed,
+) -> None:
+    """Pack, measure and transform a patch's replicas, or one plane of a stack."""
+    x, measures, last = job.loaded, job.check.inputs, len(job.loaded.window.axes) - 1
     block = locate(job.buffers.pixels, operands, slot)
+    source = list_copies(x.window, tile, locate(job.buffers.copy_lists, operands, slot))
+    height, width = tile.extents[last - 1], tile.extents[last]
+    extent = PatchExtent(blocks(height, x.rows.outputs), blocks(width, x.columns.outputs))
+    clear_unless_covered(x, source, tile, job.inputs.size, block)
+    for channel in range(0, job.inputs.size, x.chunk):
+        channels = min(x.chunk, job.inputs.size - channel)
+        if channel and channels % x.lanes:  # stale lanes would count in the 1-norms
+            clear(block, x.replicas * x.plane_bytes)
+        copy(x.window, source, operands.x, first_input + channel, channels, block)
+        for replica in range(x.replicas if job.check.rounding else 0):
+            chunk = Chunk(block + replica * x.plane_bytes, replica, channel, channels)
+            call(measures.measure, measures, x, chunk, pixels)
+        place = values.address + channel * x.item_size
+        own = Transformed(place, values.point_pitch, values.tile_pitch)
+        transform_chunk(x, block, extent, channels, own, job.a.replica_pitch)
+
+
+@helper
+def _transform_inputs(
+    job: WinogradJob, operands: ConvOperands, slot: int, first: int, count: int, group: int
+) -> tuple[int, int]:
+    """Return how many patches and tiles there are, and list where each tile lies."""
+    x, a, measures, last = job.source, job.a, job.check.inputs, len(job.source.window.axes) - 1
+    tile, planes = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), job.patches.planes
     inputs = locate(job.buffers.transformed, operands, slot) + a.offset
-    first_input = outputs.group * job.inputs.size
+    offsets = table_at(locate(job.buffers.tables, operands, slot))
     sums, patches, tiles = locate(job.buffers.statistics, operands, slot), 0, 0
-    for index in range(first, min(first + job.patch_block, job.patches.number)):
+    for i in range(count):
+        index = first + i * job.patches.step
         extent = find_patch(job.patches, index, tile)
         if extent.height * extent.width == 0:
             continue
         record = _record_at(job, operands, slot, patches)
-        source = list_copies(x.window, tile, locate(job.buffers.copy_lists, operands, slot))
         result = list_copies(job.result.window, tile, record + RECORD_BYTES)
         height, width = tile.extents[last - 1], tile.extents[last]
-        statistics = _statistics(job, operands, slot, patches)
-        pixels = PatchPixels(height + x.rows.taps - 1, width + x.columns.taps - 1, sums, statistics)
-        clear_unless_covered(x, source, tile, job.inputs.size, block)
-        for channel in range(0, job.inputs.size, x.chunk):
-            channels = min(x.chunk, job.inputs.size - channel)
-            if channel and channels % x.lanes:  # stale lanes would count in the 1-norms
-                clear(block, x.replicas * x.plane_bytes)
-            copy(x.window, source, operands.x, first_input + channel, channels, block)
-            for replica in range(x.replicas if job.check.rounding else 0):
-                chunk = Chunk(block + replica * x.plane_bytes, replica, channel, channels)
-                call(measures.measure, measures, x, chunk, pixels)
-            place = inputs + tiles * a.tile_pitch + channel * x.item_size
-            values = Transformed(place, a.point_pitch, a.tile_pitch)
-            transform_chunk(x, block, extent, channels, values, a.replica_pitch)
-        if job.check.rounding:
-            values = Transformed(inputs + tiles * a.tile_pitch, a.point_pitch, a.tile_pitch)
-            call(measures.find_norms, measures, job.patches, pixels, values)
         rows, runs = result.row_count, result.run_count
         records(PatchRecord, record)[0] = PatchRecord(index, height, width, rows, runs)
+        height, width = height + x.rows.taps - 1, width + x.columns.taps - 1
+        statistics, depth = _statistics(job, operands, slot, patches), tile.starts[1]
+        offset = patches * a.replica_pitch if planes > 1 else tiles * a.tile_pitch
+        for plane in range(planes - 1 if patches else 0, planes):
+            tile.starts[1], own = depth + plane, statistics + plane * measures.replica_pitch
+            own_sums = own + measures.maps_offset + measures.ranks * measures.map_bytes
+            pixels = PatchPixels(height, width, own_sums if planes > 1 else sums, own)
+            place = inputs + offset + plane * a.replica_pitch
+            values = Transformed(place, a.point_pitch, a.tile_pitch)
+            _transform_planes(job, operands, slot, tile, group * job.inputs.size, pixels, values)
+        if job.check.rounding:
+            pixels = PatchPixels(height, width, sums, statistics)
+            values = Transformed(inputs + offset, a.point_pitch, a.tile_pitch)
+            call(measures.find_norms, measures, job.patches, pixels, values, min(patches, 1))
+        for own_tile in range(extent.height * extent.width):
+            offsets[tiles + own_tile] = offset + own_tile * a.tile_pitch
         patches, tiles = patches + 1, tiles + extent.height * extent.width
     return patches, tiles
 
@@ -228,16 +256,18 @@ def _look_ahead(
     patches: int,
     coming: int,
 ) -> int:
-    """Queue these outputs, and after a group's last, the input of the `coming` patches."""
-    x, y = job.source.window, job.result.window
+    """Queue these outputs, and after a group's last, the input of the `coming` task."""
+    x, y = job.loaded.window, job.result.window
     queue = new_queue(locate(job.buffers.queue, operands, slot), job.buffers.queue.pitch)
     first, count = outputs.group * job.outputs.size + outputs.first, outputs.stop - outputs.first
     for patch in range(patches if queue else 0):
         look_ahead(y, _read_record(job, operands, slot, patch)[1], operands.y, first, count, queue)
-    if queue and outputs.stop == job.outputs.size:
+    group, start, number = find_patches(job.patches, job.patch_block, coming)
+    if queue and outputs.stop == job.outputs.size and group == outputs.group:
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
-        for index in range(coming, min(coming + job.patch_block, job.patches.number)):
-            find_patch(job.patches, index, tile)
+        for i in range(number + job.patches.planes - 1):
+            find_patch(job.patches, start + min(i, number - 1) * job.patches.step, tile)
+            tile.starts[1] += max(i - number + 1, 0)
             where = list_copies(x, tile, locate(job.buffers.copy_lists, operands, slot))
             channels = job.inputs.size
             look_ahead(x, where, operands.x, outputs.group * channels, channels, queue)
@@ -248,18 +278,17 @@ def _look_ahead(
 def convolve_patches() -> Body:
     def convolve_patches(job: WinogradJob, operands: ConvOperands, index: int, slot: int) -> None:
         index, row_index = divmod(index, blocks(job.outputs.size, job.outputs.block))
-        group, index = divmod(index, blocks(job.patches.number, job.patch_block))
+        group, start, count = find_patches(job.patches, job.patch_block, index)
         first = row_index * job.outputs.block
         outputs = Channels(group, first, min(first + job.outputs.block, job.outputs.size))
-        patches, tiles = _transform_inputs(job, operands, slot, index * job.patch_block, outputs)
+        patches, tiles = _transform_inputs(job, operands, slot, start, count, group)
 
         tables = locate(job.buffers.tables, operands, slot)
         step = job.panel_block * job.filters.width
-        gemm.list_rows(tables, tiles, job.a.tile_pitch)
         list_tap_steps(job.a.taps, job.b.taps, job.inputs.block, tables + 8 * tiles)
         for row in range(outputs.first, outputs.stop if tiles else 0, step):
             some = Channels(group, row, min(row + step, outputs.stop))
-            queue = _look_ahead(job, operands, slot, some, patches, (index + 1) * job.patch_block)
+            queue = _look_ahead(job, operands, slot, some, patches, index + 1)
             _multiply_points(job, operands, slot, some, tiles, queue)
             _store_outputs(job, operands, slot, some, patches)
 

@@ -3,7 +3,8 @@
 Each output has some measures of its window. Each tile has the worst of those, and the norms of its
 pixels and its points for the error bound. For partial sums, each vector of sampled channels gives a
 pixel's largest magnitude in it. The largest of those are kept in falling order, as maps
-`[replica][rank][row][column]`. The low bits of a magnitude hold its channel.
+`[replica][rank][row][column]`. The low bits of a magnitude hold its channel. In a stack, each
+plane's ranks are followed by its own two maps of sums, and a patch takes over the planes that it shares.
 """
 
 import math
@@ -60,6 +61,7 @@ class InputStatistics(NamedTuple):
     row_pitch: int  # bytes in a row of a map, which has a value for each pixel
     map_bytes: int
     maps_offset: int
+    replica_pitch: int
     nbytes: int
 
 
@@ -148,7 +150,7 @@ def _measure(dtype: DType, lanes: int) -> Body:
     def measure(job: InputStatistics, x: Transformer, chunk: Chunk, pixels: PatchPixels) -> None:
         pixel_bytes, map_bytes, ranks = x.pixel_bytes, job.map_bytes, job.ranks
         width, sums = pixels.width, pixels.sums
-        maps = pixels.statistics + job.maps_offset + chunk.replica * ranks * map_bytes
+        maps = pixels.statistics + job.maps_offset + chunk.replica * job.replica_pitch
         for row in range(pixels.height):
             for channel in range(chunk.first, chunk.first + chunk.channels, lanes):
                 place, is_first = row * job.row_pitch, channel + chunk.replica == 0
@@ -231,9 +233,28 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
                     at = opaque(at + lanes * size)
                 store(result + tile * job.tile_pitch + first * size, fold(squares, 0, False))
 
+    @helper
+    def join_planes(job: InputStatistics, planes: int, pixels: PatchPixels, follows: int) -> None:
+        """Add up the planes' sums. If it `follows` another patch, only the last plane is new."""
+        maps, pitch = pixels.statistics + job.maps_offset, job.replica_pitch
+        for at in range(maps, maps + follows * (planes - 1) * pitch, lanes * size):
+            store(at, load(kind, at + pitch - job.nbytes))
+        sums = maps + job.ranks * job.map_bytes
+        for at in range(0, 2 * job.map_bytes, lanes * size):
+            total = zeros(kind)
+            for plane in range(planes):
+                total = total + load(kind, sums + plane * pitch + at)
+            store(pixels.sums + at, total)
+
     def find_norms(
-        job: InputStatistics, patches: Patches, pixels: PatchPixels, values: Transformed
+        job: InputStatistics,
+        patches: Patches,
+        pixels: PatchPixels,
+        values: Transformed,
+        follows: int,
     ) -> None:
+        if patches.planes > 1:
+            join_planes(job, patches.planes, pixels, follows)
         down, across, place = patches.rows, patches.columns, pixels.statistics
         measure_windows(job, down, across, pixels)
         windows = pixels.statistics + job.maps_offset - WINDOW_MAPS * job.map_bytes
@@ -266,6 +287,7 @@ def input_statistics(
     maps_offset = round_up(tile_pitch * patches.height * patches.width, ALIGNMENT)
     maps_offset += WINDOW_MAPS * map_bytes
     ranks = min(ceil_div(sample.channels, lanes), _MOST_RANKS)
+    replica_pitch = (ranks + (2 if patches.planes > 1 else 0)) * map_bytes
     is_full = sample.taps == replicas * patches.rows.taps * patches.columns.taps
     products = problem.geometry.group_inputs if is_full else 0
     return InputStatistics(
@@ -279,5 +301,6 @@ def input_statistics(
         row_pitch=row_pitch,
         map_bytes=map_bytes,
         maps_offset=maps_offset,
-        nbytes=round_up(maps_offset + replicas * ranks * map_bytes, ALIGNMENT),
+        replica_pitch=replica_pitch,
+        nbytes=round_up(maps_offset + replicas * replica_pitch, ALIGNMENT),
     )

@@ -62,6 +62,7 @@ class WinogradJob(NamedTuple):
     run: int  # steps of a product that are summed from zero
     panel_block: int  # panels that are summed before any is transformed back
     source: Transformer
+    loaded: Transformer  # what is packed at once: one plane of a stack, or else as `source`
     result: Transformer
     filters: Filters
     check: Check

@@ -2,6 +2,10 @@
 
 A patch is packed a *chunk* of channels at a time as `[replica][row][column][channel]`, and is
 transformed to `[point][tile][replica][channel]`.
+
+In a volume, a patch's replicas are planes, and the next patch along the depth needs all but one of
+them again. So a task takes a *stack* of such patches, and transforms each plane once, to
+`[point][tile][plane][channel]`.
 """
 
 import math
@@ -59,6 +63,9 @@ class Patches(NamedTuple):
     number: int
     height: int  # a whole patch's height, in tiles
     width: int
+    planes: int  # of one patch, if patches are stacked; or else 1
+    line: int  # a task's patches come from one line of this many
+    step: int  # between the indices of neighbours in a line
     rows: TileAxis
     columns: TileAxis
 
@@ -100,6 +107,19 @@ def replica_counts(axes: Sequence[Axis]) -> list[int]:
     return [axis.kernel for axis in axes[:-2]] + [axis.phases for axis in axes[-2:]]
 
 
+def stacked_planes(axes: Sequence[Axis]) -> int:
+    """Return the planes of a patch if its neighbours share them, or else 1."""
+    is_shared = len(axes) == 3 and axes[0].stride == axes[0].dilation == 1
+    return axes[0].kernel if is_shared and axes[1].phases == axes[2].phases == 1 else 1
+
+
+def one_plane(phase: Phase) -> Phase:
+    """Return a phase whose windows are the single planes that another's are made of."""
+    depth, *others = phase.axes
+    depth = depth._replace(output=depth.output + depth.kernel - 1, kernel=1)
+    return phase._replace(axes=(depth, *others))
+
+
 def input_chunk(problem: Problem) -> int:
     """Return whole pixels if they lie so in memory, or else one vector of planes."""
     lanes = machine.current.lanes(problem.dtype)
@@ -115,14 +135,20 @@ def patch_extent(rows: TileAxis, columns: TileAxis, most_outputs: int) -> PatchE
 
 
 def make_patches(
-    problem: Problem, axes: Sequence[Axis], rows: TileAxis, columns: TileAxis, extent: PatchExtent
+    problem: Problem,
+    axes: Sequence[Axis],
+    rows: TileAxis,
+    columns: TileAxis,
+    extent: PatchExtent,
+    planes: int,
 ) -> Patches:
     maps = (problem.geometry.batch, *(axis.output for axis in axes[:-2]))
     grid = TaskGrid(
         (*maps, rows.phases, rows.positions, columns.phases, columns.positions),
         (*(1 for _ in maps), 1, extent.height * rows.outputs, 1, extent.width * columns.outputs),
     )
-    return Patches(grid, grid.tiles, *extent, rows, columns)
+    line, step = (maps[1], grid.tiles // math.prod(maps)) if planes > 1 else (grid.tiles, 1)
+    return Patches(grid, grid.tiles, *extent, planes, line, step, rows, columns)
 
 
 def make_transformer(
@@ -173,6 +199,16 @@ def make_transformer(
         plane_bytes=plane_bytes,
         nbytes=math.prod(counts) * plane_bytes + rows.points * row_pitch,
     )
+
+
+@helper
+def find_patches(patches: Patches, most: int, index: int) -> tuple[int, int, int]:
+    """Return the group of a task that takes at most so many patches, its first, and their number."""
+    index, place = divmod(index, patches.step)
+    index, block = divmod(index, blocks(patches.line, most))
+    group, line = divmod(index, patches.number // (patches.line * patches.step))
+    first = (line * patches.line + block * most) * patches.step + place
+    return group, first, min(most, patches.line - block * most)
 
 
 @helper

@@ -38,7 +38,7 @@ from convws._cpu.winograd.filters import FilterPackJob, make_filters, pack_filte
 from convws._cpu.winograd.input_statistics import input_statistics
 from convws._cpu.winograd.job import MatrixA, MatrixB, MatrixC, WinogradBuffers, WinogradJob
 from convws._cpu.winograd.layouts import through_pixels
-from convws._cpu.winograd.patches import input_chunk, make_patches, make_transformer, patch_extent
+from convws._cpu.winograd.patches import input_chunk, make_patches, make_transformer, one_plane
 from convws._cpu.winograd.suspects import make_check
 from convws._cpu.winograd.transforms import MOST_SQUARE, MOST_TAPS, POINT_COUNTS
 
@@ -111,19 +111,23 @@ class _PhasePlan:
         self.costs, self.shape, self.is_packed = costs, shape, is_packed
         problem, phase, rows, columns = costs.problem, costs.phase, costs.rows, costs.columns
         lanes = machine.current.lanes(problem.dtype)
-        extent = patch_extent(rows, columns, patch_outputs)
+        planes = costs.planes if patch_outputs > 1 else 1
+        extent = costs.patch_extent(patch_outputs)
         self.width, self.patch_tiles = shape.vectors * lanes, extent.height * extent.width
         self.panels = ceil_div(problem.geometry.group_outputs, self.width)
         chunk = input_chunk(problem) if patch_outputs > 1 else lanes
-        self.patches = patches = make_patches(problem, phase.axes, rows, columns, extent)
+        self.patches = patches = make_patches(problem, phase.axes, rows, columns, extent, planes)
         self.source = make_transformer(problem, phase, patches, chunk, "input")
+        loaded = one_plane(phase) if planes > 1 else None
+        self.loaded = (
+            make_transformer(problem, loaded, patches, chunk, "input") if loaded else self.source
+        )
         self.result = make_transformer(problem, phase, patches, self.width, "output")
         chunk, run = weight_chunk(problem, chunk), max(1, products.RUN // costs.replicas)
         run = 1 << (run if patch_outputs > 1 else min(run, chunk)).bit_length() - 1  # in channels
         self.filters = make_filters(problem, phase, patches, chunk, run, self.width, costs.sample)
         self.statistics = input_statistics(problem, patches, costs.replicas, costs.sample)
         self.check = make_check(problem, patches, self.filters, self.statistics)
-        self.tile_pitch = spread(costs.tile_bytes // costs.points)
         depth = costs.product_depth(shape, is_packed) if patch_outputs > 1 else 0
         channels, unit = problem.geometry.group_inputs, max(chunk, run)
         # A block is whole runs, so its size does not change the bits.
@@ -131,10 +135,16 @@ class _PhasePlan:
         self.channel_block = min(unit * units, round_up(channels, chunk))
         self.looks_ahead = patch_outputs == PATCH_OUTPUTS and is_far(problem)
 
-    def matrices(self, tiles: int, row_blocks: int) -> tuple[MatrixA, MatrixC, int]:
+    def matrices(self, patch_block: int, row_blocks: int) -> tuple[MatrixA, MatrixC, int]:
         """Return where the transformed inputs and sums lie, and how many panels the sums hold."""
         costs, size = self.costs, self.costs.problem.dtype.itemsize
-        inputs, panel = spread(tiles * self.tile_pitch), tiles * self.filters.pixel_bytes
+        tiles, replica_pitch = (
+            patch_block * self.patch_tiles,
+            costs.tile_bytes // costs.points // costs.replicas,
+        )
+        stack = patch_block if self.patches.planes > 1 else 1
+        tile_pitch = spread((costs.replicas + stack - 1) * replica_pitch)
+        inputs, panel = spread(tiles // stack * tile_pitch), tiles * self.filters.pixel_bytes
         panels = ceil_div(self.panels, row_blocks)
         room = max(inputs, _SUMS_SHARE * machine.current.l2_bytes / costs.points)
         block = even_block(panels, int(room // panel)) if self.is_packed else 1
@@ -142,19 +152,18 @@ class _PhasePlan:
         offset = costs.points * sums
         if block == panels and self.channel_block >= costs.problem.geometry.group_inputs:
             offset = inputs = sums = max(inputs, sums)
-        replica_pitch = costs.tile_bytes // costs.points // costs.replicas
         taps = make_taps([TapAxis(costs.replicas, (0,), (0,), replica_pitch)], size)
-        a = MatrixA(taps, offset, inputs, self.tile_pitch, replica_pitch)
+        a = MatrixA(taps, offset, inputs, tile_pitch, replica_pitch)
         return a, MatrixC(sums, panel), block
 
     def sizes(self, patch_block: int, row_blocks: int) -> dict[str, int]:
         x, y = self.source, self.result
         points, tiles = self.costs.points, patch_block * self.patch_tiles
         depth, outputs = self.channel_block * x.replicas, math.prod(self.patches.grid.extents)
-        a, c, panels = self.matrices(tiles, row_blocks)
+        a, c, panels = self.matrices(patch_block, row_blocks)
         taps = math.prod(map(len, self.costs.phase.taps))
         tile_outputs = y.rows.outputs * y.columns.outputs
-        arrays = (tiles * self.tile_pitch + panels * c.panel_pitch) * tile_outputs
+        arrays = (a.point_pitch + panels * c.panel_pitch) * tile_outputs
         prefetched = min(arrays, machine.current.l2_bytes / 2) if self.looks_ahead else 0
         statistics, record_bytes = self.statistics, forward.RECORD_BYTES + y.window.table_bytes
         panel_bytes = points * spread(depth * y.pixel_bytes) + self.filters.statistics.nbytes
@@ -176,12 +185,16 @@ class _PhasePlan:
     def thread_bytes(self, patch_block: int = 1, row_blocks: int = 1) -> int:
         return aligned_total(self.sizes(patch_block, row_blocks).values())
 
+    def blocks(self, patch_block: int) -> int:
+        """Return how many blocks the patches of a group make."""
+        return self.patches.number // self.patches.line * ceil_div(self.patches.line, patch_block)
+
     def options(self, budget: float, threads: int) -> Iterator[_TaskSplit]:
         costs, patches, groups = self.costs, self.patches.number, self.costs.problem.geometry.groups
         wanted = {max(1, round(tiles * patches / costs.tiles)) for tiles in _TILE_BLOCKS}
         wanted |= {1, min(max(wanted), ceil_div(patches * groups, threads))}
-        for patch_block in sorted({even_block(patches, most) for most in wanted}):
-            count = ceil_div(patches, patch_block)
+        for patch_block in sorted({even_block(self.patches.line, most) for most in wanted}):
+            count = self.blocks(patch_block)
             task_tiles = ceil_div(costs.tiles, count)
             for row_blocks in _row_blocks(self.panels):
                 tasks = count * groups * row_blocks
@@ -204,7 +217,7 @@ class _PhasePlan:
         dtype, pixel_bytes = problem.dtype, self.filters.pixel_bytes
         scratch = Scratch(chosen.threads)
         row_block = ceil_div(self.panels, chosen.row_blocks) * self.width
-        a, c, panel_block = self.matrices(chosen.patch_block * self.patch_tiles, chosen.row_blocks)
+        a, c, panel_block = self.matrices(chosen.patch_block, chosen.row_blocks)
         taps = make_taps(
             [TapAxis(costs.replicas, (0,), (0,), pixel_bytes)], costs.replicas * pixel_bytes
         )
@@ -222,6 +235,7 @@ class _PhasePlan:
             run=self.filters.statistics.run * costs.replicas,
             panel_block=panel_block,
             source=self.source,
+            loaded=self.loaded,
             result=self.result,
             filters=self.filters,
             check=self.check,
@@ -240,7 +254,7 @@ class _PhasePlan:
             direct_rows=min(_DIRECT_ROWS, spare_pixels),
             buffers=WinogradBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),
         )
-        tasks = ceil_div(self.patches.number, chosen.patch_block) * geometry.groups
+        tasks = self.blocks(chosen.patch_block) * geometry.groups
         reads = ("x", "w", "packed") if self.is_packed else ("x", "w")
         launch = Launch(
             forward.convolve_patches(),

@@ -295,7 +295,7 @@ def make_check(
     ]
     pixels = tuple(
         inputs.maps_offset
-        + replica * inputs.ranks * inputs.map_bytes
+        + replica * inputs.replica_pitch
         + row * inputs.row_pitch
         + column * dtype.itemsize
         for replica, row, column in window_taps(filters.replicas)
