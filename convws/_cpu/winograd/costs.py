@@ -13,7 +13,6 @@ from convws._cpu.pack.phases import Phase
 from convws._cpu.scratch import spread
 from convws._cpu.winograd.filter_statistics import Sample
 from convws._cpu.winograd.patches import (
-    PatchExtent,
     TileAxis,
     as_2d,
     input_chunk,
@@ -27,7 +26,6 @@ from convws._cpu.winograd.transforms import MOST_SQUARE, POINT_COUNTS, error_gro
 # This limit on that estimate leaves a margin under 5e-5.
 _MOST_ERROR = 2.5e-5
 PATCH_OUTPUTS = 512  # larger patches would share more halo, but overflow L2 between the stages
-_STACKED_SHARE = 0.5
 _PACKED_DEPTH = 1024  # the deepest product of packed weights; this bounds the table of steps
 _PANEL_SHARE = 0.6  # the share of L2; the rest is for the sums
 
@@ -59,7 +57,7 @@ class TileCosts:
         self.shape = gemm.panel_shape(dtype, geometry.group_outputs)
 
         self.planes = stacked_planes(phase.axes)
-        height, width = self.patch_extent(patch_outputs)
+        height, width = patch_extent(rows, columns, patch_outputs)
         self._patch_tiles = height * width
         tiles, sweep, chunk = height * width, costs.transform, input_chunk(problem)
         lines = min(height * rows.outputs, rows.positions)
@@ -85,11 +83,6 @@ class TileCosts:
         gathering = costs.transposition * geometry.taps * (3 if geometry.transposed else 1)
         transforming = replicas * (points + rows.points * columns.taps) * sweep
         self.weights = vectors * geometry.group_inputs * (gathering + transforming)
-
-    def patch_extent(self, outputs: int) -> PatchExtent:
-        """Stacked patches are smaller, so that more of them fit L2 together."""
-        share = _STACKED_SHARE if self.planes > 1 else 1
-        return patch_extent(self.rows, self.columns, int(outputs * share))
 
     def loaded_share(self, tiles: int) -> float:
         """Return the share of their replicas that a task of this many tiles has to transform."""

@@ -38,7 +38,13 @@ from convws._cpu.winograd.filters import FilterPackJob, make_filters, pack_filte
 from convws._cpu.winograd.input_statistics import input_statistics
 from convws._cpu.winograd.job import MatrixA, MatrixB, MatrixC, WinogradBuffers, WinogradJob
 from convws._cpu.winograd.layouts import through_pixels
-from convws._cpu.winograd.patches import input_chunk, make_patches, make_transformer, one_plane
+from convws._cpu.winograd.patches import (
+    input_chunk,
+    make_patches,
+    make_transformer,
+    one_plane,
+    patch_extent,
+)
 from convws._cpu.winograd.suspects import make_check
 from convws._cpu.winograd.transforms import MOST_SQUARE, MOST_TAPS, POINT_COUNTS
 
@@ -112,7 +118,7 @@ class _PhasePlan:
         problem, phase, rows, columns = costs.problem, costs.phase, costs.rows, costs.columns
         lanes = machine.current.lanes(problem.dtype)
         planes = costs.planes if patch_outputs > 1 else 1
-        extent = costs.patch_extent(patch_outputs)
+        extent = patch_extent(rows, columns, patch_outputs)
         self.width, self.patch_tiles = shape.vectors * lanes, extent.height * extent.width
         self.panels = ceil_div(problem.geometry.group_outputs, self.width)
         chunk = input_chunk(problem) if patch_outputs > 1 else lanes
