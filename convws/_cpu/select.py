@@ -47,6 +47,7 @@ _FORWARD: dict[str, Algorithm] = {
 _WEIGHT_GRADIENT: dict[str, Algorithm] = {"implicit": implicit_gradient, "im2col": im2col_gradient}
 # Estimates err by about a tenth, and the others round more or take more memory, so they must gain.
 _MARGINS = {"im2col": 1.1, "winograd": 1.15, "fft": 1.2}
+_VECTOR_CYCLES = 16  # beyond a lower bound, to transform and check a vector of either array
 
 
 class _Candidates:
@@ -102,11 +103,14 @@ class _Candidates:
 def arithmetic_cycles(problem: Problem, choice: str) -> float:
     """Estimate the best algorithm's time on one thread, with its arrays in the cache."""
     estimates = [direct_cycles(problem)] if choice in ("auto", "implicit", "im2col") else []
+    geometry = problem.geometry
+    elements = math.prod(geometry.input_shape) + math.prod(geometry.output_shape)
+    vectors = elements / machine.current.lanes(problem.dtype)
     for name in ("winograd", "fft"):
         if choice in ("auto", name) and not _FORWARD[name].unsupported_reason(problem):
             nbytes, cycles = _FORWARD[name].lower_bounds(problem)
             if nbytes < math.inf:
-                estimates.append(_MARGINS[name] * cycles)
+                estimates.append(_MARGINS[name] * cycles + _VECTOR_CYCLES * vectors)
     return min(estimates, default=direct_cycles(problem))
 
 

@@ -7,7 +7,8 @@ turn_graph.py     the graph of one turn, with rings for the rows that outlive it
 shares.py         how much of each tensor a tile or a turn holds
 stage_costs.py    the memory and the time of a stage, for each size of tile and of turn
 kept.py           sets of tensors that may be worth keeping whole
-partition.py      the best of those, and how each stage is cut
+splitting.py      a graph in which the first rows of a large tensor can be kept
+partition.py      what is kept, and how each stage is cut
 storage.py        which tensors share memory
 lowering.py       a step's kernels
 tile_program.py   one variant of tile, placed in memory and joined into one schedule

@@ -19,7 +19,6 @@ from convws._network.planning.stage_costs import StepCost
 
 Kept = tuple[Tensor, ...]  # in the order of their steps
 
-_MOST_PINNED = 6
 _FUSED_WEIGHT_SHARE = 1 / 4  # of a tensor's bytes; a stage with more weights wants longer turns
 
 
@@ -74,15 +73,6 @@ class _Stages:
         own = self._steps[index]
         return float(((~self._steps[self.readers(index)] & own).sum(0) - own) @ self._cycles)
 
-    @property
-    def cycles(self) -> float:
-        return float(self._steps.sum(0) @ self._cycles)
-
-    def repeats(self) -> Array:
-        """Return how many stages run each step."""
-        counts: Array = self._steps.sum(0)
-        return counts
-
     def weight_bytes(self, *stages: int) -> float:
         return float(self._steps[list(stages)].any(0) @ self._weights)
 
@@ -124,11 +114,9 @@ class KeptSets:
                 if stages.weight_bytes(index, readers[0]) < _FUSED_WEIGHT_SHARE * nbytes:
                     stages.drop(index)
 
-    def _shrink(self, stages: _Stages, most_bytes: float, pinned: Tensor | None = None) -> None:
+    def _shrink(self, stages: _Stages, most_bytes: float) -> None:
         """Drop tensors until the rest fit, each time the one that frees most for the least work."""
-        may_go = np.array(
-            [t not in self._moments and t is not pinned for t in stages.tensors], bool
-        )
+        may_go = np.array([tensor not in self._moments for tensor in stages.tensors], bool)
         for index in np.flatnonzero(stages.is_kept & may_go & (stages.nbytes > most_bytes))[::-1]:
             stages.drop(index)
         while (excess := np.maximum(stages.held_bytes() - most_bytes, 0)).any():
@@ -153,22 +141,6 @@ class KeptSets:
             if fuses:
                 self._fuse(stages)
             yield stages.kept
-
-    def around_one(self, most_bytes: float) -> Iterator[Kept]:
-        """Yield sets that are built around one large tensor, which many passes would compute.
-
-        Such a tensor frees so much that it is otherwise among the first to go.
-        """
-        usual = _Stages(self._graph, self._costs, self._dear)
-        self._shrink(usual, most_bytes)
-        repeats = dict(zip((step.result for step in self._graph.steps), usual.repeats()))
-        large = [t for t in self._dear if repeats[t] > 2 and most_bytes / 4 < t.nbytes < most_bytes]
-        for pinned in large[-_MOST_PINNED:]:
-            stages = _Stages(self._graph, self._costs, self._dear)
-            self._shrink(stages, most_bytes, pinned)
-            self._fuse(stages)
-            if stages.cycles < usual.cycles:
-                yield stages.kept
 
     @functools.cached_property
     def at_narrow_places(self) -> list[Kept]:

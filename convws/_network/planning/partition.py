@@ -1,9 +1,11 @@
 """Choosing which tensors to keep whole, and how the stages between them are cut."""
 
+import copy
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from convws._network.building.graph import Graph, Step, Tensor
 from convws._network.operators.norms import Moments
 from convws._network.operators.views import is_view
 from convws._network.planning.kept import Kept, KeptSets
+from convws._network.planning.splitting import split
 from convws._network.planning.stage import Stage
 from convws._network.planning.stage_costs import (
     LEAST_TILE_BYTES,
@@ -22,12 +25,15 @@ from convws._network.planning.stage_costs import (
     StepCost,
     TileOption,
 )
+from convws._tiler.grid import Span
 
 LEAN_WORK = 1.14  # if some plan repeats no more than this, one that does is not considered
 _MEMORY_WEIGHT = 0.015  # beyond the caches, half of the memory is worth 1% of the time
 _SPILL_CYCLES = 4  # to write and read a byte, since the spill pool may be a file
 _LEAST_WAITS = 1.15  # a candidate's time is seldom less than this times its work
-_KEPT_SHARES = (0.985, 0.92, 0.8, 0.65, 0.5, 0.35, 0.2, 0.1, 0.03)  # of the room, that are tried
+_MOST_SPLITS, _LEAST_SPLIT_GAIN = 3, 0.03  # tensors that are kept in part; a share of the time
+_TILE_SHARE = 0.1  # of the room, that such a part leaves to the stages
+_KEPT_SHARES = (0.97, 0.9, 0.8, 0.65, 0.5, 0.35, 0.2, 0.1, 0.03)  # of the room, that are tried
 
 
 def _score(cycles: float, nbytes: float) -> float:
@@ -48,6 +54,13 @@ def lifetimes(stages: Sequence[Stage]) -> dict[Tensor, range]:
     return {t: range(starts[t], i + 1) for t, i in reads if starts.get(t, i) < i}
 
 
+def _kept_bytes(stages: Sequence[Stage]) -> list[int]:
+    held = np.zeros(len(stages), object)
+    for tensor, life in lifetimes(stages).items():
+        held[life.start : life.stop] += tensor.nbytes
+    return list(held)
+
+
 class _Candidate(NamedTuple):
     stages: Sequence[Stage]
     kept_bytes: Sequence[int]  # during each stage
@@ -60,14 +73,19 @@ class Partitioner:
     """`chunks` are those of out-of-core tensors, and `threads` may each take a tile."""
 
     def __init__(self, graph: Graph, chunks: Mapping[Tensor, Shape], threads: int = 1) -> None:
-        steps = (step for step in graph.steps if not is_view(step, graph.outputs))
-        self._graph, self._steps = graph, {step.result: StepCost.of(step) for step in steps}
-        self._numbers = {step.result: i for i, step in enumerate(graph.steps)}
-        self._costs = functools.cache(lambda stage: StageCosts(stage, chunks, self._steps, threads))
-        self._candidate = functools.cache(self._make_candidate)
+        self._cost_of = cost_of = functools.cache(StepCost.of)
+        self._take(graph)
+        self._costs = functools.cache(lambda stage: StageCosts(stage, chunks, cost_of, threads))
         self.whole = self._costs(Stage(graph)).at(Stage(graph).shape)[0]
         self._kept = KeptSets(graph, self._steps)
         self.most_work: float = MOST_WORK
+
+    def _take(self, graph: Graph) -> None:
+        steps = (step for step in graph.steps if not is_view(step, graph.outputs))
+        self._graph = graph
+        self._steps = {step.result: self._cost_of(step) for step in steps}
+        self._numbers = {step.result: i for i, step in enumerate(graph.steps)}
+        self._candidate = functools.cache(self._make_candidate)
 
     def _steps_to(self, targets: Sequence[Tensor], known: set[Tensor]) -> tuple[Step, ...]:
         found, pending = set[int](), [self._numbers[tensor] for tensor in targets]
@@ -90,10 +108,7 @@ class Partitioner:
             products += sum(cost.multiplications for cost in costs)
             if self._repeats(work, products) > MOST_WORK:
                 return None
-        held = np.zeros(len(stages), object)
-        for tensor, life in lifetimes(stages).items():
-            held[life.start : life.stop] += tensor.nbytes
-        return _Candidate(stages, list(held), sum(t.nbytes for t in kept), work, products)
+        return _Candidate(stages, _kept_bytes(stages), sum(t.nbytes for t in kept), work, products)
 
     def _repeats(self, work: float, multiplications: float) -> float:
         """The steps that are not layers must not be repeated without end either."""
@@ -108,7 +123,6 @@ class Partitioner:
         most = min(room, self.whole.nbytes)
         limits = [math.inf, *([] if spills else (share * most for share in _KEPT_SHARES))]
         yield from self._kept.within(limits, fuses=True)
-        yield from () if spills else self._kept.around_one(limits[1])
         yield from self._kept.within(limits, fuses=False)
         yield self._kept.everything
 
@@ -169,20 +183,64 @@ class Partitioner:
                 found += filter(None, [self._within(candidate, room, spills, most, best)])
         return min(found, key=lambda each: _score(each.cycles, each.nbytes), default=None)
 
+    def _cycles_of(self, steps: Iterable[Step]) -> float:
+        return sum(self._steps[step.result].cycles for step in steps if step.result in self._steps)
+
+    def _best_part(self, partition: Partition, room: float) -> tuple[Graph, Span] | None:
+        """Return the steps to the tensor that would save most if kept in part, and that part."""
+        stages, users = [stage for stage, _ in partition.stages], defaultdict(list)
+        kept, held = set(lifetimes(stages)), _kept_bytes(stages)
+        for i, stage in enumerate(stages):
+            for step in stage.graph.steps:
+                users[step.result].append(i)
+        best, most = None, _LEAST_SPLIT_GAIN * partition.cycles
+        for tensor, own in users.items():
+            if len(own) < 2 or len(tensor.shape) < 3 or tensor not in self._steps:
+                continue
+            free = (1 - _TILE_SHARE) * room - max(held[own[0] : own[-1] + 1])
+            share, size = min(free / (tensor.nbytes or 1), 0.9), tensor.shape[2]
+            makers = Graph(self._steps_to([tensor], kept), (tensor,))
+            whole = self._cycles_of(makers.steps)
+            if share * whole * (len(own) - 1) <= most or not int(share * size):
+                continue
+            saved = -share * whole
+            for stage in (stages[i] for i in own):
+                left = self._steps_to(stage.targets, kept | {tensor})
+                saved += self._cycles_of(stage.steps) - self._cycles_of(left) - (1 - share) * whole
+            if saved > most:
+                best, most = (makers, Span(2, range(int(share * size)))), saved
+        return best
+
+    def _with_parts_kept(self, partition: Partition, room: float, most: int) -> Partition:
+        """Fill what room is left with the first rows of tensors that several passes compute."""
+        if most and not partition.spills and (found := self._best_part(partition, room)):
+            graph, head = split(self._graph, *found)
+            (other := copy.copy(self))._take(graph)
+            old = lifetimes([stage for stage, _ in partition.stages])
+            kept = tuple(s.result for s in graph.steps if s.result in old or s.result is head)
+            joins_outputs = partition.stages[-1][0].targets == graph.outputs
+            allowed = self.most_work * self.whole.multiplications
+            if (candidate := other._candidate(kept, joins_outputs)) and (
+                better := other._within(candidate, room, False, allowed, partition.cycles)
+            ):
+                return other._with_parts_kept(better, room, most - 1)
+        return self._merged(partition)
+
     def choose(self, room: float, may_spill: bool) -> Partition:
         """Return the fastest that fits; or else one that needs little more than the least."""
         has_passes = any(isinstance(step.operation, Moments) for step in self._graph.steps)
         best = None if has_passes else self.fastest(room, is_lean=True)
         best = best or self.fastest(room) or (self.fastest(room, True) if may_spill else None)
-        if best is None:
-            low, high = max(room, LEAST_TILE_BYTES / 2), max(self.whole.nbytes, room)
-            best = Partition([(Stage(self._graph), self.whole)], high, self.whole.cycles)
-            while high > 1.1 * low:
-                middle = min(2 * low, math.sqrt(low * high))
-                if found := self.fastest(middle, may_spill):
-                    best, high = found, found.nbytes
-                else:
-                    low = middle
+        if best:
+            return self._with_parts_kept(best, room, _MOST_SPLITS)
+        low, high = max(room, LEAST_TILE_BYTES / 2), max(self.whole.nbytes, room)
+        best = Partition([(Stage(self._graph), self.whole)], high, self.whole.cycles)
+        while high > 1.1 * low:
+            middle = min(2 * low, math.sqrt(low * high))
+            if found := self.fastest(middle, may_spill):
+                best, high = found, found.nbytes
+            else:
+                low = middle
         return self._merged(best)
 
     def _merged(self, partition: Partition) -> Partition:

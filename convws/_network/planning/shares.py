@@ -1,7 +1,7 @@
 """How much of each tensor a tile or a turn holds. One walk of an axis serves for every extent."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -16,6 +16,16 @@ from convws._network.planning.stage import Stage
 from convws._tiler.grid import Span
 
 _SAMPLED_TURNS = 16
+# To begin and end a run along the last axis, the one before it, or another costs as much as moving
+# this many of its elements.
+_RUN_COSTS = (10, 3, 1)
+_CHANNEL_RUN_COST = 64  # where channels are contiguous, a part of them wastes vectors and lines
+
+
+def _run_cost(tensor: Tensor, axis: int) -> int:
+    if axis == tensor.inner_axis:
+        return _CHANNEL_RUN_COST
+    return _RUN_COSTS[min(len(tensor.shape) - 1 - axis, 2)] if axis > 1 else 0
 
 
 def _phases(axis_walk: Walk) -> list[int]:
@@ -28,30 +38,43 @@ class TileShares:
     def __init__(self, stage: Stage, tensors: Sequence[Tensor], axis: int) -> None:
         self._size = size = stage.shape[axis]
         outputs = (t for t in stage.graph.outputs if axis < len(t.shape))
-        ratios = {tensor: Fraction(tensor.shape[axis], size) for tensor in outputs}
+        self._ratios = {tensor: Fraction(tensor.shape[axis], size) for tensor in outputs}
         first = stage.walk(Span(axis, range(size // 2, size // 2 + 1)))
-        ratios = scales(stage.graph, first, ratios)
+        ratios = scales(stage.graph, first, self._ratios)
         # How far a tile has to move for every stride and scale to be in step again.
         self.period = math.lcm(*{ratio.denominator for ratio in ratios.values()})
         extent = min(self.period, ceil_div(size, 4))
         start = (ceil_div(size, extent) - 1) // 2 * extent
         walked = first if extent == 1 else stage.walk(Span(axis, range(start, start + extent)))
-        ratios = scales(stage.graph, walked, {t: ratios[t] for t in walked.wanted if t in ratios})
-
-        self._whole, self._halos, self._slopes = np.zeros((3, len(tensors)))
-        for i, tensor in enumerate(tensors):
-            parts = walked.held.get(tensor, [None] if tensor in stage.targets else [])
-            if parts and (parts[0] is None or tensor not in ratios):
-                self._whole[i] = 1
-            elif parts and parts[0]:
-                length = tensor.shape[parts[0].axis]
-                self._slopes[i] = len(parts) * float(ratios[tensor]) / length
-                held = sum(len(part.elements) for part in parts if part) / length
-                self._halos[i] = max(0, held - self._slopes[i] * extent)
+        self._whole, self._halos, self._slopes, self._runs = np.zeros((4, len(tensors)))
+        missing = self._measure(stage, walked, extent, dict(enumerate(tensors)))
+        for at in (0, (size - 1) // extent * extent):  # the parts of a concatenation lie apart
+            if missing:
+                end = stage.walk(Span(axis, range(size)[at : at + extent]))
+                missing = self._measure(stage, end, extent, missing)
         self._drifts = False  # whether tiles differ even a period apart
         if any(_phases(walked)) and start + extent + self.period <= size:
             later = range(start + self.period, start + self.period + extent)
             self._drifts = _phases(walked) != _phases(stage.walk(Span(axis, later)))
+
+    def _measure(
+        self, stage: Stage, walked: Walk, extent: int, tensors: Mapping[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """Return the tensors that this tile does not meet."""
+        ratios, missing = scales(stage.graph, walked, self._ratios), {}
+        for i, tensor in tensors.items():
+            parts = walked.held.get(tensor, [None] if tensor in stage.targets else [])
+            if not parts:
+                missing[i] = tensor
+            elif parts[0] is None or tensor not in ratios:
+                self._whole[i] = 1
+            else:
+                length = tensor.shape[parts[0].axis]
+                self._runs[i] = _run_cost(tensor, parts[0].axis) / length
+                self._slopes[i] = len(parts) * float(ratios[tensor]) / length
+                held = sum(len(part.elements) for part in parts if part) / length
+                self._halos[i] = max(0, held - self._slopes[i] * extent)
+        return missing
 
     def largest(self, extent: int) -> Array:
         """Return the shares of the neediest tile. Of two, each has a halo on one side only."""
@@ -59,12 +82,21 @@ class TileShares:
         return self._shares(extent, sides)
 
     def mean(self, extent: int) -> Array:
+        """Return the mean over all tiles, of which only some may meet a tensor."""
         count = ceil_div(self._size, extent)
-        return self._shares(self._size / count, 1 - 1 / count)
+        meeting = np.maximum(1 / np.maximum(self._slopes * self._size, 1), 1 / count)
+        shares: Array = self._shares(self._size / count, 1 - 1 / count) * meeting
+        return shares
 
     def _shares(self, extent: float, sides: float) -> Array:
         shares: Array = np.minimum(1, self._whole + sides * self._halos + extent * self._slopes)
         return shares
+
+    def overhead(self, extent: int) -> Array:
+        """Return what shorter runs add to the cost of moving each tensor, as a share of it."""
+        shares = self.largest(extent)
+        overhead: Array = self._runs * (1 - shares) / np.where(shares, shares, 1)
+        return overhead
 
     def inner_variants(self, extent: int) -> int:
         """Return how many kinds of tile there are, apart from those at the two ends."""
@@ -81,6 +113,7 @@ class TurnShares(NamedTuple):
     halos: Array  # by how much its longest reader's window exceeds a turn's rows
     spreads: Array  # the same, of all its readers' windows together
     histories: Array
+    run_costs: Array
     is_in_plane: Array  # whether it rolls along one of its last two axes
 
     @classmethod
@@ -94,7 +127,7 @@ class TurnShares(NamedTuple):
         slabs = (slab for each in sweep.slabs.values() for slab in each)
         if any(len(slab.runs) > _SAMPLED_TURNS * 3 // 4 for slab in slabs):
             return None  # no two turns are alike, as where the axis is reversed
-        columns = np.zeros((6, len(tensors)))
+        columns = np.zeros((7, len(tensors)))
         for i, tensor in enumerate(tensors):
             if tensor in rates and not (stage.reduction and tensor in stage.targets):
                 (own, advance), reaches = sweep.advances[tensor], sweep.reaches[tensor]
@@ -104,6 +137,7 @@ class TurnShares(NamedTuple):
                     float(rates[tensor].rows),
                     *(max(width - advance, 0) for width in widths),
                     sweep.histories.get(tensor, 0),
+                    _run_cost(tensor, own),
                     own >= len(tensor.shape) - 2,
                 )
         return cls(period, *columns)

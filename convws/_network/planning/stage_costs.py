@@ -27,6 +27,7 @@ MOST_WORK = 8  # the multiplications of all tiles and passes, over those of the 
 _LAUNCH_CYCLES = 14_000  # lost by every thread at each shared step, in waiting and in moved lines
 _TASK_LAUNCH_CYCLES = 4000  # to start a step within one thread's task
 _PYTHON_TILE_CYCLES = 30_000  # for a tile that is copied from or to a file
+_MOVING_CYCLES = 2  # for a byte of a step's result, at most: the work that depends on its shape
 _FILE_CYCLES = 2  # for each byte of the chunks that a copy meets
 _LOWERING_CYCLES = 3_000_000  # to plan one step of one more variant
 _LEAST_VARIANT_GAIN = 0.02  # of the time, that is worth waiting for one more to be planned
@@ -73,6 +74,7 @@ class _Tiles(NamedTuple):
     number: int
     largest: Array
     total: Array  # over all the tiles
+    overhead: Array  # of short runs
     inner_variants: int
 
 
@@ -81,7 +83,7 @@ class StageCosts:
         self,
         stage: Stage,
         chunks: Mapping[Tensor, Shape],
-        costs: Mapping[Tensor, StepCost],
+        cost_of: Callable[[Step], StepCost],
         threads: int,
     ) -> None:
         """`chunks` are those of out-of-core tensors, and `threads` may each take a tile."""
@@ -110,10 +112,11 @@ class StageCosts:
                 locations[step.result].allocation.owner is not step.result
             )
         self._measured = np.array([numbers[measured(step)] for step in steps])
-        columns = np.array([costs.get(step.result) or StepCost.of(step) for step in steps], float).T
+        columns = np.array([cost_of(step) for step in steps], float).T
         self._work, self._multiplications, weights, self._gains = columns
         self._weight_bytes = float(weights.sum())
         self._written = np.array([float(step.result.nbytes) for step in steps])
+        self._moving = np.minimum(self._work, _MOVING_CYCLES * self._written)
         self._is_whole = np.array(
             [s.result in graph.outputs and s.result not in chunks for s in steps]
         )
@@ -125,13 +128,15 @@ class StageCosts:
 
     def _cut(self, extents: Shape) -> _Tiles:
         largest, mean, variants = np.ones(len(self._bytes)), np.ones(len(self._bytes)), 1
+        overhead = np.zeros(len(self._bytes))
         for axis, extent in enumerate(extents):
             if extent < self._sizes[axis]:
                 shares = self._tile_shares(axis)
                 largest, mean = largest * shares.largest(extent), mean * shares.mean(extent)
+                overhead += shares.overhead(extent)
                 variants *= shares.inner_variants(extent)
         count = count_tiles(self._sizes, extents)
-        return _Tiles(count, largest, count * mean, variants)
+        return _Tiles(count, largest, count * mean, overhead, variants)
 
     def _live_bytes(self, shares: Array, apart: Array | float = 0) -> float:
         """`apart` has the bytes that some tensors take beside their allocations."""
@@ -182,6 +187,7 @@ class StageCosts:
             cycles + amounts[0] + self._planning_cycles(tiles),
             tiles.total / tiles.number,
         )
+        cycles += float(self._moving @ (repeats * tiles.overhead[self._measured]))
         shared = cycles + self._step_cycles(mean, tiles.number, threads, _LAUNCH_CYCLES)
         options = [TileOption(extents, nbytes, *amounts, shared)]
         if 1 < self._threads <= tiles.number:
@@ -234,6 +240,8 @@ class StageCosts:
         mean, threads = tiles.total / tiles.number * rolled.share(advances), current.nominal_threads
         cycles += float(self._work @ (repeats * waste)) + moved_bytes * per_byte
         cycles += self._step_cycles(mean, tiles.number * turns, threads, launch)
+        overhead = tiles.overhead + rolled.run_costs / np.maximum(advances, 1)
+        cycles += float(self._moving @ (repeats * overhead[self._measured]))
         cycles += self._planning_cycles(tiles)
         amounts = float(self._work @ repeats), float(self._multiplications @ repeats)
         return [TileOption(strips, nbytes, *amounts, cycles, 1, rolling)]
