@@ -157,7 +157,8 @@ class ArenaPlan:
 def partitioner_for(graph: Graph, operands: Mapping[Tensor, Spec], limits: Limits) -> Partitioner:
     chunks = {t: s.strides for t, s in operands.items() if isinstance(s.strides, Chunks)}
     may_spill_tiles = limits.capacity is not None
-    return Partitioner(graph, chunks, 1 if may_spill_tiles else machine.current.nominal_threads)
+    threads = 1 if may_spill_tiles else machine.current.nominal_threads
+    return Partitioner(graph, chunks, threads, limits.spill_limit)
 
 
 def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
@@ -184,6 +185,13 @@ def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
     return limits != before
 
 
+def _forms_like(like: ArenaPlan, graph: Graph) -> tuple[dict[Weights, str], dict[Weights, int]]:
+    """Return forms and limits under which another trace of a model packs nothing of its own."""
+    theirs = {(address(w.w), w.w.shape): form for w, form in like.choices.kept.items()}
+    forms = {w: theirs.get((address(w.w), w.w.shape)) for w in layer_multiplications(graph)}
+    return {w: form for w, form in forms.items() if form}, {w: 0 for w in forms if not forms[w]}
+
+
 def fit(
     graph: Graph,
     operands: Mapping[Tensor, Spec],
@@ -197,7 +205,7 @@ def fit(
     It shares the packed weights of the plan that it is `like`.
     """
     partitioner = partitioner_for(graph, operands, limits)
-    kept, form_limits = (like.choices.kept, dict(like.choices.limits)) if like else ({}, {})
+    kept, form_limits = _forms_like(like, graph) if like else ({}, {})
     room = room_for_tensors(limits)
     lowerer = Lowerer(is_cold=own_weight_bytes(graph) > 16 * machine.current.l2_bytes)
 

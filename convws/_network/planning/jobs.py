@@ -51,7 +51,7 @@ def plan_jobs(
     if tiler and (extents := tiler.choose(specs, limits)):
         jobs: list[Job] = []
         for tiles in tiler.cut(extents):
-            operands, like = dict(zip(tiles.operands, specs)), jobs[-1].plan if jobs else None
+            operands, like = dict(zip(tiles.operands, specs)), jobs[0].plan if jobs else None
             jobs.append(Job(fit(tiles.graph, operands, limits, threads, like), tiles.bands))
         return jobs
     operands = dict(zip((traced.source, *traced.graph.outputs), specs, strict=True))

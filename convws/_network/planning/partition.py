@@ -29,7 +29,7 @@ from convws._tiler.grid import Span
 
 LEAN_WORK = 1.14  # if some plan repeats no more than this, one that does is not considered
 _MEMORY_WEIGHT = 0.015  # beyond the caches, half of the memory is worth 1% of the time
-_SPILL_CYCLES = 4  # to write and read a byte, since the spill pool may be a file
+_SPILL_CYCLES = 16  # to write and read a byte, since the spill pool may be a file
 _LEAST_WAITS = 1.15  # a candidate's time is seldom less than this times its work
 _MOST_SPLITS, _LEAST_SPLIT_GAIN = 3, 0.03  # tensors that are kept in part; a share of the time
 _TILE_SHARE = 0.1  # of the room, that such a part leaves to the stages
@@ -72,7 +72,14 @@ class _Candidate(NamedTuple):
 class Partitioner:
     """`chunks` are those of out-of-core tensors, and `threads` may each take a tile."""
 
-    def __init__(self, graph: Graph, chunks: Mapping[Tensor, Shape], threads: int = 1) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        chunks: Mapping[Tensor, Shape],
+        threads: int = 1,
+        spill_limit: float = math.inf,
+    ) -> None:
+        self._spill_limit = spill_limit
         self._cost_of = cost_of = functools.cache(StepCost.of)
         self._take(graph)
         self._costs = functools.cache(lambda stage: StageCosts(stage, chunks, cost_of, threads))
@@ -116,19 +123,19 @@ class Partitioner:
             work / (self.whole.work or 1), multiplications / (self.whole.multiplications or 1)
         )
 
-    def _kept_sets(self, room: float, spills: bool) -> Iterator[Kept]:
+    def _kept_sets(self, most: float, spills: bool) -> Iterator[Kept]:
         """Those that are quick to find and to look into come first."""
         yield self._kept.fewest
         yield from self._kept.at_narrow_places
-        most = min(room, self.whole.nbytes)
-        limits = [math.inf, *([] if spills else (share * most for share in _KEPT_SHARES))]
+        shares = [2**-n for n in range(1, 12)] if spills else _KEPT_SHARES
+        limits = [math.inf, *(share * min(most, self.whole.nbytes) for share in shares)]
         yield from self._kept.within(limits, fuses=True)
         yield from self._kept.within(limits, fuses=False)
         yield self._kept.everything
 
     def _candidates(self, room: float, spills: bool) -> Iterator[_Candidate]:
-        most, seen = math.inf if spills else room, set()
-        for kept in self._kept_sets(room, spills):
+        most, seen = self._spill_limit if spills else room, set()
+        for kept in self._kept_sets(most, spills):
             if kept not in seen and all(tensor.nbytes <= most for tensor in kept):
                 for joins_outputs in (True, False)[: len(self._graph.outputs)]:
                     candidate = self._candidate(kept, joins_outputs)
