@@ -23,7 +23,7 @@ def cycles(monkeypatch):
     def work(steps):
         return sum(
             action.turns * work(action.steps) if hasattr(action, "steps") else action.cycles
-            for action, _ in steps
+            for action, *_ in steps
         )
 
     def counted(program, *arguments):

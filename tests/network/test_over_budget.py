@@ -33,7 +33,7 @@ def normalised(x, depth=20):
 
 def transposing(x):
     y = nn.concat([x] * 8)
-    return y.reshape(1, *y.shape[:0:-1])[..., :1]
+    return y.reshape(y.shape[0], *y.shape[:0:-1])[..., :1]
 
 
 def test_a_plan_far_over_its_budget_warns_once():
@@ -136,7 +136,8 @@ def test_each_tile_with_a_halo_is_an_image_of_its_own(scale, kind):
     plan = net.plan(X)
     if kind == "file":
         given, out = InFile(X), InFile(np.empty(plan.output_shape, "f"))
-        found, plan = net(given, out=out)[...], net.plan(given, out=out)
+        found = net(given, out=out)[...]
+        assert net.arena_bytes <= MIB
         assert (out.writes == 1).all()
     else:
         found = net(da.from_array(X, 77)).compute() if kind == "dask" else net(X)
@@ -148,9 +149,16 @@ def test_each_tile_with_a_halo_is_an_image_of_its_own(scale, kind):
 
 def test_a_halo_that_covers_all_a_model_sees_is_exact():
     model, x = unet(), np.resize(X, (1, 3, 512, 520))
-    net = convws.Network(model, FREE, workspace_mb=1.5, halo=33)  # its stride is 8
+
+    def with_passes(x):  # which would make an exact plan slower
+        return model(x) + 0 * normalised(x, 20)
+
+    net = convws.Network(with_passes, FREE, workspace_mb=6, halo=33)  # its stride is 8
     assert_close([net(x)], [model(x)])
     assert "tiles with a halo" in str(net)
+    small = convws.Network(with_passes, FREE, workspace_mb=2, halo=33).plan(x)
+    assert small.enlarged
+    assert small.work <= 8
 
 
 def test_an_input_that_fits_is_not_cut():
@@ -173,7 +181,13 @@ def test_a_halo_suits_a_channels_last_file():
 
 
 @pytest.mark.parametrize(
-    "model", [lambda x: nn.global_avg_pool(WIDEN(x)), lambda x: WIDEN(x)[..., 9:, :]]
+    "model",
+    [
+        lambda x: nn.global_avg_pool(WIDEN(x)),
+        lambda x: WIDEN(x)[..., 9:, :],
+        lambda x: WIDEN(x)[..., ::-1],
+        transposing,
+    ],
 )
 def test_a_halo_needs_a_result_that_is_a_map(model):
     with pytest.raises(ValueError, match="must be a map of the input"):
@@ -186,3 +200,39 @@ def test_a_halo_needs_a_result_that_is_a_map(model):
 def test_a_bad_halo_is_named(halo, error):
     with pytest.raises(error, match="halo must be"):
         convws.Network(WIDEN, FREE, halo=halo)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda x, y: nn.pixel_shuffle(conv(1, 12, 3)(y), 2) + nn.upsample(x, 2),
+        lambda x, y: x * nn.sigmoid(y),
+        lambda x, y: WIDEN(nn.pad(x * y, 1, "reflect")[..., ::-1])[..., 1:-1, -2:0:-1],
+    ],
+)
+def test_a_halo_suits_skips_from_the_input_and_a_flip_that_is_undone(ending):
+    def model(x):
+        return ending(x, normalised(x, 8))
+
+    net = convws.Network(model, FREE, workspace_mb=1, halo=6)
+    found, (height, width) = net(X), net.plan(X).tile_shape[2:]
+    scale = found.shape[2] // X.shape[2]
+    alone = model(X[..., : height // scale + 6, : width // scale + 6])
+    assert height * width < found[0, 0].size
+    assert_close([found[..., :height, :width]], [alone[..., :height, :width]])
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        ("Resize(n,,,s)", "must be a map of the input"),
+        ("Add(n, p)", "with halo, the model must run on a tile"),
+        ("Concat<axis=0>(n, n)", "must have one sample"),
+    ],
+)
+def test_a_model_that_is_not_the_same_on_a_tile_is_refused(ending, message):
+    norms = "a = Conv<pads=[1,1,1,1]>(x, w) n = InstanceNormalization(a, g, g)"
+    constants = {"w": (3, 3, 3, 3), "g": (3,), "p": (200, 264), "s": np.array([1, 3, 400, 528])}
+    model = make_model(f"{norms} y = {ending}", (1, 3, "h", "w"), **constants)
+    with pytest.raises(ValueError, match=message):
+        convws.Network.from_onnx(model, workspace_mb=0.05, halo=4)(X[:1])

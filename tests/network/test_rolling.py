@@ -84,9 +84,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_shapes_of_model(name, seed):
     model = MODELS[name]
-    whole = convws.Network(model, X.shape, arena_mb=1024).arena_bytes
     with rolling_at_random(seed), forced_target(l2_bytes=2**14):
-        net = convws.Network(model, X.shape, workspace_mb=0.6 * whole / MIB, pool=junk_pool(seed))
+        net = convws.Network(model, X.shape, workspace_mb=0.4, pool=junk_pool(seed))
     found, expected = (y if isinstance(y, tuple) else [y] for y in (net(X), model(X)))
     assert_close(found, expected)
     assert "rolling along" in str(net)
@@ -214,3 +213,15 @@ def test_bits_do_not_depend_on_the_threads():
         results.append(net(X))
         assert "rolling along" in str(net)
     assert all(np.array_equal(each, results[0]) for each in results)
+
+
+def test_spare_room_keeps_part_of_a_tensor_that_passes_would_compute_again():
+    def model(x):
+        y = MIX(MIX(WIDEN(x)))
+        return NARROW(nn.group_norm(nn.tanh(nn.group_norm(y, 4)), 4))
+
+    x = RNG.standard_normal((1, 3, 1024, 512), "f")  # each of its tensors takes 32 MiB
+    small, nearly = (convws.Network(model, x.shape, workspace_mb=n) for n in (2, 30))
+    assert nearly.plan(x).work < 0.7 * small.plan(x).work
+    assert not nearly.enlarged
+    assert_close([nearly(x)], [model(x)])

@@ -35,6 +35,8 @@ _LOG_2, _LOG_2_REST = 0.693359375, -2.1219444005469058e-4  # multiples of the fi
 
 def activation(name: str, kind: Vector) -> Activation:
     """Every one of them keeps a NaN."""
+    if name not in (*UNARY, *BINARY):
+        raise ValueError(f"{name!r} is not one of {', '.join((*UNARY, *BINARY))}")
     dtype: DType = kind.element if kind.element.kind == "f" else np.dtype(float)
     info, is_single = np.finfo(dtype), dtype.itemsize == 4
     series = tuple(1 / math.factorial(n) for n in range(7 if is_single else 13, 0, -1))

@@ -4,7 +4,7 @@ Each output has some measures of its window. Each tile has the worst of those, a
 pixels and its points for the error bound. For partial sums, each vector of sampled channels gives a
 pixel's largest magnitude in it. The largest of those are kept in falling order, as maps
 `[replica][rank][row][column]`. The low bits of a magnitude hold its channel. In a stack, each
-plane's ranks are followed by its own two maps of sums, and a patch takes over the planes that it shares.
+plane's ranks are followed by its own two maps of sums, which the next patch takes over too.
 """
 
 import math

@@ -203,7 +203,7 @@ def make_transformer(
 
 @helper
 def find_patches(patches: Patches, most: int, index: int) -> tuple[int, int, int]:
-    """Return the group of a task that takes at most so many patches, its first, and their number."""
+    """Return a task's group, its first patch, and how many it has, up to the `most`."""
     index, place = divmod(index, patches.step)
     index, block = divmod(index, blocks(patches.line, most))
     group, line = divmod(index, patches.number // (patches.line * patches.step))

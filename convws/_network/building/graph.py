@@ -64,6 +64,9 @@ class Graph(NamedTuple):
                 readers[tensor].append(step)
         return readers
 
+    def multiplications(self) -> float:
+        return sum(step.operation.multiplications(step.result.shape) for step in self.steps)
+
     def leading_to(self, outputs: Sequence[Tensor], known: Collection[Tensor] = ()) -> "Graph":
         """Return the steps that make these tensors, given the `known` ones."""
         needed, steps = set(outputs), []

@@ -198,6 +198,7 @@ def fit(
     limits: Limits,
     threads: int,
     like: ArenaPlan | None = None,
+    most_work: float = MOST_WORK,
 ) -> ArenaPlan:
     """Return a plan within the limits, or else the smallest that was found.
 
@@ -205,6 +206,7 @@ def fit(
     It shares the packed weights of the plan that it is `like`.
     """
     partitioner = partitioner_for(graph, operands, limits)
+    partitioner.most_work = most_work
     kept, form_limits = _forms_like(like, graph) if like else ({}, {})
     room = room_for_tensors(limits)
     lowerer = Lowerer(is_cold=own_weight_bytes(graph) > 16 * machine.current.l2_bytes)
@@ -230,8 +232,10 @@ def fit(
     for _ in range(_TRIES):
         partition = partitioner.choose(room, limits.has_spill_pool)
         plan = planned(partition, is_last := partition.nbytes > room and smallest is None)
-        if (work := plan.multiplications / (partitioner.whole.multiplications or 1)) > MOST_WORK:
-            partitioner.most_work *= 0.95 * MOST_WORK / work
+        if (
+            work := plan.multiplications / (partitioner.whole.multiplications or 1)
+        ) > most_work + 1e-9:
+            partitioner.most_work *= 0.95 * most_work / work
             continue
         if excess(plan) <= 0 or is_last:
             return plan

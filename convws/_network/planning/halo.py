@@ -5,11 +5,10 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from convws._core.arrays import Spec
 from convws._core.geometry import Shape, round_up
 from convws._network.building.graph import Graph, Step, Tensor
 from convws._network.building.trace import Trace
@@ -17,11 +16,12 @@ from convws._network.limits import Limits
 from convws._network.operators.layers import Convolve
 from convws._network.operators.views import View
 from convws._network.planning.arena_plan import partitioner_for, room_for_tensors
-from convws._network.planning.rolling import rates_behind
+from convws._network.planning.rolling import Rate, rates_behind
 from convws._network.planning.stage_costs import MOST_WORK
 from convws._tiler.grid import Span
 from convws._tiler.sizing import TileEstimate, ever_smaller
 
+_ROOM_SHARE = 0.9  # the rest is for copies from files
 Spans = tuple[Span, ...]  # along one axis: the input's window, and then each output's part
 
 
@@ -42,6 +42,14 @@ class _SpatialAxis(NamedTuple):
         )
         return Span(self.axis, window), *parts
 
+    def check_scale(self, output: int, length: int, found: int) -> None:
+        """Strides may round a size, but nothing else may change it."""
+        scale = self.outputs[output][1]
+        if abs(found - scale * length) >= max(Fraction(1), scale * self.stride):
+            raise _not_a_map(
+                f"this model takes {length} elements to {found}, not {scale} times as many"
+            )
+
     def bands(self, extent: int) -> list[Spans]:
         return [self.band(extent, index) for index in range(math.ceil(self.size / extent))]
 
@@ -50,35 +58,55 @@ def _not_a_map(reason: str) -> ValueError:
     return ValueError(f"with halo, each result must be a map of the input at some scale; {reason}")
 
 
+def _is_reversed(traced: Trace, rates: Mapping[Tensor, Rate], output: Tensor) -> bool:
+    """Whether an output reads the input backwards. A short reversed view is only padding."""
+    directions = defaultdict(set, {output: {1}})
+    for operation, inputs, result, _ in reversed(traced.graph.steps):
+        turn = 1
+        if isinstance(operation, View) and result in rates:
+            origin, step = operation.axes[axis := rates[result].axis]
+            if origin is not None and 2 * result.shape[axis] > inputs[0].shape[origin]:
+                turn = -1 if step < 0 else 1
+        for tensor in filter(rates.__contains__, inputs):
+            directions[tensor] |= {turn * each for each in directions[result]}
+    return -1 in directions[traced.source]
+
+
 def _spatial_axes(traced: Trace, halo: Shape) -> list[_SpatialAxis]:
     """Return the input's axes that the outputs follow, but for the batch and the channels."""
     graph, source = traced.graph, traced.source
-    if not traced.keeps_batch and source.shape[0] > 1:
-        raise ValueError("with halo, x must have one sample, since this model mixes them")
+    if not traced.keeps_batch and {t.shape[:1] for t in (source, *graph.outputs)} != {(1,)}:
+        raise ValueError("with halo, x and each result must have one sample: this model mixes them")
     layers = [step.result for step in graph.steps if isinstance(step.operation, Convolve)]
-    outputs, strides = defaultdict(list), defaultdict[int, int](lambda: 1)
-    for output in graph.outputs:
-        for axis in range(1, len(output.shape)):
-            rates, _ = rates_behind(graph, output, axis)
-            is_channels = any(rates[t].axis == 1 for t in layers if t in rates)
-            if source in rates and not is_channels and (layers or axis > 1):
-                own, rows = rates[source]
-                outputs[own].append((axis, 1 / rows, output.shape[axis]))
-                scales = (r.rows / rows for t, r in rates.items() if t.shape[r.axis] > 1)
-                strides[own] = math.lcm(strides[own], *(scale.denominator for scale in scales))
-    if len(outputs) != len(halo) or any(
-        len(each) != len(graph.outputs) for each in outputs.values()
-    ):
-        shapes = ", ".join(str(tensor.shape) for tensor in graph.outputs)
-        raise _not_a_map(f"this model takes {source.shape} to {shapes}")
-    for axis, each in outputs.items():
-        for _, scale, size in each:
-            if abs(size - scale * source.shape[axis]) >= max(Fraction(1), scale * strides[axis]):
-                raise _not_a_map(f"this model takes {source.shape[axis]} elements to {size}")
-    return [
-        _SpatialAxis(axis, source.shape[axis], strides[axis], outputs[axis], own)
-        for axis, own in zip(sorted(outputs), halo, strict=True)
-    ]
+    followed = {
+        (output, axis): rates
+        for output in graph.outputs
+        for axis in range(1, len(output.shape))
+        if source in (rates := rates_behind(graph, output, axis)[0])
+    }
+    spatial = {
+        rates[source].axis
+        for rates in followed.values()
+        if any(rates[t].axis > 1 for t in layers if t in rates)
+    }
+    if len(spatial) != len(halo):
+        spatial = set(range(2, len(source.shape)))
+    axes = []
+    for own, width in zip(sorted(spatial), halo, strict=True):
+        found = {at: rates for at, rates in followed.items() if rates[source].axis == own}
+        if [output for output, _ in found] != list(graph.outputs):
+            raise _not_a_map(f"a step, such as a reshape or a global pool, takes axis {own} whole")
+        outputs, stride = [], 1
+        for (output, axis), rates in found.items():
+            if _is_reversed(traced, rates, output):
+                raise _not_a_map(f"this model reverses axis {own}")
+            outputs.append((axis, 1 / (rows := rates[source].rows), output.shape[axis]))
+            scales = (rate.rows / rows for t, rate in rates.items() if t.shape[rate.axis] > 1)
+            stride = math.lcm(stride, *(scale.denominator for scale in scales))
+        axes.append(_SpatialAxis(own, source.shape[own], stride, outputs, width))
+        for index, (_, _, size) in enumerate(outputs):
+            axes[-1].check_scale(index, source.shape[own], size)
+    return axes
 
 
 class HaloTiles(NamedTuple):
@@ -108,7 +136,13 @@ class HaloTiler:
         geometry = [self._geometry(axis, each[0]) for axis, each in zip(self._axes, bands)]
         lengths = {axis.axis: length for axis, (length, _) in zip(self._axes, geometry)}
         shape = self._traced.source.shape
-        traced = self._trace(tuple(lengths.get(axis, size) for axis, size in enumerate(shape)))
+        shape = tuple(lengths.get(axis, size) for axis, size in enumerate(shape))
+        try:
+            traced = self._trace(shape)
+        except ValueError as error:
+            raise ValueError(
+                f"with halo, the model must run on a tile of {shape}: {error}"
+            ) from error
         graph, source = traced.graph, traced.source
         if traced.keeps_batch:
             graph, new = graph.with_batch(1)
@@ -117,7 +151,8 @@ class HaloTiler:
         for i, whole in enumerate(graph.outputs):
             region = list(map(range, whole.shape))
             for axis, (length, parts) in zip(self._axes, geometry):
-                if parts[i].stop > whole.shape[own := axis.outputs[i][0]]:
+                axis.check_scale(i, length, whole.shape[own := axis.outputs[i][0]])
+                if parts[i].stop > whole.shape[own]:
                     raise _not_a_map(f"this model takes {length} elements to {whole.shape[own]}")
                 region[own] = parts[i]
             view = View.at(tuple(each.start for each in region))
@@ -136,6 +171,14 @@ class HaloTiler:
             groups.append(sorted(alike.values(), key=lambda each: -len(each)))
         return [self._tiles(bands) for bands in itertools.product(*groups)]
 
+    def work(self, groups: Sequence[HaloTiles]) -> float:
+        """Return the multiplications of all tiles, each computed once, over those of one sample."""
+        tiles = sum(
+            math.prod(map(len, each.bands)) * each.graph.multiplications() for each in groups
+        )
+        whole = self._traced.graph.multiplications() / self._traced.source.shape[0]
+        return tiles / whole if whole else 1
+
     def _sizes(self) -> Iterator[TileEstimate]:
         def estimate(extents: Shape) -> TileEstimate:
             halos = (round_up(axis.halo, axis.stride) for axis in self._axes)
@@ -147,19 +190,22 @@ class HaloTiler:
         sizes, strides = zip(*((axis.size, axis.stride) for axis in self._axes))
         return ever_smaller(sizes, estimate, [strides], factor=1.3)
 
-    def choose(self, specs: Sequence[Spec], limits: Limits) -> Shape | None:
-        """Return the tiles' extents, or None if the input fits with no work repeated."""
-        sizes, room = list(self._sizes()), room_for_tensors(limits)
+    def choose(self, limits: Limits) -> Shape | None:
+        """Return the tiles' extents, or None if an exact plan fits and is no slower.
+
+        They decide the values, so they do not depend on how the arrays are stored.
+        """
+        sizes, room = list(self._sizes()), _ROOM_SHARE * room_for_tensors(limits)
 
         @functools.cache
-        def cycles(index: int) -> float:
+        def cycles(index: int, is_lean: bool = True) -> float:
             """Estimate the time of all tiles, which is infinite unless one fits."""
             extents = sizes[index].extents
             counts = [math.ceil(axis.size / n) for axis, n in zip(self._axes, extents)]
             middle = [[a.band(n, (c - 1) // 2)] for a, n, c in zip(self._axes, extents, counts)]
-            tiles = self._tiles(middle)
-            partitioner = partitioner_for(tiles.graph, dict(zip(tiles.operands, specs)), limits)
-            found = partitioner.fastest(room, is_lean=True)
+            found = partitioner_for(self._tiles(middle).graph, {}, limits).fastest(
+                room, False, is_lean
+            )
             return math.prod(counts) * found.cycles if found else math.inf
 
         if cycles(0) < math.inf or len(sizes) == 1:
@@ -168,4 +214,5 @@ class HaloTiler:
         best = bisect.bisect(range(last), False, lo=1, key=lambda i: cycles(i) < math.inf)
         while best < last and cycles(best + 1) < cycles(best):
             best += 1
-        return sizes[best].extents
+        is_exact_better = cycles(0, False) < math.inf and cycles(0, False) <= cycles(best)
+        return None if is_exact_better else sizes[best].extents

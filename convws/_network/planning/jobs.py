@@ -11,6 +11,7 @@ from convws._network.building.trace import Trace
 from convws._network.limits import Limits
 from convws._network.planning.arena_plan import ArenaPlan, fit, fit_samples
 from convws._network.planning.halo import HaloTiler, Spans
+from convws._network.planning.stage_costs import MOST_WORK
 
 
 class Job(NamedTuple):
@@ -48,11 +49,13 @@ def plan_jobs(
 ) -> list[Job]:
     """Return the jobs for one group of at most so many samples. All have the same number."""
     tiler = None if halo is None else HaloTiler(traced, trace, halo)
-    if tiler and (extents := tiler.choose(specs, limits)):
-        jobs: list[Job] = []
-        for tiles in tiler.cut(extents):
+    if tiler and (extents := tiler.choose(limits)):
+        jobs, groups = list[Job](), tiler.cut(extents)
+        most_work = max(1, MOST_WORK / tiler.work(groups))
+        for tiles in groups:
             operands, like = dict(zip(tiles.operands, specs)), jobs[0].plan if jobs else None
-            jobs.append(Job(fit(tiles.graph, operands, limits, threads, like), tiles.bands))
+            plan = fit(tiles.graph, operands, limits, threads, like, most_work)
+            jobs.append(Job(plan, tiles.bands))
         return jobs
     operands = dict(zip((traced.source, *traced.graph.outputs), specs, strict=True))
     if traced.keeps_batch:

@@ -127,7 +127,7 @@ def tell_of_excess(plan: ArenaPlan, stacklevel: int) -> None:
             f"this network takes {needed} on an input of shape {plan.operands[0].shape}, above its "
             f"budget of {format_bytes(int(plan.limits.budget))}: {_cause_of_excess(plan)}. For "
             "exact results within the budget, pass spill_pool=convws.WorkspacePool.on_disk(); for "
-            "approximate tiles, pass halo"
+            "approximate tiles of a result that is a map of the input, pass halo"
         )
         warnings.warn(message, WorkspaceWarning, stacklevel)
         plan.has_warned = True
@@ -205,7 +205,7 @@ def explain(
     counts = [math.prod(map(len, job.bands)) for job in jobs]
     done = sum(count * each.multiplications for count, each in zip(counts, plans))
     graph = traced.graph.with_batch(plan.samples)[0] if traced.keeps_batch else traced.graph
-    whole = sum(step.operation.multiplications(step.result.shape) for step in graph.steps)
+    whole = graph.multiplications()
     work = done / whole if whole else 1.0
     passes = len(plan.stages)
 

@@ -212,10 +212,8 @@ class Sweep:
         """Whether a step is a small part of the work, and reads only what needs no history."""
         if not self._computed.isdisjoint(step.inputs):
             return False
-        own, *every = (
-            s.operation.multiplications(s.result.shape) for s in (step, *self.graph.steps)
-        )
-        return own <= _CHEAP_SHARE * sum(every)
+        own = step.operation.multiplications(step.result.shape)
+        return own <= _CHEAP_SHARE * self.graph.multiplications()
 
     def _slabs(self, step: Step) -> list[Slab]:
         """Return one slab of new rows; or, where nothing is kept, one for each group of readers."""

@@ -126,11 +126,8 @@ def run_lazily(x: Any, progress: Any, trace: Any, plans: PlanCache, memory: Memo
     traced: Trace = trace(x)
     graph, source = traced.graph, traced.source
     if plans.halo is not None and x.shape[0]:
-        tiler, specs = (
-            HaloTiler(traced, plans.trace, plans.halo),
-            [t.spec() for t in (source, *graph.outputs)],
-        )
-        if extents := tiler.choose(specs, memory.limits()):
+        tiler = HaloTiler(traced, plans.trace, plans.halo)
+        if extents := tiler.choose(memory.limits()):
             groups = tiler.cut(extents)
             results = tuple(
                 _lazy_with_halo(x, groups, i, memory) for i in range(len(graph.outputs))
