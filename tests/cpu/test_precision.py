@@ -78,9 +78,9 @@ def test_roundings_that_agree_are_within_the_bound(algorithm, seed, dtype):
 
 
 @pytest.mark.parametrize("seed", [145, 146, 166, 197])
-def test_float64_allows_for_points_whose_errors_agree(seed):
-    """In float32 these are known to pass the bound; see docs/budget.md."""
-    assert check(*draw_aimed_case(seed, dtype="float64"), algorithm="winograd") <= 1
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_bound_allows_for_points_whose_errors_agree(dtype, seed):
+    assert check(*draw_aimed_case(seed, dtype=dtype), algorithm="winograd") <= 1
 
 
 @pytest.mark.parametrize("seed", range(100, 108))
@@ -215,9 +215,12 @@ def test_fast_keeps_what_is_not_finite_in_its_windows(algorithm, data):
 
 @pytest.mark.parametrize("precision", ["high", "fast"])
 @pytest.mark.parametrize("algorithm", LAYERS)
-def test_clean_data_is_left_to_the_transform(algorithm, precision):
+def test_clean_data_is_left_to_the_transform(algorithm, precision, monkeypatch):
     """A check that sent everything to direct sums would meet the bound too."""
-    problem = LAYERS[algorithm][0]
+    # Both precisions then take the same tile, on a shape that no other test has planned.
+    monkeypatch.setattr("convws._cpu.winograd.costs._DOUBLING_ERROR", np.inf)
+    own = conv((3, 32, 30, 30), (32, 32, 3, 3), padding=1)
+    problem = own if algorithm == "winograd" else LAYERS[algorithm][0]
     x, w, _ = problem.noise()
     high, fast = (problem.run(x, w, algorithm=algorithm, precision=p) for p in ("high", "fast"))
     assert np.mean(high == fast) > 0.99

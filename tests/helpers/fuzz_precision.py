@@ -5,8 +5,6 @@
 The input is a bright pattern, which the windows or the weights partly avoid, over a dim background.
 The background fades by small steps, so some windows' sums fall just above the accuracy check's
 threshold, where an error bound that is too low would show.
-
-`draw_aimed_case` is built from Winograd's own transforms, and passes the bound in float32.
 """
 
 import itertools
@@ -17,7 +15,7 @@ import numpy as np
 
 import convws
 from awkward import EXACT, excess
-from convws._cpu.winograd.transforms import matrix, point_shares
+from convws._cpu.winograd.transforms import error_growth, matrix
 from problems import conv, deconv
 
 
@@ -159,9 +157,10 @@ def draw_aimed_case(seed, algorithm="winograd", dtype="float32"):
     w = np.broadcast_to(taps / 4096, problem.w_shape).copy()
     w[:, 0] = taps
 
-    # Outside the output's window, spread the sums over the points as the check least expects,
-    # or else at random.
-    shares = np.outer(*[point_shares(size, 3)] * 2).reshape(-1, 1)
+    # Outside the output's window, spread the sums over the points so that all count, or else at
+    # random.
+    shares = (np.abs(a).T / error_growth(size, 3)).max(1)
+    shares = np.outer(shares, shares).reshape(-1, 1)
     is_bright = np.ones((size, size), bool)
     is_bright[row : row + 3, column : column + 3] = False
     terms = (np.kron(b, b) * points.reshape(-1, 1) * shares)[:, is_bright.ravel()]

@@ -16,6 +16,7 @@ cut never changes its bits.
 
 import enum
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from convws._core.geometry import DType, ceil_div
@@ -96,6 +97,13 @@ class Product(NamedTuple):
     fetch: Prefetch
 
 
+class _Ahead(NamedTuple):
+    fetches: int  # whether any of the next B is left
+    next_b: int  # its line for a step, less `_SCALE` times the step's address
+    entry: int  # of the queue
+    stop_queue: int  # the first step that has no entry
+
+
 _ROW_BIAS, _MATRIX = int(From.ROW_BIAS), int(From.MATRIX)
 ZERO, NO_PREFETCH = Start(int(From.ZERO), 0, 0), Prefetch(0, 0, 0, 0)
 
@@ -121,51 +129,10 @@ def from_column(start: Start, offset: int) -> Start:
     return Start(start.kind, address, start.pitch)
 
 
-@kernel
-def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: str | None) -> Body:
-    kind, size, count, nr = Vector(dtype, lanes), dtype.itemsize, mr * vectors, vectors * lanes
-    vector_bytes, (prepare, finished) = lanes * size, finisher(kind, activation, adds=False)
-    has_epilogue = activation is not None
-    turn = min(4, _TURN_PRODUCTS // count) if vector_bytes > 16 else 1  # SSE2 would spill
-
-    def microkernel(product: Product, first_row: int, stop_row: int) -> None:
-        sums, a = registers(kind, count), local_table(mr)
-        first_step, stop_step, fetched = product.steps, product.steps + STEP_BYTES * product.k, 0
-        for column in range(0, product.n, nr):
-            b = product.b + column * size
-            for row in range(first_row, stop_row, mr):
-                height = min(mr, stop_row - row)
-                offsets = table_at(product.a.table + 8 * row)
-                for m in range(mr):  # spare rows repeat the last one
-                    a[m] = opaque(product.a.address + offsets[min(m, height - 1)])
-                fetch_result(product, row, height, column)
-                start(sums, product, row, height, column)
-
-                # Until they run out, each step prefetches a line of the next B and of the queue.
-                fetches = fetched < product.fetch.nbytes
-                ahead = product.fetch.address + fetched if fetches else b
-                ahead = opaque(ahead - first_step * _SCALE)
-                fetched = fetched + ALIGNMENT * product.k
-                step, (entry, lines) = first_step, lookahead.take(product.fetch.queue, product.k)
-                while step < first_step + STEP_BYTES * lines:
-                    accumulate(sums, a, b, step)
-                    prefetch(ahead + step * _SCALE)
-                    prefetch(table_at(entry)[0])
-                    step, entry = opaque(step + STEP_BYTES), entry + 8
-                last_turn = 0 if fetches else stop_step - turn * STEP_BYTES
-                while step <= last_turn:
-                    for i in range(turn):
-                        accumulate(sums, a, b, step + i * STEP_BYTES)
-                        unroll()
-                    step = opaque(step + turn * STEP_BYTES)
-                while step < stop_step:
-                    accumulate(sums, a, b, step)
-                    prefetch(ahead + step * _SCALE)
-                    step = opaque(step + STEP_BYTES)
-
-                if has_epilogue and product.finish.constants.adds_residual:
-                    add_residual(sums, product, row, height, column)
-                store(sums, product, row, height, column)
+def product_steps(kind: Vector, mr: int, vectors: int, turn: int) -> tuple[Callable[..., Any], ...]:
+    """Return the parts of a microkernel that go through k, `turn` steps to a turn of the loop."""
+    count, vector_bytes = mr * vectors, kind.lanes * kind.element.itemsize
+    turn = turn if vector_bytes > 16 else 1  # SSE2 would spill
 
     @helper
     def accumulate(sums: Any, a: Table, b: int, step: int) -> None:
@@ -176,6 +143,63 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
             vector = load(kind, b + offsets.b + v * vector_bytes)
             sums[m * vectors + v] = multiply_add(element, vector, sums[m * vectors + v])
             unroll()
+
+    @helper
+    def begin(product: Product, a: Table, b: int, row: int, height: int, fetched: int) -> _Ahead:
+        """Find the rows of A, and what to prefetch after the `fetched` bytes."""
+        offsets = table_at(product.a.table + 8 * row)
+        for m in range(mr):  # spare rows repeat the last one
+            a[m] = opaque(product.a.address + offsets[min(m, height - 1)])
+        fetches, first = int(fetched < product.fetch.nbytes), product.steps
+        next_b = opaque((product.fetch.address + fetched if fetches else b) - first * _SCALE)
+        entry, lines = lookahead.take(product.fetch.queue, product.k)
+        return _Ahead(fetches, next_b, entry, first + STEP_BYTES * lines)
+
+    @helper
+    def advance(sums: Any, a: Table, b: int, step: int, stop: int, ahead: _Ahead) -> _Ahead:
+        """Until they run out, each step prefetches a line of the next B and of the queue."""
+        entry = ahead.entry
+        while step < min(stop, ahead.stop_queue):
+            accumulate(sums, a, b, step)
+            prefetch(ahead.next_b + step * _SCALE)
+            prefetch(table_at(entry)[0])
+            step, entry = opaque(step + STEP_BYTES), entry + 8
+        last_turn = 0 if ahead.fetches else stop - turn * STEP_BYTES
+        while step <= last_turn:
+            for i in range(turn):
+                accumulate(sums, a, b, step + i * STEP_BYTES)
+                unroll()
+            step = opaque(step + turn * STEP_BYTES)
+        while step < stop:
+            accumulate(sums, a, b, step)
+            prefetch(ahead.next_b + step * _SCALE)
+            step = opaque(step + STEP_BYTES)
+        return _Ahead(ahead.fetches, ahead.next_b, entry, ahead.stop_queue)
+
+    return begin, advance
+
+
+@kernel
+def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: str | None) -> Body:
+    kind, size, count, nr = Vector(dtype, lanes), dtype.itemsize, mr * vectors, vectors * lanes
+    vector_bytes, (prepare, finished) = lanes * size, finisher(kind, activation, adds=False)
+    has_epilogue = activation is not None
+    begin, advance = product_steps(kind, mr, vectors, turn=min(4, _TURN_PRODUCTS // count))
+
+    def microkernel(product: Product, first_row: int, stop_row: int) -> None:
+        sums, a, fetched = registers(kind, count), local_table(mr), 0
+        for column in range(0, product.n, nr):
+            b = product.b + column * size
+            for row in range(first_row, stop_row, mr):
+                height = min(mr, stop_row - row)
+                ahead = begin(product, a, b, row, height, fetched)
+                fetched += ALIGNMENT * product.k
+                fetch_result(product, row, height, column)
+                start(sums, product, row, height, column)
+                advance(sums, a, b, product.steps, product.steps + STEP_BYTES * product.k, ahead)
+                if has_epilogue and product.finish.constants.adds_residual:
+                    add_residual(sums, product, row, height, column)
+                store(sums, product, row, height, column)
 
     @helper
     def fetch_result(product: Product, row: int, height: int, column: int) -> None:
@@ -262,7 +286,7 @@ def microkernels(dtype: DType, shape: Shape, activation: str | None = None) -> M
 
 
 @helper
-def multiply(kernels: Microkernels, product: Product) -> None:
+def multiply(kernels: Microkernels, product: Any) -> None:
     tiles = (product.m + kernels.rows - 1) // kernels.rows
     border = max(0, product.m - tiles * (kernels.rows - 1)) * kernels.rows
     if border:

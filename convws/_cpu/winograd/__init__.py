@@ -9,7 +9,8 @@ transforms.py           the one-dimensional transforms
 patches.py              the input and the output, a patch of tiles at a time
 filters.py              the weights
 products.py             the microkernel, which sums in short runs to limit its rounding errors
-suspects.py             the bound on rounding errors, and the outputs that fail the accuracy check
+error_bound.py          the bound on rounding errors
+suspects.py             the outputs that fail the accuracy check
 input_statistics.py     what the check needs to know of the input
 filter_statistics.py    what it needs to know of the weights
 fallback.py             direct sums, for the outputs that fail

@@ -1,6 +1,7 @@
 """The tile sizes that Winograd may use for a problem, and what each costs."""
 
 import math
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
@@ -10,9 +11,11 @@ from convws._cpu import machine
 from convws._cpu.micro import gemm
 from convws._cpu.pack.copies import Strides, copy_cycles
 from convws._cpu.pack.phases import Phase
+from convws._cpu.precision import tolerance
 from convws._cpu.scratch import spread
 from convws._cpu.winograd.filter_statistics import Sample
 from convws._cpu.winograd.patches import (
+    PointGroups,
     TileAxis,
     as_2d,
     input_chunk,
@@ -20,14 +23,28 @@ from convws._cpu.winograd.patches import (
     replica_counts,
     stacked_planes,
 )
+from convws._cpu.winograd.products import RUN
 from convws._cpu.winograd.transforms import MOST_SQUARE, POINT_COUNTS, error_growth
 
 # The largest error, relative to the largest output, is about eps / 4 * growth * sqrt(depth).
 # This limit on that estimate leaves a margin under 5e-5.
 _MOST_ERROR = 2.5e-5
+_DOUBLING_ERROR = 0.25  # a run's worst error over the tolerance, at which suspects double the time
 PATCH_OUTPUTS = 512  # larger patches would share more halo, but overflow L2 between the stages
 _PACKED_DEPTH = 1024  # the deepest product of packed weights; this bounds the table of steps
 _PANEL_SHARE = 0.6  # the share of L2; the rest is for the sums
+
+
+def _growth(sides: Sequence[TileAxis]) -> float:
+    return math.prod(max(error_growth(side.points, side.taps)) for side in sides)
+
+
+def _check_share(problem: Problem, sides: Sequence[TileAxis], depth: int) -> float:
+    """Estimate what a tile's suspects add to its time, on a trained model's activations."""
+    if not tolerance(problem):
+        return 0
+    error = float(np.finfo(problem.dtype).eps) * _growth(sides) * min(depth, RUN)
+    return min((error / tolerance(problem) / _DOUBLING_ERROR) ** 2, 2)
 
 
 class TileCosts:
@@ -47,7 +64,8 @@ class TileCosts:
         lanes, size, costs = current.lanes(dtype), dtype.itemsize, current.costs
         self.replicas = replicas = math.prod(replica_counts(phase.axes))
         self.points = points = rows.points * columns.points
-        self.sampled, self.sample = sampled, Sample.of(problem, phase, points, sampled)
+        groups = len(PointGroups.of(rows[:2], columns[:2]).starts) - 1
+        self.sampled, self.sample = sampled, Sample.of(problem, phase, groups, sampled)
         self.depth = depth = replicas * geometry.group_inputs
         self.vectors = vectors = ceil_div(geometry.group_outputs, lanes)
         maps = geometry.batch * math.prod(axis.output for axis in phase.axes[:-2])
@@ -56,6 +74,7 @@ class TileCosts:
         self.weight_bytes = points * depth * vectors * lanes * size
         self.shape = gemm.panel_shape(dtype, geometry.group_outputs)
 
+        self._check_factor = 1 + _check_share(problem, (rows, columns), depth)
         self.planes = stacked_planes(phase.axes)
         height, width = patch_extent(rows, columns, patch_outputs)
         self._patch_tiles = height * width
@@ -134,7 +153,7 @@ class TileCosts:
             block += costs.scratch_byte * (row_blocks + panels) * current.far_bytes(inputs)
         # A write first reads its line, and the points are more streams than the hardware follows.
         block += 2 * costs.scratch_byte * row_blocks * current.far_bytes(inputs)
-        return self.problem.geometry.groups * self.tiles / tiles * block
+        return self.problem.geometry.groups * self.tiles / tiles * block * self._check_factor
 
     def packing_cycles(self) -> float:
         current, groups = machine.current, self.problem.geometry.groups
@@ -165,8 +184,7 @@ def candidates(
     depth = math.prod(replica_counts(phase.axes)) * problem.geometry.group_inputs
 
     def is_accurate(sides: tuple[TileAxis, ...]) -> bool:
-        growth = math.prod(max(error_growth(side.points, side.taps)) for side in sides)
-        return rounding / 4 * growth * math.sqrt(depth) <= _MOST_ERROR
+        return rounding / 4 * _growth(sides) * math.sqrt(depth) <= _MOST_ERROR
 
     def multiplications(sides: tuple[TileAxis, ...]) -> int:
         """Transforming the weights costs about as much as 12 more tiles."""

@@ -6,7 +6,7 @@ from convws._core.geometry import DType
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import Vector, load, store, zeros
 from convws._cpu.jit.structs import local_table, records, table_at
-from convws._cpu.micro.gemm import NO_PREFETCH, KOffsets, Rows
+from convws._cpu.micro.gemm import NO_PREFETCH, KOffsets, Rows, multiply
 from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
 from convws._cpu.pack.weights import WeightBlock
@@ -15,7 +15,7 @@ from convws._cpu.scratch import locate
 from convws._cpu.winograd.filters import gather_weights
 from convws._cpu.winograd.job import Channels, WinogradJob
 from convws._cpu.winograd.patches import find_patch
-from convws._cpu.winograd.products import Product, multiply
+from convws._cpu.winograd.products import Product
 from convws._cpu.winograd.suspects import Outputs
 
 

@@ -1,6 +1,6 @@
 """What the accuracy check (see `suspects`) needs to know of a panel of filters.
 
-For each vector of filters, that is `SUMMARY_VECTORS`; then each point's sum of squares, for the
+For each vector of filters, that is `SUMMARY_VECTORS`; then a norm of each group of points, for the
 error bound; and then the sampled weights' magnitudes, as `[channel][tap]`, for partial sums.
 """
 
@@ -32,8 +32,7 @@ from convws._cpu.jit.structs import opaque
 from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.window import clear
 from convws._cpu.precision import least_square
-from convws._cpu.winograd.patches import Patches
-from convws._cpu.winograd.transforms import point_shares
+from convws._cpu.winograd.patches import Patches, PointGroups
 
 # A summary's vectors.
 NORM = 0  # the 2-norm of the weights
@@ -43,7 +42,6 @@ SUMMARY_VECTORS = 6
 # The levels, as shares of the first chunk's mean magnitude. The lower one suits sparse inputs.
 _HIGH_LEVEL, _LOW_LEVEL = 0.6, 0.18
 _POINT_ROUNDINGS = 2  # what the transforms add to a product's roundings
-CHAINS = 4  # points that the error bound sums side by side
 MOST_SAMPLED = 1024  # channels; an index to them replaces the low bits of a magnitude
 
 
@@ -52,17 +50,17 @@ class Sample(NamedTuple):
 
     taps: int
     channels: int
-    points: int  # the points of a tile, padded with zeros to whole `CHAINS`
+    groups: int  # of points
 
     @classmethod
-    def of(cls, problem: Problem, phase: Phase, points: int, most_weights: int) -> "Sample":
+    def of(cls, problem: Problem, phase: Phase, groups: int, most_weights: int) -> "Sample":
         lanes, taps = machine.current.lanes(problem.dtype), math.prod(map(len, phase.taps))
         most = min(most_weights // taps, MOST_SAMPLED) // lanes * lanes
-        return cls(taps, min(problem.geometry.group_inputs, most), round_up(points, CHAINS))
+        return cls(taps, min(problem.geometry.group_inputs, most), groups)
 
     @property
     def vector_pitch(self) -> int:
-        vectors = SUMMARY_VECTORS + self.points + self.taps * self.channels
+        vectors = SUMMARY_VECTORS + self.groups + self.taps * self.channels
         return vectors * machine.current.vector_bytes
 
     def panel_bytes(self, dtype: DType, width: int) -> int:
@@ -73,8 +71,8 @@ class Sample(NamedTuple):
 class FilterStatistics(NamedTuple):
     accumulate: Kernel
     taps: Sequence[int]  # each tap's offset among a channel's gathered weights
-    shares: Sequence[float]  # the square of each point's `point_shares`
-    points: int
+    groups: PointGroups
+    magnitudes: int  # their offset among a vector's statistics
     channels: int
     sampled: int
     run: int  # channels that are summed from zero, a power of two
@@ -100,7 +98,7 @@ class Points(NamedTuple):
 def _accumulate(dtype: DType, lanes: int) -> Body:
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
     least, tiny = least_square(dtype), float(np.finfo(dtype).tiny)
-    norm_at, largest_at, levels_at, points_at = (
+    norm_at, largest_at, levels_at, groups_at = (
         place * vector_bytes for place in (NORM, LARGEST, LEVELS, SUMMARY_VECTORS)
     )
 
@@ -125,7 +123,7 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
         high, low, taps = summary + levels_at, summary + levels_at + 2 * vector_bytes, job.taps
         by_high, by_low = splat(kind, -1.0) / load(kind, high), splat(kind, -1.0) / load(kind, low)
         largest = load(kind, summary + largest_at)
-        place = summary + points_at + (job.points + first * len(taps)) * vector_bytes
+        place = summary + job.magnitudes + first * len(taps) * vector_bytes
         for channel in range(first, stop):
             squares = high_deficit = low_deficit = zeros(kind)  # so that channels overlap in time
             is_sampled = channel < job.sampled
@@ -171,6 +169,8 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
         for at in (summary + levels_at, summary + levels_at + 2 * vector_bytes):
             deficits = load(kind, at + vector_bytes) + splat(kind, job.absent)
             store(at + vector_bytes, load(kind, at) * square_root(deficits))
+        for at in range(summary + groups_at, summary + job.magnitudes, vector_bytes):
+            store(at, square_root(load(kind, at)))
 
     def accumulate(
         job: FilterStatistics, gathered: int, points: Points, chunk: int, factors: int, result: int
@@ -180,7 +180,7 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
         for v in range(job.vectors):
             weights, summary = gathered + v * vector_bytes, result + v * job.vector_pitch
             if chunk == 0:
-                clear(summary, points_at + job.points * vector_bytes)
+                clear(summary, job.magnitudes)
                 mean = mean_magnitude(job, weights, stop)
                 for i, share in enumerate((_HIGH_LEVEL, _LOW_LEVEL)):
                     store(summary + levels_at + 2 * i * vector_bytes, mean * splat(kind, share))
@@ -195,11 +195,13 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
                 for _ in range(job.replicas):
                     store(factors + count * vector_bytes, factor)
                     count += 1
-            for point in range(len(job.shares)):
-                at = points.address + point * points.point + v * vector_bytes
-                own = sum_squares(at, points, factors, count) * splat(kind, job.shares[point])
-                place = summary + points_at + point * vector_bytes
-                store(place, multiply_add(load(kind, place), change * change, own))
+            for group in range(len(job.groups.starts) - 1):
+                place = summary + groups_at + group * vector_bytes
+                total = load(kind, place) * change * change
+                for i in range(job.groups.starts[group], job.groups.starts[group + 1]):
+                    at = points.address + job.groups.points[i] * points.point + v * vector_bytes
+                    total = total + sum_squares(at, points, factors, count)
+                store(place, total)
             if stop == job.channels:
                 summarise(job, summary)
 
@@ -218,13 +220,12 @@ def filter_statistics(
     width: int,
 ) -> FilterStatistics:
     dtype, lanes = problem.dtype, machine.current.lanes(problem.dtype)
-    down, across = (point_shares(side.points, side.taps) for side in patches[-2:])
     window = replicas * patches.rows.taps * patches.columns.taps
     return FilterStatistics(
         accumulate=_accumulate(dtype, lanes),
         taps=tuple(taps),
-        shares=tuple((i * j) ** 2 for i in down for j in across),
-        points=sample.points,
+        groups=PointGroups.of(patches.rows[:2], patches.columns[:2]),
+        magnitudes=(SUMMARY_VECTORS + sample.groups) * machine.current.vector_bytes,
         channels=problem.geometry.group_inputs,
         sampled=sample.channels,
         run=run,

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records, table_at
-from convws._cpu.micro.gemm import Prefetch, Rows
+from convws._cpu.micro.gemm import Prefetch, Rows, multiply
 from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.copies import CopyList
@@ -35,7 +35,7 @@ from convws._cpu.winograd.patches import (
     from_points,
     transform_chunk,
 )
-from convws._cpu.winograd.products import Product, multiply
+from convws._cpu.winograd.products import Product
 from convws._cpu.winograd.suspects import Outputs
 
 
@@ -107,7 +107,7 @@ def _transform_planes(
         if channel and channels % x.lanes:  # stale lanes would count in the 1-norms
             clear(block, x.replicas * x.plane_bytes)
         copy(x.window, source, operands.x, first_input + channel, channels, block)
-        for replica in range(x.replicas if job.check.rounding else 0):
+        for replica in range(x.replicas if job.check.bound.rounding else 0):
             chunk = Chunk(block + replica * x.plane_bytes, replica, channel, channels)
             call(measures.measure, measures, x, chunk, pixels)
         place = values.address + channel * x.item_size
@@ -145,7 +145,7 @@ def _transform_inputs(
             place = inputs + offset + plane * a.replica_pitch
             values = Transformed(place, a.point_pitch, a.tile_pitch)
             _transform_planes(job, operands, slot, tile, group * job.inputs.size, pixels, values)
-        if job.check.rounding:
+        if job.check.bound.rounding:
             pixels = PatchPixels(height, width, sums, statistics)
             values = Transformed(inputs + offset, a.point_pitch, a.tile_pitch)
             call(measures.find_norms, measures, job.patches, pixels, values, min(patches, 1))

@@ -1,10 +1,12 @@
 """What the accuracy check (see `suspects`) needs to know of a patch of the input.
 
 Each output has some measures of its window. Each tile has the worst of those, and the norms of its
-pixels and its points for the error bound. For partial sums, each vector of sampled channels gives a
-pixel's largest magnitude in it. The largest of those are kept in falling order, as maps
-`[replica][rank][row][column]`. The low bits of a magnitude hold its channel. In a stack, each
-plane's ranks are followed by its own two maps of sums, which the next patch takes over too.
+pixels. Then come the norms of its groups of points, as `[group][tile]`, for the error bound.
+
+For partial sums, each vector of sampled channels gives a pixel's largest magnitude in it. The
+largest of those are kept in falling order, as maps `[replica][rank][row][column]`. The low bits of
+a magnitude hold its channel. In a stack, each plane's ranks are followed by its own two maps of
+sums, which the next patch takes over too.
 """
 
 import math
@@ -38,10 +40,9 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import local_table, opaque, table_address
-from convws._cpu.pack.grid import blocks
 from convws._cpu.precision import least_square, tolerance
-from convws._cpu.winograd.filter_statistics import CHAINS, MOST_SAMPLED, Sample
-from convws._cpu.winograd.patches import Patches, TileAxis, Transformed, Transformer
+from convws._cpu.winograd.filter_statistics import MOST_SAMPLED, Sample
+from convws._cpu.winograd.patches import Patches, PointGroups, TileAxis, Transformed, Transformer
 
 TILE_VALUES = 4  # the largest 2-norm and 1-norm of a pixel, and the largest of two window maps
 # 1 / |x|_1, |x|_2 / |x|_1 and t / (t + n * eps), which lie just before the maps of magnitudes.
@@ -57,7 +58,9 @@ class InputStatistics(NamedTuple):
     ranks: int
     allowance: float  # n * eps / t, for the n products that each pixel of a window has at least
     depth_bytes: int  # the size of a transformed point
-    tile_pitch: int  # `TILE_VALUES`, and then each point's sum of squares
+    groups: PointGroups
+    groups_offset: int
+    group_pitch: int
     row_pitch: int  # bytes in a row of a map, which has a value for each pixel
     map_bytes: int
     maps_offset: int
@@ -214,24 +217,25 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
         return largest_lane(first), largest_lane(second)
 
     @helper
-    def measure_points(
-        job: InputStatistics, values: Transformed, points: int, tiles: int, result: int
-    ) -> None:
-        squares, point_pitch = registers(kind, lanes), values.point_pitch
-        last = (points - 1) * point_pitch
-        for first in range(0, blocks(points, CHAINS) * CHAINS, lanes):
-            for tile in range(tiles):
+    def measure_points(job: InputStatistics, values: Transformed, tiles: int, result: int) -> None:
+        squares, offsets, groups = registers(kind, lanes), local_table(lanes), job.groups
+        for first in range(0, tiles, lanes):
+            for i in range(lanes):  # spare lanes repeat the last tile
+                offsets[i] = min(first + i, tiles - 1) * values.tile_pitch
+            for group in range(len(groups.starts) - 1):
                 for i in range(lanes):
                     squares[i] = zeros(kind)
-                at = values.address + tile * values.tile_pitch
-                stop = at + job.depth_bytes
-                while at < stop:
-                    for i in range(lanes):
-                        value = load(kind, at + min((first + i) * point_pitch, last))
-                        squares[i] = multiply_add(value, value, squares[i])
-                        unroll()
-                    at = opaque(at + lanes * size)
-                store(result + tile * job.tile_pitch + first * size, fold(squares, 0, False))
+                for point in range(groups.starts[group], groups.starts[group + 1]):
+                    at = values.address + groups.points[point] * values.point_pitch
+                    stop = at + job.depth_bytes
+                    while at < stop:
+                        for i in range(lanes):
+                            value = load(kind, at + offsets[i])
+                            squares[i] = multiply_add(value, value, squares[i])
+                            unroll()
+                        at = opaque(at + lanes * size)
+                norms = square_root(fold(squares, 0, False))
+                store(result + group * job.group_pitch + first * size, norms)
 
     @helper
     def join_planes(job: InputStatistics, planes: int, pixels: PatchPixels, follows: int) -> None:
@@ -269,9 +273,9 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
                 inverse, ratio = largest_of_two(job, windows + at, rows, columns)
                 for i, value in enumerate((math.sqrt(squares + least), sums, inverse, ratio)):
                     store(place + i * size, splat(scalar, value))
-                place += job.tile_pitch
-        points, tiles = down.points * across.points, (place - pixels.statistics) // job.tile_pitch
-        measure_points(job, values, points, tiles, pixels.statistics + TILE_VALUES * size)
+                place += TILE_VALUES * size
+        tiles = (place - pixels.statistics) // (TILE_VALUES * size)
+        measure_points(job, values, tiles, pixels.statistics + job.groups_offset)
 
     return find_norms
 
@@ -283,8 +287,8 @@ def input_statistics(
     lanes = machine.current.lanes(dtype)
     row_pitch = round_up(width + patches.columns.taps - 1, lanes) * dtype.itemsize
     map_bytes = (height + patches.rows.taps - 1) * row_pitch
-    tile_pitch = (TILE_VALUES + round_up(sample.points, lanes)) * dtype.itemsize
-    maps_offset = round_up(tile_pitch * patches.height * patches.width, ALIGNMENT)
+    group_pitch = round_up(patches.height * patches.width, lanes) * dtype.itemsize
+    maps_offset = round_up((TILE_VALUES + sample.groups) * group_pitch, ALIGNMENT)
     maps_offset += WINDOW_MAPS * map_bytes
     ranks = min(ceil_div(sample.channels, lanes), _MOST_RANKS)
     replica_pitch = (ranks + (2 if patches.planes > 1 else 0)) * map_bytes
@@ -297,7 +301,9 @@ def input_statistics(
         ranks=ranks,
         allowance=products * float(np.finfo(dtype).eps) / (tolerance(problem) or 1),
         depth_bytes=replicas * round_up(problem.geometry.group_inputs, lanes) * dtype.itemsize,
-        tile_pitch=tile_pitch,
+        groups=PointGroups.of(patches.rows[:2], patches.columns[:2]),
+        groups_offset=TILE_VALUES * group_pitch,
+        group_pitch=group_pitch,
         row_pitch=row_pitch,
         map_bytes=map_bytes,
         maps_offset=maps_offset,

@@ -8,8 +8,10 @@ them again. So a task takes a *stack* of such patches, and transforms each plane
 `[point][tile][plane][channel]`.
 """
 
+import functools
 import math
 from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from convws._core.geometry import Axis, Layout, Problem, ceil_div, even_block
@@ -22,7 +24,13 @@ from convws._cpu.pack.grid import MAX_AXES, TaskGrid, TaskTile, blocks, find_til
 from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.window import Replicas, Window, clear, make_window, plain_axis, window_axis
 from convws._cpu.scratch import spread
-from convws._cpu.winograd.transforms import TransformJob, Values, transform
+from convws._cpu.winograd.transforms import (
+    MOST_GROUPS,
+    TransformJob,
+    Values,
+    point_groups,
+    transform,
+)
 
 _PIXEL_BYTES = 256  # a chunk's pixel: whole lines stream from memory, yet a row of tiles fits L1
 
@@ -68,6 +76,25 @@ class Patches(NamedTuple):
     step: int  # between the indices of neighbours in a line
     rows: TileAxis
     columns: TileAxis
+
+
+class PointGroups(NamedTuple):
+    """A tile's `point_groups` as `[column][row]`, with empty ones up to `MOST_GROUPS` rows."""
+
+    starts: Sequence[int]  # where each group begins among the points, and where the last ends
+    points: Sequence[int]
+
+    @classmethod
+    @functools.cache
+    def of(cls, down: tuple[int, int], across: tuple[int, int]) -> "PointGroups":
+        """Each side is given as its points and its taps."""
+        rows = [*point_groups(*down), *[()] * MOST_GROUPS][:MOST_GROUPS]
+        groups = [
+            [i * across[0] + j for i in row for j in column]
+            for column in point_groups(*across)
+            for row in rows
+        ]
+        return cls((0, *accumulate(map(len, groups))), tuple(chain.from_iterable(groups)))
 
 
 class PatchExtent(NamedTuple):

@@ -1,28 +1,14 @@
-"""Winograd's side of the accuracy check (see `accuracy`): its error bound, and its partial sums.
+"""Winograd's side of the accuracy check (see `accuracy`): which outputs fail it.
 
-At point p of a tile, U_p and V_p are the transformed weights and inputs, over the channels. Let r
-be how often each product is rounded (see `products`), and u half of eps. However those roundings
-fall, their sum errs by at most u * |r * U_p|_2 * |V_p|_2, by Cauchy-Schwarz. Output (i, j) is taken
-to err by at most
-
-    E = u * g_i * g_j * (sqrt(sum over p of (s_p * |r * U_p|_2 * |V_p|_2)**2) + 4 * |w|_2 * |x|_2)
-
-g is the transforms' `error_growth`, s their `point_shares`, and |x| the largest norm of a pixel.
-Two things here are a model, as the FFT's bound is. The last term stands for the transforms' own
-roundings. And in float32 the points' errors are added as if independent: if all agree, they can
-reach 3.5 times that under a 3x3 kernel, and allowing for it would reject much of real layers.
-`tests/helpers/fuzz_precision.py` searches for data that passes E.
-
-The norms give one more lower bound on S, which clears most tiles of dense data without a look at
-their outputs. For any level m, |w| = m - d + e, with deficits d and excesses e of at least 0. So
+Norms give a lower bound on S that clears most tiles of dense data without a look at their outputs.
+For any level m, |w| = m - d + e, with deficits d and excesses e of at least 0. So
 
     S >= m * |x|_1 - |d|_2 * |x|_2 + any partial sum of e * |x|,    with the whole window's norms.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,9 +25,7 @@ from convws._cpu.jit.simd import (
     load,
     multiply_add,
     registers,
-    smaller,
     splat,
-    square_root,
     store,
     unroll,
     where_less,
@@ -49,39 +33,25 @@ from convws._cpu.jit.simd import (
 )
 from convws._cpu.jit.structs import opaque, table_at
 from convws._cpu.pack.window import clear
-from convws._cpu.precision import least_square, tolerance
+from convws._cpu.winograd.error_bound import FACTORS, ErrorBound, bound_steps, error_bound
 from convws._cpu.winograd.filter_statistics import (
-    CHAINS,
-    LARGEST,
     LEVELS,
     MOST_SAMPLED,
-    NORM,
     SUMMARY_VECTORS,
 )
 from convws._cpu.winograd.filters import Filters, window_taps
 from convws._cpu.winograd.input_statistics import TILE_VALUES, WINDOW_MAPS, InputStatistics
 from convws._cpu.winograd.patches import Patches, Transformer
-from convws._cpu.winograd.transforms import error_growth
 
 _BATCH = 128  # suspects that are listed before their partial sums are taken, in L1
 _GIVE_UP_AFTER = 4  # ranks after which a suspect may be given up; fewer if there are few
 _LEAST_PROGRESS = 1 / 16  # the share of its shortfall that a partial sum must have reached by then
-_TRANSFORM_ROUNDINGS = 4.0
 _SLOT_BITS = 16  # a suspect's word has its pixel's offset in a map, above its shortfall's offset
-
-
-class TileOutput(NamedTuple):
-    growth: float
-    row: int
-    column: int
 
 
 class Check(NamedTuple):
     kernel: Kernel
-    rounding: float  # u over the tolerance; 0 if outputs only have to be finite
-    underflow: float  # the least threshold
-    points: int
-    tile: Sequence[TileOutput]  # in falling order of growth
+    bound: ErrorBound
     pixels: Sequence[int]  # for each tap, its first rank's offset from the window's first pixel
     inputs: InputStatistics
     vector_pitch: int  # bytes between the statistics of two vectors of filters
@@ -89,7 +59,10 @@ class Check(NamedTuple):
 
     @property
     def scratch_bytes(self) -> int:
-        return self.capacity * (3 * machine.current.vector_bytes + 8) + 8 * len(self.pixels)
+        vectors = 3 * self.capacity + self.bound.groups
+        return vectors * machine.current.vector_bytes + 8 * (
+            self.capacity + len(self.pixels) + len(self.bound.factors)
+        )
 
 
 class Outputs(NamedTuple):
@@ -129,7 +102,10 @@ def _mark(outputs: Outputs, row: int, column: int, vector: int) -> None:
 @kernel
 def _check(dtype: DType, lanes: int) -> Body:
     kind, size, vector_bytes = Vector(dtype, lanes), dtype.itemsize, lanes * dtype.itemsize
-    least = least_square(dtype)
+    scalar, (transform_term, group_terms, sum_across, sum_down) = (
+        Vector(dtype, 1),
+        bound_steps(kind),
+    )
     most = float(np.finfo(dtype).max) / 2**16  # with a peak below this, no output overflows
 
     @helper
@@ -142,36 +118,6 @@ def _check(dtype: DType, lanes: int) -> Body:
             share, best = larger(own, share), where_less(share, own, level, best)
             unroll()
         return share, best
-
-    @helper
-    def point_squares(job: Check, weights: int, inputs: int) -> Lanes:
-        totals, stop = registers(kind, CHAINS), inputs + job.points * size
-        for i in range(CHAINS):
-            totals[i] = zeros(kind)
-        while inputs < stop:
-            for i in range(CHAINS):
-                x, w = broadcast(kind, inputs + i * size), load(kind, weights + i * vector_bytes)
-                totals[i] = multiply_add(x, w, totals[i])
-            inputs, weights = opaque(inputs + CHAINS * size), weights + CHAINS * vector_bytes
-        return (totals[0] + totals[1]) + (totals[2] + totals[3])
-
-    @helper
-    def threshold(job: Check, summary: int, norms: int, peak: Lanes) -> Lanes:
-        """Return a tile's threshold at a growth of 1, or `most` if its values may overflow."""
-        zero, limit = zeros(kind), splat(kind, most)
-        bound = zero
-        if job.rounding:
-            norm = load(kind, summary + NORM * vector_bytes)
-            error = norm * broadcast(kind, norms) * splat(kind, _TRANSFORM_ROUNDINGS)
-            points = summary + SUMMARY_VECTORS * vector_bytes
-            squares = point_squares(job, points, norms + TILE_VALUES * size)
-            unit = larger(load(kind, summary + LARGEST * vector_bytes), splat(kind, least))
-            error = multiply_add(unit, square_root(squares), error)
-            bound = multiply_add(error, splat(kind, job.rounding), splat(kind, job.underflow))
-            # A tile or a filter of zeros gives exact zeros. The peak shows subnormal inputs.
-            both = smaller(broadcast(kind, norms + size) + peak, norm)
-            bound = where_less(zero, both, bound, zero)
-        return where_less(bound + peak, limit, bound, limit)
 
     @helper
     def remaining(products: _Round, word: int) -> Lanes:
@@ -225,57 +171,81 @@ def _check(dtype: DType, lanes: int) -> Body:
         for i in range(suspects.number):
             give_up(job, outputs, vector, table_at(suspects.table)[i])
 
+    @helper
+    def is_too_large(value: Lanes) -> Any:
+        """Also true of a NaN."""
+        limit = splat(kind, most)
+        return any_less(splat(kind, most / 2), where_less(value, limit, value, limit))
+
+    @helper
+    def fill_slot(slot: int, y: Lanes, bound: Lanes, levels: int, window: int, pitch: int) -> Any:
+        """Return whether an output is a suspect. Its window's maps are `pitch` apart."""
+        share, level = norm_bound(levels, window + pitch)
+        own = shortfall(kind, y, bound * broadcast(kind, window + 2 * pitch))
+        own = own - share / broadcast(kind, window)
+        store(slot, own)
+        store(slot + vector_bytes, level)
+        store(slot + 2 * vector_bytes, own)
+        return any_less(zeros(kind), own)
+
     def check(job: Check, y: Transformer, outputs: Outputs) -> None:
         table_at(outputs.marks)[0] = 0
-        shortfalls, pixel_bytes, map_bytes = outputs.scratch, y.pixel_bytes, job.inputs.map_bytes
+        slots, pixel_bytes, map_bytes = outputs.scratch, y.pixel_bytes, job.inputs.map_bytes
         windows = outputs.inputs + job.inputs.maps_offset - WINDOW_MAPS * map_bytes
-        words, zero = shortfalls + 3 * job.capacity * vector_bytes, zeros(kind)
+        terms, sums = slots + 3 * job.capacity * vector_bytes, registers(kind, FACTORS)
+        words, zero = terms + job.bound.groups * vector_bytes, zeros(kind)
         for i in range(len(job.pixels)):
             table_at(words)[job.capacity + i] = job.pixels[i]
-        row_pitch, plane_pitch = job.inputs.row_pitch, y.row_pitch
+        down, pitch = words + 8 * (job.capacity + len(job.pixels)), FACTORS * size
+        for i in range(len(job.bound.factors)):
+            store(down + i * size, splat(scalar, job.bound.factors[i]))
+        across, row_pitch = down + y.rows.outputs * pitch, job.inputs.row_pitch
         for v in range(outputs.vectors):
-            at, plane, tile, count = v * vector_bytes, outputs.plane + v * vector_bytes, 0, 0
+            at, plane, tile, count = v * vector_bytes, outputs.plane + v * vector_bytes, -1, 0
             bias = load(kind, outputs.bias + at) if outputs.bias else zeros(kind)
             summary = outputs.filters + v * job.vector_pitch
             levels = summary + LEVELS * vector_bytes
-            magnitudes = summary + (SUMMARY_VECTORS + job.points) * vector_bytes
+            magnitudes = summary + (SUMMARY_VECTORS + job.bound.groups) * vector_bytes
             for top in range(0, outputs.height, y.rows.outputs):
                 rows = min(y.rows.outputs, outputs.height - top)
                 for left in range(0, outputs.width, y.columns.outputs):
-                    columns = min(y.columns.outputs, outputs.width - left)
-                    peak = load(kind, outputs.peaks + tile * pixel_bytes + at)
-                    norms = outputs.inputs + tile * job.inputs.tile_pitch
-                    bound = threshold(job, summary, norms, peak)
-                    tile += 1
-                    if any_less(splat(kind, most / 2), bound):
+                    columns, tile = min(y.columns.outputs, outputs.width - left), tile + 1
+                    total = load(kind, outputs.peaks + tile * pixel_bytes + at)
+                    norms, term = outputs.inputs + tile * TILE_VALUES * size, zero
+                    if job.bound.rounding:
+                        term = transform_term(job.bound, summary, norms, total)
+                        groups = outputs.inputs + job.inputs.groups_offset + tile * size
+                        total = total + term + group_terms(job.bound, summary, groups, terms)
+                    if is_too_large(total):
                         for i in range(rows * columns):
                             _mark(outputs, top + i // columns, left + i % columns, v)
                         continue
-                    if not any_less(zero, bound):
+                    if not any_less(zero, term):
                         continue
                     if count + rows * columns > job.capacity:
                         take_partial_sums(job, outputs, v, magnitudes, Suspects(words, count))
                         count = 0
-                    needed = bound * broadcast(kind, norms + 2 * size)
                     known, _ = norm_bound(levels, norms + 3 * size)
-                    for i in range(len(job.tile)):
-                        output = job.tile[i]
-                        growth = splat(kind, output.growth)
-                        if not any_less(known, needed * growth):  # nor will the later ones
-                            break
-                        if output.row >= rows or output.column >= columns:
+                    known, cleared = known / broadcast(kind, norms + 2 * size), 0
+                    # E is convex, so go inward from both sides until two columns are cleared.
+                    for turn in range(columns):
+                        j = columns - 1 - (turn >> 1) if turn & 1 else turn >> 1
+                        sum_across(job.bound, across + j * pitch, terms, term, sums)
+                        last = sum_down(down + (rows - 1) * pitch, sums)
+                        if not any_less(known, larger(sum_down(down, sums), last)):
+                            if cleared:
+                                break
+                            cleared = 1
                             continue
-                        row, column = top + output.row, left + output.column
-                        pixel, slot = row * row_pitch + column * size, 3 * count * vector_bytes
-                        own = bound * growth * broadcast(kind, windows + 2 * map_bytes + pixel)
-                        value = load(kind, plane + row * plane_pitch + column * pixel_bytes) - bias
-                        share, level = norm_bound(levels, windows + map_bytes + pixel)
-                        own = shortfall(kind, value, own) - share / broadcast(kind, windows + pixel)
-                        store(shortfalls + slot, own)
-                        store(shortfalls + slot + vector_bytes, level)
-                        store(shortfalls + slot + 2 * vector_bytes, own)
-                        word = (pixel << _SLOT_BITS) + slot
-                        table_at(words)[count], count = word | any_less(zero, own) - 1, count + 1
+                        column, cleared = left + j, 0
+                        for row in range(top, top + rows):
+                            bound = sum_down(down + (row - top) * pitch, sums)
+                            pixel, slot = row * row_pitch + column * size, 3 * count * vector_bytes
+                            value = load(kind, plane + row * y.row_pitch + column * pixel_bytes)
+                            value, window = value - bias, windows + pixel
+                            kept = fill_slot(slots + slot, value, bound, levels, window, map_bytes)
+                            table_at(words)[count] = (pixel << _SLOT_BITS) + slot | kept - 1
+                            count += 1
             take_partial_sums(job, outputs, v, magnitudes, Suspects(words, count))
 
     return check
@@ -284,15 +254,7 @@ def _check(dtype: DType, lanes: int) -> Body:
 def make_check(
     problem: Problem, patches: Patches, filters: Filters, inputs: InputStatistics
 ) -> Check:
-    dtype, allowed, channels = problem.dtype, tolerance(problem), problem.geometry.group_inputs
-    info, depth = np.finfo(dtype), channels * len(filters.replicas)
-    rounding = float(info.eps) / 2 / allowed if allowed else 0.0
-    down, across = (enumerate(error_growth(side.points, side.taps)) for side in patches[-2:])
-    # In float64 there is room for all points to err the same way, again by Cauchy-Schwarz.
-    agreement = math.sqrt(filters.statistics.points) if dtype.itemsize == 8 else 1
-    tile = [
-        TileOutput(agreement * g * h, i, j) for (i, g), (j, h) in itertools.product(down, across)
-    ]
+    dtype = problem.dtype
     pixels = tuple(
         inputs.maps_offset
         + replica * inputs.replica_pitch
@@ -302,12 +264,9 @@ def make_check(
     )
     return Check(
         kernel=_check(dtype, machine.current.lanes(dtype)),
-        rounding=rounding,
-        underflow=float(info.tiny) * (1 + 2 * rounding * depth),
-        points=filters.statistics.points,
-        tile=tuple(sorted(tile, reverse=True)),
+        bound=error_bound(problem, patches, inputs),
         pixels=pixels,
         inputs=inputs,
         vector_pitch=filters.statistics.vector_pitch,
-        capacity=min(_BATCH, patches.height * patches.width * len(tile)),
+        capacity=min(_BATCH, math.prod(patches.grid.extents)),
     )

@@ -42,6 +42,7 @@ _UNPAIRED = {5: (2.0,), 7: (2.75,)}
 POINT_COUNTS = tuple(_PAIRS)
 MOST_TAPS = 7
 MOST_SQUARE = 8  # more points round too much, unless the other axis has a single one
+MOST_GROUPS = 5  # see `point_groups`
 
 Coefficients = np.ndarray
 Steps = list[list[tuple[float, int]]]
@@ -80,10 +81,13 @@ def error_growth(count: int, taps: int) -> tuple[float, ...]:
 
 
 @functools.cache
-def point_shares(count: int, taps: int) -> tuple[float, ...]:
-    """Return the most that each point counts in an output, over that output's `error_growth`."""
-    shares = np.abs(matrix("output", count, taps)).T / error_growth(count, taps)
-    return tuple(shares.max(1).tolist())
+def point_groups(count: int, taps: int) -> dict[tuple[int, ...], Coefficients]:
+    """Group the points by their magnitude, and return how much each group counts in each output."""
+    weights = np.abs(matrix("output", count, taps))
+    sizes = np.abs([*_finite_points(count), np.inf]) if count > 1 else np.zeros(1)
+    sizes = np.maximum(sizes, np.unique(sizes)[-MOST_GROUPS:][0])  # the smallest may share one
+    groups = (np.flatnonzero(sizes == size).tolist() for size in np.unique(sizes))
+    return {tuple(points): weights[:, points].max(1) for points in groups}
 
 
 def _terms(row: Sequence[float], registers: Sequence[int]) -> list[tuple[float, int]]:
