@@ -40,7 +40,10 @@ def activation(name: str, kind: Vector) -> Activation:
     dtype: DType = kind.element if kind.element.kind == "f" else np.dtype(float)
     info, is_single = np.finfo(dtype), dtype.itemsize == 4
     series = tuple(1 / math.factorial(n) for n in range(7 if is_single else 13, 0, -1))
+    of_minus = [(-1) ** n / math.factorial(n) for n in range(6 if is_single else 13, -1, -1)]
+    leading, falling = of_minus[0], tuple(of_minus[1:])
     lowest, rounder = math.log(2) * info.minexp, 1.5 * 2.0**info.nmant + info.maxexp - 1
+    highest = math.log(2) * info.maxexp
     tail = _normal_tail(9 if is_single else 24) if name in ("gelu", "erf") else (0.0,)
 
     @helper
@@ -92,13 +95,24 @@ def activation(name: str, kind: Vector) -> Activation:
         return exponential(x)[0]
 
     @helper
+    def logistic_divisor(x: Lanes) -> Lanes:
+        """Return 1 + exp(-x), which may be infinite."""
+        x = clip(x, splat(kind, -highest), splat(kind, -lowest))
+        shifted = multiply_add(x, splat(kind, -1 / math.log(2)), splat(kind, rounder))
+        n = shifted - splat(kind, rounder)
+        rest = multiply_add(n, splat(kind, _LOG_2_REST), multiply_add(n, splat(kind, _LOG_2), x))
+        total = splat(kind, leading)
+        for term in falling:
+            total = multiply_add(total, rest, splat(kind, term))
+        return multiply_add(total, to_exponent(shifted), splat(kind, 1.0))
+
+    @helper
     def sigmoid(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
-        small, one = exponential(minus_abs(x))[0], splat(kind, 1.0)
-        return where_less(x, zeros(kind), small, one) / (one + small)
+        return splat(kind, 1.0) / logistic_divisor(x)
 
     @helper
     def silu(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
-        return x * sigmoid(x, first, second)
+        return x / logistic_divisor(x)
 
     @helper
     def tanh(x: Lanes, first: Lanes, second: Lanes) -> Lanes:

@@ -99,6 +99,8 @@ class TileCosts:
         storing += (2 * height + 1) * costs.call
         self.output = geometry.group_outputs / panel * storing / tiles
         self.output += vectors * (points + rows.points * columns.outputs) * sweep
+        if tolerance(problem):  # the check's terms for each group of points
+            self.output += vectors * groups * 4 * costs.load
         gathering = costs.transposition * geometry.taps * (3 if geometry.transposed else 1)
         transforming = replicas * (points + rows.points * columns.taps) * sweep
         self.weights = vectors * geometry.group_inputs * (gathering + transforming)

@@ -68,7 +68,7 @@ def _factors(points: int, taps: int) -> tuple[float, ...]:
 def error_bound(problem: Problem, patches: Patches, inputs: InputStatistics) -> ErrorBound:
     info, allowed = np.finfo(problem.dtype), tolerance(problem)
     rounding = float(info.eps) / 2 / allowed if allowed else 0.0
-    depth = inputs.depth_bytes // problem.dtype.itemsize
+    depth = patches.planes * inputs.depth_bytes // problem.dtype.itemsize
     return ErrorBound(
         rounding=rounding,
         underflow=float(info.tiny) * (1 + 2 * rounding * depth),
@@ -79,7 +79,7 @@ def error_bound(problem: Problem, patches: Patches, inputs: InputStatistics) -> 
 
 
 def bound_steps(kind: Vector) -> tuple[Callable[..., Any], ...]:
-    """Return the four steps to E, for a vector of filters: two for a tile, a column, an output."""
+    """Return the four steps to E, for a vector of filters: two for a tile, a row, an output."""
     size, least = kind.element.itemsize, least_square(kind.element)
     vector_bytes = kind.lanes * size
 
@@ -98,10 +98,10 @@ def bound_steps(kind: Vector) -> tuple[Callable[..., Any], ...]:
         largest = larger(load(kind, summary + LARGEST * vector_bytes), splat(kind, least))
         unit, total = largest * splat(kind, bound.rounding), zeros(kind)
         weights = summary + SUMMARY_VECTORS * vector_bytes
-        for column in range(0, bound.groups * vector_bytes, MOST_GROUPS * vector_bytes):
+        for row in range(0, bound.groups * vector_bytes, MOST_GROUPS * vector_bytes):
             own = zeros(kind)
             for i in range(MOST_GROUPS):
-                at = column + i * vector_bytes
+                at = row + i * vector_bytes
                 term = load(kind, weights + at) * broadcast(kind, inputs) * unit
                 store(terms + at, term)
                 own, inputs = own + term, opaque(inputs + bound.group_pitch)
@@ -110,8 +110,8 @@ def bound_steps(kind: Vector) -> tuple[Callable[..., Any], ...]:
         return total
 
     @helper
-    def sum_across(bound: ErrorBound, factors: int, terms: int, last: Lanes, sums: Any) -> None:
-        """Apply a column's factors, which leaves a sum for each factor of a row."""
+    def sum_down(bound: ErrorBound, factors: int, terms: int, last: Lanes, sums: Any) -> None:
+        """Apply a row's factors, which leaves a sum for each factor of a column."""
         for i in range(MOST_GROUPS):
             sums[i] = zeros(kind)
         sums[MOST_GROUPS] = last * broadcast(kind, factors + MOST_GROUPS * size)
@@ -124,11 +124,11 @@ def bound_steps(kind: Vector) -> tuple[Callable[..., Any], ...]:
             terms, factors = opaque(terms + MOST_GROUPS * vector_bytes), factors + size
 
     @helper
-    def sum_down(factors: int, sums: Any) -> Lanes:
+    def sum_across(factors: int, sums: Any) -> Lanes:
         total = zeros(kind)
         for i in range(FACTORS):
             total = multiply_add(broadcast(kind, factors + i * size), sums[i], total)
             unroll()
         return total
 
-    return transform_term, group_terms, sum_across, sum_down
+    return transform_term, group_terms, sum_down, sum_across

@@ -5,8 +5,10 @@ pixels. Then come the norms of its groups of points, as `[group][tile]`, for the
 
 For partial sums, each vector of sampled channels gives a pixel's largest magnitude in it. The
 largest of those are kept in falling order, as maps `[replica][rank][row][column]`. The low bits of
-a magnitude hold its channel. In a stack, each plane's ranks are followed by its own two maps of
-sums, which the next patch takes over too.
+a magnitude hold its channel.
+
+In a stack, a patch's statistics are at first those of its first plane alone, and the ranks are
+followed by two maps of sums. So its other replicas are the next patches', each measured once.
 """
 
 import math
@@ -57,7 +59,7 @@ class InputStatistics(NamedTuple):
     sampled: int  # channels
     ranks: int
     allowance: float  # n * eps / t, for the n products that each pixel of a window has at least
-    depth_bytes: int  # the size of a transformed point
+    depth_bytes: int  # of a transformed point, in one plane of a stack or else in all replicas
     groups: PointGroups
     groups_offset: int
     group_pitch: int
@@ -234,21 +236,15 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
                             squares[i] = multiply_add(value, value, squares[i])
                             unroll()
                         at = opaque(at + lanes * size)
-                norms = square_root(fold(squares, 0, False))
-                store(result + group * job.group_pitch + first * size, norms)
+                store(result + group * job.group_pitch + first * size, fold(squares, 0, False))
 
     @helper
-    def join_planes(job: InputStatistics, planes: int, pixels: PatchPixels, follows: int) -> None:
-        """Add up the planes' sums. If it `follows` another patch, only the last plane is new."""
-        maps, pitch = pixels.statistics + job.maps_offset, job.replica_pitch
-        for at in range(maps, maps + follows * (planes - 1) * pitch, lanes * size):
-            store(at, load(kind, at + pitch - job.nbytes))
-        sums = maps + job.ranks * job.map_bytes
-        for at in range(0, 2 * job.map_bytes, lanes * size):
-            total = zeros(kind)
-            for plane in range(planes):
-                total = total + load(kind, sums + plane * pitch + at)
-            store(pixels.sums + at, total)
+    def over_planes(job: InputStatistics, planes: int, at: int) -> Lanes:
+        total = load(kind, at)
+        for _ in range(planes - 1):
+            at = opaque(at + job.nbytes)
+            total = total + load(kind, at)
+        return total
 
     def find_norms(
         job: InputStatistics,
@@ -257,8 +253,10 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
         values: Transformed,
         follows: int,
     ) -> None:
-        if patches.planes > 1:
-            join_planes(job, patches.planes, pixels, follows)
+        """If it `follows` another patch, only the last plane is new."""
+        planes, sums = patches.planes, job.maps_offset + job.ranks * job.map_bytes
+        for at in range(0, 2 * job.map_bytes if planes > 1 else 0, lanes * size):
+            store(pixels.sums + at, over_planes(job, planes, pixels.statistics + sums + at))
         down, across, place = patches.rows, patches.columns, pixels.statistics
         measure_windows(job, down, across, pixels)
         windows = pixels.statistics + job.maps_offset - WINDOW_MAPS * job.map_bytes
@@ -267,15 +265,23 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
             for left in range(0, width, across.outputs):
                 rows, columns = min(down.outputs, height - top), min(across.outputs, width - left)
                 at = top * job.row_pitch + left * size
-                squares, sums = largest_of_two(
+                squares, total = largest_of_two(
                     job, pixels.sums + at, rows + down.taps - 1, columns + across.taps - 1
                 )
                 inverse, ratio = largest_of_two(job, windows + at, rows, columns)
-                for i, value in enumerate((math.sqrt(squares + least), sums, inverse, ratio)):
+                for i, value in enumerate((math.sqrt(squares + least), total, inverse, ratio)):
                     store(place + i * size, splat(scalar, value))
                 place += TILE_VALUES * size
         tiles = (place - pixels.statistics) // (TILE_VALUES * size)
-        measure_points(job, values, tiles, pixels.statistics + job.groups_offset)
+        groups = pixels.statistics + job.groups_offset
+        for plane in range(planes - 1 if follows else 0, planes):
+            first = values.address + plane * job.depth_bytes
+            own = Transformed(first, values.point_pitch, values.tile_pitch)
+            measure_points(job, own, tiles, groups + plane * job.nbytes)
+        for group in range(len(job.groups.starts) - 1):
+            first = groups + group * job.group_pitch
+            for at in range(first, first + tiles * size, lanes * size):
+                store(at, square_root(over_planes(job, planes, at)))
 
     return find_norms
 
@@ -291,7 +297,9 @@ def input_statistics(
     maps_offset = round_up((TILE_VALUES + sample.groups) * group_pitch, ALIGNMENT)
     maps_offset += WINDOW_MAPS * map_bytes
     ranks = min(ceil_div(sample.channels, lanes), _MOST_RANKS)
-    replica_pitch = (ranks + (2 if patches.planes > 1 else 0)) * map_bytes
+    maps = ranks + 2 if patches.planes > 1 else replicas * ranks
+    nbytes = round_up(maps_offset + maps * map_bytes, ALIGNMENT)
+    pixel_bytes = round_up(problem.geometry.group_inputs, lanes) * dtype.itemsize
     is_full = sample.taps == replicas * patches.rows.taps * patches.columns.taps
     products = problem.geometry.group_inputs if is_full else 0
     return InputStatistics(
@@ -300,13 +308,13 @@ def input_statistics(
         sampled=sample.channels,
         ranks=ranks,
         allowance=products * float(np.finfo(dtype).eps) / (tolerance(problem) or 1),
-        depth_bytes=replicas * round_up(problem.geometry.group_inputs, lanes) * dtype.itemsize,
+        depth_bytes=replicas // patches.planes * pixel_bytes,
         groups=PointGroups.of(patches.rows[:2], patches.columns[:2]),
         groups_offset=TILE_VALUES * group_pitch,
         group_pitch=group_pitch,
         row_pitch=row_pitch,
         map_bytes=map_bytes,
         maps_offset=maps_offset,
-        replica_pitch=replica_pitch,
-        nbytes=round_up(maps_offset + replicas * replica_pitch, ALIGNMENT),
+        replica_pitch=nbytes if patches.planes > 1 else ranks * map_bytes,
+        nbytes=nbytes,
     )

@@ -79,7 +79,7 @@ class Patches(NamedTuple):
 
 
 class PointGroups(NamedTuple):
-    """A tile's `point_groups` as `[column][row]`, with empty ones up to `MOST_GROUPS` rows."""
+    """A tile's `point_groups` as `[row][column]`, with empty ones up to `MOST_GROUPS` columns."""
 
     starts: Sequence[int]  # where each group begins among the points, and where the last ends
     points: Sequence[int]
@@ -88,11 +88,11 @@ class PointGroups(NamedTuple):
     @functools.cache
     def of(cls, down: tuple[int, int], across: tuple[int, int]) -> "PointGroups":
         """Each side is given as its points and its taps."""
-        rows = [*point_groups(*down), *[()] * MOST_GROUPS][:MOST_GROUPS]
+        columns = [*point_groups(*across), *[()] * MOST_GROUPS][:MOST_GROUPS]
         groups = [
             [i * across[0] + j for i in row for j in column]
-            for column in point_groups(*across)
-            for row in rows
+            for row in point_groups(*down)
+            for column in columns
         ]
         return cls((0, *accumulate(map(len, groups))), tuple(chain.from_iterable(groups)))
 

@@ -173,11 +173,12 @@ class _PhasePlan:
         prefetched = min(arrays, machine.current.l2_bytes / 2) if self.looks_ahead else 0
         statistics, record_bytes = self.statistics, forward.RECORD_BYTES + y.window.table_bytes
         panel_bytes = points * spread(depth * y.pixel_bytes) + self.filters.statistics.nbytes
+        measured = patch_block + self.patches.planes - 1
         return {
             "transformed values": a.offset + points * a.point_pitch,
             "weight panel": 0 if self.is_packed else panel_bytes,
             "pixels": max(x.nbytes, x.replicas * x.plane_bytes + y.nbytes),
-            "input statistics": 2 * statistics.map_bytes + patch_block * statistics.nbytes,
+            "input statistics": 2 * statistics.map_bytes + measured * statistics.nbytes,
             "peaks": self.patch_tiles * y.pixel_bytes,
             "suspects": self.check.scratch_bytes,
             "gathered weights": self.filters.scratch_bytes,

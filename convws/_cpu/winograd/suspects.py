@@ -102,7 +102,7 @@ def _mark(outputs: Outputs, row: int, column: int, vector: int) -> None:
 @kernel
 def _check(dtype: DType, lanes: int) -> Body:
     kind, size, vector_bytes = Vector(dtype, lanes), dtype.itemsize, lanes * dtype.itemsize
-    scalar, (transform_term, group_terms, sum_across, sum_down) = (
+    scalar, (transform_term, group_terms, sum_down, sum_across) = (
         Vector(dtype, 1),
         bound_steps(kind),
     )
@@ -227,19 +227,19 @@ def _check(dtype: DType, lanes: int) -> Body:
                         count = 0
                     known, _ = norm_bound(levels, norms + 3 * size)
                     known, cleared = known / broadcast(kind, norms + 2 * size), 0
-                    # E is convex, so go inward from both sides until two columns are cleared.
-                    for turn in range(columns):
-                        j = columns - 1 - (turn >> 1) if turn & 1 else turn >> 1
-                        sum_across(job.bound, across + j * pitch, terms, term, sums)
-                        last = sum_down(down + (rows - 1) * pitch, sums)
-                        if not any_less(known, larger(sum_down(down, sums), last)):
+                    # E is convex, so go inward from both sides until two rows are cleared.
+                    for turn in range(rows):
+                        i = rows - 1 - (turn >> 1) if turn & 1 else turn >> 1
+                        sum_down(job.bound, down + i * pitch, terms, term, sums)
+                        last = sum_across(across + (columns - 1) * pitch, sums)
+                        if not any_less(known, larger(sum_across(across, sums), last)):
                             if cleared:
                                 break
                             cleared = 1
                             continue
-                        column, cleared = left + j, 0
-                        for row in range(top, top + rows):
-                            bound = sum_down(down + (row - top) * pitch, sums)
+                        row, cleared = top + i, 0
+                        for column in range(left, left + columns):
+                            bound = sum_across(across + (column - left) * pitch, sums)
                             pixel, slot = row * row_pitch + column * size, 3 * count * vector_bytes
                             value = load(kind, plane + row * y.row_pitch + column * pixel_bytes)
                             value, window = value - bias, windows + pixel
