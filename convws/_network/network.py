@@ -362,8 +362,9 @@ class Network:
         with reporter(progress) as tell, self._memory.lease(arena, spill) as leases:
             told = None if progress is None and release is None else advance
             for job in jobs:
+                own = job.lengthened.arrays(arrays) if job.lengthened else arrays
                 for corners in job.corners():
-                    stages.run(job.plan, arrays, corners, leases, told)
+                    stages.run(job.plan, own, corners, leases, told)
             if total == 0:
                 tell(1, 1)
 

@@ -8,7 +8,7 @@ import pytest
 
 import convws
 from convws import nn
-from convws._network.planning import cache, rolling
+from convws._network.planning import arena_plan, rolling
 from convws._network.planning.lowering import Lowerer
 from convws._network.running import stages
 from fuzz import junk_pool
@@ -132,11 +132,11 @@ def test_lengths_that_come_in_turn_are_planned_once(monkeypatch):
     net = convws.Network(causal([2**n for n in range(10)]), (1, 8, None))
     traces, plans = (
         counted(monkeypatch, net._plans, "_tracer"),
-        counted(monkeypatch, cache, "plan_jobs"),
+        counted(monkeypatch, arena_plan, "fit"),
     )
     for length in [*range(480, 490)] * 3:
         net.plan((1, 8, length))
-    assert len(traces) == len(plans) == 10
+    assert (len(traces), len(plans)) == (10, 1)
 
 
 def test_circular_padding_keeps_to_the_budget():

@@ -29,12 +29,12 @@ UNARY = (
     *("identity", "affine", "clip", "leaky_relu", "hardsigmoid", "hardswish"),
     *("decay", "sigmoid", "silu", "tanh", "elu", "erf", "gelu"),
 )
-BINARY = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu")
+BINARY = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu", "mask")
 _LOG_2, _LOG_2_REST = 0.693359375, -2.1219444005469058e-4  # multiples of the first are exact
 
 
 def activation(name: str, kind: Vector) -> Activation:
-    """Every one of them keeps a NaN."""
+    """Every one of them keeps a NaN, but for what `mask` sets to zero."""
     if name not in (*UNARY, *BINARY):
         raise ValueError(f"{name!r} is not one of {', '.join((*UNARY, *BINARY))}")
     dtype: DType = kind.element if kind.element.kind == "f" else np.dtype(float)
@@ -146,10 +146,11 @@ def activation(name: str, kind: Vector) -> Activation:
     multiply, divide = helper(lambda a, b, _: a * b), helper(lambda a, b, _: a / b)
     maximum = helper(lambda a, b, _: larger(a, b))
     minimum = helper(lambda a, b, _: negative(larger(negative(a), negative(b))))
+    mask = helper(lambda a, keeps, _: where_less(zeros(kind), keeps, a, zeros(kind)))
     every = (
         *(identity, affine, clip, leaky_relu, hardsigmoid, hardswish),
         *(decay, sigmoid, silu, tanh, elu, erf, gelu),
-        *(add, subtract, multiply, divide, maximum, minimum, leaky_relu),
+        *(add, subtract, multiply, divide, maximum, minimum, leaky_relu, mask),
     )
     function: Activation = every[(UNARY + BINARY).index(name)]
     return function

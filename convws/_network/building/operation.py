@@ -110,6 +110,15 @@ class Operation:
         """Return the cut of an axis that every input has too, element for element."""
         return Cut(self, dict.fromkeys(range(len(inputs)), part), part.elements)
 
+    def lengthened(
+        self, axis: int, inputs: Sequence[Shape], result: Shape
+    ) -> tuple["Operation", bool] | None:
+        """Return one for tensors that go on past their ends, with the same values before those.
+
+        With it comes whether its first input must be zero there. `axis` is the result's.
+        """
+        return None
+
     def split_phase(self) -> tuple["Operation", int]:
         """Take out an integer that differs for each part, so that the parts can share kernels.
 

@@ -118,7 +118,7 @@ def _recognise_activations(graph: Graph) -> Graph:
 
 def _fuse(graph: Graph) -> Graph:
     """Fold each elementwise step into the layer before it; or else join it to another's chain."""
-    for join in (_into_layer, _into_chain):
+    for join in (_into_layer, into_chain):
         readers = Counter(t for step in graph.steps for t in set(step.inputs))
         writers: dict[Tensor, Step] = {}
         for step in graph.steps:
@@ -217,7 +217,7 @@ def _stays_normal(w: Array, scale: Array, dtype: DType) -> bool:
     return largest < float(info.max) and not shrinks_too_far
 
 
-def _into_chain(before: Step, step: Step) -> Step | None:
+def into_chain(before: Step, step: Step) -> Step | None:
     first, second = before.operation, step.operation
     if not isinstance(first, Elementwise) or not isinstance(second, Elementwise):
         return None

@@ -47,6 +47,11 @@ class Elementwise(Operation):
         }
         return Cut(self, windows, part.elements)
 
+    def lengthened(
+        self, axis: int, inputs: Sequence[Shape], result: Shape
+    ) -> tuple[Operation, bool] | None:
+        return self, False
+
     def lower(self, site: Site) -> Schedule:
         shape = site.result.shape
         inputs = [(layout_of(x, len(shape)), Place(str(i))) for i, x in enumerate(site.inputs)]

@@ -53,6 +53,11 @@ class Concat(Operation):
     def keeps_batch(self, inputs: Sequence[Shape], result: Shape) -> bool:
         return self.axis > 0
 
+    def lengthened(
+        self, axis: int, inputs: Sequence[Shape], result: Shape
+    ) -> tuple[Operation, bool] | None:
+        return None if axis == self.axis else (self, False)
+
     def lower(self, site: Site) -> Schedule:
         copies, offset, y = [], 0, layout_of(site.result)
         for i, x in enumerate(site.inputs):

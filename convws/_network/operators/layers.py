@@ -35,7 +35,7 @@ from convws._network.operators.onnx_nodes import (
 from convws._network.operators.views import transpose
 from convws._network.running.eager import apply
 from convws._tiler.grid import Span
-from convws._tiler.windows import clipped_window
+from convws._tiler.windows import clipped_window, window_of
 
 Matrix = Annotated[Array, lambda b: b.ndim == 2, "a constant that is not a matrix"]
 
@@ -70,6 +70,19 @@ class Convolve(Operation):
         ratio = Fraction(1, axis.stride) if self.transposed else Fraction(axis.stride)
         operation = replace(self, axes=replaced(self.axes, part.axis - 2, local))
         return Cut(operation, windows, part.elements, ratio)
+
+    def lengthened(
+        self, axis: int, inputs: Sequence[Shape], result: Shape
+    ) -> tuple[Operation, bool] | None:
+        if axis < 2:
+            return None
+        old = self.axes[axis - 2]
+        window, _ = window_of(old, range(old.output), self.transposed)
+        meets_end = window.stop > old.size
+        if old.mode != "zeros" and (meets_end or old.before >= old.size):
+            return None
+        new = old._replace(size=inputs[0][axis], output=result[axis])
+        return replace(self, axes=replaced(self.axes, axis - 2, new)), meets_end
 
     def _problem(self, x: Spec, y: Spec, dtype: DType) -> Problem:
         axes, w = tuple(axis.normalised() for axis in self.axes), describe(self.weights.w)

@@ -63,6 +63,11 @@ class Expand(Operation):
         covered = range(window.start * scale, window.stop * scale)
         return Cut(self, {0: Span(part.axis, window)}, covered, Fraction(1, scale))
 
+    def lengthened(
+        self, axis: int, inputs: Sequence[Shape], result: Shape
+    ) -> tuple[Operation, bool] | None:
+        return self, False
+
     def keeps_batch(self, inputs: Sequence[Shape], result: Shape) -> bool:
         return len(result) > len(self.scale) + (0 if self.source == "copies" else 1)
 

@@ -56,6 +56,11 @@ class View(Operation):
         operation = replace(self, origin=replaced(self.origin, axis, first - window.start))
         return Cut(operation, {0: Span(axis, window)}, elements, Fraction(abs(step) or 1))
 
+    def lengthened(
+        self, axis: int, inputs: Sequence[Shape], result: Shape
+    ) -> tuple[Operation, bool] | None:
+        return (self, False) if self.axes[axis][0] is not None and self.axes[axis][1] > 0 else None
+
     def keeps_batch(self, inputs: Sequence[Shape], result: Shape) -> bool:
         return self.axes[:1] == ((0, 1),) and result[0] == inputs[0][0]
 

@@ -150,6 +150,12 @@ class ArenaPlan:
         return math.prod(self.operands[0].shape[:1])
 
     @property
+    def excess(self) -> float:
+        """Bits must not depend on the threads, so a plan has to fit with all that it could use."""
+        most = self.nbytes + max(stage.unused_bytes for stage in self.stages)
+        return max(most - self.limits.budget, self.tiers.spill_bytes - self.limits.spill_limit)
+
+    @property
     def is_enlarged(self) -> bool:
         return self.nbytes > self.limits.budget
 
@@ -192,6 +198,36 @@ def _forms_like(like: ArenaPlan, graph: Graph) -> tuple[dict[Weights, str], dict
     return {w: form for w, form in forms.items() if form}, {w: 0 for w in forms if not forms[w]}
 
 
+class _Fitter:
+    """Turns partitions of one graph into plans, whose packed weights keep to their bound."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        operands: Mapping[Tensor, Spec],
+        limits: Limits,
+        threads: int,
+        like: ArenaPlan | None,
+    ) -> None:
+        self._graph, self._operands, self._limits, self._threads = graph, operands, limits, threads
+        self._kept, self._form_limits = _forms_like(like, graph) if like else ({}, {})
+        self._lowerer = Lowerer(is_cold=own_weight_bytes(graph) > 16 * machine.current.l2_bytes)
+
+    def plan(self, partition: Partition, must_complete: bool) -> ArenaPlan:
+        """One whose typical tiles are already too large is left incomplete, if it may be."""
+        share = min(_scratch_share(partition.nbytes), partition.nbytes / 16)
+        scratch = max(_scratch_share(self._limits.budget), share)
+        how = self._graph, self._operands, partition, scratch, self._limits, self._threads
+        while True:
+            plan = ArenaPlan(*how, self._lowerer.keeping(self._kept, self._form_limits))
+            if plan.excess > 0 and not must_complete:
+                return plan
+            if not _limit_forms(plan, self._form_limits):
+                plan.complete()
+                if not _limit_forms(plan, self._form_limits):
+                    return plan
+
+
 def fit(
     graph: Graph,
     operands: Mapping[Tensor, Spec],
@@ -200,51 +236,34 @@ def fit(
     like: ArenaPlan | None = None,
     most_work: float = MOST_WORK,
 ) -> ArenaPlan:
-    """Return a plan within the limits, or else the smallest that was found.
+    """Return a plan within the limits, or else the smallest that was found within `most_work`.
 
     Stages are chosen by estimates, so where the real plan is too large they are chosen again.
     It shares the packed weights of the plan that it is `like`.
     """
-    partitioner = partitioner_for(graph, operands, limits)
+    fitter = _Fitter(graph, operands, limits, threads, like)
+    partitioner, room = partitioner_for(graph, operands, limits), room_for_tensors(limits)
     partitioner.most_work = most_work
-    kept, form_limits = _forms_like(like, graph) if like else ({}, {})
-    room = room_for_tensors(limits)
-    lowerer = Lowerer(is_cold=own_weight_bytes(graph) > 16 * machine.current.l2_bytes)
-
-    def excess(plan: ArenaPlan) -> float:
-        # Bits must not depend on the threads, so the plan has to fit with all that it could use.
-        most = plan.nbytes + max(stage.unused_bytes for stage in plan.stages)
-        return max(most - limits.budget, plan.tiers.spill_bytes - limits.spill_limit)
-
-    def planned(partition: Partition, is_last: bool) -> ArenaPlan:
-        share = min(_scratch_share(partition.nbytes), partition.nbytes / 16)
-        how = partition, max(_scratch_share(limits.budget), share), limits, threads
-        while True:
-            plan = ArenaPlan(graph, operands, *how, lowerer.keeping(kept, form_limits))
-            if excess(plan) > 0 and not is_last:
-                return plan
-            if not _limit_forms(plan, form_limits):
-                plan.complete()
-                if not _limit_forms(plan, form_limits):
-                    return plan
-
-    smallest: tuple[tuple[bool, int], Partition] | None = None
+    too_large: list[tuple[bool, int, Partition]] = []
     for _ in range(_TRIES):
         partition = partitioner.choose(room, limits.has_spill_pool)
-        plan = planned(partition, is_last := partition.nbytes > room and smallest is None)
-        if (
-            work := plan.multiplications / (partitioner.whole.multiplications or 1)
-        ) > most_work + 1e-9:
+        is_least = partition.nbytes > room  # so less room would give nothing smaller
+        plan = fitter.plan(partition, must_complete=is_least and not too_large)
+        work = plan.multiplications / (partitioner.whole.multiplications or 1)
+        if work > most_work + 1e-9:
             partitioner.most_work *= 0.95 * most_work / work
             continue
-        if excess(plan) <= 0 or is_last:
+        if plan.excess <= 0 or (is_least and not too_large):
             return plan
-        rank = plan.tiers.spill_bytes > limits.spill_limit, plan.nbytes
-        smallest = smallest if smallest and smallest[0] <= rank else (rank, partition)
-        if partition.nbytes > room:
+        too_large.append((plan.tiers.spill_bytes > limits.spill_limit, plan.nbytes, partition))
+        if is_least:
             break
-        room = 0.97 * (partition.nbytes - min(excess(plan), partition.nbytes / 2))
-    return planned(smallest[1] if smallest else partition, is_last=True)
+        room = 0.97 * (partition.nbytes - min(plan.excess, partition.nbytes / 2))
+    for *_, partition in sorted(too_large, key=lambda each: each[:2]):
+        plan = fitter.plan(partition, must_complete=True)
+        if plan.multiplications <= (most_work + 1e-9) * partitioner.whole.multiplications:
+            return plan
+    return fitter.plan(partitioner.uncut, must_complete=True)
 
 
 def fit_samples(

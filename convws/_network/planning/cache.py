@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
-from convws._core.arrays import Array, Spec, address
+from convws._core.arrays import Array, Chunks, Spec, address
 from convws._core.geometry import DType, Shape
 from convws._core.plan import MIB
 from convws._network.building.graph import Graph
@@ -15,13 +15,14 @@ from convws._network.building.recording import UnsupportedError
 from convws._network.building.trace import Trace, trace
 from convws._network.limits import Limits
 from convws._network.operators.layers import Convolve
-from convws._network.planning.arena_plan import own_weight_bytes
+from convws._network.planning.arena_plan import ArenaPlan, fit_samples, own_weight_bytes
 from convws._network.planning.jobs import Job, plan_jobs
+from convws._network.planning.lengthening import lengthen
 from convws._network.planning.report import NetworkPlan, explain
 
 Sizes = tuple[int | None, ...]
 
-_MOST_PLANS, _MOST_STEPS = 64, 5000  # the steps are those of all plans together
+_MOST_CALLS, _MOST_STEPS = 64, 5000  # kinds of call, and the steps of all their plans together
 _MOST_GROWTH = 16  # of the weights, through the packed forms of all plans
 _TRIAL_SIZE = 256  # which most strides divide
 _SECOND_TRIAL_BITS = 18  # of all its free sizes together
@@ -44,7 +45,7 @@ class PlanCache:
         self._sizes, self._batch = sizes, sizes[0] if sizes[0] is None else max(sizes[0], 1)
         if is_file and self._batch:
             self._batch = getattr(function, "batch", None)
-        self._limits, self._mixes_samples = limits, False
+        self._limits = limits
         self._snapshots: MutableMapping[Hashable, Array] = weakref.WeakValueDictionary()
         self._tracer = functools.partial(
             trace,
@@ -56,6 +57,7 @@ class PlanCache:
         )
         self._traces: MutableMapping[Shape, Trace] = weakref.WeakValueDictionary()
         self._jobs = OrderedDict[Hashable, list[Job]]()  # the latest last; keys hold their traces
+        self._shared: MutableMapping[Hashable, ArenaPlan] = weakref.WeakValueDictionary()
         self._first: Graph | None = None
         self.trial_shape = tuple(
             (_TRIAL_SIZE if axis else 1) if size is None else size
@@ -87,11 +89,11 @@ class PlanCache:
     def trace(self, shape: Shape) -> Trace:
         """Unless the batch is free, the one trace at the declared size serves for any other."""
         own = (max(shape[0], 1), *shape[1:])
-        if self._batch and not self._mixes_samples:
+        known = self._traces.get(own)
+        if self._batch and (known is None or known.keeps_batch):
             traced = self._trace((self._batch, *shape[1:]))
             if traced.keeps_batch:
                 return traced
-            self._mixes_samples = True
         return self._trace(own)
 
     def output_shapes(self, traced: Trace, batch: int) -> list[Shape]:
@@ -108,7 +110,7 @@ class PlanCache:
         while True:
             group = self._group(traced, layouts, max(min(most, batch - first), 1), threads)
             samples = range(first, batch - group[0].plan.samples + 1, group[0].plan.samples)
-            jobs += [Job(plan, bands, samples) for plan, bands, _ in group]
+            jobs += [job._replace(samples=samples) for job in group]
             if (first := first + len(samples) * samples.step) >= batch:
                 return jobs
 
@@ -117,22 +119,43 @@ class PlanCache:
             with contextlib.suppress(KeyError):  # another thread may have dropped it
                 self._jobs.move_to_end(key)
             return jobs
-        jobs = plan_jobs(traced, self.trace, specs, samples, self.halo, self._limits, threads)
+        known = set(self._plans())
+        jobs = self._lengthened_jobs(traced, specs, samples, threads) or plan_jobs(
+            traced, self.trace, specs, samples, self.halo, self._limits, threads
+        )
         for plan, *_ in jobs:
             self._limits.check(plan.tiers.arena_bytes, plan.tiers.spill_bytes)
         self._jobs[key] = jobs
-        own = own_weight_bytes(traced.graph)
+        if jobs[0].plan not in known or len(self._jobs) > _MOST_CALLS:
+            self._drop_oldest(own_weight_bytes(traced.graph))
+        return jobs
+
+    def _lengthened_jobs(
+        self, traced: Trace, specs: Sequence[Spec], samples: int, threads: int
+    ) -> list[Job]:
+        free = [axis for axis, size in enumerate(self._sizes) if axis and size is None]
+        has_files = any(isinstance(spec.strides, Chunks) for spec in specs)
+        if len(free) != 1 or has_files or self.halo is not None:
+            return []
+        if (longer := lengthen(traced, free[0], samples)) is None:
+            return []
+        if (plan := self._shared.get(key := (longer.signature(), samples, threads))) is None:
+            plan = fit_samples(longer.graph, longer.operands, samples, self._limits, threads)
+            self._shared[key] = plan
+        return [] if plan.is_enlarged else [Job(plan, lengthened=longer)]
+
+    def _drop_oldest(self, own: int) -> None:
+        """`own` is the size of the model's weights."""
         most_bytes = min(2 * own + self._limits.budget, _MOST_GROWTH * own) + 4 * MIB
         for oldest in list(self._jobs)[:-1]:
-            steps = sum(len(job.plan.graph.steps) for job in self._every_job())
-            is_few = len(self._jobs) <= _MOST_PLANS and steps <= _MOST_STEPS
+            steps = sum(len(plan.graph.steps) for plan in self._plans())
+            is_few = len(self._jobs) <= _MOST_CALLS and steps <= _MOST_STEPS
             if is_few and self.weight_bytes() <= most_bytes:
                 break
             self._jobs.pop(oldest, None)
-        return jobs
 
-    def _every_job(self) -> list[Job]:
-        return [job for group in list(self._jobs.values()) for job in group]
+    def _plans(self) -> list[ArenaPlan]:
+        return list({job.plan: None for group in list(self._jobs.values()) for job in group})
 
     def explain(self, traced: Trace, jobs: Sequence[Job], batch: int) -> NetworkPlan:
         own = [job for job in jobs if job.samples == jobs[0].samples]
@@ -143,7 +166,7 @@ class PlanCache:
 
     def _weights(self) -> Iterator[Array]:
         """Yield what is kept outside the budget, some of it more than once."""
-        plans = [job.plan for job in self._every_job()]
+        plans = self._plans()
         yield from list(self._snapshots.values())
         for graph in filter(None, [self._first, *(plan.graph for plan in plans)]):
             for operation, *_ in graph.steps:

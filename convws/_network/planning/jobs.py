@@ -11,13 +11,15 @@ from convws._network.building.trace import Trace
 from convws._network.limits import Limits
 from convws._network.planning.arena_plan import ArenaPlan, fit, fit_samples
 from convws._network.planning.halo import HaloTiler, Spans
+from convws._network.planning.lengthening import Lengthened
 from convws._network.planning.stage_costs import MOST_WORK
 
 
 class Job(NamedTuple):
     plan: ArenaPlan
     bands: Sequence[Sequence[Spans]] = ()  # of tiles with a halo, by axis
-    samples: range = range(1)  # the first of each group that runs together
+    samples: range = range(0)  # the first of each group that runs together, once a call is known
+    lengthened: Lengthened | None = None
 
     @property
     def runs(self) -> int:

@@ -84,6 +84,7 @@ class Partitioner:
         self._take(graph)
         self._costs = functools.cache(lambda stage: StageCosts(stage, chunks, cost_of, threads))
         self.whole = self._costs(Stage(graph)).at(Stage(graph).shape)[0]
+        self.uncut = Partition([(Stage(graph), self.whole)], self.whole.nbytes, self.whole.cycles)
         self._kept = KeptSets(graph, self._steps)
         self.most_work: float = MOST_WORK
 
@@ -174,9 +175,9 @@ class Partitioner:
         return Partition(list(zip(candidate.stages, chosen)), peak, cycles, spills)
 
     def fastest(self, room: float, spills: bool = False, is_lean: bool = False) -> Partition | None:
-        whole, found = Stage(self._graph), []
+        found = []
         if self.whole.nbytes <= room:
-            found.append(Partition([(whole, self.whole)], self.whole.nbytes, self.whole.cycles))
+            found.append(self.uncut)
             if self.whole.nbytes <= 2 * machine.current.l2_bytes:
                 return found[0]
         most = (LEAN_WORK if is_lean else self.most_work) * self.whole.multiplications
@@ -241,7 +242,7 @@ class Partitioner:
         if best:
             return self._with_parts_kept(best, room, _MOST_SPLITS)
         low, high = max(room, LEAST_TILE_BYTES / 2), max(self.whole.nbytes, room)
-        best = Partition([(Stage(self._graph), self.whole)], high, self.whole.cycles)
+        best = self.uncut._replace(nbytes=high)
         while high > 1.1 * low:
             middle = min(2 * low, math.sqrt(low * high))
             if found := self.fastest(middle, may_spill):

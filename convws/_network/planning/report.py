@@ -226,6 +226,9 @@ def explain(
         lines.append("spills go to pool, beside the arena, and save no memory: pass a spill_pool")
 
     tiles = _tile_shapes(jobs[0], has_halo)
+    if jobs[0].lengthened:
+        lines.append(f"it runs as one of shape {plan.operands[0].shape}, as nearby lengths do")
+        tiles = [(own[0], *map(min, own[1:], shape[1:])) for own, shape in zip(tiles, shapes)]
     return NetworkPlan(
         output_shape=tuple(shapes) if traced.returns_tuple else shapes[0],
         batch_tile=plan.samples,

@@ -170,6 +170,7 @@ class Sweep:
 
     def __init__(self, graph: Graph, rates: Mapping[Tensor, Rate], rows: int) -> None:
         self.graph, self._computed = graph, {step.result for step in graph.steps}
+        self._cheap = _CHEAP_SHARE * graph.multiplications()
         self.advances = {
             t: Advance(axis, rate.numerator * rows // rate.denominator)
             for t, (axis, rate) in rates.items()
@@ -210,10 +211,8 @@ class Sweep:
 
     def _is_cheap(self, step: Step) -> bool:
         """Whether a step is a small part of the work, and reads only what needs no history."""
-        if not self._computed.isdisjoint(step.inputs):
-            return False
         own = step.operation.multiplications(step.result.shape)
-        return own <= _CHEAP_SHARE * self.graph.multiplications()
+        return own <= self._cheap and self._computed.isdisjoint(step.inputs)
 
     def _slabs(self, step: Step) -> list[Slab]:
         """Return one slab of new rows; or, where nothing is kept, one for each group of readers."""
