@@ -1,6 +1,7 @@
 """A model as data: tensors, and the steps between them."""
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -48,9 +49,14 @@ class Step(NamedTuple):
     number: int | None = None  # as reports show it; a view has none
 
 
-class Graph(NamedTuple):
+@dataclass(frozen=True)
+class Graph:
     steps: tuple[Step, ...]
     outputs: tuple[Tensor, ...]
+
+    @functools.cached_property
+    def _numbers(self) -> dict[Tensor, int]:
+        return {step.result: number for number, step in enumerate(self.steps)}
 
     def sources(self) -> list[Tensor]:
         """Return the tensors that steps read and none writes, constants among them."""
@@ -69,12 +75,14 @@ class Graph(NamedTuple):
 
     def leading_to(self, outputs: Sequence[Tensor], known: Collection[Tensor] = ()) -> "Graph":
         """Return the steps that make these tensors, given the `known` ones."""
-        needed, steps = set(outputs), []
-        for step in reversed(self.steps):
-            if step.result in needed:
-                needed.update(tensor for tensor in step.inputs if tensor not in known)
-                steps.append(step)
-        return Graph(tuple(reversed(steps)), tuple(outputs))
+        numbers, found = self._numbers, set[int]()
+        pending = [numbers[tensor] for tensor in outputs if tensor in numbers]
+        while pending:
+            if (number := pending.pop()) not in found:
+                found.add(number)
+                inputs = self.steps[number].inputs
+                pending += (numbers[t] for t in inputs if t in numbers and t not in known)
+        return Graph(tuple(self.steps[number] for number in sorted(found)), tuple(outputs))
 
     def with_batch(self, samples: int) -> tuple["Graph", dict[Tensor, Tensor]]:
         """Return a graph whose first axes are all the batch at another size, and its tensors."""

@@ -31,7 +31,7 @@ def simplify(graph: Graph) -> Graph:
         step if is_view(step, graph.outputs) else step._replace(number=next(numbers))
         for step in graph.steps
     )
-    return graph._replace(steps=tuple(steps))
+    return replace(graph, steps=tuple(steps))
 
 
 def _separate_outputs(graph: Graph) -> Graph:
@@ -113,7 +113,7 @@ def _recognise_activations(graph: Graph) -> Graph:
                     chain = (Instruction(function, (0,), *constants),)
                     step = Step(Elementwise(chain), (term.root,), step.result)
         steps.append(step)
-    return graph._replace(steps=tuple(steps))
+    return replace(graph, steps=tuple(steps))
 
 
 def _fuse(graph: Graph) -> Graph:
@@ -134,7 +134,7 @@ def _fuse(graph: Graph) -> Graph:
                 del writers[before.result]
                 step = joined
             writers[step.result] = step
-        graph = graph._replace(steps=tuple(writers.values()))
+        graph = replace(graph, steps=tuple(writers.values()))
     return graph
 
 
@@ -261,7 +261,7 @@ def _fold_input_scales(graph: Graph) -> Graph:
             weights = replace(weights, bias=bias.astype(dtype), scale=scale.astype(dtype))
             inputs = (*writers.pop(x).inputs, *step.inputs[1:])
             writers[step.result] = Step(replace(layer, weights=weights), inputs, step.result)
-    return graph._replace(steps=tuple(writers.values()))
+    return replace(graph, steps=tuple(writers.values()))
 
 
 def _choose_layouts(graph: Graph) -> None:

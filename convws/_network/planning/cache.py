@@ -16,6 +16,7 @@ from convws._network.building.trace import Trace, trace
 from convws._network.limits import Limits
 from convws._network.operators.layers import Convolve
 from convws._network.planning.arena_plan import ArenaPlan, fit_samples, own_weight_bytes
+from convws._network.planning.halo import HaloTiler, HaloTiles
 from convws._network.planning.jobs import Job, plan_jobs
 from convws._network.planning.lengthening import lengthen
 from convws._network.planning.report import NetworkPlan, explain
@@ -41,7 +42,7 @@ class Model(NamedTuple):
 
 class PlanCache:
     def __init__(self, model: Model, limits: Limits) -> None:
-        function, is_file, sizes, dtype, precision, self.halo = model
+        function, is_file, sizes, dtype, precision, self._halo = model
         self._sizes, self._batch = sizes, sizes[0] if sizes[0] is None else max(sizes[0], 1)
         if is_file and self._batch:
             self._batch = getattr(function, "batch", None)
@@ -58,6 +59,7 @@ class PlanCache:
         self._traces: MutableMapping[Shape, Trace] = weakref.WeakValueDictionary()
         self._jobs = OrderedDict[Hashable, list[Job]]()  # the latest last; keys hold their traces
         self._shared: MutableMapping[Hashable, ArenaPlan] = weakref.WeakValueDictionary()
+        self._halo_tiles = weakref.WeakKeyDictionary[Trace, list[HaloTiles]]()
         self._first: Graph | None = None
         self.trial_shape = tuple(
             (_TRIAL_SIZE if axis else 1) if size is None else size
@@ -102,6 +104,12 @@ class PlanCache:
         shapes = [tensor.shape for tensor in traced.graph.outputs]
         return [(batch, *shape[1:]) for shape in shapes] if traced.keeps_batch else shapes
 
+    def halo_tiles(self, traced: Trace) -> list[HaloTiles]:
+        if self._halo is not None and traced not in self._halo_tiles:
+            tiler = HaloTiler(traced, self.trace, self._halo)
+            self._halo_tiles[traced], self._latest_trace = tiler.choose(self._limits), traced
+        return self._halo_tiles.get(traced, [])
+
     def jobs(self, traced: Trace, specs: Sequence[Spec], threads: int) -> list[Job]:
         """Return the jobs that cover a call's arrays, beginning with that of the most runs."""
         batch, first, jobs = specs[0].shape[0], 0, []
@@ -121,7 +129,7 @@ class PlanCache:
             return jobs
         known = set(self._plans())
         jobs = self._lengthened_jobs(traced, specs, samples, threads) or plan_jobs(
-            traced, self.trace, specs, samples, self.halo, self._limits, threads
+            traced, self.halo_tiles(traced), specs, samples, self._limits, threads
         )
         for plan, *_ in jobs:
             self._limits.check(plan.tiers.arena_bytes, plan.tiers.spill_bytes)
@@ -135,7 +143,7 @@ class PlanCache:
     ) -> list[Job]:
         free = [axis for axis, size in enumerate(self._sizes) if axis and size is None]
         has_files = any(isinstance(spec.strides, Chunks) for spec in specs)
-        if len(free) != 1 or has_files or self.halo is not None:
+        if len(free) != 1 or has_files or self._halo is not None:
             return []
         if (longer := lengthen(traced, free[0], samples)) is None:
             return []
@@ -159,7 +167,7 @@ class PlanCache:
 
     def explain(self, traced: Trace, jobs: Sequence[Job], batch: int) -> NetworkPlan:
         own = [job for job in jobs if job.samples == jobs[0].samples]
-        return explain(traced, own, self.output_shapes(traced, batch), self.halo is not None)
+        return explain(traced, own, self.output_shapes(traced, batch), self._halo is not None)
 
     def weight_bytes(self, constants: Iterable[Array] = ()) -> int:
         return sum({address(a): a.nbytes for a in (*self._weights(), *constants)}.values())

@@ -115,6 +115,7 @@ class HaloTiles(NamedTuple):
     graph: Graph
     source: Tensor
     bands: Sequence[Sequence[Spans]]  # by axis
+    most_work: float = MOST_WORK  # of its plan, so that all tiles together keep to the limit
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -161,7 +162,7 @@ class HaloTiler:
         graph = Graph((*graph.steps, *crops), tuple(step.result for step in crops))
         return HaloTiles(graph, source, bands)
 
-    def cut(self, extents: Shape) -> list[HaloTiles]:
+    def _cut(self, extents: Shape) -> list[HaloTiles]:
         """Return the tiles of each shape, beginning with the most common."""
         groups = []
         for axis, extent in zip(self._axes, extents):
@@ -169,9 +170,11 @@ class HaloTiler:
             for spans in axis.bands(extent):
                 alike[self._geometry(axis, spans)].append(spans)
             groups.append(sorted(alike.values(), key=lambda each: -len(each)))
-        return [self._tiles(bands) for bands in itertools.product(*groups)]
+        tiles = [self._tiles(bands) for bands in itertools.product(*groups)]
+        most_work = max(1, MOST_WORK / self._work(tiles))
+        return [each._replace(most_work=most_work) for each in tiles]
 
-    def work(self, groups: Sequence[HaloTiles]) -> float:
+    def _work(self, groups: Sequence[HaloTiles]) -> float:
         """Return the multiplications of all tiles, each computed once, over those of one sample."""
         tiles = sum(
             math.prod(map(len, each.bands)) * each.graph.multiplications() for each in groups
@@ -190,8 +193,8 @@ class HaloTiler:
         sizes, strides = zip(*((axis.size, axis.stride) for axis in self._axes))
         return ever_smaller(sizes, estimate, [strides], factor=1.3)
 
-    def choose(self, limits: Limits) -> Shape | None:
-        """Return the tiles' extents, or None if an exact plan fits and is no slower.
+    def choose(self, limits: Limits) -> list[HaloTiles]:
+        """Return the tiles, or none if an exact plan fits and is no slower.
 
         They decide the values, so they do not depend on how the arrays are stored.
         """
@@ -209,10 +212,10 @@ class HaloTiler:
             return math.prod(counts) * found.cycles if found else math.inf
 
         if cycles(0) < math.inf or len(sizes) == 1:
-            return None
+            return []
         last = len(sizes) - 1
         best = bisect.bisect(range(last), False, lo=1, key=lambda i: cycles(i) < math.inf)
         while best < last and cycles(best + 1) < cycles(best):
             best += 1
         is_exact_better = cycles(0, False) < math.inf and cycles(0, False) <= cycles(best)
-        return None if is_exact_better else sizes[best].extents
+        return [] if is_exact_better else self._cut(sizes[best].extents)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from convws._core.arrays import Spec
@@ -10,9 +10,8 @@ from convws._core.geometry import Shape
 from convws._network.building.trace import Trace
 from convws._network.limits import Limits
 from convws._network.planning.arena_plan import ArenaPlan, fit, fit_samples
-from convws._network.planning.halo import HaloTiler, Spans
+from convws._network.planning.halo import HaloTiles, Spans
 from convws._network.planning.lengthening import Lengthened
-from convws._network.planning.stage_costs import MOST_WORK
 
 
 class Job(NamedTuple):
@@ -42,22 +41,19 @@ class Job(NamedTuple):
 
 def plan_jobs(
     traced: Trace,
-    trace: Callable[[Shape], Trace],
+    halo_tiles: Sequence[HaloTiles],
     specs: Sequence[Spec],
     samples: int,
-    halo: Shape | None,
     limits: Limits,
     threads: int,
 ) -> list[Job]:
     """Return the jobs for one group of at most so many samples. All have the same number."""
-    tiler = None if halo is None else HaloTiler(traced, trace, halo)
-    if tiler and (extents := tiler.choose(limits)):
-        jobs, groups = list[Job](), tiler.cut(extents)
-        most_work = max(1, MOST_WORK / tiler.work(groups))
-        for tiles in groups:
-            operands, like = dict(zip(tiles.operands, specs)), jobs[0].plan if jobs else None
-            plan = fit(tiles.graph, operands, limits, threads, like, most_work)
-            jobs.append(Job(plan, tiles.bands))
+    jobs = list[Job]()
+    for tiles in halo_tiles:
+        operands, like = dict(zip(tiles.operands, specs)), jobs[0].plan if jobs else None
+        plan = fit(tiles.graph, operands, limits, threads, like, tiles.most_work)
+        jobs.append(Job(plan, tiles.bands))
+    if jobs:
         return jobs
     operands = dict(zip((traced.source, *traced.graph.outputs), specs, strict=True))
     if traced.keeps_batch:

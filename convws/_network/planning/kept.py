@@ -70,8 +70,9 @@ class _Stages:
 
     def added_cycles(self, index: int) -> float:
         """Return the work that is repeated if each reader of a tensor computes it for itself."""
-        own = self._steps[index]
-        return float(((~self._steps[self.readers(index)] & own).sum(0) - own) @ self._cycles)
+        own, readers = np.flatnonzero(self._steps[index]), self.readers(index)
+        repeats = len(readers) - 1 - self._steps[readers[:, None], own].sum(0)
+        return float(repeats @ self._cycles[own])
 
     def weight_bytes(self, *stages: int) -> float:
         return float(self._steps[list(stages)].any(0) @ self._weights)
@@ -121,8 +122,8 @@ class KeptSets:
             stages.drop(index)
         while (excess := np.maximum(stages.held_bytes() - most_bytes, 0)).any():
 
-            def price(index: int) -> tuple[bool, float]:
-                freed = excess.sum() - np.maximum(stages.held_bytes(index) - most_bytes, 0).sum()
+            def price(index: int, total: float = excess.sum()) -> tuple[bool, float]:
+                freed = total - np.maximum(stages.held_bytes(index) - most_bytes, 0).sum()
                 cycles = stages.added_cycles(index) + 1
                 return freed <= 0, cycles / (freed if freed > 0 else stages.nbytes[index] + 1)
 

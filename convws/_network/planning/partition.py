@@ -92,17 +92,7 @@ class Partitioner:
         steps = (step for step in graph.steps if not is_view(step, graph.outputs))
         self._graph = graph
         self._steps = {step.result: self._cost_of(step) for step in steps}
-        self._numbers = {step.result: i for i, step in enumerate(graph.steps)}
         self._candidate = functools.cache(self._make_candidate)
-
-    def _steps_to(self, targets: Sequence[Tensor], known: set[Tensor]) -> tuple[Step, ...]:
-        found, pending = set[int](), [self._numbers[tensor] for tensor in targets]
-        while pending:
-            if (number := pending.pop()) not in found:
-                found.add(number)
-                inputs = (t for t in self._graph.steps[number].inputs if t not in known)
-                pending += (self._numbers[t] for t in inputs if t in self._numbers)
-        return tuple(self._graph.steps[number] for number in sorted(found))
 
     def _make_candidate(self, kept: Kept, joins_outputs: bool) -> _Candidate | None:
         """Return the stages between the `kept` tensors, or None if they repeat too much work."""
@@ -110,7 +100,7 @@ class Partitioner:
         outputs = self._graph.outputs
         ends = [outputs] if joins_outputs else [(tensor,) for tensor in outputs]
         for targets in [*((tensor,) for tensor in kept), *ends]:
-            stages.append(stage := Stage.of(Graph(self._steps_to(targets, known), targets)))
+            stages.append(stage := Stage.of(self._graph.leading_to(targets, known)))
             costs = [self._steps[s.result] for s in stage.steps if s.result in self._steps]
             work += sum(cost.cycles for cost in costs)
             products += sum(cost.multiplications for cost in costs)
@@ -207,13 +197,13 @@ class Partitioner:
                 continue
             free = (1 - _TILE_SHARE) * room - max(held[own[0] : own[-1] + 1])
             share, size = min(free / (tensor.nbytes or 1), 0.9), tensor.shape[2]
-            makers = Graph(self._steps_to([tensor], kept), (tensor,))
+            makers = self._graph.leading_to([tensor], kept)
             whole = self._cycles_of(makers.steps)
             if share * whole * (len(own) - 1) <= most or not int(share * size):
                 continue
             saved = -share * whole
             for stage in (stages[i] for i in own):
-                left = self._steps_to(stage.targets, kept | {tensor})
+                left = self._graph.leading_to(stage.targets, kept | {tensor}).steps
                 saved += self._cycles_of(stage.steps) - self._cycles_of(left) - (1 - share) * whole
             if saved > most:
                 best, most = (makers, Span(2, range(int(share * size)))), saved
@@ -263,7 +253,7 @@ class Partitioner:
             stop, targets = stop + len(run), [t for stage, _ in run for t in stage.targets]
             if is_whole and not partition.spills:
                 needed = [t for t in targets if t not in kept_during or kept_during[t].stop > stop]
-                stage = Stage(Graph(self._steps_to(needed, known), tuple(needed)))
+                stage = Stage(self._graph.leading_to(needed, known))
                 run = [(stage, run[0][1]._replace(extents=stage.shape))]
             stages += run
             known.update(targets)

@@ -150,8 +150,15 @@ class TurnShares(NamedTuple):
         rows: Array = advances + np.minimum(self.spreads, self.halos + advances)
         return rows
 
+    def past_history(self, nbytes: Array) -> int:
+        """Return the shortest turn that is longer than the commonest history, by bytes."""
+        turns = (self.histories / np.where(self.rates, self.rates, 1) // self.period).astype(int)
+        lengths, which = np.unique(turns, return_inverse=True)
+        weights = np.bincount(which, nbytes * self.share(self.histories) * (self.histories > 0))
+        return (int(lengths[weights.argmax()]) + 1) * self.period
+
     def ring_rows(self, advances: Array) -> Array:
         slots = np.ceil(self.histories / np.maximum(advances, 1))
-        slots += self.histories >= self.halos + advances
+        slots += (self.histories >= advances) & (self.histories > self.halos)  # for a late reader
         rows: Array = slots * np.minimum(self.histories, advances)
         return rows

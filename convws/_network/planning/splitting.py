@@ -11,14 +11,14 @@ from convws._tiler.grid import Span
 def _steps_of_part(makers: Graph, part: Span) -> tuple[list[Step], Tensor]:
     """Return new steps that compute a part of the one output, from the same sources."""
     found = walk(makers, {makers.outputs[0]: part})
-    (steps, (result,)), origins = crop(makers, [found])
-    views = []
+    graph, origins = crop(makers, [found])
+    (result,), views = graph.outputs, []
     for tensor, (origin, (choice,)) in origins.items():
         if tensor is not result:
             corner, held = (0,) * len(origin.shape), found.held[origin][choice]
             corner = replaced(corner, held.axis, held.elements.start) if held else corner
             views.append(Step(View.at(corner), (origin,), tensor))
-    return [*views, *steps], result
+    return [*views, *graph.steps], result
 
 
 def split(graph: Graph, makers: Graph, first: Span) -> tuple[Graph, Tensor]:

@@ -306,11 +306,15 @@ class StageCosts:
     def rolled_options(self, axis: int, room: float) -> list[TileOption]:
         """Return turns of many lengths: at the full width, and if that is slow, in strips too."""
         sizes = self._sizes
-        if axis < (2 if self._stage.reduction else 1) or 0 in sizes or not self._turn_shares(axis):
+        may_roll = axis >= (2 if self._stage.reduction else 1) and 0 not in sizes
+        if not (may_roll and (shares := self._turn_shares(axis))):
             return []
         at, whole = functools.partial(self._rolled_at, axis), (*sizes, sizes[axis])
         copied = 1 if self._files else sizes[axis]
         options = self._ladder(at, whole, (1, *replaced(sizes, axis, copied)[1:], 1), axis, room)
+        # Rings are smallest there, in a dip that the ladder may step over.
+        if (rows := shares.past_history(self._bytes)) < sizes[axis] and not self._files:
+            options += at((*sizes, rows))
         fastest = min((o.cycles for o in options if o.nbytes <= room), default=math.inf)
         if fastest > _FEW_WAITS * options[0].work:
             options += self._ladder(

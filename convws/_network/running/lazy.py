@@ -15,10 +15,11 @@ from convws._network.building.trace import Trace
 from convws._network.limits import MemorySettings
 from convws._network.planning.arena_plan import ArenaPlan, fit
 from convws._network.planning.cache import PlanCache
-from convws._network.planning.halo import HaloTiler, HaloTiles
+from convws._network.planning.halo import HaloTiles
 from convws._network.planning.partition import Partitioner
 from convws._network.planning.report import tell_of_excess
 from convws._network.planning.stage import Stage
+from convws._network.planning.stage_costs import MOST_WORK
 from convws._network.running import stages
 from convws._tiler.dask import check_can_be_lazy, chunk_edges, cut_at, map_tiles
 from convws._tiler.grid import Grid, Span, Tile, Transfer
@@ -30,13 +31,16 @@ class _StageJob:
     """What a stage's tasks share, held once in Dask's graph. Each worker plans for itself."""
 
     def __init__(
-        self, graphs: Mapping[Shape, tuple[Graph, list[Tensor]]], memory: MemorySettings
+        self,
+        graphs: Mapping[Shape, tuple[Graph, list[Tensor]]],
+        memory: MemorySettings,
+        most_work: float = MOST_WORK,
     ) -> None:
-        self.graphs, self._memory = graphs, memory
+        self.graphs, self._memory, self._most_work = graphs, memory, most_work
         self._plans: dict[Any, ArenaPlan] = {}
 
     def __reduce__(self) -> Any:
-        return _StageJob, (self.graphs, self._memory)
+        return _StageJob, (self.graphs, self._memory, self._most_work)
 
     def run(self, variant: Shape, windows: Sequence[Array]) -> Array:
         graph, sources = self.graphs[variant]
@@ -44,7 +48,7 @@ class _StageJob:
         specs, threads = tuple(map(describe, arrays)), get_num_threads()
         if (plan := self._plans.get(key := (variant, specs, threads))) is None:
             operands, limits = dict(zip((*sources, *graph.outputs), specs)), self._memory.limits()
-            plan = fit(graph, operands, limits, threads)
+            plan = fit(graph, operands, limits, threads, most_work=self._most_work)
             limits.check(plan.tiers.arena_bytes, plan.tiers.spill_bytes)
             self._plans[key] = plan
         if plan.is_enlarged:
@@ -106,7 +110,7 @@ def _lazy_with_halo(
     """Each sample's tile is a task, and a chunk of the result."""
     graphs: dict[Shape, tuple[Graph, list[Tensor]]] = {}
     tiles, dtype = [], groups[0].graph.outputs[output].dtype
-    for number, (graph, source, bands) in enumerate(groups):
+    for number, (graph, source, bands, _) in enumerate(groups):
         graphs[number,] = graph.leading_to([result := graph.outputs[output]]), [source]
         for sample, spans in itertools.product(range(x.shape[0]), itertools.product(*bands)):
             regions = []
@@ -116,23 +120,17 @@ def _lazy_with_halo(
             transfers = [Transfer("read", "x", regions[0]), Transfer("write", "y", regions[1])]
             tiles.append(((number,), transfers))
     tiles.sort(key=lambda tile: [part.start for part in tile[1][1].region])
-    return map_tiles(
-        f"network-{uuid.uuid4().hex}", _StageJob(graphs, memory), tiles, {"x": x}, dtype
-    )
+    job = _StageJob(graphs, memory, groups[0].most_work)
+    return map_tiles(f"network-{uuid.uuid4().hex}", job, tiles, {"x": x}, dtype)
 
 
 def run_lazily(x: Any, progress: Any, trace: Any, plans: PlanCache, memory: MemorySettings) -> Any:
     check_can_be_lazy(x, None, None, progress or None)
     traced: Trace = trace(x)
     graph, source = traced.graph, traced.source
-    if plans.halo is not None and x.shape[0]:
-        tiler = HaloTiler(traced, plans.trace, plans.halo)
-        if extents := tiler.choose(memory.limits()):
-            groups = tiler.cut(extents)
-            results = tuple(
-                _lazy_with_halo(x, groups, i, memory) for i in range(len(graph.outputs))
-            )
-            return results if traced.returns_tuple else results[0]
+    if x.shape[0] and (groups := plans.halo_tiles(traced)):
+        results = tuple(_lazy_with_halo(x, groups, i, memory) for i in range(len(graph.outputs)))
+        return results if traced.returns_tuple else results[0]
     if traced.keeps_batch:
         graph, new = graph.with_batch(x.shape[0])
         source = new[source]
