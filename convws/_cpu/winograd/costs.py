@@ -39,12 +39,12 @@ def _growth(sides: Sequence[TileAxis]) -> float:
     return math.prod(max(error_growth(side.points, side.taps)) for side in sides)
 
 
-def _check_share(problem: Problem, sides: Sequence[TileAxis], depth: int) -> float:
-    """Estimate what a tile's suspects add to its time, on a trained model's activations."""
+def _check_factor(problem: Problem, sides: Sequence[TileAxis], depth: int) -> float:
+    """Estimate how much its suspects slow a tile, on a trained model's activations."""
     if not tolerance(problem):
-        return 0
+        return 1
     error = float(np.finfo(problem.dtype).eps) * _growth(sides) * min(depth, RUN)
-    return min((error / tolerance(problem) / _DOUBLING_ERROR) ** 2, 2)
+    return 1 + min((error / tolerance(problem) / _DOUBLING_ERROR) ** 2, 2)
 
 
 class TileCosts:
@@ -74,7 +74,7 @@ class TileCosts:
         self.weight_bytes = points * depth * vectors * lanes * size
         self.shape = gemm.panel_shape(dtype, geometry.group_outputs)
 
-        self._check_factor = 1 + _check_share(problem, (rows, columns), depth)
+        self._check_factor = _check_factor(problem, (rows, columns), depth)
         self.planes = stacked_planes(phase.axes)
         height, width = patch_extent(rows, columns, patch_outputs)
         self._patch_tiles = height * width
@@ -188,14 +188,15 @@ def candidates(
     def is_accurate(sides: tuple[TileAxis, ...]) -> bool:
         return rounding / 4 * _growth(sides) * math.sqrt(depth) <= _MOST_ERROR
 
-    def multiplications(sides: tuple[TileAxis, ...]) -> int:
+    def rough_cost(sides: tuple[TileAxis, ...]) -> float:
         """Transforming the weights costs about as much as 12 more tiles."""
-        return math.prod(s.points for s in sides) * (maps * math.prod(s.tiles for s in sides) + 12)
+        tiles = maps * math.prod(side.tiles for side in sides) + 12
+        return math.prod(s.points for s in sides) * tiles * _check_factor(problem, sides, depth)
 
     is_line = any(axis.kernel <= axis.stride for axis in phase.axes[-2:])
     most_points = POINT_COUNTS[-1] if is_line else MOST_SQUARE
     smallest, *others = product(*(_tile_axes(axis, most_points) for axis in phase.axes[-2:]))
-    others.sort(key=multiplications)
+    others.sort(key=rough_cost)
     accurate = list(filter(is_accurate, others)) if most else []
     squares = [sides for sides in accurate[most:] if sides[0].points == sides[1].points]
     tiles = [smallest, *accurate[:most], *squares]
