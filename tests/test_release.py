@@ -116,7 +116,7 @@ def test_a_pickled_network_opens_whole():
     old = pickle.loads((RELEASED / "network-format-1.pickle").read_bytes())
     new, x = network_of_format_1(), np.arange(2 * 3 * 5 * 8.0).reshape(2, 3, 5, 8) - 99
     np.testing.assert_array_equal(old(x), new(x), strict=True)
-    assert (old._sizes, old._memory.limits()) == (new._sizes, new._memory.limits())
+    assert (old._declared(), old._memory.limits()) == (new._declared(), new._memory.limits())
 
 
 def test_pickles_name_no_private_module():

@@ -17,7 +17,8 @@ from convws._cpu.jit import compiler
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro import activations, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
-from convws._cpu.ops import elementwise, moments, pooling, resampling, softmax  # noqa: F401
+from convws._cpu.ops import elementwise, lines, moments, pooling, resampling  # noqa: F401
+from convws._cpu.ops import products as _products  # noqa: F401
 from convws._cpu.pack.copies import INTERLEAVED_STRIDES, STEPS, Action, Strides, copy_kernel
 from convws._cpu.winograd import products
 from convws._cpu.winograd.transforms import MOST_TAPS, POINT_COUNTS, transform
@@ -52,6 +53,10 @@ def list_kernels(dtype: DType) -> set[Kernel]:
         *(
             elementwise.function_kernel(dtype, name)
             for name in activations.UNARY + activations.BINARY
+        ),
+        *(
+            lines.kernel_for(dtype, name, is_along)
+            for name, is_along in product(lines.REDUCTIONS + lines.MAPS, (False, True))
         ),
         *(resampling.kernel_for(dtype, dtype, dtype, has_vectors) for has_vectors in (False, True)),
     }

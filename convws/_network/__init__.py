@@ -1,6 +1,7 @@
 """Whole networks in one planned arena.
 
 network.py     `Network`, which checks a call
+inputs.py      a model's inputs, as a caller names them
 functions.py   `convws.nn`
 limits.py      the memory that a network may use, and its leases
 operators/     everything that a step can do

@@ -21,12 +21,19 @@ from convws._core.loading import LateModule
 from convws._network.building.recording import Symbol
 
 if TYPE_CHECKING:
-    from convws._network.operators import elementwise, joining, layers, norms, pooling, resizing
-    from convws._network.operators import softmax as softmaxes
+    from convws._network.operators import (
+        elementwise,
+        joining,
+        layers,
+        lines,
+        norms,
+        pooling,
+        resizing,
+    )
 else:  # they import their kernels
-    elementwise, joining, layers, norms, pooling, resizing, softmaxes = (
+    elementwise, joining, layers, norms, pooling, resizing, lines = (
         LateModule(f"convws._network.operators.{name}")
-        for name in ("elementwise", "joining", "layers", "norms", "pooling", "resizing", "softmax")
+        for name in ("elementwise", "joining", "layers", "norms", "pooling", "resizing", "lines")
     )
 
 Parameters = ParamSpec("Parameters")
@@ -86,12 +93,16 @@ def _for_channels(x: Any, **given: Any) -> list[Array | None]:
     """Return constants that have an item for each channel, or are None."""
     if x.ndim < 2:
         raise ValueError(f"x must have shape (N, C, ...), got {x.shape}")
+    return _along(x, 1, **given)
+
+
+def _along(x: Any, axis: int, **given: Any) -> list[Array | None]:
     arrays = {name: None if v is None else as_array(name, v) for name, v in given.items()}
     for name, array in arrays.items():
         if array is not None:
             check_real(name, array.dtype)
-            if array.shape != x.shape[1:2]:
-                raise ValueError(f"{name} must have shape {x.shape[1:2]}, got {array.shape}")
+            if array.shape != (x.shape[axis],):
+                raise ValueError(f"{name} must have shape {(x.shape[axis],)}, got {array.shape}")
     return list(arrays.values())
 
 
@@ -235,9 +246,7 @@ def softmax(x: ArrayLike, axis: int = 1) -> Any:
     array([[0.5, 0.5, 0. ]])
     """
     value = _value("x", x)
-    return softmaxes.softmax(
-        value, _integer("axis", axis, -value.ndim, value.ndim - 1) % value.ndim
-    )
+    return lines.softmax(value, _integer("axis", axis, -value.ndim, value.ndim - 1) % value.ndim)
 
 
 def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
@@ -306,6 +315,30 @@ def group_norm(
     value = _value("x", x)
     weights, biases = _for_channels(value, weight=weight, bias=bias)
     return norms.group_norm(value, _integer("groups", groups, 1), weights, biases, _epsilon(eps))
+
+
+@_step
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+    axis: int = 1,
+) -> Any:
+    """Normalise each line along `axis`; `weight` and `bias` have an item for each of its elements.
+
+    >>> convws.nn.layer_norm([[1.0, 3.0]], bias=[0, 1], eps=0)
+    array([[-1.,  2.]])
+    """
+    value = _value("x", x)
+    axis = _integer("axis", axis, -value.ndim, value.ndim - 1) % value.ndim
+    given = _along(value, axis, weight=weight, bias=bias)
+    y = lines.layer_norm(value, axis, _epsilon(eps))
+    for function, items in zip(("multiply", "add"), given):
+        if items is not None:
+            items = items.astype(y.dtype).reshape(-1, *[1] * (y.ndim - 1 - axis))
+            y = elementwise.combine(function, y, items)
+    return y
 
 
 @_step

@@ -1,38 +1,62 @@
 """`Network`: checking a call, and running its plans in the leased arena."""
 
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from convws._args.dtypes import check_out, check_real
-from convws._args.settings import choice, integers, is_shape, read_dtype, spec_of_shape
-from convws._arrays.out_of_core import is_dask, unwrap
+from convws._args.dtypes import check_real
+from convws._args.settings import (
+    DEFAULT_PRECISION,
+    choice,
+    is_shape,
+    read_dtype,
+    spec_of_shape,
+)
+from convws._arrays.out_of_core import is_dask, is_traced, unwrap
 from convws._arrays.sources import as_source
 from convws._arrays.targets import Operand, as_targets, commit
 from convws._core.arrays import Spec, describe
-from convws._core.geometry import Shape
+from convws._core.geometry import PADDING_MODES, Shape
 from convws._core.loading import LateModule, late
 from convws._core.progress import Progress, reporter
+from convws._core.regions import Region, shape_of, slices
 from convws._core.threads import get_num_threads
 from convws._memory.pool import WorkspacePool
+from convws._network.inputs import Inputs, read_halo
 from convws._network.limits import MemorySettings
 
 if TYPE_CHECKING:
+    from convws._network.building import model as models
     from convws._network.building.trace import Trace
+    from convws._network.onnx.from_torch import Exported
     from convws._network.onnx.model import OnnxModel
     from convws._network.planning import cache, report
+    from convws._network.planning import region as regions
     from convws._network.planning.jobs import Job
     from convws._network.planning.report import NetworkPlan
     from convws._network.running import lazy, stages
+    from convws._network.running import profile as profiles
+    from convws._network.running.profile import Profile, Times
 else:  # they import the kernels, or Dask
-    cache, report, lazy, stages = (
+    models, cache, regions, report, lazy, profiles, stages = (
         LateModule(f"convws._network.{name}")
-        for name in ("planning.cache", "planning.report", "running.lazy", "running.stages")
+        for name in [
+            "building.model",
+            "planning.cache",
+            "planning.region",
+            "planning.report",
+            "running.lazy",
+            "running.profile",
+            "running.stages",
+        ]
     )
 
-_PICKLE_FORMAT = 2  # format 1 lacks `halo` and `precision`, and takes their defaults
+_PICKLE_FORMAT = 2  # format 1 lacks `pad`, `halo` and `precision`, and takes their defaults
 
 
 @late
@@ -45,32 +69,36 @@ def _onnx_model() -> "type[OnnxModel]":
     return OnnxModel
 
 
-def _read_sizes(input_shape: Any, least_rank: int) -> tuple[int | None, ...]:
-    if isinstance(input_shape, (tuple, list)):
-        sizes: Any = tuple(n if n is None else integers("input_shape", n) for n in input_shape)
-    else:
-        sizes = integers("input_shape", input_shape)
-    is_shape = isinstance(sizes, tuple) and len(sizes) >= least_rank
-    if is_shape and all(
-        n is None or (type(n) is int and n >= min(a, 1)) for a, n in enumerate(sizes)
-    ):
-        return tuple(sizes)
-    raise ValueError(
-        f"input_shape must be (N, C, *spatial), with None for a free size; got {input_shape!r}"
-    )
+@late
+def _torch_export() -> "type[Exported]":
+    try:
+        _onnx_model()
+        from convws._network.onnx.from_torch import Exported
+    except ImportError as error:
+        raise ImportError("from_torch needs torch and onnx: install convws[torch]") from error
+
+    return Exported
 
 
-def _read_halo(halo: Any, rank: int) -> Shape | None:
-    if halo is None:
-        return None
-    sizes: Any = integers("halo", halo)
-    each = sizes if isinstance(sizes, tuple) else (sizes,) * max(rank, 1)
-    if len(each) != rank or not all(type(n) is int and n >= 0 for n in each):
-        raise ValueError(
-            f"halo must be an integer >= 0, or one for each of the {rank} spatial axes; "
-            f"got {halo!r}"
-        )
-    return each
+class _Call(NamedTuple):
+    traced: "Trace"
+    jobs: "list[Job]"
+    inputs: list[Spec]
+
+
+def _batch(inputs: Sequence[Spec]) -> int:
+    return math.prod(inputs[0].shape[:1])
+
+
+def _read_regions(region: Any, shapes: Sequence[Shape], is_tuple: bool) -> tuple[Region, ...]:
+    """Several results take a region each, or all the same."""
+    has_each = is_tuple and isinstance(region, tuple) and all(type(r) is tuple for r in region)
+    if len(given := region if has_each and region else [region] * len(shapes)) != len(shapes):
+        raise ValueError(f"region must be one for each of {len(shapes)} results, got {len(given)}")
+    parts = tuple(map(regions.read_region, given, shapes))
+    if len(set(map(all, parts))) > 1:
+        raise ValueError("region must not be empty for only some of the results")
+    return parts
 
 
 class Network:
@@ -79,11 +107,11 @@ class Network:
     Parameters
     ----------
     model
-        A function from one array to an array or a tuple of them. It may use convolutions, as
-        functions or layers, `+ - * /`, basic slices, `reshape` and `convws.nn`.
+        A function from arrays to an array or a tuple of them. It may use convolutions, other
+        networks, `convws.nn`, the ndimage filters, and NumPy's arithmetic, slices and reductions.
     input_shape, dtype
-        `(N, C, *spatial)` and the dtype that the input is read as. Any batch size runs. None leaves
-        a size free, and the model is then traced again for each new one.
+        The input's shape, or a tuple of them, and the dtype that inputs are read as. The first axis
+        may have any size. None leaves a size free, or all; the model is traced for each new one.
     workspace_mb
         The ceiling on intermediates and scratch together, in MiB, kept by tiling the batch and then
         rolling through space. One that is too small even for that is enlarged.
@@ -93,6 +121,9 @@ class Network:
     pool, spill_pool
         Where the arena and the spilled tensors come from; by default, `default_pool()` and `pool`.
         A `spill_pool` also takes what must be kept whole and does not fit `workspace_mb`.
+    pad
+        A padding mode. The end of each spatial axis is padded to a multiple of the model's total
+        stride, and the results are cropped back.
     halo
         Allows approximate tiles, for an input that does not fit whole. Each then runs as an image
         of its own, with this many elements of the input around it: one number, or one per axis.
@@ -111,47 +142,52 @@ class Network:
 
     def __init__(
         self,
-        model: Callable[[Any], Any],
-        input_shape: Sequence[int | None],
+        model: Callable[..., Any],
+        input_shape: Any = None,
         dtype: DTypeLike = "float32",
         *,
         workspace_mb: float = 1024,
         arena_mb: float | None = None,
         pool: WorkspacePool | None = None,
         spill_pool: WorkspacePool | None = None,
+        pad: str | None = None,
         halo: int | Sequence[int] | None = None,
-        precision: str = "high",
+        precision: str = DEFAULT_PRECISION,
     ) -> None:
         if not callable(model):
             raise TypeError(f"model must be a function of one array, got {type(model).__name__}")
-        is_file = model is self._file
-        self._sizes, self._dtype = _read_sizes(input_shape, 1 if is_file else 3), read_dtype(dtype)
-        if self._dtype not in (np.float16, np.float32, np.float64):
-            raise TypeError(f"dtype must be float16, float32 or float64, got {self._dtype}")
+        self._inputs = Inputs.of(model, input_shape, self._file.names if self._file else None)
+        sizes = self._file.check_sizes(self._inputs.sizes) if self._file else self._inputs.sizes
+        if (dtype := read_dtype(dtype)) not in (np.float16, np.float32, np.float64):
+            raise TypeError(f"dtype must be float16, float32 or float64, got {dtype}")
         self._memory = MemorySettings(workspace_mb, arena_mb, pool, spill_pool)
-        self._halo = _read_halo(halo, len(self._sizes) - 2)
-        self._precision = str(choice("precision", precision, ("high", "fast")))
-        described = cache.Model(
-            model, is_file, self._sizes, self._dtype, self._precision, self._halo
-        )
-        self._plans = cache.PlanCache(described, self._memory.limits())
-        self._latest: list[Spec] | None = None  # the arrays whose plan the attributes describe
-        if None not in self._sizes[1:]:
-            self._jobs([Spec.contiguous(self._plans.trial_shape, self._dtype)])
+        self._halo = read_halo(halo, sizes[0])
+        if precision is not DEFAULT_PRECISION:
+            precision = str(choice("precision", precision, ("high", "fast")))
+        pad = None if pad is None else str(choice("pad", pad, PADDING_MODES))
+        self._model = models.Model(model, sizes, dtype, precision, pad)
+        self._plans = cache.PlanCache(self._model, self._halo, self._memory.limits())
+        self._latest: Any = None  # the inputs and the results whose plan the attributes describe
+        self._is_fixed = all(own is not None and None not in own for own in sizes)
+        if all(own is not None and None not in own[1:] for own in sizes):
+            self._call(
+                list(map(Spec.contiguous, self._plans.declared_shapes(), self._model.dtypes))
+            )
 
     @classmethod
     def from_onnx(
         cls,
         model: Any,
-        input_shape: Sequence[int | None] | None = None,
+        input_shape: Any = None,
         dtype: DTypeLike | None = None,
         *,
         workspace_mb: float = 1024,
         arena_mb: float | None = None,
         pool: WorkspacePool | None = None,
         spill_pool: WorkspacePool | None = None,
+        pad: str | None = None,
         halo: int | Sequence[int] | None = None,
-        precision: str = "high",
+        precision: str = DEFAULT_PRECISION,
     ) -> Self:
         """Read a convolutional model from an ONNX file's path, its bytes or a `ModelProto`.
 
@@ -165,27 +201,66 @@ class Network:
         array([[[0., 2.]]], dtype=float32)
         """
         network, memory = cls.__new__(cls), MemorySettings(workspace_mb, arena_mb, pool, spill_pool)
-        network._open(model, input_shape, dtype, **memory._asdict(), halo=halo, precision=precision)
+        network._open(
+            model, input_shape, dtype, **memory._asdict(), halo=halo, pad=pad, precision=precision
+        )
+        return network
+
+    @classmethod
+    def from_torch(
+        cls,
+        module: Any,
+        input_shape: Any,
+        dtype: DTypeLike | None = None,
+        *,
+        workspace_mb: float = 1024,
+        arena_mb: float | None = None,
+        pool: WorkspacePool | None = None,
+        spill_pool: WorkspacePool | None = None,
+        pad: str | None = None,
+        halo: int | Sequence[int] | None = None,
+        precision: str = DEFAULT_PRECISION,
+    ) -> Self:
+        """Read a copy of a `torch.nn.Module`, in eval mode, through PyTorch's ONNX exporter.
+
+        If sizes are free, it is compared with the module at a second size. The network pickles.
+
+        >>> import torch  # doctest: +SKIP
+        >>> net = convws.Network.from_torch(torch.nn.ReLU(), (1, 1, None))  # doctest: +SKIP
+        """
+        if input_shape is None:
+            raise ValueError("input_shape must be given, with None for a free size")
+        sizes: Any = Inputs.of(module, input_shape, None).sizes
+        exported = _torch_export()(module, sizes)
+        exported.check(cls.from_onnx(exported.file))
+        network, memory = cls.__new__(cls), MemorySettings(workspace_mb, arena_mb, pool, spill_pool)
+        settings = {**memory._asdict(), "pad": pad, "halo": halo, "precision": precision}
+        network._open(
+            exported.file, input_shape, exported.dtype if dtype is None else dtype, **settings
+        )
         return network
 
     def _open(self, model: Any, input_shape: Any, dtype: Any, **settings: Any) -> None:
         file = self._file = _onnx_model()(model)
-        sizes = file.check_sizes(None if input_shape is None else _read_sizes(input_shape, 1))
-        Network.__init__(self, file, sizes, file.dtype if dtype is None else dtype, **settings)
+        Network.__init__(
+            self, file, input_shape, file.dtype if dtype is None else dtype, **settings
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         if self._file is None:
             raise TypeError(
-                "only a Network from ONNX can be pickled or copied; otherwise pickle its model or "
-                "layers, and make a Network of them where it is to run"
+                "only a Network from ONNX or torch can be pickled or copied; otherwise pickle its "
+                "model or layers, and make a Network of them where it is to run"
             )
         arguments = {
-            "input_shape": self._sizes,
-            "dtype": self._dtype.name,
+            "input_shape": self._declared(),
+            "dtype": self._model.dtype.name,
             **self._memory._asdict(),
+            "pad": self._model.pad,
             "halo": self._halo,
-            "precision": self._precision,
         }
+        if self._model.precision is not DEFAULT_PRECISION:
+            arguments["precision"] = self._model.precision
         return {
             "format": _PICKLE_FORMAT,
             "arguments": {"model": self._file.to_bytes(), **arguments},
@@ -201,10 +276,14 @@ class Network:
     def _explained(self) -> "NetworkPlan":
         if self._latest is None:
             raise ValueError("a network with free sizes has no plan yet; call it, or its plan(x)")
-        return self._explain(self._latest)
+        return self._explain(self._call(*self._latest))
 
-    def _explain(self, specs: list[Spec]) -> "NetworkPlan":
-        return self._plans.explain(*self._jobs(specs), specs[0].shape[0])
+    def _explain(self, call: _Call) -> "NetworkPlan":
+        return self._plans.explain(call.traced, call.jobs, _batch(call.inputs))
+
+    def _declared(self) -> Any:
+        sizes = self._model.sizes
+        return tuple(sizes) if len(sizes) > 1 else sizes[0]
 
     @property
     def batch_tile(self) -> int:
@@ -280,70 +359,121 @@ class Network:
         >>> plan.output_shape, plan.tile_shape < plan.output_shape, plan.arena_bytes <= 8 * 2**20
         ((1, 16, 4000, 4000), True, True)
         """
-        inputs = {} if is_shape(x) else {"x": as_source("x", x)}
-        spec = describe(inputs["x"]) if inputs else spec_of_shape("x", x, self._dtype)
-        targets = [] if out is None else self._targets(out, self._trace(spec), spec, inputs)[1]
-        return self._explain([spec, *map(describe, targets)])
+        given = zip(self._inputs.named(x).items(), self._model.dtypes)
+        inputs, specs = {}, []
+        for (name, value), dtype in given:
+            if not is_shape(value):
+                inputs[name] = as_source(name, value)
+            specs.append(
+                describe(inputs[name]) if name in inputs else spec_of_shape(name, value, dtype)
+            )
+        targets = [] if out is None else self._targets(out, self._trace(specs), specs, inputs)[1]
+        return self._explain(self._call(specs, list(map(describe, targets))))
 
     def __str__(self) -> str:
         if self._latest is None:
-            return f"a network for inputs of shape {self._sizes}, which has no plan yet"
+            return f"a network for inputs of shape {self._declared()}, which has no plan yet"
         return str(self._explained())
 
-    def __call__(self, x: ArrayLike, out: Any = None, progress: Progress = None) -> Any:
-        """Return `model(x)`. `out` is an array, or a tuple of them if the model returns one.
+    def __call__(
+        self, x: Any, out: Any = None, progress: Progress = None, *, region: Any = None
+    ) -> Any:
+        """Return `model(x)`. Several inputs are a tuple, as is `out` if the model returns one.
 
         Both may be out-of-core, and a Dask `x` gives a lazy result. `progress` is as for `conv`,
-        and counts the steps of every tile.
+        and counts the steps of every tile. With a `region`, a tuple of slices, only that part of
+        the result is computed: it is returned, or written to its place in the whole `out`.
 
         >>> net = convws.Network(lambda x: convws.nn.relu(x + 1), (1, 1, 2))
-        >>> net([[[-3.0, 2.0]]])
-        array([[[0., 3.]]], dtype=float32)
+        >>> net([[[-3.0, 2.0]]]), net([[[-3.0, 2.0]]], region=np.s_[..., 1:])
+        (array([[[0., 3.]]], dtype=float32), array([[[3.]]], dtype=float32))
         """
-        if type(x) is not np.ndarray and is_dask(x := unwrap(x)) and out is None:
-            return lazy.run_lazily(x, progress, self._trace, self._plans, self._memory)
-        source = as_source("x", x)
-        traced = self._trace(source)
-        results: list[Any]
+        inputs = self._inputs.named(x)
+        if type(x) is not np.ndarray:
+            inputs = {name: unwrap(value) for name, value in inputs.items()}
+            if any(map(is_traced, inputs.values())):
+                return self._record(list(inputs.values()), out, region)
+            if out is None and any(map(is_dask, inputs.values())):
+                return self._run_lazily(list(inputs.values()), progress, region)
+            inputs = {name: as_source(name, value) for name, value in inputs.items()}
+        specs = list(map(describe, inputs.values()))
+        traced = self._trace(specs)
+        shapes = self._plans.output_shapes(traced, _batch(specs))
+        parts = None if region is None else _read_regions(region, shapes, traced.returns_tuple)
         if out is None:
-            shapes = self._plans.output_shapes(traced, source.shape[0])
-            results = outs = [np.empty(s, t.dtype) for s, t in zip(shapes, traced.graph.outputs)]
+            shapes = shapes if parts is None else list(map(shape_of, parts))
+            outs = [np.empty(shape, t.dtype) for shape, t in zip(shapes, traced.graph.outputs)]
+            results: list[Any] = outs
         else:
-            outs, results = self._targets(out, traced, source, {"x": source})
-        arrays = [source, *results]
-        self._run(self._jobs(list(map(describe, arrays)), traced)[1], arrays, progress)
-        if out is not None:
-            commit(*results)
+            outs, targets = self._targets(out, traced, specs, inputs)
+            results = targets if parts is None else list(map(regions.part_of, targets, parts))
+        if parts is None or any(map(all, parts)):
+            arrays, part = list(inputs.values()), None
+            if parts is not None:
+                part = self._plans.within(traced, _batch(specs), parts)
+                arrays = [regions.part_of(arrays[i], window) for i, window in part.windows]
+                specs = list(map(describe, arrays))
+            call = self._call(specs, list(map(describe, results)), part)
+            self._run(call.jobs, [*arrays, *results], progress)
+            if out is not None:
+                commit(*targets)
         return tuple(outs) if traced.returns_tuple else outs[0]
 
-    def _trace(self, x: Any) -> "Trace":
-        sizes = self._sizes[1:]
-        if x.shape[1:] != sizes or not x.shape:
-            is_met = (
-                found == size or (size is None and found) for size, found in zip(sizes, x.shape[1:])
-            )
-            if len(x.shape) != len(self._sizes) or not all(is_met):
-                wanted = ", ".join(["N", *("any" if size is None else str(size) for size in sizes)])
-                raise ValueError(
-                    f"step 0 (input): x must have shape ({wanted}), as the network was built for; "
-                    f"got {x.shape}"
-                )
-        check_real("x", x.dtype)
-        return self._plans.trace(x.shape)
+    def profile(self, x: Any) -> "Profile":
+        """Run once, and return each step's `name`, `algorithm` and `seconds`, slowest first.
 
-    def _jobs(self, specs: list[Spec], traced: "Trace | None" = None) -> "tuple[Trace, list[Job]]":
-        """`specs` are those of `x`, and then of the results unless they are C-contiguous."""
-        traced = traced or self._trace(specs[0])
-        if len(specs) == 1:
-            shapes = self._plans.output_shapes(traced, specs[0].shape[0])
-            outputs = zip(shapes, traced.graph.outputs)
-            specs = [*specs, *(Spec.contiguous(shape, t.dtype) for shape, t in outputs)]
-        jobs = self._plans.jobs(traced, specs, get_num_threads())
-        if self._latest is None or None in self._sizes:
-            self._latest = specs
-        return traced, jobs
+        >>> layer = convws.Conv(np.ones((8, 3, 3, 3), np.float32))
+        >>> [row.name for row in convws.Network(layer).profile(np.ones((1, 3, 16, 16)))]
+        ['step 0']
+        """
+        inputs = [as_source(name, value) for name, value in self._inputs.named(x).items()]
+        traced, jobs, specs = self._call(list(map(describe, inputs)))
+        shapes = self._plans.output_shapes(traced, _batch(specs))
+        results = [np.empty(shape, t.dtype) for shape, t in zip(shapes, traced.graph.outputs)]
+        times: list[Times] = [defaultdict(float) for _ in jobs]
+        self._run(jobs, [*inputs, *results], None, times)
+        return profiles.Profile.of(zip((job.plan for job in jobs), times))
 
-    def _run(self, jobs: "list[Job]", arrays: list[Any], progress: Progress) -> None:
+    def _record(self, inputs: list[Any], out: Any, region: Any) -> Any:
+        """Add this network's steps to those of the one whose model has called it."""
+        if out is not None or region is not None or not all(map(is_traced, inputs)):
+            raise TypeError("in a model, a network takes only stand-ins, and no out or region")
+        self._model.check([x.shape for x in inputs])
+        return self._model(*inputs)
+
+    def _run_lazily(self, inputs: list[Any], progress: Progress, region: Any) -> Any:
+        arrays = lazy.as_lazy(inputs, progress)
+        traced = self._trace(arrays)
+        results = lazy.run_lazily(arrays, traced, self._plans, self._memory)
+        if region is not None:
+            parts = _read_regions(region, [y.shape for y in results], traced.returns_tuple)
+            results = tuple(y[slices(part)] for y, part in zip(results, parts))
+        return results if traced.returns_tuple else results[0]
+
+    def _trace(self, inputs: Sequence[Any]) -> "Trace":
+        self._model.check(shapes := [x.shape for x in inputs])
+        for x in inputs:
+            check_real("x", x.dtype)
+        return self._plans.trace(shapes)
+
+    def _call(
+        self, inputs: list[Spec], results: Sequence[Spec] = (), part: "Trace | None" = None
+    ) -> _Call:
+        """Results that are not described are C-contiguous. `part` is the trace of a region."""
+        traced = part or self._trace(inputs)
+        if not results:
+            shapes = self._plans.output_shapes(traced, _batch(inputs))
+            results = [Spec.contiguous(s, t.dtype) for s, t in zip(shapes, traced.graph.outputs)]
+        call = _Call(
+            traced, self._plans.jobs(traced, [*inputs, *results], get_num_threads()), inputs
+        )
+        if part is None and (self._latest is None or not self._is_fixed):
+            self._latest = inputs, results
+        return call
+
+    def _run(
+        self, jobs: "list[Job]", arrays: list[Any], progress: Progress, times: Sequence[Any] = ()
+    ) -> None:
         arena = spill = done = total = 0
         for job in jobs:
             arena = max(arena, job.plan.tiers.arena_bytes)
@@ -361,26 +491,28 @@ class Network:
 
         with reporter(progress) as tell, self._memory.lease(arena, spill) as leases:
             told = None if progress is None and release is None else advance
-            for job in jobs:
+            for job, timed in itertools.zip_longest(jobs, times):
                 own = job.lengthened.arrays(arrays) if job.lengthened else arrays
                 for corners in job.corners():
-                    stages.run(job.plan, own, corners, leases, told)
+                    stages.run(job.plan, own, corners, leases, told, timed)
             if total == 0:
                 tell(1, 1)
 
     def _targets(
-        self, out: Any, traced: "Trace", x: Any, inputs: dict[str, Operand]
+        self, out: Any, traced: "Trace", specs: list[Spec], inputs: dict[str, Operand]
     ) -> tuple[list[Any], list[Operand]]:
         """Return each `out`, and what to write its result to, once all are known to suit."""
         outs = list(out) if traced.returns_tuple and isinstance(out, (tuple, list)) else [out]
-        shapes = self._plans.output_shapes(traced, x.shape[0])
+        shapes = self._plans.output_shapes(traced, _batch(specs))
         if len(outs) != len(shapes):
             raise ValueError(f"out must be a tuple of {len(shapes)} arrays, got {len(outs)}")
         targets = as_targets(outs, inputs | traced.borrowed_arrays())
         for target, shape, tensor in zip(targets, shapes, traced.graph.outputs):
             if target.shape != shape:
                 raise ValueError(f"out must have the result's shape {shape}, got {target.shape}")
-            check_out(target.dtype, tensor.dtype)
-            if target.dtype.kind != "f":
-                raise TypeError(f"a network's out must hold real floats, got dtype {target.dtype}")
+            check_real("out", target.dtype)
+            casting: Any = "same_kind" if target.dtype.kind == "f" else "safe"
+            if not np.can_cast(tensor.dtype, target.dtype, casting):
+                fitting = "real floats" if tensor.dtype.kind == "f" else f"every {tensor.dtype}"
+                raise TypeError(f"out must hold {fitting}, as the result does; got {target.dtype}")
         return outs, targets

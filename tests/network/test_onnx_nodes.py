@@ -19,39 +19,47 @@ W = (8, 4, 3, 3)
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
-def with_one_input(case):
-    """Return the model with its other inputs as constants, its first input, and the answers."""
-    (x, *others), answers = case.data_sets[0]
+def with_inputs(case, count):
+    """Return the model with its later inputs as constants, its first inputs, and the answers."""
+    inputs, answers = case.data_sets[0]
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    for described, value in zip(model.graph.input[1:], others):
+    for described, value in zip(model.graph.input[count:], inputs[count:]):
         model.graph.initializer.append(
             onnx.numpy_helper.from_array(np.array(value), described.name)
         )
-    return model, x, answers
+    return model, tuple(inputs[:count]) if count > 1 else inputs[0], answers
+
+
+def is_plain(value):
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf"
 
 
 @pytest.mark.slow
 def test_every_node_case_is_right_or_refused():
+    """Each runs with one input, and with all of them."""
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases(None)
-    passed = set()
+    passed, wrong = set(), {}
     for case in cases:
         kinds, inputs = {node.op_type for node in case.model.graph.node}, case.data_sets[0][0]
-        is_plain = inputs and all(isinstance(each, (np.ndarray, np.generic)) for each in inputs)
-        if is_plain and kinds <= {*NODES, "Constant"} and inputs[0].dtype == "float32":
-            model, x, answers = with_one_input(case)
-            if not (x.ndim and x.size) or case.name == DISPUTED:
-                continue
+        values = [*inputs, *case.data_sets[0][1]]
+        if not (inputs and all(map(is_plain, values)) and kinds <= {*NODES, "Constant"}):
+            continue
+        if not inputs[0].size or case.name == DISPUTED:
+            continue
+        for count in {1, len(inputs)}:
+            model, x, answers = with_inputs(case, count)
             try:
                 found = convws.Network.from_onnx(model)(x)
+                for result, answer in zip(found if answers[1:] else [found], answers, strict=True):
+                    np.testing.assert_allclose(result, answer, 1e-3, 1e-5, strict=True)
             except UnsupportedError:
                 continue
-            for result, answer in zip(found if len(answers) > 1 else [found], answers, strict=True):
-                np.testing.assert_allclose(
-                    result, answer, 1e-3, 1e-5, err_msg=case.name, strict=True
-                )
+            except (AssertionError, ValueError) as error:
+                wrong[case.name, count] = error
             passed |= kinds
-    assert set(NODES) - passed <= {"Cast", "Gather", "Swish"}  # which have no case of our kind
+    assert not wrong, "\n".join(f"{case}: {str(error)[:300]}" for case, error in wrong.items())
+    assert set(NODES) - passed <= {"Cast", "CastLike", "Swish"}  # which have no case of our kind
 
 
 GRAPHS = {

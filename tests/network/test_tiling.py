@@ -46,7 +46,7 @@ def test_random_models_under_random_budgets(first):
 @pytest.mark.parametrize("seed", range(30))
 def test_the_variants_found_from_a_few_tiles_are_those_of_all(seed):
     model, x = draw_model(seed)
-    stage = Stage(trace(model, x.shape, x.dtype, {}, must_keep_batch=True).graph)
+    stage = Stage(trace(model, [x.shape], [x.dtype], {}).graph)
     for (axis, size), extent in itertools.product(enumerate(stage.largest.shape), (1, 2, 6)):
         edges = range(0, size + extent, extent)
         sampled, walked = (Grid(stage, {axis: each}) for each in (edges, list(edges)))

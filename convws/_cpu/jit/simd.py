@@ -341,7 +341,9 @@ def _unary(name: str) -> Any:
     return intrinsic(lambda typing, v: emits(v(v), lambda b, value: _llvm_call(b, name, value)))
 
 
-absolute, square_root, truncated = map(_unary, ("fabs", "sqrt", "trunc"))
+absolute, square_root = map(_unary, ("fabs", "sqrt"))
+truncated, floored, rounded = map(_unary, ("trunc", "floor", "rint"))
+slow_sine, slow_cosine = map(_unary, ("sin", "cos"))  # the C library's, a lane at a time
 
 
 def _reduction(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
@@ -376,6 +378,26 @@ def _binary(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
 
 # Lane by lane, in one instruction; the second if either is NaN.
 larger, smaller = _binary(_larger), _binary(_smaller)
+
+
+def every_lane(adds: bool) -> Any:
+    """Return a function that puts the lanes' sum, or else their `maximum`, in all of them."""
+
+    def typing(context: Any, vector: Any) -> Any:
+        def emit(builder: Any, value: Any) -> Any:
+            combine = builder.fadd if adds else functools.partial(_maximum, builder, vector)
+            one = _fold_lanes(builder, value, combine)
+            return _shuffle(builder, one, one, [0] * vector.lanes)
+
+        return emits(vector(vector), emit)
+
+    return intrinsic(typing)
+
+
+def lane_numbers(kind: Vector) -> Any:
+    """Return a function that gives 0, 1, 2 and so on, as floats."""
+    numbers = ir.Constant(kind.llvm, list(map(float, range(kind.lanes))))
+    return intrinsic(lambda typing: emits(kind(), lambda builder: numbers))
 
 
 def _bits_type(vector: Vector) -> Any:
@@ -534,13 +556,32 @@ def where_equal(typing: Any, first: Any, second: Any, then: Any, otherwise: Any)
     )
 
 
-@_binary
-def maximum(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
+def _maximum(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
     """Lane by lane; NaN if either is."""
     largest = builder.select(_is_less(builder, vector, first, second), second, first)
     if vector.element.kind != "f":
         return largest
     return builder.select(builder.fcmp_unordered("uno", second, second), second, largest)
+
+
+maximum = _binary(_maximum)
+
+
+@intrinsic
+def split_exponent(typing: Any, vector: Any) -> Any:
+    """Write positive normal floats as `m * 2**n`, with m within a factor of sqrt(2) of 1."""
+    bits, element = _bits_type(vector), vector.element
+    shift = bits([np.finfo(element).nmant] * vector.lanes)
+    least = int(np.array(0.5**0.5, element).view(f"i{element.itemsize}"))
+
+    def emit(builder: Any, value: Any) -> Any:
+        whole = builder.bitcast(value, bits)
+        n = builder.ashr(builder.sub(whole, bits([least] * vector.lanes)), shift)
+        m = builder.bitcast(builder.sub(whole, builder.shl(n, shift)), vector.llvm)
+        short = builder.trunc(n, ir.VectorType(ir.IntType(16), vector.lanes))
+        return cgutils.pack_array(builder, [m, builder.sitofp(short, vector.llvm)])
+
+    return emits(types.UniTuple(vector, 2)(vector), emit)
 
 
 @intrinsic

@@ -14,34 +14,48 @@ from convws._cpu.jit.compiler import helper
 from convws._cpu.jit.simd import (
     Lanes,
     Vector,
+    absolute,
     multiply_add,
     negative,
+    smaller,
     splat,
     to_exponent,
+    where_equal,
     where_less,
     zeros,
 )
 from convws._cpu.jit.simd import maximum as larger
+from convws._cpu.micro import elementary
+from convws._cpu.micro.elementary import LOG_2, LOG_2_REST
 
 Activation = Callable[[Lanes, Lanes, Lanes], Lanes]
 
-UNARY = (
-    *("identity", "affine", "clip", "leaky_relu", "hardsigmoid", "hardswish"),
-    *("decay", "sigmoid", "silu", "tanh", "elu", "erf", "gelu"),
+_UNARY = (
+    *("identity", "affine", "divide_by", "absolute", "clip", "leaky_relu"),
+    *("hardsigmoid", "hardswish", "decay", "sigmoid", "silu", "tanh", "elu", "erf", "gelu"),
 )
-BINARY = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu", "mask")
-_LOG_2, _LOG_2_REST = 0.693359375, -2.1219444005469058e-4  # multiples of the first are exact
+_BINARY = (
+    *("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu"),
+    *("less", "less_equal", "equal", "mask", "unless"),
+)
+UNARY, BINARY = _UNARY + elementary.UNARY, _BINARY + elementary.BINARY
 
 
 def activation(name: str, kind: Vector) -> Activation:
-    """Every one of them keeps a NaN, but for what `mask` sets to zero."""
+    """All keep a NaN, but for comparisons, which give 0 or 1, and the masks.
+
+    `mask` gives the second constant where its other vector is 0, and `unless` where it is not.
+    """
     if name not in (*UNARY, *BINARY):
         raise ValueError(f"{name!r} is not one of {', '.join((*UNARY, *BINARY))}")
-    dtype: DType = kind.element if kind.element.kind == "f" else np.dtype(float)
+    if name not in _UNARY + _BINARY:
+        return elementary.function(name, kind)
+    is_float = kind.element.kind == "f"
+    dtype: DType = kind.element if is_float else np.dtype(float)
     info, is_single = np.finfo(dtype), dtype.itemsize == 4
     series = tuple(1 / math.factorial(n) for n in range(7 if is_single else 13, 0, -1))
-    of_minus = [(-1) ** n / math.factorial(n) for n in range(6 if is_single else 13, -1, -1)]
-    leading, falling = of_minus[0], tuple(of_minus[1:])
+    terms = [(-1) ** n / math.factorial(n) for n in range(6 if is_single else 13, -1, -1)]
+    of_minus = elementary.polynomial(kind, terms)
     lowest, rounder = math.log(2) * info.minexp, 1.5 * 2.0**info.nmant + info.maxexp - 1
     highest = math.log(2) * info.maxexp
     tail = _normal_tail(9 if is_single else 24) if name in ("gelu", "erf") else (0.0,)
@@ -53,8 +67,8 @@ def activation(name: str, kind: Vector) -> Activation:
         power = where_less(power, splat(kind, lowest), splat(kind, lowest), power)
         shifted = multiply_add(power, splat(kind, 1 / math.log(2)), splat(kind, rounder))
         n, scale = shifted - splat(kind, rounder), to_exponent(shifted) * is_normal
-        rest = multiply_add(n, splat(kind, -_LOG_2), power)
-        rest, total = multiply_add(n, splat(kind, -_LOG_2_REST), rest), zeros(kind)
+        rest = multiply_add(n, splat(kind, -LOG_2), power)
+        rest, total = multiply_add(n, splat(kind, -LOG_2_REST), rest), zeros(kind)
         for term in series:
             total = multiply_add(total, rest, splat(kind, term))
         part = total * rest
@@ -100,11 +114,8 @@ def activation(name: str, kind: Vector) -> Activation:
         x = clip(x, splat(kind, -highest), splat(kind, -lowest))
         shifted = multiply_add(x, splat(kind, -1 / math.log(2)), splat(kind, rounder))
         n = shifted - splat(kind, rounder)
-        rest = multiply_add(n, splat(kind, _LOG_2_REST), multiply_add(n, splat(kind, _LOG_2), x))
-        total = splat(kind, leading)
-        for term in falling:
-            total = multiply_add(total, rest, splat(kind, term))
-        return multiply_add(total, to_exponent(shifted), splat(kind, 1.0))
+        rest = multiply_add(n, splat(kind, LOG_2_REST), multiply_add(n, splat(kind, LOG_2), x))
+        return multiply_add(of_minus(rest), to_exponent(shifted), splat(kind, 1.0))
 
     @helper
     def sigmoid(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
@@ -145,14 +156,25 @@ def activation(name: str, kind: Vector) -> Activation:
     add, subtract = helper(lambda a, b, _: a + b), helper(lambda a, b, _: a - b)
     multiply, divide = helper(lambda a, b, _: a * b), helper(lambda a, b, _: a / b)
     maximum = helper(lambda a, b, _: larger(a, b))
-    minimum = helper(lambda a, b, _: negative(larger(negative(a), negative(b))))
-    mask = helper(lambda a, keeps, _: where_less(zeros(kind), keeps, a, zeros(kind)))
+    less = helper(lambda a, b, _: where_less(a, b, splat(kind, 1.0), zeros(kind)))
+    if is_float:
+        size = helper(lambda x, first, second: absolute(x))
+        minimum = helper(lambda a, b, _: negative(larger(negative(a), negative(b))))
+        equal = helper(lambda a, b, _: where_equal(a, b, splat(kind, 1.0), zeros(kind)))
+    else:
+        size = helper(lambda x, first, second: larger(x, zeros(kind) - x))
+        minimum = helper(lambda a, b, _: smaller(a, b))
+        equal = helper(lambda a, b, _: splat(kind, 1.0) - less(a, b, b) - less(b, a, b))
+    less_equal = helper(lambda a, b, _: less(a, b, b) + equal(a, b, b))
+    mask = helper(lambda a, keeps, fill: where_less(zeros(kind), keeps, a, fill))
+    unless = helper(lambda a, drops, fill: where_less(zeros(kind), drops, fill, a))
     every = (
-        *(identity, affine, clip, leaky_relu, hardsigmoid, hardswish),
-        *(decay, sigmoid, silu, tanh, elu, erf, gelu),
-        *(add, subtract, multiply, divide, maximum, minimum, leaky_relu, mask),
+        *(identity, affine, divide, size, clip, leaky_relu),
+        *(hardsigmoid, hardswish, decay, sigmoid, silu, tanh, elu, erf, gelu),
+        *(add, subtract, multiply, divide, maximum, minimum, leaky_relu),
+        *(less, less_equal, equal, mask, unless),
     )
-    function: Activation = every[(UNARY + BINARY).index(name)]
+    function: Activation = every[(_UNARY + _BINARY).index(name)]
     return function
 
 

@@ -45,6 +45,8 @@ from convws._cpu.pack.window import clear
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import PerThread, Scratch, locate, threads_or_one
 
+STATISTICS = ("mean", "sum", "deviation", "inverse deviation")
+_SUM, _DEVIATION = map(STATISTICS.index, ("sum", "deviation"))
 _WIDE = np.dtype(np.float64)
 _DOUBLE = Vector(_WIDE, 1)
 _CHAIN = 64  # vectors that are added in the compute dtype, before float64 takes over
@@ -223,7 +225,7 @@ class _SummaryJob(NamedTuple):
     parts: int
     channels: int
     group: int  # channels that share a statistic
-    is_mean: int
+    statistic: int
     epsilon: float
     sample_stride: int
     result_strides: Sequence[int]
@@ -242,14 +244,16 @@ def _summarise(dtype: DType) -> Body:
             for part in parts:
                 for at in range(part, part + 8 * job.group, 8):
                     count, total = count + _load_double(at), total + _load_double(at + pitch)
-            value = mean = total / count
-            if not job.is_mean:
+            mean = total / count
+            value = total if job.statistic == _SUM else mean
+            if job.statistic >= _DEVIATION:
                 for part in parts:
                     for at in range(part, part + 8 * job.group, 8):
                         own_count = _load_double(at)
                         gap = _load_double(at + pitch) - mean * own_count
                         squares += _load_double(at + 2 * pitch) + gap * gap / max(own_count, 1.0)
-                value = 1 / math.sqrt(squares / count + job.epsilon)
+                value = math.sqrt(squares / count + job.epsilon)
+                value = value if job.statistic == _DEVIATION else 1 / value
             for channel in range(first, first + job.group):
                 store(y + channel * job.result_strides[1], cast(stored, splat(_DOUBLE, value)))
 
@@ -262,16 +266,16 @@ def _load_double(address: int) -> float:
 
 
 def summarise(
-    shape: Shape, moments: Layout, result: Layout, group: int, epsilon: float | None
+    shape: Shape, moments: Layout, result: Layout, statistic: str, group: int, epsilon: float
 ) -> Schedule:
-    """Write each channel's mean; or given `epsilon`, one over its standard deviation."""
+    """Write one of the `STATISTICS` for each channel. `epsilon` is added to a variance."""
     batch, parts, _, channels = shape
     job = _SummaryJob(
         parts=parts,
         channels=channels,
         group=group,
-        is_mean=epsilon is None,
-        epsilon=epsilon or 0.0,
+        statistic=STATISTICS.index(statistic),
+        epsilon=epsilon,
         sample_stride=moments.strides[0],
         result_strides=result.strides[:2],
     )

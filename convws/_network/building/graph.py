@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,6 +21,7 @@ class Tensor:
     dtype: DType
     constant: Array | None = None
     inner_axis: int = -1  # contiguous in memory; the other axes keep their order
+    name: str = ""  # of the file's node that makes it
 
     @property
     def nbytes(self) -> int:
@@ -84,11 +85,13 @@ class Graph:
                 pending += (numbers[t] for t in inputs if t in numbers and t not in known)
         return Graph(tuple(self.steps[number] for number in sorted(found)), tuple(outputs))
 
-    def with_batch(self, samples: int) -> tuple["Graph", dict[Tensor, Tensor]]:
+    def with_batch(
+        self, samples: int, inputs: Iterable[Tensor] = ()
+    ) -> tuple["Graph", dict[Tensor, Tensor]]:
         """Return a graph whose first axes are all the batch at another size, and its tensors."""
         new = {
             t: dataclasses.replace(t, shape=(samples, *t.shape[1:])) if t.constant is None else t
-            for t in (*self.sources(), *(step.result for step in self.steps))
+            for t in (*inputs, *self.sources(), *(step.result for step in self.steps))
         }
         steps = (
             step._replace(inputs=tuple(new[t] for t in step.inputs), result=new[step.result])

@@ -33,17 +33,14 @@ class Padded(NamedTuple):
 
 
 class Recording:
-    def __init__(
-        self,
-        snapshots: MutableMapping[Hashable, Array],
-        must_keep_batch: bool,
-        precision: str = "high",
-    ) -> None:
-        self.precision = precision  # for the layers that set none
+    def __init__(self, snapshots: MutableMapping[Hashable, Array]) -> None:
+        # Of the network whose model is running: for layers that set none, and for a file's floats.
+        self.precision: str = "high"
+        self.dtype: DType = np.dtype(np.float32)
         self.writers: dict[Tensor, Step] = {}
         self.padded: dict[Tensor, Padded] = {}
         self.keeps_batch, self.is_open = True, True
-        self._snapshots, self._must_keep_batch, self._count = snapshots, must_keep_batch, 0
+        self._snapshots, self._count = snapshots, 0
 
     def place(self, name: str) -> str:
         return f"step {self._count} ({name})"
@@ -65,15 +62,12 @@ class Recording:
         return self._snapshots.setdefault((describe(copy), digest), copy)
 
     def add(self, operation: "Operation", inputs: Sequence[Any], result: Tensor) -> None:
-        if result.dtype.kind != "f":
-            raise TypeError(f"a network computes in real floats, but this gives {result.dtype}")
+        if result.dtype.kind not in "biuf" or result.dtype.itemsize > 8:
+            raise TypeError(f"a network computes in real numbers, but this gives {result.dtype}")
         if math.prod(filter(None, result.shape)) > _MOST_ELEMENTS:
             raise ValueError(f"a tensor may have at most 2**42 elements, got shape {result.shape}")
         step = Step(operation, tuple(map(self._tensor_of, inputs)), result)
-        if not _keeps_batch(step):
-            if self._must_keep_batch:
-                raise ValueError("the first axis must stay the batch, whose size may change")
-            self.keeps_batch = False
+        self.keeps_batch &= _keeps_batch(step)
         self.writers[result] = step
 
     def _tensor_of(self, value: Any) -> Tensor:

@@ -19,11 +19,18 @@ from convws._network.operators.views import Reshape, is_view
 
 _FEW_CHANNELS = 8  # with fewer, vectors along the positions are the better filled
 _MOST_SHIFT = 4  # times the scale; a larger one, folded into a bias, would cancel digits
+_ROUNDINGS = ("floor", "rint", "trunc")
 _ANY = 0.0, 0.0  # the constants of a function that takes none
 
 
 def simplify(graph: Graph) -> Graph:
-    for rewrite in (_separate_outputs, _recognise_activations, _fuse, _fold_input_scales):
+    for rewrite in (
+        _separate_outputs,
+        _invert_divisors,
+        _recognise_activations,
+        _fuse,
+        _fold_input_scales,
+    ):
         graph = rewrite(graph.leading_to(graph.outputs))
     _choose_layouts(graph)
     numbers = iter(range(len(graph.steps)))
@@ -44,16 +51,34 @@ def _separate_outputs(graph: Graph) -> Graph:
     steps, outputs = list(graph.steps), []
     for tensor in graph.outputs:
         is_written = tensor in writers and not isinstance(writers[tensor], Reshape)
-        if readers[tensor] or counts[tensor] > 1 or not is_written:
+        wraps = tensor.dtype.kind in "iu" and isinstance(writers.get(tensor), Elementwise)
+        if readers[tensor] or counts[tensor] > 1 or wraps or not is_written:
             steps.append(Step(Elementwise(), (tensor,), Tensor(tensor.shape, tensor.dtype)))
             tensor = steps[-1].result
         outputs.append(tensor)
     return Graph(tuple(steps), tuple(outputs))
 
 
+def _invert_divisors(graph: Graph) -> Graph:
+    """Multiply instead of dividing, unless a rounding or a comparison could show the last bit."""
+    exact, steps = set[Tensor](), []
+    for step in reversed(graph.steps):
+        chain = step.operation.instructions if isinstance(step.operation, Elementwise) else ()
+        jumps = step.result.dtype.kind != "f" or any(each.function in _ROUNDINGS for each in chain)
+        if (jumps or step.result in exact) and not isinstance(step.operation, Convolve):
+            exact.update(step.inputs)
+        elif chain and chain[0].function == "divide_by" and 1e-30 < abs(chain[0].first) < 1e30:
+            product = Instruction("affine", (0,), 1 / chain[0].first, -0.0)
+            step = step._replace(operation=Elementwise((product,)))
+        steps.append(step)
+    return Graph(tuple(reversed(steps)), graph.outputs)
+
+
 def _lone_instruction(step: Step) -> Instruction | None:
     chain = step.operation.instructions if isinstance(step.operation, Elementwise) else ()
-    is_alike = all(tensor.dtype == step.result.dtype for tensor in step.inputs)
+    is_alike = step.result.dtype.kind == "f" and all(
+        t.dtype == step.result.dtype for t in step.inputs
+    )
     return chain[0] if len(chain) == 1 and is_alike else None
 
 
@@ -195,6 +220,7 @@ def _into_layer(before: Step, step: Step) -> Step | None:
         layer = replace(layer, epilogue=Epilogue(function, first, second, len(inputs) > 1))
     else:
         return None
+    step.result.name = y.name
     return Step(layer, inputs, step.result)
 
 
@@ -221,6 +247,10 @@ def into_chain(before: Step, step: Step) -> Step | None:
     first, second = before.operation, step.operation
     if not isinstance(first, Elementwise) or not isinstance(second, Elementwise):
         return None
+    if (
+        str(first.dtype) != str(second.dtype) or step.result.dtype.kind in "iu"
+    ):  # integers wrap when stored
+        return None
     inputs = list(
         dict.fromkeys(t for t in (*before.inputs, *step.inputs) if t is not before.result)
     )
@@ -234,7 +264,7 @@ def into_chain(before: Step, step: Step) -> Step | None:
         numbers[part.result] = values[-1]
     if len(inputs) + len(chain) > MOST_VALUES:
         return None
-    return Step(Elementwise(tuple(chain)), tuple(inputs), step.result)
+    return Step(Elementwise(tuple(chain), first.dtype), tuple(inputs), step.result)
 
 
 def _fold_input_scales(graph: Graph) -> Graph:

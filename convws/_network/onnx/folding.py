@@ -19,10 +19,11 @@ from convws._network.operators.onnx_nodes import NODES
 MOVING = ("Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 # Each takes a time that follows its operands' size. Only the second kind can make them much larger.
 _BOUNDED = """Abs Cast CastLike Ceil Clip DequantizeLinear Erf Exp Floor Log Neg Not Reciprocal
+    Cos Sin Softplus ReduceL1 ReduceSumSquare IsNaN
     ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Round ScatterND Sigmoid Sign
     Sqrt Tanh"""
 _GROWING = """Add And Concat ConstantOfShape Div Equal Expand Gather Greater GreaterOrEqual Less
-    LessOrEqual Max Min Mod Mul Or Pad Pow Range Sub Sum Tile Where"""
+    LessOrEqual Max Min Mod Mul Or Pad Pow Range Sub Sum Tile Where Xor GatherND"""
 FOLDABLE = dict.fromkeys([*MOVING, *_BOUNDED.split()], False)
 FOLDABLE |= dict.fromkeys(_GROWING.split(), True)
 _LEAST_ALLOWANCE, _GROWTH = 256 * MIB, 8  # in bytes read and written; times the file's constants

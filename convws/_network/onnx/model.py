@@ -1,5 +1,6 @@
 """An ONNX graph as a function of its input, which lists every node that it cannot run."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,12 +8,12 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from convws._core.arrays import Array
-from convws._core.geometry import DType, Shape
+from convws._core.geometry import Shape
 from convws._network.building.graph import Tensor
 from convws._network.building.recording import Recording, Symbol, UnsupportedError
-from convws._network.building.trace import Traced
+from convws._network.building.stand_in import Traced
 from convws._network.onnx import objections, reading
-from convws._network.onnx.folding import MOVING, Folder
+from convws._network.onnx.folding import Folder
 from convws._network.onnx.inlining import standard_opset
 from convws._network.onnx.objections import READ_ONLY_SHAPE, Unknown, is_constant, is_folded
 from convws._network.onnx.written_sizes import NodeRun, WrittenSizes
@@ -24,6 +25,9 @@ _FLOATS: dict[int, str] = {
     TensorProto.FLOAT: "f4",
     TensorProto.DOUBLE: "f8",
 }
+_INTEGERS = {2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 12: "u4", 13: "u8"}
+
+Sizes = tuple[int | None, ...]
 
 
 class OnnxModel:
@@ -37,70 +41,87 @@ class OnnxModel:
         self.read.update(output.name for output in graph.output)
         self.constants: dict[str, Array] = dict(constants)  # and those folded from them alone
         self.constant_bytes = sum(array.nbytes for array in constants.values())
-        names = [each.name for each in graph.input]
-        if len(names) != 1:
-            others = list(_GraphRun(self, dict.fromkeys(names, Unknown(False))).refusals())
-            lines = [f"a network has one input, but the model has {names}", *others]
-            raise UnsupportedError("\n  ".join(lines))
-        described = graph.input[0].type.tensor_type
-        self._input, self._is_float = names[0], described.elem_type in _FLOATS
-        # Integers are read as floats, which must hold all that the model's own casts keep.
+        self.names = [each.name for each in graph.input]
+        if not self.names:
+            raise UnsupportedError("the model has no input")
+        described = [each.type.tensor_type for each in graph.input]
+        for name, each in zip(self.names, described):
+            if each.elem_type not in {*_FLOATS, *_INTEGERS}:
+                kind = TensorProto.DataType.Name(each.elem_type)
+                raise UnsupportedError(
+                    f"input {name!r} is not a tensor of real numbers, but {kind}"
+                )
+        self.integer_dtypes = [
+            np.dtype(_INTEGERS[each.elem_type]) if each.elem_type in _INTEGERS else None
+            for each in described
+        ]
+        # With no input of floats, they must hold all that the model's own casts keep.
         casts = (reading.attributes_of(n).get("to") for n in graph.node if n.op_type == "Cast")
         widest = "f8" if TensorProto.DOUBLE in casts else "f4"
-        self.dtype = np.dtype(_FLOATS.get(described.elem_type, widest))
-        self._sizes = tuple(d.dim_value if d.dim_value > 0 else None for d in described.shape.dim)
-        self.batch = self._sizes[0] if self._sizes else None
+        floats = (_FLOATS[each.elem_type] for each in described if each.elem_type in _FLOATS)
+        self.dtype = np.dtype(next(floats, widest))
+        self._sizes = [
+            tuple(d.dim_value if d.dim_value > 0 else None for d in each.shape.dim)
+            if each.HasField("shape")
+            else None
+            for each in described
+        ]
+        batches = {sizes[0] if sizes else None for sizes in self._sizes}
+        self.batch = batches.pop() if len(batches) == 1 else None
         # Otherwise the same nodes run on the same ranks, whatever the sizes.
         self.branches_on_sizes = any(
             n.op_type == "If" or (n.op_type == "Squeeze" and not (n.attribute or n.input[1:]))
             for n in graph.node
         )
-        self._written: WrittenSizes | None = None
+        self._written: tuple[list[Shape], WrittenSizes] | None = None
 
-    def check_sizes(self, given: tuple[int | None, ...] | None) -> tuple[int | None, ...]:
-        if not (given or self._sizes):
-            raise ValueError("the model does not give the shape of its input; pass input_shape")
-        if given and self._sizes and len(given) != len(self._sizes):
-            raise ValueError(
-                f"input_shape must have the model's {len(self._sizes)} axes, got {given}"
-            )
-        return given or self._sizes
+    def check_sizes(self, given: Sequence[Sizes | None]) -> list[Sizes | None]:
+        """Return the sizes that are given, or else the file's own."""
+        for sizes, own in zip(given, self._sizes):
+            if sizes and own and len(sizes) != len(own):
+                raise ValueError(f"input_shape must have the model's {len(own)} axes, got {sizes}")
+        return [own if sizes is None else sizes for sizes, own in zip(given, self._sizes)]
 
     def to_bytes(self) -> bytes:
         return reading.write(self._contents)
 
-    def __call__(self, x: Symbol) -> Any:
-        run = self._run_on(x, self._written_sizes(x.shape, x.dtype))
+    def __call__(self, *inputs: Symbol) -> Any:
+        run = self._run_on(inputs, self._written_sizes(inputs))
         if refusals := list(run.refusals()):
             raise UnsupportedError(
                 "\n  ".join(["the model has nodes that are not supported:", *refusals])
             )
         if run.failures:
             node, cause = run.failures[0]
+            shapes = " and ".join(str(x.shape) for x in inputs)
             raise ValueError(
-                f"the model cannot run on an input of shape {x.shape}: {_label(node)}: {cause}"
+                f"the model cannot run on an input of shape {shapes}: {_label(node)}: {cause}"
             ) from cause
         outputs = [run.values[output.name] for output in self.graph.output]
         for output, value in zip(self.graph.output, outputs):
-            if is_constant(value) or output.name in run.integers:
-                raise UnsupportedError(
-                    f"output {output.name!r} is not floats that depend on the input"
-                )
+            if is_constant(value):
+                raise UnsupportedError(f"output {output.name!r} does not depend on the input")
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _run_on(self, x: Symbol, written: WrittenSizes | None = None) -> "_GraphRun":
-        return _GraphRun(self, {self._input: x}, [] if self._is_float else [self._input], written)
+    def _run_on(self, inputs: Sequence[Symbol], written: WrittenSizes | None = None) -> "_GraphRun":
+        return _GraphRun(self, dict(zip(self.names, inputs)), written)
 
-    def _written_sizes(self, shape: Shape, dtype: DType) -> WrittenSizes | None:
+    def _written_sizes(self, inputs: Sequence[Symbol]) -> WrittenSizes | None:
         """Return None unless the file declares some other size."""
-        own = tuple(declared or size for declared, size in zip(self._sizes, shape))
-        if own in ((), shape):
+        shapes = [x.shape for x in inputs]
+        own = [
+            tuple(declared or size for declared, size in zip(sizes, shape)) if sizes else shape
+            for sizes, shape in zip(self._sizes, shapes)
+        ]
+        if own == shapes:
             return None
-        if (written := self._written) is None or written.own_shape != own:
-            x = Traced(Recording({}, must_keep_batch=False), Tensor(own, dtype))
-            runs = self._run_on(x).runs
-            written = self._written = WrittenSizes(self._contents[0], self.constants, own, runs)
-        return written
+        if (known := self._written) is None or known[0] != own:
+            recording = Recording({})
+            recording.dtype = inputs[0]._recording.dtype
+            run = self._run_on([Traced(recording, Tensor(s, x.dtype)) for s, x in zip(own, inputs)])
+            known = own, WrittenSizes(self._contents[0], self.constants, own[0], run.runs)
+            self._written = known
+        return known[1]
 
 
 def _label(node: NodeProto) -> str:
@@ -114,10 +135,9 @@ class _GraphRun:
         self,
         model: OnnxModel,
         inputs: Mapping[str, Any],
-        integers: Sequence[str] = (),
         written: WrittenSizes | None = None,
     ) -> None:
-        self._model, self._written, self.integers = model, written, set(integers)
+        self._model, self._written = model, written
         self._folder = Folder(model.opset, model.constant_bytes)
         self._x: Any = next(iter(inputs.values()), None)
         self.values: dict[str, Any] = {"": None, **model.constants, **inputs}
@@ -172,10 +192,6 @@ class _GraphRun:
         model, kind = self._model, node.op_type
         if found := objections.objections(node, inputs, model.opset, model.read):
             raise UnsupportedError(", ".join(found))
-        if self.integers.intersection(node.input) and kind not in ("Cast", *READ_ONLY_SHAPE):
-            if kind not in (*MOVING, "If"):
-                raise UnsupportedError("it computes on the integer input, before any Cast")
-            self.integers.update(filter(None, node.output))
         if kind == "If" and not isinstance(inputs[0], Unknown):
             if len(taken := self._taken_inputs(node)) != len(node.output):
                 raise UnsupportedError("it needs two branches, and one value as its condition")
@@ -192,12 +208,15 @@ class _GraphRun:
         context = {
             "opset": model.opset,
             "outputs": len(node.output),
-            "dtypes": {model.dtype: self._x.dtype},
+            "dtypes": {model.dtype: self._x._recording.dtype},
         }
         parameters = objections.signature(NODES[kind]).parameters
         attributes |= {name: value for name, value in context.items() if name in parameters}
+        earlier = len(writers := self._x._recording.writers)
         results = NODES[kind](*inputs, **attributes)
         results = results if isinstance(results, list) else [results]
+        for tensor in itertools.islice(reversed(writers), len(writers) - earlier):
+            tensor.name = node.name or next(filter(None, node.output))
         run = self.runs[tuple(node.output)] = NodeRun.of(inputs, attributes, results[0])
         if self._written:
             self._written.check(node, run, self._x.shape)

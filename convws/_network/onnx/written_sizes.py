@@ -99,9 +99,15 @@ class WrittenSizes:
             case "Slice":
                 return self._slice(node, own, run, input_shape)
             case "Gather" if self._is_written(node, 1):
-                axis, index = own.attributes.get("axis", 0), own.operands[1].item()
+                axis, index = own.attributes.get("axis", 0), own.operands[1]
                 old, new = own.shape[axis], run.shape[axis]
-                return old != new and not _keeps_margin(index % old, old, index % new, new)
+                keeps = (_keeps_margin(i % old, old, i % new, new) for i in integers(index))
+                return old != new and not all(keeps)
+            case "Expand" | "GatherND" | "ScatterND" if self._is_written(node, 1):
+                return any(
+                    own.result[a:][:1] == run.result[a:][:1] or node.op_type != "Expand"
+                    for a in changed
+                )
             case "Conv" | "MaxPool" | "AveragePool" if _is_out_of_phase(own, own, run):
                 return True
             case "MaxPool" | "AveragePool":

@@ -8,25 +8,19 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from convws._args.dtypes import compute_dtype, floating_dtype
-from convws._core.arrays import Array
+from convws._args.dtypes import FLOAT32, FLOAT64, INT64, compute_dtype, floating_dtype
+from convws._core.arrays import Spec
 from convws._core.chain import Instruction
 from convws._core.geometry import DType, Shape
 from convws._cpu.schedule import Place, Schedule
 from convws._network.building.operation import Cut, Operation, Site, layout_of
 from convws._network.building.recording import Symbol, Value
 from convws._network.operators.onnx_nodes import NODES, Computed, onnx_node
-from convws._network.operators.views import transpose
 from convws._network.running.eager import apply
 from convws._tiler.grid import Span
 
-Exponent = Annotated[
-    Array, lambda n: n.size == 1 and n.item() in (1, 2, 3, 4), "an exponent other than 1, 2, 3 or 4"
-]
-
-
 Inference = Annotated[Any, lambda is_training: not is_training.any(), "training mode"]
-_FLOATS = {1: np.float32, 10: np.float16, 11: np.float64}  # by ONNX's codes
+_TO_FLOATS = ("divide", "prelu", "power", "hypot")
 
 
 @dataclass(frozen=True)
@@ -34,6 +28,7 @@ class Elementwise(Operation):
     """A chain over inputs that are broadcast as NumPy does. With no instruction, a copy."""
 
     instructions: tuple[Instruction, ...] = ()
+    dtype: DType | None = None  # of the arithmetic, where the result is not a float
 
     @property
     def name(self) -> str:
@@ -51,6 +46,9 @@ class Elementwise(Operation):
         self, axis: int, inputs: Sequence[Shape], result: Shape
     ) -> tuple[Operation, bool] | None:
         return self, False
+
+    def arithmetic_dtype(self, inputs: Sequence[Spec], result: DType) -> DType:
+        return super().arithmetic_dtype(inputs, result) if self.dtype is None else self.dtype
 
     def lower(self, site: Site) -> Schedule:
         shape = site.result.shape
@@ -84,7 +82,15 @@ def chain(inputs: Sequence[Value], instructions: Sequence[Instruction], dtype: D
         shape = np.broadcast_shapes(*shapes)
     except ValueError:
         raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not match") from None
-    return apply(Elementwise(tuple(instructions)), values, shape, dtype)
+    arithmetic = None if dtype.kind == "f" else _exact_dtype([value.dtype for value in values])
+    return apply(Elementwise(tuple(instructions), arithmetic), values, shape, dtype)
+
+
+def _exact_dtype(dtypes: Sequence[DType]) -> DType:
+    """Return the fastest arithmetic that gives NumPy's integers and bools from these operands."""
+    if (common := np.result_type(*dtypes)).kind == "f":
+        return compute_dtype(common)
+    return FLOAT32 if common.itemsize == 1 else INT64
 
 
 def activate(function: str, x: Value, first: float = 0.0, second: float = 0.0) -> Value:
@@ -93,7 +99,11 @@ def activate(function: str, x: Value, first: float = 0.0, second: float = 0.0) -
 
 def combine(function: str, left: Value, right: Value) -> Value:
     """Apply a binary function. One number becomes a constant of an instruction, where it can."""
-    dtype = floating_dtype(np.result_type(left.dtype, right.dtype))
+    dtype = np.result_type(left.dtype, right.dtype)
+    dtype = floating_dtype(dtype) if function in _TO_FLOATS else dtype
+    if dtype.kind != "f":
+        function = "maximum" if (function, dtype.kind) == ("add", "b") else function
+        return chain([left, right], [Instruction(function, (0, 1))], dtype)
     for x, other, is_left in ((left, right, True), (right, left, False)):
         is_number = isinstance(other, np.ndarray) and other.size == 1 and other.ndim <= x.ndim
         if is_number and (unary := _with_number(function, float(other.flat[0]), is_left)):
@@ -105,8 +115,7 @@ def _with_number(function: str, number: float, is_second: bool) -> Instruction |
     if not math.isfinite(number):
         return None
     if function == "divide":
-        is_invertible = is_second and 1e-30 < abs(number) < 1e30
-        return Instruction("affine", (0,), 1 / number, -0.0) if is_invertible else None
+        return Instruction("divide_by", (0,), number) if is_second else None
     name, *constants = {
         "add": ("affine", 1.0, number),
         "subtract": ("affine", 1.0, -number) if is_second else ("affine", -1.0, number),
@@ -114,8 +123,26 @@ def _with_number(function: str, number: float, is_second: bool) -> Instruction |
         "maximum": ("clip", number, math.inf),
         "minimum": ("clip", -math.inf, number),
         "prelu": ("leaky_relu", number, 0.0) if is_second else ("", 0.0, 0.0),
-    }[function]
+    }.get(function, ("", 0.0, 0.0))
     return Instruction(name, (0,), *constants) if name else None
+
+
+def power(x: Value, exponent: Value) -> Value:
+    """The usual exponents are products and roots, which are exact and far faster."""
+    is_number = isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= x.ndim
+    number = exponent.item() if is_number and np.result_type(x.dtype, exponent) == x.dtype else None
+    if number in (1, 2, 3, 4):
+        return functools.reduce(functools.partial(combine, "multiply"), [x] * int(number))
+    if (dtype := np.result_type(x.dtype, exponent.dtype)).kind != "f":
+        return chain(
+            [combine("power", as_dtype(x, FLOAT64), exponent)], [Instruction("rint")], dtype
+        )
+    return activate("sqrt", x) if number == 0.5 else combine("power", x, exponent)
+
+
+def keeping_dtype(function: str, x: Value, *constants: float) -> Value:
+    """Apply a function that takes integers to integers."""
+    return chain([x], [Instruction(function, (0,), *constants)], x.dtype)
 
 
 def per_channel(values: Any, x: Value, dtype: DType) -> Any:
@@ -161,20 +188,63 @@ def _define_arithmetic(name: str, function: str) -> None:
     NODES[name] = read
 
 
-_define_activation("Relu", "clip", 0, math.inf)
 _define_activation("Sigmoid", "sigmoid")
 _define_activation("Tanh", "tanh")
 _define_activation("Erf", "erf")
 _define_activation("HardSwish", "hardswish", 1 / 6, 1 / 2)
-_define_activation("Neg", "affine", -1, -0.0)
-_define_activation("Abs", "leaky_relu", -1)
+_define_activation("Sqrt", "sqrt")
+_define_activation("Exp", "exp")
+_define_activation("Log", "log")
+_define_activation("Sin", "sin")
+_define_activation("Cos", "cos")
+_define_activation("Softplus", "softplus")
+_define_activation("Floor", "floor")
+_define_activation("Round", "rint")
 _define_arithmetic("Add", "add")
 _define_arithmetic("Sum", "add")
 _define_arithmetic("Sub", "subtract")
 _define_arithmetic("Mul", "multiply")
-_define_arithmetic("Div", "divide")
 _define_arithmetic("Max", "maximum")
 _define_arithmetic("Min", "minimum")
+
+
+@onnx_node("Relu")
+def _read_relu(x: Computed) -> Any:
+    return keeping_dtype("clip", x, 0, math.inf)
+
+
+@onnx_node("Neg")
+def _read_neg(x: Computed) -> Any:
+    return keeping_dtype("affine", x, -1, -0.0)
+
+
+@onnx_node("Abs")
+def _read_abs(x: Computed) -> Any:
+    return keeping_dtype("absolute", x)
+
+
+@onnx_node("Ceil")
+def _read_ceil(x: Computed) -> Any:
+    return _read_neg(activate("floor", _read_neg(x)))
+
+
+@onnx_node("Reciprocal")
+def _read_reciprocal(x: Computed) -> Any:
+    return binary("divide", 1, x)
+
+
+@onnx_node("Mish")
+def _read_mish(x: Computed) -> Any:
+    return x * activate("tanh", activate("softplus", x))
+
+
+@onnx_node("Div")
+def _read_div(left: Computed, right: Computed) -> Any:
+    left, right = alike(left, right)
+    if left.dtype.kind == "f":
+        return combine("divide", left, right)
+    wide = (as_dtype(each, FLOAT64) if isinstance(each, Symbol) else each for each in (left, right))
+    return chain([combine("divide", *wide)], [Instruction("trunc")], left.dtype)
 
 
 @onnx_node("PRelu")
@@ -190,15 +260,22 @@ def _read_mean(*values: Computed) -> Any:
 
 
 @onnx_node("Pow")
-def _read_pow(x: Computed, exponent: Exponent) -> Any:
-    x = transpose(x, [*[None] * (exponent.ndim - x.ndim), *range(x.ndim)])
-    return binary("multiply", *[x] * int(exponent.item()))
+def _read_pow(x: Computed, exponent: Computed) -> Any:
+    """The exponent may have another dtype than the base, which the result has."""
+    if isinstance(exponent, np.ndarray) and (x.dtype.kind == "f" or exponent.dtype.kind != "f"):
+        exponent = exponent.astype(x.dtype)
+    y = power(x, exponent)
+    return (
+        as_dtype(y, x.dtype)
+        if x.dtype.kind == "f" or y.dtype.kind != "f"
+        else chain([y], [Instruction("trunc")], x.dtype)
+    )
 
 
 @onnx_node("Clip")
 def _read_clip(x: Computed, min: Any = None, max: Any = None) -> Any:
     bounds = -math.inf if min is None else min, math.inf if max is None else max
-    return activate("clip", x, *(float(np.asarray(bound).item()) for bound in bounds))
+    return keeping_dtype("clip", x, *(float(np.asarray(bound).item()) for bound in bounds))
 
 
 @onnx_node("LeakyRelu")
@@ -238,11 +315,3 @@ def _read_dropout(
     x: Computed, ratio: Any = None, training_mode: Inference = None, *, seed: int = 0
 ) -> Any:
     return x
-
-
-@onnx_node("Cast")
-def _read_cast(
-    x: Computed, *, to: Literal[1, 10, 11], saturate: int = 1, round_mode: str = "", dtypes: Any
-) -> Any:
-    """`dtypes` maps the file's own float to the one that the caller chose."""
-    return as_dtype(x, dtypes.get(named := np.dtype(_FLOATS[to]), named))

@@ -169,6 +169,8 @@ def convolve(x: Symbol, settings: Settings, weights: Weights) -> Value:
     bias = None if weights.bias is None else describe(weights.bias)
     request = Request(settings, Spec.contiguous(x.shape, x.dtype), describe(weights.w), bias)
     call = check_request(request)
+    if call.dtype.kind != "f":
+        raise TypeError(f"a network's layers compute in real floats, but this gives {call.dtype}")
     geometry, last = call.problem.geometry, x.ndim - 1
     axes = geometry.axes
     if settings.channels_last:
@@ -305,17 +307,12 @@ def _read_conv_transpose(
     return _layer(x, w, b, True, groups=group, **given)
 
 
-def _dense(x: Any, matrix: Array, bias: Array | None = None) -> Any:
+def dense(x: Any, matrix: Array, bias: Array | None = None) -> Any:
     def layer(pixels: Any) -> Any:
         w = np.expand_dims(matrix, tuple(range(2, pixels.ndim)))
         return _layer(pixels, w, bias, channels_last=True)
 
     return over_last_axis(x, layer)
-
-
-@onnx_node("MatMul")
-def _read_mat_mul(a: Computed, b: Matrix) -> Any:
-    return _dense(a, b.T)
 
 
 @onnx_node("Gemm")
@@ -339,8 +336,8 @@ def _read_gemm(
     if alpha == 1 and (
         c is None or (beta == 1 and c.shape in (b.shape[:1], (1, len(b))[-a.ndim :]))
     ):
-        return _dense(a, b, None if c is None else c.ravel())
-    y = binary("multiply", _dense(widened(a), b), alpha)
+        return dense(a, b, None if c is None else c.ravel())
+    y = binary("multiply", dense(widened(a), b), alpha)
     if c is not None:
         y = broadcast_onto("add", y, beta * c.astype(y.dtype))
     return as_dtype(y, a.dtype)

@@ -29,6 +29,7 @@ class Moments(Operation):
 
     purpose: str  # the function that it serves
     has_squares: bool
+    dtype: DType  # of the arithmetic, whatever the input is stored as
     adds: bool = False  # the result already holds the moments of earlier tiles
 
     @property
@@ -43,7 +44,7 @@ class Moments(Operation):
         ).bound(x="0")
 
     def arithmetic_dtype(self, inputs: Sequence[Spec], result: DType) -> DType:
-        return compute_dtype(np.result_type(inputs[0].dtype, np.float32))
+        return self.dtype
 
     def channel_axis(self, known: Sequence[int | None], ranks: Sequence[int]) -> int | None:
         return None
@@ -51,18 +52,21 @@ class Moments(Operation):
 
 @dataclass(frozen=True)
 class Statistic(Operation):
-    """From moments, the mean of each `group` of channels; or one over its standard deviation."""
+    """From moments, one of the `STATISTICS` of each `group` of channels."""
 
+    statistic: str
     group: int = 1
-    epsilon: float | None = None  # added to the variance; None for the mean
+    epsilon: float = 0.0
 
     @property
     def name(self) -> str:
-        return "mean" if self.epsilon is None else "deviation"
+        return self.statistic.split()[-1]
 
     def lower(self, site: Site) -> Schedule:
         (x,), y = site.inputs, layout_of(site.result)
-        schedule = moments.summarise(x.shape, layout_of(x), y, self.group, self.epsilon)
+        schedule = moments.summarise(
+            x.shape, layout_of(x), y, self.statistic, self.group, self.epsilon
+        )
         return schedule.bound(x="0")
 
 
@@ -74,7 +78,8 @@ def check_planes(x: Value) -> None:
 def _moments(x: Value, purpose: str, has_squares: bool) -> Value:
     parts = min(_MOST_PARTS, math.prod(x.shape[1:]) // _PART_ELEMENTS + 1)
     shape = (x.shape[0], parts, 3, x.shape[1])
-    return apply(Moments(purpose, has_squares), [x], shape, np.dtype(np.float64))
+    operation = Moments(purpose, has_squares, np.result_type(x.dtype, FLOAT32))
+    return apply(operation, [x], shape, np.dtype(np.float64))
 
 
 def _one_per_plane(x: Value) -> Shape:
@@ -84,7 +89,12 @@ def _one_per_plane(x: Value) -> Shape:
 def plane_means(x: Value) -> Value:
     check_planes(x)
     moments = _moments(x, "global_avg_pool", has_squares=False)
-    return apply(Statistic(), [moments], _one_per_plane(x), floating_dtype(x.dtype))
+    return apply(Statistic("mean"), [moments], _one_per_plane(x), floating_dtype(x.dtype))
+
+
+def plane_statistic(x: Value, statistic: str, dtype: DType) -> Value:
+    moments = _moments(x, statistic, has_squares=statistic == "deviation")
+    return apply(Statistic(statistic), [moments], _one_per_plane(x), dtype)
 
 
 def group_norm(x: Value, groups: int, weight: Any, bias: Any, epsilon: float) -> Value:
@@ -98,7 +108,7 @@ def group_norm(x: Value, groups: int, weight: Any, bias: Any, epsilon: float) ->
     moments = _moments(x, "group_norm", has_squares=True)
     mean, scale = (
         apply(statistic, [moments], _one_per_plane(x), compute)
-        for statistic in (Statistic(group), Statistic(group, epsilon))
+        for statistic in (Statistic("mean", group), Statistic("inverse deviation", group, epsilon))
     )
     if weight is not None:
         scale = combine("multiply", scale, per_channel(weight, x, compute))

@@ -1,4 +1,4 @@
-"""Pooling, and reductions that are made of it."""
+"""The maximum or the mean of each window."""
 
 import math
 from collections.abc import Sequence
@@ -19,23 +19,18 @@ from convws._cpu.schedule import Place, Schedule, in_turn
 from convws._network.building.operation import Cut, Operation, Site, layout_of, replaced
 from convws._network.building.recording import Value
 from convws._network.operators.joining import pad
-from convws._network.operators.norms import check_planes, plane_means
+from convws._network.operators.norms import check_planes
 from convws._network.operators.onnx_nodes import (
     AutoPad,
     Computed,
     check_rank,
-    integers,
     onnx_node,
     padding_pairs,
     per_axis,
-    read_axes,
 )
-from convws._network.operators.views import transpose
 from convws._network.running.eager import apply
 from convws._tiler.grid import Span
 from convws._tiler.windows import clipped_window
-
-_MOST_POOLED = 16  # elements of an axis in one step towards its maximum
 
 
 @dataclass(frozen=True)
@@ -217,42 +212,3 @@ def _read_average_pool(
 ) -> Any:
     window = auto_pad, ceil_mode, dilations, kernel_shape, pads, strides
     return _pool(x, *window, takes_maximum=False, counts_padding=bool(count_include_pad))
-
-
-def _reduce(x: Any, axes: Any, keepdims: int, skips_none: int, takes_maximum: bool) -> Any:
-    if not integers(axes) and skips_none:
-        return x
-    reduced = sorted(read_axes(integers(axes) or None, x.ndim))
-    if not reduced:  # a scalar
-        return x
-    kept = [axis for axis in range(x.ndim) if axis not in reduced]
-    order = [*[*kept, None, None][: max(len(kept), 2)], *reduced]
-    y, inner = transpose(x, order), len(order) - 2 - len(reduced)
-    if not (inner or takes_maximum):
-        y = plane_means(y)
-    while max(y.shape[2 + inner :]) > 1:  # in short steps, a maximum can be tiled
-        longest = _MOST_POOLED if takes_maximum else max(y.shape)
-        kernel = (*[1] * inner, *(min(size, longest) for size in y.shape[2 + inner :]))
-        sides = [(0, 0)] * len(kernel)
-        y = pool(y, kernel, kernel, sides, takes_maximum=takes_maximum, ceil_mode=True)
-    return transpose(y, [order.index(axis) for axis in (range(x.ndim) if keepdims else kept)])
-
-
-@onnx_node("ReduceMean")
-def _read_reduce_mean(
-    x: Computed, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-) -> Any:
-    return _reduce(x, axes, keepdims, noop_with_empty_axes, takes_maximum=False)
-
-
-@onnx_node("ReduceMax")
-def _read_reduce_max(
-    x: Computed, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-) -> Any:
-    return _reduce(x, axes, keepdims, noop_with_empty_axes, takes_maximum=True)
-
-
-@onnx_node("GlobalMaxPool")
-def _read_global_max_pool(x: Computed) -> Any:
-    check_rank(x, 3)
-    return _read_reduce_max(x, range(2, x.ndim))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -25,8 +25,6 @@ from convws._network.operators.onnx_nodes import (
 )
 from convws._network.running.eager import apply
 from convws._tiler.grid import Span
-
-OneIndex = Annotated[Array, lambda indices: indices.size == 1, "more than one index"]
 
 
 @dataclass(frozen=True)
@@ -212,15 +210,6 @@ def _read_slice(x: Computed, starts: Any, ends: Any, axes: Any = None, steps: An
     for axis, chosen in sliced(x.shape, starts, ends, axes, steps).items():
         x = sliced_along(x, axis, chosen.start, chosen.step if len(chosen) > 1 else 1, len(chosen))
     return x
-
-
-@onnx_node("Gather")
-def _read_gather(x: Computed, indices: OneIndex, *, axis: int = 0) -> Any:
-    size, index = x.shape[axis := read_axis(axis, x.ndim)], int(indices.item())
-    if not -size <= index < size:
-        raise ValueError(f"index {index} is not among {size} elements")
-    one = sliced_along(x, axis, index % size, 1, 1)
-    return reshape(one, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 @onnx_node("Transpose")

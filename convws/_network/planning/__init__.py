@@ -15,6 +15,7 @@ tile_program.py   one variant of tile, placed in memory and joined into one sche
 arena_plan.py     all the stages in one arena
 halo.py           approximate tiles, each an image of its own
 lengthening.py    one graph for the nearby lengths of a short signal
+region.py         the graph that computes one region of the results
 jobs.py           the plans of one call, and where in its arrays each runs
 cache.py          the traces and plans of the sizes that were met lately
 report.py         the printed plan

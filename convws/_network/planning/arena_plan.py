@@ -272,7 +272,7 @@ def fit_samples(
     """Return the plan for as many samples as fit whole, or else for one."""
 
     def resized(samples: int) -> tuple[Graph, dict[Tensor, Spec]]:
-        batched, new = graph.with_batch(samples)
+        batched, new = graph.with_batch(samples, operands)
         return batched, {new[tensor]: spec for tensor, spec in operands.items()}
 
     samples = most

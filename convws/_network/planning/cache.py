@@ -4,13 +4,14 @@ import contextlib
 import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
 
 from convws._core.arrays import Array, Chunks, Spec, address
-from convws._core.geometry import DType, Shape
+from convws._core.geometry import Shape
 from convws._core.plan import MIB
+from convws._core.regions import Region
 from convws._network.building.graph import Graph
+from convws._network.building.model import Model
 from convws._network.building.recording import UnsupportedError
 from convws._network.building.trace import Trace, trace
 from convws._network.limits import Limits
@@ -19,9 +20,8 @@ from convws._network.planning.arena_plan import ArenaPlan, fit_samples, own_weig
 from convws._network.planning.halo import HaloTiler, HaloTiles
 from convws._network.planning.jobs import Job, plan_jobs
 from convws._network.planning.lengthening import lengthen
+from convws._network.planning.region import cropped_to
 from convws._network.planning.report import NetworkPlan, explain
-
-Sizes = tuple[int | None, ...]
 
 _MOST_CALLS, _MOST_STEPS = 64, 5000  # kinds of call, and the steps of all their plans together
 _MOST_GROWTH = 16  # of the weights, through the packed forms of all plans
@@ -29,74 +29,86 @@ _TRIAL_SIZE = 256  # which most strides divide
 _SECOND_TRIAL_BITS = 18  # of all its free sizes together
 
 
-class Model(NamedTuple):
-    """A file's model may mix its samples, and may have been written for another batch size."""
-
-    function: Callable[[Any], Any]
-    is_file: bool
-    sizes: Sizes
-    dtype: DType
-    precision: str
-    halo: Shape | None
+def _with_batch(shapes: Sequence[Shape], batch: int) -> tuple[Shape, ...]:
+    return tuple((batch, *shape[1:]) for shape in shapes)
 
 
 class PlanCache:
-    def __init__(self, model: Model, limits: Limits) -> None:
-        function, is_file, sizes, dtype, precision, self._halo = model
-        self._sizes, self._batch = sizes, sizes[0] if sizes[0] is None else max(sizes[0], 1)
-        if is_file and self._batch:
-            self._batch = getattr(function, "batch", None)
-        self._limits = limits
+    def __init__(self, model: Model, halo: Shape | None, limits: Limits) -> None:
+        self._model, self._halo, self._limits = model, halo, limits
+        declared = {sizes[0] if sizes else None for sizes in model.sizes}
+        self._samples = declared.pop() if len(declared) == 1 else None  # at a time, at most
+        # A file may have been written for another batch size.
+        self._batch = (
+            None
+            if self._samples is None
+            else getattr(model.function, "batch", max(self._samples, 1))
+        )
         self._snapshots: MutableMapping[Hashable, Array] = weakref.WeakValueDictionary()
         self._tracer = functools.partial(
-            trace,
-            function,
-            dtype=dtype,
-            snapshots=self._snapshots,
-            must_keep_batch=not is_file,
-            precision=precision,
+            trace, model, dtypes=model.dtypes, snapshots=self._snapshots
         )
-        self._traces: MutableMapping[Shape, Trace] = weakref.WeakValueDictionary()
+        self._traces: MutableMapping[Hashable, Trace] = weakref.WeakValueDictionary()
         self._jobs = OrderedDict[Hashable, list[Job]]()  # the latest last; keys hold their traces
         self._shared: MutableMapping[Hashable, ArenaPlan] = weakref.WeakValueDictionary()
         self._halo_tiles = weakref.WeakKeyDictionary[Trace, list[HaloTiles]]()
         self._first: Graph | None = None
-        self.trial_shape = tuple(
-            (_TRIAL_SIZE if axis else 1) if size is None else size
-            for axis, size in enumerate(sizes)
-        )
-        # A model's own mistakes show now, but not those that only come of a size made up here.
+        self._free = [sizes[1:].count(None) for sizes in model.sizes if sizes is not None]
+        if len(self._free) == len(model.sizes):
+            self._try()
+
+    def declared_shapes(self, size: int = _TRIAL_SIZE, batch: int = 1) -> list[Shape]:
+        """Return the inputs' shapes, with these in place of the free sizes."""
+        return [
+            tuple(
+                (size if axis else batch) if n is None else n for axis, n in enumerate(sizes or ())
+            )
+            for sizes in self._model.sizes
+        ]
+
+    def _try(self) -> None:
+        """A model's own mistakes show now, but not those that only come of a size made up here."""
         try:
-            self._first = self.trace(self.trial_shape).graph
+            self._first = self.trace(self.declared_shapes()).graph
         except ValueError as error:
-            if isinstance(error, UnsupportedError) or None not in sizes[1:]:
+            if isinstance(error, UnsupportedError) or not any(self._free):
                 raise
-            if not getattr(function, "branches_on_sizes", True) and self._recurs(error):
+            if not getattr(self._model.function, "branches_on_sizes", True) and self._recurs(error):
                 raise
 
     def _recurs(self, error: ValueError) -> bool:
         """Whether a file's node fails in the same words at quite another size."""
-        other = 3 * 2 ** (_SECOND_TRIAL_BITS // self._sizes[1:].count(None))
         try:
-            self.trace((self._sizes[0] or 2, *(size or other for size in self._sizes[1:])))
+            self.trace(self.declared_shapes(3 * 2 ** (_SECOND_TRIAL_BITS // max(self._free)), 2))
         except ValueError as second:
             return repr(second.__cause__ or second) == repr(error.__cause__ or error)
         return False
 
-    def _trace(self, shape: Shape) -> Trace:
-        if (traced := self._traces.get(shape)) is None:
-            traced = self._traces[shape] = self._latest_trace = self._tracer(shape)
+    def _trace(self, shapes: tuple[Shape, ...]) -> Trace:
+        if (traced := self._traces.get(shapes)) is None:
+            traced = self._traces[shapes] = self._latest_trace = self._tracer(shapes)
         return traced
 
-    def trace(self, shape: Shape) -> Trace:
+    def trace(self, shapes: Sequence[Shape]) -> Trace:
         """Unless the batch is free, the one trace at the declared size serves for any other."""
-        own = (max(shape[0], 1), *shape[1:])
+        if not all(shapes) or any(shape[0] != shapes[0][0] for shape in shapes):
+            return self._trace(tuple(shapes))
+        own = _with_batch(shapes, max(shapes[0][0], 1))
         known = self._traces.get(own)
         if self._batch and (known is None or known.keeps_batch):
-            traced = self._trace((self._batch, *shape[1:]))
+            traced = self._trace(_with_batch(shapes, self._batch))
             if traced.keeps_batch:
                 return traced
         return self._trace(own)
+
+    def within(self, traced: Trace, batch: int, regions: tuple[Region, ...]) -> Trace:
+        if (part := self._traces.get(key := (traced, batch, regions))) is None:
+            if self.halo_tiles(traced):
+                raise ValueError("region is for exact results, but this input is cut with a halo")
+            part = cropped_to(traced.at_batch(batch), regions)
+            self._traces[key] = self._latest_trace = part
+            self._halo_tiles[part] = []
+        return part
 
     def output_shapes(self, traced: Trace, batch: int) -> list[Shape]:
         if not (batch or traced.keeps_batch):
@@ -112,9 +124,13 @@ class PlanCache:
 
     def jobs(self, traced: Trace, specs: Sequence[Spec], threads: int) -> list[Job]:
         """Return the jobs that cover a call's arrays, beginning with that of the most runs."""
-        batch, first, jobs = specs[0].shape[0], 0, []
-        most = max(self._sizes[0], 1) if self._sizes[0] is not None else batch
         layouts = tuple(Spec((), dtype, strides) for _, dtype, strides in specs)
+        if not traced.keeps_batch:
+            return [
+                job._replace(samples=range(1)) for job in self._group(traced, layouts, 1, threads)
+            ]
+        batch, first, jobs = specs[0].shape[0], 0, []
+        most = batch if self._samples is None else max(self._samples, 1)
         while True:
             group = self._group(traced, layouts, max(min(most, batch - first), 1), threads)
             samples = range(first, batch - group[0].plan.samples + 1, group[0].plan.samples)
@@ -141,11 +157,12 @@ class PlanCache:
     def _lengthened_jobs(
         self, traced: Trace, specs: Sequence[Spec], samples: int, threads: int
     ) -> list[Job]:
-        free = [axis for axis, size in enumerate(self._sizes) if axis and size is None]
         has_files = any(isinstance(spec.strides, Chunks) for spec in specs)
-        if len(free) != 1 or has_files or self._halo is not None:
+        if self._free != [1] or len(traced.sources) > 1 or has_files or self._halo is not None:
             return []
-        if (longer := lengthen(traced, free[0], samples)) is None:
+        if (
+            longer := lengthen(traced, (self._model.sizes[0] or ()).index(None, 1), samples)
+        ) is None:
             return []
         if (plan := self._shared.get(key := (longer.signature(), samples, threads))) is None:
             plan = fit_samples(longer.graph, longer.operands, samples, self._limits, threads)

@@ -69,19 +69,20 @@ def _is_reversed(traced: Trace, rates: Mapping[Tensor, Rate], output: Tensor) ->
                 turn = -1 if step < 0 else 1
         for tensor in filter(rates.__contains__, inputs):
             directions[tensor] |= {turn * each for each in directions[result]}
-    return -1 in directions[traced.source]
+    return -1 in directions[traced.sources[0]]
 
 
 def _spatial_axes(traced: Trace, halo: Shape) -> list[_SpatialAxis]:
     """Return the input's axes that the outputs follow, but for the batch and the channels."""
-    graph, source = traced.graph, traced.source
-    if not traced.keeps_batch and {t.shape[:1] for t in (source, *graph.outputs)} != {(1,)}:
-        raise ValueError("with halo, x and each result must have one sample: this model mixes them")
+    graph, source = traced.graph, traced.sources[0]
+    if len(traced.sources) > 1:
+        raise ValueError("halo is for models of one input")
+    first = 1 if traced.keeps_batch or source.shape[0] == 1 else 0
     layers = [step.result for step in graph.steps if isinstance(step.operation, Convolve)]
     followed = {
         (output, axis): rates
         for output in graph.outputs
-        for axis in range(1, len(output.shape))
+        for axis in range(first, len(output.shape))
         if source in (rates := rates_behind(graph, output, axis)[0])
     }
     spatial = {
@@ -89,8 +90,10 @@ def _spatial_axes(traced: Trace, halo: Shape) -> list[_SpatialAxis]:
         for rates in followed.values()
         if any(rates[t].axis > 1 for t in layers if t in rates)
     }
-    if len(spatial) != len(halo):
-        spatial = set(range(2, len(source.shape)))
+    if not spatial or len(halo) not in (1, len(spatial)):
+        spatial = set(range(2 * first, len(source.shape)))
+    if len(halo := halo * len(spatial) if len(halo) == 1 else halo) != len(spatial):
+        raise ValueError(f"halo must have one integer for each of {len(spatial)} axes, got {halo}")
     axes = []
     for own, width in zip(sorted(spatial), halo, strict=True):
         found = {at: rates for at, rates in followed.items() if rates[source].axis == own}
@@ -123,7 +126,9 @@ class HaloTiles(NamedTuple):
 
 
 class HaloTiler:
-    def __init__(self, traced: Trace, trace: Callable[[Shape], Trace], halo: Shape) -> None:
+    def __init__(
+        self, traced: Trace, trace: Callable[[Sequence[Shape]], Trace], halo: Shape
+    ) -> None:
         self._traced, self._trace, self._axes = traced, trace, _spatial_axes(traced, halo)
 
     def _geometry(self, axis: _SpatialAxis, spans: Spans) -> tuple[int, tuple[range, ...]]:
@@ -136,18 +141,16 @@ class HaloTiler:
     def _tiles(self, bands: Sequence[Sequence[Spans]]) -> HaloTiles:
         geometry = [self._geometry(axis, each[0]) for axis, each in zip(self._axes, bands)]
         lengths = {axis.axis: length for axis, (length, _) in zip(self._axes, geometry)}
-        shape = self._traced.source.shape
+        shape = self._traced.sources[0].shape
         shape = tuple(lengths.get(axis, size) for axis, size in enumerate(shape))
         try:
-            traced = self._trace(shape)
+            traced = self._trace([shape])
         except ValueError as error:
             raise ValueError(
                 f"with halo, the model must run on a tile of {shape}: {error}"
             ) from error
-        graph, source = traced.graph, traced.source
-        if traced.keeps_batch:
-            graph, new = graph.with_batch(1)
-            source = new[source]
+        traced = traced.at_batch(1)
+        graph, (source,) = traced.graph, traced.sources
         crops = []
         for i, whole in enumerate(graph.outputs):
             region = list(map(range, whole.shape))
@@ -179,7 +182,7 @@ class HaloTiler:
         tiles = sum(
             math.prod(map(len, each.bands)) * each.graph.multiplications() for each in groups
         )
-        whole = self._traced.graph.multiplications() / self._traced.source.shape[0]
+        whole = self._traced.at_batch(1).graph.multiplications()
         return tiles / whole if whole else 1
 
     def _sizes(self) -> Iterator[TileEstimate]:

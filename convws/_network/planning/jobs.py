@@ -34,7 +34,7 @@ class Job(NamedTuple):
             for tile in itertools.product(*self.bands):
                 starts = [{span.axis: span.elements.start for span in own} for own in zip(*tile)]
                 yield [
-                    (first, *(at.get(axis, 0) for axis in range(1, len(tensor.shape))))
+                    tuple(at.get(a, 0 if a else first) for a in range(len(tensor.shape)))
                     for tensor, at in zip(operands, starts)
                 ]
 
@@ -55,7 +55,7 @@ def plan_jobs(
         jobs.append(Job(plan, tiles.bands))
     if jobs:
         return jobs
-    operands = dict(zip((traced.source, *traced.graph.outputs), specs, strict=True))
+    operands = dict(zip((*traced.sources, *traced.graph.outputs), specs, strict=True))
     if traced.keeps_batch:
         return [Job(fit_samples(traced.graph, operands, samples, limits, threads))]
     return [Job(fit(traced.graph, operands, limits, threads))]

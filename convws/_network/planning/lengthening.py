@@ -86,23 +86,23 @@ def _by_value(operation: Operation) -> Hashable:
 
 
 def _is_short(traced: Trace, samples: int) -> bool:
-    graph, share = traced.graph, samples / traced.source.shape[0]
+    graph, share = traced.graph, samples / traced.sources[0].shape[0]
     layers = sum(isinstance(step.operation, Convolve) for step in graph.steps)
-    copied = sum(tensor.nbytes for tensor in (traced.source, *graph.outputs))
+    copied = sum(tensor.nbytes for tensor in (traced.sources[0], *graph.outputs))
     return share * max(graph.multiplications() / _MOST_PRODUCTS, copied / _MOST_BYTES) < layers
 
 
 def _rates(traced: Trace, axis: int) -> dict[Tensor, Rate] | None:
     for own in reversed(range(1, len(traced.graph.outputs[0].shape))):
         rates = find_rates(traced.graph, own)
-        if rates and traced.source in rates and rates[traced.source].axis == axis:
+        if rates and traced.sources[0] in rates and rates[traced.sources[0]].axis == axis:
             return rates
     return None
 
 
 def lengthen(traced: Trace, axis: int, samples: int) -> Lengthened | None:
     """Return the graph at the next round size of an axis of its input, if it can and should be."""
-    graph, source, size = traced.graph, traced.source, traced.source.shape[axis]
+    graph, source, size = traced.graph, traced.sources[0], traced.sources[0].shape[axis]
     unit = 1 << max(size.bit_length() - _ROUND_BITS, 0)
     is_suited = unit > 1 and traced.keeps_batch and _is_short(traced, samples)
     if not (is_suited and (rates := _rates(traced, axis))):
@@ -114,7 +114,8 @@ def lengthen(traced: Trace, axis: int, samples: int) -> Lengthened | None:
     if period > unit or any(tensor.constant is not None for tensor in rates):
         return None
     longer = {
-        t: t.resized(own, t.shape[own] + int(tail * scales[t])) for t, (own, _) in rates.items()
+        t: replace(t, shape=replaced(t.shape, own, t.shape[own] + int(tail * scales[t])))
+        for t, (own, _) in rates.items()
     }
     masks: dict[tuple[Shape, Shape], Tensor] = {}
     steps: dict[Tensor, Step] = {}

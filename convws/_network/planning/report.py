@@ -204,7 +204,7 @@ def explain(
 
     counts = [math.prod(map(len, job.bands)) for job in jobs]
     done = sum(count * each.multiplications for count, each in zip(counts, plans))
-    graph = traced.graph.with_batch(plan.samples)[0] if traced.keeps_batch else traced.graph
+    graph = traced.at_batch(plan.samples).graph
     whole = graph.multiplications()
     work = done / whole if whole else 1.0
     passes = len(plan.stages)

@@ -76,6 +76,10 @@ class TileShares:
                 self._halos[i] = max(0, held - self._slopes[i] * extent)
         return missing
 
+    @property
+    def has_halo(self) -> bool:
+        return bool(self._halos.any())
+
     def largest(self, extent: int) -> Array:
         """Return the shares of the neediest tile. Of two, each has a halo on one side only."""
         sides = 0.5 if 2 * extent >= self._size else 1

@@ -51,7 +51,7 @@ class StepCost(NamedTuple):
         inputs = [tensor.spec() for tensor in step.inputs if tensor.constant is None]
         cycles = operation.cycles(inputs, result.spec())
         if not isinstance(operation, Convolve):
-            return cls(cycles)
+            return cls(cycles, operation.multiplications(result.shape))
         count, current = operation.multiplications(result.shape), machine.current
         gain = max(1, count / current.lanes(result.dtype) * current.costs.fma / cycles)
         growth = _WINOGRAD_GROWTH if gain > 1 else 1
@@ -286,7 +286,7 @@ class StageCosts:
         options: list[TileOption] = []
         multiples, threads = dict.fromkeys(self._multiples(rolled)), self._threads
         for tile in ever_smaller(
-            sizes, estimate, multiples, least=least, factor=1.2, has_batch=True
+            sizes, estimate, multiples, least=least, factor=1.2, has_batch=self._has_batch
         ):
             options += (own := at(tile.extents))
             fits = own[-1].nbytes <= room
@@ -297,6 +297,11 @@ class StageCosts:
                 break
         return options
 
+    @functools.cached_property
+    def _has_batch(self) -> bool:
+        """Whether the first axis can be cut for nothing."""
+        return math.prod(self._sizes[:1]) < 2 or not self._tile_shares(0).has_halo
+
     @property
     def _least(self) -> Shape:
         """A reduction takes all of the channels at once."""
@@ -306,12 +311,13 @@ class StageCosts:
     def rolled_options(self, axis: int, room: float) -> list[TileOption]:
         """Return turns of many lengths: at the full width, and if that is slow, in strips too."""
         sizes = self._sizes
-        may_roll = axis >= (2 if self._stage.reduction else 1) and 0 not in sizes
+        may_roll = axis >= (2 if self._stage.reduction else self._has_batch) and 0 not in sizes
         if not (may_roll and (shares := self._turn_shares(axis))):
             return []
         at, whole = functools.partial(self._rolled_at, axis), (*sizes, sizes[axis])
         copied = 1 if self._files else sizes[axis]
-        options = self._ladder(at, whole, (1, *replaced(sizes, axis, copied)[1:], 1), axis, room)
+        wide = replaced(replaced(sizes, 0, 1) if self._has_batch else sizes, axis, copied)
+        options = self._ladder(at, whole, (*wide, 1), axis, room)
         # Rings are smallest there, in a dip that the ladder may step over.
         if (rows := shares.past_history(self._bytes)) < sizes[axis] and not self._files:
             options += at((*sizes, rows))

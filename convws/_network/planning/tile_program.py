@@ -110,7 +110,12 @@ class TileProgram:
         self.buffers |= {ring: Place(tier, rings + at) for ring, at in zip(turn.rings, offsets)}
 
         self._moving: dict[str, tuple[Place, int]] = {}  # where each starts, and its pitch
-        whole = in_turn(*(self._bind(steps[i], *call) for i in steps for call in lowered[i]))
+        parts = [(steps[i], call) for i in steps for call in lowered[i]]
+        # For each action of a turn: its step's number, and its algorithm.
+        self.labels = [
+            (s.number, each.algorithm) for s, (_, each) in parts for _ in each.schedule.steps
+        ]
+        whole = in_turn(*(self._bind(step, *call) for step, call in parts))
         if turn.calls:
             whole = self._rolled(whole)
         whole.check([*self.operands, "arena", "spill"], math.inf)

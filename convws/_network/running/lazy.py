@@ -1,10 +1,12 @@
 """A network on a Dask array: each stage is a lazy array, and each of its tiles is a task."""
 
 import itertools
+import math
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import dask.array as da
 import numpy as np
 
 from convws._core.arrays import Array, describe
@@ -105,17 +107,18 @@ def _lazy_stage(stage: Stage, arrays: Mapping[Tensor, Any], memory: MemorySettin
 
 
 def _lazy_with_halo(
-    x: Any, groups: Sequence[HaloTiles], output: int, memory: MemorySettings
+    x: Any, samples: int, groups: Sequence[HaloTiles], output: int, memory: MemorySettings
 ) -> Any:
     """Each sample's tile is a task, and a chunk of the result."""
     graphs: dict[Shape, tuple[Graph, list[Tensor]]] = {}
     tiles, dtype = [], groups[0].graph.outputs[output].dtype
     for number, (graph, source, bands, _) in enumerate(groups):
         graphs[number,] = graph.leading_to([result := graph.outputs[output]]), [source]
-        for sample, spans in itertools.product(range(x.shape[0]), itertools.product(*bands)):
+        for sample, spans in itertools.product(range(samples), itertools.product(*bands)):
             regions = []
             for tensor, i in ((source, 0), (result, 1 + output)):
-                cut = {0: range(sample, sample + 1)} | dict(each[i] for each in spans)
+                cut = {0: range(sample, sample + 1)} if samples > 1 else {}
+                cut |= dict(each[i] for each in spans)
                 regions.append(tuple(cut.get(a, range(n)) for a, n in enumerate(tensor.shape)))
             transfers = [Transfer("read", "x", regions[0]), Transfer("write", "y", regions[1])]
             tiles.append(((number,), transfers))
@@ -124,18 +127,23 @@ def _lazy_with_halo(
     return map_tiles(f"network-{uuid.uuid4().hex}", job, tiles, {"x": x}, dtype)
 
 
-def run_lazily(x: Any, progress: Any, trace: Any, plans: PlanCache, memory: MemorySettings) -> Any:
-    check_can_be_lazy(x, None, None, progress or None)
-    traced: Trace = trace(x)
-    graph, source = traced.graph, traced.source
-    if x.shape[0] and (groups := plans.halo_tiles(traced)):
-        results = tuple(_lazy_with_halo(x, groups, i, memory) for i in range(len(graph.outputs)))
-        return results if traced.returns_tuple else results[0]
-    if traced.keeps_batch:
-        graph, new = graph.with_batch(x.shape[0])
-        source = new[source]
-    arrays, kept = {source: x}, Partitioner(graph, {}).fewest_kept(_MOST_WORK)
+def as_lazy(inputs: Sequence[Any], progress: Any) -> list[Any]:
+    arrays = [da.asarray(x) for x in inputs]
+    for x in arrays:
+        check_can_be_lazy(x, None, None, progress or None)
+    return arrays
+
+
+def run_lazily(
+    inputs: Sequence[Any], traced: Trace, plans: PlanCache, memory: MemorySettings
+) -> Any:
+    x, outputs = inputs[0], range(len(traced.graph.outputs))
+    if x.ndim and x.shape[0] and (groups := plans.halo_tiles(traced)):
+        samples = x.shape[0] if traced.keeps_batch else 1
+        return tuple(_lazy_with_halo(x, samples, groups, i, memory) for i in outputs)
+    traced = traced.at_batch(math.prod(x.shape[:1]))
+    graph, arrays = traced.graph, dict(zip(traced.sources, inputs))
+    kept = Partitioner(graph, {}).fewest_kept(_MOST_WORK)
     for tensor in (*kept, *graph.outputs):
         arrays[tensor] = _lazy_stage(Stage.of(graph.leading_to([tensor], kept)), arrays, memory)
-    results = tuple(arrays[tensor] for tensor in graph.outputs)
-    return results if traced.returns_tuple else results[0]
+    return tuple(arrays[tensor] for tensor in graph.outputs)

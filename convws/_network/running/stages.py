@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from convws._core.arrays import Array, address
@@ -18,6 +20,7 @@ from convws._network.building.operation import replaced
 from convws._network.planning.arena_plan import MOST_VARIANTS, ArenaPlan, PlannedStage
 from convws._network.planning.rolling import shifted
 from convws._network.planning.tile_program import TileProgram
+from convws._network.running.profile import Times
 from convws._tiler.grid import Band, Tile, Transfer
 from convws._tiler.loop import TileRunner
 
@@ -31,8 +34,9 @@ def run(
     corners: Sequence[Shape],
     leases: Mapping[str, Memory],
     advance: Advance,
+    times: Times | None = None,
 ) -> None:
-    """Run on the parts of the arrays that begin at these corners."""
+    """Run on the parts of the arrays that begin at these corners, and add to any `times`."""
     places = [(leases[tier][0], leases[tier][1] + at) for tier, at in plan.tiers.places]
     bases, files = dict(plan.constants), {}
     for tensor, (lease, offset) in zip(plan.kept, places):
@@ -47,12 +51,12 @@ def run(
         if reduction := stage.stage.reduction:
             ctypes.memset(bases[reduction.result], 0, reduction.result.nbytes)
         tiers = {"arena": arena, "spill": spill}
-        if stage.program is None:
+        if stage.program is None or times is not None:
             for form in stage.forms:
                 form.fill()
-            if len(stage.variants) > MOST_VARIANTS or _meets(stage, files):
+            if times is not None or len(stage.variants) > MOST_VARIANTS or _meets(stage, files):
                 where = _Places(bases, tiers, dict(zip(plan.operands, corners)))
-                _StageRunner(plan, stage, where, advance).run(stage.grid, files)
+                _StageRunner(plan, stage, where, advance, times).run(stage.grid, files)
                 continue
             stage.program = Program(_tile_loop(plan, stage))
         addresses = {name: lease.address + offset for name, (lease, offset) in tiers.items()}
@@ -104,9 +108,15 @@ class _StageRunner(TileRunner):
     """Takes a few turns of one tile at a time: for files, or if the variants are too many."""
 
     def __init__(
-        self, plan: ArenaPlan, stage: PlannedStage, places: _Places, advance: Advance
+        self,
+        plan: ArenaPlan,
+        stage: PlannedStage,
+        places: _Places,
+        advance: Advance,
+        times: Times | None,
     ) -> None:
         self._plan, self._stage, self._places, self._advance = plan, stage, places, advance
+        self._times = times
         self._copies: dict[Transfer, Array] = {}
         self._turns, self._report = range(1), _in_steps(None, 0)
 
@@ -163,7 +173,17 @@ class _StageRunner(TileRunner):
             addresses[program.names[tensor]] = base + sum(offsets)
         each = program.program.tasks // program.turn.turns
         tasks = range(self._turns.start * each, self._turns.stop * each)
-        program.program.run(addresses, self._report, tasks)
+        if self._times is None:
+            program.program.run(addresses, self._report, tasks)
+            return
+        actions = program.schedule.steps
+        actions = actions[0].action.steps if program.turn.calls else actions  # type: ignore[union-attr, assignment]
+        first = tasks.start
+        for _, (label, step) in itertools.product(self._turns, zip(program.labels, actions)):
+            began = perf_counter()
+            program.program.run(addresses, None, range(first, first := first + step.action.tasks))
+            # A call gives such tiles to several threads at once.
+            self._times[label] += (perf_counter() - began) / self._stage.threads
 
 
 def _in_steps(advance: Advance, steps: int) -> Report | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from convws._args.dtypes import is_extended, real_dtype
 from convws._args.settings import read_megabytes
-from convws._arrays.out_of_core import is_dask, is_out_of_core, is_xarray, unwrap
+from convws._arrays.out_of_core import is_dask, is_out_of_core, is_traced, is_xarray, unwrap
 from convws._arrays.sources import as_source
 from convws._arrays.targets import as_filter_operands, commit
 from convws._core.filters import Passes
@@ -21,7 +21,7 @@ def read_input(value: Any) -> Any:
     value = unwrap(value)
     if isinstance(value, np.ndarray):
         return np.asarray(value)
-    return value if is_dask(value) else as_source("input", value)
+    return value if is_dask(value) or is_traced(value) else as_source("input", value)
 
 
 def apply(passes: Passes, x: Any, output: Any, workspace_mb: float) -> Any:
@@ -31,12 +31,18 @@ def apply(passes: Passes, x: Any, output: Any, workspace_mb: float) -> Any:
     if output is None or isinstance(output, (type, np.dtype, str)):
         dtype = _output_dtype(output, x.dtype, is_complex)
         _check(passes, x.dtype, dtype, is_complex)
+        if is_traced(x) and not is_complex:
+            return load("convws.compat._ndimage.tracing").record(passes, x, dtype)
+        if is_traced(x):
+            raise TypeError("a filter in a network's model must be real")
         if is_dask(x):
             load("convws._tiler.dask").check_can_be_lazy(x, None, None, None)
             return filters.run_lazily(passes, x, dtype, budget)
         filters.run(passes, x, result := np.empty(x.shape, dtype), False, budget)
         return result
 
+    if is_traced(x):
+        raise TypeError("in a network's model, output must be None or a dtype")
     if is_dask(x):
         raise ValueError(
             "output must be None or a dtype when input is a Dask array; "
