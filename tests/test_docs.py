@@ -7,6 +7,7 @@ import sys
 import onnx
 import pytest
 
+import job_files
 from onnx_models import make_model
 from pages import ROOT, python_blocks
 
@@ -40,9 +41,13 @@ def test_page(page):
     assert blocks
     if any("import torch" in block for block in blocks):
         pytest.importorskip("torch")
+    if page.name == "jobs.md":
+        job_files.make()
     namespace = {"__name__": "__main__"}
     for block in blocks:
         exec(compile(block, str(page), "exec"), namespace)
+    if page.name == "jobs.md":
+        job_files.check(namespace)
 
 
 @pytest.mark.parametrize(

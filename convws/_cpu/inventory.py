@@ -17,7 +17,7 @@ from convws._cpu.jit import compiler
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro import activations, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
-from convws._cpu.ops import elementwise, lines, moments, pooling, resampling  # noqa: F401
+from convws._cpu.ops import elementwise, filtering, lines, moments, pooling, resampling  # noqa: F401
 from convws._cpu.ops import products as _products  # noqa: F401
 from convws._cpu.pack.copies import INTERLEAVED_STRIDES, STEPS, Action, Strides, copy_kernel
 from convws._cpu.winograd import products
@@ -58,7 +58,10 @@ def list_kernels(dtype: DType) -> set[Kernel]:
             lines.kernel_for(dtype, name, is_along)
             for name, is_along in product(lines.REDUCTIONS + lines.MAPS, (False, True))
         ),
-        *(resampling.kernel_for(dtype, dtype, dtype, has_vectors) for has_vectors in (False, True)),
+        *(
+            each.kernel_for(dtype, dtype, dtype, has_vectors)
+            for each, has_vectors in product((resampling, filtering), (False, True))
+        ),
     }
 
 

@@ -419,7 +419,7 @@ def pad(x: ArrayLike, padding: Any, mode: str = "zeros") -> Any:
 def upsample(
     x: ArrayLike, scale: Ints, *, mode: str = "nearest", align_corners: bool = False
 ) -> Any:
-    """Make each spatial axis `scale` times as long, by repeating elements or `"linear"`ly.
+    """Make each spatial axis `scale` times as long: by `"nearest"`, `"linear"` or `"cubic"`.
 
     With `align_corners`, the centres of the first and last elements stay where they are.
 
@@ -429,16 +429,17 @@ def upsample(
     value, aligns = _value("x", x), flag("align_corners", align_corners)
     scales = _spatial("scale", scale, value, 1)
     norms.check_planes(value)
-    if choice("mode", mode, ("nearest", "linear")) == "nearest":
+    if choice("mode", mode, ("nearest", "linear", "cubic")) == "nearest":
         if aligns:
-            raise ValueError("align_corners is for mode='linear' only")
+            raise ValueError("align_corners is for mode='linear' or 'cubic'")
         return resizing.expand(value, scales)
     axes = {
         axis: (size * n, Places(0, size - 1, size * n - 1) if aligns else Places(1 - n, 2, 2 * n))
         for axis, (size, n) in enumerate(zip(value.shape[2:], scales), 2)
         if n > 1
     }
-    y = resizing.resample(value, axes, is_linear=True)
+    cubic = dict.fromkeys(axes, resizing.CUBIC) if mode == "cubic" else None
+    y = resizing.resample(value, axes, True, cubic)
     return y if axes else elementwise.chain([y], [], floating_dtype(y.dtype))
 
 

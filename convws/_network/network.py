@@ -510,9 +510,14 @@ class Network:
         for target, shape, tensor in zip(targets, shapes, traced.graph.outputs):
             if target.shape != shape:
                 raise ValueError(f"out must have the result's shape {shape}, got {target.shape}")
-            check_real("out", target.dtype)
-            casting: Any = "same_kind" if target.dtype.kind == "f" else "safe"
-            if not np.can_cast(tensor.dtype, target.dtype, casting):
+            kind, is_real = (
+                target.dtype.kind,
+                target.dtype.kind in "biuf" and target.dtype.itemsize <= 8,
+            )
+            if not (
+                is_real
+                and np.can_cast(tensor.dtype, target.dtype, "same_kind" if kind == "f" else "safe")
+            ):
                 fitting = "real floats" if tensor.dtype.kind == "f" else f"every {tensor.dtype}"
                 raise TypeError(f"out must hold {fitting}, as the result does; got {target.dtype}")
         return outs, targets

@@ -8,6 +8,7 @@ import numpy as np
 import onnx.parser
 import pytest
 import zarr
+from onnx.reference import ReferenceEvaluator
 
 import convws
 from convws import Network, nn
@@ -61,7 +62,7 @@ def test_a_volume_is_segmented_from_zarr_to_zarr(tmp_path):
     np.testing.assert_allclose(chosen, scores.max(0), atol=1e-4)
     plan = net.plan(x, out=out)
     assert plan.arena_bytes <= 6 * MIB
-    assert re.findall("is kept whole: (.*) in", str(plan)) == ["4 B", "4 B"]
+    assert not re.search("(divide|subtract|argmax).* is kept whole", str(plan))
     assert plan.work < 3
 
 
@@ -218,3 +219,23 @@ def test_from_torch():
 
     with pytest.raises(ValueError, match="depend on the size"):
         Network.from_torch(BySize(), (1, 1, None, None))
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("sizes", [[1, 9, 41, 23], [1, 9, 300, 77]])
+def test_antialiased_resizing_in_tiles(mode, sizes):
+    body = f'r = Relu(x) y = Resize<mode="{mode}", antialias=1, exclude_outside=1>(r, , , s)'
+    model, x = make_model(body, (1, 9, 190, 170), opset=18, s=sizes), noise(1, 9, 190, 170)
+    wanted = ReferenceEvaluator(model).run(None, {"x": x})
+    for workspace_mb in (64, 0.2):
+        assert_close([Network.from_onnx(model, workspace_mb=workspace_mb)(InFile(x))], wanted)
+
+
+def test_a_mask_that_grows_with_the_input_is_computed_in_tiles():
+    body = """s = Shape(x) z = ConstantOfShape(s) e = Expand(stripe, s) m = Greater(e, z)
+        y = Where(m, x, z)"""
+    model = make_model(body, (1, 2, "h", "w"), stripe=(2, 1, 1))
+    net, x = Network.from_onnx(model, workspace_mb=2), noise(1, 2, 700, 800)
+    assert_close([net(x)], ReferenceEvaluator(model).run(None, {"x": x}))
+    assert net.plan((1, 2, 40_000, 40_000)).arena_bytes <= 2 * MIB
+    assert net.weight_bytes < MIB

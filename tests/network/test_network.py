@@ -171,12 +171,12 @@ def test_print_has_a_row_for_each_step():
 @pytest.mark.parametrize(
     "wrong",
     [
-        lambda y: y**0.3,
-        lambda y: y.sum(),
-        lambda y: np.tanh(y),
-        lambda y: np.concatenate([y, y]),
+        lambda y: y % 0.3,
+        lambda y: y.cumsum(),
+        lambda y: np.arctan(y),
+        lambda y: np.sort(y),
         lambda y: convws.conv2d(np.ones(SHAPE), y),
-        lambda y: y[:1],
+        lambda y: y @ y,
         lambda y: y[:, [0, 1]],
         lambda y: y if y else None,
         lambda y: 3,
@@ -187,10 +187,11 @@ def test_an_unsupported_operation_names_the_step(wrong):
         convws.Network(lambda x: wrong(LAYER(x)), SHAPE)
 
 
-@pytest.mark.parametrize("wrong", [lambda x: nn.concat([x, x], 0), lambda x: x + X])
-def test_the_batch_axis_must_stay_free(wrong):
-    with pytest.raises(ValueError, match="step 0 "):
-        convws.Network(wrong, SHAPE)
+@pytest.mark.parametrize(
+    "model", [lambda x: nn.concat([x, x], 0), lambda x: x[:1] * 2, lambda x: x - x.mean(0)]
+)
+def test_a_model_that_mixes_samples_sees_the_whole_batch(model):
+    np.testing.assert_allclose(convws.Network(model, (1, *SHAPE[1:]))(X), model(X), atol=1e-6)
 
 
 def test_a_wrong_input_size_states_the_right_one():

@@ -171,6 +171,14 @@ LIKE_TORCH = {
         lambda x: nn.pad(x, [(1, 2), (3, 0)], "reflect"),
         lambda f, x, t: f.pad(x, (3, 0, 1, 2), "reflect"),
     ),
+    "cubic upsampling": (
+        lambda x: nn.upsample(x, (2, 3), mode="cubic"),
+        lambda f, x, t: f.interpolate(x, scale_factor=(2, 3), mode="bicubic"),
+    ),
+    "layer_norm": (
+        lambda x: nn.layer_norm(x, axis=-1),
+        lambda f, x, t: f.layer_norm(x, x.shape[-1:]),
+    ),
     "linear upsampling": (
         lambda x: nn.upsample(x, (2, 3), mode="linear"),
         lambda f, x, t: f.interpolate(x, scale_factor=(2, 3), mode="bilinear"),

@@ -71,8 +71,8 @@ def test_an_integer_input_may_be_moved_before_its_cast(dtype):
     x = (40 * np.abs(X)).astype("uint8")
     found = of_bytes("t = Transpose<perm=[0,3,1,2]>(x) y = Cast<to=1>(t)")(x)
     np.testing.assert_array_equal(found, x.transpose(0, 3, 1, 2).astype(dtype), strict=True)
-    with pytest.raises(ValueError, match="before any Cast"):
-        of_bytes("t = Add(x, x) y = Cast<to=1>(t)")
+    found = of_bytes("t = Mul(x, x) y = Cast<to=1>(t)")(x)
+    np.testing.assert_array_equal(found, (x * x).astype(dtype), strict=True)  # it wraps
 
 
 def test_several_outputs():
@@ -92,14 +92,14 @@ def test_a_pickle_needs_no_file(tmp_path):
 
 def test_one_error_lists_all_that_is_unsupported():
     body = (
-        '[first] a = Cos(x) [second] b = Resize<mode="cubic">(a, , s) c = Relu(b) '
+        '[first] a = Tan(x) [second] b = Resize<mode="quintic">(a, , s) c = Relu(b) '
         "[third] d = Conv(c, c) [fourth] y = LeakyRelu<novel=1>(d)"
     )
     with pytest.raises(ValueError, match="not supported") as caught:
         Network.from_onnx(make_model(body, ("n", 3, "h", "w"), s=[1, 1, 2.0, 2.0]))
     assert str(caught.value).splitlines()[1:] == [
-        "  Cos 'first': this operation",
-        "  Resize 'second': attribute mode='cubic'",
+        "  Tan 'first': this operation",
+        "  Resize 'second': attribute mode='quintic'",
         "  Conv 'third': input w that is not a constant",
         "  LeakyRelu 'fourth': attribute novel",
     ]
@@ -107,16 +107,16 @@ def test_one_error_lists_all_that_is_unsupported():
 
 def test_the_list_has_each_kind_once_and_what_follows_a_refused_node():
     body = (
-        "a = Cos(x) b = Cos(a) c = Pow(b, half) d = Pow(c, half) e = Gather(d, two) "
-        "f = MatMul(e, cube) y = Dropout(f, half, yes)"
+        "a = Tan(x) b = Tan(a) c = Clip(b, b) d = Clip(c, c) e = NonZero(d) "
+        "f = Gather(d, e) y = Dropout(f, half, yes)"
     )
     with pytest.raises(ValueError, match="not supported") as caught:
-        Network.from_onnx(make_model(body, SHAPE, half=0.5, two=[0, 0], cube=(2, 2, 2), yes=True))
+        Network.from_onnx(make_model(body, SHAPE, half=0.5, yes=True))
     assert str(caught.value).splitlines()[1:] == [
-        "  Cos 'a' and 1 more: this operation",
-        "  Pow 'c' and 1 more: an exponent other than 1, 2, 3 or 4",
-        "  Gather 'e': more than one index",
-        "  MatMul 'f': a constant that is not a matrix",
+        "  Tan 'a' and 1 more: this operation",
+        "  Clip 'c' and 1 more: input min that is not a constant",
+        "  NonZero 'e': this operation",
+        "  Gather 'f': input indices that is not a constant",
         "  Dropout 'y': training mode",
     ]
 
@@ -284,8 +284,8 @@ def test_a_vast_declared_length_is_planned_from_a_few_tiles(monkeypatch):
 def test_a_second_input_is_named():
     model = make_model("y = Add(x, mask)", SHAPE)
     model.graph.input.append(onnx.helper.make_tensor_value_info("mask", 1, SHAPE))
-    with pytest.raises(ValueError, match=r"one input.*mask"):
-        Network.from_onnx(model)
+    with pytest.raises(ValueError, match=r"2 inputs.*mask"):
+        Network.from_onnx(model)(X)
 
 
 def test_a_damaged_file_is_a_value_error_or_still_a_model():

@@ -15,8 +15,12 @@ from onnx_models import assert_like_onnx_runtime, make_model, onnx_runtime
 
 IMAGE = (2, 4, 21, 26)
 W = (8, 4, 3, 3)
-# It counts taps beyond the padding, which ONNX Runtime and torch do not.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+DISPUTED = (
+    # It counts taps beyond the padding, which ONNX Runtime and torch do not.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    # Spelled out, their sums are float16, which cannot hold what the answers need.
+    "test_logsoftmax_small_log_probability_float16",
+)
 
 
 def with_inputs(case, count):
@@ -45,7 +49,7 @@ def test_every_node_case_is_right_or_refused():
         values = [*inputs, *case.data_sets[0][1]]
         if not (inputs and all(map(is_plain, values)) and kinds <= {*NODES, "Constant"}):
             continue
-        if not inputs[0].size or case.name == DISPUTED:
+        if not inputs[0].size or case.name.startswith(DISPUTED):
             continue
         for count in {1, len(inputs)}:
             model, x, answers = with_inputs(case, count)
@@ -59,7 +63,12 @@ def test_every_node_case_is_right_or_refused():
                 wrong[case.name, count] = error
             passed |= kinds
     assert not wrong, "\n".join(f"{case}: {str(error)[:300]}" for case, error in wrong.items())
-    assert set(NODES) - passed <= {"Cast", "CastLike", "Swish"}  # which have no case of our kind
+    assert set(NODES) - passed <= {
+        "Cast",
+        "CastLike",
+        "Not",
+        "Swish",
+    }  # which have no case of our kind
 
 
 GRAPHS = {
@@ -128,6 +137,19 @@ GRAPHS = {
         "y = MaxPool<kernel_shape=[3,4], dilations=[2,9], pads=[2,3,1,0], strides=[2,1]>(x)",
         {},
     ),
+    "logic": ("g = Greater(x, a) n = Not(g) e = Exp(x) y = Where(n, e, x)", {"a": (26,)}),
+    "labels": ("m = ArgMax<axis=1>(x) y = Cast<to=1>(m)", {}),
+    "layer norm": (
+        "c = Conv(x, w) t = Transpose<perm=[0,2,3,1]>(c) y = LayerNormalization(t, a, b)",
+        {"w": (19, 4, 3, 3), "a": (19,), "b": (19,)},
+    ),
+    "attention": (
+        "t = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, t) p = Softmax(s) y = MatMul(p, x)",
+        {},
+    ),
+    "gather": ("y = Gather<axis=2>(x, i)", {"i": [3, 2, 1, 1, 1, 8, -1, 0, 2, 4]}),
+    "tile": ("y = Tile(x, n)", {"n": [1, 2, 3, 1]}),
+    "cubic": ('y = Resize<mode="cubic">(x, , s)', {"s": [1, 1, 2.5, 1.5]}),
     "depth to space": ("c = Conv(x, w) y = DepthToSpace<blocksize=2>(c)", {"w": W}),
 }
 

@@ -37,7 +37,7 @@ class _ResamplingJob(NamedTuple):
     y_strides: Sequence[int]
 
 
-class _ResamplingOperands(NamedTuple):
+class ResamplingOperands(NamedTuple):
     workspace: int
     x: int
     y: int
@@ -63,7 +63,7 @@ def _resample(source: DType, result: DType, dtype: DType, lanes: int) -> Body:
             value = multiply_add(value, splat(kind, 1 - fraction), other)
         store_some(y, cast(y_kind, value), count, 1)
 
-    def resample(job: _ResamplingJob, operands: _ResamplingOperands, index: int, slot: int) -> None:
+    def resample(job: _ResamplingJob, operands: ResamplingOperands, index: int, slot: int) -> None:
         tile = TaskTile(local_table(MOST_AXES), local_table(MOST_AXES))
         last = len(job.grid.sizes) - 1
         find_tile(job.grid, index, tile)

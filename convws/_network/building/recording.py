@@ -112,5 +112,9 @@ class Symbol:
         self._recording.add(operation, inputs, tensor := Tensor(tuple(shape), dtype))
         return type(self)(self._recording, tensor)
 
+    def _constant(self, array: Array) -> "Symbol":
+        """Return a stand-in for a constant, so that what is made of it is recorded too."""
+        return type(self)(self._recording, self._recording._tensor_of(array))
+
     def __repr__(self) -> str:
         return f"<traced array of shape {self.shape} and dtype {self.dtype}>"

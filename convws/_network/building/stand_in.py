@@ -183,8 +183,8 @@ class Traced(Symbol):
         nearest = _ADVICE.get(word) or f"np.{difflib.get_close_matches(word, names, 1, 0)[0]}"
         raise error(
             f"{self._recording.place(name)}: not supported; the nearest that is: {nearest}. "
-            "A model may use convolutions, convws.nn, the ndimage filters of convws, and NumPy's "
-            "arithmetic, comparisons, slices and reductions"
+            "A model may use convolutions with constant weights, convws.nn, the ndimage filters "
+            "of convws, and NumPy's arithmetic, comparisons, slices and reductions"
         )
 
     def _record_convolution(

@@ -27,12 +27,22 @@ _GROWING = """Add And Concat ConstantOfShape Div Equal Expand Gather Greater Gre
 FOLDABLE = dict.fromkeys([*MOVING, *_BOUNDED.split()], False)
 FOLDABLE |= dict.fromkeys(_GROWING.split(), True)
 _LEAST_ALLOWANCE, _GROWTH = 256 * MIB, 8  # in bytes read and written; times the file's constants
+_LEAST_MAP_BYTES = 2 * MIB
 _MOST_SHAPE_ITEMS = 256  # a larger input is data, which no shape depends on
 
 
 class Folder:
     def __init__(self, opset: int, constant_bytes: int) -> None:
         self._opset, self._left = opset, _LEAST_ALLOWANCE + _GROWTH * constant_bytes
+
+    def is_map(self, node: onnx.NodeProto, operands: Sequence[Any]) -> bool:
+        """Whether a result is so large that it is better computed in tiles, as the input's are."""
+        inputs = {name: value for name, value in zip(node.input, operands) if name}
+        is_growing = FOLDABLE[node.op_type] and node.op_type in (*NODES, "ConstantOfShape")
+        # Shapes are small, and only these can make much of little.
+        may_be = sum(value.size for value in inputs.values()) > _MOST_SHAPE_ITEMS
+        may_be |= node.op_type in ("ConstantOfShape", "Expand", "Tile")
+        return is_growing and may_be and self._result_bytes(node, inputs) > _LEAST_MAP_BYTES
 
     def fold(self, node: onnx.NodeProto, operands: Sequence[Any]) -> list[Array]:
         if node.op_type == "Identity":  # which exporters write for each use of a shared weight

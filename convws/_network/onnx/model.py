@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, numpy_helper
 
 from convws._core.arrays import Array
 from convws._core.geometry import Shape
@@ -17,7 +17,8 @@ from convws._network.onnx.folding import Folder
 from convws._network.onnx.inlining import standard_opset
 from convws._network.onnx.objections import READ_ONLY_SHAPE, Unknown, is_constant, is_folded
 from convws._network.onnx.written_sizes import NodeRun, WrittenSizes
-from convws._network.operators.onnx_nodes import NODES
+from convws._network.operators.indexing import broadcast_to
+from convws._network.operators.onnx_nodes import NODES, integers
 
 _FIRST_OPSET = 7  # older ones broadcast by rules of their own
 _FLOATS: dict[int, str] = {
@@ -149,7 +150,7 @@ class _GraphRun:
                 continue
             operands = [self.values[name] for name in node.input]
             try:
-                results = self._run(node, operands)
+                results = self._run(node, operands, fixed.issuperset(node.input))
             except Exception as error:  # whatever a damaged node causes, it is named
                 self.failures.append((node, error))
                 results = [Unknown(is_folded(node, operands))] * len(node.output)
@@ -188,7 +189,11 @@ class _GraphRun:
                 needed.update(filter(None, self._taken_inputs(node)))
         self.failures = [each for each in self.failures if needed.intersection(each[0].output)]
 
-    def _run(self, node: NodeProto, inputs: list[Any]) -> Sequence[Any]:
+    def _stand_in(self, constant: Any) -> Any:
+        dtype = self._x._recording.dtype if constant.dtype == self._model.dtype else constant.dtype
+        return self._x._constant(np.asarray(constant, dtype))
+
+    def _run(self, node: NodeProto, inputs: list[Any], is_fixed: bool) -> Sequence[Any]:
         model, kind = self._model, node.op_type
         if found := objections.objections(node, inputs, model.opset, model.read):
             raise UnsupportedError(", ".join(found))
@@ -202,8 +207,13 @@ class _GraphRun:
         if kind in READ_ONLY_SHAPE:
             shape = np.array(inputs[0].shape[attributes.get("start") : attributes.get("end")], "i8")
             return [shape if kind == "Shape" else np.array(shape.prod())]
-        if folds:
+        if folds and (is_fixed or not self._folder.is_map(node, inputs)):
             return self._folder.fold(node, inputs)
+        if folds and kind == "ConstantOfShape":
+            value = numpy_helper.to_array(attributes["value"]) if attributes else np.float32(0)
+            return [broadcast_to(self._stand_in(value.reshape(())), tuple(integers(inputs[0])))]
+        if folds:  # such as an attention mask, which grows with the input
+            return self._run(node, [self._stand_in(inputs[0]), *inputs[1:]], is_fixed)
 
         context = {
             "opset": model.opset,

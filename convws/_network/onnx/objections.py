@@ -95,5 +95,5 @@ def _to_function(node: NodeProto, inputs: Sequence[Any], read: Collection[str]) 
             yield from [] if is_supported(value) else [objection]
     if node.op_type == "BatchNormalization" and any(node.output[1:]):
         yield "training mode"  # before opset 14, only these outputs tell
-    elif node.op_type != "Split" and any(name in read for name in node.output[1:]):
+    elif "outputs" not in parameters and any(name in read for name in node.output[1:]):
         yield "a second output"

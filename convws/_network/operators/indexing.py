@@ -8,9 +8,10 @@ import numpy as np
 
 from convws._core.arrays import Array
 from convws._core.geometry import Shape
-from convws._network.building.recording import UnsupportedError, Value
+from convws._network.building.graph import Tensor
+from convws._network.building.recording import Symbol, UnsupportedError, Value
 from convws._network.operators.elementwise import alike
-from convws._network.operators.joining import concat
+from convws._network.operators.joining import Concat, concat
 from convws._network.operators.onnx_nodes import Computed, integers, onnx_node, read_axis
 from convws._network.operators.views import View, reshape, sliced_along, view
 
@@ -65,6 +66,31 @@ def _factors(indices: Array) -> list[Array] | None:
         factors.append(column[: count * length : count])
     grid = np.stack(np.meshgrid(*factors, indexing="ij"), -1).reshape(-1, len(factors))
     return factors if np.array_equal(grid, tuples) else None
+
+
+def _grid(indices: Symbol, sizes: Shape) -> list[Array] | None:
+    """As `_factors`, for indices that were too many to fold: a stack of constants, broadcast."""
+    writers = indices._recording.writers
+
+    def viewed(tensor: Tensor) -> Any:
+        if (step := writers.get(tensor)) is None or not isinstance(step.operation, View):
+            return tensor.constant
+        source = viewed(step.inputs[0])
+        return None if source is None else view(source, step.operation, tensor.shape)
+
+    step, rank = writers.get(indices._tensor), indices.ndim - 1
+    if step is None or step.operation != Concat(rank) or len(step.inputs) != rank:
+        return None
+    factors = []
+    for axis, column in enumerate(map(viewed, step.inputs)):
+        if column is None or column.shape[-1] != 1:
+            return None
+        stored = column[tuple(slice(None if stride else 1) for stride in column.strides)]
+        line = column[tuple(slice(None if a == axis else 1) for a in range(rank))]
+        if (stored != line).any():
+            return None
+        factors.append(_within(line.ravel(), sizes[axis]))
+    return factors
 
 
 @onnx_node("Expand")
@@ -128,14 +154,16 @@ def _assigned(x: Value, factors: list[Array], axis: int, part: Value) -> Value:
 
 @onnx_node("ScatterND")
 def _read_scatter_nd(
-    x: Computed, indices: Array, updates: Computed, *, reduction: Literal["none"] = "none"
+    x: Computed, indices: Computed, updates: Computed, *, reduction: Literal["none"] = "none"
 ) -> Any:
+    x = indices._constant(x) if isinstance(indices, Symbol) and not isinstance(x, Symbol) else x
     (x, updates), rank = alike(x, updates), indices.shape[-1]
     if updates.shape != (*indices.shape[:-1], *x.shape[rank:]):
         raise ValueError(f"updates of shape {updates.shape} do not suit indices of {indices.shape}")
-    if not indices.size:
+    if 0 in indices.shape:
         return x
-    factors = _factors(_within(indices, x.shape[:rank]))
+    is_large = isinstance(indices, Symbol)
+    factors = _grid(indices, x.shape) if is_large else _factors(_within(indices, x.shape[:rank]))
     if factors is None or any(np.count_nonzero(np.diff(f) != 1) > _MOST_PARTS for f in factors):
         raise UnsupportedError("indices that are not those of a slice")
     return _assigned(x, factors, 0, reshape(updates, (*map(len, factors), *x.shape[rank:])))

@@ -80,6 +80,8 @@ def pad(x: Value, padding: Sequence[Shape], mode: str, fill: float = 0) -> Value
     y = x
     for axis, (before, after) in reversed(list(enumerate(padding, x.ndim - len(padding)))):
         size = y.shape[axis] + min(before, 0) + min(after, 0)
+        if mode == "zeros" and size < 0 <= (left := y.shape[axis] + before + after):
+            before, after, size = 0, left, 0  # it crops into the other side's padding
         if size < 0 or (size == 0 and mode != "zeros" and max(before, after) > 0):
             raise ValueError(f"axis {axis} of x, of shape {x.shape}, has nothing left to pad")
         y = sliced_along(y, axis, max(-before, 0), 1, size)

@@ -93,8 +93,16 @@ def _read_layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
+    outputs: int,
 ) -> Any:
+    """Its other outputs are the mean, and one over the deviation."""
     axis = read_axis(axis, x.ndim)
-    y = reshape(layer_norm(_joined_from(widened(x), axis), axis, epsilon), x.shape)
-    y = broadcast_onto("multiply", y, scale)
-    return as_dtype(y if b is None else broadcast_onto("add", y, b), x.dtype)
+    joined = _joined_from(widened(x), axis)
+    y = broadcast_onto("multiply", reshape(layer_norm(joined, axis, epsilon), x.shape), scale)
+    y = as_dtype(y if b is None else broadcast_onto("add", y, b), x.dtype)
+    if outputs == 1:
+        return y
+    mean = reduce_lines("sum", joined, axis, size := joined.shape[axis], joined.dtype)
+    variance = reduce_lines("sum", (joined - mean) ** 2, axis, size, joined.dtype)
+    shape = (*x.shape[:axis], *[1] * (x.ndim - axis))
+    return [y, reshape(mean, shape), reshape(1 / np.sqrt(variance + epsilon), shape)]

@@ -1,7 +1,7 @@
 """Upsampling, resampling and pixel shuffles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, Literal
@@ -14,7 +14,8 @@ from convws._core.geometry import (
     Shape,
     ceil_div,
 )
-from convws._cpu.ops import resampling
+from convws._cpu.ops import filtering, resampling
+from convws._cpu.ops.filtering import Filter
 from convws._cpu.schedule import Schedule
 from convws._network.building.operation import Cut, Operation, Site, layout_of
 from convws._network.building.recording import Value
@@ -28,6 +29,7 @@ from convws._network.operators.onnx_nodes import (
 from convws._network.running.eager import apply
 from convws._tiler.grid import Span
 
+CUBIC = Filter(is_cubic=True, slope=-0.75, width=1.0, drops_outside=False)  # as in PyTorch
 _MOST_ROUNDED = 2**20  # elements of a resized axis that float32 still counts well
 _FEW_ELEMENTS = 8  # an axis this short is read whole, so that tiles need not keep to its scale
 
@@ -88,11 +90,12 @@ class Expand(Operation):
 
 @dataclass(frozen=True)
 class Resample(Operation):
-    """Each element is the one at or below its place, or lies on the line to the next one."""
+    """Each element is the one at or below its place, on the line to the next, or filtered."""
 
     axis: int
     places: Places
     is_linear: bool
+    filter: Filter | None = None
 
     is_copy = True
 
@@ -105,11 +108,13 @@ class Resample(Operation):
             places = Places(start + elements.start * step, step, denominator)
             return Cut(replace(self, places=places), {0: None}, elements)
         low, high = ((start + i * step) // denominator for i in (elements[0], elements[-1]))
-        high += 1 if self.is_linear else 0
+        reach = self.filter.reach if self.filter else int(self.is_linear)
+        behind = max(reach - 1, 0)
+        low, high = low - behind, high + reach
         if ratio != (overall := Fraction(size, result[self.axis])):
             # Places that drift against the sizes would give every tile a window of its own.
-            low = min(low, math.floor(elements.start * overall) - 1)
-            high, ratio = max(high, math.ceil(elements.stop * overall)), overall
+            low = min(low, math.floor(elements.start * overall) - 1 - behind)
+            high, ratio = max(high, math.ceil(elements.stop * overall) + behind), overall
         low, high = (min(max(end, 0), size - 1) for end in (low, high))
         places = Places(start + elements.start * step - low * denominator, step, denominator)
         window = Span(self.axis, range(low, high + 1))
@@ -123,10 +128,15 @@ class Resample(Operation):
 
     def lower(self, site: Site) -> Schedule:
         (x,), y, axis = site.inputs, site.result, self.axis
-        where = axis, x.shape[axis], self.places, self.is_linear
-        return resampling.schedule(
-            y.shape, *where, layout_of(x), layout_of(y), site.dtype, site.threads
-        ).bound(x="0")
+        where, arrays = (
+            (y.shape, axis, x.shape[axis], self.places),
+            (layout_of(x), layout_of(y), site.dtype),
+        )
+        if self.filter:
+            return filtering.schedule(
+                *where, self.filter, *arrays, site.budget, site.threads
+            ).bound(x="0")
+        return resampling.schedule(*where, self.is_linear, *arrays, site.threads).bound(x="0")
 
 
 def expand(x: Value, scale: Shape, source: Any = "copies") -> Value:
@@ -141,13 +151,23 @@ def expand(x: Value, scale: Shape, source: Any = "copies") -> Value:
     return apply(Expand(scale, source), [x], shape, np.result_type(x.dtype))
 
 
-def resample(x: Value, axes: dict[int, tuple[int, Places]], is_linear: bool) -> Value:
+def resample(
+    x: Value,
+    axes: dict[int, tuple[int, Places]],
+    is_linear: bool,
+    filters: Mapping[int, Filter] | None = None,
+) -> Value:
     """Give some axes new sizes, the last first: it is the slow one in a channels-first array."""
     for axis, (size, places) in sorted(axes.items(), reverse=True):
         if min(size, x.shape[axis]) < 1:
             raise ValueError(f"axis {axis} of x, of shape {x.shape}, cannot be resized to {size}")
         shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
-        x = apply(Resample(axis, places, is_linear), [x], shape, floating_dtype(x.dtype))
+        x = apply(
+            Resample(axis, places, is_linear, (filters or {}).get(axis)),
+            [x],
+            shape,
+            floating_dtype(x.dtype),
+        )
     return x
 
 
@@ -192,21 +212,23 @@ def _read_resize(
     scales: Any = None,
     sizes: Any = None,
     *,
-    antialias: Literal[0] = 0,
+    antialias: Literal[0, 1] = 0,
     axes: Any = None,
     coordinate_transformation_mode: Coordinates = "half_pixel",
-    cubic_coeff_a: float = 0,
+    cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
-    mode: Literal["nearest", "linear"] = "nearest",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
     nearest_mode: Literal[
         "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
     ] = "round_prefer_floor",
     opset: int,
 ) -> Any:
+    if opset < 11 and mode == "cubic":
+        raise ValueError("it is cubic, which needs opset 11")
     if opset < 11:
-        return _read_upsample(x, roi, mode=mode)
+        return _read_upsample(x, roi, mode="nearest" if mode == "nearest" else "linear")
     before = [x.shape[axis] for axis in read_axes(axes, x.ndim)]
     if after := integers(sizes):
         if scales is not None and scales.size:
@@ -225,7 +247,14 @@ def _read_resize(
     changed = {
         a: (new, _places(old, new, r, *how)) for a, old, new, r in sides if new != old or r != 1
     }
-    return _resampled(x, changed, mode == "linear")
+    filters = {}
+    for axis, ratio in zip(read_axes(axes, x.ndim), ratios):
+        width = max(float(1 / ratio), 1) if antialias and mode != "nearest" else 1.0
+        if mode == "cubic" or width > 1:
+            filters[axis] = Filter(mode == "cubic", cubic_coeff_a, width, exclude_outside)
+    return (
+        resample(x, changed, True, filters) if filters else _resampled(x, changed, mode == "linear")
+    )
 
 
 @onnx_node("Upsample")
