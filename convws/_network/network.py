@@ -225,8 +225,9 @@ class Network:
 
         If sizes are free, it is compared with the module at a second size. The network pickles.
 
-        >>> import torch  # doctest: +SKIP
-        >>> net = convws.Network.from_torch(torch.nn.ReLU(), (1, 1, None))  # doctest: +SKIP
+        >>> import torch
+        >>> convws.Network.from_torch(torch.nn.ReLU(), (1, 1, None))([[[-1.0, 2.0]]])
+        array([[[0., 2.]]], dtype=float32)
         """
         if input_shape is None:
             raise ValueError("input_shape must be given, with None for a free size")
@@ -257,7 +258,7 @@ class Network:
             "dtype": self._model.dtype.name,
             **self._memory._asdict(),
             "pad": self._model.pad,
-            "halo": self._halo,
+            "halo": self._halo[0] if self._halo and len(self._halo) == 1 else self._halo,
         }
         if self._model.precision is not DEFAULT_PRECISION:
             arguments["precision"] = self._model.precision

@@ -227,7 +227,6 @@ def test_a_halo_suits_skips_from_the_input_and_a_flip_that_is_undone(ending):
     [
         ("Resize(n,,,s)", "must be a map of the input"),
         ("Add(n, p)", "with halo, the model must run on a tile"),
-        ("Concat<axis=0>(n, n)", "must have one sample"),
     ],
 )
 def test_a_model_that_is_not_the_same_on_a_tile_is_refused(ending, message):
@@ -236,3 +235,13 @@ def test_a_model_that_is_not_the_same_on_a_tile_is_refused(ending, message):
     model = make_model(f"{norms} y = {ending}", (1, 3, "h", "w"), **constants)
     with pytest.raises(ValueError, match=message):
         convws.Network.from_onnx(model, workspace_mb=0.05, halo=4)(X[:1])
+
+
+def test_a_halo_keeps_together_the_samples_that_a_model_mixes():
+    layer = convws.Conv(np.ones((3, 3, 3, 3), "f"), padding=1)
+
+    def model(x):
+        return nn.concat([layer(x), layer(x - x.mean(0))], 0)
+
+    x = np.concatenate([X[:1], -X[:1, ::-1]])
+    assert_close([convws.Network(model, workspace_mb=0, halo=1)(x)], [model(x)])

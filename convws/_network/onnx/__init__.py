@@ -6,4 +6,5 @@ objections.py     what is invalid or unsupported in a node, whatever the input's
 folding.py        nodes whose inputs are all constants
 written_sizes.py  nodes that hold the size at which the file was exported
 model.py          running through the nodes, and listing those that cannot run
+from_torch.py     a PyTorch module as such a file
 """

@@ -2,5 +2,6 @@
 
 eager.py    one operation, on plain arrays
 stages.py   a plan: in one native loop for each stage, or tile by tile on files
+profile.py  the time that each step took
 lazy.py     a graph on a Dask array
 """
