@@ -239,3 +239,12 @@ def test_a_mask_that_grows_with_the_input_is_computed_in_tiles():
     assert_close([net(x)], ReferenceEvaluator(model).run(None, {"x": x}))
     assert net.plan((1, 2, 40_000, 40_000)).arena_bytes <= 2 * MIB
     assert net.weight_bytes < MIB
+
+
+def test_attention_spills_its_keys_and_never_its_scores():
+    body = """k = Relu(x) v = Tanh(x) t = Transpose<perm=[0,2,1]>(k) s = MatMul(x, t)
+        p = Softmax(s) y = MatMul(p, v)"""
+    model, disk = make_model(body, (1, 50_000, 64)), convws.WorkspacePool.on_disk()
+    net = Network.from_onnx(model, workspace_mb=8, spill_pool=disk)
+    assert not net.enlarged
+    assert 0 < net.spilled_bytes <= 2 * 50_000 * 64 * 4

@@ -6,11 +6,12 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from convws._core.geometry import Shape
-from convws._network.building.graph import Tensor
+from convws._network.building.graph import Graph, Tensor
 from convws._network.building.recording import UnsupportedError
 from convws._network.building.trace import Trace
 from convws._network.operators.layers import Convolve
 from convws._network.operators.pooling import Pool
+from convws._network.operators.views import Reshape
 from convws._tiler.grid import Span
 
 _ROUND_SIZES = (256, 2**6 * 3**2, 2**9 * 3 * 5, 2**8 * 3**2 * 5**2 * 7)  # tried in turn
@@ -28,6 +29,12 @@ class Scale(NamedTuple):
 class Strides(NamedTuple):
     inputs: Sequence[Shape]  # 1 on the axes that no window slides along
     outputs: Sequence[Mapping[int, Scale]]  # by axis; empty unless it is a map of an input
+
+
+def flattens(graph: Graph) -> bool:
+    """Only the first of some joined axes can be followed. The others are taken to be like it."""
+    reshapes = (step for step in graph.steps if isinstance(step.operation, Reshape))
+    return any(len(step.result.shape) < len(step.inputs[0].shape) for step in reshapes)
 
 
 def works(tracer: Tracer, shapes: Sequence[Shape]) -> Trace | None:
@@ -74,6 +81,8 @@ def _strides(traced: Trace, shapes: Sequence[Shape]) -> Strides | None:
             if axis in own and (slides or own[axis].source in steps):
                 source, scale = own[axis]
                 steps[source] = math.lcm(steps.get(source, 1), scale.denominator)
+    if flattens(traced.graph):
+        steps = dict.fromkeys(steps, math.lcm(*steps.values()))
     if any(traced.sources[i].shape[axis] % step for (i, axis), step in steps.items()):
         return None
     outputs = []

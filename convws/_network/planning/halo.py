@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from convws._core.geometry import Shape, round_up
 from convws._network.building.graph import Graph, Step, Tensor
+from convws._network.building.strides import flattens
 from convws._network.building.trace import Trace
 from convws._network.limits import Limits
 from convws._network.operators.layers import Convolve
@@ -109,7 +110,8 @@ def _spatial_axes(traced: Trace, halo: Shape) -> list[_SpatialAxis]:
         axes.append(_SpatialAxis(own, source.shape[own], stride, outputs, width))
         for index, (_, _, size) in enumerate(outputs):
             axes[-1].check_scale(index, source.shape[own], size)
-    return axes
+    common = math.lcm(*(axis.stride for axis in axes))
+    return [axis._replace(stride=common) for axis in axes] if flattens(graph) else axes
 
 
 class HaloTiles(NamedTuple):

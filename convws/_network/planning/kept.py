@@ -1,4 +1,4 @@
-"""Sets of tensors that may be worth keeping whole. The moments of a whole image are in all of them.
+"""Sets of tensors that may be worth keeping whole. All have the moments, and attention's operands.
 
 Keeping a tensor takes memory, but ends a stage. Halos and histories then start afresh, each stage
 rolls at a pace of its own, and the passes of a norm begin there and not at the input.
@@ -15,10 +15,13 @@ from convws._cpu import machine
 from convws._network.building.graph import Graph, Tensor
 from convws._network.operators.elementwise import Elementwise
 from convws._network.operators.norms import Moments
+from convws._network.operators.products import MatMul
+from convws._network.operators.views import is_view
 from convws._network.planning.stage_costs import StepCost
 
 Kept = tuple[Tensor, ...]  # in the order of their steps
 
+_MANY_QUERIES = 1024
 _FUSED_WEIGHT_SHARE = 1 / 4  # of a tensor's bytes; a stage with more weights wants longer turns
 
 
@@ -84,16 +87,38 @@ class _Stages:
         self._rows[index] = self._reads[:, index] = self.is_kept[index] = False
 
 
+def _attention(graph: Graph) -> tuple[set[Tensor], set[Tensor]]:
+    """Return the keys and the values of attention over many positions, and its scores.
+
+    Every tile of the queries needs the former whole, and the latter may dwarf all other tensors.
+    """
+    owners: dict[Tensor, Tensor] = {}
+    operands, scores = set[Tensor](), set[Tensor]()
+    for step in graph.steps:
+        operation, inputs, result, _ = step
+        if is_view(step, graph.outputs):
+            owners[result] = owners.get(inputs[0], inputs[0])
+        if isinstance(operation, MatMul) and result.shape[-2] >= _MANY_QUERIES:
+            operands.add(owners.get(inputs[1], inputs[1]))
+            scores |= {result} if min(result.shape[-2:]) > 4 * operation.depth else set()
+        elif any(tensor in scores and tensor.nbytes <= result.nbytes for tensor in inputs):
+            scores.add(result)
+    return operands, scores - operands
+
+
 class KeptSets:
     def __init__(self, graph: Graph, costs: Mapping[Tensor, StepCost]) -> None:
         """Views have no `costs`."""
         self._graph, self._costs = graph, costs
-        self._moments = {s.result for s in graph.steps if isinstance(s.operation, Moments)}
-        self.everything = tuple(tensor for tensor in costs if tensor not in graph.outputs)
-        self.fewest = self._with_moments(set())
+        operands, scores = _attention(graph)
+        self._required = operands | {
+            s.result for s in graph.steps if isinstance(s.operation, Moments)
+        }
+        self.everything = tuple(t for t in costs if t not in graph.outputs and t not in scores)
+        self.fewest = self._with_required(set())
 
-    def _with_moments(self, tensors: set[Tensor]) -> Kept:
-        return tuple(t for t in self.everything if t in tensors or t in self._moments)
+    def _with_required(self, tensors: set[Tensor]) -> Kept:
+        return tuple(t for t in self.everything if t in tensors or t in self._required)
 
     @functools.cached_property
     def _dear(self) -> Kept:
@@ -104,20 +129,20 @@ class KeptSets:
             is_small = result.nbytes < machine.current.l1_bytes
             is_cheap = operation.is_copy or (isinstance(operation, Elementwise) and large < 2)
             dear |= {result} if is_small or not is_cheap else set()
-        return self._with_moments(dear)
+        return self._with_required(dear)
 
     def _fuse(self, stages: _Stages) -> None:
         """Drop large tensors that one stage alone reads, which then finds them in the cache."""
         for index in reversed(range(len(stages.tensors))):
             nbytes, readers = stages.nbytes[index], stages.readers(index)
             is_large = nbytes > 2 * machine.current.l2_bytes
-            if is_large and len(readers) == 1 and stages.tensors[index] not in self._moments:  # noqa: SIM102
+            if is_large and len(readers) == 1 and stages.tensors[index] not in self._required:  # noqa: SIM102
                 if stages.weight_bytes(index, readers[0]) < _FUSED_WEIGHT_SHARE * nbytes:
                     stages.drop(index)
 
     def _shrink(self, stages: _Stages, most_bytes: float) -> None:
         """Drop tensors until the rest fit, each time the one that frees most for the least work."""
-        may_go = np.array([tensor not in self._moments for tensor in stages.tensors], bool)
+        may_go = np.array([tensor not in self._required for tensor in stages.tensors], bool)
         for index in np.flatnonzero(stages.is_kept & may_go & (stages.nbytes > most_bytes))[::-1]:
             stages.drop(index)
         while (excess := np.maximum(stages.held_bytes() - most_bytes, 0)).any():
@@ -164,4 +189,4 @@ class KeptSets:
             for run in np.array_split(places, count):
                 is_cut[run[-1 - crossing[run][::-1].argmin()]] = True
             sets.append({t for t, life in lives.items() if is_cut[life.start : life.stop].any()})
-        return list(map(self._with_moments, sets))
+        return list(map(self._with_required, sets))
