@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -84,6 +84,25 @@ class Graph:
                 inputs = self.steps[number].inputs
                 pending += (numbers[t] for t in inputs if t in numbers and t not in known)
         return Graph(tuple(self.steps[number] for number in sorted(found)), tuple(outputs))
+
+    def structure(
+        self,
+        of_operation: Callable[["Operation"], Hashable],
+        of_tensor: Callable[[Tensor], Hashable],
+    ) -> Hashable:
+        """Return a value that is equal for graphs of like steps, as these functions see them."""
+        numbers: dict[Tensor, int] = {}
+
+        def described(tensor: Tensor) -> Hashable:
+            if tensor in numbers:
+                return numbers[tensor]
+            numbers[tensor] = len(numbers)
+            return tensor.shape, tensor.dtype, tensor.inner_axis, of_tensor(tensor)
+
+        steps = [
+            (of_operation(s.operation), *map(described, (*s.inputs, s.result))) for s in self.steps
+        ]
+        return *steps, *map(described, self.outputs)
 
     def with_batch(
         self, samples: int, inputs: Iterable[Tensor] = ()

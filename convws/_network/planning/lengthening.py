@@ -63,15 +63,12 @@ class Lengthened(NamedTuple):
         """Return a value that is equal for graphs that can share a plan."""
         numbers = {tensor: i for i, tensor in enumerate(self.operands)}
 
-        def described(tensor: Tensor) -> Hashable:
-            number = numbers.setdefault(tensor, len(numbers))
-            constant = None if tensor.constant is None else address(tensor.constant)
-            return number, tensor.shape, tensor.dtype, tensor.inner_axis, constant
+        def role(tensor: Tensor) -> Hashable:
+            return numbers.get(tensor), None if tensor.constant is None else address(
+                tensor.constant
+            )
 
-        return tuple(
-            (_by_value(step.operation), *map(described, (*step.inputs, step.result)))
-            for step in self.graph.steps
-        )
+        return self.graph.structure(_by_value, role)
 
 
 def _by_value(operation: Operation) -> Hashable:

@@ -5,14 +5,17 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from convws._core.arrays import describe
 from convws._core.geometry import Shape
 from convws._cpu import machine
 from convws._network.building.graph import Graph, Step, Tensor
+from convws._network.building.operation import Operation
+from convws._network.operators.layers import Convolve
 from convws._network.operators.norms import Moments
 from convws._network.operators.views import is_view
 from convws._network.planning.kept import Kept, KeptSets
@@ -38,6 +41,13 @@ _KEPT_SHARES = (0.97, 0.9, 0.8, 0.65, 0.5, 0.35, 0.2, 0.1, 0.03)  # of the room,
 
 def _score(cycles: float, nbytes: float) -> float:
     return float(cycles * max(nbytes, 8 * machine.current.l2_bytes) ** _MEMORY_WEIGHT)
+
+
+def _without_values(operation: Operation) -> Hashable:
+    if not isinstance(operation, Convolve):
+        return operation
+    weights, *settings = vars(operation).values()
+    return describe(weights.w), weights.is_borrowed, *settings
 
 
 class Partition(NamedTuple):
@@ -82,7 +92,18 @@ class Partitioner:
         self._spill_limit = spill_limit
         self._cost_of = cost_of = functools.cache(StepCost.of)
         self._take(graph)
-        self._costs = functools.cache(lambda stage: StageCosts(stage, chunks, cost_of, threads))
+        alike: dict[Hashable, StageCosts] = {}  # a deep model repeats its blocks
+
+        @functools.cache
+        def costs(stage: Stage) -> StageCosts:
+            key = stage.whole.structure(
+                _without_values, lambda t: (chunks.get(t), t.constant is None)
+            )
+            return alike.get(key) or alike.setdefault(
+                key, StageCosts(stage, chunks, cost_of, threads)
+            )
+
+        self._costs = costs
         self.whole = self._costs(Stage(graph)).at(Stage(graph).shape)[0]
         self.uncut = Partition([(Stage(graph), self.whole)], self.whole.nbytes, self.whole.cycles)
         self._kept = KeptSets(graph, self._steps)
