@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from convws._core.geometry import Shape
 
+NEGLIGIBLE = 2.0**-52  # SciPy leaves such weights out of an N-D kernel's footprint
+
 
 class Pass(NamedTuple):
     """One correlation, whose result is rounded to the output's dtype before the next reads it.

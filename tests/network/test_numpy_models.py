@@ -141,6 +141,17 @@ def test_filters(mode):
         assert_alike(found, model(noise(), scipy_ndimage))
 
 
+@pytest.mark.parametrize("mode", ["reflect", "constant"])
+@pytest.mark.parametrize("share", [0, 0.5, 0.9])
+def test_nodata_stays_out_of_a_filters_zero_weights(share, mode):
+    rng, x = np.random.default_rng(0), noise()
+    kernel = (rng.random((2, 3, 5)) < share) * noise((2, 3, 5))
+    x[2, 10, 10], x[0, 0, 30] = np.nan, np.inf
+    found = convws.Network(lambda x: ndimage.convolve(x, kernel, mode=mode))(x)
+    wanted = scipy_ndimage.convolve(x, kernel, mode=mode)
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("model", "words"),
     [

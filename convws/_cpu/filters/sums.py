@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._core.arrays import Array
-from convws._core.filters import Pass
+from convws._core.filters import NEGLIGIBLE, Pass
 
-_NEGLIGIBLE = np.finfo(float).eps  # SciPy leaves such weights out of an N-D kernel's footprint
 _TINY_WEIGHT = 1e-6
 _RADICES, _LONGEST_RUN = range(3, 13), 24
 
@@ -34,7 +33,7 @@ def sums_of(each: Pass) -> list[Sum]:
     weights = np.frombuffer(each.weights[0])
     if each.is_line:
         return [_line(weights)]
-    places = np.flatnonzero(abs(weights) > _NEGLIGIBLE)
+    places = np.flatnonzero(abs(weights) > NEGLIGIBLE)
     return [Sum(places, weights[places], len(places))]
 
 
@@ -42,7 +41,7 @@ def _line(weights: Array) -> Sum:
     """A kernel that is symmetric but for rounding is summed in pairs, by its first half."""
     taps, middle = len(weights), len(weights) // 2
     # SciPy's tolerance is absolute, so it takes any kernel of tiny weights for symmetric.
-    tolerance = _NEGLIGIBLE * min(1, float(abs(weights).max()) / _TINY_WEIGHT)
+    tolerance = NEGLIGIBLE * min(1, float(abs(weights).max()) / _TINY_WEIGHT)
     for sign in (1, -1) if taps % 2 else ():
         if np.allclose(weights[:middle], sign * weights[:middle:-1], rtol=0, atol=tolerance):
             places = np.column_stack([np.arange(middle), taps - 1 - np.arange(middle)])

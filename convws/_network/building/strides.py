@@ -15,6 +15,7 @@ from convws._network.operators.views import Reshape
 from convws._tiler.grid import Span
 
 _ROUND_SIZES = (256, 2**6 * 3**2, 2**9 * 3 * 5, 2**8 * 3**2 * 5**2 * 7)  # tried in turn
+_MOST_ELEMENTS = 2**34  # a model may make constants as large as its input, or loop over a size
 
 Tracer = Callable[[Sequence[Shape]], Trace]
 
@@ -42,7 +43,7 @@ def works(tracer: Tracer, shapes: Sequence[Shape]) -> Trace | None:
         return tracer(shapes)
     except UnsupportedError:
         raise
-    except ValueError:
+    except Exception:  # a model may refuse a size that it was not given by any error
         return None
 
 
@@ -58,7 +59,8 @@ def _round_shapes(
                 free = [a for a, n in enumerate(declared or ()) if a and n is None]
                 spatial = [a for a in range(len(shape))[layout] if a in free or not free]
                 rounded.append(tuple(size if a in spatial else n for a, n in enumerate(shape)))
-            yield rounded
+            if max(map(math.prod, rounded)) <= _MOST_ELEMENTS:
+                yield rounded
 
 
 def _strides(traced: Trace, shapes: Sequence[Shape]) -> Strides | None:

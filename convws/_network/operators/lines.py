@@ -49,7 +49,8 @@ class OverLines(Operation):
         (x,) = inputs
         is_counted_exactly = self.function != "argmax" or x.shape[self.axis] <= 2**24
         is_exact = is_counted_exactly and (self.function != "sum" or result.kind == "f")
-        return np.result_type(x.dtype, FLOAT32) if is_exact else FLOAT64
+        least = result if result.kind == "f" else FLOAT32
+        return np.result_type(x.dtype, least, FLOAT32) if is_exact else FLOAT64
 
     def cycles(self, inputs: Sequence[Spec], result: Spec) -> float:
         vectors = inputs[0].nbytes / machine.current.vector_bytes
