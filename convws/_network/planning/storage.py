@@ -1,5 +1,6 @@
 """Which tensors share memory: views, parts of a concatenation, and results written in place."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from convws._core.arrays import Spec
 from convws._core.geometry import DType, Layout, Shape
 from convws._network.building.graph import Graph, Step, Tensor
+from convws._network.building.operation import replaced
 from convws._network.operators.elementwise import Elementwise
 from convws._network.operators.joining import Concat
 from convws._network.operators.layers import Convolve
@@ -36,27 +38,80 @@ class Location(NamedTuple):
         return Spec(tensor.shape, self.dtype, self.strides)
 
 
-def _parts_of_concatenations(graph: Graph) -> dict[Tensor, tuple[Tensor, int, int]]:
-    """Return the whole, the axis and the start of each tensor that is written straight into one."""
-    free = {
-        step.result
-        for step in graph.steps
-        if not isinstance(step.operation, (View, Reshape, Moments))
-    }.difference(graph.outputs)
-    parts = {}
-    for operation, inputs, result, _ in reversed(graph.steps):
-        if isinstance(operation, Concat) and result not in graph.outputs:
-            start = 0
-            for tensor in inputs:
-                if tensor in free and tensor not in parts and tensor.dtype == result.dtype:
-                    parts[tensor] = result, operation.axis, start
-                start += tensor.shape[operation.axis]
-    return parts
+class _Part(NamedTuple):
+    """Where a tensor lies in another, which it may overhang."""
+
+    whole: Tensor
+    corner: Shape
+
+
+def _moved(corner: Shape, by: Shape, sign: int = 1) -> Shape:
+    return tuple(at + sign * step for at, step in zip(corner, by, strict=True))
+
+
+class _Concatenations:
+    """Places the inputs of concatenations so that they need no copy.
+
+    If an input is a window of a tensor, all of that tensor is placed, and overhangs the result.
+    A concatenation whose inputs then already lie side by side, as in a dense block, takes no room.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.parts: dict[Tensor, _Part] = {}
+        self._windows: dict[Tensor, _Part] = {}
+        self._movable: set[Tensor] = set()
+        for operation, inputs, result, _ in graph.steps:
+            if result in graph.outputs:
+                continue
+            if not isinstance(operation, (View, Reshape, Moments)):
+                self._movable.add(result)
+            elif isinstance(operation, View) and operation == View.at(operation.origin):
+                self._windows[result] = _Part(inputs[0], operation.origin)
+        for step in reversed(graph.steps):
+            if isinstance(step.operation, Concat) and step.result in self._movable:
+                self._place(step, step.operation.axis)
+
+    def _outermost(self, tensor: Tensor) -> _Part:
+        corner = (0,) * len(tensor.shape)
+        while part := self._windows.get(tensor) or self.parts.get(tensor):
+            tensor, corner = part.whole, _moved(corner, part.corner)
+        return _Part(tensor, corner)
+
+    def _place(self, step: Step, axis: int) -> None:
+        result, origin = step.result, (0,) * len(step.result.shape)
+        starts = itertools.accumulate((tensor.shape[axis] for tensor in step.inputs), initial=0)
+        slots = [(t, replaced(origin, axis, start)) for t, start in zip(step.inputs, starts)]
+        found = ((self._outermost(tensor), slot) for tensor, slot in slots)
+        first, *others = {_Part(whole, _moved(at, slot, -1)) for (whole, at), slot in found}
+        is_outermost = result not in self.parts
+        if is_outermost and not others and first.whole.dtype == result.dtype and len(slots) > 1:
+            self.parts[result] = first
+            return
+        overhanging: dict[Tensor, _Part] = {}
+        for tensor, slot in slots:
+            source, corner = self._windows.get(tensor, (tensor, origin))
+            is_free = source in self._movable and source not in self.parts
+            if is_free and source.dtype == result.dtype:
+                if source is tensor:
+                    self.parts[tensor] = _Part(result, slot)
+                elif is_outermost and source.shape[axis] == tensor.shape[axis]:
+                    overhanging[source] = _Part(result, _moved(slot, corner, -1))
+        self._enclose(result, {t: part for t, part in overhanging.items() if t not in self.parts})
+
+    def _enclose(self, result: Tensor, overhanging: Mapping[Tensor, _Part]) -> None:
+        """Put a result in a tensor that holds its parts whole, unless that takes more memory."""
+        boxes = [((0,) * len(result.shape), result.shape)]
+        boxes += ((corner, _moved(corner, t.shape)) for t, (_, corner) in overhanging.items())
+        low = tuple(map(min, zip(*(start for start, _ in boxes))))
+        high = tuple(map(max, zip(*(stop for _, stop in boxes))))
+        outer = Tensor(_moved(high, low, -1), result.dtype, None, result.inner_axis)
+        if overhanging and outer.nbytes <= sum(t.nbytes for t in (result, *overhanging)):
+            self.parts |= {**overhanging, result: _Part(outer, tuple(-at for at in low))}
 
 
 class _Locator:
     def __init__(self, graph: Graph, given: Mapping[Tensor, Layout]) -> None:
-        self.graph, self.given, self.parts = graph, given, _parts_of_concatenations(graph)
+        self.graph, self.given, self.parts = graph, given, _Concatenations(graph).parts
         self.locations: dict[Tensor, Location] = {}
         self.views = {step.result for step in graph.steps if is_view(step, graph.outputs)}
         self.stops = dict.fromkeys(graph.outputs, len(graph.steps))
@@ -65,17 +120,18 @@ class _Locator:
             self.stops |= {t: max(stop, self.stops.get(t, 0)) for t in step.inputs}
 
     def assign(self, tensor: Tensor, location: Location) -> None:
-        location.allocation.stop = max(location.allocation.stop, self.stops[tensor])
+        location.allocation.stop = max(location.allocation.stop, self.stops.get(tensor, 0))
         self.locations[tensor] = location
 
     def new_location(self, tensor: Tensor, start: int) -> Location:
         """Return a location that no earlier tensor had, or a part of one."""
         if tensor in self.parts:
-            whole, axis, first = self.parts[tensor]
+            whole, corner = self.parts[tensor]
             if whole not in self.locations:
                 self.assign(whole, self.new_location(whole, start))
             location = self.locations[whole]
-            return location._replace(offset=location.offset + first * location.strides[axis])
+            offset, _ = View.at(corner).apply(location.strides)
+            return location._replace(offset=location.offset + offset)
         is_given = tensor in self.given or tensor.constant is not None
         layout = self.given.get(tensor) or Layout(tensor.dtype, tensor.dense_strides())
         return Location(
@@ -139,7 +195,7 @@ def locate_tensors(graph: Graph, given: Mapping[Tensor, Layout]) -> dict[Tensor,
     for index, step in enumerate(graph.steps):
         if step.result not in found.locations:
             found.assign(step.result, found.of_result(step, index))
-    return found.locations
+    return {t: location for t, location in found.locations.items() if t in found.stops}
 
 
 def allocations_of(locations: Mapping[Tensor, Location]) -> list[Allocation]:
