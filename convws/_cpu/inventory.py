@@ -43,11 +43,12 @@ def compile_all() -> None:
 
 def list_kernels(dtype: DType) -> set[Kernel]:
     lanes = machine.current.lanes(dtype)
+    widths = {lanes, machine.current.narrowed(dtype, 1).lanes(dtype)}
     return {
-        *_without_variants(dtype),
+        *(each for n in widths for each in _without_variants(dtype, n)),
         *_copies(dtype),
         *_microkernels(dtype, lanes),
-        *_transforms(dtype),
+        *(each for n in widths for each in _winograd(dtype, n)),
         sweep(machine.current.lanes(FLOAT64), dtype),
         *(butterflies(dtype, lanes, radix, way) for radix in RADICES for way in (True, False)),
         *(
@@ -65,8 +66,8 @@ def list_kernels(dtype: DType) -> set[Kernel]:
     }
 
 
-def _without_variants(dtype: DType) -> Iterator[Kernel]:
-    known = {"dtype": dtype, "lanes": machine.current.lanes(dtype)}
+def _without_variants(dtype: DType, lanes: int) -> Iterator[Kernel]:
+    known = {"dtype": dtype, "lanes": lanes}
     for factory in compiler.factories:
         names = inspect.signature(factory).parameters
         if names.keys() <= known.keys():
@@ -88,8 +89,6 @@ def _copies(dtype: DType) -> Iterator[Kernel]:
 def _microkernels(dtype: DType, lanes: int) -> Iterator[Kernel]:
     for shape in machine.current.shapes:
         yield from gemm.microkernels(dtype, shape)[:2]
-    for vectors in range(1, machine.current.shapes[0].vectors + 1):
-        yield from products.microkernels(dtype, gemm.tallest(vectors))[:2]
     for (taps, stride), bands in product(stencil.SHAPES, stencil.BANDS):
         yield stencil.sweep_planes(dtype, lanes, taps, stride, bands, None)
     for rows in range(1, 5):
@@ -99,11 +98,14 @@ def _microkernels(dtype: DType, lanes: int) -> Iterator[Kernel]:
             yield depthwise.microkernel(dtype, lanes, pixels, run, group, None, False)
 
 
-def _transforms(dtype: DType) -> Iterator[Kernel]:
-    yield from (transform(dtype, role, 1, 1) for role in ("input", "output"))
+def _winograd(dtype: DType, lanes: int) -> Iterator[Kernel]:
+    is_narrow = lanes < machine.current.lanes(dtype)
+    for vectors in range(1 if is_narrow else machine.current.shapes[0].vectors):
+        yield from products.microkernels(dtype, lanes, gemm.tallest(vectors + 1))[:2]
+    yield from (transform(dtype, lanes, role, 1, 1) for role in ("input", "output"))
     for points in POINT_COUNTS:
         for taps in range(2, min(points, MOST_TAPS + 1)):
-            yield transform(dtype, "input", points, taps)
-            yield transform(dtype, "output", points, taps)
+            yield transform(dtype, lanes, "input", points, taps)
+            yield transform(dtype, lanes, "output", points, taps)
             for used in (taps - 1, taps):  # stride phases differ by at most one tap
-                yield transform(dtype, "weights", points, taps, used)
+                yield transform(dtype, lanes, "weights", points, taps, used)

@@ -9,7 +9,7 @@ from llvmlite.binding import get_host_cpu_name
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
-from convws._core.geometry import DType
+from convws._core.geometry import DType, Problem
 
 
 class Shape(NamedTuple):
@@ -65,6 +65,9 @@ _HALF_WIDTH_COSTS = Costs(
 )
 
 
+_FEWEST_NARROW_LANES = 8
+
+
 class Machine(NamedTuple):
     name: str
     vector_bytes: int
@@ -81,6 +84,12 @@ class Machine(NamedTuple):
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
+
+    def narrowed(self, dtype: DType, channels: float) -> "Machine":
+        """Return the CPU with vectors of half the width, if so many channels fill no more."""
+        if channels <= self.lanes(dtype) // 2 >= _FEWEST_NARROW_LANES:
+            return self._replace(vector_bytes=self.vector_bytes // 2, costs=_AVX2_COSTS)
+        return self
 
     def far_share(self, nbytes: float) -> float:
         """Return the share of accesses that miss L2, if `nbytes` are touched between two uses.
@@ -154,3 +163,8 @@ def detect() -> Machine:
 
 
 current = detect()
+
+
+def for_outputs(problem: Problem) -> Machine:
+    """Return the CPU as an algorithm sees it whose vectors run across output channels."""
+    return current.narrowed(problem.dtype, problem.geometry.group_outputs)

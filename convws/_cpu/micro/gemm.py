@@ -44,6 +44,8 @@ STEP_BYTES = 16
 _SCALE = ALIGNMENT // STEP_BYTES
 _TURN_PRODUCTS = 48  # FMAs in one turn of the loop over k: enough to hide the loop's overhead
 _FEW_PANELS = 12
+# Fewer FMAs than this end before the lines of C arrive, which are then fetched so many rows ahead.
+_MISS_PRODUCTS, _FAR_ROWS = 1024, 24
 _LATENCY = 4  # cycles from one multiply-add to the next in the same accumulator
 
 
@@ -148,8 +150,12 @@ def product_steps(kind: Vector, mr: int, vectors: int, turn: int) -> tuple[Calla
     def begin(product: Product, a: Table, b: int, row: int, height: int, fetched: int) -> _Ahead:
         """Find the rows of A, and what to prefetch after the `fetched` bytes."""
         offsets = table_at(product.a.table + 8 * row)
-        for m in range(mr):  # spare rows repeat the last one
-            a[m] = opaque(product.a.address + offsets[min(m, height - 1)])
+        if height == mr:
+            for m in range(mr):
+                a[m] = opaque(product.a.address + offsets[m])
+        else:
+            for m in range(mr):  # spare rows repeat the last one
+                a[m] = opaque(product.a.address + offsets[min(m, height - 1)])
         fetches, first = int(fetched < product.fetch.nbytes), product.steps
         next_b = opaque((product.fetch.address + fetched if fetches else b) - first * _SCALE)
         entry, lines = lookahead.take(product.fetch.queue, product.k)
@@ -188,13 +194,16 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
 
     def microkernel(product: Product, first_row: int, stop_row: int) -> None:
         sums, a, fetched = registers(kind, count), local_table(mr), 0
+        lead = _FAR_ROWS if product.k * count < _MISS_PRODUCTS else 0
         for column in range(0, product.n, nr):
             b = product.b + column * size
             for row in range(first_row, stop_row, mr):
                 height = min(mr, stop_row - row)
                 ahead = begin(product, a, b, row, height, fetched)
                 fetched += ALIGNMENT * product.k
-                fetch_result(product, row, height, column)
+                if product.fetch.result:
+                    first = row if row == first_row else row + lead
+                    fetch_result(product, first, min(row + lead + mr, stop_row), column)
                 start(sums, product, row, height, column)
                 advance(sums, a, b, product.steps, product.steps + STEP_BYTES * product.k, ahead)
                 if has_epilogue and product.finish.constants.adds_residual:
@@ -202,18 +211,14 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
                 store(sums, product, row, height, column)
 
     @helper
-    def fetch_result(product: Product, row: int, height: int, column: int) -> None:
-        if product.fetch.result:
-            corner, rows = product.c.address + column * size, table_at(product.c.table + 8 * row)
-            fetch_rows(corner, rows, height)
-            if has_epilogue and product.finish.constants.adds_residual:
-                fetch_rows(corner + product.finish.residual, rows, height)
-
-    @helper
-    def fetch_rows(corner: int, rows: Table, height: int) -> None:
-        for m in range(mr):
+    def fetch_result(product: Product, first_row: int, stop_row: int, column: int) -> None:
+        corner, rows = product.c.address + column * size, table_at(product.c.table)
+        has_residual = has_epilogue and product.finish.constants.adds_residual
+        for row in range(first_row, stop_row):
             for line in range(0, nr * size, ALIGNMENT):
-                prefetch(corner + rows[min(m, height - 1)] + line)
+                prefetch(corner + rows[row] + line)
+                if has_residual:
+                    prefetch(corner + rows[row] + line + product.finish.residual)
 
     @helper
     def start(sums: Any, product: Product, row: int, height: int, column: int) -> None:
@@ -303,9 +308,16 @@ def list_rows(table: int, rows: int, pitch: int) -> int:
     return table
 
 
-def product_cycles(shape: Shape, m: int, vectors: int, k: float, split: float = 0) -> float:
+def product_cycles(
+    shape: Shape,
+    m: int,
+    vectors: int,
+    k: float,
+    split: float = 0,
+    costs: machine.Costs | None = None,
+) -> float:
     """Estimate a product whose N is this many vectors, of which a share are `split` loads."""
-    costs, tiles = machine.current.costs, ceil_div(m, shape.rows)
+    costs, tiles = costs or machine.current.costs, ceil_div(m, shape.rows)
     rows = max(m / tiles, shape.rows - 1)
     fmas = rows * shape.vectors
     loads = costs.load * shape.vectors + costs.broadcast * (shape.vectors * split + rows + 2)

@@ -2,14 +2,15 @@
 
     for some tiles of the result, each small enough for L1:         a task
         pack each input's tile, unless its rows are contiguous
-        run each instruction over the whole tile
+        apply each of the chain's `runs` to the whole tile
         copy the last one's result out, unless it could be written in place
 
 A chain is data, so a new one compiles nothing. Operand `y` may be the very memory of an input.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from convws._core.chain import MOST_VALUES, Instruction
@@ -23,6 +24,7 @@ from convws._cpu.launch import Launch
 from convws._cpu.micro.activations import BINARY, activation
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, TiledArray, copy_tile, matrix_of
+from convws._cpu.ops.runs import CHEAP, GROUP, Link, Run, Tile, apply_run
 from convws._cpu.pack.copies import Action, Matrix
 from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, find_tile
 from convws._cpu.schedule import Schedule, single
@@ -32,21 +34,13 @@ _LEAST_BYTES, _TASK_BYTES = 4096, 32 * 1024  # a thread's blocks; a task's share
 _VALUE_WORDS = MOST_VALUES * len(Matrix._fields)
 
 
-class _KernelCall(NamedTuple):
-    kernel: Kernel
-    left: int
-    right: int
-    first: float
-    second: float
-
-
 class _ChainJob(NamedTuple):
     grid: TaskGrid
     tiles: Split
     inputs: Sequence[TiledArray]
-    instructions: Sequence[_KernelCall]
+    runs: Sequence[Run]
     result: TiledArray
-    block_bytes: int
+    places: Sequence[int]  # each value's offset among the blocks, if it needs one
     blocks: PerThread
 
 
@@ -60,14 +54,6 @@ class _ChainOperands(NamedTuple):
 _FIRST_INPUT = 8 * len(_ChainOperands._fields)
 
 
-class _TileArguments(NamedTuple):
-    left: Matrix
-    right: Matrix
-    result: Matrix
-    rows: int
-    columns: int
-
-
 @kernel
 def _apply(dtype: DType, lanes: int, name: str) -> Body:
     kind, size = Vector(dtype, lanes), dtype.itemsize
@@ -78,13 +64,12 @@ def _apply(dtype: DType, lanes: int, name: str) -> Body:
         other = load_some(kind, b, count, 1) if is_binary else first
         store_some(y, function(load_some(kind, a, count, 1), other, second), count, 1)
 
-    def apply(instruction: _KernelCall, arguments: _TileArguments) -> None:
-        first = splat(kind, instruction.first)
-        second = splat(kind, instruction.second)
-        a, a_pitch = arguments.left.address, arguments.left.pitch
-        b, b_pitch = arguments.right.address, arguments.right.pitch
-        y, y_pitch = arguments.result.address, arguments.result.pitch
-        rows, columns = arguments.rows, arguments.columns
+    def apply(run: Run, tile: Tile) -> None:
+        link, values = run.links[0], records(Matrix, tile.values)
+        first, second = splat(kind, link.first), splat(kind, link.second)
+        (a, a_pitch), (y, y_pitch) = values[run.source], values[run.result]
+        b, b_pitch = values[link.operand if is_binary else run.source]
+        rows, columns = tile.rows, tile.columns
         if a_pitch == b_pitch == y_pitch == columns * size:
             rows, columns = 1, rows * columns
         whole, rest = columns // lanes * lanes * size, columns % lanes
@@ -107,7 +92,9 @@ def _apply(dtype: DType, lanes: int, name: str) -> Body:
     return apply
 
 
-def function_kernel(dtype: DType, name: str) -> Kernel:
+def function_kernel(dtype: DType, name: str, columns: float = math.inf) -> Kernel:
+    if name in CHEAP:
+        return apply_run(dtype, machine.current.narrowed(dtype, columns).lanes(dtype))
     return _apply(dtype, machine.current.lanes(dtype), name)
 
 
@@ -116,30 +103,59 @@ def _run_chain() -> Body:
     def run_chain(job: _ChainJob, addresses: int, index: int, slot: int) -> None:
         tile = TaskTile(local_table(MOST_AXES), local_table(MOST_AXES))
         last = len(job.grid.sizes) - 1
-        values = records(Matrix, table_address(local_table(_VALUE_WORDS)))
+        table = table_address(local_table(_VALUE_WORDS))
+        values, final = records(Matrix, table), len(job.places) - 1
         operands, arrays = records(_ChainOperands, addresses)[0], table_at(addresses + _FIRST_INPUT)
         blocks, inputs = locate(job.blocks, operands, slot), len(job.inputs)
-        final = inputs + len(job.instructions) - 1
         first = index * job.tiles.block
         for turn in range(first, min(first + job.tiles.block, job.tiles.size)):
             find_tile(job.grid, turn, tile)
             rows, columns = tile.extents[last - 1], tile.extents[last]
             for i in range(inputs):
-                values[i] = matrix_of(job.inputs[i], arrays[i], tile, blocks + i * job.block_bytes)
+                values[i] = matrix_of(job.inputs[i], arrays[i], tile, blocks + job.places[i])
                 if final == 0 and job.result.is_in_place:  # a plain copy goes straight there
                     values[0] = matrix_of(job.result, operands.y, tile, blocks)
                 copy_tile(job.inputs[i], arrays[i], tile, values[i])
-            for i in range(inputs, final + 1):
-                instruction, block = job.instructions[i - inputs], blocks + i * job.block_bytes
-                values[i] = Matrix(block, columns * job.result.item_size)
-                if i == final:
-                    values[i] = matrix_of(job.result, operands.y, tile, block)
-                left, right = values[instruction.left], values[instruction.right]
-                arguments = _TileArguments(left, right, values[i], rows, columns)
-                call(instruction.kernel, instruction, arguments)
+            for i in range(len(job.runs)):
+                run, block = job.runs[i], blocks + job.places[job.runs[i].result]
+                values[run.result] = Matrix(block, columns * job.result.item_size)
+                if run.result == final:
+                    values[final] = matrix_of(job.result, operands.y, tile, block)
+                call(run.kernel, run, Tile(table, rows, columns))
             copy_tile(job.result, operands.y, tile, values[final])
 
     return run_chain
+
+
+def _find_runs(
+    inputs: int, instructions: Sequence[Instruction]
+) -> Iterator[tuple[int, list[Instruction]]]:
+    """Yield each run's result and its instructions, whose first arguments it carries along."""
+    uses = [value for each in instructions for value in each.arguments]
+    run: list[Instruction] = []
+    for value, each in enumerate(instructions, inputs):
+        if each.function in ("add", "multiply") and each.arguments[1] == value - 1:
+            each = each._replace(arguments=each.arguments[::-1])
+        follows = each.arguments[0] == value - 1 and uses.count(value - 1) == 1
+        if run and not (follows and each.function in CHEAP and run[-1].function in CHEAP):
+            yield value - 1, run
+            run = []
+        run.append(each)
+    if run:
+        yield inputs + len(instructions) - 1, run
+
+
+def _make_run(
+    result: int, run: Sequence[Instruction], broadcast: Collection[int], dtype: DType, columns: int
+) -> Run:
+    links = []
+    for name, arguments, first, second in run:
+        operand = arguments[1] if name in BINARY else -1
+        code = CHEAP.index(name) if name in CHEAP else -1
+        links.append(Link(code, operand, operand in broadcast, first, second))
+    apply = function_kernel(dtype, run[0].function, columns)
+    has_broadcasts = any(link.is_broadcast for link in links)
+    return Run(apply, run[0].arguments[0], tuple(links), result, has_broadcasts)
 
 
 def schedule(
@@ -163,9 +179,22 @@ def schedule(
     )
     if not instructions and target.is_in_place:
         sources = [sources[0]._replace(is_in_place=False)]
-    values = len(inputs) + len(instructions)
+    runs, columns = dict(_find_runs(len(inputs), instructions)), axes[-1].size
+    # Cheap instructions broadcast an operand themselves, along rows that are long enough.
+    heads = (run[0] for run in runs.values())
+    loaded = {i for head in heads for i in head.arguments[: 1 if head.function in CHEAP else 2]}
+    broadcast = {
+        i
+        for i, x in enumerate(sources if runs and columns >= GROUP * current.lanes(dtype) else ())
+        if x.strides[-1] == 0 and inputs[i].dtype == dtype and i not in loaded
+    }
+    sources = [x._replace(is_in_place=True) if i in broadcast else x for i, x in enumerate(sources)]
+    has_block = [not x.is_in_place for x in sources]
+    has_block += (value in runs for value in range(len(inputs), len(inputs) + len(instructions)))
+    has_block[-1] = not target.is_in_place or (not runs and has_block[-1])
     room = min(current.l1_bytes, max(budget / threads, _LEAST_BYTES))
-    block_bytes = int(room / max(values, 3)) // ALIGNMENT * ALIGNMENT
+    blocks = sum(has_block)
+    block_bytes = int(room / (blocks + 2 if blocks else 1)) // ALIGNMENT * ALIGNMENT
     transposes = any(abs(x.strides[-1]) > abs(x.strides[-2]) > 0 for x in (*sources, target))
     least_rows = current.lanes(dtype) if transposes else 1
     grid = matrices.matrix_grid(axes, dtype, block_bytes, least_rows)
@@ -173,19 +202,17 @@ def schedule(
     nbytes = math.prod(shape) * dtype.itemsize
     tiles = Split(grid.tiles, ceil_div(_TASK_BYTES * grid.tiles, nbytes))
     tasks = ceil_div(*tiles)
-    scratch = Scratch(threads_or_one(min(threads, tasks), budget, values * block_bytes))
+    scratch = Scratch(threads_or_one(min(threads, tasks), budget, max(blocks * block_bytes, 1)))
     job = _ChainJob(
         grid=grid,
         tiles=tiles,
         inputs=tuple(sources),
-        instructions=tuple(
-            _KernelCall(function_kernel(dtype, name), at[0], at[-1], *constants)
-            for name, at, *constants in instructions
-        ),
+        runs=tuple(_make_run(*run, broadcast, dtype, columns) for run in runs.items()),
         result=target,
-        block_bytes=block_bytes,
-        blocks=scratch.per_thread("blocks", values * block_bytes, dtype),
+        places=tuple(n * block_bytes for n in itertools.accumulate(has_block[:-1], initial=0)),
+        blocks=scratch.per_thread("blocks", blocks * block_bytes, dtype),
     )
+    values = len(inputs) + len(runs)
     cycles = values * (nbytes / current.vector_bytes * current.costs.copy)
     cycles += values * grid.tiles * current.costs.call
     cycles += 2 * current.costs.array_byte * current.far_bytes(nbytes)

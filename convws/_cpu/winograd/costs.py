@@ -59,7 +59,8 @@ class TileCosts:
         sampled: int,
         patch_outputs: int = PATCH_OUTPUTS,
     ) -> None:
-        geometry, dtype, current = problem.geometry, problem.dtype, machine.current
+        geometry, dtype, current = problem.geometry, problem.dtype, machine.for_outputs(problem)
+        self.machine, self.lanes = current, current.lanes(dtype)
         self.problem, self.phase, self.rows, self.columns = problem, phase, rows, columns
         lanes, size, costs = current.lanes(dtype), dtype.itemsize, current.costs
         self.replicas = replicas = math.prod(replica_counts(phase.axes))
@@ -118,7 +119,7 @@ class TileCosts:
 
     def packed_bytes(self, width: int) -> int:
         panels = self.problem.geometry.groups * ceil_div(self.problem.geometry.group_outputs, width)
-        statistics = self.sample.panel_bytes(self.problem.dtype, width)
+        statistics = self.sample.panel_bytes(width // self.lanes)
         return panels * (self.points * self.point_pitch(width) + statistics)
 
     def is_kept(self, width: int) -> bool:
@@ -128,17 +129,17 @@ class TileCosts:
 
     def product_depth(self, shape: machine.Shape, is_packed: bool) -> int:
         """A task's own transformed weights stay in L2 until they are used."""
-        current = machine.current
+        current = self.machine
         step_bytes = self.points * shape.vectors * current.vector_bytes
         room = _PANEL_SHARE * current.l2_bytes / step_bytes
         return _PACKED_DEPTH if is_packed else max(1, int(room))
 
     def cycles(self, shape: machine.Shape, tiles: int, row_blocks: int, is_packed: bool) -> float:
         """Estimate all groups on one thread, in tasks of this many tiles."""
-        current, costs = machine.current, machine.current.costs
+        current, costs = self.machine, self.machine.costs
         panels = self.vectors / shape.vectors
         passes = ceil_div(self.depth, self.product_depth(shape, is_packed))
-        product = gemm.product_cycles(shape, tiles, shape.vectors, self.depth / passes)
+        product = gemm.product_cycles(shape, tiles, shape.vectors, self.depth / passes, costs=costs)
         block = panels * self.points * passes * product + tiles * self.output
         loaded = tiles * self.loaded_share(tiles)
         block += row_blocks * (loaded * self.input + costs.task)
@@ -158,7 +159,7 @@ class TileCosts:
         return self.problem.geometry.groups * self.tiles / tiles * block * self._check_factor
 
     def packing_cycles(self) -> float:
-        current, groups = machine.current, self.problem.geometry.groups
+        current, groups = self.machine, self.problem.geometry.groups
         far = 2 * current.far_bytes(groups * self.weight_bytes)  # a write first reads its line
         return groups * self.weights + current.costs.scratch_byte * far
 

@@ -51,20 +51,21 @@ class Sample(NamedTuple):
     taps: int
     channels: int
     groups: int  # of points
+    vector_bytes: int
 
     @classmethod
     def of(cls, problem: Problem, phase: Phase, groups: int, most_weights: int) -> "Sample":
-        lanes, taps = machine.current.lanes(problem.dtype), math.prod(map(len, phase.taps))
+        current = machine.for_outputs(problem)
+        lanes, taps = current.lanes(problem.dtype), math.prod(map(len, phase.taps))
         most = min(most_weights // taps, MOST_SAMPLED) // lanes * lanes
-        return cls(taps, min(problem.geometry.group_inputs, most), groups)
+        return cls(taps, min(problem.geometry.group_inputs, most), groups, current.vector_bytes)
 
     @property
     def vector_pitch(self) -> int:
         vectors = SUMMARY_VECTORS + self.groups + self.taps * self.channels
-        return vectors * machine.current.vector_bytes
+        return vectors * self.vector_bytes
 
-    def panel_bytes(self, dtype: DType, width: int) -> int:
-        vectors = width // machine.current.lanes(dtype)
+    def panel_bytes(self, vectors: int) -> int:
         return round_up(vectors * self.vector_pitch, ALIGNMENT)
 
 
@@ -219,13 +220,13 @@ def filter_statistics(
     pitch: int,
     width: int,
 ) -> FilterStatistics:
-    dtype, lanes = problem.dtype, machine.current.lanes(problem.dtype)
+    dtype, lanes = problem.dtype, machine.for_outputs(problem).lanes(problem.dtype)
     window = replicas * patches.rows.taps * patches.columns.taps
     return FilterStatistics(
         accumulate=_accumulate(dtype, lanes),
         taps=tuple(taps),
         groups=PointGroups.of(patches.rows[:2], patches.columns[:2]),
-        magnitudes=(SUMMARY_VECTORS + sample.groups) * machine.current.vector_bytes,
+        magnitudes=(SUMMARY_VECTORS + sample.groups) * sample.vector_bytes,
         channels=problem.geometry.group_inputs,
         sampled=sample.channels,
         run=run,
@@ -235,5 +236,5 @@ def filter_statistics(
         vectors=width // lanes,
         vector_pitch=sample.vector_pitch,
         absent=(window - len(taps)) * problem.geometry.group_inputs,
-        nbytes=sample.panel_bytes(dtype, width),
+        nbytes=sample.panel_bytes(width // lanes),
     )

@@ -10,6 +10,7 @@ from itertools import chain, product
 from typing import NamedTuple
 
 from convws._core.geometry import Problem
+from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import call
 from convws._cpu.operands import ConvOperands
@@ -93,7 +94,7 @@ def make_filters(
     sample: Sample,
 ) -> Filters:
     dtype, kernel = problem.dtype, problem.geometry.weight_shape[2:]
-    pixel_bytes = width * problem.dtype.itemsize
+    lanes, pixel_bytes = machine.for_outputs(problem).lanes(dtype), width * dtype.itemsize
     packer = make_packer(problem, chunk, panel_pitch=pixel_bytes)
     channel_pitch, *pitches = dense_pitches((1, *kernel), pixel_bytes)
     missing = len(phase.axes) - len(kernel)
@@ -102,7 +103,7 @@ def make_filters(
     for places in product(*map(range, counts)):
         own = [axis[place::count] for axis, place, count in zip(taps, places, counts, strict=True)]
         down, across = (
-            transform(dtype, "weights", side.points, side.taps, len(used))
+            transform(dtype, lanes, "weights", side.points, side.taps, len(used))
             for side, used in zip((patches.rows, patches.columns), own[-2:], strict=True)
         )
         offset = sum(axis[0] * pitch for axis, pitch in zip(own, pitches, strict=True))

@@ -1,7 +1,7 @@
 """Winograd's forward kernel.
 
 for group, block of patches and block of output channels:       a task
-    for patch: pack it, measure it, and transform it
+    for patch: pack it unless it may be read in place, transform it, and measure it
     for some panels of output channels:
         for block of input channels, point, and panel:
             sums[point, tile, output] += inputs[point, tile, k] * weights[point, k, output]
@@ -28,12 +28,14 @@ from convws._cpu.winograd.input_statistics import Chunk, PatchPixels
 from convws._cpu.winograd.job import Channels, WinogradJob
 from convws._cpu.winograd.patches import (
     PatchExtent,
+    Plane,
     Transformed,
     clear_unless_covered,
     find_patch,
     find_patches,
     from_points,
-    transform_chunk,
+    plane_in_place,
+    to_points,
 )
 from convws._cpu.winograd.products import Product
 from convws._cpu.winograd.suspects import Outputs
@@ -101,18 +103,31 @@ def _transform_planes(
     source = list_copies(x.window, tile, locate(job.buffers.copy_lists, operands, slot))
     height, width = tile.extents[last - 1], tile.extents[last]
     extent = PatchExtent(blocks(height, x.rows.outputs), blocks(width, x.columns.outputs))
-    clear_unless_covered(x, source, tile, job.inputs.size, block)
+    array = plane_in_place(x, source, extent, operands.x + first_input * x.item_size)
+    if not array.stop:
+        clear_unless_covered(x, source, tile, job.inputs.size, block)
+    spare, columns = block + x.replicas * x.plane_bytes, x.row_pitch // x.pixel_bytes
     for channel in range(0, job.inputs.size, x.chunk):
-        channels = min(x.chunk, job.inputs.size - channel)
-        if channel and channels % x.lanes:  # stale lanes would count in the 1-norms
-            clear(block, x.replicas * x.plane_bytes)
-        copy(x.window, source, operands.x, first_input + channel, channels, block)
-        for replica in range(x.replicas if job.check.bound.rounding else 0):
-            chunk = Chunk(block + replica * x.plane_bytes, replica, channel, channels)
-            call(measures.measure, measures, x, chunk, pixels)
-        place = values.address + channel * x.item_size
-        own = Transformed(place, values.point_pitch, values.tile_pitch)
-        transform_chunk(x, block, extent, channels, own, job.a.replica_pitch)
+        channels, offset = min(x.chunk, job.inputs.size - channel), channel * x.item_size
+        if not array.stop:
+            if channel and channels % x.lanes:  # stale lanes would count in the 1-norms
+                clear(block, x.replicas * x.plane_bytes)
+            copy(x.window, source, operands.x, first_input + channel, channels, block)
+        for replica in range(x.replicas):
+            plane = Plane(block + replica * x.plane_bytes, x.row_pitch, x.pixel_bytes, 0, columns)
+            if array.stop:
+                plane = Plane(
+                    array.address + offset,
+                    array.row_pitch,
+                    array.pixel_pitch,
+                    array.first,
+                    array.stop,
+                )
+            place = values.address + offset + replica * job.a.replica_pitch
+            own = Transformed(place, values.point_pitch, values.tile_pitch)
+            to_points(x, plane, spare, extent, channels * x.item_size, own)
+            if job.check.bound.rounding:
+                call(measures.measure, measures, plane, Chunk(replica, channel, channels), pixels)
 
 
 @helper

@@ -25,6 +25,7 @@ from convws._cpu.jit.simd import (
     Lanes,
     Vector,
     interleave,
+    lane_numbers,
     larger,
     larger_magnitude,
     largest_lane,
@@ -41,10 +42,10 @@ from convws._cpu.jit.simd import (
     where_less,
     zeros,
 )
-from convws._cpu.jit.structs import local_table, opaque, table_address
+from convws._cpu.jit.structs import Table, local_table, opaque, table_address
 from convws._cpu.precision import least_square, tolerance
 from convws._cpu.winograd.filter_statistics import MOST_SAMPLED, Sample
-from convws._cpu.winograd.patches import Patches, PointGroups, TileAxis, Transformed, Transformer
+from convws._cpu.winograd.patches import Patches, Plane, PointGroups, TileAxis, Transformed
 
 TILE_VALUES = 4  # the largest 2-norm and 1-norm of a pixel, and the largest of two window maps
 # 1 / |x|_1, |x|_2 / |x|_1 and t / (t + n * eps), which lie just before the maps of magnitudes.
@@ -82,7 +83,6 @@ class PatchPixels(NamedTuple):
 class Chunk(NamedTuple):
     """Some channels of one replica."""
 
-    plane: int
     replica: int
     first: int
     channels: int
@@ -113,9 +113,9 @@ def _folder(kind: Vector) -> Callable[[Any, int, bool], Lanes]:
 
 @kernel
 def _measure(dtype: DType, lanes: int) -> Body:
-    kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
+    kind, size, vector_bytes = Vector(dtype, lanes), dtype.itemsize, lanes * dtype.itemsize
     half, group, fold = lanes // 2, _shuffle_group(kind), _folder(kind)
-    tiny = float(np.finfo(dtype).tiny)
+    tiny, numbers = float(np.finfo(dtype).tiny), lane_numbers(kind)
     bits = Vector(np.dtype(f"i{dtype.itemsize}"), lanes)
     tags = [lane - lane % group + lane % group // 2 for lane in range(lanes)]
     tag_low, tag_high = (
@@ -124,16 +124,15 @@ def _measure(dtype: DType, lanes: int) -> Body:
     )
 
     @helper
-    def across_channels(at: int, pixel_bytes: int, last: int) -> tuple[Lanes, Lanes, Lanes]:
+    def across_channels(at: int, offsets: Table) -> tuple[Lanes, Lanes, Lanes]:
         """Return the largest magnitude, and the sums of all and of squares; a lane is a pixel."""
         largest, sums, squares = registers(kind, half), registers(kind, half), registers(kind, half)
         for i in range(half):
-            near, far = load(kind, min(at, last)), load(kind, min(at + half * pixel_bytes, last))
+            near, far = load(kind, at + offsets[i]), load(kind, at + offsets[half + i])
             low, high = interleave(near, far, group)
             largest[i] = larger_magnitude(tag_low(low), tag_high(high))
             sums[i] = tag_low(low) + tag_high(high)
             squares[i] = multiply_add(low, low, high * high)
-            at = opaque(at + pixel_bytes)
             unroll()
         return fold(largest, 1, True), fold(sums, 1, False), fold(squares, 1, False)
 
@@ -152,26 +151,29 @@ def _measure(dtype: DType, lanes: int) -> Body:
         if channel < ranks * lanes:
             store(place, largest)
 
-    def measure(job: InputStatistics, x: Transformer, chunk: Chunk, pixels: PatchPixels) -> None:
-        pixel_bytes, map_bytes, ranks = x.pixel_bytes, job.map_bytes, job.ranks
-        width, sums = pixels.width, pixels.sums
+    def measure(job: InputStatistics, plane: Plane, chunk: Chunk, pixels: PatchPixels) -> None:
+        map_bytes, ranks, sums, offsets = job.map_bytes, job.ranks, pixels.sums, local_table(lanes)
         maps = pixels.statistics + job.maps_offset + chunk.replica * job.replica_pitch
-        for row in range(pixels.height):
-            for channel in range(chunk.first, chunk.first + chunk.channels, lanes):
-                place, is_first = row * job.row_pitch, channel + chunk.replica == 0
-                at = chunk.plane + row * x.row_pitch + (channel - chunk.first) * x.item_size
-                last, is_sampled = at + (width - 1) * pixel_bytes, channel < job.sampled
-                while at <= last:
-                    largest, total, squares = across_channels(at, pixel_bytes, last)
-                    total = where_less(largest, splat(kind, tiny), zeros(kind), total)  # tags alone
-                    if not is_first:
-                        squares = squares + load(kind, sums + place)
-                        total = total + load(kind, sums + map_bytes + place)
-                    store(sums + place, squares)
-                    store(sums + map_bytes + place, total)
-                    if is_sampled:
+        first, stop, zero = plane.first, min(plane.stop, pixels.width), zeros(kind)
+        for left in range(0, pixels.width, lanes):
+            for i in range(lanes):  # padding repeats a pixel, whose measures are dropped
+                offsets[i] = max(first, min(left + i, stop - 1)) * plane.pixel_pitch
+            is_inside = where_less(numbers(), splat(kind, first - left), zero, splat(kind, 1.0))
+            is_inside = where_less(numbers(), splat(kind, stop - left), is_inside, zero)
+            for row in range(pixels.height):
+                at, place = plane.address + row * plane.row_pitch, row * job.row_pitch + left * size
+                total = squares = zero
+                if chunk.first + chunk.replica:
+                    squares, total = load(kind, sums + place), load(kind, sums + map_bytes + place)
+                for channel in range(chunk.first, chunk.first + chunk.channels, lanes):
+                    largest, own_total, own_squares = across_channels(at, offsets)
+                    largest = where_less(zero, is_inside, largest, zero)
+                    total = where_less(largest, splat(kind, tiny), total, total + own_total)  # tags
+                    squares, at = squares + own_squares, opaque(at + vector_bytes)
+                    if channel < job.sampled:
                         insert(maps + place, map_bytes, ranks, largest, channel)
-                    at, place = at + lanes * pixel_bytes, place + vector_bytes
+                store(sums + place, where_less(zero, is_inside, squares, zero))
+                store(sums + map_bytes + place, total)
 
     return measure
 
@@ -290,7 +292,7 @@ def input_statistics(
     problem: Problem, patches: Patches, replicas: int, sample: Sample
 ) -> InputStatistics:
     dtype, (*_, height, _, width) = problem.dtype, patches.grid.extents
-    lanes = machine.current.lanes(dtype)
+    lanes = machine.for_outputs(problem).lanes(dtype)
     row_pitch = round_up(width + patches.columns.taps - 1, lanes) * dtype.itemsize
     map_bytes = (height + patches.rows.taps - 1) * row_pitch
     group_pitch = round_up(patches.height * patches.width, lanes) * dtype.itemsize

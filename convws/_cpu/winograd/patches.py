@@ -120,6 +120,7 @@ class Transformer(NamedTuple):
     row_pitch: int
     plane_bytes: int  # the size of one replica
     nbytes: int  # the size of all replicas and a spare row of tiles
+    allows_in_place: int  # whether a patch that lacks no row may be read where it lies
 
 
 def as_2d(phase: Phase) -> Phase:
@@ -149,8 +150,8 @@ def one_plane(phase: Phase) -> Phase:
 
 def input_chunk(problem: Problem) -> int:
     """Return whole pixels if they lie so in memory, or else one vector of planes."""
-    lanes = machine.current.lanes(problem.dtype)
-    most = _PIXEL_BYTES // machine.current.vector_bytes if is_channels_last(problem.x) else 1
+    lanes = machine.for_outputs(problem).lanes(problem.dtype)
+    most = _PIXEL_BYTES // (lanes * problem.dtype.itemsize) if is_channels_last(problem.x) else 1
     return lanes * even_block(ceil_div(problem.geometry.group_inputs, lanes), most)
 
 
@@ -199,7 +200,10 @@ def make_transformer(
         replica_pitch = plane_bytes * math.prod(counts[len(axes) + a + 1 :])
         made = window_axis(axis, array.strides[a], replicas, pitch, replica_pitch)
         window_axes.append(made._replace(scale=axis.stride))
-    down, across = (transform(problem.dtype, role, s.points, s.taps) for s in (rows, columns))
+    lanes = machine.for_outputs(problem).lanes(problem.dtype)
+    down, across = (
+        transform(problem.dtype, lanes, role, s.points, s.taps) for s in (rows, columns)
+    )
     window = make_window(
         Action.LOAD if is_input else Action.STORE,
         array,
@@ -219,12 +223,16 @@ def make_transformer(
         columns=columns,
         replicas=math.prod(counts),
         chunk=chunk,
-        lanes=machine.current.lanes(problem.dtype),
+        lanes=lanes,
         item_size=size,
         pixel_bytes=chunk * size,
         row_pitch=row_pitch,
         plane_bytes=plane_bytes,
         nbytes=math.prod(counts) * plane_bytes + rows.points * row_pitch,
+        allows_in_place=(array.dtype, array.strides[1]) == (problem.dtype, size)
+        and problem.geometry.group_inputs % lanes == 0
+        and problem.geometry.pads_only_zeros
+        and math.prod(counts) == 1,
     )
 
 
@@ -255,6 +263,16 @@ def find_patch(patches: Patches, index: int, tile: TaskTile) -> PatchExtent:
     return PatchExtent(blocks(height, patches.rows.outputs), blocks(width, patches.columns.outputs))
 
 
+class Plane(NamedTuple):
+    """A chunk of one replica's pixels. The columns outside `first` to `stop` stand for zeros."""
+
+    address: int
+    row_pitch: int
+    pixel_pitch: int
+    first: int
+    stop: int
+
+
 class Transformed(NamedTuple):
     """Where a patch's first tile lies among the transformed values."""
 
@@ -276,13 +294,21 @@ def _tile_row(
 
 @helper
 def to_points(
-    x: Transformer, plane: int, spare: int, extent: PatchExtent, nbytes: int, values: Transformed
+    x: Transformer, plane: Plane, spare: int, extent: PatchExtent, nbytes: int, values: Transformed
 ) -> None:
     """Transform `nbytes` of each pixel of a plane, down its columns and then across its rows."""
-    row_bytes = (extent.width * x.columns.outputs + x.columns.taps - 1) * x.pixel_bytes
+    pixel, width = x.pixel_bytes, extent.width * x.columns.outputs + x.columns.taps - 1
+    first, stop = plane.first, min(plane.stop, width)
+    for row in range(x.rows.points if stop - first < width else 0):
+        clear(spare + row * x.row_pitch, first * pixel)
+        clear(spare + row * x.row_pitch + stop * pixel, (width - stop) * pixel)
+    is_dense = plane.pixel_pitch == pixel == nbytes
+    runs, run_bytes = (1, (stop - first) * pixel) if is_dense else (stop - first, nbytes)
+    columns = Values(spare + first * pixel, x.row_pitch, 0, pixel)
     for row in range(extent.height):
-        rows = Values(plane + row * x.rows.outputs * x.row_pitch, x.row_pitch, 0, 0)
-        call(x.down, TransformJob(rows, Values(spare, x.row_pitch, 0, 0), 1, 1, row_bytes), 0, 0)
+        corner = plane.address + row * x.rows.outputs * plane.row_pitch + first * plane.pixel_pitch
+        rows = Values(corner, plane.row_pitch, 0, plane.pixel_pitch)
+        call(x.down, TransformJob(rows, columns, 1, runs, run_bytes), 0, 0)
         pixels, points = _tile_row(x, spare, values, row * extent.width)
         call(x.across, TransformJob(pixels, points, x.rows.points, extent.width, nbytes), 0, 0)
 
@@ -328,15 +354,12 @@ def clear_unless_covered(
 
 
 @helper
-def transform_chunk(
-    x: Transformer,
-    block: int,
-    extent: PatchExtent,
-    channels: int,
-    values: Transformed,
-    replica_pitch: int,
-) -> None:
-    spare, (address, point_pitch, tile_pitch) = block + x.replicas * x.plane_bytes, values
-    for replica in range(x.replicas):
-        place = Transformed(address + replica * replica_pitch, point_pitch, tile_pitch)
-        to_points(x, block + replica * x.plane_bytes, spare, extent, channels * x.item_size, place)
+def plane_in_place(x: Transformer, where: CopyList, extent: PatchExtent, array: int) -> Plane:
+    """Return a plane of no columns if the patch has to be packed."""
+    last, height = len(x.window.axes) - 1, extent.height * x.rows.outputs + x.rows.taps - 1
+    if not (x.allows_in_place and where.row_count == height and where.run_count == 1):
+        return Plane(0, 0, 0, 0, 0)
+    down, across, run = x.window.axes[last - 1], x.window.axes[last], records(Run, where.runs)[0]
+    first, pitch = run.block // x.pixel_bytes, across.stride * across.replicas.step
+    corner = array + x.window.offset + records(Row, where.rows)[0].array + run.array - first * pitch
+    return Plane(corner, down.stride * down.replicas.step, pitch, first, first + run.length)

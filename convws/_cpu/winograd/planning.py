@@ -24,7 +24,6 @@ from convws._cpu.schedule import (
     array_cycles,
     busiest,
     cold_cycles,
-    direct_cycles,
     in_turn,
     is_far,
     single,
@@ -81,15 +80,16 @@ def unsupported_reason(problem: Problem) -> str | None:
 
 def lower_bounds(problem: Problem) -> tuple[float, float]:
     """No tile multiplies less than the largest, and every vector goes through two transforms."""
-    geometry, current = problem.geometry, machine.current
-    lanes = machine.current.lanes(problem.dtype)
+    geometry, current = problem.geometry, machine.for_outputs(problem)
+    lanes = current.lanes(problem.dtype)
     taps = [axis.kernel / axis.phases for axis in geometry.axes[-2:]]
     points = MOST_SQUARE if len(taps) > 1 and min(taps) > 1 else POINT_COUNTS[-1]
     saving = math.prod(n * (points - n + 1) / points for n in taps)
     inputs, outputs = (ceil_div(n, lanes) for n in (geometry.group_inputs, geometry.group_outputs))
     planes = 0 if geometry.has_gaps else geometry.batch * geometry.groups
     pixels = planes * math.prod(geometry.output_shape[2:])
-    cycles = direct_cycles(problem) / saving * outputs * lanes / geometry.group_outputs
+    products = geometry.batch * geometry.positions * math.prod(geometry.weight_shape)
+    cycles = products / saving * outputs / geometry.group_outputs * current.costs.fma
     cycles += pixels * (inputs + outputs) * (2 * current.costs.transform + current.costs.copy)
     return (geometry.taps + 32) * current.vector_bytes, cycles
 
@@ -116,7 +116,7 @@ class _PhasePlan:
     ) -> None:
         self.costs, self.shape, self.is_packed = costs, shape, is_packed
         problem, phase, rows, columns = costs.problem, costs.phase, costs.rows, costs.columns
-        lanes = machine.current.lanes(problem.dtype)
+        lanes = costs.lanes
         planes = costs.planes if patch_outputs > 1 else 1
         extent = patch_extent(rows, columns, patch_outputs)
         self.width, self.patch_tiles = shape.vectors * lanes, extent.height * extent.width
@@ -180,7 +180,7 @@ class _PhasePlan:
             "pixels": max(x.nbytes, x.replicas * x.plane_bytes + y.nbytes),
             "input statistics": 2 * statistics.map_bytes + measured * statistics.nbytes,
             "peaks": self.patch_tiles * y.pixel_bytes,
-            "suspects": self.check.scratch_bytes,
+            "suspects": self.check.scratch_bytes(self.costs.machine.vector_bytes),
             "gathered weights": self.filters.scratch_bytes,
             "bias": y.pixel_bytes,
             "offsets": 8 * tiles + gemm.STEP_BYTES * depth,
@@ -255,9 +255,9 @@ class _PhasePlan:
                 is_far=self.is_packed and is_far_away,
             ),
             c=c,
-            kernels=products.microkernels(dtype, self.shape),
-            narrow_kernels=products.microkernels(dtype, last),
-            fallback=fallback(dtype, machine.current.lanes(dtype)),
+            kernels=products.microkernels(dtype, costs.lanes, self.shape),
+            narrow_kernels=products.microkernels(dtype, costs.lanes, last),
+            fallback=fallback(dtype, costs.lanes),
             direct_rows=min(_DIRECT_ROWS, spare_pixels),
             buffers=WinogradBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),
         )
@@ -343,10 +343,10 @@ def _rough_cycles(costs: TileCosts, is_packed: bool, budget: float) -> float:
     """The tile decides the bits, so it is ranked without regard to the threads."""
     threads, groups = machine.current.nominal_threads, costs.problem.geometry.groups
     shape = _panel_shape(costs, is_packed, budget, threads)
-    width, best = shape.vectors * machine.current.lanes(costs.problem.dtype), math.inf
+    width, best = shape.vectors * costs.lanes, math.inf
     packs = is_packed and not costs.is_kept(width)
     share = (budget - costs.packed_bytes(width) if packs else budget) / threads
-    tile_bytes = costs.tile_bytes + costs.points * shape.vectors * machine.current.vector_bytes
+    tile_bytes = costs.tile_bytes + costs.points * shape.vectors * costs.machine.vector_bytes
     most = int(min(0.75 * share / tile_bytes, costs.tiles))
     for tiles in {even_block(costs.tiles, min(most, n)) for n in (24, 48, 128) if most > 0}:
         tasks = groups * ceil_div(costs.tiles, tiles)

@@ -77,7 +77,6 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int) -> Body:
     return microkernel
 
 
-def microkernels(dtype: DType, shape: machine.Shape) -> Microkernels:
-    lanes = machine.current.lanes(dtype)
+def microkernels(dtype: DType, lanes: int, shape: machine.Shape) -> Microkernels:
     tall, short = (_microkernel(dtype, lanes, shape.rows - n, shape.vectors) for n in (0, 1))
     return Microkernels(tall, short, shape.rows, shape.vectors * lanes)

@@ -57,10 +57,9 @@ class Check(NamedTuple):
     vector_pitch: int  # bytes between the statistics of two vectors of filters
     capacity: int  # the most suspects that are listed at a time
 
-    @property
-    def scratch_bytes(self) -> int:
+    def scratch_bytes(self, vector_bytes: int) -> int:
         vectors = 3 * self.capacity + self.bound.groups
-        return vectors * machine.current.vector_bytes + 8 * (
+        return vectors * vector_bytes + 8 * (
             self.capacity + len(self.pixels) + len(self.bound.factors)
         )
 
@@ -263,7 +262,7 @@ def make_check(
         for replica, row, column in window_taps(filters.replicas)
     )
     return Check(
-        kernel=_check(dtype, machine.current.lanes(dtype)),
+        kernel=_check(dtype, machine.for_outputs(problem).lanes(dtype)),
         bound=error_bound(problem, patches, inputs),
         pixels=pixels,
         inputs=inputs,

@@ -14,8 +14,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from convws._core.geometry import DType
-from convws._cpu import machine
-from convws._cpu.jit.compiler import Body, Kernel, kernel
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
     Vector,
     absolute,
@@ -136,6 +135,12 @@ class TransformJob(NamedTuple):
     run_bytes: int
 
 
+@helper
+def _fields(values: Values) -> tuple[int, int, int, int]:
+    """Read them once, since for all that the compiler knows, each store may change them."""
+    return values.address, values.pitch, values.outer, values.inner
+
+
 @kernel
 def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used: int) -> Body:
     rows = matrix(role, count, taps)[:, :used]
@@ -150,13 +155,13 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
         Either address may be 0.
         """
         values, run_bytes = registers(kind, count), job.run_bytes
-        source_pitch, result_pitch = job.source.pitch, job.result.pitch
+        x, source_pitch, x_outer, x_inner = _fields(job.source)
+        y, result_pitch, y_outer, y_inner = _fields(job.result)
+        runs = job.inner
         for outer in range(job.outer):
-            for inner in range(job.inner):
-                x, y = job.source, job.result
-                source = x.address + outer * x.outer + inner * x.inner
-                result = y.address + outer * y.outer + inner * y.inner
-                at, own_peaks = 0, peaks + inner * x.inner
+            source, result, own_peaks = x + outer * x_outer, y + outer * y_outer, peaks
+            for _ in range(runs):
+                at = 0
                 while at < run_bytes:
                     place = opaque(source + at)
                     for i in range(inputs):
@@ -173,17 +178,17 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
                     place = opaque(result + at)
                     for i in range(outputs):
                         if fetches:  # these are more streams than the hardware follows
-                            prefetch(place + job.inner * y.inner)
+                            prefetch(place + runs * y_inner)
                         store(place, values[i])
                         place = opaque(place + result_pitch)
-                    at += vector_bytes
+                    at = opaque(at + vector_bytes)
+                source, result, own_peaks = source + x_inner, result + y_inner, own_peaks + x_inner
 
     return transform
 
 
-def transform(dtype: DType, role: str, count: int, taps: int, used: int = 0) -> Kernel:
+def transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used: int = 0) -> Kernel:
     """Weights may have only `used` of their taps, the rest being zero."""
-    lanes = machine.current.lanes(dtype)
     if role == "input" or (count == 1 and role == "weights"):  # one serves them all
         return _transform(dtype, lanes, "input", count, 1, count)
     return _transform(dtype, lanes, role, count, taps, used or count)

@@ -1,0 +1,154 @@
+"""Runs of cheap elementwise instructions, applied to a tile in one pass.
+
+    for group of vectors:
+        load them, apply each instruction in turn, and store them
+
+Each instruction takes the result of the one before, so nothing between them leaves the registers.
+A run is data: choosing an instruction costs a branch for each group, and compiles nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from convws._core.geometry import DType
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.simd import (
+    Lanes,
+    Vector,
+    broadcast,
+    load_some,
+    prefetch,
+    registers,
+    splat,
+    store_some,
+    unroll,
+)
+from convws._cpu.jit.structs import opaque, records
+from convws._cpu.micro.activations import activation
+from convws._cpu.pack.copies import Matrix
+
+CHEAP = ("add", "subtract", "multiply", "prelu", "leaky_relu", "clip", "affine")
+GROUP = 8  # vectors
+_LEAD_BYTES = 2048
+
+
+class Link(NamedTuple):
+    """One instruction of a run."""
+
+    function: int  # its place among the `CHEAP`
+    operand: int  # the value that is its second argument, or -1 if that is the `first` constant
+    is_broadcast: int  # whether that value has one element for each row
+    first: float
+    second: float
+
+
+class Run(NamedTuple):
+    """A function that is not cheap is a run of one link, with a kernel of its own."""
+
+    kernel: Kernel
+    source: int  # a value, as is the result
+    links: Sequence[Link]
+    result: int
+    has_broadcasts: int
+
+
+class Tile(NamedTuple):
+    values: int  # a table of `Matrix`
+    rows: int
+    columns: int
+
+
+class _Group(NamedTuple):
+    """Vectors that follow one another along a row, or else down a column."""
+
+    row: int
+    offset: int  # bytes into the row
+    goes_down: int
+
+
+def _group_function(kind: Vector, vectors: int) -> Callable[..., None]:
+    vector_bytes = kind.lanes * kind.element.itemsize
+    add, subtract, multiply, _, leaky_relu, clip, affine = (activation(n, kind) for n in CHEAP)
+
+    @helper
+    def find(matrix: Matrix, group: _Group) -> tuple[int, int]:
+        step = matrix.pitch if group.goes_down else vector_bytes
+        return matrix.address + group.row * matrix.pitch + group.offset, step
+
+    @helper
+    def with_each(function: Any, x: Any, at: int, step: int, count: int, second: Lanes) -> None:
+        for i in range(vectors):
+            x[i], at = function(x[i], load_some(kind, at, count, 1), second), opaque(at + step)
+            unroll()
+
+    @helper
+    def with_one(function: Any, x: Any, first: Lanes, second: Lanes) -> None:
+        for i in range(vectors):
+            x[i] = function(x[i], first, second)
+            unroll()
+
+    @helper
+    def apply(run: Run, values: Any, group: _Group, count: int) -> None:
+        x, (at, step) = registers(kind, vectors), find(values[run.source], group)
+        for i in range(vectors):
+            prefetch(at + _LEAD_BYTES)
+            x[i], at = load_some(kind, at, count, 1), opaque(at + step)
+            unroll()
+        for n in range(len(run.links)):
+            link = run.links[n]
+            first, second = splat(kind, link.first), splat(kind, link.second)
+            if link.operand >= 0 and not link.is_broadcast:
+                at, step = find(values[link.operand], group)
+                if link.function == 0:
+                    with_each(add, x, at, step, count, second)
+                elif link.function == 1:
+                    with_each(subtract, x, at, step, count, second)
+                elif link.function == 2:
+                    with_each(multiply, x, at, step, count, second)
+                else:
+                    with_each(leaky_relu, x, at, step, count, second)
+                continue
+            if link.is_broadcast:
+                first = broadcast(kind, find(values[link.operand], group)[0] - group.offset)
+            if link.function == 0:
+                with_one(add, x, first, second)
+            elif link.function == 1:
+                with_one(subtract, x, first, second)
+            elif link.function == 2:
+                with_one(multiply, x, first, second)
+            elif link.function <= 4:
+                with_one(leaky_relu, x, first, second)
+            elif link.function == 5:
+                with_one(clip, x, first, second)
+            else:
+                with_one(affine, x, first, second)
+        at, step = find(values[run.result], group)
+        for i in range(vectors):
+            store_some(at, x[i], count, 1)
+            at = opaque(at + step)
+            unroll()
+
+    return apply
+
+
+@kernel
+def apply_run(dtype: DType, lanes: int) -> Body:
+    kind, size = Vector(dtype, lanes), dtype.itemsize
+    to_group, to_vector = _group_function(kind, GROUP), _group_function(kind, 1)
+
+    def apply_run(run: Run, tile: Tile) -> None:
+        values, columns = records(Matrix, tile.values), tile.columns
+        along = columns - columns % (GROUP * lanes)
+        for top in range(0, tile.rows, GROUP):
+            bottom = min(top + GROUP, tile.rows)
+            goes_down = bottom - top == GROUP and not run.has_broadcasts
+            grouped = columns - columns % lanes if goes_down else along
+            for row in range(top, bottom):
+                column, stop = 0, grouped if row == top else along
+                while column < stop:
+                    to_group(run, values, _Group(row, column * size, int(column >= along)), lanes)
+                    column += lanes if column >= along else GROUP * lanes
+                for column in range(grouped, columns, lanes):
+                    to_vector(run, values, _Group(row, column * size, 0), columns - column)
+
+    return apply_run
