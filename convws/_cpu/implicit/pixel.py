@@ -39,6 +39,7 @@ from convws._cpu.pack.window import (
     corner_inside,
     list_copies,
     look_ahead,
+    look_ahead_out,
 )
 from convws._cpu.scratch import PerThread, locate
 
@@ -248,7 +249,7 @@ def convolve_tile() -> Body:
                 copy(x.window, source, operands.x, channel, job.inputs.size, block)
             queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.pitch)
             if not job.result.is_direct:
-                look_ahead(y, result, operands.y, output, outputs, queue)
+                look_ahead_out(y, result, operands, output, outputs, queue)
             if queue and panel == job.panels.size - 1:
                 find_tile(job.grid, index + 1, tile)
                 coming = list_copies(x.window, tile, lists)

@@ -44,6 +44,7 @@ from convws._cpu.pack.window import (
     corner_inside,
     list_copies,
     look_ahead,
+    look_ahead_out,
 )
 from convws._cpu.scratch import PerThread, locate
 
@@ -210,7 +211,7 @@ def convolve_tile() -> Body:
                     more = min(inputs.block, inputs.size - channel - channels)
                     look_ahead(x.window, source, operands.x, first + channels, more, queue)
                 elif not direct.number:
-                    look_ahead(y, result, operands.y, output, rows, queue)
+                    look_ahead_out(y, result, operands, output, rows, queue)
                 if queue and is_last and groups.size == 1 and first_row + rows == outputs.size:
                     find_tile(job.grid, index + 1, tile)
                     coming = list_copies(x.window, tile, lists)

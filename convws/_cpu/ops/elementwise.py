@@ -18,13 +18,13 @@ from convws._core.geometry import DType, Layout, Shape, ceil_div
 from convws._core.plan import ALIGNMENT, PlanningError
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
-from convws._cpu.jit.simd import Lanes, Vector, load_some, splat, store_some
+from convws._cpu.jit.simd import Lanes, Vector, load_some, prefetch, splat, store_some
 from convws._cpu.jit.structs import call, local_table, opaque, records, table_address, table_at
 from convws._cpu.launch import Launch
 from convws._cpu.micro.activations import BINARY, activation
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, TiledArray, copy_tile, matrix_of
-from convws._cpu.ops.runs import CHEAP, GROUP, Link, Run, Tile, apply_run
+from convws._cpu.ops.runs import CHEAP, GROUP, Lead, Link, Run, Tile, apply_run, lead_in
 from convws._cpu.pack.copies import Action, Matrix
 from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, find_tile
 from convws._cpu.schedule import Schedule, single
@@ -60,7 +60,10 @@ def _apply(dtype: DType, lanes: int, name: str) -> Body:
     function, is_binary = activation(name, kind), name in BINARY
 
     @helper
-    def apply_some(a: int, b: int, y: int, count: int, first: Lanes, second: Lanes) -> None:
+    def apply_some(
+        a: int, b: int, y: int, count: int, first: Lanes, second: Lanes, lead: int
+    ) -> None:
+        prefetch(a + lead)
         other = load_some(kind, b, count, 1) if is_binary else first
         store_some(y, function(load_some(kind, a, count, 1), other, second), count, 1)
 
@@ -69,7 +72,7 @@ def _apply(dtype: DType, lanes: int, name: str) -> Body:
         first, second = splat(kind, link.first), splat(kind, link.second)
         (a, a_pitch), (y, y_pitch) = values[run.source], values[run.result]
         b, b_pitch = values[link.operand if is_binary else run.source]
-        rows, columns = tile.rows, tile.columns
+        rows, columns, lead = tile.rows, tile.columns, lead_in(values[run.source], run.lead)
         if a_pitch == b_pitch == y_pitch == columns * size:
             rows, columns = 1, rows * columns
         whole, rest = columns // lanes * lanes * size, columns % lanes
@@ -77,23 +80,23 @@ def _apply(dtype: DType, lanes: int, name: str) -> Body:
             for at in range(0, whole, lanes * size):
                 left, right, result = a + at, b + at, y + at
                 for _ in range(rows):
-                    apply_some(left, right, result, lanes, first, second)
+                    apply_some(left, right, result, lanes, first, second, lead)
                     left, right, result = left + a_pitch, right + b_pitch, opaque(result + y_pitch)
             return
         for _ in range(rows):
             at = 0
             while at < whole:
-                apply_some(a + at, b + at, y + at, lanes, first, second)
+                apply_some(a + at, b + at, y + at, lanes, first, second, lead)
                 at = opaque(at + lanes * size)
             if rest:
-                apply_some(a + at, b + at, y + at, rest, first, second)
+                apply_some(a + at, b + at, y + at, rest, first, second, lead)
             a, b, y = a + a_pitch, b + b_pitch, y + y_pitch
 
     return apply
 
 
 def function_kernel(dtype: DType, name: str, columns: float = math.inf) -> Kernel:
-    if name in CHEAP:
+    if name in (*CHEAP, "identity"):
         return apply_run(dtype, machine.current.narrowed(dtype, columns).lanes(dtype))
     return _apply(dtype, machine.current.lanes(dtype), name)
 
@@ -152,10 +155,11 @@ def _make_run(
     for name, arguments, first, second in run:
         operand = arguments[1] if name in BINARY else -1
         code = CHEAP.index(name) if name in CHEAP else -1
-        links.append(Link(code, operand, operand in broadcast, first, second))
+        if name != "identity":
+            links.append(Link(code, operand, operand in broadcast, first, second))
     apply = function_kernel(dtype, run[0].function, columns)
-    has_broadcasts = any(link.is_broadcast for link in links)
-    return Run(apply, run[0].arguments[0], tuple(links), result, has_broadcasts)
+    has_broadcasts, lead = any(each.is_broadcast for each in links), Lead.of(columns * dtype.itemsize)
+    return Run(apply, run[0].arguments[0], tuple(links), result, has_broadcasts, lead)
 
 
 def schedule(
@@ -177,7 +181,9 @@ def schedule(
         matrices.tiled_array(action, axes, i, layouts[i].dtype, dtype)
         for i, action in enumerate([*[Action.LOAD] * len(inputs), Action.STORE])
     )
-    if not instructions and target.is_in_place:
+    if not instructions and target.is_in_place and sources[0].is_in_place:
+        instructions = [Instruction("identity", (0,))]
+    elif not instructions and target.is_in_place:
         sources = [sources[0]._replace(is_in_place=False)]
     runs, columns = dict(_find_runs(len(inputs), instructions)), axes[-1].size
     # Cheap instructions broadcast an operand themselves, along rows that are long enough.

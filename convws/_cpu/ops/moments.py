@@ -28,6 +28,7 @@ from convws._cpu.jit.simd import (
     load,
     load_some,
     multiply_add,
+    prefetch,
     registers,
     splat,
     store,
@@ -51,6 +52,7 @@ _WIDE = np.dtype(np.float64)
 _DOUBLE = Vector(_WIDE, 1)
 _CHAIN = 64  # vectors that are added in the compute dtype, before float64 takes over
 _BLOCK_BYTES = 16 * 1024
+_LEAD_TILES = 2  # how far ahead pixels are prefetched
 
 
 class _MomentsTile(NamedTuple):
@@ -106,6 +108,7 @@ def _add_pixels(dtype: DType, lanes: int) -> Body:
             first, left = tile.values.address + channel * size, tile.channels - channel
             total, squares = zeros(kind), zeros(kind)
             for i in range(tile.positions):
+                prefetch(first + (i + _LEAD_TILES * _CHAIN) * pitch)
                 total = total + load_some(kind, first + i * pitch, left, 1)
             if tile.has_squares:
                 mean = total / splat(kind, tile.positions)

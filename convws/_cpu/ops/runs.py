@@ -29,7 +29,7 @@ from convws._cpu.pack.copies import Matrix
 
 CHEAP = ("add", "subtract", "multiply", "prelu", "leaky_relu", "clip", "affine")
 GROUP = 8  # vectors
-_LEAD_BYTES = 2048
+_LEAD_BYTES = 16 * 1024
 
 
 class Link(NamedTuple):
@@ -42,6 +42,23 @@ class Link(NamedTuple):
     second: float
 
 
+class Lead(NamedTuple):
+    """How far ahead to prefetch. The hardware alone keeps too few lines on their way."""
+
+    rows: int
+    nbytes: int
+
+    @classmethod
+    def of(cls, row_bytes: int) -> "Lead":
+        rows = _LEAD_BYTES // row_bytes
+        return cls(rows, 0 if rows else _LEAD_BYTES)
+
+
+@helper
+def lead_in(matrix: Matrix, lead: Lead) -> int:
+    return lead.rows * matrix.pitch + lead.nbytes
+
+
 class Run(NamedTuple):
     """A function that is not cheap is a run of one link, with a kernel of its own."""
 
@@ -50,6 +67,7 @@ class Run(NamedTuple):
     links: Sequence[Link]
     result: int
     has_broadcasts: int
+    lead: Lead
 
 
 class Tile(NamedTuple):
@@ -71,9 +89,16 @@ def _group_function(kind: Vector, vectors: int) -> Callable[..., None]:
     add, subtract, multiply, _, leaky_relu, clip, affine = (activation(n, kind) for n in CHEAP)
 
     @helper
-    def find(matrix: Matrix, group: _Group) -> tuple[int, int]:
+    def find(run: Run, matrix: Matrix, group: _Group) -> tuple[int, int]:
+        """Return the first vector's address and the step to the next, and prefetch later ones."""
         step = matrix.pitch if group.goes_down else vector_bytes
-        return matrix.address + group.row * matrix.pitch + group.offset, step
+        at = matrix.address + group.row * matrix.pitch + group.offset
+        ahead = lead_in(matrix, run.lead)
+        if ahead:
+            for i in range(vectors):
+                prefetch(at + ahead + i * step)
+                unroll()
+        return at, step
 
     @helper
     def with_each(function: Any, x: Any, at: int, step: int, count: int, second: Lanes) -> None:
@@ -89,16 +114,15 @@ def _group_function(kind: Vector, vectors: int) -> Callable[..., None]:
 
     @helper
     def apply(run: Run, values: Any, group: _Group, count: int) -> None:
-        x, (at, step) = registers(kind, vectors), find(values[run.source], group)
+        x, (at, step) = registers(kind, vectors), find(run, values[run.source], group)
         for i in range(vectors):
-            prefetch(at + _LEAD_BYTES)
             x[i], at = load_some(kind, at, count, 1), opaque(at + step)
             unroll()
         for n in range(len(run.links)):
             link = run.links[n]
             first, second = splat(kind, link.first), splat(kind, link.second)
             if link.operand >= 0 and not link.is_broadcast:
-                at, step = find(values[link.operand], group)
+                at, step = find(run, values[link.operand], group)
                 if link.function == 0:
                     with_each(add, x, at, step, count, second)
                 elif link.function == 1:
@@ -109,7 +133,8 @@ def _group_function(kind: Vector, vectors: int) -> Callable[..., None]:
                     with_each(leaky_relu, x, at, step, count, second)
                 continue
             if link.is_broadcast:
-                first = broadcast(kind, find(values[link.operand], group)[0] - group.offset)
+                column = values[link.operand]
+                first = broadcast(kind, column.address + group.row * column.pitch)
             if link.function == 0:
                 with_one(add, x, first, second)
             elif link.function == 1:
@@ -122,7 +147,7 @@ def _group_function(kind: Vector, vectors: int) -> Callable[..., None]:
                 with_one(clip, x, first, second)
             else:
                 with_one(affine, x, first, second)
-        at, step = find(values[run.result], group)
+        at, step = find(run, values[run.result], group)
         for i in range(vectors):
             store_some(at, x[i], count, 1)
             at = opaque(at + step)

@@ -375,3 +375,12 @@ def look_ahead(
 ) -> None:
     if queue:
         call(window.lister, window, where, array + first * window.channel_stride, channels, queue)
+
+
+@helper
+def look_ahead_out(
+    window: Window, where: CopyList, operands: ConvOperands, first: int, channels: int, queue: int
+) -> None:
+    """Queue what `copy_out` will touch."""
+    for array in (operands.residual, operands.y):
+        look_ahead(window, where, array, first, channels, queue if array else 0)

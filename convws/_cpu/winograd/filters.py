@@ -157,8 +157,11 @@ def _sweep_chunk(filters: Filters, chunk: int, scratch: int, points: Points) -> 
             columns, rows = Values(spare, pitch, run, pixel), Values(spare, run, pitch, pixel)
             place = points.address + first * points.channel + r * points.replica
             values = Values(place, points.point, filters.columns * points.point, points.channel)
-            call(replica.down, TransformJob(taps, columns, replica.columns, channels, pixel), 0, 0)
-            call(replica.across, TransformJob(rows, values, filters.rows, channels, pixel), 0, 0)
+            down = TransformJob(taps, columns, replica.columns, channels, pixel, 0, 0)
+            call(replica.down, down, 0, 0)
+            lead = channels * points.channel
+            across = TransformJob(rows, values, filters.rows, channels, pixel, 0, lead)
+            call(replica.across, across, 0, 0)
 
 
 @helper

@@ -21,7 +21,7 @@ from convws._cpu.pack.copies import CopyList
 from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
 from convws._cpu.pack.taps import list_tap_steps
 from convws._cpu.pack.weights import WeightBlock
-from convws._cpu.pack.window import clear, copy, copy_bytes, copy_out, list_copies, look_ahead
+from convws._cpu.pack.window import clear, copy, copy_bytes, copy_out, list_copies, look_ahead, look_ahead_out
 from convws._cpu.scratch import locate
 from convws._cpu.winograd.filters import panel_bytes, statistics_of, transform_weights
 from convws._cpu.winograd.input_statistics import Chunk, PatchPixels
@@ -125,7 +125,7 @@ def _transform_planes(
                 )
             place = values.address + offset + replica * job.a.replica_pitch
             own = Transformed(place, values.point_pitch, values.tile_pitch)
-            to_points(x, plane, spare, extent, channels * x.item_size, own)
+            to_points(x, plane, spare, extent, channels * x.item_size, own, job.a.is_far)
             if job.check.bound.rounding:
                 call(measures.measure, measures, plane, Chunk(replica, channel, channels), pixels)
 
@@ -276,7 +276,7 @@ def _look_ahead(
     queue = new_queue(locate(job.buffers.queue, operands, slot), job.buffers.queue.pitch)
     first, count = outputs.group * job.outputs.size + outputs.first, outputs.stop - outputs.first
     for patch in range(patches if queue else 0):
-        look_ahead(y, _read_record(job, operands, slot, patch)[1], operands.y, first, count, queue)
+        look_ahead_out(y, _read_record(job, operands, slot, patch)[1], operands, first, count, queue)
     group, start, number = find_patches(job.patches, job.patch_block, coming)
     if queue and outputs.stop == job.outputs.size and group == outputs.group:
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))

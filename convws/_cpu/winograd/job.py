@@ -20,6 +20,7 @@ class MatrixA(NamedTuple):
     point_pitch: int
     tile_pitch: int
     replica_pitch: int
+    is_far: int  # whether they overflow L2, so that their transform prefetches
 
 
 class MatrixC(NamedTuple):

@@ -33,6 +33,7 @@ from convws._cpu.winograd.transforms import (
 )
 
 _PIXEL_BYTES = 256  # a chunk's pixel: whole lines stream from memory, yet a row of tiles fits L1
+_LEAD_PIXELS = 8
 
 
 class TileAxis(NamedTuple):
@@ -294,7 +295,7 @@ def _tile_row(
 
 @helper
 def to_points(
-    x: Transformer, plane: Plane, spare: int, extent: PatchExtent, nbytes: int, values: Transformed
+    x: Transformer, plane: Plane, spare: int, extent: PatchExtent, nbytes: int, values: Transformed, is_far: int
 ) -> None:
     """Transform `nbytes` of each pixel of a plane, down its columns and then across its rows."""
     pixel, width = x.pixel_bytes, extent.width * x.columns.outputs + x.columns.taps - 1
@@ -304,13 +305,16 @@ def to_points(
         clear(spare + row * x.row_pitch + stop * pixel, (width - stop) * pixel)
     is_dense = plane.pixel_pitch == pixel == nbytes
     runs, run_bytes = (1, (stop - first) * pixel) if is_dense else (stop - first, nbytes)
+    lead = _LEAD_PIXELS * plane.pixel_pitch if is_far else 0
     columns = Values(spare + first * pixel, x.row_pitch, 0, pixel)
     for row in range(extent.height):
         corner = plane.address + row * x.rows.outputs * plane.row_pitch + first * plane.pixel_pitch
         rows = Values(corner, plane.row_pitch, 0, plane.pixel_pitch)
-        call(x.down, TransformJob(rows, columns, 1, runs, run_bytes), 0, 0)
+        call(x.down, TransformJob(rows, columns, 1, runs, run_bytes, lead, 0), 0, 0)
         pixels, points = _tile_row(x, spare, values, row * extent.width)
-        call(x.across, TransformJob(pixels, points, x.rows.points, extent.width, nbytes), 0, 0)
+        ahead = points.outer if is_far else 0
+        across = TransformJob(pixels, points, x.rows.points, extent.width, nbytes, 0, ahead)
+        call(x.across, across, 0, 0)
 
 
 @helper
@@ -327,10 +331,10 @@ def from_points(
     for row in range(extent.height):
         pixels, points = _tile_row(y, spare, values, row * extent.width)
         own = peaks + row * extent.width * values.tile_pitch
-        call(y.across, TransformJob(points, pixels, y.rows.points, extent.width, nbytes), 0, own)
+        call(y.across, TransformJob(points, pixels, y.rows.points, extent.width, nbytes, 0, 0), 0, own)
         rows = Values(plane + row * y.rows.outputs * y.row_pitch, y.row_pitch, 0, y.pixel_bytes)
         columns = Values(spare, y.row_pitch, 0, y.pixel_bytes)
-        call(y.down, TransformJob(columns, rows, 1, width, nbytes), bias, 0)
+        call(y.down, TransformJob(columns, rows, 1, width, nbytes, 0, 0), bias, 0)
 
 
 @helper

@@ -159,7 +159,8 @@ class _PhasePlan:
         if block == panels and self.channel_block >= costs.problem.geometry.group_inputs:
             offset = inputs = sums = max(inputs, sums)
         taps = make_taps([TapAxis(costs.replicas, (0,), (0,), replica_pitch)], size)
-        a = MatrixA(taps, offset, inputs, tile_pitch, replica_pitch)
+        is_far = offset + costs.points * inputs > machine.current.l2_bytes / 2
+        a = MatrixA(taps, offset, inputs, tile_pitch, replica_pitch, is_far)
         return a, MatrixC(sums, panel), block
 
     def sizes(self, patch_block: int, row_blocks: int) -> dict[str, int]:
@@ -169,7 +170,8 @@ class _PhasePlan:
         a, c, panels = self.matrices(patch_block, row_blocks)
         taps = math.prod(map(len, self.costs.phase.taps))
         tile_outputs = y.rows.outputs * y.columns.outputs
-        arrays = (a.point_pitch + panels * c.panel_pitch) * tile_outputs
+        results = len(result_operands(self.costs.problem)) - 1  # y, and any residual
+        arrays = (a.point_pitch + results * panels * c.panel_pitch) * tile_outputs
         prefetched = min(arrays, machine.current.l2_bytes / 2) if self.looks_ahead else 0
         statistics, record_bytes = self.statistics, forward.RECORD_BYTES + y.window.table_bytes
         panel_bytes = points * spread(depth * y.pixel_bytes) + self.filters.statistics.nbytes

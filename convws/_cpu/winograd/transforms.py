@@ -133,6 +133,9 @@ class TransformJob(NamedTuple):
     outer: int
     inner: int
     run_bytes: int
+    # How far ahead to prefetch, or 0. The values are more streams than the hardware follows.
+    source_lead: int
+    result_lead: int
 
 
 @helper
@@ -147,7 +150,12 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
     (outputs, inputs), is_output = rows.shape, role == "output"
     apply = linear_map(_from_points(rows) if is_output else _to_points(rows), inputs, outputs)
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
-    fetches = role == "weights"
+
+    @helper
+    def fetch(place: int, pitch: int, count: int) -> None:
+        for _ in range(count):
+            prefetch(place)
+            place = opaque(place + pitch)
 
     def transform(job: TransformJob, bias: int, peaks: int) -> None:
         """For outputs, add the run at `bias`, and put each inner run's largest points in `peaks`.
@@ -157,12 +165,16 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
         values, run_bytes = registers(kind, count), job.run_bytes
         x, source_pitch, x_outer, x_inner = _fields(job.source)
         y, result_pitch, y_outer, y_inner = _fields(job.result)
-        runs = job.inner
+        runs, source_lead, result_lead = job.inner, job.source_lead, job.result_lead
         for outer in range(job.outer):
             source, result, own_peaks = x + outer * x_outer, y + outer * y_outer, peaks
             for _ in range(runs):
                 at = 0
                 while at < run_bytes:
+                    if source_lead:
+                        fetch(source + at + source_lead, source_pitch, inputs)
+                    if result_lead:
+                        fetch(result + at + result_lead, result_pitch, outputs)
                     place = opaque(source + at)
                     for i in range(inputs):
                         values[i], place = load(kind, place), opaque(place + source_pitch)
@@ -177,8 +189,6 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
                             values[i] = values[i] + load(kind, bias + at)
                     place = opaque(result + at)
                     for i in range(outputs):
-                        if fetches:  # these are more streams than the hardware follows
-                            prefetch(place + runs * y_inner)
                         store(place, values[i])
                         place = opaque(place + result_pitch)
                     at = opaque(at + vector_bytes)

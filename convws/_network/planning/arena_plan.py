@@ -28,6 +28,7 @@ _SCRATCH_BYTES = 4 * MIB  # that a core can use; layers that are left their leas
 _SPARE_FORM_BYTES = 3 * MIB  # of the 4 MiB in the bound on weights; the rest is for folded biases
 MOST_VARIANTS = 128  # of a stage's tiles that are kept ready
 _TRIES = 8
+_FORM_SHARES = (4.25, 1, 0)  # of its weights; the first has room for Winograd's usual tile
 
 _Lower = Callable[[Cropped, Rolling | None, tuple[float, int]], TileProgram]
 
@@ -170,8 +171,8 @@ def partitioner_for(graph: Graph, operands: Mapping[Tensor, Spec], limits: Limit
 def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
     """If the packed weights are over their bound, lower some layers' limits. Return whether any.
 
-    A packed byte saves least in the layer that uses it least. That is first held to the size of
-    its weights, and then packs them anew in each launch.
+    A packed byte saves least in the layer that uses it least. That is first held to a smaller
+    tile, then to the size of its weights, and then packs them anew in each launch.
     """
     held = Counter[Weights]()
     for form, weights in plan.forms.items():
@@ -181,9 +182,9 @@ def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
         return False
     uses, before = layer_multiplications(plan.graph), dict(limits)
     ranked = sorted(held, key=lambda weights: uses[weights] / weights.w.size)
-    for share in (1, 0):
+    for share in _FORM_SHARES:
         for weights in ranked:
-            limit = share * weights.w.nbytes
+            limit = int(share * weights.w.nbytes)
             least = max(limit, 0 if weights.scale is None else weights.w.nbytes)
             if excess > 0 and held[weights] > least and limit < limits.get(weights, math.inf):
                 excess -= held[weights] - least

@@ -179,6 +179,7 @@ class _StageRunner(TileRunner):
         actions = program.schedule.steps
         actions = actions[0].action.steps if program.turn.calls else actions  # type: ignore[union-attr, assignment]
         first = tasks.start
+        program.program.run(addresses, None, range(0))  # so that no step is charged for loading
         for _, (label, step) in itertools.product(self._turns, zip(program.labels, actions)):
             began = perf_counter()
             program.program.run(addresses, None, range(first, first := first + step.action.tasks))
