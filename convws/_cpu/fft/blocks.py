@@ -133,7 +133,10 @@ class FftBlock:
             moves += self.elements * current.costs.element
         y = self.problem.y
         if abs(y.strides[-1]) > 4 * y.dtype.itemsize:  # each channel visits every line of y again
-            inputs, outputs = self.problem.geometry.group_inputs, self.problem.geometry.group_outputs
+            inputs, outputs = (
+                self.problem.geometry.group_inputs,
+                self.problem.geometry.group_outputs,
+            )
             moves += 2 * self.elements * current.costs.element * outputs / (inputs + outputs)
         is_far = self.spectra * self.nbytes > 8 * current.l2_bytes
         return distance * vectors * passes + 600, moves, vectors * (15 if is_far else 5)

@@ -158,7 +158,10 @@ def _make_run(
         if name != "identity":
             links.append(Link(code, operand, operand in broadcast, first, second))
     apply = function_kernel(dtype, run[0].function, columns)
-    has_broadcasts, lead = any(each.is_broadcast for each in links), Lead.of(columns * dtype.itemsize)
+    has_broadcasts, lead = (
+        any(each.is_broadcast for each in links),
+        Lead.of(columns * dtype.itemsize),
+    )
     return Run(apply, run[0].arguments[0], tuple(links), result, has_broadcasts, lead)
 
 

@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 
 from convws._core.geometry import Axis, Problem, ceil_div, round_up
+from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.micro import gemm
 from convws._cpu.pack.copies import Strides, copy_cycles
@@ -14,6 +15,7 @@ from convws._cpu.pack.phases import Phase
 from convws._cpu.precision import tolerance
 from convws._cpu.scratch import spread
 from convws._cpu.winograd.filter_statistics import Sample
+from convws._cpu.winograd.filters import Form, PackedPanels
 from convws._cpu.winograd.patches import (
     PointGroups,
     TileAxis,
@@ -73,6 +75,7 @@ class TileCosts:
         self.tiles = maps * rows.tiles * columns.tiles
         self.tile_bytes = points * replicas * round_up(geometry.group_inputs, lanes) * size
         self.weight_bytes = points * depth * vectors * lanes * size
+        self.gathered_bytes = geometry.taps * geometry.group_inputs * vectors * lanes * size
         self.shape = gemm.panel_shape(dtype, geometry.group_outputs)
 
         self._check_factor = _check_factor(problem, (rows, columns), depth)
@@ -103,8 +106,10 @@ class TileCosts:
         if tolerance(problem):  # the check's terms for each group of points
             self.output += vectors * groups * 4 * costs.load
         gathering = costs.transposition * geometry.taps * (3 if geometry.transposed else 1)
-        transforming = replicas * (points + rows.points * columns.taps) * sweep
-        self.weights = vectors * geometry.group_inputs * (gathering + transforming)
+        sweeps = replicas * (points + rows.points * columns.taps)
+        self.weights = vectors * geometry.group_inputs * (gathering + sweeps * sweep)
+        # The rest of that time goes to their statistics.
+        self._gathered_weights = vectors * geometry.group_inputs * sweeps * sweep * 0.6
 
     def loaded_share(self, tiles: int) -> float:
         """Return the share of their replicas that a task of this many tiles has to transform."""
@@ -117,28 +122,35 @@ class TileCosts:
     def point_pitch(self, width: int) -> int:
         return spread(self.depth * width * self.problem.dtype.itemsize)
 
-    def packed_bytes(self, width: int) -> int:
-        panels = self.problem.geometry.groups * ceil_div(self.problem.geometry.group_outputs, width)
-        statistics = self.sample.panel_bytes(width // self.lanes)
-        return panels * (self.points * self.point_pitch(width) + statistics)
+    def panels(self, width: int, form: Form, offset: int = 0) -> PackedPanels:
+        geometry, pixel_bytes = self.problem.geometry, width * self.problem.dtype.itemsize
+        nbytes = self.points * self.point_pitch(width)
+        if form is not Form.TRANSFORMED:
+            channels = round_up(geometry.group_inputs, input_chunk(self.problem))
+            nbytes = round_up(channels * geometry.taps * pixel_bytes, ALIGNMENT)
+        pitch = nbytes + self.sample.panel_bytes(width // self.lanes)
+        return PackedPanels(form, offset, pitch, nbytes)
 
-    def is_kept(self, width: int) -> bool:
+    def packed_bytes(self, width: int, form: Form) -> int:
+        panels = self.problem.geometry.groups * ceil_div(self.problem.geometry.group_outputs, width)
+        return panels * self.panels(width, form).pitch
+
+    def is_kept(self, width: int, form: Form) -> bool:
         """Each phase may keep its own share of a layer's limit."""
         share = self.problem.geometry.taps / math.prod(map(len, self.phase.taps))
-        return self.problem.keeps(self.packed_bytes(width) * share)
+        return self.problem.keeps(self.packed_bytes(width, form) * share)
 
-    def product_depth(self, shape: machine.Shape, is_packed: bool) -> int:
+    def product_depth(self, shape: machine.Shape, form: Form) -> int:
         """A task's own transformed weights stay in L2 until they are used."""
-        current = self.machine
-        step_bytes = self.points * shape.vectors * current.vector_bytes
-        room = _PANEL_SHARE * current.l2_bytes / step_bytes
-        return _PACKED_DEPTH if is_packed else max(1, int(room))
+        step_bytes = self.points * shape.vectors * self.machine.vector_bytes
+        room = _PANEL_SHARE * self.machine.l2_bytes / step_bytes
+        return _PACKED_DEPTH if form is Form.TRANSFORMED else max(1, int(room))
 
-    def cycles(self, shape: machine.Shape, tiles: int, row_blocks: int, is_packed: bool) -> float:
+    def cycles(self, shape: machine.Shape, tiles: int, row_blocks: int, form: Form) -> float:
         """Estimate all groups on one thread, in tasks of this many tiles."""
         current, costs = self.machine, self.machine.costs
         panels = self.vectors / shape.vectors
-        passes = ceil_div(self.depth, self.product_depth(shape, is_packed))
+        passes = ceil_div(self.depth, self.product_depth(shape, form))
         product = gemm.product_cycles(shape, tiles, shape.vectors, self.depth / passes, costs=costs)
         block = panels * self.points * passes * product + tiles * self.output
         loaded = tiles * self.loaded_share(tiles)
@@ -146,21 +158,23 @@ class TileCosts:
 
         inputs = loaded * self.tile_bytes
         sums = tiles * self.points * self.vectors * current.vector_bytes
-        if is_packed:
+        if form is Form.TRANSFORMED:
             far = current.far_share(max(inputs, sums / row_blocks) + self.weight_bytes / row_blocks)
             block += far * costs.weight_byte * self.weight_bytes
             block += min(far, 1) * costs.scratch_byte * (row_blocks * inputs + sums)
         else:
             far = current.far_share((sums + self.weight_bytes / passes) / panels + inputs / passes)
-            block += self.weights + far * costs.scratch_byte * 2 * passes * sums
+            block += self.weights if form is Form.RAW else self._gathered_weights
+            block += far * costs.scratch_byte * 2 * passes * sums
             block += costs.scratch_byte * (row_blocks + panels) * current.far_bytes(inputs)
         # A write first reads its line, and the points are more streams than the hardware follows.
         block += 2 * costs.scratch_byte * row_blocks * current.far_bytes(inputs)
         return self.problem.geometry.groups * self.tiles / tiles * block * self._check_factor
 
-    def packing_cycles(self) -> float:
+    def packing_cycles(self, form: Form) -> float:
         current, groups = self.machine, self.problem.geometry.groups
-        far = 2 * current.far_bytes(groups * self.weight_bytes)  # a write first reads its line
+        nbytes = self.weight_bytes if form is Form.TRANSFORMED else self.gathered_bytes
+        far = 2 * current.far_bytes(groups * nbytes)  # a write first reads its line
         return groups * self.weights + current.costs.scratch_byte * far
 
 

@@ -1,10 +1,11 @@
 """Transforming weights, for one panel of output channels and one chunk of input channels at a time.
 
 They are gathered as `[input channel][tap][output channel]`, and transformed to
-`[point][input channel][replica][output channel]`. Packed weights hold that for each panel in turn,
-and after it the panel's `statistics`.
+`[point][input channel][replica][output channel]`. Packed weights hold one of those for each panel
+in turn, and after it the panel's `statistics`.
 """
 
+import enum
 from collections.abc import Sequence
 from itertools import chain, product
 from typing import NamedTuple
@@ -32,6 +33,17 @@ from convws._cpu.winograd.transforms import TransformJob, Values, transform
 
 _CHUNK_WEIGHTS = 256  # weights of one output channel in a chunk
 _SWEEP_CHANNELS = 4  # channels transformed together, so the values between the passes stay in L1
+
+
+class Form(enum.IntEnum):
+    """How much is done to the weights beforehand. Each task does the rest for itself."""
+
+    RAW = 0
+    GATHERED = 1  # a fraction of the size of the next, which counts when they come from memory
+    TRANSFORMED = 2
+
+
+RAW, GATHERED, TRANSFORMED = map(int, Form)
 
 
 class Replica(NamedTuple):
@@ -144,15 +156,15 @@ def gather_weights(filters: Filters, w: int, block: WeightBlock, scratch: int, o
 
 
 @helper
-def _sweep_chunk(filters: Filters, chunk: int, scratch: int, points: Points) -> None:
+def _sweep_chunk(filters: Filters, chunk: int, gathered: int, spare: int, points: Points) -> None:
     """The spare is `[row point][column][input channel][output channel]`."""
-    spare, pixel, pitch = scratch + filters.gathered_bytes, filters.pixel_bytes, filters.spare_pitch
+    pixel, pitch = filters.pixel_bytes, filters.spare_pitch
     total = min(filters.chunk, filters.channels - chunk * filters.chunk)
     for first in range(0, total, _SWEEP_CHANNELS):
         channels = min(_SWEEP_CHANNELS, total - first)
         for r in range(len(filters.replicas)):
             replica, run = filters.replicas[r], channels * pixel
-            corner = scratch + first * filters.channel_pitch + replica.offset
+            corner = gathered + first * filters.channel_pitch + replica.offset
             taps = Values(corner, filters.row_pitch, filters.column_pitch, filters.channel_pitch)
             columns, rows = Values(spare, pitch, run, pixel), Values(spare, run, pitch, pixel)
             place = points.address + first * points.channel + r * points.replica
@@ -164,59 +176,72 @@ def _sweep_chunk(filters: Filters, chunk: int, scratch: int, points: Points) -> 
             call(replica.across, across, 0, 0)
 
 
-@helper
-def statistics_of(filters: Filters, panel: int, point_pitch: int) -> int:
-    return panel + filters.rows * filters.columns * point_pitch
+class Panel(NamedTuple):
+    """Where the forms of a panel lie."""
 
-
-@helper
-def panel_bytes(filters: Filters, point_pitch: int) -> int:
-    return filters.rows * filters.columns * point_pitch + filters.statistics.nbytes
+    gathered: int  # 0 if only one chunk at a time is gathered, in the scratch
+    transformed: int
+    point_pitch: int
+    statistics: int
 
 
 @helper
 def transform_weights(
-    filters: Filters,
-    w: int,
-    block: WeightBlock,
-    chunks: int,
-    scratch: int,
-    panel: int,
-    point_pitch: int,
+    filters: Filters, w: int, block: WeightBlock, chunks: int, scratch: int, panel: Panel
 ) -> None:
-    """Fill a panel from `chunks` chunks, of which `block` is the first."""
+    """Transform `chunks` chunks, of which `block` is the first.
+
+    If `w` is 0, they have been gathered and measured before.
+    """
     channel_pitch = len(filters.replicas) * filters.pixel_bytes
-    spare = scratch + filters.gathered_bytes
-    statistics, result = filters.statistics, statistics_of(filters, panel, point_pitch)
-    if block.rows < filters.width:  # stale subnormals in the spare lanes would be slow
-        clear(scratch, filters.gathered_bytes)
+    spare, statistics = scratch + filters.gathered_bytes, filters.statistics
     for i in range(chunks):
         part = WeightBlock(block.group, block.first_row, block.rows, block.chunk + i)
-        gather_weights(filters, w, part, scratch, 0)
-        place = panel + i * filters.chunk * channel_pitch
-        points = Points(place, point_pitch, channel_pitch, filters.pixel_bytes)
-        _sweep_chunk(filters, part.chunk, scratch, points)
-        if len(statistics.taps):
-            call(statistics.accumulate, statistics, scratch, points, part.chunk, spare, result)
+        gathered = (
+            panel.gathered + part.chunk * filters.gathered_bytes if panel.gathered else scratch
+        )
+        if w:
+            if block.rows < filters.width and i == 0:  # stale subnormals in spare lanes are slow
+                clear(gathered, filters.gathered_bytes)
+            gather_weights(filters, w, part, scratch, gathered - scratch)
+        place = panel.transformed + i * filters.chunk * channel_pitch
+        points = Points(place, panel.point_pitch, channel_pitch, filters.pixel_bytes)
+        _sweep_chunk(filters, part.chunk, gathered, spare, points)
+        if w and len(statistics.taps):
+            result = panel.statistics
+            call(statistics.accumulate, statistics, gathered, points, part.chunk, spare, result)
+
+
+class PackedPanels(NamedTuple):
+    form: int
+    offset: int  # where this phase begins among the packed weights
+    pitch: int
+    statistics: int  # their offset in a panel
 
 
 class FilterPackJob(NamedTuple):
     filters: Filters
     outputs: int  # output channels of a group
+    panels: PackedPanels
     point_pitch: int
-    offset: int  # where this phase begins among the packed weights
     scratch: PerThread
+    points: PerThread  # one transformed chunk, to measure weights that are only gathered
 
 
 @kernel
 def pack_filters() -> Body:
     def pack_filters(job: FilterPackJob, operands: ConvOperands, index: int, slot: int) -> None:
-        filters = job.filters
+        filters, scratch = job.filters, locate(job.scratch, operands, slot)
         group, place = divmod(index, blocks(job.outputs, filters.width))
         first_row, chunks = place * filters.width, blocks(filters.channels, filters.chunk)
-        block = WeightBlock(group, first_row, min(filters.width, job.outputs - first_row), chunk=0)
-        panel = operands.packed + job.offset + index * panel_bytes(filters, job.point_pitch)
-        scratch = locate(job.scratch, operands, slot)
-        transform_weights(filters, operands.w, block, chunks, scratch, panel, job.point_pitch)
+        rows = min(filters.width, job.outputs - first_row)
+        packed = operands.packed + job.panels.offset + index * job.panels.pitch
+        panel, step = Panel(0, packed, job.point_pitch, packed + job.panels.statistics), chunks
+        if job.panels.form == GATHERED:
+            points = locate(job.points, operands, slot)
+            panel, step = Panel(packed, points, job.point_pitch, panel.statistics), 1
+        for chunk in range(0, chunks, step):
+            block = WeightBlock(group, first_row, rows, chunk)
+            transform_weights(filters, operands.w, block, step, scratch, panel)
 
     return pack_filters

@@ -21,9 +21,17 @@ from convws._cpu.pack.copies import CopyList
 from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
 from convws._cpu.pack.taps import list_tap_steps
 from convws._cpu.pack.weights import WeightBlock
-from convws._cpu.pack.window import clear, copy, copy_bytes, copy_out, list_copies, look_ahead, look_ahead_out
+from convws._cpu.pack.window import (
+    clear,
+    copy,
+    copy_bytes,
+    copy_out,
+    list_copies,
+    look_ahead,
+    look_ahead_out,
+)
 from convws._cpu.scratch import locate
-from convws._cpu.winograd.filters import panel_bytes, statistics_of, transform_weights
+from convws._cpu.winograd.filters import RAW, TRANSFORMED, Panel, transform_weights
 from convws._cpu.winograd.input_statistics import Chunk, PatchPixels
 from convws._cpu.winograd.job import Channels, WinogradJob
 from convws._cpu.winograd.patches import (
@@ -171,12 +179,16 @@ def _transform_inputs(
 
 
 @helper
-def _panel(job: WinogradJob, operands: ConvOperands, slot: int, group: int, row: int) -> int:
-    """Return the transformed weights of the panel that begins with an output channel."""
-    if not job.b.is_packed:
-        return locate(job.buffers.panel, operands, slot)
+def _panel(job: WinogradJob, operands: ConvOperands, slot: int, group: int, row: int) -> Panel:
+    """Return the weights of the panel that begins with an output channel."""
+    packed, pitch, own = job.b.packed, job.b.point_pitch, locate(job.buffers.panel, operands, slot)
+    if packed.form == RAW:
+        return Panel(0, own, pitch, own + job.filters.rows * job.filters.columns * pitch)
     index = group * blocks(job.outputs.size, job.filters.width) + row // job.filters.width
-    return operands.packed + job.b.offset + index * panel_bytes(job.filters, job.b.point_pitch)
+    first = operands.packed + packed.offset + index * packed.pitch
+    if packed.form == TRANSFORMED:
+        return Panel(0, first, pitch, first + packed.statistics)
+    return Panel(first, own, pitch, first + packed.statistics)
 
 
 @helper
@@ -188,26 +200,31 @@ def _multiply_points(
     count = outputs.stop - outputs.first
     panels = blocks(count, filters.width)
     transformed = locate(job.buffers.transformed, operands, slot)
-    panel_pitch = panel_bytes(filters, b.point_pitch)
+    first_panel = _panel(job, operands, slot, outputs.group, outputs.first)
     for channel in range(0, job.inputs.size, job.inputs.block):
         channels = min(job.inputs.block, job.inputs.size - channel)
-        weights = _panel(job, operands, slot, outputs.group, outputs.first)
-        if b.is_packed:
+        weights, prefetched = first_panel.transformed, channels * b.taps.channel_pitch
+        next_block = first_panel.gathered + (channel + channels) * filters.channel_pitch
+        if b.packed.form == TRANSFORMED:
             weights += channel * b.taps.channel_pitch
         else:
             block = WeightBlock(outputs.group, outputs.first, count, channel // filters.chunk)
-            chunks = blocks(channels, filters.chunk)
+            w, chunks = operands.w if b.packed.form == RAW else 0, blocks(channels, filters.chunk)
             scratch = locate(job.buffers.filters, operands, slot)
-            transform_weights(filters, operands.w, block, chunks, scratch, weights, b.point_pitch)
+            transform_weights(filters, w, block, chunks, scratch, first_panel)
+            prefetched = channels * filters.channel_pitch // points
+            if channel + channels == job.inputs.size:
+                next_block = first_panel.gathered + b.packed.pitch
         for point in range(points):
             for panel in range(panels):
                 columns = min(filters.width, count - panel * filters.width)
-                own = weights + panel * panel_pitch + point * b.point_pitch
+                own = weights + panel * b.packed.pitch + point * b.point_pitch
                 next_point = weights + (point + 1) * b.point_pitch
-                coming = own + panel_pitch if panel + 1 < panels else next_point
+                coming = own + b.packed.pitch if panel + 1 < panels else next_point
+                if first_panel.gathered:
+                    coming = next_block + point * prefetched
                 inputs = transformed + a.offset + point * a.point_pitch
                 sums = transformed + point * job.c.point_pitch + panel * job.c.panel_pitch
-                prefetched = channels * b.taps.channel_pitch if b.is_far else 0
                 product = Product(
                     m=tiles,
                     k=channels * job.source.replicas,
@@ -218,7 +235,7 @@ def _multiply_points(
                     c=sums,
                     c_pitch=filters.pixel_bytes,
                     adds=channel,
-                    fetch=Prefetch(0, coming, prefetched, queue),
+                    fetch=Prefetch(0, coming, prefetched if b.is_far else 0, queue),
                 )
                 is_whole = columns == filters.width
                 multiply(job.kernels if is_whole else job.narrow_kernels, product)
@@ -245,7 +262,7 @@ def _store_outputs(
                 bias=bias,
                 peaks=locate(job.buffers.peaks, operands, slot),
                 inputs=_statistics(job, operands, slot, patch),
-                filters=statistics_of(job.filters, weights, job.b.point_pitch),
+                filters=weights.statistics,
                 scratch=locate(job.buffers.suspects, operands, slot),
                 marks=locate(job.buffers.marks, operands, slot),
             )
@@ -276,7 +293,9 @@ def _look_ahead(
     queue = new_queue(locate(job.buffers.queue, operands, slot), job.buffers.queue.pitch)
     first, count = outputs.group * job.outputs.size + outputs.first, outputs.stop - outputs.first
     for patch in range(patches if queue else 0):
-        look_ahead_out(y, _read_record(job, operands, slot, patch)[1], operands, first, count, queue)
+        look_ahead_out(
+            y, _read_record(job, operands, slot, patch)[1], operands, first, count, queue
+        )
     group, start, number = find_patches(job.patches, job.patch_block, coming)
     if queue and outputs.stop == job.outputs.size and group == outputs.group:
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))

@@ -7,7 +7,7 @@ from convws._cpu.micro.gemm import Microkernels
 from convws._cpu.pack.grid import Split
 from convws._cpu.pack.taps import Taps
 from convws._cpu.scratch import PerThread
-from convws._cpu.winograd.filters import Filters
+from convws._cpu.winograd.filters import Filters, PackedPanels
 from convws._cpu.winograd.patches import Patches, Transformer
 from convws._cpu.winograd.suspects import Check
 
@@ -34,8 +34,7 @@ class MatrixB(NamedTuple):
     """The transformed weights, `[panel][point][channel][replica][output channel]`."""
 
     taps: Taps
-    is_packed: int  # if false, each task transforms one block of one panel at a time
-    offset: int  # where this phase begins among the packed weights
+    packed: PackedPanels  # unless transformed, a task transforms one block of one panel at a time
     point_pitch: int
     is_far: int  # whether the weights overflow L2, so that each product prefetches the next one's
 

@@ -295,7 +295,13 @@ def _tile_row(
 
 @helper
 def to_points(
-    x: Transformer, plane: Plane, spare: int, extent: PatchExtent, nbytes: int, values: Transformed, is_far: int
+    x: Transformer,
+    plane: Plane,
+    spare: int,
+    extent: PatchExtent,
+    nbytes: int,
+    values: Transformed,
+    is_far: int,
 ) -> None:
     """Transform `nbytes` of each pixel of a plane, down its columns and then across its rows."""
     pixel, width = x.pixel_bytes, extent.width * x.columns.outputs + x.columns.taps - 1
@@ -331,7 +337,12 @@ def from_points(
     for row in range(extent.height):
         pixels, points = _tile_row(y, spare, values, row * extent.width)
         own = peaks + row * extent.width * values.tile_pitch
-        call(y.across, TransformJob(points, pixels, y.rows.points, extent.width, nbytes, 0, 0), 0, own)
+        call(
+            y.across,
+            TransformJob(points, pixels, y.rows.points, extent.width, nbytes, 0, 0),
+            0,
+            own,
+        )
         rows = Values(plane + row * y.rows.outputs * y.row_pitch, y.row_pitch, 0, y.pixel_bytes)
         columns = Values(spare, y.row_pitch, 0, y.pixel_bytes)
         call(y.down, TransformJob(columns, rows, 1, width, nbytes, 0, 0), bias, 0)

@@ -33,7 +33,13 @@ from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread, threads_t
 from convws._cpu.winograd import forward, products
 from convws._cpu.winograd.costs import PATCH_OUTPUTS, TileCosts, candidates
 from convws._cpu.winograd.fallback import fallback
-from convws._cpu.winograd.filters import FilterPackJob, make_filters, pack_filters, weight_chunk
+from convws._cpu.winograd.filters import (
+    FilterPackJob,
+    Form,
+    make_filters,
+    pack_filters,
+    weight_chunk,
+)
 from convws._cpu.winograd.input_statistics import input_statistics
 from convws._cpu.winograd.job import MatrixA, MatrixB, MatrixC, WinogradBuffers, WinogradJob
 from convws._cpu.winograd.layouts import through_pixels
@@ -112,9 +118,10 @@ class _PhasePlan:
     """One phase with its tile, its patches and its panels chosen."""
 
     def __init__(
-        self, costs: TileCosts, shape: machine.Shape, patch_outputs: int, is_packed: bool
+        self, costs: TileCosts, shape: machine.Shape, patch_outputs: int, form: Form
     ) -> None:
-        self.costs, self.shape, self.is_packed = costs, shape, is_packed
+        self.costs, self.shape, self.form = costs, shape, form
+        self.is_transformed = form is Form.TRANSFORMED
         problem, phase, rows, columns = costs.problem, costs.phase, costs.rows, costs.columns
         lanes = costs.lanes
         planes = costs.planes if patch_outputs > 1 else 1
@@ -134,7 +141,7 @@ class _PhasePlan:
         self.filters = make_filters(problem, phase, patches, chunk, run, self.width, costs.sample)
         self.statistics = input_statistics(problem, patches, costs.replicas, costs.sample)
         self.check = make_check(problem, patches, self.filters, self.statistics)
-        depth = costs.product_depth(shape, is_packed) if patch_outputs > 1 else 0
+        depth = costs.product_depth(shape, form) if patch_outputs > 1 else 0
         channels, unit = problem.geometry.group_inputs, max(chunk, run)
         # A block is whole runs, so its size does not change the bits.
         units = even_block(ceil_div(channels, unit), depth // (unit * costs.replicas))
@@ -153,7 +160,7 @@ class _PhasePlan:
         inputs, panel = spread(tiles // stack * tile_pitch), tiles * self.filters.pixel_bytes
         panels = ceil_div(self.panels, row_blocks)
         room = max(inputs, _SUMS_SHARE * machine.current.l2_bytes / costs.points)
-        block = even_block(panels, int(room // panel)) if self.is_packed else 1
+        block = even_block(panels, int(room // panel)) if self.is_transformed else 1
         sums = spread(block * panel)
         offset = costs.points * sums
         if block == panels and self.channel_block >= costs.problem.geometry.group_inputs:
@@ -174,11 +181,12 @@ class _PhasePlan:
         arrays = (a.point_pitch + results * panels * c.panel_pitch) * tile_outputs
         prefetched = min(arrays, machine.current.l2_bytes / 2) if self.looks_ahead else 0
         statistics, record_bytes = self.statistics, forward.RECORD_BYTES + y.window.table_bytes
-        panel_bytes = points * spread(depth * y.pixel_bytes) + self.filters.statistics.nbytes
+        panel_bytes = points * spread(depth * y.pixel_bytes)
+        panel_bytes += self.filters.statistics.nbytes if self.form is Form.RAW else 0
         measured = patch_block + self.patches.planes - 1
         return {
             "transformed values": a.offset + points * a.point_pitch,
-            "weight panel": 0 if self.is_packed else panel_bytes,
+            "weight panel": 0 if self.is_transformed else panel_bytes,
             "pixels": max(x.nbytes, x.replicas * x.plane_bytes + y.nbytes),
             "input statistics": 2 * statistics.map_bytes + measured * statistics.nbytes,
             "peaks": self.patch_tiles * y.pixel_bytes,
@@ -207,7 +215,7 @@ class _PhasePlan:
             task_tiles = ceil_div(costs.tiles, count)
             for row_blocks in _row_blocks(self.panels):
                 tasks = count * groups * row_blocks
-                cycles = costs.cycles(self.shape, task_tiles, row_blocks, self.is_packed)
+                cycles = costs.cycles(self.shape, task_tiles, row_blocks, self.form)
                 if cycles / tasks > PART_CYCLES and row_blocks < self.panels:
                     continue
                 room = budget / self.thread_bytes(patch_block, row_blocks)
@@ -251,10 +259,9 @@ class _PhasePlan:
             a=a,
             b=MatrixB(
                 taps=taps,
-                is_packed=self.is_packed,
-                offset=packed_offset,
-                point_pitch=costs.point_pitch(self.width) if self.is_packed else panel_pitch,
-                is_far=self.is_packed and is_far_away,
+                packed=costs.panels(self.width, self.form, packed_offset),
+                point_pitch=costs.point_pitch(self.width) if self.is_transformed else panel_pitch,
+                is_far=self.form is not Form.RAW and is_far_away,
             ),
             c=c,
             kernels=products.microkernels(dtype, costs.lanes, self.shape),
@@ -264,7 +271,7 @@ class _PhasePlan:
             buffers=WinogradBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),
         )
         tasks = self.blocks(chosen.patch_block) * geometry.groups
-        reads = ("x", "w", "packed") if self.is_packed else ("x", "w")
+        reads = ("x", "w") if self.form is Form.RAW else ("x", "w", "packed")
         launch = Launch(
             forward.convolve_patches(),
             job,
@@ -276,16 +283,29 @@ class _PhasePlan:
         samples = ceil_div(chosen.patch_block * geometry.batch, self.patches.number)
         return single(launch, samples)._replace(cycles=chosen.cycles)
 
+    def _packing_pitch(self) -> int:
+        if self.is_transformed:
+            return self.costs.point_pitch(self.width)
+        return spread(self.filters.chunk * self.costs.replicas * self.filters.pixel_bytes)
+
+    def _chunk_bytes(self) -> int:
+        return 0 if self.is_transformed else self.costs.points * self._packing_pitch()
+
+    def packing_bytes(self) -> int:
+        """Return the scratch of one thread that packs."""
+        return aligned_total([self.filters.scratch_bytes, self._chunk_bytes()])
+
     def pack(self, offset: int, threads: int) -> Schedule:
         geometry, dtype = self.costs.problem.geometry, self.costs.problem.dtype
-        tasks, cycles = geometry.groups * self.panels, self.costs.packing_cycles()
+        tasks, cycles = geometry.groups * self.panels, self.costs.packing_cycles(self.form)
         scratch = Scratch(min(threads, tasks))
         job = FilterPackJob(
             filters=self.filters,
             outputs=geometry.group_outputs,
-            point_pitch=self.costs.point_pitch(self.width),
-            offset=offset,
+            panels=self.costs.panels(self.width, self.form, offset),
+            point_pitch=self._packing_pitch(),
             scratch=scratch.per_thread("gathered weights", self.filters.scratch_bytes, dtype),
+            points=scratch.per_thread("weight panel", self._chunk_bytes(), dtype),
         )
         operands = conv_operands("w", "packed")
         return single(Launch(pack_filters(), job, operands, tasks, scratch, cycles))
@@ -299,7 +319,7 @@ def _row_blocks(panels: int) -> list[int]:
 
 def _least(problem: Problem, phase: Phase) -> _PhasePlan:
     """Return the smallest tile, alone in its patch, with one vector of channels on each side."""
-    return _PhasePlan(candidates(problem, phase, 0, most=0)[0], gemm.tallest(1), 1, is_packed=False)
+    return _PhasePlan(candidates(problem, phase, 0, most=0)[0], gemm.tallest(1), 1, form=Form.RAW)
 
 
 @functools.lru_cache(maxsize=16)
@@ -308,13 +328,13 @@ def minimum_bytes(problem: Problem) -> int:
     return max([gaps, *(_least(problem, phase).thread_bytes() for phase in split_phases(problem))])
 
 
-def _panel_shape(costs: TileCosts, is_packed: bool, budget: float, threads: int) -> machine.Shape:
+def _panel_shape(costs: TileCosts, form: Form, budget: float, threads: int) -> machine.Shape:
     """Narrow the panels until they make enough tasks, fit the budget, and can be deep enough."""
     shape, tasks = costs.shape, costs.problem.geometry.groups * ceil_div(costs.tiles, 12)
     while shape.vectors > 1:
         has_few_tasks = tasks * ceil_div(costs.vectors, shape.vectors) < threads
         is_large = budget < shape.vectors * _SMALL_PATCH_BYTES
-        is_shallow = costs.product_depth(shape, is_packed) < min(costs.depth, _SHALLOW)
+        is_shallow = costs.product_depth(shape, form) < min(costs.depth, _SHALLOW)
         if not (has_few_tasks or is_large or (is_shallow and shape.vectors > 2)):
             break
         shape = gemm.tallest(ceil_div(shape.vectors, 2))
@@ -322,11 +342,11 @@ def _panel_shape(costs: TileCosts, is_packed: bool, budget: float, threads: int)
 
 
 def _shared_plan(
-    costs: TileCosts, outputs: int, is_packed: bool, budget: float, threads: int
+    costs: TileCosts, outputs: int, form: Form, budget: float, threads: int
 ) -> _PhasePlan:
     """Where whole patches and panels would leave threads idle, try smaller ones."""
-    shape = _panel_shape(costs, is_packed, budget, threads)
-    plan = _PhasePlan(costs, shape, outputs, is_packed)
+    shape = _panel_shape(costs, form, budget, threads)
+    plan = _PhasePlan(costs, shape, outputs, form)
     best = plan.best(budget, threads)
     if best is None or outputs == 1 or not best.idles(threads):
         return plan
@@ -334,43 +354,43 @@ def _shared_plan(
         for vectors in range(shape.vectors, 0, -1):
             if vectors <= 2 or vectors == shape.vectors:
                 smaller = costs.in_patches_of(patch)
-                other = _PhasePlan(smaller, gemm.tallest(vectors), patch, is_packed)
+                other = _PhasePlan(smaller, gemm.tallest(vectors), patch, form)
                 blocks = other.best(budget, threads) or best
                 if blocks.score(threads) < best.score(threads):
                     plan, best = other, blocks
     return plan
 
 
-def _rough_cycles(costs: TileCosts, is_packed: bool, budget: float) -> float:
+def _rough_cycles(costs: TileCosts, form: Form, budget: float) -> float:
     """The tile decides the bits, so it is ranked without regard to the threads."""
     threads, groups = machine.current.nominal_threads, costs.problem.geometry.groups
-    shape = _panel_shape(costs, is_packed, budget, threads)
+    shape = _panel_shape(costs, form, budget, threads)
     width, best = shape.vectors * costs.lanes, math.inf
-    packs = is_packed and not costs.is_kept(width)
-    share = (budget - costs.packed_bytes(width) if packs else budget) / threads
+    nbytes = costs.packed_bytes(width, form) if form else costs.gathered_bytes * groups
+    packs = form is not Form.RAW and not costs.is_kept(width, form)
+    share = (budget - nbytes if packs else budget) / threads
     tile_bytes = costs.tile_bytes + costs.points * shape.vectors * costs.machine.vector_bytes
     most = int(min(0.75 * share / tile_bytes, costs.tiles))
     for tiles in {even_block(costs.tiles, min(most, n)) for n in (24, 48, 128) if most > 0}:
         tasks = groups * ceil_div(costs.tiles, tiles)
         row_blocks = min(ceil_div(threads, tasks), ceil_div(costs.vectors, shape.vectors))
-        cycles = costs.cycles(shape, tiles, row_blocks, is_packed)
+        cycles = costs.cycles(shape, tiles, row_blocks, form)
         best = min(best, busiest(cycles, tasks * row_blocks, threads))
     if packs:
-        return best + costs.packing_cycles() / threads
-    return best + cold_cycles(costs.problem, costs.packed_bytes(width)) if is_packed else best
+        best, nbytes = best + costs.packing_cycles(form) / threads, costs.gathered_bytes * groups
+    return best + cold_cycles(costs.problem, nbytes)
 
 
 def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | None:
     problem = plans[0].costs.problem
-    sizes = (plan.costs.packed_bytes(plan.width) for plan in plans)
+    sizes = (plan.costs.packed_bytes(plan.width, plan.form) for plan in plans)
     *offsets, nbytes = itertools.accumulate(sizes, initial=0)
     is_kept = problem.keeps(nbytes)
     left = budget if is_kept else max(budget - nbytes, 0)
     blocks = [best for plan in plans if (best := plan.best(left, threads))]
     if len(blocks) < len(plans):
         return None
-    gathered = round_up(max(plan.filters.scratch_bytes for plan in plans), ALIGNMENT)
-    packers = threads_that_fit(threads, left, gathered)
+    packers = threads_that_fit(threads, left, max(plan.packing_bytes() for plan in plans))
     packing = Packing(
         buffer=Buffer("transformed weights", (nbytes // problem.dtype.itemsize,), problem.dtype),
         schedule=in_turn(*(plan.pack(offset, packers) for plan, offset in zip(plans, offsets))),
@@ -379,40 +399,42 @@ def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | 
 
 
 def _unpacked(costs: TileCosts, outputs: int, budget: float, threads: int) -> Schedule:
-    plan = _shared_plan(costs, outputs, False, budget, threads)
+    plan = _shared_plan(costs, outputs, Form.RAW, budget, threads)
     if plan.thread_bytes() > budget:
-        plan = _PhasePlan(costs, gemm.tallest(1), outputs, is_packed=False)
+        plan = _PhasePlan(costs, gemm.tallest(1), outputs, form=Form.RAW)
     blocks = plan.best(budget, threads)
     assert blocks is not None
     return plan.launch(blocks)
 
 
 @functools.lru_cache(maxsize=4)  # the winner is scheduled again for the real thread count
-def _choose_tiles(problem: Problem, budget: float) -> tuple[list[TileCosts], int, bool]:
-    """Return each phase's tile, the outputs of a patch, and whether weights are packed first."""
+def _choose_tiles(problem: Problem, budget: float) -> tuple[list[TileCosts], int, Form]:
+    """Return each phase's tile, the outputs of a patch, and the form of the weights."""
     room = _SAMPLE_SHARE * (budget - minimum_bytes(problem)) / machine.current.vector_bytes
     sampled = int(min(_SAMPLED_WEIGHTS, room)) if tolerance(problem) else 0
     every = [candidates(problem, phase, sampled) for phase in split_phases(problem)]
     outputs = PATCH_OUTPUTS // (1 if budget > _SMALL_PATCH_BYTES else 4)
 
-    def best_tiles(is_packed: bool) -> tuple[float, bool, list[TileCosts]]:
+    def best_tiles(form: Form) -> tuple[float, Form, list[TileCosts]]:
         ranked = [
-            min((_rough_cycles(c, is_packed, budget), i, c) for i, c in enumerate(some))
+            min((_rough_cycles(c, form, budget), i, c) for i, c in enumerate(some))
             for some in every
         ]
-        return sum(cycles for cycles, *_ in ranked), is_packed, [costs for *_, costs in ranked]
+        return sum(cycles for cycles, *_ in ranked), form, [costs for *_, costs in ranked]
 
-    _, is_packed, tiles = min(best_tiles(False), best_tiles(True))
+    _, form, tiles = min(map(best_tiles, Form))
     # The tile decides the bits, so what fits is decided by the narrowest panels.
-    if any(_PhasePlan(c, gemm.tallest(1), outputs, False).thread_bytes() > budget for c in tiles):
-        return [some[0] for some in every], 1, False
-    return tiles, outputs, is_packed
+    if any(
+        _PhasePlan(c, gemm.tallest(1), outputs, Form.RAW).thread_bytes() > budget for c in tiles
+    ):
+        return [some[0] for some in every], 1, Form.RAW
+    return tiles, outputs, form
 
 
 def _product(problem: Problem, budget: float, threads: int) -> Schedule:
-    tiles, outputs, is_packed = _choose_tiles(problem, budget)
-    if is_packed:
-        plans = [_shared_plan(costs, outputs, True, budget, threads) for costs in tiles]
+    tiles, outputs, form = _choose_tiles(problem, budget)
+    if form is not Form.RAW:
+        plans = [_shared_plan(costs, outputs, form, budget, threads) for costs in tiles]
         if plans and (packed := _packed(plans, budget, threads)):
             return packed
     return in_turn(*(_unpacked(costs, outputs, budget, threads) for costs in tiles))
