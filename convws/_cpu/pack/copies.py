@@ -203,7 +203,7 @@ class _Strip(NamedTuple):
 def _copy_across(variant: CopyVariant, is_pixels: bool) -> Body:
     (prepare, read, write), kind = _array_access(variant), Vector(variant.dtype, variant.lanes)
     lanes, loads = variant.lanes, variant.action is Action.LOAD
-    span, fetches = lanes * _SQUARES, is_pixels and lanes > 1
+    span = lanes * _SQUARES
 
     @helper
     def load_strip(strip: _Strip, prepared: Any) -> None:
@@ -211,8 +211,8 @@ def _copy_across(variant: CopyVariant, is_pixels: bool) -> Body:
         for first in range(0, strip.length, lanes):
             array, length = strip.array + first * strip.step, strip.length - first
             for i in range(lanes):
-                if fetches:  # these are more streams than the hardware follows
-                    prefetch(array + _LEAD_BYTES)
+                if lanes > 1:  # these are more streams than the hardware follows
+                    prefetch(array + (_LEAD_BYTES if is_pixels else span * strip.stride))
                 square[i] = read(array, length) if i < strip.lines else zeros(kind)
                 array = opaque(array + strip.stride)
                 unroll()

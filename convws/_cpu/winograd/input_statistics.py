@@ -291,7 +291,7 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
 def input_statistics(
     problem: Problem, patches: Patches, replicas: int, sample: Sample
 ) -> InputStatistics:
-    dtype, (*_, height, _, width) = problem.dtype, patches.grid.extents
+    dtype, (*_, height, _, width, _) = problem.dtype, patches.grid.extents
     lanes = machine.for_outputs(problem).lanes(dtype)
     row_pitch = round_up(width + patches.columns.taps - 1, lanes) * dtype.itemsize
     map_bytes = (height + patches.rows.taps - 1) * row_pitch

@@ -68,7 +68,7 @@ class TileAxis(NamedTuple):
 
 
 class Patches(NamedTuple):
-    grid: TaskGrid  # sample, outer axes, row phase, row, column phase, column
+    grid: TaskGrid  # sample, outer axes, row, row phase, column, column phase
     number: int
     height: int  # a whole patch's height, in tiles
     width: int
@@ -173,8 +173,8 @@ def make_patches(
 ) -> Patches:
     maps = (problem.geometry.batch, *(axis.output for axis in axes[:-2]))
     grid = TaskGrid(
-        (*maps, rows.phases, rows.positions, columns.phases, columns.positions),
-        (*(1 for _ in maps), 1, extent.height * rows.outputs, 1, extent.width * columns.outputs),
+        (*maps, rows.positions, rows.phases, columns.positions, columns.phases),
+        (*(1 for _ in maps), extent.height * rows.outputs, 1, extent.width * columns.outputs, 1),
     )
     line, step = (maps[1], grid.tiles // math.prod(maps)) if planes > 1 else (grid.tiles, 1)
     return Patches(grid, grid.tiles, *extent, planes, line, step, rows, columns)
@@ -187,7 +187,7 @@ def make_transformer(
     is_input, size, (*_, rows, columns) = role == "input", problem.dtype.itemsize, patches
     array: Layout = problem.x if is_input else phase.y
     axes = phase.axes if is_input else [Axis(axis.output, axis.output) for axis in phase.axes]
-    *maps, _, height, _, width = patches.grid.extents
+    *maps, height, _, width, _ = patches.grid.extents
     row_pitch = spread((width + columns.taps - 1) * chunk * size)
     halo = rows.taps - 1 if is_input else 0
     plane_bytes, counts = (height + halo) * row_pitch, replica_counts(axes)
@@ -256,10 +256,10 @@ def find_patch(patches: Patches, index: int, tile: TaskTile) -> PatchExtent:
     for axis in range(maps):
         tile.starts[axis], tile.extents[axis] = whole.starts[axis], 1
     for a in range(2):
-        side, phase = patches.columns if a else patches.rows, maps + 2 * a
-        start = whole.starts[phase] + whole.starts[phase + 1] * side.dilation
+        side, axis = patches.columns if a else patches.rows, maps + 2 * a
+        start = whole.starts[axis] * side.dilation + whole.starts[axis + 1]
         left = max(0, blocks(side.size - start, side.dilation))
-        tile.starts[maps + a], tile.extents[maps + a] = start, min(whole.extents[phase + 1], left)
+        tile.starts[maps + a], tile.extents[maps + a] = start, min(whole.extents[axis], left)
     height, width = tile.extents[maps], tile.extents[maps + 1]
     return PatchExtent(blocks(height, patches.rows.outputs), blocks(width, patches.columns.outputs))
 

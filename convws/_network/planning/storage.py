@@ -1,6 +1,7 @@
 """Which tensors share memory: views, parts of a concatenation, and results written in place."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -52,7 +53,7 @@ def _moved(corner: Shape, by: Shape, sign: int = 1) -> Shape:
 class _Concatenations:
     """Places the inputs of concatenations so that they need no copy.
 
-    If an input is a window of a tensor, all of that tensor is placed, and overhangs the result.
+    If inputs are windows of a tensor, all of that tensor is placed, and may overhang the result.
     A concatenation whose inputs then already lie side by side, as in a dense block, takes no room.
     """
 
@@ -87,16 +88,19 @@ class _Concatenations:
         if is_outermost and not others and first.whole.dtype == result.dtype and len(slots) > 1:
             self.parts[result] = first
             return
-        overhanging: dict[Tensor, _Part] = {}
+        covered = Counter[tuple[Tensor, Shape]]()  # by each tensor, and where it would lie
         for tensor, slot in slots:
             source, corner = self._windows.get(tensor, (tensor, origin))
-            is_free = source in self._movable and source not in self.parts
-            if is_free and source.dtype == result.dtype:
-                if source is tensor:
-                    self.parts[tensor] = _Part(result, slot)
-                elif is_outermost and source.shape[axis] == tensor.shape[axis]:
-                    overhanging[source] = _Part(result, _moved(slot, corner, -1))
-        self._enclose(result, {t: part for t, part in overhanging.items() if t not in self.parts})
+            if source in self._movable and source.dtype == result.dtype:
+                covered[source, _moved(slot, corner, -1)] += tensor.shape[axis]
+        overhanging: dict[Tensor, _Part] = {}
+        for (source, corner), length in covered.items():
+            if length == source.shape[axis] and source not in self.parts:
+                if replaced(source.shape, axis, 0) == replaced(result.shape, axis, 0):
+                    self.parts[source] = _Part(result, corner)
+                elif is_outermost:
+                    overhanging.setdefault(source, _Part(result, corner))
+        self._enclose(result, overhanging)
 
     def _enclose(self, result: Tensor, overhanging: Mapping[Tensor, _Part]) -> None:
         """Put a result in a tensor that holds its parts whole, unless that takes more memory."""
