@@ -52,6 +52,10 @@ TILE_VALUES = 4  # the largest 2-norm and 1-norm of a pixel, and the largest of 
 WINDOW_MAPS = 3
 _SAFETY = 0.99  # a factor on a window's 1-norm, which covers its tags and rounding
 _MOST_RANKS = 32
+_FEW_RANKS, _WIDE_LANES = (
+    4,
+    16,
+)  # with so few, wide vectors would hide all but one of their channels
 
 
 class InputStatistics(NamedTuple):
@@ -59,6 +63,7 @@ class InputStatistics(NamedTuple):
     find_norms: Kernel
     sampled: int  # channels
     ranks: int
+    halves_vectors: int  # whether each half of a vector gives a largest magnitude
     allowance: float  # n * eps / t, for the n products that each pixel of a window has at least
     depth_bytes: int  # of a transformed point, in one plane of a stack or else in all replicas
     groups: PointGroups
@@ -92,12 +97,16 @@ def _shuffle_group(kind: Vector) -> int:
     return min(kind.lanes, 16 // kind.element.itemsize)  # shuffles are cheapest within 16 bytes
 
 
-def _folder(kind: Vector) -> Callable[[Any, int, bool], Lanes]:
-    """Return a function that reduces each register to one lane. Each turn halves their number."""
+def _folder(kind: Vector) -> Callable[[Any, int, bool], tuple[Lanes, Lanes]]:
+    """Return a function that reduces each half of each register to one lane of two vectors.
+
+    Each turn halves the number of registers.
+    """
     lanes, group, turns = kind.lanes, _shuffle_group(kind), kind.lanes.bit_length() - 1
 
     @helper
-    def fold(values: Any, turns_done: int, takes_larger: bool) -> Lanes:
+    def fold(values: Any, turns_done: int, takes_larger: bool) -> tuple[Lanes, Lanes]:
+        low, high = values[0], zeros(kind)
         for turn in range(turns):
             for i in range(lanes // 2):
                 if turn >= turns_done and i < lanes >> turn + 1:
@@ -106,7 +115,7 @@ def _folder(kind: Vector) -> Callable[[Any, int, bool], Lanes]:
                     values[i] = larger_magnitude(low, high) if takes_larger else low + high
                 unroll()
             unroll()
-        return values[0]
+        return low, high
 
     return fold
 
@@ -124,8 +133,8 @@ def _measure(dtype: DType, lanes: int) -> Body:
     )
 
     @helper
-    def across_channels(at: int, offsets: Table) -> tuple[Lanes, Lanes, Lanes]:
-        """Return the largest magnitude, and the sums of all and of squares; a lane is a pixel."""
+    def across_channels(at: int, offsets: Table) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+        """Return each half's largest magnitude, and the sums of all and of squares, by pixel."""
         largest, sums, squares = registers(kind, half), registers(kind, half), registers(kind, half)
         for i in range(half):
             near, far = load(kind, at + offsets[i]), load(kind, at + offsets[half + i])
@@ -134,21 +143,26 @@ def _measure(dtype: DType, lanes: int) -> Body:
             sums[i] = tag_low(low) + tag_high(high)
             squares[i] = multiply_add(low, low, high * high)
             unroll()
-        return fold(largest, 1, True), fold(sums, 1, False), fold(squares, 1, False)
+        first, second = fold(largest, 1, True)
+        fold(sums, 1, False)
+        fold(squares, 1, False)
+        return first, second, sums[0], squares[0]
 
     @helper
-    def insert(place: int, pitch: int, ranks: int, largest: Lanes, channel: int) -> None:
-        """Put the largest magnitudes of the vector that begins with a channel among the ranks."""
+    def insert(
+        place: int, pitch: int, ranks: int, largest: Lanes, channel: int, earlier: int
+    ) -> None:
+        """Put magnitudes of the vector that begins with a channel among the `earlier` ones."""
         spare = table_address(local_table(8))  # where the floats are read as integers
         store(spare, largest)
         store(spare, load(bits, spare) + splat(bits, channel))
         largest = where_less(largest, splat(kind, tiny), zeros(kind), load(kind, spare))
-        stop = place + min(channel // lanes, ranks) * pitch
+        stop = place + min(earlier, ranks) * pitch
         while place < stop:
             old = load(kind, place)
             store(place, larger_magnitude(old, largest))
             largest, place = smaller(old, largest), opaque(place + pitch)
-        if channel < ranks * lanes:
+        if earlier < ranks:
             store(place, largest)
 
     def measure(job: InputStatistics, plane: Plane, chunk: Chunk, pixels: PatchPixels) -> None:
@@ -166,12 +180,19 @@ def _measure(dtype: DType, lanes: int) -> Body:
                 if chunk.first + chunk.replica:
                     squares, total = load(kind, sums + place), load(kind, sums + map_bytes + place)
                 for channel in range(chunk.first, chunk.first + chunk.channels, lanes):
-                    largest, own_total, own_squares = across_channels(at, offsets)
-                    largest = where_less(zero, is_inside, largest, zero)
+                    low, high, own_total, own_squares = across_channels(at, offsets)
+                    low, high = (
+                        where_less(zero, is_inside, low, zero),
+                        where_less(zero, is_inside, high, zero),
+                    )
+                    largest, earlier = larger_magnitude(low, high), channel // lanes
                     total = where_less(largest, splat(kind, tiny), total, total + own_total)  # tags
                     squares, at = squares + own_squares, opaque(at + vector_bytes)
-                    if channel < job.sampled:
-                        insert(maps + place, map_bytes, ranks, largest, channel)
+                    if channel < job.sampled and job.halves_vectors:
+                        insert(maps + place, map_bytes, ranks, low, channel, 2 * earlier)
+                        insert(maps + place, map_bytes, ranks, high, channel, 2 * earlier + 1)
+                    elif channel < job.sampled:
+                        insert(maps + place, map_bytes, ranks, largest, channel, earlier)
                 store(sums + place, where_less(zero, is_inside, squares, zero))
                 store(sums + map_bytes + place, total)
 
@@ -238,7 +259,8 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
                             squares[i] = multiply_add(value, value, squares[i])
                             unroll()
                         at = opaque(at + lanes * size)
-                store(result + group * job.group_pitch + first * size, fold(squares, 0, False))
+                fold(squares, 0, False)
+                store(result + group * job.group_pitch + first * size, squares[0])
 
     @helper
     def over_planes(job: InputStatistics, planes: int, at: int) -> Lanes:
@@ -299,6 +321,8 @@ def input_statistics(
     maps_offset = round_up((TILE_VALUES + sample.groups) * group_pitch, ALIGNMENT)
     maps_offset += WINDOW_MAPS * map_bytes
     ranks = min(ceil_div(sample.channels, lanes), _MOST_RANKS)
+    if halves_vectors := lanes >= _WIDE_LANES and ranks <= _FEW_RANKS:
+        ranks = min(2 * ranks, _FEW_RANKS)
     maps = ranks + 2 if patches.planes > 1 else replicas * ranks
     nbytes = round_up(maps_offset + maps * map_bytes, ALIGNMENT)
     pixel_bytes = round_up(problem.geometry.group_inputs, lanes) * dtype.itemsize
@@ -309,6 +333,7 @@ def input_statistics(
         find_norms=_find_norms(dtype, lanes),
         sampled=sample.channels,
         ranks=ranks,
+        halves_vectors=halves_vectors,
         allowance=products * float(np.finfo(dtype).eps) / (tolerance(problem) or 1),
         depth_bytes=replicas // patches.planes * pixel_bytes,
         groups=PointGroups.of(patches.rows[:2], patches.columns[:2]),
