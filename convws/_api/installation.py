@@ -25,7 +25,7 @@ def precompile() -> None:
     if not disk.is_writable():
         warnings.warn(
             "the kernel cache cannot be written, so only this process will have the kernels; "
-            "set CONVWS_CACHE_DIR to a writable folder",
+            "set CONVWS_CACHE_DIR to a folder that only you can write",
             RuntimeWarning,
             stacklevel=2,
         )

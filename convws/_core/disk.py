@@ -3,6 +3,7 @@
 Numba's own cache hashes only a function's own file, shares an unlocked index between variants and
 raises on a damaged or unwritable file. Here each variant is one checksummed file, named by a hash
 of everything that shapes its code and written by atomic rename; any failure is a miss.
+Entries are code, so a file or a folder that another user could have written is not used.
 """
 
 import contextlib
@@ -27,8 +28,19 @@ def cache_folder() -> Path | None:
         return None
 
 
+def _is_private(status: os.stat_result) -> bool:
+    """Whether only this user and root can write it. Windows has no such bits."""
+    return os.name == "nt" or (status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022)
+
+
+def is_shared() -> bool:
+    """Whether other users can write the folder."""
+    folder = cache_folder()
+    return folder is not None and os.path.isdir(folder) and not _is_private(folder.stat())
+
+
 def is_writable() -> bool:
-    if (folder := cache_folder()) is None:
+    if (folder := cache_folder()) is None or is_shared():
         return False
     folder = folder.absolute()
     nearest = next((path for path in (folder, *folder.parents) if os.path.exists(path)), folder)
@@ -37,7 +49,8 @@ def is_writable() -> bool:
 
 def read(key: object) -> bytes | None:
     with contextlib.suppress(OSError):
-        stored = (path := _path(key)).read_bytes()
+        with open(path := _path(key), "rb") as file:
+            stored = file.read() if _is_private(os.fstat(file.fileno())) else b""
         if stored[:_DIGEST_BYTES] == _checksum(path, entry := stored[_DIGEST_BYTES:]):
             return entry
     return None
@@ -49,6 +62,7 @@ def write(key: object, entry: bytes) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
         try:
+            draft.touch(mode=0o644, exist_ok=False)
             draft.write_bytes(_checksum(path, entry) + entry)
             draft.replace(path)
         finally:
@@ -56,7 +70,7 @@ def write(key: object, entry: bytes) -> None:
 
 
 def _path(key: object) -> Path:
-    if (folder := cache_folder()) is None:
+    if (folder := cache_folder()) is None or is_shared():
         raise OSError("kernels are not cached")
     return folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.bin"
 

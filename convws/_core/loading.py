@@ -64,9 +64,14 @@ class LateModule:
     """Stands for a module that is imported when one of its names is first used."""
 
     def __init__(self, name: str) -> None:
-        self._module = late(lambda: importlib.import_module(name))
+        self._name, self._module = name, late(lambda: importlib.import_module(name))
+
+    def __repr__(self) -> str:
+        return self._name
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # inspecting it is no reason to import
+            raise AttributeError(name)
         setattr(self, name, value := getattr(self._module(), name))
         return value
 

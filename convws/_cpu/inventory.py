@@ -4,16 +4,14 @@ import inspect
 from collections.abc import Iterator
 from itertools import product
 
-import numpy as np
-
-from convws._args.dtypes import FLOAT64
+from convws._args.dtypes import FLOAT32, FLOAT64
 from convws._core import disk
 from convws._core.geometry import DType
 from convws._cpu import machine, select  # noqa: F401  (the second imports every algorithm)
 from convws._cpu.fft.fourier import RADICES, butterflies
 from convws._cpu.filters.sweep import sweep
 from convws._cpu.implicit import stencil
-from convws._cpu.jit import compiler
+from convws._cpu.jit import compiler, target
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro import activations, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
@@ -28,17 +26,17 @@ def describe_machine() -> dict[str, str]:
     current = machine.current
     shapes = ", ".join(f"{rows}x{vectors}" for rows, vectors in current.shapes)
     caches = f"L1 {current.l1_bytes >> 10} KiB, L2 {current.l2_bytes >> 10} KiB"
+    state = "" if disk.is_writable() else " (not writable)"
+    state = " (not used, since other users can write it)" if disk.is_shared() else state
     return {
-        "cpu": f"{machine.cpu_name()}, {caches}",
+        "cpu": f"{target.current.cpu}, {caches}",
         "vectors": f"{current.name}, in microkernels of {shapes}",
-        "kernel cache": f"{disk.cache_folder()}{'' if disk.is_writable() else ' (not writable)'}",
+        "kernel cache": f"{disk.cache_folder()}{state}",
     }
 
 
 def compile_all() -> None:
-    for dtype in (np.float32, np.float64):
-        for kernel in list_kernels(np.dtype(dtype)):
-            int(kernel)  # asking for its address compiles it
+    compiler.load_kernels(list_kernels(FLOAT32) | list_kernels(FLOAT64))
 
 
 def list_kernels(dtype: DType) -> set[Kernel]:

@@ -5,11 +5,8 @@ import platform
 from pathlib import Path
 from typing import NamedTuple
 
-from llvmlite.binding import get_host_cpu_name
-from numba import config
-from numba.core.codegen import get_host_cpu_features
-
 from convws._core.geometry import DType, Problem
+from convws._cpu.jit import target
 
 
 class Shape(NamedTuple):
@@ -127,10 +124,6 @@ TARGETS = {
 }
 
 
-def cpu_name() -> str:
-    return str(config.CPU_NAME or get_host_cpu_name())
-
-
 def cache_sizes(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> dict[str, int]:
     """Return `l1_bytes` and `l2_bytes`, as far as the system gives them."""
     sizes = {}
@@ -148,15 +141,15 @@ def cache_sizes(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> di
 
 
 def detect() -> Machine:
-    """Go by the features that Numba compiles for, which NUMBA_CPU_FEATURES may narrow."""
-    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    """Go by the features that kernels are compiled for, which may be fewer than this CPU's."""
+    _, cpu, features = target.current
     if platform.machine().lower() in ("aarch64", "arm64"):
         name = "neon"
     else:
         names = {"+avx512f": "avx512", "+avx2": "avx2"}
         name = next((names[each] for each in names if each in features.split(",")), "sse2")
     return TARGETS[name]._replace(
-        costs=_HALF_WIDTH_COSTS if (cpu_name(), name) in _HALF_WIDTH else TARGETS[name].costs,
+        costs=_HALF_WIDTH_COSTS if (cpu, name) in _HALF_WIDTH else TARGETS[name].costs,
         nominal_threads=min(os.cpu_count() or 1, 8),
         **cache_sizes(),  # type: ignore[arg-type]
     )

@@ -22,6 +22,7 @@ from convws._core.prepared import PackedWeights
 from convws._core.progress import Report
 from convws._cpu.interpreter import Binding, NativeLoop, NativeStep, run_loop, run_loop_task
 from convws._cpu.jit import team
+from convws._cpu.jit.compiler import Kernel, load_kernels
 from convws._cpu.jit.structs import Image
 from convws._cpu.launch import PART_CYCLES, Launch
 from convws._cpu.schedule import Loop, Packing, Place, Schedule
@@ -120,12 +121,22 @@ class Program:
         self._halts = "halt" in self._names
         self._is_brief = self._loop.wait < _GIL_CYCLES and not self._halts
         self._part_cycles: float = PART_CYCLES
-        self._native: tuple[Callable[[int, bytes, bytes], None], Image] | None = None
+        self._native: tuple[Callable[[int, bytes, bytes], None], int, Image] | None = None
 
-    def _compile(self) -> tuple[Callable[[int, bytes, bytes], None], Image]:
+    @functools.cached_property
+    def _image(self) -> Image:
+        return Image(_native(self._loop, {}))
+
+    def kernels(self) -> list[Kernel]:
+        """Return all that a run loads, for a caller that loads those of many programs at once."""
+        return [*self._image.kernels.values(), *([team.serve()] if self._threads > 1 else [])]
+
+    def _link(self) -> tuple[Callable[[int, bytes, bytes], None], int, Image]:
+        load_kernels(self.kernels())
         prototype = ctypes.PYFUNCTYPE if self._is_brief else ctypes.CFUNCTYPE
         entry = prototype(None, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
-        return entry(int(run_loop())), Image(_native(self._loop, {}))
+        image = self._image  # which is kept with its address, in case another thread made one too
+        return entry(int(run_loop())), image.link(), image
 
     def run(
         self, addresses: Mapping[str, int], report: Report | None = None, tasks: range | None = None
@@ -135,19 +146,19 @@ class Program:
             if report:
                 report(1, 1)
             return
-        run, loop = self._native = self._native or self._compile()
+        run, loop, _ = self._native = self._native or self._link()
         control = team.team_of(self._threads) if self._threads > 1 else 0
         if is_aside := self._halts and threading.current_thread() is threading.main_thread():
             addresses = {**addresses, "halt": ctypes.addressof(halt := ctypes.c_int64())}
         operands = self._pack(*map(addresses.get, self._names, _ABSENT))
         start, end = (0, total) if tasks is None else (tasks.start, tasks.stop)
         if self._is_brief and report is None:  # too short to be worth a clock
-            run(loop.address, operands, _pack_range(control, 0, start, end))
+            run(loop, operands, _pack_range(control, 0, start, end))
             return
         most = max(self._loop.wait / _LEAST_REPORTS, _GIL_CYCLES) if report else math.inf
         while start < end:
             stop = min(_end_of_part(self._loop, start, min(self._part_cycles, most)), end)
-            part = loop.address, operands, _pack_range(control, 0, start, stop)
+            part = loop, operands, _pack_range(control, 0, start, stop)
             began = perf_counter()
             if is_aside:
                 _run_aside(functools.partial(run, *part), halt)

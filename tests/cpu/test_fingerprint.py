@@ -79,7 +79,7 @@ def test_every_kernel_has_the_same_one_in_another_process():
 import numpy as np
 from convws._cpu import inventory
 from convws._cpu.jit.fingerprint import fingerprint
-print(sorted(fingerprint(k._make_body()) for k in inventory.list_kernels(np.dtype("f4"))))
+print(sorted(fingerprint(k.body()) for k in inventory.list_kernels(np.dtype("f4"))))
 """
     first, second = (subprocess.check_output([sys.executable, "-c", program]) for _ in range(2))
     assert first == second

@@ -8,6 +8,7 @@ import pytest
 
 from algorithms import assert_matches, assert_same_bits
 from convws._cpu import machine
+from convws._cpu.jit import codegen, target
 from convws._cpu.micro import depthwise, dots, gemm
 from problems import NAMED
 from targets import forced_target
@@ -47,7 +48,7 @@ def innermost_loops(kernel, name):
     llvm.initialize_native_asmparser()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3)
     # The empty `asm` statements would need an assembler for that machine.
-    source = kernel.compile(cached=False).inspect_llvm()
+    source = str(codegen.optimised_module(kernel.body(), "entry"))
     source = re.sub(r'(tail )?call i64 asm "", "=r,0"\((.*?)\).*', r"freeze \2", source)
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = triple, str(machine.target_data)
@@ -90,7 +91,8 @@ def test_an_oversized_microkernel_is_seen_to_spill():
 )
 def test_target_follows_numbas_features(monkeypatch, features, name):
     monkeypatch.setattr(machine.platform, "machine", lambda: "x86_64")
-    monkeypatch.setattr(machine.config, "CPU_FEATURES", features)
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", features)
+    monkeypatch.setattr(target, "current", target.detect())
     assert machine.detect().name == name
 
 

@@ -1,109 +1,98 @@
-"""Compiling kernels: lazily, once per variant, with no Python object and no allocation inside."""
+"""Kernels, which are compiled lazily and once per variant, and the functions that they call."""
 
-import contextlib
 import functools
-import gc
-import re
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
-from typing import Any, ParamSpec, TypeVar, cast, get_type_hints
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar, cast
 
-import numba
-from numba import types
-from numba.core.ccallback import CFunc
-from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
-
-from convws._core.loading import shielded
-from convws._cpu.jit.cache import KernelCache
+from convws._core import disk
+from convws._core.loading import LateModule, shielded
+from convws._core.threads import get_num_threads
+from convws._cpu.jit import loader
 from convws._cpu.jit.fingerprint import fingerprint
-from convws._cpu.jit.structs import numba_type
 
 Variant = ParamSpec("Variant")
 Function = TypeVar("Function", bound=Callable[..., Any])
 Body = Callable[..., None]
 
-# Without Numba's runtime, a kernel that allocates does not compile.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "boundscheck": False}
+_codegen, _workers = LateModule("convws._cpu.jit.codegen"), LateModule("convws._cpu.jit.workers")
+_KERNELS_PER_PROCESS, _MOST_PROCESSES = 4, 8  # each takes a second to start, and 200 MiB
 
 
-class _HelperLibrary(JITCodeLibrary):
-    """Holds IR for kernels to link. Optimising it alone too would take a third of the time."""
+class _Callee:
+    """A function that kernels call. Numba hears of it when it first meets one that does."""
 
-    codegen = SimpleNamespace(set_env=lambda name, environment: None)
+    def __init__(self, declare: str, *arguments: Any) -> None:
+        self.definition = declare, *arguments
 
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
-
-    def get_pointer_to_function(self, name: str) -> int:
-        return 0
-
-
-class _HelperCompiler(Compiler):
-    def compile_extra(self, function: Any) -> Any:
-        self.state.library = _HelperLibrary(self.state.targetctx.codegen(), function.__qualname__)
-        return super().compile_extra(function)
+    @functools.cached_property
+    def _numba_type_(self) -> Any:
+        declare, *arguments = self.definition
+        self._declared, numba_type = getattr(_codegen, declare)(*arguments)
+        return numba_type
 
 
 def helper(function: Function) -> Function:
     """Mark a function that kernels call. It is compiled into them, and has no cache of its own."""
-    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    compiled = numba.njit(pipeline_class=_HelperCompiler, **options, **_OPTIONS)(function)
-    # Numba would compile it again for every constant that it is called with.
-    template = compiled.get_call_template
-    compiled.get_call_template = lambda args, kws: template(tuple(map(types.unliteral, args)), kws)
-    return cast(Function, compiled)
+    return cast(Function, _Callee("declare_helper", function))
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The compiler makes so many objects that collecting cycles takes a sixth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.collect(0)  # here, since a finalizer on the main thread would swallow a Ctrl-C
-        if was_enabled:
-            gc.enable()
+def intrinsic(typing: Any = None, *, prefer_literal: bool = False) -> Any:
+    """As Numba's decorator of that name."""
+    if typing is None:
+        return functools.partial(intrinsic, prefer_literal=prefer_literal)
+    return _Callee("declare_intrinsic", typing, prefer_literal)
 
 
 class Kernel:
-    """One variant of a native function. Asking for its address compiles it, or loads it."""
+    """One variant of a native function. Asking for its address loads it, or compiles it."""
 
-    def __init__(self, name: str, make_body: Callable[[], Body]) -> None:
-        self.name = name
-        self._make_body = make_body
-        self._compiled: Any = None
+    def __init__(self, factory: Callable[..., Body], constants: tuple[Any, ...]) -> None:
+        self.name = f"{factory.__module__}.{factory.__name__}{constants}"
+        self.factory, self.constants = factory, constants
+        self.address = 0
+        self._symbol = ""
 
     def __repr__(self) -> str:
         return self.name
 
     def __index__(self) -> int:
-        if self._compiled is None:
-            shielded(self._compile_once)
-        return int(self._compiled.address)
+        if not self.address:
+            load_kernels([self])
+        return self.address
 
-    def _compile_once(self) -> None:
-        self._compiled = self._compiled or self.compile()
+    def body(self) -> Body:
+        return self.factory(*self.constants)
 
-    def compile(self, cached: bool = True) -> Any:
-        if numba.config.DISABLE_JIT:
-            raise RuntimeError("convws needs Numba's compiler: unset NUMBA_DISABLE_JIT")
-        body = self._make_body()
-        # Numba names symbols after this, and variants cached by different processes would collide.
-        body.__qualname__ = re.sub(r"\W+", "_", self.name.replace(">", "swapped_"))
-        parameters = [hint for name, hint in get_type_hints(body).items() if name != "return"]
-        signature = tuple(map(numba_type, parameters)), types.void
-        compiled = CFunc(body, signature, locals={}, options=dict(_OPTIONS))
-        if cached:
-            compiled._cache = KernelCache(self.name, fingerprint(body))
-        with _collector_paused():
-            compiled.compile()
-        return compiled
+    @property
+    def symbol(self) -> str:
+        self._symbol = self._symbol or loader.symbol_of(self.name, fingerprint(self.body()))
+        return self._symbol
+
+    def compile(self) -> bytes:
+        return cast(bytes, _codegen.object_code(self.body(), self.symbol))
+
+    def load_if_cached(self) -> bool:
+        if not self.address and (code := disk.read(self.symbol)):
+            self.address = loader.load_code(self.symbol, code)
+        return bool(self.address)
+
+    def install(self, code: bytes | None = None) -> None:
+        """Compile it unless given its code, or unless another process has done so meanwhile."""
+        if not self.load_if_cached():
+            disk.write(self.symbol, code := code or self.compile())
+            self.address = loader.load_code(self.symbol, code)
+
+
+def load_kernels(kernels: Iterable[Kernel]) -> None:
+    """Give each its address. Those that the cache lacks are compiled on several cores."""
+    if not (wanted := [each for each in dict.fromkeys(kernels) if not each.address]):
+        return
+    missing = shielded(lambda: [each for each in wanted if not each.load_if_cached()])
+    processes = min(get_num_threads(), len(missing) // _KERNELS_PER_PROCESS, _MOST_PROCESSES)
+    if processes > 1:
+        _workers.compile_together(missing, processes - 1)
+    for each in missing:
+        shielded(each.install)
 
 
 factories: list[Callable[..., Kernel]] = []  # one for each kernel imported so far
@@ -117,8 +106,7 @@ def kernel(factory: Callable[Variant, Body]) -> Callable[Variant, Kernel]:
 
     @functools.cache
     def variant(*constants: Any) -> Kernel:
-        name = f"{factory.__module__}.{factory.__name__}{constants}"
-        return Kernel(name, functools.partial(factory, *constants))
+        return Kernel(factory, constants)
 
     factories.append(functools.wraps(factory)(variant))
     return cast(Callable[Variant, Kernel], variant)

@@ -9,53 +9,79 @@ typing and lowering rules through registries and not by name.
 import hashlib
 import inspect
 import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args
 
 # Taken at import, so that an upgrade under a running process cannot file old code under new names.
-_COMPILER = [
-    hashlib.sha256(path.read_bytes()).hexdigest()
-    for path in sorted(Path(__file__).parent.glob("*.py"))
-]
+_COMPILER = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+).digest()
 _LIBRARIES = {"llvmlite", "numba", "numpy", *sys.stdlib_module_names}  # known by their versions
+# Many kernels use one helper or struct, so each is described only once.
+_parts = weakref.WeakKeyDictionary[Any, tuple[bytes, list[Any]]]()
 
 
 def fingerprint(body: Any) -> str:
-    return hashlib.sha256(repr([*_COMPILER, *_describe(body, {})]).encode()).hexdigest()
+    digest = hashlib.sha256(_COMPILER)
+    order, places = [body], {body: 0}
+    for part in order:  # which grows
+        own, used = _parts.get(part) or _parts.setdefault(part, _describe_part(part))
+        for each in used:
+            if places.setdefault(each, len(order)) == len(order):
+                order.append(each)
+        digest.update(own + repr([places[each] for each in used]).encode())
+    return digest.hexdigest()
 
 
-def _describe(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    value = getattr(value, "py_func", None) or getattr(value, "_defn", value)  # Numba's wrappers
-    if isinstance(value, FunctionType) and value.__module__.split(".")[0] not in _LIBRARIES:
-        yield list(seen).index(id(value)) if id(value) in seen else "function"
-        if id(value) not in seen:
-            seen[id(value)] = value
-            yield from _describe_function(value, seen)
-    elif isinstance(value, type) and hasattr(value, "_fields"):
-        yield from _describe(get_type_hints(value), seen)
+def _describe_part(part: Any) -> tuple[bytes, list[Any]]:
+    """Return the hash of a function, helper, intrinsic or struct, and the others that it names."""
+    if isinstance(part, FunctionType):
+        facts = _facts_of(part)
+    else:
+        facts = [part.__annotations__] if isinstance(part, type) else [*part.definition]
+    used: list[Any] = []
+    return hashlib.sha256(repr([*_describe(facts, used)]).encode()).digest(), used
+
+
+def _is_part(value: Any) -> bool:
+    if isinstance(value, FunctionType):
+        return value.__module__.split(".")[0] not in _LIBRARIES
+    if isinstance(value, type):
+        return hasattr(value, "_fields")
+    return "definition" in getattr(value, "__dict__", ())
+
+
+def _describe(value: Any, used: list[Any]) -> Iterator[Any]:
+    if type(value) in (int, float, str, bytes):
+        yield value
+    elif _is_part(value):
+        used.append(value)
+        yield ...
     elif isinstance(value, (dict, list, tuple)) or get_args(value):
         items = list(value.items() if isinstance(value, dict) else get_args(value) or value)
         yield len(items)
         for item in items:
-            yield from _describe(item, seen)
+            yield from _describe(item, used)
     else:
         is_named = inspect.isroutine(value) or isinstance(value, (type, ModuleType))
         yield value.__name__ if is_named else repr(value)
 
 
-def _describe_function(function: FunctionType, seen: dict[int, Any]) -> Iterator[Any]:
+def _facts_of(function: FunctionType) -> list[Any]:
+    facts: list[Any] = [function.__annotations__, function.__defaults__]
     names: list[str] = []
     for code in _nested(function.__code__):
-        constants = (each for each in code.co_consts if not isinstance(each, CodeType))
-        yield code.co_code, code.co_names, *constants
+        constants = [each for each in code.co_consts if not isinstance(each, CodeType)]
+        facts += code.co_code, repr((code.co_names, constants))
         names += code.co_names
     used = [function.__globals__[name] for name in names if name in function.__globals__]
     used += [cell.cell_contents for cell in function.__closure__ or ()]
     for module in [each for each in used if isinstance(each, ModuleType)]:
         used += [vars(module)[name] for name in names if name in vars(module)]
-    yield from _describe([used, function.__annotations__, function.__defaults__], seen)
+    return facts + used
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -6,39 +6,35 @@ those into registers, and spills others. Arithmetic is never reassociated.
 """
 
 import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from convws._core.geometry import DType
-from convws._cpu.jit.convert import convert, element_type
+from convws._core.loading import LateModule
+from convws._cpu.jit.compiler import intrinsic
+from convws._cpu.jit.convert import convert
+
+types, cgutils = LateModule("numba.core.types"), LateModule("numba.core.cgutils")
+numba_types = LateModule("convws._cpu.jit.numba_types")
 
 Lanes = Any  # in a kernel: a value of some Vector type
+_Typed = Any  # the type that Numba has for a Vector
 SHUFFLE_BYTES = 16  # shuffles are cheap within this much of a vector
 _INDEX = ir.IntType(32)
 
 
-class Vector(types.Type):
-    def __init__(self, element: DType, lanes: int) -> None:
-        self.element, self.lanes = element, lanes
-        swapped = "" if element.isnative else "swapped_"
-        super().__init__(f"{swapped}{element.name}x{lanes}")
+@dataclass(frozen=True)
+class Vector:
+    element: DType
+    lanes: int
 
     @property
-    def llvm(self) -> Any:
-        return ir.VectorType(element_type(self.element), self.lanes)
-
-
-@register_model(Vector)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, vector.llvm)
+    def _numba_type_(self) -> Any:
+        return types.TypeRef(numba_types.VectorType(self.element, self.lanes))
 
 
 def emits(signature: Any, emit: Callable[..., Any]) -> Any:
@@ -71,7 +67,7 @@ def _fold_lanes(
     return value
 
 
-def _allocate(builder: Any, vector: Vector, count: int) -> Any:
+def _allocate(builder: Any, vector: _Typed, count: int) -> Any:
     return cgutils.alloca_once(builder, vector.llvm, count)
 
 
@@ -124,7 +120,7 @@ def broadcast(typing: Any, kind: Any, address: Any) -> Any:
     return emits(vector(kind, types.int64), emit)
 
 
-def _masks(builder: Any, vector: Vector, address: Any, count: Any, step: int) -> Iterator[Any]:
+def _masks(builder: Any, vector: _Typed, address: Any, count: Any, step: int) -> Iterator[Any]:
     """Yield the address and the mask of each vector of memory that `count` elements lie in."""
     lanes, indices = vector.lanes, ir.VectorType(_INDEX, vector.lanes)
     whole = count.type(lanes)
@@ -138,12 +134,12 @@ def _masks(builder: Any, vector: Vector, address: Any, count: Any, step: int) ->
         yield builder.inttoptr(at, vector.llvm.as_pointer()), mask
 
 
-def _masked(builder: Any, action: str, vector: Vector, result: Any, *args: Any) -> Any:
+def _masked(builder: Any, action: str, vector: _Typed, result: Any, *args: Any) -> Any:
     name = f"llvm.masked.{action}.v{vector.lanes}{vector.llvm.element.intrinsic_name}.p0"
     return call_external(builder, name, result, *args)
 
 
-def _unless_whole(builder: Any, vector: Vector, count: Any, emit: Callable[[Any], None]) -> None:
+def _unless_whole(builder: Any, vector: _Typed, count: Any, emit: Callable[[Any], None]) -> None:
     """Masks are slow before AVX-512. There, branch so that a whole vector has a constant mask."""
     if vector.lanes * vector.element.itemsize == 64:
         emit(count)
@@ -346,7 +342,7 @@ truncated, floored, rounded = map(_unary, ("trunc", "floor", "rint"))
 slow_sine, slow_cosine = map(_unary, ("sin", "cos"))  # the C library's, a lane at a time
 
 
-def _reduction(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
+def _reduction(combine: Callable[[Any, _Typed, Any, Any], Any]) -> Any:
     """Return a function that folds the lanes of floats into a plain float64."""
 
     def typing(context: Any, vector: Any) -> Any:
@@ -360,11 +356,11 @@ def _reduction(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
     return intrinsic(typing)
 
 
-def _larger(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
+def _larger(builder: Any, vector: _Typed, first: Any, second: Any) -> Any:
     return builder.select(_is_less(builder, vector, second, first), first, second)
 
 
-def _smaller(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
+def _smaller(builder: Any, vector: _Typed, first: Any, second: Any) -> Any:
     return builder.select(_is_less(builder, vector, first, second), first, second)
 
 
@@ -372,7 +368,7 @@ lane_total = _reduction(lambda builder, vector, first, second: builder.fadd(firs
 largest_lane, least_lane = _reduction(_larger), _reduction(_smaller)
 
 
-def _binary(combine: Callable[[Any, Vector, Any, Any], Any]) -> Any:
+def _binary(combine: Callable[[Any, _Typed, Any, Any], Any]) -> Any:
     return intrinsic(lambda typing, v, _: emits(v(v, v), lambda b, *both: combine(b, v, *both)))
 
 
@@ -396,16 +392,20 @@ def every_lane(adds: bool) -> Any:
 
 def lane_numbers(kind: Vector) -> Any:
     """Return a function that gives 0, 1, 2 and so on, as floats."""
-    numbers = ir.Constant(kind.llvm, list(map(float, range(kind.lanes))))
-    return intrinsic(lambda typing: emits(kind(), lambda builder: numbers))
+
+    def typing(context: Any) -> Any:
+        vector, numbers = kind._numba_type_.instance_type, list(map(float, range(kind.lanes)))
+        return emits(vector(), lambda builder: ir.Constant(vector.llvm, numbers))
+
+    return intrinsic(typing)
 
 
-def _bits_type(vector: Vector) -> Any:
+def _bits_type(vector: _Typed) -> Any:
     return ir.VectorType(ir.IntType(8 * vector.element.itemsize), vector.lanes)
 
 
 @_binary
-def larger_magnitude(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
+def larger_magnitude(builder: Any, vector: _Typed, first: Any, second: Any) -> Any:
     """The larger of two non-negative floats, in one instruction; NaN if either is."""
     a, b = (builder.bitcast(value, _bits_type(vector)) for value in (first, second))
     return builder.bitcast(builder.select(builder.icmp_signed(">", a, b), a, b), vector.llvm)
@@ -511,29 +511,12 @@ def linear_map(steps: Sequence[Sequence[tuple[float, int]]], inputs: int, output
     return intrinsic(lambda typing, array: emits(types.void(array), emit))
 
 
-def _define_operator(operation: Any, instruction: str) -> None:
-    @type_callable(operation)
-    def typing(context: Any) -> Any:
-        return lambda a, b: a if isinstance(a, Vector) and a == b else None
-
-    @lower_builtin(operation, Vector, Vector)
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        prefix = "f" if signature.return_type.element.kind == "f" else ""
-        return getattr(builder, prefix + instruction)(*args)
-
-
-_define_operator(operator.add, "add")
-_define_operator(operator.sub, "sub")
-_define_operator(operator.mul, "mul")
-_define_operator(operator.truediv, "div")  # floats only
-
-
 @intrinsic
 def negative(typing: Any, vector: Any) -> Any:
     return emits(vector(vector), lambda builder, value: builder.fneg(value))
 
 
-def _is_less(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
+def _is_less(builder: Any, vector: _Typed, first: Any, second: Any) -> Any:
     compare = builder.fcmp_ordered if vector.element.kind == "f" else builder.icmp_signed
     return compare("<", first, second)
 
@@ -556,7 +539,7 @@ def where_equal(typing: Any, first: Any, second: Any, then: Any, otherwise: Any)
     )
 
 
-def _maximum(builder: Any, vector: Vector, first: Any, second: Any) -> Any:
+def _maximum(builder: Any, vector: _Typed, first: Any, second: Any) -> Any:
     """Lane by lane; NaN if either is."""
     largest = builder.select(_is_less(builder, vector, first, second), second, first)
     if vector.element.kind != "f":

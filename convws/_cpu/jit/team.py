@@ -20,14 +20,11 @@ import threading
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from convws._core.loading import shielded
 from convws._core.threads import MAX_THREADS, OpenMp, borrowed
-from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
-from convws._cpu.jit.simd import call_external, emits
+from convws._cpu.jit.compiler import Body, Kernel, helper, intrinsic, kernel
+from convws._cpu.jit.simd import call_external, cgutils, emits, types
 from convws._cpu.jit.structs import call, word_pointer
 
 # Byte offsets in the control block; what different threads write has a cache line of its own.
@@ -186,7 +183,7 @@ def _work(team: int, slot: int) -> None:
 
 
 @kernel
-def _serve() -> Body:
+def serve() -> Body:
     def serve(team: int, slot: int) -> None:
         while True:
             _wait(team, slot)
@@ -253,9 +250,7 @@ class _Team:
         self.size = 0
 
     def grow(self, threads: int) -> None:
-        serve = _serve()
-        entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(int(serve))
-        entry.kernel = serve  # type: ignore[attr-defined]  # keeps the code alive through shutdown
+        entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(int(serve()))
         for slot in range(self.size, threads):
             lock = _new_lock()
             _acquire(lock, 1)

@@ -9,7 +9,8 @@ import numpy as np
 
 from convws._core.arrays import Array, address, aligned_bytes, describe
 from convws._core.loading import shielded
-from convws._cpu.program import pack_weights
+from convws._cpu.jit.compiler import Kernel
+from convws._cpu.program import Program, pack_weights
 from convws._cpu.schedule import Packing
 
 
@@ -40,6 +41,12 @@ class PackedForm:
         self._w, self._scale, self._packing, self._is_filled = w, scale, packing, False
         scaled_bytes = 0 if scale is None else w.size * scale.itemsize
         self.memory = aligned_bytes(packing.buffer.nbytes if packing else scaled_bytes)
+
+    def kernels(self) -> list[Kernel]:
+        """Return those that `fill` has yet to run."""
+        if self._is_filled or not self._packing:
+            return []
+        return Program(self._packing.schedule).kernels()
 
     def fill(self) -> None:
         if not self._is_filled:

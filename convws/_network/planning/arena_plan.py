@@ -124,7 +124,7 @@ class ArenaPlan:
         self.layouts, self.choices = layouts, lowerer.forms
         self.stages = [PlannedStage(*each, scratch, threads, lower) for each in partition.stages]
 
-        self._spills, self.has_warned = partition.spills, False
+        self._spills, self.has_warned, self.is_loaded = partition.spills, False, False
         self._add_variants(slice(1))
 
     def complete(self) -> None:

@@ -12,6 +12,7 @@ from convws._core.arrays import Array, address
 from convws._core.geometry import Shape
 from convws._core.progress import Report
 from convws._core.regions import Region, overlap, shape_of, slices, whole
+from convws._cpu.jit.compiler import load_kernels
 from convws._cpu.program import Program
 from convws._cpu.schedule import Place, Schedule, in_turn
 from convws._memory import Workspace
@@ -46,22 +47,32 @@ def run(
             bases[tensor] = address(array) + sum(map(operator.mul, corner, array.strides))
         else:
             files[tensor] = array
+    if not plan.is_loaded:
+        _load(plan, files)
     own = places[len(plan.kept) :]  # each stage's arena, and then its spill
     for stage, arena, spill in zip(plan.stages, own[::2], own[1::2]):
         if reduction := stage.stage.reduction:
             ctypes.memset(bases[reduction.result], 0, reduction.result.nbytes)
         tiers = {"arena": arena, "spill": spill}
         if stage.program is None or times is not None:
-            for form in stage.forms:
-                form.fill()
-            if times is not None or len(stage.variants) > MOST_VARIANTS or _meets(stage, files):
-                where = _Places(bases, tiers, dict(zip(plan.operands, corners)))
-                _StageRunner(plan, stage, where, advance, times).run(stage.grid, files)
-                continue
-            stage.program = Program(_tile_loop(plan, stage))
+            where = _Places(bases, tiers, dict(zip(plan.operands, corners)))
+            _StageRunner(plan, stage, where, advance, times).run(stage.grid, files)
+            continue
         addresses = {name: lease.address + offset for name, (lease, offset) in tiers.items()}
         addresses |= {str(id(tensor)): base for tensor, base in bases.items()}
         stage.program.run(addresses, _in_steps(advance, stage.total_steps))
+
+
+def _load(plan: ArenaPlan, files: Mapping[Tensor, Any]) -> None:
+    """Ask for all the kernels at once, so that any that must be compiled share the cores."""
+    for stage in plan.stages:
+        if len(stage.variants) <= MOST_VARIANTS and not _meets(stage, files):
+            stage.program = Program(_tile_loop(plan, stage))
+    wanted = [(stage.program or stage.typical.program).kernels() for stage in plan.stages]
+    load_kernels(itertools.chain(*wanted, *(form.kernels() for form in plan.forms)))
+    for form in plan.forms:
+        form.fill()
+    plan.is_loaded = True
 
 
 def _meets(stage: PlannedStage, files: Mapping[Tensor, Any]) -> bool:
