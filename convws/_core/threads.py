@@ -2,9 +2,9 @@
 
 import contextlib
 import math
-import multiprocessing
 import operator
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -80,7 +80,8 @@ def sharing_cores() -> contextlib.AbstractContextManager[None]:
     Every Dask scheduler but the synchronous one runs its tasks in threads or child processes.
     """
     is_main = threading.current_thread() is threading.main_thread()
-    is_alone = is_main and multiprocessing.parent_process() is None
+    processes = sys.modules.get("multiprocessing")  # which any such child has imported
+    is_alone = is_main and not (processes and processes.parent_process())
     return contextlib.nullcontext() if is_alone else one_thread()
 
 

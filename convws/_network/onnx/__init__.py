@@ -1,5 +1,7 @@
 """An ONNX file as a model that can be traced. The reader of each kind of node is in `operators`.
 
+standard.py       ONNX's messages and schemas, without importing its package
+tensors.py        tensors as arrays
 reading.py        the file as constants, and nodes in an order that can run
 inlining.py       its functions and branches, as part of that one list of nodes
 objections.py     what is invalid or unsupported in a node, whatever the input's size

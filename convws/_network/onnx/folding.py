@@ -1,19 +1,27 @@
 """Computing nodes from constants with the `onnx` package's evaluator, within an allowance."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper, shape_inference
 
 from convws._core.arrays import Array
-from convws._core.loading import load
+from convws._core.loading import LateModule, load
 from convws._core.plan import MIB, format_bytes
 from convws._network.building.recording import UnsupportedError
 from convws._network.onnx.reading import attributes_of
+from convws._network.onnx.standard import as_message
+from convws._network.onnx.tensors import INTEGERS
 from convws._network.operators.onnx_nodes import NODES
+
+if TYPE_CHECKING:
+    import onnx
+    from onnx import helper, numpy_helper
+else:
+    onnx, helper, numpy_helper = map(LateModule, ("onnx", "onnx.helper", "onnx.numpy_helper"))
 
 # The evaluator misreads some opsets of these. Ours need no kernel, and are exact on any dtype.
 MOVING = ("Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
@@ -29,6 +37,24 @@ FOLDABLE |= dict.fromkeys(_GROWING.split(), True)
 _LEAST_ALLOWANCE, _GROWTH = 256 * MIB, 8  # in bytes read and written; times the file's constants
 _LEAST_MAP_BYTES = 2 * MIB
 _MOST_SHAPE_ITEMS = 256  # a larger input is data, which no shape depends on
+_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
+
+
+def _fold_sizes(node: onnx.NodeProto, operands: Sequence[Any]) -> Any:
+    """Return None unless it is arithmetic on shapes, which is too common to import `onnx` for."""
+    for x in operands:
+        if x is None or x.dtype != np.int64 or x.ndim > 1 or x.size > _MOST_SHAPE_ITEMS:
+            return None
+    kind, attributes = node.op_type, attributes_of(node)
+    if kind == "Concat":
+        return np.concatenate(operands, attributes["axis"])
+    if kind == "Gather" and operands[0].ndim:
+        return np.take(operands[0], operands[1], attributes.get("axis", 0))
+    if kind == "Cast" and attributes["to"] in INTEGERS:
+        return operands[0].astype(INTEGERS[attributes["to"]])
+    if kind == "Div" and operands[0].min(initial=0) >= 0 and operands[1].min(initial=1) > 0:
+        return operands[0] // operands[1]
+    return _ARITHMETIC[kind](*operands) if kind in _ARITHMETIC else None
 
 
 class Folder:
@@ -48,6 +74,8 @@ class Folder:
         if node.op_type == "Identity":  # which exporters write for each use of a shared weight
             return list(operands)
         inputs = {name: value for name, value in zip(node.input, operands) if name}
+        if (sizes := _fold_sizes(node, operands)) is not None:
+            return [np.asarray(sizes)]
         cost = sum(inputs[name].nbytes for name in filter(None, node.input))
         cost += self._result_bytes(node, inputs) if FOLDABLE[node.op_type] else 0
         if cost > self._left:
@@ -65,7 +93,7 @@ class Folder:
             [helper.make_empty_tensor_value_info(n) for n in names]
             for names in (inputs, node.output)
         )
-        graph = helper.make_graph([node], "constants", *ends)  # type: ignore[arg-type]
+        graph = helper.make_graph([as_message(onnx.NodeProto, node)], "constants", *ends)  # type: ignore[arg-type]
         evaluator = load("onnx.reference").ReferenceEvaluator(graph, opsets={"": opset})
         with np.errstate(all="ignore"):
             return list(map(np.asarray, evaluator.run(None, dict(inputs))))
@@ -82,8 +110,8 @@ class Folder:
         }
         schema = onnx.defs.get_schema(node.op_type, self._opset)
         opsets = [helper.make_opsetid("", self._opset)]
-        (found,) = shape_inference.infer_node_outputs(
-            schema, node, types, data, opset_imports=opsets
+        (found,) = onnx.shape_inference.infer_node_outputs(
+            schema, as_message(onnx.NodeProto, node), types, data, opset_imports=opsets
         ).values()
         result = found.tensor_type
         if not result.HasField("shape") or not all(

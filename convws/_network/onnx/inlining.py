@@ -4,17 +4,23 @@ ONNX's own inliner loses the defaults of attributes. An `If` is left with no att
 these inputs: its condition, the results of one branch, and those of the other.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, defs, helper
+from convws._network.onnx import standard
+
+if TYPE_CHECKING:
+    from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _MOST_NODES = 100_000
 _MOST_COPIED_BYTES = 2**28  # beyond one copy of each function
 
-Attributes = Mapping[str, AttributeProto]
+Attributes = Mapping[str, "AttributeProto"]
 
 
 def standard_opset(owner: ModelProto | FunctionProto) -> int:
@@ -64,10 +70,10 @@ class Inliner:
                 yield from self._call(function, inputs, outputs, attributes)
             elif node.op_type == "If" and attributes:
                 for branch in (attributes.pop(name).g for name in ("then_branch", "else_branch")):
-                    constants = [
-                        helper.make_node("Constant", [], [tensor.name], value=tensor)
-                        for tensor in branch.initializer
-                    ]
+                    constants = [type(node)(op_type="Constant") for _ in branch.initializer]
+                    for constant, tensor in zip(constants, branch.initializer):
+                        constant.output.append(tensor.name)
+                        constant.attribute.add(name="value", type="TENSOR", t=tensor)
                     inner = names | self._new_scope(_outputs(body := [*constants, *branch.node]))
                     yield from self._inline(body, inner, given)
                     if len(branch.output) != len(outputs):
@@ -80,7 +86,9 @@ class Inliner:
     def _copy(
         self, node: NodeProto, inputs: list[str], outputs: list[str], attributes: Attributes
     ) -> NodeProto:
-        copy = helper.make_node(node.op_type, inputs, outputs, node.name, domain=node.domain)
+        copy = type(node)(
+            op_type=node.op_type, input=inputs, output=outputs, name=node.name, domain=node.domain
+        )
         for name, attribute in attributes.items():
             copy.attribute.append(attribute)
             copy.attribute[-1].name = name  # the caller may have had another
@@ -96,10 +104,7 @@ class Inliner:
             raise ValueError(f"a call of {function.name!r} has too many inputs or outputs")
         opsets = {self.opset, standard_opset(function) or self.opset}
         for kind in {node.op_type for node in function.node if node.domain in STANDARD_DOMAINS}:
-            if (
-                len(opsets) > 1
-                and len({defs.get_schema(kind, n).since_version for n in opsets}) > 1
-            ):
+            if standard.schema(kind, min(opsets)) != standard.schema(kind, max(opsets)):
                 raise ValueError(f"it uses {kind} in opsets {sorted(opsets)}, which differ on it")
         read = (name for node in function.node for name in node.input)
         names = self._new_scope([*read, *_outputs(function.node), *function.output])
@@ -107,4 +112,4 @@ class Inliner:
         defaults = {each.name: each for each in function.attribute_proto}
         yield from self._inline(function.node, names, {**defaults, **given})
         for inner, outer in zip(function.output, outputs):
-            yield helper.make_node("Identity", [names[inner]], [outer])
+            yield standard.NodeProto(op_type="Identity", input=[names[inner]], output=[outer])

@@ -1,11 +1,12 @@
 """An ONNX graph as a function of its input, which lists every node that it cannot run."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, numpy_helper
 
 from convws._core.arrays import Array
 from convws._core.geometry import Shape
@@ -16,17 +17,16 @@ from convws._network.onnx import objections, reading
 from convws._network.onnx.folding import Folder
 from convws._network.onnx.inlining import standard_opset
 from convws._network.onnx.objections import READ_ONLY_SHAPE, Unknown, is_constant, is_folded
+from convws._network.onnx.standard import TensorProto
+from convws._network.onnx.tensors import FLOATS, INTEGERS, to_array
 from convws._network.onnx.written_sizes import NodeRun, WrittenSizes
 from convws._network.operators.indexing import broadcast_to
 from convws._network.operators.onnx_nodes import NODES, integers
 
+if TYPE_CHECKING:
+    from onnx import NodeProto
+
 _FIRST_OPSET = 7  # older ones broadcast by rules of their own
-_FLOATS: dict[int, str] = {
-    TensorProto.FLOAT16: "f2",
-    TensorProto.FLOAT: "f4",
-    TensorProto.DOUBLE: "f8",
-}
-_INTEGERS = {2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 12: "u4", 13: "u8"}
 
 Sizes = tuple[int | None, ...]
 
@@ -47,19 +47,19 @@ class OnnxModel:
             raise UnsupportedError("the model has no input")
         described = [each.type.tensor_type for each in graph.input]
         for name, each in zip(self.names, described):
-            if each.elem_type not in {*_FLOATS, *_INTEGERS}:
+            if each.elem_type not in {*FLOATS, *INTEGERS}:
                 kind = TensorProto.DataType.Name(each.elem_type)
                 raise UnsupportedError(
                     f"input {name!r} is not a tensor of real numbers, but {kind}"
                 )
         self.integer_dtypes = [
-            np.dtype(_INTEGERS[each.elem_type]) if each.elem_type in _INTEGERS else None
+            np.dtype(INTEGERS[each.elem_type]) if each.elem_type in INTEGERS else None
             for each in described
         ]
         # With no input of floats, they must hold all that the model's own casts keep.
         casts = (reading.attributes_of(n).get("to") for n in graph.node if n.op_type == "Cast")
         widest = "f8" if TensorProto.DOUBLE in casts else "f4"
-        floats = (_FLOATS[each.elem_type] for each in described if each.elem_type in _FLOATS)
+        floats = (FLOATS[each.elem_type] for each in described if each.elem_type in FLOATS)
         self.dtype = np.dtype(next(floats, widest))
         self._sizes = [
             tuple(d.dim_value if d.dim_value > 0 else None for d in each.shape.dim)
@@ -104,7 +104,7 @@ class OnnxModel:
                 raise UnsupportedError(f"output {output.name!r} does not depend on the input")
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _run_on(self, inputs: Sequence[Symbol], written: WrittenSizes | None = None) -> "_GraphRun":
+    def _run_on(self, inputs: Sequence[Symbol], written: WrittenSizes | None = None) -> _GraphRun:
         return _GraphRun(self, dict(zip(self.names, inputs)), written)
 
     def _written_sizes(self, inputs: Sequence[Symbol]) -> WrittenSizes | None:
@@ -210,7 +210,7 @@ class _GraphRun:
         if folds and (is_fixed or not self._folder.is_map(node, inputs)):
             return self._folder.fold(node, inputs)
         if folds and kind == "ConstantOfShape":
-            value = numpy_helper.to_array(attributes["value"]) if attributes else np.float32(0)
+            value = to_array(attributes["value"]) if attributes else np.float32(0)
             return [broadcast_to(self._stand_in(value.reshape(())), tuple(integers(inputs[0])))]
         if folds:  # such as an attention mask, which grows with the input
             return self._run(node, [self._stand_in(inputs[0]), *inputs[1:]], is_fixed)

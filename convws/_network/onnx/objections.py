@@ -4,19 +4,24 @@ A node must suit ONNX's schema for the model's opset. If it computes on the inpu
 the signature of its reader in `operators`.
 """
 
+from __future__ import annotations
+
 import functools
 import inspect
 from collections.abc import Collection, Iterator, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import numpy as np
-from onnx import NodeProto, defs
 
 from convws._network.building.recording import Symbol
+from convws._network.onnx import standard
 from convws._network.onnx.folding import FOLDABLE
 from convws._network.onnx.inlining import STANDARD_DOMAINS
 from convws._network.onnx.reading import attributes_of
 from convws._network.operators.onnx_nodes import NODES, Computed
+
+if TYPE_CHECKING:
+    from onnx import NodeProto
 
 READ_ONLY_SHAPE = ("Shape", "Size")
 _POSITIVE = ("blocksize", "dilations", "group", "kernel_shape", "num_groups", "strides")
@@ -48,33 +53,36 @@ def objections(
         return [] if is_constant(inputs[0]) else ["a condition that depends on the input's values"]
     if kind not in ((*FOLDABLE, *READ_ONLY_SHAPE) if folds else NODES):
         return ["this operation on constants alone" if kind in NODES else "this operation"]
-    if not defs.has(kind, opset := min(opset, defs.onnx_opset_version())):
+    if not (schema := standard.schema(kind, opset)):
         return [f"this operation in opset {opset}"]
-    found = list(_to_schema(node, inputs, defs.get_schema(kind, opset)))
+    found = list(_to_schema(node, inputs, schema))
     return found if found or folds else list(_to_function(node, inputs, read))
 
 
-def _to_schema(node: NodeProto, inputs: Sequence[Any], schema: defs.OpSchema) -> Iterator[str]:
+def _to_schema(node: NodeProto, inputs: Sequence[Any], schema: standard.Schema) -> Iterator[str]:
     known, values = schema.attributes, attributes_of(node)
     for each in node.attribute:
         if each.name not in known:
             yield f"attribute {each.name}"
-        elif each.type != (wanted := int(known[each.name].type)):  # type: ignore[call-overload]
+        elif each.type != (wanted := known[each.name][0]):
             yield f"attribute {each.name} that is not of type {each.AttributeType.Name(wanted)}"
         elif each.name in _POSITIVE and np.min(values[each.name], initial=1) < 1:
             yield f"attribute {each.name}={values[each.name]}"
-    yield from (f"no attribute {n}" for n, a in known.items() if a.required and n not in values)
-    if not schema.min_input <= len(inputs) <= schema.max_input:
+    yield from (
+        f"no attribute {n}" for n, (_, needed) in known.items() if needed and n not in values
+    )
+    if not schema.input_counts[0] <= len(inputs) <= schema.input_counts[1]:
         yield f"{len(inputs)} inputs"
-    if not schema.min_output <= len(node.output) <= schema.max_output:
+    if not schema.output_counts[0] <= len(node.output) <= schema.output_counts[1]:
         yield f"{len(node.output)} outputs"
-    for formal, value in zip(schema.inputs, inputs):
-        if value is None and formal.option != defs.OpSchema.FormalParameterOption.Optional:
-            yield f"no input {formal.name}"
-        elif isinstance(value, np.ndarray):  # widths may differ, since converters mix them
-            is_fractional = value.dtype.kind == "f" and "float" not in "".join(formal.types)
-            if is_fractional or value.dtype.kind in "Oc":
-                yield f"input {formal.name} of {value.dtype}"
+    for (name, is_optional, takes_floats), value in zip(schema.inputs, inputs):
+        if value is None and not is_optional:
+            yield f"no input {name}"
+        # Widths may differ, since converters mix them.
+        elif isinstance(value, np.ndarray) and value.dtype.kind in (
+            "Oc" if takes_floats else "Ocf"
+        ):
+            yield f"input {name} of {value.dtype}"
 
 
 def _to_function(node: NodeProto, inputs: Sequence[Any], read: Collection[str]) -> Iterator[str]:

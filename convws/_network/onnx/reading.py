@@ -3,43 +3,55 @@
 import contextlib
 import graphlib
 import heapq
-import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import onnx
-from onnx import external_data_helper, helper, numpy_helper
 
 from convws._core.arrays import Array
+from convws._core.loading import load
+from convws._network.onnx import standard
 from convws._network.onnx.inlining import STANDARD_DOMAINS, Inliner
+from convws._network.onnx.tensors import to_array
+
+if TYPE_CHECKING:
+    import onnx
 
 _MOST_BYTES = 2**31 - 1  # of a protobuf message
 _MOST_SCANNED_FIELDS = 1000
+_ATTRIBUTE_FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 6: "floats", 7: "ints", 8: "strings"}
 
 
 class Contents(NamedTuple):
-    skeleton: onnx.ModelProto  # with no constant in it, and no node that the outputs do not need
+    skeleton: "onnx.ModelProto"  # with no constant, and no node that the outputs do not need
     constants: dict[str, Array]
 
 
-def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
-    values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    return {n: v.decode(errors="replace") if isinstance(v, bytes) else v for n, v in values.items()}
+def _value(attribute: "onnx.AttributeProto") -> Any:
+    """Return None for a type that no supported node has."""
+    value: Any = getattr(attribute, _ATTRIBUTE_FIELDS.get(attribute.type, ""), None)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return list(value) if isinstance(value, Sequence) else value
+
+
+def attributes_of(node: "onnx.NodeProto") -> dict[str, Any]:
+    return {each.name: _value(each) for each in node.attribute}
 
 
 def read(source: Any) -> Contents:
     is_path = isinstance(source, (str, os.PathLike))
-    if not (is_path or isinstance(source, (bytes, bytearray, memoryview, onnx.ModelProto))):
+    is_message = getattr(getattr(source, "DESCRIPTOR", 0), "full_name", "") == "onnx.ModelProto"
+    if not (is_path or is_message or isinstance(source, (bytes, bytearray, memoryview))):
         raise TypeError(f"model must be a path, bytes or a ModelProto, got {type(source).__name__}")
     folder = Path(source).absolute().parent if is_path else None
     with open(source, "rb") if is_path else contextlib.nullcontext() as file:
         try:
-            if not isinstance(source, onnx.ModelProto):
-                source = onnx.ModelProto.FromString(_scanned(file) if file else bytes(source))
+            if not is_message:
+                source = standard.ModelProto.FromString(_scanned(file) if file else bytes(source))
             return _take_apart(source, folder)
         except Exception as error:  # protobuf, onnx and NumPy each have their own
             raise ValueError(f"model is not a valid ONNX model: {error}") from error
@@ -73,38 +85,19 @@ def _scanned(file: IO[bytes]) -> bytes:
     return file.read()
 
 
-def _array(tensor: onnx.TensorProto, folder: Path | None) -> Array:
-    if min(tensor.dims, default=0) < 0:
-        raise ValueError(f"{tensor.name!r} has the shape {tensor.dims}")
-    if external_data_helper.uses_external_data(tensor):
-        location = (info := external_data_helper.ExternalDataInfo(tensor)).location
-        if folder is None:
-            raise ValueError(
-                f"{tensor.name!r} is external data in {location!r}; pass the model's path"
-            )
-        if not (folder / location).resolve().is_relative_to(folder.resolve()):
-            raise ValueError(f"the external data in {location!r} is outside the model's folder")
-        tensor = onnx.TensorProto.FromString(tensor.SerializeToString())  # freed at once
-        # With no length, or too great a one, all the rest of the file would be read.
-        most = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        if (info.length or (folder / location).stat().st_size - (info.offset or 0)) > most:
-            tensor.external_data.add(key="length", value=str(most))
-    return np.asarray(numpy_helper.to_array(tensor, str(folder or "")))
-
-
-def _constant(node: onnx.NodeProto, folder: Path | None) -> Array | None:
+def _constant(node: "onnx.NodeProto", folder: Path | None) -> Array | None:
     if node.op_type != "Constant" or node.domain not in STANDARD_DOMAINS:
         return None
     (attribute,), (_,) = node.attribute, node.output
     if attribute.name == "value":
-        return _array(attribute.t, folder)
+        return to_array(attribute.t, folder)
     dtype = {"value_float": np.float32, "value_int": np.int64}.get(attribute.name.rstrip("s"))
-    return None if dtype is None else np.array(helper.get_attribute_value(attribute), dtype)
+    return None if dtype is None else np.array(_value(attribute), dtype)
 
 
 def _in_running_order(
-    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
-) -> list[onnx.NodeProto]:
+    nodes: Sequence["onnx.NodeProto"], outputs: Iterable[str]
+) -> list["onnx.NodeProto"]:
     """Drop the nodes that the outputs do not need, and move only those that come too early."""
     writers = {name: i for i, node in enumerate(nodes) for name in filter(None, node.output)}
     earlier: dict[int, set[int]] = {}
@@ -124,7 +117,7 @@ def _in_running_order(
     return ordered
 
 
-def _take_apart(model: onnx.ModelProto, folder: Path | None) -> Contents:
+def _take_apart(model: "onnx.ModelProto", folder: Path | None) -> Contents:
     graph, inliner, constants, nodes = model.graph, Inliner(model), {}, []
     if not graph.output or not inliner.opset:
         raise ValueError("it has no output, or names no opset")
@@ -143,18 +136,19 @@ def _take_apart(model: onnx.ModelProto, folder: Path | None) -> Contents:
             nodes.append(node)
     if missing := needed - defined.keys():
         raise ValueError(f"it reads {sorted(missing)}, which no node or dense initializer defines")
-    constants |= {name: _array(tensor, folder) for name, tensor in given.items() if name in needed}
-    skeleton = helper.make_model(
-        helper.make_graph(nodes, graph.name, inputs, graph.output),
-        opset_imports=[helper.make_opsetid("", inliner.opset)],
-        ir_version=model.ir_version,
-        producer_name=model.producer_name,
-    )
+    constants |= {name: to_array(each, folder) for name, each in given.items() if name in needed}
+    skeleton = type(model)(ir_version=model.ir_version, producer_name=model.producer_name)
+    skeleton.opset_import.add(domain="", version=inliner.opset)
+    skeleton.graph.name = graph.name
+    skeleton.graph.input.extend(inputs)
+    skeleton.graph.output.extend(graph.output)
+    for node in nodes:
+        skeleton.graph.node.add().MergeFromString(node.SerializeToString())
     return Contents(skeleton, constants)
 
 
 def write(contents: Contents) -> bytes:
-    model = onnx.ModelProto.FromString(contents.skeleton.SerializeToString())
-    tensors = (numpy_helper.from_array(array, name) for name, array in contents.constants.items())
-    model.graph.initializer.extend(tensors)
+    model = standard.as_message(load("onnx").ModelProto, contents.skeleton)
+    from_array = load("onnx.numpy_helper").from_array
+    model.graph.initializer.extend(from_array(a, name) for name, a in contents.constants.items())
     return bytes(model.SerializeToString())

@@ -6,13 +6,14 @@ model would not. So the graph is traced at the file's own size too, and each nod
 itself there. A number that looks as if it came from the size is taken to have.
 """
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto
 
 from convws._core.geometry import Shape
 from convws._network.building.recording import Symbol
@@ -20,6 +21,9 @@ from convws._network.onnx.inlining import standard_opset
 from convws._network.operators.joining import padding
 from convws._network.operators.onnx_nodes import integers
 from convws._network.operators.views import sliced
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto
 
 _LEAST_DIVISOR = 16  # smaller factors are common in activations, and equal a size by chance
 
@@ -33,7 +37,7 @@ class NodeRun(NamedTuple):
     result: Shape
 
     @classmethod
-    def of(cls, inputs: Sequence[Any], attributes: Mapping[str, Any], result: Any) -> "NodeRun":
+    def of(cls, inputs: Sequence[Any], attributes: Mapping[str, Any], result: Any) -> NodeRun:
         operands = [each.shape if isinstance(each, Symbol) else each for each in inputs]
         shape = next(each.shape for each in inputs if isinstance(each, Symbol))
         return cls(operands, attributes, shape, result.shape)

@@ -1,0 +1,53 @@
+"""ONNX's tensors as arrays. The `onnx` package is imported only for those of a rare encoding."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from convws._core.arrays import Array
+from convws._core.loading import load
+from convws._network.onnx import standard
+
+if TYPE_CHECKING:
+    from onnx import TensorProto
+
+FLOATS = {1: "f4", 10: "f2", 11: "f8"}  # by ONNX's numbers
+INTEGERS = {2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 12: "u4", 13: "u8"}
+_LISTS = {"f4": "float_data", "f8": "double_data", "i4": "int32_data", "i8": "int64_data"}
+
+
+def to_array(tensor: "TensorProto", folder: Path | None = None) -> Array:
+    """`folder` is the model's, where any external data lies."""
+    if min(tensor.dims, default=0) < 0:
+        raise ValueError(f"{tensor.name!r} has the shape {tensor.dims}")
+    name = (FLOATS | INTEGERS).get(tensor.data_type, "")
+    raw = tensor.raw_data
+    if tensor.data_location == tensor.EXTERNAL:
+        dtype = name or load("onnx.helper").tensor_dtype_to_np_dtype(tensor.data_type)
+        raw = _external_bytes(tensor, math.prod(tensor.dims) * np.dtype(dtype).itemsize, folder)
+    if name and raw:
+        return np.frombuffer(raw, f"<{name}").astype(name, copy=False).reshape(tensor.dims)
+    if name in _LISTS:
+        return np.array(getattr(tensor, _LISTS[name]), name).reshape(tensor.dims)
+    own = standard.as_message(load("onnx").TensorProto, tensor)
+    own.ClearField("data_location")
+    if raw:
+        own.raw_data = raw
+    return np.asarray(load("onnx.numpy_helper").to_array(own))
+
+
+def _external_bytes(tensor: "TensorProto", most: int, folder: Path | None) -> bytes:
+    place = {each.key: each.value for each in tensor.external_data}
+    location = place.get("location", "")
+    if folder is None:
+        raise ValueError(f"{tensor.name!r} is external data in {location!r}; pass the model's path")
+    if not (path := (folder / location).resolve()).is_relative_to(folder.resolve()):
+        raise ValueError(f"the external data in {location!r} is outside the model's folder")
+    if not path.is_file():
+        raise ValueError(f"its external data should be in {path}, which is not a file")
+    with path.open("rb") as file:
+        file.seek(int(place.get("offset") or 0))
+        length = max(int(place.get("length") or 0), 0) or most
+        return file.read(min(length, most, path.stat().st_size))
