@@ -114,21 +114,33 @@ def _cores() -> int:
     return os.cpu_count() or 1
 
 
-def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
-    """Yield the quota, in cores rounded up, of each control group that holds this process."""
+def _control_groups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """Yield the folder of each group that holds this process, and whether it is of version 2."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            if not controllers:
-                words = _read(root / "sys/fs/cgroup" / folder / "cpu.max").split()
-            elif "cpu" in controllers.split(","):
-                files = root / "sys/fs/cgroup/cpu" / folder
-                words = [_read(files / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-            else:
-                break
-            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
-                yield math.ceil(int(words[0]) / int(words[1]))
+        if not controllers or controller in controllers.split(","):
+            group, top = (
+                Path(path.lstrip("/")),
+                root / "sys/fs/cgroup" / (controllers and controller),
+            )
+            yield from ((top / folder, not controllers) for folder in (group, *group.parents))
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
+    """Yield each control group's quota, in cores rounded up."""
+    for folder, is_unified in _control_groups(root, "cpu"):
+        names = ["cpu.max"] if is_unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        words = [word for name in names for word in _read(folder / name).split()]
+        if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+            yield math.ceil(int(words[0]) / int(words[1]))
+
+
+def memory_limits(root: Path = Path("/")) -> Iterator[int]:
+    """Yield each control group's limit, in bytes."""
+    for folder, is_unified in _control_groups(root, "memory"):
+        limit = _read(folder / ("memory.max" if is_unified else "memory.limit_in_bytes"))
+        if limit.isdecimal():
+            yield int(limit)
 
 
 def _read(path: Path) -> str:

@@ -31,6 +31,8 @@ _OPTIONS = {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
 }
+# Numba's passes for features that no kernel has. They would take a tenth of its time.
+_UNUSED = ("InlineClosureLikes", "InlineOverloads", "NopythonRewrites", "WithLifting")
 _machine = functools.cache(target.current.machine)
 
 
@@ -61,6 +63,12 @@ class _Compiler(Compiler):
     def compile_extra(self, function: Any) -> Any:
         self.state.library = _Library(self.state.targetctx.codegen(), function.__qualname__)
         return super().compile_extra(function)
+
+    def define_pipelines(self) -> Any:
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [each for each in pipeline.passes if each[0].__name__ not in _UNUSED]
+        pipeline.finalize()
+        return [pipeline]
 
 
 def _pass_builder() -> Any:

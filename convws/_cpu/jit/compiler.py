@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from convws._core import disk
 from convws._core.loading import LateModule, shielded
-from convws._core.threads import get_num_threads
+from convws._core.threads import get_num_threads, memory_limits
 from convws._cpu.jit import loader
 from convws._cpu.jit.fingerprint import fingerprint
 
@@ -15,7 +15,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Body = Callable[..., None]
 
 _codegen, _workers = LateModule("convws._cpu.jit.codegen"), LateModule("convws._cpu.jit.workers")
-_KERNELS_PER_PROCESS, _MOST_PROCESSES = 4, 8  # each takes a second to start, and 200 MiB
+# A process takes a second to start and 250 MiB, and should leave half of a container to others.
+_KERNELS_PER_PROCESS, _BYTES_PER_PROCESS, _MOST_PROCESSES = 4, 2**29, 16
 
 
 class _Callee:
@@ -90,6 +91,7 @@ def load_kernels(kernels: Iterable[Kernel]) -> None:
     missing = shielded(lambda: [each for each in wanted if not each.load_if_cached()])
     processes = min(get_num_threads(), len(missing) // _KERNELS_PER_PROCESS, _MOST_PROCESSES)
     if processes > 1:
+        processes = min([processes, *(limit // _BYTES_PER_PROCESS for limit in memory_limits())])
         _workers.compile_together(missing, processes - 1)
     for each in missing:
         shielded(each.install)

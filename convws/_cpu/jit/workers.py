@@ -14,11 +14,14 @@ import queue
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from convws._core.loading import shielded
 
+Result = tuple[Any, bytes | None]  # a kernel, and its code unless it has yet to be compiled
+# In a frozen or embedding program, the executable is that program.
+_IS_PYTHON = os.path.basename(sys.executable or "").lower().startswith("python")
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
@@ -38,53 +41,64 @@ def serve() -> None:
         _send(answers, (kernel.symbol, kernel.compile()))
 
 
-def _feed(
-    worker: Any, pending: deque[Any], claimed: set[Any], done: queue.SimpleQueue[Any]
-) -> None:
-    with contextlib.suppress(Exception):  # it failed or was ended, or no kernel is left
-        pickle.load(worker.stdout)
-        while True:
-            kernel, code = pending.popleft(), None
-            claimed.add(kernel)
-            try:
-                factory = kernel.factory
-                _send(worker.stdin, (factory.__module__, factory.__name__, kernel.constants))
-                symbol, answer = pickle.load(worker.stdout)
-                code = answer if symbol == kernel.symbol else None  # the source may have changed
-            finally:
-                done.put((kernel, code))
+class _Workers:
+    def __init__(self) -> None:
+        self._processes: list[Any] = []
+        self._claimed: set[Any] = set()
+        self._done: queue.SimpleQueue[Result] = queue.SimpleQueue()
+
+    def start(self, take: Callable[[], Any]) -> None:
+        command = [sys.executable, "-BP", "-c", _START, *map(str, sys.path)]
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._processes.append(subprocess.Popen(command, **pipes, stderr=subprocess.DEVNULL))
+        _thread.start_new_thread(self._feed, (self._processes[-1], take))
+
+    def _feed(self, process: Any, take: Callable[[], Any]) -> None:
+        with contextlib.suppress(Exception):  # it failed or was ended, or no kernel is left
+            pickle.load(process.stdout)
+            while True:
+                kernel, code = take(), None
+                self._claimed.add(kernel)
+                try:
+                    factory = kernel.factory
+                    _send(process.stdin, (factory.__module__, factory.__name__, kernel.constants))
+                    symbol, answer = pickle.load(process.stdout)
+                    code = answer if symbol == kernel.symbol else None  # else its source changed
+                finally:
+                    self._done.put((kernel, code))
+
+    def result(self, wait: bool) -> Result | None:
+        if not self._claimed or (self._done.empty() and not wait):
+            return None
+        kernel, code = self._done.get()
+        self._claimed.remove(kernel)
+        return kernel, code
+
+    def stop(self) -> None:
+        for process in self._processes:
+            with contextlib.suppress(OSError), process:
+                process.kill()
 
 
-def _stop(workers: Sequence[Any]) -> None:
-    for worker in workers:
-        with contextlib.suppress(OSError), worker:
-            worker.kill()
+def _next(pending: deque[Any]) -> Result | None:
+    with contextlib.suppress(IndexError):  # a worker may take the last at any moment
+        return pending.popleft(), None
+    return None
 
 
 def compile_together(kernels: Sequence[Any], count: int) -> None:
     """Install kernels, with the help of so many workers."""
-    # Those with the fewest constants are the largest, so they go first.
+    # The largest have the fewest constants. Neighbours share helpers, so take from both ends.
     own = (each for each in kernels if each.factory.__module__.startswith("convws."))
     pending = deque(sorted(own, key=lambda each: (len(each.constants), each.name)))
-    claimed, done, workers = set[Any](), queue.SimpleQueue[Any](), list[Any]()
-
-    def start() -> None:
-        command = [sys.executable, "-c", _START, *map(str, sys.path)]
-        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        workers.append(subprocess.Popen(command, **pipes, stderr=subprocess.DEVNULL))
-        _thread.start_new_thread(_feed, (workers[-1], pending, claimed, done))
-
+    workers = _Workers()
     try:
         with contextlib.suppress(OSError, RuntimeError):  # no process or thread to be had
-            # A frozen program's executable is that program, and not Python.
-            for _ in range(count if sys.executable and not hasattr(sys, "frozen") else 0):
-                shielded(start)
-        while pending or claimed:
-            try:
-                kernel, code = pending.popleft(), None
-            except IndexError:
-                kernel, code = done.get() if claimed else (kernels[0], None)
-                claimed.discard(kernel)
+            for i in range(count if _IS_PYTHON else 0):
+                take = pending.popleft if i % 2 else pending.pop
+                shielded(functools.partial(workers.start, take))
+        while taken := workers.result(wait=False) or _next(pending) or workers.result(wait=True):
+            kernel, code = taken
             shielded(functools.partial(kernel.install, code))
     finally:
-        shielded(lambda: _stop(workers))
+        shielded(workers.stop)

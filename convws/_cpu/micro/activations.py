@@ -3,6 +3,7 @@
 In an elementwise step, a binary function takes another vector in place of the first constant.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -41,6 +42,7 @@ _BINARY = (
 UNARY, BINARY = _UNARY + elementary.UNARY, _BINARY + elementary.BINARY
 
 
+@functools.cache
 def activation(name: str, kind: Vector) -> Activation:
     """All keep a NaN, but for comparisons, which give 0 or 1, and the masks.
 

@@ -3,6 +3,8 @@
 A kernel's variant names the activation, or is None and has no such code at all.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -10,6 +12,9 @@ from convws._core.geometry import Epilogue
 from convws._cpu.jit.compiler import helper
 from convws._cpu.jit.simd import Lanes, Vector, load_some, splat
 from convws._cpu.micro.activations import activation
+
+# Each has variants of all those kernels. Other functions run as steps of their own.
+FUSED = ("clip", "leaky_relu", "hardswish", "sigmoid", "silu", "tanh", "elu", "gelu")
 
 
 class Constants(NamedTuple):
@@ -21,6 +26,8 @@ class Constants(NamedTuple):
 
     @classmethod
     def of(cls, epilogue: Epilogue | None) -> "Constants":
+        if epilogue and epilogue.activation == "identity":
+            return cls(-math.inf, math.inf, epilogue.adds_residual)
         return cls(epilogue.first, epilogue.second, epilogue.adds_residual) if epilogue else cls()
 
 
@@ -33,9 +40,11 @@ NO_EPILOGUE = Finish(cast(Constants, 0), 0)  # a null pointer, for the variants 
 
 
 def variant(epilogue: Epilogue | None) -> str | None:
-    return epilogue and epilogue.activation
+    """A residual alone takes the kernel that clips, so that there are fewer to compile."""
+    return epilogue and ("clip" if epilogue.activation == "identity" else epilogue.activation)
 
 
+@functools.cache
 def finisher(
     kind: Vector, name: str | None, step: int = 1, adds: bool = True
 ) -> tuple[Callable[..., Any], ...]:

@@ -131,6 +131,7 @@ def from_column(start: Start, offset: int) -> Start:
     return Start(start.kind, address, start.pitch)
 
 
+@functools.cache
 def product_steps(kind: Vector, mr: int, vectors: int, turn: int) -> tuple[Callable[..., Any], ...]:
     """Return the parts of a microkernel that go through k, `turn` steps to a turn of the loop."""
     count, vector_bytes = mr * vectors, kind.lanes * kind.element.itemsize
@@ -185,40 +186,11 @@ def product_steps(kind: Vector, mr: int, vectors: int, turn: int) -> tuple[Calla
     return begin, advance
 
 
-@kernel
-def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: str | None) -> Body:
-    kind, size, count, nr = Vector(dtype, lanes), dtype.itemsize, mr * vectors, vectors * lanes
-    vector_bytes, (prepare, finished) = lanes * size, finisher(kind, activation, adds=False)
-    has_epilogue = activation is not None
-    begin, advance = product_steps(kind, mr, vectors, turn=min(4, _TURN_PRODUCTS // count))
-
-    def microkernel(product: Product, first_row: int, stop_row: int) -> None:
-        sums, a, fetched = registers(kind, count), local_table(mr), 0
-        lead = _FAR_ROWS if product.k * count < _MISS_PRODUCTS else 0
-        for column in range(0, product.n, nr):
-            b = product.b + column * size
-            for row in range(first_row, stop_row, mr):
-                height = min(mr, stop_row - row)
-                ahead = begin(product, a, b, row, height, fetched)
-                fetched += ALIGNMENT * product.k
-                if product.fetch.result:
-                    first = row if row == first_row else row + lead
-                    fetch_result(product, first, min(row + lead + mr, stop_row), column)
-                start(sums, product, row, height, column)
-                advance(sums, a, b, product.steps, product.steps + STEP_BYTES * product.k, ahead)
-                if has_epilogue and product.finish.constants.adds_residual:
-                    add_residual(sums, product, row, height, column)
-                store(sums, product, row, height, column)
-
-    @helper
-    def fetch_result(product: Product, first_row: int, stop_row: int, column: int) -> None:
-        corner, rows = product.c.address + column * size, table_at(product.c.table)
-        has_residual = has_epilogue and product.finish.constants.adds_residual
-        for row in range(first_row, stop_row):
-            for line in range(0, nr * size, ALIGNMENT):
-                prefetch(corner + rows[row] + line)
-                if has_residual:
-                    prefetch(corner + rows[row] + line + product.finish.residual)
+@functools.cache
+def _addends(kind: Vector, mr: int, vectors: int) -> tuple[Callable[..., Any], ...]:
+    """Return the parts of a microkernel that add something other than products."""
+    lanes, size, count = kind.lanes, kind.element.itemsize, mr * vectors
+    vector_bytes = lanes * size
 
     @helper
     def start(sums: Any, product: Product, row: int, height: int, column: int) -> None:
@@ -256,6 +228,45 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
                 sums[m * vectors + v] = sums[m * vectors + v] + other
                 unroll()
             unroll()
+
+    return start, add_residual
+
+
+@kernel
+def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: str | None) -> Body:
+    kind, size, count, nr = Vector(dtype, lanes), dtype.itemsize, mr * vectors, vectors * lanes
+    vector_bytes, (prepare, finished) = lanes * size, finisher(kind, activation, adds=False)
+    has_epilogue = activation is not None
+    begin, advance = product_steps(kind, mr, vectors, turn=min(4, _TURN_PRODUCTS // count))
+    start, add_residual = _addends(kind, mr, vectors)
+
+    def microkernel(product: Product, first_row: int, stop_row: int) -> None:
+        sums, a, fetched = registers(kind, count), local_table(mr), 0
+        lead = _FAR_ROWS if product.k * count < _MISS_PRODUCTS else 0
+        for column in range(0, product.n, nr):
+            b = product.b + column * size
+            for row in range(first_row, stop_row, mr):
+                height = min(mr, stop_row - row)
+                ahead = begin(product, a, b, row, height, fetched)
+                fetched += ALIGNMENT * product.k
+                if product.fetch.result:
+                    first = row if row == first_row else row + lead
+                    fetch_result(product, first, min(row + lead + mr, stop_row), column)
+                start(sums, product, row, height, column)
+                advance(sums, a, b, product.steps, product.steps + STEP_BYTES * product.k, ahead)
+                if has_epilogue and product.finish.constants.adds_residual:
+                    add_residual(sums, product, row, height, column)
+                store(sums, product, row, height, column)
+
+    @helper
+    def fetch_result(product: Product, first_row: int, stop_row: int, column: int) -> None:
+        corner, rows = product.c.address + column * size, table_at(product.c.table)
+        has_residual = has_epilogue and product.finish.constants.adds_residual
+        for row in range(first_row, stop_row):
+            for line in range(0, nr * size, ALIGNMENT):
+                prefetch(corner + rows[row] + line)
+                if has_residual:
+                    prefetch(corner + rows[row] + line + product.finish.residual)
 
     @helper
     def store(sums: Any, product: Product, row: int, height: int, column: int) -> None:

@@ -7,6 +7,7 @@ the same way the copy goes along it, and where it runs the other way, squares ar
 """
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -95,6 +96,7 @@ class CopyVariant(NamedTuple):
     activation: str | None = None
 
 
+@functools.cache
 def _array_access(variant: CopyVariant) -> tuple[Callable[..., Any], ...]:
     """Return `prepare(finish)`, `read(place, count)` and `write(prepared, place, value, count)`."""
     stored, kind = Vector(variant.stored, variant.lanes), Vector(variant.dtype, variant.lanes)

@@ -11,6 +11,7 @@ from convws._args.dtypes import compute_bias, compute_dtype
 from convws._core.arrays import Array
 from convws._core.chain import MOST_VALUES, Instruction
 from convws._core.geometry import DType, Epilogue
+from convws._cpu.micro.epilogue import FUSED
 from convws._network.building.graph import Graph, Step, Tensor
 from convws._network.operators.elementwise import Elementwise
 from convws._network.operators.layers import Convolve
@@ -216,7 +217,7 @@ def _into_layer(before: Step, step: Step) -> Step | None:
         layer = replace(layer, weights=replace(weights, bias=bias.astype(dtype), scale=kept))
     elif is_residual and epilogue is None and (other.shape, other.dtype) == (y.shape, y.dtype):
         layer, inputs = replace(layer, epilogue=Epilogue(adds_residual=True)), (*inputs, other)
-    elif len(step.inputs) == 1 and (epilogue is None or epilogue.activation == "identity"):
+    elif function in FUSED and (epilogue is None or epilogue.activation == "identity"):
         layer = replace(layer, epilogue=Epilogue(function, first, second, len(inputs) > 1))
     else:
         return None

@@ -68,9 +68,8 @@ def _to_schema(node: NodeProto, inputs: Sequence[Any], schema: standard.Schema) 
             yield f"attribute {each.name} that is not of type {each.AttributeType.Name(wanted)}"
         elif each.name in _POSITIVE and np.min(values[each.name], initial=1) < 1:
             yield f"attribute {each.name}={values[each.name]}"
-    yield from (
-        f"no attribute {n}" for n, (_, needed) in known.items() if needed and n not in values
-    )
+    required = (name for name, (_, is_required) in known.items() if is_required)
+    yield from (f"no attribute {name}" for name in required if name not in values)
     if not schema.input_counts[0] <= len(inputs) <= schema.input_counts[1]:
         yield f"{len(inputs)} inputs"
     if not schema.output_counts[0] <= len(node.output) <= schema.output_counts[1]:
@@ -78,11 +77,10 @@ def _to_schema(node: NodeProto, inputs: Sequence[Any], schema: standard.Schema) 
     for (name, is_optional, takes_floats), value in zip(schema.inputs, inputs):
         if value is None and not is_optional:
             yield f"no input {name}"
-        # Widths may differ, since converters mix them.
-        elif isinstance(value, np.ndarray) and value.dtype.kind in (
-            "Oc" if takes_floats else "Ocf"
-        ):
-            yield f"input {name} of {value.dtype}"
+        elif isinstance(value, np.ndarray):  # widths may differ, since converters mix them
+            is_fractional = value.dtype.kind == "f" and not takes_floats
+            if is_fractional or value.dtype.kind in "Oc":
+                yield f"input {name} of {value.dtype}"
 
 
 def _to_function(node: NodeProto, inputs: Sequence[Any], read: Collection[str]) -> Iterator[str]:

@@ -40,7 +40,7 @@ def to_array(tensor: "TensorProto", folder: Path | None = None) -> Array:
 
 def _external_bytes(tensor: "TensorProto", most: int, folder: Path | None) -> bytes:
     place = {each.key: each.value for each in tensor.external_data}
-    location = place.get("location", "")
+    location: str = place.get("location", "")
     if folder is None:
         raise ValueError(f"{tensor.name!r} is external data in {location!r}; pass the model's path")
     if not (path := (folder / location).resolve()).is_relative_to(folder.resolve()):
