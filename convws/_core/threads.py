@@ -119,10 +119,8 @@ def _control_groups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            group, top = (
-                Path(path.lstrip("/")),
-                root / "sys/fs/cgroup" / (controllers and controller),
-            )
+            top = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
             yield from ((top / folder, not controllers) for folder in (group, *group.parents))
 
 

@@ -1,8 +1,10 @@
-"""Every kernel that a call may need when its operands all have one native dtype."""
+"""The kernels that `precompile` makes: all for one native dtype, and those of usual networks."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
+
+import numpy as np
 
 from convws._args.dtypes import FLOAT32, FLOAT64
 from convws._core import disk
@@ -15,11 +17,15 @@ from convws._cpu.jit import compiler, target
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro import activations, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
+from convws._cpu.micro.epilogue import FUSED
 from convws._cpu.ops import elementwise, filtering, lines, moments, pooling, resampling  # noqa: F401
 from convws._cpu.ops import products as _products  # noqa: F401
 from convws._cpu.pack.copies import INTERLEAVED_STRIDES, STEPS, Action, Strides, copy_kernel
 from convws._cpu.winograd import products
 from convws._cpu.winograd.transforms import MOST_TAPS, POINT_COUNTS, transform
+
+_STORED = [np.dtype(name) for name in ("float16", "uint8", "uint16", "int16")]
+_STEPS = (0, *STEPS, 9, 99)  # 9 and 99 stand for all that no vector reaches
 
 
 def describe_machine() -> dict[str, str]:
@@ -36,7 +42,19 @@ def describe_machine() -> dict[str, str]:
 
 
 def compile_all() -> None:
-    compiler.load_kernels(list_kernels(FLOAT32) | list_kernels(FLOAT64))
+    compiler.load_kernels({*list_kernels(FLOAT32), *list_kernels(FLOAT64), *network_kernels()})
+
+
+def network_kernels() -> Iterator[Kernel]:
+    """Yield those that only networks of float32 or float16 use: fused, pooling and converting."""
+    lanes = machine.current.lanes(FLOAT32)
+    for activation in FUSED:
+        yield from _stores(FLOAT32, activation)
+        yield from _microkernels(FLOAT32, lanes, activation)
+    for pixels, run in product(depthwise.PIXELS, depthwise.RUNS[1]):
+        yield depthwise.microkernel(FLOAT32, lanes, pixels, run, 1, None, True)
+    for stored, action in product(_STORED, (Action.LOAD, Action.STORE)):
+        yield from _copies(stored, FLOAT32, action, _STEPS if stored.kind == "f" else (1, 3, 9))
 
 
 def list_kernels(dtype: DType) -> set[Kernel]:
@@ -44,7 +62,11 @@ def list_kernels(dtype: DType) -> set[Kernel]:
     widths = {lanes, machine.current.narrowed(dtype, 1).lanes(dtype)}
     return {
         *(each for n in widths for each in _without_variants(dtype, n)),
-        *_copies(dtype),
+        *(each for action in Action for each in _copies(dtype, dtype, action)),
+        *_stores(dtype),
+        # The SciPy drop-ins sum in float64, whatever their dtype.
+        *(each for way in (Action.LOAD, Action.STORE) for each in _copies(dtype, FLOAT64, way)),
+        *(dots_for(dtype, rows)[0] for rows in range(1, 5)),
         *_microkernels(dtype, lanes),
         *(each for n in widths for each in _winograd(dtype, n)),
         sweep(machine.current.lanes(FLOAT64), dtype),
@@ -72,28 +94,34 @@ def _without_variants(dtype: DType, lanes: int) -> Iterator[Kernel]:
             yield factory(*map(known.get, names))
 
 
-def _copies(dtype: DType) -> Iterator[Kernel]:
-    # 9 and 99 stand for all the steps that no vector reaches.
-    strides = [step * dtype.itemsize for step in (0, *STEPS, 9, 99)]
-    for action, channel, element, is_pixels in product(Action, strides, strides, (False, True)):
+def _copies(
+    stored: DType,
+    dtype: DType,
+    action: Action,
+    steps: Sequence[int] = _STEPS,
+    activation: str | None = None,
+) -> Iterator[Kernel]:
+    strides = [step * stored.itemsize for step in steps]
+    for channel, element, is_pixels in product(strides, strides, (False, True)):
         if not (is_pixels and action is Action.ADD):
-            yield copy_kernel(action, Strides(dtype, channel, element), dtype, is_pixels)
-        if action is not Action.ADD:  # the SciPy drop-ins sum in float64, whatever their dtype
-            yield copy_kernel(action, Strides(dtype, channel, element), FLOAT64, is_pixels)
+            array = Strides(stored, channel, element)
+            yield copy_kernel(action, array, dtype, is_pixels, 1, activation)
+
+
+def _stores(dtype: DType, activation: str | None = None) -> Iterator[Kernel]:
+    yield from _copies(dtype, dtype, Action.STORE, _STEPS[1:], activation)
     for phases in INTERLEAVED_STRIDES:
-        yield copy_kernel(Action.STORE, Strides(dtype, 0, 0), dtype, False, phases)
+        yield copy_kernel(Action.STORE, Strides(dtype, 0, 0), dtype, False, phases, activation)
 
 
-def _microkernels(dtype: DType, lanes: int) -> Iterator[Kernel]:
+def _microkernels(dtype: DType, lanes: int, activation: str | None = None) -> Iterator[Kernel]:
     for shape in machine.current.shapes:
-        yield from gemm.microkernels(dtype, shape)[:2]
+        yield from gemm.microkernels(dtype, shape, activation)[:2]
     for (taps, stride), bands in product(stencil.SHAPES, stencil.BANDS):
-        yield stencil.sweep_planes(dtype, lanes, taps, stride, bands, None)
-    for rows in range(1, 5):
-        yield dots_for(dtype, rows)[0]
+        yield stencil.sweep_planes(dtype, lanes, taps, stride, bands, activation)
     for pixels, (group, runs) in product(depthwise.PIXELS, depthwise.RUNS.items()):
         for run in runs if group == 1 or 2 * group <= lanes else ():
-            yield depthwise.microkernel(dtype, lanes, pixels, run, group, None, False)
+            yield depthwise.microkernel(dtype, lanes, pixels, run, group, activation, False)
 
 
 def _winograd(dtype: DType, lanes: int) -> Iterator[Kernel]:

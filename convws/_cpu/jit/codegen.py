@@ -31,8 +31,8 @@ _OPTIONS = {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
 }
-# Numba's passes for features that no kernel has. They would take a tenth of its time.
-_UNUSED = ("InlineClosureLikes", "InlineOverloads", "NopythonRewrites", "WithLifting")
+# Numba's passes for features that no kernel has. They would take a twentieth of its time.
+_UNUSED = ("InlineOverloads", "NopythonRewrites", "WithLifting")
 _machine = functools.cache(target.current.machine)
 
 
