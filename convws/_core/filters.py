@@ -33,6 +33,21 @@ class Pass(NamedTuple):
 Passes = tuple[Pass, ...]
 
 
+class Terms(NamedTuple):
+    """Filters of one input. Their results are added in the output's dtype, or their squares are."""
+
+    each: tuple[Passes, ...]
+    is_magnitude: bool = False  # the root of the sum of squares
+
+    @property
+    def passes(self) -> Passes:
+        return sum(self.each, ())
+
+    @property
+    def is_plain(self) -> bool:
+        return len(self.each) == 1 and not self.is_magnitude
+
+
 def halos_of(passes: Passes) -> Shape:
     return tuple(max(sizes) - 1 for sizes in zip(*(each.kernel for each in passes)))
 
@@ -44,5 +59,6 @@ def reaches_of(passes: Passes) -> Shape:
 
 
 def modes_of(passes: Passes) -> tuple[str, ...]:
-    axes = range(len(passes[0].kernel))
-    return tuple(next((p.mode for p in passes if p.kernel[a] > 1), "zeros") for a in axes)
+    """Where the passes of several terms span an axis, it is circular if it is for any."""
+    spanning = ([p.mode for p in passes if p.kernel[a] > 1] for a in range(len(passes[0].kernel)))
+    return tuple(max(modes, key="circular".__eq__, default="zeros") for modes in spanning)

@@ -9,6 +9,8 @@ from convws._core.loading import load
 Report = Callable[[int, int], object]
 Progress = Report | bool | None
 
+_UNITS = 10**6
+
 
 @contextlib.contextmanager
 def reporter(progress: Progress) -> Iterator[Report]:
@@ -27,6 +29,16 @@ def reporter(progress: Progress) -> Iterator[Report]:
             yield draw
     else:
         raise TypeError(f"progress must be a function of (done, total) or True, got {progress!r}")
+
+
+def share_of(report: Report | None, index: int, count: int) -> Report | None:
+    """Return what one of so many equal parts of a job reports to, whatever its own total."""
+
+    def share(done: int, total: int) -> None:
+        if report:
+            report(index * _UNITS + _UNITS * done // total, count * _UNITS)
+
+    return share if report else None
 
 
 def _new_bar() -> Any:

@@ -13,10 +13,11 @@ import numpy as np
 
 from convws._arrays.out_of_core import OutOfCore
 from convws._core.arrays import Array, Chunks, address, real_parts, real_products
-from convws._core.filters import Passes, modes_of, reaches_of
+from convws._core.filters import Passes, Terms, modes_of, reaches_of
 from convws._core.geometry import DType, Layout, Shape
 from convws._core.loading import load
 from convws._core.plan import MIB, format_bytes
+from convws._core.progress import Report, share_of
 from convws._core.regions import Region, overlap, runs_of, shape_of, shifted, slices, whole
 from convws._core.threads import get_num_threads
 from convws._cpu.filters import planning
@@ -24,54 +25,86 @@ from convws._cpu.program import Program
 from convws._memory import WorkspaceError
 from convws._memory.pool import WorkspacePool, default_pool
 from convws._tiler.grid import Band, Grid, Span, Tile, Transfer, even_edges
-from convws._tiler.loop import TileRunner, move
+from convws._tiler.loop import TileRunner, like_a_kernel, move
 from convws._tiler.sizing import TileEstimate, transfers
 
 Source = Array | OutOfCore
+Step = tuple[int, Callable[[Report | None], None]]  # its bytes, and what runs it
 
 _KERNEL_SHARE = 0.25  # of the budget, beside the windows
 _LEAST_BYTES = MIB // 4  # smaller windows are all overhead
 _MODEST_BYTES = 64 * MIB  # Ctrl-C waits for a window to be read
 
 
-def run(passes: Passes, x: Source, y: Source, is_in_place: bool, budget: float) -> None:
+def run(
+    terms: Terms, x: Source, y: Source, is_in_place: bool, budget: float, report: Report | None
+) -> None:
     """Unless `x` and `y` are one array, they share no memory."""
     budget = min(budget, limit := default_pool()._limit_bytes)
-    if 0 in x.shape:
-        return
-    if not passes:
-        element_bytes = x.dtype.itemsize + y.dtype.itemsize
-        most = max(min(budget, _MODEST_BYTES), _LEAST_BYTES) // element_bytes
-        for part in runs_of(whole(x.shape), int(most)) if x.shape else [()]:
-            y[slices(part)] = x[slices(part)]
-        return
-    steps = _steps(passes, x, y, is_in_place, budget)
+    if terms.passes and 0 not in x.shape:
+        steps = _steps(terms, x, y, is_in_place, budget)
+    else:
+        steps = [(0, functools.partial(_copy, x, y, budget))]
     if (nbytes := max(nbytes for nbytes, _ in steps)) > limit:
         raise WorkspaceError(
             f"this filter needs a workspace of at least {format_bytes(nbytes)}, above the pool's "
             f"limit_mb of {limit / MIB:g}; raise the limit"
         )
-    for _, step in steps:
-        step()
+    for index, (_, step) in enumerate(steps):
+        step(share_of(report, index, len(steps)))
 
 
-def _steps(
-    passes: Passes, x: Source, y: Source, is_in_place: bool, budget: float
-) -> list[tuple[int, Callable[[], None]]]:
-    """Return what to run, each with its bytes, so that none is refused after another has run."""
-    if isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and not _needs_spare(passes, x):
+def _copy(x: Source, y: Source, budget: float, report: Report | None) -> None:
+    most = max(min(budget, _MODEST_BYTES), _LEAST_BYTES) // (x.dtype.itemsize + y.dtype.itemsize)
+    if 0 not in x.shape:
+        for part in runs_of(whole(x.shape), int(most)) if x.shape else [()]:
+            y[slices(part)] = x[slices(part)]
+    if report:
+        report(1, 1)
+
+
+def _steps(terms: Terms, x: Source, y: Source, is_in_place: bool, budget: float) -> list[Step]:
+    """Return all before any runs, so that none is refused after another has written."""
+    passes = terms.passes
+    is_direct = terms.is_plain and not _needs_spare(passes, x)
+    if is_direct and isinstance(x, np.ndarray) and isinstance(y, np.ndarray):
         first = tuple(each.part(0, 0) for each in passes), x.real, y.real, is_in_place, budget
         step = functools.partial(_run_in_memory, passes, x, y, is_in_place, budget, default_pool())
         return [(_program(*first).schedule.nbytes, step)]
-    tile = _choose_tile(passes, x, y, is_in_place, budget)
-    if len(passes) > 1:  # wide halos on every axis may cost more than rewriting the output
-        alone = _choose_tile(passes[:1], x, y, is_in_place, budget)
+    tile = _choose_tile(terms, x, y, is_in_place, budget)
+    if terms.is_plain and len(passes) > 1:  # wide halos may cost more than rewriting the output
+        head, tail = Terms((passes[:1],)), Terms((passes[1:],))
+        alone = _choose_tile(head, x, y, is_in_place, budget)
         if _rank(alone._replace(cost=alone.cost * len(passes)), budget) < _rank(tile, budget):
-            later = _steps(passes[1:], y, y, True, budget)
-            return _steps(passes[:1], x, y, is_in_place, budget) + later
+            return _steps(head, x, y, is_in_place, budget) + _steps(tail, y, y, True, budget)
     share = budget * _KERNEL_SHARE
-    step = functools.partial(_run_windows, passes, x, y, tile.extents, is_in_place, share)
+    step = functools.partial(_run_windows, terms, x, y, tile.extents, is_in_place, share)
     return [(int(tile.nbytes), step)]
+
+
+class _Parts(NamedTuple):
+    """Regions of a window."""
+
+    outputs: Region
+    inside: Region  # all but what wraps around
+
+
+def _filter_window(
+    terms: Terms, window: Array, parts: _Parts, dtype: DType, budget: float, pool: WorkspacePool
+) -> Array:
+    def term(passes: Passes) -> Array:
+        sides = zip(modes_of(passes), whole(window.shape), parts.inside)
+        own = tuple(every if mode == "circular" else inside for mode, every, inside in sides)
+        y = np.empty(shape_of(own), dtype)
+        _run_in_memory(passes, np.asarray(window[slices(own)]), y, False, budget, pool, None)
+        y = np.asarray(y[slices(shifted(parts.outputs, own))])
+        return np.multiply(y, y, out=y) if terms.is_magnitude else y
+
+    with like_a_kernel():
+        total = term(terms.each[0])
+        for passes in terms.each[1:]:
+            total += term(passes)
+        return np.sqrt(total, out=total, casting="unsafe") if terms.is_magnitude else total
 
 
 class _TiledFilter(NamedTuple):
@@ -93,22 +126,26 @@ class _TiledFilter(NamedTuple):
             Transfer("write", "y", outputs),
         ]
 
+    def parts(self, tile: Tile) -> _Parts:
+        window, outputs = (tile.region(name, self.shape) for name in "xy")
+        return _Parts(shifted(outputs, window), shifted(overlap(window, whole(self.shape)), window))
+
 
 @dataclass(frozen=True)
 class _FilterJob:
-    passes: Passes
+    terms: Terms
     dtype: DType
     budget: float
 
-    def run(self, inner: Region, windows: Sequence[Array]) -> Array:
-        y = np.empty(windows[0].shape, self.dtype)
-        run(self.passes, windows[0], y, False, self.budget)
-        return np.asarray(y[slices(inner)], order="C")
+    def run(self, parts: _Parts, windows: Sequence[Array]) -> Array:
+        budget = min(self.budget, (pool := default_pool())._limit_bytes)
+        y = _filter_window(self.terms, windows[0], parts, self.dtype, budget, pool)
+        return np.asarray(y, order="C")
 
 
-def run_lazily(passes: Passes, x: Any, dtype: DType, budget: float) -> Any:
+def run_lazily(terms: Terms, x: Any, dtype: DType, budget: float) -> Any:
     """The result keeps the chunks of `x`, but joins those that are shorter than the halo."""
-    if not passes or not x.size:
+    if not (passes := terms.passes) or not x.size:
         return x.astype(dtype)
     lazy, work, inner = load("convws._tiler.dask"), _TiledFilter(passes, x.shape), {}
     for axis, (size, reach) in enumerate(zip(x.shape, reaches_of(passes))):
@@ -116,9 +153,9 @@ def run_lazily(passes: Passes, x: Any, dtype: DType, budget: float) -> Any:
         for edge in lazy.chunk_edges(x, axis):
             if edges[-1] + reach <= edge <= size - reach:
                 edges.append(edge)
-    every = map(work.transfers, Grid(work, lazy.cut_at(inner, x.shape)))
-    tiles = ((shifted(write.region, read.region), [read, write]) for read, write in every)
-    job = _FilterJob(passes, dtype, budget)
+    grid = Grid(work, lazy.cut_at(inner, x.shape))
+    tiles = ((work.parts(tile), work.transfers(tile)) for tile in grid)
+    job = _FilterJob(terms, dtype, budget)
     token = load("dask.base").tokenize(x.name, x.chunks, repr(job))
     return lazy.map_tiles(f"filter-{token}", job, tiles, {"x": x}, dtype)
 
@@ -140,34 +177,41 @@ def _program(passes: Passes, x: Array, y: Array, is_in_place: bool, budget: floa
 
 
 def _run_in_memory(
-    passes: Passes, x: Array, y: Array, is_in_place: bool, budget: float, pool: WorkspacePool
+    passes: Passes,
+    x: Array,
+    y: Array,
+    is_in_place: bool,
+    budget: float,
+    pool: WorkspacePool,
+    report: Report | None,
 ) -> None:
-    def run_real(of_input: int, of_weights: int, y: Array) -> None:
+    def run_real(of_input: int, of_weights: int, y: Array, report: Report | None) -> None:
         x, real = sources[of_input], tuple(each.part(of_input, of_weights) for each in passes)
         program = _program(real, x, y, is_in_place, budget)
         with pool._workspace(program.schedule.nbytes) as workspace:
-            program.run({"x": address(x), "y": address(y), "workspace": workspace.address})
+            program.run({"x": address(x), "y": address(y), "workspace": workspace.address}, report)
 
-    sources, weight_parts = real_parts(x), max(len(passes[0].weights), 1)
-    for index, part in enumerate(real_parts(y)):
+    sources, results, weight_parts = real_parts(x), real_parts(y), max(len(passes[0].weights), 1)
+    for index, part in enumerate(results):
         (a, b, _), *others = real_products(index, len(sources), weight_parts)
-        run_real(a, b, part)
+        run_real(a, b, part, share_of(report, index, len(results)))
         for a, b, is_negated in others:
-            run_real(a, b, spare := np.empty_like(part))
+            run_real(a, b, spare := np.empty_like(part), None)
             with np.errstate(all="ignore"):
                 (np.subtract if is_negated else np.add)(part, spare, out=part)
 
 
 def _choose_tile(
-    passes: Passes, x: Source, y: Source, is_in_place: bool, budget: float
+    terms: Terms, x: Source, y: Source, is_in_place: bool, budget: float
 ) -> TileEstimate:
     """A tile's cost is how often an element is read and written, in the chunks that it touches."""
-    reaches = reaches_of(passes)
+    reaches = reaches_of(terms.passes)
     x_chunk, y_chunk = (
         each.strides if isinstance(each.strides, Chunks) else (1,) * len(x.shape) for each in (x, y)
     )
     # Slicing a file makes a copy, as does writing to one. In place, results wait for their turn.
-    element_bytes = (5 if is_in_place else 3) * max(x.dtype.itemsize, y.dtype.itemsize)
+    copies = (5 if is_in_place else 3) + (len(terms.each) > 1)
+    element_bytes = copies * max(x.dtype.itemsize, y.dtype.itemsize)
     reads = [2 * reach + chunk - 1 for reach, chunk in zip(reaches, x_chunk)]
     writes = [chunk - 1 for chunk in y_chunk]
 
@@ -195,8 +239,9 @@ def _rank(tile: TileEstimate, budget: float) -> tuple[float, float]:
 class _FilterRunner(TileRunner):
     """In place, results wait to be written in the order that `cut_axis` describes."""
 
-    def __init__(self, work: _TiledFilter, dtypes: Sequence[DType], cut: int | None, budget: float):
-        self._work, self._dtypes, self._cut, self._budget = work, dtypes, cut, budget
+    def __init__(self, terms: Terms, x: Source, y: Source, cut: int | None, budget: float) -> None:
+        self._terms, self._work = terms, _TiledFilter(terms.passes, x.shape)
+        self._dtypes, self._cut, self._budget = (x.dtype, y.dtype), cut, budget
         self._pool = WorkspacePool()  # of its own, so that no window can be refused
         self._waiting: list[tuple[Transfer, Array]] = []
 
@@ -208,9 +253,9 @@ class _FilterRunner(TileRunner):
         return self._window
 
     def compute(self, tile: Tile) -> None:
-        (read, write), y = self.transfers(tile), np.empty(self._window.shape, self._dtypes[1])
-        _run_in_memory(self._work.passes, self._window, y, False, self._budget, self._pool)
-        self._waiting.append((write, y[slices(shifted(write.region, read.region))]))
+        settings = self._work.parts(tile), self._dtypes[1], self._budget, self._pool
+        y = _filter_window(self._terms, self._window, *settings)
+        self._waiting.append((self.transfers(tile)[1], y))
         del self._window
 
     def move(self, tile: Tile, transfer: Transfer, array: Any) -> None:
@@ -227,10 +272,19 @@ class _FilterRunner(TileRunner):
 
 
 def _run_windows(
-    passes: Passes, x: Source, y: Source, extents: Shape, is_in_place: bool, budget: float
+    terms: Terms,
+    x: Source,
+    y: Source,
+    extents: Shape,
+    is_in_place: bool,
+    budget: float,
+    report: Report | None,
 ) -> None:
-    work, edges = _TiledFilter(passes, x.shape), even_edges(x.shape, extents)
-    cut = planning.cut_axis(x.shape, extents, reaches_of(passes)) if is_in_place else None
+    edges = even_edges(x.shape, extents)
+    cut = planning.cut_axis(x.shape, extents, reaches_of(terms.passes)) if is_in_place else None
     if cut is not None:
         edges[cut] = edges.pop(cut)  # the innermost
-    _FilterRunner(work, (x.dtype, y.dtype), cut, budget).run(Grid(work, edges), {"x": x, "y": y})
+    grid = Grid(_TiledFilter(terms.passes, x.shape), edges)
+    _FilterRunner(terms, x, y, cut, budget).run(grid, {"x": x, "y": y}, report)
+    if report:
+        report(1, 1)

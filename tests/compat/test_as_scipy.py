@@ -11,11 +11,14 @@ import pytest
 # narrower integers are left to the fuzzer, since each takes seconds to compile.
 CHOSEN = {
     "signal.tests.test_signaltools": (
-        "(TestConvolve or FFTConvolve or OAConvolve or TestAllFreq or TestCorrelate) "
+        "(TestConvolve or FFTConvolve or OAConvolve or TestAllFreq or TestCorrelate "
+        "or TestResample or resample_poly or gh_22684) "
         "and not (test_fft_nan or manylens or OAConvolve and (2d or 3d))"
     ),
+    "signal.tests.test_upfirdn": "",
     "ndimage.tests.test_filters": (
-        "(correlate or convolve or gauss or uniform or extend or filter_axes or multiple_modes) "
+        "(correlate or convolve or gauss or uniform or extend or filter_axes or multiple_modes "
+        "or sobel or prewitt or laplace) "
         "and not (int8 or int16 or int32)"
     ),
 }

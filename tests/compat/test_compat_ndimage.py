@@ -1,9 +1,11 @@
 """The ndimage drop-ins give SciPy's results, on any kind of array and inside the budget."""
 
 import functools
+import importlib
 import inspect
 import itertools
 
+import dask.array
 import numpy as np
 import pytest
 import scipy.ndimage
@@ -38,7 +40,60 @@ def test_signatures_are_scipys(name):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
         return [(each.name, each.kind, each.default) for each in parameters]
 
-    assert described(ndimage)[:-1] == described(scipy.ndimage)
+    *ours, budget, progress = described(ndimage)
+    if (theirs := described(scipy.ndimage))[-1][0] == "kwargs":  # which go to `gaussian_filter`
+        theirs[-1:] = [("truncate", budget[1], 4.0), ("radius", budget[1], None)]
+    assert (ours, budget[0], progress[0]) == (theirs, "workspace_mb", "progress")
+
+
+@pytest.mark.parametrize("module", ["ndimage", "scipy"])
+def test_a_missing_name_is_referred_to_scipy(module):
+    with pytest.raises(ImportError, match=r"'medfilt'.*import it from scipy\."):
+        exec(f"from convws.compat.{module} import medfilt")
+    with pytest.raises(AttributeError, match=r"'medfilt'.*import it from scipy\."):
+        _ = importlib.import_module(f"convws.compat.{module}").medfilt
+
+
+@pytest.mark.parametrize("first", range(0, 120, 60))
+def test_random_derivatives(first):
+    for seed in range(first, first + 60):
+        fuzz_filters.check(seed, names=fuzz_filters.OTHERS)
+
+
+DERIVATIVES = {
+    "sobel": {},
+    "laplace": {"mode": ["wrap", "mirror"]},
+    "gaussian_laplace": {"sigma": 2, "mode": ["wrap", "reflect"]},
+    "gaussian_gradient_magnitude": {"sigma": (1, 2)},
+}
+
+
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_derivatives_keep_no_whole_temporary(name):
+    x = RNG.random((1200, 1500), "float32")
+    call = functools.partial(getattr(ndimage, name), x, output=x.copy(), **DERIVATIVES[name])
+    assert_array_equal(call(workspace_mb=1), getattr(scipy.ndimage, name)(x, **DERIVATIVES[name]))
+    assert peak_bytes(lambda: call(workspace_mb=1)) < 2**20 + PYTHON_OBJECT_BYTES
+
+
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_derivatives_of_lazy_arrays_and_in_models(name):
+    ours = functools.partial(getattr(ndimage, name), **DERIVATIVES[name])
+    theirs = getattr(scipy.ndimage, name)(x := RNG.random((70, 90), "f"), **DERIVATIVES[name])
+    assert_array_equal(ours(dask.array.from_array(x, (30, 40))).compute(), theirs)
+    assert_allclose(convws.Network(ours)(x), theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_in_file", [False, True])
+@pytest.mark.parametrize("name", [*CALLS, *DERIVATIVES])
+def test_progress_rises_to_its_total(name, is_in_file):
+    reports, x = [], Sliced(IMAGE, (50, 50)) if is_in_file else IMAGE
+    keywords = {**(CALLS | DERIVATIVES)[name], "workspace_mb": 0.5}
+    getattr(ndimage, name)(x, progress=lambda *report: reports.append(report), **keywords)
+    done, totals = zip(*reports)
+    assert list(done) == sorted(done)
+    assert set(totals) == {done[-1]}
+    assert len(reports) > 1 or not is_in_file
 
 
 @pytest.mark.parametrize("first", range(0, 150, 50))

@@ -11,12 +11,3 @@ for theirs, ours in ((scipy.signal, convws.compat.scipy), (scipy.ndimage, convws
     for name in ours.__all__:
         xp_capabilities_table[getattr(ours, name)] = xp_capabilities_table[getattr(theirs, name)]
         setattr(theirs, name, getattr(ours, name))
-
-
-def uniform_filter1d(input, size, axis=-1, *others, **keywords):
-    """A test wants it equal to `uniform_filter` in every bit, and SciPy's is a running sum."""
-    return scipy.ndimage.uniform_filter(input, size, *others, axes=[axis], **keywords)
-
-
-xp_capabilities_table[uniform_filter1d] = xp_capabilities_table[scipy.ndimage.uniform_filter1d]
-scipy.ndimage.uniform_filter1d = uniform_filter1d

@@ -10,6 +10,8 @@ from convws.compat import ndimage
 MODES = ("reflect", "mirror", "nearest", "wrap", "constant")
 DTYPES = ("f4", "f8", "u2")
 MORE_DTYPES = (*DTYPES, "u1", "i2", ">i4", "u8", ">f4", "c8", "c16")
+PLAIN = "convolve convolve1d correlate correlate1d gaussian_filter gaussian_filter1d uniform_filter"
+OTHERS = " ".join(sorted({*ndimage.__all__} - {*PLAIN.split()}))
 
 
 class Sliced:
@@ -39,9 +41,9 @@ def draw_array(rng, dtypes):
     return [x, x, x.transpose(order), x[..., ::-1], x[::2]][rng.integers(5)]
 
 
-def draw_call(rng, x):
+def draw_call(rng, x, names):
     """SciPy's N-D kernels go wrong where they are much wider than the array, so those are not."""
-    name = rng.choice(ndimage.__all__)
+    name = rng.choice(names.split())
     axes = rng.permutation(x.ndim)[: rng.integers(1, x.ndim + 1)].tolist()
     modes, cval = rng.choice(MODES, len(axes)).tolist(), rng.choice([0, 7.5])
 
@@ -61,7 +63,18 @@ def draw_call(rng, x):
         size = rng.choice([1, 2, 5, 17, 50, 211], len(axes)).tolist()
         keywords = {"size": size, "origin": origins(size), "axes": axes, "mode": modes}
         return name, keywords | {"cval": cval}
+    if name == "laplace":
+        return name, {"axes": axes, "mode": modes, "cval": cval}
+    if name in ("gaussian_laplace", "gaussian_gradient_magnitude"):
+        sigma = rng.choice([0, 0.6, 2], len(axes) if "laplace" in name else x.ndim).tolist()
+        reach = [{}, {"truncate": 2}, {"radius": 5}][rng.integers(3)]
+        return name, {"sigma": sigma, "axes": axes, "mode": modes, "cval": cval, **reach}
+    if name in ("sobel", "prewitt"):
+        return name, {"axis": axes[0], "mode": rng.choice(MODES, x.ndim).tolist(), "cval": cval}
     keywords = {"mode": modes[0], "cval": cval}
+    if name == "uniform_filter1d":
+        size = int(rng.choice([1, 2, 5, 50]))
+        return name, keywords | {"size": size, "origin": origins([size])[0], "axis": axes[0]}
     if name == "gaussian_filter1d":
         return name, keywords | {"sigma": rng.uniform(0.3, 9), "axis": axes[0]}
     if name.endswith("1d"):
@@ -76,10 +89,10 @@ def draw_call(rng, x):
     }
 
 
-def check(seed, dtypes=DTYPES):
+def check(seed, dtypes=DTYPES, names=PLAIN):
     rng = np.random.default_rng(seed)
     x = draw_array(rng, dtypes)
-    name, keywords = draw_call(rng, x)
+    name, keywords = draw_call(rng, x, names)
     expected = getattr(scipy.ndimage, name)(x.copy(), **keywords)
 
     is_in_place, is_in_file = rng.random(2) < 0.4
@@ -92,7 +105,7 @@ def check(seed, dtypes=DTYPES):
     getattr(ndimage, name)(source, output=target, workspace_mb=budget, **keywords)
 
     message = f"seed {seed}: {name} of {x.shape} {x.dtype}, {keywords}"
-    is_exact = x.dtype.kind in "iu" or name != "uniform_filter"  # SciPy's is a running sum
+    is_exact = x.dtype.kind in "iu" or "uniform" not in name  # SciPy's is a running sum
     tolerance = 0 if is_exact else np.finfo(x.dtype).eps * (102_000 if x.real.itemsize > 4 else 400)
     np.testing.assert_allclose(y, expected, rtol=0, atol=tolerance, err_msg=message)
 
@@ -100,4 +113,4 @@ def check(seed, dtypes=DTYPES):
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     for seed in range(first, first + count):
-        check(seed, MORE_DTYPES)
+        check(seed, MORE_DTYPES, f"{PLAIN} {OTHERS}")

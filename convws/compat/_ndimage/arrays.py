@@ -10,10 +10,11 @@ from convws._args.settings import read_megabytes
 from convws._arrays.out_of_core import is_dask, is_out_of_core, is_traced, is_xarray, unwrap
 from convws._arrays.sources import as_source
 from convws._arrays.targets import as_filter_operands, commit
-from convws._core.filters import Passes
+from convws._core.filters import Passes, Terms
 from convws._core.geometry import DType
 from convws._core.loading import load
 from convws._core.plan import MIB
+from convws._core.progress import Progress, reporter
 
 
 def read_input(value: Any) -> Any:
@@ -24,21 +25,28 @@ def read_input(value: Any) -> Any:
     return value if is_dask(value) or is_traced(value) else as_source("input", value)
 
 
-def apply(passes: Passes, x: Any, output: Any, workspace_mb: float) -> Any:
+def apply(terms: Terms, x: Any, output: Any, workspace_mb: float, progress: Progress) -> Any:
     budget = read_megabytes("workspace_mb", workspace_mb) * MIB
-    filters = load("convws._routes.filters")
+    filters, passes = load("convws._routes.filters"), terms.passes
+
+    def run(x: Any, y: Any, is_in_place: bool) -> None:
+        with reporter(progress) as report:
+            filters.run(terms, x, y, is_in_place, budget, report if progress else None)
+
+    if is_traced(x) and progress:
+        raise TypeError("in a network's model, give progress to the network and not to a filter")
     is_complex = x.dtype.kind == "c" or any(len(each.weights) > 1 for each in passes)
     if output is None or isinstance(output, (type, np.dtype, str)):
         dtype = _output_dtype(output, x.dtype, is_complex)
         _check(passes, x.dtype, dtype, is_complex)
         if is_traced(x) and not is_complex:
-            return load("convws.compat._ndimage.tracing").record(passes, x, dtype)
+            return load("convws.compat._ndimage.tracing").record(terms, x, dtype)
         if is_traced(x):
             raise TypeError("a filter in a network's model must be real")
         if is_dask(x):
-            load("convws._tiler.dask").check_can_be_lazy(x, None, None, None)
-            return filters.run_lazily(passes, x, dtype, budget)
-        filters.run(passes, x, result := np.empty(x.shape, dtype), False, budget)
+            load("convws._tiler.dask").check_can_be_lazy(x, None, None, progress or None)
+            return filters.run_lazily(terms, x, dtype, budget)
+        run(x, result := np.empty(x.shape, dtype), False)
         return result
 
     if is_traced(x):
@@ -60,7 +68,7 @@ def apply(passes: Passes, x: Any, output: Any, workspace_mb: float) -> Any:
     if y.shape != x.shape:
         raise RuntimeError(f"output shape not correct: it is {y.shape}, and input's is {x.shape}")
     _check(passes, x.dtype, y.dtype, is_complex)
-    filters.run(passes, x, y, is_in_place, budget)
+    run(x, y, is_in_place)
     commit(y)
     return result
 

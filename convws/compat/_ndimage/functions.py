@@ -1,31 +1,25 @@
-"""SciPy's conventions for axes, modes, origins and kernels, which turn a call into passes."""
+"""Filters by given weights, by Gaussians and by boxes."""
 
-import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
-from convws._core.arrays import Array, real_parts
-from convws._core.filters import Pass
+from convws._core.filters import Terms
+from convws._core.progress import Progress
 from convws.compat._ndimage.arrays import apply, read_input
-
-Axes = int | Sequence[int] | None
-
-_MODES = {
-    "reflect": "symmetric",
-    "grid-mirror": "symmetric",
-    "mirror": "reflect",
-    "nearest": "replicate",
-    "wrap": "circular",
-    "grid-wrap": "circular",
-    "constant": "zeros",
-    "grid-constant": "zeros",
-}
-_LEAST_SIGMA = 1e-15
+from convws.compat._ndimage.passes import (
+    Axes,
+    for_each,
+    gaussian_passes,
+    gaussian_weights,
+    kernel_pass,
+    line_pass,
+    mean_pass,
+    read_axes,
+)
 
 
 def correlate(
@@ -38,6 +32,7 @@ def correlate(
     *,
     axes: Axes = None,
     workspace_mb: float = 1024,
+    progress: Progress = None,
 ) -> Any:
     """Correlate an array with a kernel, as `scipy.ndimage.correlate` does.
 
@@ -58,6 +53,8 @@ def correlate(
         Those to filter; by default, all.
     workspace_mb
         The ceiling on scratch memory, in MiB. One that is too small for any tile is enlarged.
+    progress
+        A function of `(done, total)` to call as the work goes on, or True for a bar.
 
     Examples
     --------
@@ -67,8 +64,8 @@ def correlate(
            [40, 54, 65]])
     """
     x = read_input(input)
-    each = _kernel_pass(x, np.conj(weights), axes, mode, cval, origin, flips=False)
-    return apply((each,), x, output, workspace_mb)
+    each = kernel_pass(x, np.conj(weights), axes, mode, cval, origin, flips=False)
+    return apply(Terms(((each,),)), x, output, workspace_mb, progress)
 
 
 def convolve(
@@ -81,6 +78,7 @@ def convolve(
     *,
     axes: Axes = None,
     workspace_mb: float = 1024,
+    progress: Progress = None,
 ) -> Any:
     """Convolve an array with a kernel, as `scipy.ndimage.convolve` does. See `correlate`.
 
@@ -89,8 +87,8 @@ def convolve(
     array([[12, 23, 31]])
     """
     x = read_input(input)
-    each = _kernel_pass(x, np.asarray(weights), axes, mode, cval, origin, flips=True)
-    return apply((each,), x, output, workspace_mb)
+    each = kernel_pass(x, np.asarray(weights), axes, mode, cval, origin, flips=True)
+    return apply(Terms(((each,),)), x, output, workspace_mb, progress)
 
 
 def correlate1d(
@@ -103,6 +101,7 @@ def correlate1d(
     origin: int = 0,
     *,
     workspace_mb: float = 1024,
+    progress: Progress = None,
 ) -> Any:
     """Correlate along one axis, as `scipy.ndimage.correlate1d` does. See `correlate`.
 
@@ -111,8 +110,8 @@ def correlate1d(
     array([ 3,  8, 12,  7])
     """
     x = read_input(input)
-    each = _line_pass(x, np.conj(weights), axis, mode, cval, origin)
-    return apply((each,), x, output, workspace_mb)
+    each = line_pass(x, np.conj(weights), axis, mode, cval, origin)
+    return apply(Terms(((each,),)), x, output, workspace_mb, progress)
 
 
 def convolve1d(
@@ -125,6 +124,7 @@ def convolve1d(
     origin: int = 0,
     *,
     workspace_mb: float = 1024,
+    progress: Progress = None,
 ) -> Any:
     """Convolve along one axis, as `scipy.ndimage.convolve1d` does. See `correlate`.
 
@@ -133,8 +133,8 @@ def convolve1d(
     array([ -3,  -8, -12,  -7])
     """
     x = read_input(input)
-    each = _line_pass(x, np.asarray(weights), axis, mode, cval, origin, flips=True)
-    return apply((each,), x, output, workspace_mb)
+    each = line_pass(x, np.asarray(weights), axis, mode, cval, origin, flips=True)
+    return apply(Terms(((each,),)), x, output, workspace_mb, progress)
 
 
 def gaussian_filter(
@@ -149,6 +149,7 @@ def gaussian_filter(
     radius: int | Sequence[int | None] | None = None,
     axes: Axes = None,
     workspace_mb: float = 1024,
+    progress: Progress = None,
 ) -> Any:
     """Filter with a Gaussian or its derivatives, as `scipy.ndimage.gaussian_filter` does.
 
@@ -169,13 +170,9 @@ def gaussian_filter(
     array([[ 5, 24, 39, 24,  5]])
     """
     x = read_input(input)
-    axes = _read_axes(axes, len(x.shape))
-    passes = tuple(
-        _line_pass(x, _gaussian(width, derivative, truncate, reach), axis, edge, cval, 0)
-        for axis, width, derivative, edge, reach in _for_each(axes, sigma, order, mode, radius)
-        if width > _LEAST_SIGMA
-    )
-    return apply(passes, x, output, workspace_mb)
+    axes = read_axes(axes, len(x.shape))
+    passes = gaussian_passes(x, axes, sigma, order, mode, cval, truncate, radius)
+    return apply(Terms((passes,)), x, output, workspace_mb, progress)
 
 
 def gaussian_filter1d(
@@ -190,6 +187,7 @@ def gaussian_filter1d(
     *,
     radius: int | None = None,
     workspace_mb: float = 1024,
+    progress: Progress = None,
 ) -> Any:
     """Filter one axis, as `scipy.ndimage.gaussian_filter1d` does. See `gaussian_filter`.
 
@@ -198,8 +196,8 @@ def gaussian_filter1d(
     array([  9,  24,   0, -24,  -9])
     """
     x = read_input(input)
-    each = _line_pass(x, _gaussian(sigma, order, truncate, radius), axis, mode, cval, 0)
-    return apply((each,), x, output, workspace_mb)
+    each = line_pass(x, gaussian_weights(sigma, order, truncate, radius), axis, mode, cval, 0)
+    return apply(Terms(((each,),)), x, output, workspace_mb, progress)
 
 
 def uniform_filter(
@@ -212,6 +210,7 @@ def uniform_filter(
     *,
     axes: Axes = None,
     workspace_mb: float = 1024,
+    progress: Progress = None,
 ) -> Any:
     """Take the mean over boxes of `size`, as `scipy.ndimage.uniform_filter` does.
 
@@ -223,125 +222,35 @@ def uniform_filter(
     array([nan, nan,  3.,  5.])
     """
     x = read_input(input)
-    axes = _read_axes(axes, len(x.shape))
+    axes = read_axes(axes, len(x.shape))
     passes = tuple(
-        _pass(x, {axis: (int(length), _before(int(length), shift))}, edge, _fill(x, cval), None)
-        for axis, length, shift, edge in _for_each(axes, size, origin, mode)
+        mean_pass(x, length, axis, edge, cval, shift)
+        for axis, length, shift, edge in for_each(axes, size, origin, mode)
         if length > 1
     )
-    return apply(passes, x, output, workspace_mb)
+    return apply(Terms((passes,)), x, output, workspace_mb, progress)
 
 
-def _gaussian(sigma: float, order: int, truncate: float, radius: Any) -> Array:
-    """Return weights to correlate with."""
-    radius = int(truncate * float(sigma) + 0.5) if radius is None else radius
-    if not isinstance(radius, numbers.Integral) or radius < 0:
-        raise ValueError(f"Radius must be a nonnegative integer; got {radius!r}")
-    if order < 0:
-        raise ValueError(f"order must be non-negative; got {order}")
-    places = np.arange(-int(radius), int(radius) + 1)
-    bell: Array = np.exp(-0.5 / (sigma * sigma) * places**2)
-    bell /= bell.sum()
-    # Each derivative is a polynomial p times the bell, and the next has p' - p * x / sigma**2.
-    # Evaluating it by matrix products rounds as SciPy does, which shows where the weights cancel.
-    step = np.diag(np.arange(1, order + 1), 1) - np.eye(order + 1, k=-1) / (sigma * sigma)
-    polynomial = np.eye(order + 1)[0]
-    for _ in range(order):
-        polynomial = step @ polynomial
-    weights: Array = np.vander(places.astype(float), order + 1, increasing=True) @ polynomial * bell
-    return weights[::-1]
+def uniform_filter1d(
+    input: Any,
+    size: int,
+    axis: int = -1,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: complex = 0.0,
+    origin: int = 0,
+    *,
+    workspace_mb: float = 1024,
+    progress: Progress = None,
+) -> Any:
+    """Take means along one axis, as `scipy.ndimage.uniform_filter1d` does. See `uniform_filter`.
 
-
-def _line_pass(
-    x: Any, weights: Array, axis: int, mode: Any, cval: Any, origin: Any, flips: bool = False
-) -> Pass:
-    fill = _fill(x, cval, weights)
-    if weights.ndim != 1 or not weights.size:
-        raise RuntimeError(f"no filter weights given: they must be 1-D, got shape {weights.shape}")
-    taps = len(weights), _before(len(weights), origin, flips)
-    spans = {normalize_axis_index(axis, len(x.shape)): taps}
-    return _pass(x, spans, mode, fill, weights[::-1] if flips else weights)
-
-
-def _kernel_pass(
-    x: Any, weights: Array, axes: Axes, mode: Any, cval: Any, origin: Any, flips: bool
-) -> Pass:
-    axes, fill = _read_axes(axes, rank := len(x.shape)), _fill(x, cval, weights)
-    if weights.ndim != len(axes) or not weights.size:
-        raise RuntimeError(
-            f"weights.ndim ({np.count_nonzero(weights.shape)}) must match len(axes) ({len(axes)}); "
-            f"got weights of shape {weights.shape}"
-        )
-    if not isinstance(mode, str) and np.iterable(mode):
-        raise RuntimeError("A sequence of modes is not supported")
-    # SciPy lays the kernel out in the array's order, and its origins too if all axes are named.
-    origins = dict(_for_each(axes if len(axes) < rank else range(rank), origin))
-    spans = {a: (n, _before(n, origins[a], flips)) for a, n in zip(sorted(axes), weights.shape)}
-    each = _pass(x, spans, mode, fill, np.flip(weights) if flips else weights)
-    return each._replace(is_line=False)
-
-
-def _pass(
-    x: Any, spans: dict[int, tuple[int, int]], mode: Any, fill: complex, weights: Array | None
-) -> Pass:
-    """`spans` has the taps of each filtered axis, and how many lie before the output."""
-    if not isinstance(mode, str) or mode not in _MODES:
-        raise RuntimeError(f"boundary mode not supported: {mode!r} is none of {', '.join(_MODES)}")
-    axes = [spans.get(axis, (1, 0)) for axis in range(len(x.shape))]
-    parts = () if weights is None else real_parts(np.asarray(weights))
-    return Pass(
-        kernel=tuple(taps for taps, _ in axes),
-        before=tuple(before for _, before in axes),
-        mode=_MODES[mode],
-        fill=fill,
-        weights=tuple(part.astype(float).tobytes() for part in parts),
-    )
-
-
-def _fill(x: Any, cval: Any, weights: Array | None = None) -> complex:
-    if np.ndim(cval) or np.asarray(cval).dtype.kind not in "biufc":
-        raise TypeError(f"cval must be a number, got {cval!r}")
-    if np.iscomplexobj(cval) and x.dtype.kind != "c":
-        error = ValueError if np.iscomplexobj(weights) else TypeError  # type: ignore[arg-type]
-        raise error("Cannot provide a complex-valued cval when the input is real.")
-    return complex(cval)
-
-
-def _before(taps: int, origin: Any, flips: bool = False) -> int:
-    before = taps // 2 + operator.index(origin)
-    if not 0 <= before < taps:
-        raise ValueError(
-            f"Invalid origin; for {taps} taps it must satisfy "
-            f"{-(taps // 2)} <= origin <= {(taps - 1) // 2}, got {origin}"
-        )
-    return taps - 1 - before if flips else before
-
-
-def _read_axes(axes: Any, rank: int) -> Sequence[int]:
-    if axes is None:
-        return range(rank)
-    listed: Any = [axes] if np.isscalar(axes) else axes
-    if not np.iterable(listed):
-        raise ValueError(f"axes must be an integer, iterable of integers, or None; got {axes!r}")
-    given = [operator.index(axis) for axis in listed]
-    for axis in given:
-        if not -rank <= axis < rank:
-            raise ValueError(f"specified axis: {axis} is out of range for {rank} axes")
-    if len({axis % rank for axis in given}) < len(given):
-        raise ValueError(f"axes must be unique; got {given}")
-    return [axis % rank for axis in given]
-
-
-def _for_each(axes: Sequence[int], *arguments: Any) -> list[Any]:
-    """Return each axis with its value of each argument."""
-    columns = [
-        list(each) if np.iterable(each) and not isinstance(each, str) else [each] * len(axes)
-        for each in arguments
-    ]
-    for column in columns:
-        if len(column) != len(axes):
-            raise RuntimeError(
-                "sequence argument must have length equal to input rank; "
-                f"got {column} for {len(axes)} axes"
-            )
-    return list(zip(axes, *columns))
+    >>> from convws.compat.ndimage import uniform_filter1d
+    >>> uniform_filter1d([2, 8, 0, 4, 1], size=3)
+    array([4, 3, 4, 1, 2])
+    """
+    x = read_input(input)
+    if operator.index(size) < 1:
+        raise RuntimeError(f"incorrect filter size: it must be at least 1, got {size}")
+    each = mean_pass(x, size, axis, mode, cval, origin)
+    return apply(Terms(((each,),)), x, output, workspace_mb, progress)

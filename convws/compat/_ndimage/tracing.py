@@ -10,7 +10,7 @@ import numpy as np
 
 from convws._api.functional import conv
 from convws._core.arrays import Array
-from convws._core.filters import NEGLIGIBLE, Pass, Passes
+from convws._core.filters import NEGLIGIBLE, Pass, Passes, Terms
 from convws._core.geometry import DType
 from convws._network.operators.joining import pad
 
@@ -49,8 +49,15 @@ def _correlate(each: Pass, x: Any) -> Any:
     return y[:, 0] if has_batch else y[0, 0]
 
 
-def record(passes: Passes, x: Any, dtype: DType) -> Any:
+def _through(passes: Passes, x: Any, dtype: DType) -> Any:
     wide = np.result_type(x.dtype, dtype, np.float32) if dtype.kind == "f" else np.dtype(float)
     for each in passes:
         x = _correlate(each, x.astype(wide)).astype(dtype)
     return x.astype(dtype)
+
+
+def record(terms: Terms, x: Any, dtype: DType) -> Any:
+    results = [_through(passes, x, dtype) for passes in terms.each]
+    if not terms.is_magnitude:
+        return functools.reduce(operator.add, results)
+    return np.sqrt(functools.reduce(operator.add, (y * y for y in results))).astype(dtype)

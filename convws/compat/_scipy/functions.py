@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convws._args.dtypes import is_extended
 from convws._args.settings import read_megabytes
 from convws._core.arrays import Array
 from convws._core.geometry import DType, Shape
-from convws._core.loading import load
 from convws._core.regions import Region, shape_of, slices
 from convws.compat._scipy.axes import convolve_along
 from convws.compat._scipy.boundaries import convolve_extended
+from convws.compat._scipy.handover import hand_to_scipy, is_ours
 from convws.compat._scipy.parts import convolve_finite
 from convws.compat._scipy.sliding import Method
 
@@ -187,8 +186,8 @@ def _any_rank(
     name: str, in1: Array, in2: Array, mode: str, method: str, workspace_mb: float
 ) -> Array:
     workspace_mb, correlates = read_megabytes("workspace_mb", workspace_mb), name == "correlate"
-    if not _is_ours(in1, in2):
-        return _hand_to_scipy(name, in1, in2, mode, method)
+    if not is_ours(in1, in2):
+        return hand_to_scipy(name, in1, in2, mode, method)
     _check_ranks(in1, in2)
     if in1.ndim == 0:
         return in1 * (_conjugate(in2) if correlates else in2)
@@ -240,8 +239,8 @@ def _some_axes(
     spans = _region(mode, first, second)
     # SciPy's "same" crops even the axes that are only broadcast, which drops whole filters.
     same = tuple(n if a in named else max(n, k) for a, (n, k) in enumerate(sizes))
-    if not _is_ours(in1, in2):
-        return _hand_to_scipy(name, np.broadcast_to(in1, same), in2, mode, named)
+    if not is_ours(in1, in2):
+        return hand_to_scipy(name, np.broadcast_to(in1, same), in2, mode, named)
     others = (
         range((k - 1) // 2, (k + 1) // 2) if mode == "same" and n == 1 else range(max(n, k))
         for n, k in zip(same, in2.shape)
@@ -287,8 +286,8 @@ def _two_axes(
     workspace_mb: float,
 ) -> Array:
     workspace_mb, correlates = read_megabytes("workspace_mb", workspace_mb), name == "correlate2d"
-    if not _is_ours(in1, in2):
-        return _hand_to_scipy(name, in1, in2, mode, boundary, fillvalue)
+    if not is_ours(in1, in2):
+        return hand_to_scipy(name, in1, in2, mode, boundary, fillvalue)
     if not in1.ndim == in2.ndim == 2:
         raise ValueError(f"{name} inputs must both be 2-D arrays; got {in1.shape} and {in2.shape}")
     region = _region(mode, in1.shape, in2.shape, rounds_up=correlates)
@@ -344,18 +343,3 @@ def _read_fill(fillvalue: Any, dtype: DType) -> Any:
 
 def _conjugate(array: Array) -> Array:
     return array.conj() if array.dtype.kind == "c" else array
-
-
-def _is_ours(*arrays: Array) -> bool:
-    return all(array.dtype.kind in "biufc" and not is_extended(array.dtype) for array in arrays)
-
-
-def _hand_to_scipy(name: str, in1: Array, in2: Array, *options: Any) -> Array:
-    try:
-        signal = load("scipy.signal")
-    except ImportError:
-        raise TypeError(
-            f"convws has no kernels for {in1.dtype} with {in2.dtype}, and hands them to SciPy; "
-            "install scipy, or convert the arrays to float64"
-        ) from None
-    return getattr(signal, name)(in1, in2, *options)  # type: ignore[no-any-return]
