@@ -9,7 +9,7 @@ import numpy as np
 from convws._args.dtypes import FLOAT32, FLOAT64
 from convws._core import disk
 from convws._core.geometry import DType
-from convws._cpu import machine, select  # noqa: F401  (the second imports every algorithm)
+from convws._cpu import interpreter, machine, select  # noqa: F401  (they import every algorithm)
 from convws._cpu.fft.fourier import RADICES, butterflies
 from convws._cpu.filters.sweep import sweep
 from convws._cpu.implicit import stencil

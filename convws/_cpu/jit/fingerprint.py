@@ -8,9 +8,10 @@ typing and lowering rules through registries and not by name.
 
 import hashlib
 import inspect
+import opcode
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, get_args
@@ -20,6 +21,7 @@ _COMPILER = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 ).digest()
 _LIBRARIES = {"llvmlite", "numba", "numpy", *sys.stdlib_module_names}  # known by their versions
+_LOAD_GLOBAL = opcode.opmap["LOAD_GLOBAL"]
 # Many kernels use one helper or struct, so each is described only once.
 _parts = weakref.WeakKeyDictionary[Any, tuple[bytes, list[Any]]]()
 
@@ -72,16 +74,24 @@ def _describe(value: Any, used: list[Any]) -> Iterator[Any]:
 
 def _facts_of(function: FunctionType) -> list[Any]:
     facts: list[Any] = [function.__annotations__, function.__defaults__]
-    names: list[str] = []
+    names, used = list[str](), list[Any]()
     for code in _nested(function.__code__):
         constants = [each for each in code.co_consts if not isinstance(each, CodeType)]
         facts += code.co_code, repr((code.co_names, constants))
         names += code.co_names
-    used = [function.__globals__[name] for name in names if name in function.__globals__]
+        used += map(function.__globals__.get, _global_names(code))
     used += [cell.cell_contents for cell in function.__closure__ or ()]
     for module in [each for each in used if isinstance(each, ModuleType)]:
         used += [vars(module)[name] for name in names if name in vars(module)]
     return facts + used
+
+
+def _global_names(code: CodeType) -> Iterable[str]:
+    """An attribute may be spelled like a global. `dis` is too slow for a warm start."""
+    if len(code.co_names) > 127:  # an index may then take two instructions
+        return code.co_names
+    instructions = zip(code.co_code[::2], code.co_code[1::2])
+    return [code.co_names[index >> 1] for op, index in instructions if op == _LOAD_GLOBAL]
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
