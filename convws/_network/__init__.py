@@ -9,6 +9,7 @@ onnx/          a file as a model
 building/      a model as a graph
 planning/      the graph in stages and tiles, placed in an arena
 running/       a plan on the caller's arrays
+streaming/     the rolling loop, on an input that comes in blocks
 """
 
 from convws._network.limits import WorkspaceWarning

@@ -42,8 +42,10 @@ if TYPE_CHECKING:
     from convws._network.running import lazy, stages
     from convws._network.running import profile as profiles
     from convws._network.running.profile import Profile, Times
+    from convws._network.streaming import stream as streams
+    from convws._network.streaming.stream import Stream
 else:  # they import the kernels, or Dask
-    models, cache, regions, report, lazy, profiles, stages = (
+    models, cache, regions, report, lazy, profiles, stages, streams = (
         LateModule(f"convws._network.{name}")
         for name in [
             "building.model",
@@ -53,6 +55,7 @@ else:  # they import the kernels, or Dask
             "running.lazy",
             "running.profile",
             "running.stages",
+            "streaming.stream",
         ]
     )
 
@@ -428,12 +431,35 @@ class Network:
         ['step 0']
         """
         inputs = [as_source(name, value) for name, value in self._inputs.named(x).items()]
-        traced, jobs, specs = self._call(list(map(describe, inputs)))
-        shapes = self._plans.output_shapes(traced, _batch(specs))
-        results = [np.empty(shape, t.dtype) for shape, t in zip(shapes, traced.graph.outputs)]
-        times: list[Times] = [defaultdict(float) for _ in jobs]
-        self._run(jobs, [*inputs, *results], None, times)
-        return profiles.Profile.of(zip((job.plan for job in jobs), times))
+        call = self._call(list(map(describe, inputs)))
+        times: list[Times] = [defaultdict(float) for _ in call.jobs]
+        self._results(call, inputs, times)
+        return profiles.Profile.of(zip((job.plan for job in call.jobs), times))
+
+    def stream(self, axis: int = -1) -> "Stream":
+        """Return a stream, which takes the input in blocks of any length along `axis`.
+
+        Its `push(block)` returns the outputs that are now final, and `finish()` returns the rest
+        and starts afresh. Joined, they are the result for the joined blocks, to rounding.
+
+        >>> running_sum = convws.Conv(np.ones((1, 1, 3), np.float32), padding=[(2, 0)])
+        >>> stream = convws.Network(running_sum).stream()
+        >>> stream.push([[[1, 2]]]), stream.push([[[3]]])
+        (array([[[1., 3.]]], dtype=float32), array([[[6.]]], dtype=float32))
+        """
+
+        def run(inputs: Sequence[Any]) -> list[Any]:
+            traced = self._plans.trace([x.shape for x in inputs])
+            return self._results(self._call(list(map(describe, inputs)), (), traced), inputs)
+
+        owner = streams.Owner(self._model, self._inputs, self._memory, self._plans.trace, run)
+        return streams.Stream(owner, axis)
+
+    def _results(self, call: _Call, inputs: Sequence[Any], times: Sequence[Any] = ()) -> list[Any]:
+        shapes = self._plans.output_shapes(call.traced, _batch(call.inputs))
+        results = [np.empty(s, t.dtype) for s, t in zip(shapes, call.traced.graph.outputs)]
+        self._run(call.jobs, [*inputs, *results], None, times)
+        return results
 
     def _record(self, inputs: list[Any], out: Any, region: Any) -> Any:
         """Add this network's steps to those of the one whose model has called it."""

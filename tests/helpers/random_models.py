@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import math
 import random
 import sys
@@ -235,20 +236,99 @@ def check(seed, rolls=False):
     return plan
 
 
+def draw_signal_model(seed):
+    """Return a model of strides, crops, padding and skips that can be streamed, and its input."""
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+
+    def layer(kind, stride):
+        taps, pair = rng.randint(1, 7), (rng.randint(0, 5), rng.randint(0, 5))
+        settings = {"stride": stride, "dilation": rng.choice([1, 1, 2, 9]), "padding": [pair]}
+        if kind is convws.Conv:
+            settings["padding_mode"] = rng.choice(["zeros", "zeros", "reflect", "replicate"])
+        w, bias = numbers.standard_normal((3, 3, taps), "f"), numbers.standard_normal(3, "f")
+        return kind(w / math.sqrt(3 * taps), bias, **settings)
+
+    def skip(depth):
+        n = rng.choice([1, 2, 3, 4])
+        inner = layer(convws.Conv, n), chain(depth + 1, False), layer(convws.Deconv, n)
+
+        def block(x):
+            y = inner[2](inner[1](inner[0](x)))
+            return x + nn.pad(y, [(0, 400)])[..., : x.shape[-1]]
+
+        return block
+
+    def step(depth, changes_rate):
+        a, b, n = rng.randint(0, 6), rng.randint(0, 6), rng.randint(2, 3)
+        mode = rng.choice(["zeros", "reflect", "symmetric", "replicate"])
+        steps = [
+            *(nn.tanh, layer(convws.Conv, 1), layer(convws.Conv, 1), layer(convws.Deconv, 1)),
+            *([skip(depth)] * 2 if depth < 2 and rng.random() < 0.4 else []),
+            lambda x: x[..., a : x.shape[-1] - b],
+            lambda x: nn.pad(x, [(a, b)], mode),
+            lambda x: nn.max_pool(x, n, 1, n // 2),
+        ]
+        others = [
+            *(layer(convws.Conv, n), layer(convws.Deconv, n)),
+            lambda x: nn.avg_pool(x, n + 1, n, 1, ceil_mode=a > 2),
+            lambda x: nn.upsample(x, n, mode="linear" if a > 2 else "nearest"),
+            lambda x: x[..., a : x.shape[-1] - b : n],
+        ]
+        return rng.choice(steps + others * changes_rate)
+
+    def chain(depth, changes_rate):
+        steps = [step(depth, changes_rate) for _ in range(rng.randint(1, 3 if depth else 5))]
+        return lambda x: functools.reduce(lambda y, each: each(y), steps, x)
+
+    body = chain(0, True)
+    return lambda x: (body(x),), numbers.standard_normal((2, 3, rng.randint(3000, 4000)), "f")
+
+
+def streamed(stream, blocks, axis=-1):
+    """Return each result, joined."""
+    pieces = [*map(stream.push, blocks), stream.finish()]
+    by_result = zip(*pieces) if isinstance(pieces[0], tuple) else [pieces]
+    return [np.concatenate(each, axis) for each in by_result]
+
+
+def check_stream(seed, draw=draw_model):
+    """Compare a stream with its model on the whole input. Return whether it could be streamed."""
+    (model, x), rng = draw(seed), random.Random(-seed)
+    axis, settings = rng.randrange(2, x.ndim), {"workspace_mb": rng.choice([0, 1024])}
+    stream = convws.Network(model, pool=junk_pool(seed), **settings).stream(axis)
+    length, count = x.shape[axis], rng.choice([0, 3, 20])
+    places = range(min(length, 30)), range(length), range(length)[-30:]
+    blocks = np.split(x, sorted(n for each in places for n in rng.choices(each, k=count)), axis)
+    try:
+        stream.push(blocks[0])
+    except ValueError as error:
+        if "cannot be streamed" in str(error):
+            return False
+        raise
+    with contextlib.suppress(ValueError):  # the model may refuse so short an input
+        stream.finish()
+    assert_close(streamed(stream, blocks, axis), model(x))
+    return True
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="of the first case")
     parser.add_argument("--rolling", action="store_true", help="roll wherever that is possible")
+    parser.add_argument("--streams", action="store_true", help="feed the input in blocks")
     options, failures, rolled = parser.parse_args(), 0, 0
     for seed in range(options.seed, options.seed + options.cases):
         try:
-            rolled += "rolling" in str(check(seed, options.rolling))
+            if options.streams:
+                rolled += check_stream(seed, draw_signal_model if seed % 2 else draw_model)
+            else:
+                rolled += "rolling" in str(check(seed, options.rolling))
         except Exception:
             failures += 1
             print(
                 f"FAILED: python tests/helpers/random_models.py --cases 1 --seed {seed}",
-                "--rolling" * options.rolling,
+                "--rolling" * options.rolling + "--streams" * options.streams,
             )
             print(traceback.format_exc(), flush=True)
     print(f"{options.cases} cases, {rolled} rolled, {failures} failed")

@@ -33,7 +33,7 @@ _FORM_SHARES = (4.25, 1, 0)  # of its weights; the first has room for Winograd's
 _Lower = Callable[[Cropped, Rolling | None, tuple[float, int]], TileProgram]
 
 
-def _scratch_share(budget: float) -> float:
+def scratch_share(budget: float) -> float:
     """Return the bytes of the budget that go to the kernels' scratch.
 
     This decides algorithms and bits, so it must not depend on the number of threads.
@@ -44,7 +44,7 @@ def _scratch_share(budget: float) -> float:
 
 
 def room_for_tensors(limits: Limits) -> float:
-    return limits.budget - _scratch_share(limits.budget) if limits.budget < math.inf else math.inf
+    return limits.budget - scratch_share(limits.budget) if limits.budget < math.inf else math.inf
 
 
 def layer_multiplications(graph: Graph) -> Counter[Weights]:
@@ -216,8 +216,8 @@ class _Fitter:
 
     def plan(self, partition: Partition, must_complete: bool) -> ArenaPlan:
         """One whose typical tiles are already too large is left incomplete, if it may be."""
-        share = min(_scratch_share(partition.nbytes), partition.nbytes / 16)
-        scratch = max(_scratch_share(self._limits.budget), share)
+        share = min(scratch_share(partition.nbytes), partition.nbytes / 16)
+        scratch = max(scratch_share(self._limits.budget), share)
         how = self._graph, self._operands, partition, scratch, self._limits, self._threads
         while True:
             plan = ArenaPlan(*how, self._lowerer.keeping(self._kept, self._form_limits))

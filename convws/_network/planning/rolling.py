@@ -126,9 +126,9 @@ def find_rates(graph: Graph, axis: int) -> dict[Tensor, Rate] | None:
     whole.intersection_update(graph.outputs)  # an output has no history to be read from
     writers = {step.result: step for step in graph.steps}
     for output in sorted(graph.outputs, key=lambda tensor: -math.prod(tensor.shape)):
-        if axis >= len(measured(writers[output]).shape):
+        if not -(rank := len(measured(writers[output]).shape)) <= axis < rank:
             return None
-        own, needed_whole = rates_behind(graph, output, axis)
+        own, needed_whole = rates_behind(graph, output, axis % rank)
         whole |= needed_whole
         scale = next((rates[t].rows / own[t].rows for t in own if t in rates), Fraction(1))
         for tensor, (own_axis, rows) in own.items():
