@@ -13,7 +13,7 @@ def picture(shape, dtype):
 
 
 def bind(module, name, size, x, **keywords):
-    """`size` is a Gaussian's sigma, or the side of a box or of a kernel over the last two axes."""
+    """`size` is a sigma, an axis, or the side of a box or of a kernel over the last two axes."""
     if name == "convolve":
         size, keywords["axes"] = (
             np.random.default_rng(1).normal(1, 1, (size, size)) / size**2,

@@ -7,6 +7,7 @@ import numpy as np
 from convws.compat import scipy as drop_in
 
 SIGNAL, IMAGE = (2**22,), (2048, 2048)
+RATES = [(160, 147), (1, 3), (2, 1)]
 
 
 def operands(shapes, dtype):
@@ -28,4 +29,16 @@ class DropIn:
         self.call()
 
     def time_call(self, case):
+        self.call()
+
+
+class Resampling:
+    params = [RATES]
+    param_names = ["up and down"]
+
+    def setup(self, rate):
+        self.call = partial(drop_in.resample_poly, *operands([SIGNAL], "float32"), *rate)
+        self.call()
+
+    def time_call(self, rate):
         self.call()

@@ -20,7 +20,9 @@ from .measuring import (
 CASES = [
     *(("gaussian_filter", sigma) for sigma in (1, 3, 10)),
     ("convolve", 5),
-    *(("uniform_filter", size) for size in (3, 15, 101, 1001, 4001)),
+    ("sobel", -1),
+    ("gaussian_gradient_magnitude", 2),
+    *(("uniform_filter", size) for size in (3, 101, 4001)),
 ]
 COLUMNS = list(itertools.product(ARRAYS, ("uint16", "float32")))
 

@@ -1,6 +1,6 @@
 """Published models on large inputs in a budget, beside ONNX Runtime and OpenVINO in none.
 
-    python -m compare.large_images [--scaling]
+    python -m compare.large_images [--scaling] [--plot FILE]
 
 It runs on Linux, and a peer takes up to 6 GiB.
 """
@@ -54,10 +54,28 @@ def print_row(*cells):
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def compare_with_peers(path):
+def plot(results, path):
+    """`results` has each model's seconds and MiB, for each runtime."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 3.4), 85, layout="constrained")
+    panels, rows = figure.subplots(1, 2, sharey=True), np.arange(len(results))
+    titles = "seconds", "peak MiB beyond the result, weights included"
+    for axes, title, values in zip(panels, titles, zip(*results.values())):
+        for i, (name, column) in enumerate(zip(("convws", *PEERS), np.transpose(values))):
+            bars = axes.barh(rows + 0.27 * (i - 1), column, 0.27, label=name)
+            axes.bar_label(bars, "%.1f" if title == "seconds" else "%.0f", padding=2, fontsize=8)
+        axes.set(xlabel=title, xmargin=0.12)
+    panels[0].set_yticks(rows, results)
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.savefig(path)
+
+
+def compare_with_peers(path, picture):
     header = "model", "input", "budget, MiB", "work", "convws", *PEERS, "ratio"
     print(markdown_table(header, []))
-    ratios = []
+    ratios, results = [], {}
     for name, (build, shape, budget) in CASES.items():
         times, peaks, samples = race(build, [(r, shape, budget) for r in ("convws", *PEERS)], path)
         assert abs(samples[0] - samples[1]).max() < 1e-3 * abs(samples[1]).max(), name
@@ -66,8 +84,11 @@ def compare_with_peers(path):
         ratios.append(min(times[1:]) / times[0])
         cells = (f"{seconds:.2f} ({peak:.0f})" for seconds, peak in zip(times, peaks))
         size = "x".join(map(str, shape[2:]))
+        results[f"{name}\n{size}"] = times, peaks
         print_row(name, size, budget, f"{plan.work:.2f}", *cells, f"{ratios[-1]:.2f}")
     print(f"\nseconds (MiB beyond the result); mean ratio {statistics.geometric_mean(ratios):.2f}")
+    if picture:
+        plot(results, picture)
 
 
 def compare_sizes(path):
@@ -82,7 +103,11 @@ def compare_sizes(path):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--scaling", action="store_true", help="try ten times the pixels instead")
+    parser.add_argument("--plot", metavar="FILE", help="draw the comparison, with matplotlib")
     options = parser.parse_args()
     level_child_processes(convws.get_num_threads())
     with tempfile.TemporaryDirectory() as folder:
-        (compare_sizes if options.scaling else compare_with_peers)(f"{folder}/model.onnx")
+        if options.scaling:
+            compare_sizes(f"{folder}/model.onnx")
+        else:
+            compare_with_peers(f"{folder}/model.onnx", options.plot)

@@ -146,7 +146,7 @@ def load(runtime, build, shape, path, **budget):
     for module in (runtime, "onnx"):
         importlib.import_module(module)
     if runtime == "convws":
-        convws.conv(np.ones((1, 8, 8), "f"), np.ones((1, 1, 3, 3), "f"))  # which imports Numba
+        convws.conv(np.ones((1, 8, 8), "f"), np.ones((1, 1, 3, 3), "f"))  # imports the kernels
     start_peak()
     this_process.call = RUNTIMES[runtime](build, path, x, **budget)
 

@@ -42,10 +42,14 @@ def describe_machine() -> dict[str, str]:
 
 
 def compile_all() -> None:
-    compiler.load_kernels({*list_kernels(FLOAT32), *list_kernels(FLOAT64), *network_kernels()})
+    compiler.load_kernels(every_kernel())
 
 
-def network_kernels() -> Iterator[Kernel]:
+def every_kernel() -> set[Kernel]:
+    return {*list_kernels(FLOAT32), *list_kernels(FLOAT64), *_network_kernels()}
+
+
+def _network_kernels() -> Iterator[Kernel]:
     """Yield those that only networks of float32 or float16 use: fused, pooling and converting."""
     lanes = machine.current.lanes(FLOAT32)
     for activation in FUSED:

@@ -6,9 +6,6 @@ Whatever could abort or hang runs in a process of its own, from the scripts fold
 import importlib.util
 import os
 import shutil
-import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -18,36 +15,10 @@ import pytest
 import threadpoolctl
 
 import convws
-from convws._core.threads import cpu_quotas
-from pages import ROOT
-
-SCRIPTS = ROOT / "tests/helpers/scripts"
-# Only there to turn a hang into a failure, so far above any cold start.
-HANG_SECONDS = 180
+from convws._core.threads import cpu_quotas, memory_limits
+from processes import run_python
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and process groups")
-
-
-def run_python(*arguments, **environment):
-    """What the process printed. It must exit cleanly."""
-    defaults = {"PYTHONPATH": str(Path(convws.__file__).parents[1]), "CONVWS_NUM_THREADS": "3"}
-    with subprocess.Popen(
-        [sys.executable, "-X", "faulthandler", *arguments],
-        cwd=SCRIPTS,
-        env=os.environ | defaults | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            output, errors = process.communicate(timeout=HANG_SECONDS)
-        except BaseException:
-            os.killpg(process.pid, signal.SIGKILL)  # forked children too
-            raise
-    assert process.returncode == 0, errors
-    assert "Traceback" not in errors, errors
-    return output.strip()
 
 
 def cache_files(folder):
@@ -133,7 +104,7 @@ def test_unwritable_cache(tmp_path):
 def test_processes_fill_one_cache_at_once(cache_copy):
     run = partial(run_python, "workload.py", CONVWS_CACHE_DIR=str(cache_copy))
     for path in cache_files(cache_copy):
-        if b"_cpu.pack.copies" in path.read_bytes():  # a few kernels, which all will then write
+        if path.stat().st_size < 3000:  # a few kernels, which all will then write
             path.unlink()
     before = len(cache_files(cache_copy))
     with ThreadPoolExecutor(2) as executor:
@@ -183,6 +154,21 @@ def test_container_quotas(tmp_path, groups, files, quotas):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert list(cpu_quotas(tmp_path)) == quotas
+
+
+@pytest.mark.parametrize(
+    ("group", "files"),
+    [
+        ("0::/a", {"a/memory.max": "1024", "memory.max": "max"}),
+        ("5:memory:/", {"memory/memory.limit_in_bytes": "1024"}),
+    ],
+)
+def test_container_memory(tmp_path, group, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": group, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(memory_limits(tmp_path)) == [1024]
 
 
 def test_an_allocator_that_fails_midway():

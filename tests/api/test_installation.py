@@ -11,10 +11,14 @@ import pytest
 
 import convws
 import fuzz
+import random_models
 from convws._core.disk import cache_folder
 from convws._cpu import inventory
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.launch import Launch
+from convws._cpu.program import Program
+from convws._network.building.weights import PackedForm
+from convws._network.running import stages
 from problems import NAMED
 
 
@@ -50,6 +54,18 @@ def test_the_inventory_holds_every_kernel_that_is_planned(monkeypatch):
     assert len(planned) > 80
     missing = planned - inventory.list_kernels(np.dtype(np.float32))
     assert sorted(kernel.name for kernel in missing) == []
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_inventory_holds_every_kernel_that_a_network_loads(monkeypatch, dtype):
+    loaded, drawn = set(), list(map(random_models.draw_model, range(12)))
+    monkeypatch.setattr(stages, "load_kernels", loaded.update)
+    monkeypatch.setattr(PackedForm, "fill", lambda form: None)
+    monkeypatch.setattr(Program, "run", lambda *arguments: None)
+    for seed, (model, x) in enumerate(drawn):
+        convws.Network(model, dtype=dtype, workspace_mb=[0.5, 99][seed % 2])(x.astype(dtype))
+    assert len(loaded) > 40
+    assert sorted(map(repr, loaded - inventory.every_kernel())) == []
 
 
 def test_precompile_warns_of_a_cache_that_it_cannot_fill(monkeypatch, tmp_path, capsys):

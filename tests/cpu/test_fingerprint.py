@@ -76,11 +76,16 @@ def test_planners_and_comments_do_not(edit):
 
 def test_every_kernel_has_the_same_one_in_another_process():
     program = """
+import importlib, sys
 import numpy as np
+importlib.import_module(sys.argv[1])  # so that the kernels are imported in another order
 from convws._cpu import inventory
 from convws._cpu.jit.fingerprint import fingerprint
 print(sorted(fingerprint(k.body()) for k in inventory.list_kernels(np.dtype("f4"))))
 """
-    first, second = (subprocess.check_output([sys.executable, "-c", program]) for _ in range(2))
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", program, module])
+        for module in ("convws", "convws._network.operators")
+    )
     assert first == second
     assert first.count(b",") > 50

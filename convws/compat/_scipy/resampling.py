@@ -1,5 +1,6 @@
 """SciPy's conventions for resampling: lengths, dtypes, the filter's design, and errors."""
 
+import functools
 import math
 from typing import Any
 
@@ -123,11 +124,14 @@ def resample_poly(
     return _resampled(h * up, x, rate, axis, length, padtype, cval or 0, workspace_mb)
 
 
+_kaiser = functools.lru_cache(maxsize=8)(np.kaiser)  # which takes longer than a second of audio
+
+
 def _low_pass(slower: int, window: Any) -> Array:
     """Return ten zero crossings either way of a windowed sinc, with a gain of 1."""
     taps = 20 * slower + 1
     if isinstance(window, tuple) and len(window) == 2 and window[0] == "kaiser":
-        taper = np.kaiser(taps, window[1])
+        taper = _kaiser(taps, float(window[1]))
     else:
         taper = load("scipy.signal").get_window(window, taps, fftbins=False)
     h: Array = np.sinc((np.arange(taps) - taps // 2) / slower) * taper
