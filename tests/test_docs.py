@@ -41,7 +41,7 @@ def test_page(page):
     assert blocks
     if any("import torch" in block for block in blocks):
         pytest.importorskip("torch")
-    if page.name == "jobs.md":
+    if page.name in ("README.md", "jobs.md"):
         job_files.make()
     namespace = {"__name__": "__main__"}
     for block in blocks:

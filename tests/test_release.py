@@ -97,7 +97,7 @@ def test_pickled_layers_open_whole(number, layers):
         np.testing.assert_array_equal(old(x), new(x), strict=True)
 
 
-def network_of_format_1():
+def network_of_format_1(**later_settings):
     model = make_model(
         "c = Conv<pads=[1,1,1,1]>(x, w) y = Relu(c)",
         ("n", 3, "h", "w"),
@@ -108,15 +108,20 @@ def network_of_format_1():
         "spill_pool": convws.WorkspacePool(limit_mb=5),
     }
     return convws.Network.from_onnx(
-        model, (2, 3, None, 8), "float64", workspace_mb=3, arena_mb=2, **pools
+        model, (2, 3, None, 8), "float64", workspace_mb=3, arena_mb=2, **pools, **later_settings
     )
 
 
-def test_a_pickled_network_opens_whole():
-    old = pickle.loads((RELEASED / "network-format-1.pickle").read_bytes())
-    new, x = network_of_format_1(), np.arange(2 * 3 * 5 * 8.0).reshape(2, 3, 5, 8) - 99
+@pytest.mark.parametrize(
+    ("number", "settings"), [(1, {}), (2, {"pad": "reflect", "halo": (4, 2), "precision": "fast"})]
+)
+def test_a_pickled_network_opens_whole(number, settings):
+    old = pickle.loads((RELEASED / f"network-format-{number}.pickle").read_bytes())
+    new, x = network_of_format_1(**settings), np.arange(2 * 3 * 5 * 8.0).reshape(2, 3, 5, 8) - 99
     np.testing.assert_array_equal(old(x), new(x), strict=True)
     assert (old._declared(), old._memory.limits()) == (new._declared(), new._memory.limits())
+    assert (old._halo, old._model.pad) == (new._halo, new._model.pad)
+    assert old._model.precision == new._model.precision
 
 
 def test_pickles_name_no_private_module():

@@ -23,7 +23,8 @@ def members_of(kind):
 
 
 def public_things():
-    things = {"lease": type(convws.WorkspacePool().lease())}
+    stream = convws.Network(convws.nn.relu).stream()
+    things = {"lease": type(convws.WorkspacePool().lease()), "stream": type(stream)}
     for module in map(importlib.import_module, MODULES):
         prefix = f"{module.__name__}.".removeprefix("convws.")
         things |= {prefix + name: getattr(module, name) for name in module.__all__}
@@ -31,7 +32,7 @@ def public_things():
     for name, kind in list(things.items()):
         if inspect.isclass(kind):
             things |= {f"{name}.{member}": thing for member, thing in members_of(kind)}
-    del things["lease"]  # it has no name, but its methods do
+    del things["lease"], things["stream"]  # they have no names, but their methods do
     return dict(sorted(things.items()))
 
 

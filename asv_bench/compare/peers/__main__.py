@@ -11,6 +11,7 @@ import convws
 from benchmarks.workloads import ALL_WORKLOADS
 
 from ..measuring import level_child_processes, new_process
+from ..random_layers import random_layers
 from . import plots, tables
 from .contenders import CONTENDERS
 from .sweep import sweep_budgets
@@ -25,6 +26,8 @@ def read_options():
     parser.add_argument("--workspace-mb", type=float, help="the budget of convws")
     parser.add_argument("--rounds", type=int, default=4, help="turns per contender and case")
     parser.add_argument("--report", type=Path, metavar="FOLDER", help="save the tables and plots")
+    parser.add_argument("--random", type=int, metavar="N", help="so many random layers instead")
+    parser.add_argument("--seed", type=int, default=0, help="of the random layers")
     options = parser.parse_args()
     if min(options.threads, options.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
@@ -33,7 +36,15 @@ def read_options():
     return options
 
 
-def compare_all(options):
+def choose_workloads(options):
+    if not options.random:
+        return ALL_WORKLOADS
+    drawn = random_layers(2 * options.random, options.seed)
+    layers = [each for each in drawn if each.dtype == "float32" and each.group != "filter"]
+    return {f"{n.x_shape} by {n.w_shape}": n for n in layers[: options.random]}
+
+
+def compare_all(workloads, options):
     results, notes, processes = {}, [], {}
     with ExitStack() as stack:
         answer_file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "answer.npz")
@@ -42,7 +53,7 @@ def compare_all(options):
                 notes.append(f"{name} is skipped: {' and '.join(missing)} not installed.")
             else:
                 processes[name] = stack.enter_context(new_process())
-        for case, workload in ALL_WORKLOADS.items():
+        for case, workload in workloads.items():
             if not options.only or case in options.only or workload.group in options.only:
                 print(f"timing {case}", file=sys.stderr)
                 results[case], failures = compare(case, workload, processes, options, answer_file)
@@ -53,8 +64,9 @@ def compare_all(options):
 def main():
     options = read_options()
     level_child_processes(options.threads)
-    results, notes = compare_all(options)
-    parts = [tables.cases(results, options), tables.means(results), tables.machine(options)]
+    results, notes = compare_all(workloads := choose_workloads(options), options)
+    parts = [tables.cases(results, workloads, options), tables.means(results, workloads)]
+    parts.append(tables.machine(options))
     text = "\n\n".join(parts + notes)
     print(text, flush=True)
     if options.report:

@@ -8,14 +8,13 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import convws
-from benchmarks.workloads import ALL_WORKLOADS
 
 from ..measuring import markdown_table
 from .contenders import CONTENDERS, OURS, PEERS, budget
 
 RIVALS = dict.fromkeys(OURS, tuple(PEERS)) | {"convws call": ("torch", "SciPy FFT")}
 LABELS = [name.removeprefix("convws ") for name in RIVALS]
-ORDINARY = ("dense", "3x3", "pointwise", "grouped", "deconv", "backward")  # the float32 groups
+SPECIAL = ("float64", "filter", "tiny")  # the other groups are the float32 layers of networks
 
 
 def ratio(seconds, ours):
@@ -23,10 +22,10 @@ def ratio(seconds, ours):
     return min(rivals) / seconds[ours] if rivals and ours in seconds else None
 
 
-def cases(results, options):
+def cases(results, workloads, options):
     rows = []
     for case, seconds in results.items():
-        workload = ALL_WORKLOADS[case]
+        workload = workloads[case]
         plan = workload.plan(**budget(options))
         times = [f"{seconds[name] * 1e3:.3f}" if name in seconds else "-" for name in CONTENDERS]
         ratios = [f"{value:.2f}" if (value := ratio(seconds, ours)) else "-" for ours in RIVALS]
@@ -40,11 +39,11 @@ def cases(results, options):
     return f"{legend}\n\n{markdown_table(header, rows)}"
 
 
-def means(results):
+def means(results, workloads):
     groups = {}
     for case, seconds in results.items():
-        groups.setdefault(ALL_WORKLOADS[case].group, []).append(seconds)
-    groups["ordinary float32"] = [each for name in ORDINARY for each in groups.get(name, [])]
+        groups.setdefault(workloads[case].group, []).append(seconds)
+    groups["ordinary float32"] = [s for name in groups if name not in SPECIAL for s in groups[name]]
     rows = [
         [group, len(members), *(_mean_and_worst(members, ours) for ours in RIVALS)]
         for group, members in groups.items()

@@ -189,7 +189,12 @@ class Stream:
         self._signal: _Signal | None = None
 
     def push(self, block: Any) -> Any:
-        """Return the outputs that are now final, which may be none."""
+        """Return the outputs that are now final, which may be none.
+
+        >>> stream = convws.Network(convws.Conv(np.ones((1, 1, 3), np.float32))).stream()
+        >>> stream.push([[[1, 2]]]).shape, stream.push([[[3]]])
+        ((1, 1, 0), array([[[6.]]], dtype=float32))
+        """
         named = self._owner.inputs.named(block, "block")
         blocks = [as_source(name, value) for name, value in named.items()]
         for name, x in zip(named, blocks):
@@ -198,7 +203,12 @@ class Stream:
         return self._returned(signal, signal.push(blocks))
 
     def finish(self) -> Any:
-        """Return the rest of the outputs, and start afresh."""
+        """Return the rest of the outputs, and start afresh.
+
+        >>> stream = convws.Network(convws.Conv(np.ones((1, 1, 3), np.float32), padding=1)).stream()
+        >>> stream.push([[[1, 2]]]), stream.finish()
+        (array([[[3.]]], dtype=float32), array([[[3.]]], dtype=float32))
+        """
         if (signal := self._signal) is None:
             sizes = self._owner.model.sizes
             if None in sizes:
