@@ -76,17 +76,21 @@ def test_chains_of_cheap_steps(shape, is_last):
     np.testing.assert_allclose(convws.Network(model)((x, other)), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("form", Form)
-def test_winograd_runs_on_each_form_of_its_weights(monkeypatch, form):
-    def biased(costs, own, budget):
-        return cycles(costs, own, budget) * (1 if own is form else 1000)
+def test_winograd_runs_on_each_form_of_its_weights(monkeypatch):
+    def kept_share(form):
+        def biased(costs, own, budget):
+            return cycles(costs, own, budget) * (1 if own is form else 1000)
 
-    cycles, w = winograd._rough_cycles, RNG.standard_normal((72, 100 + form, 3, 3), "f") / 30
-    monkeypatch.setattr(winograd, "_rough_cycles", biased)
-    x = RNG.standard_normal((1, 100 + form, 15, 17), "f")
-    x[0, 5, 7, 7] = 1e9  # so that some outputs are summed directly
-    layer = convws.Conv(w, padding=1, algorithm="winograd")
-    expected = convws.conv(x, w, padding=1, algorithm="implicit")
-    np.testing.assert_allclose(layer(x), expected, rtol=1e-3, atol=1e-3)
-    least, most = {Form.RAW: (0, 0), Form.GATHERED: (1, 2), Form.TRANSFORMED: (2, 8)}[form]
-    assert least <= layer.plan(x).prepared_bytes / w.nbytes <= most
+        monkeypatch.setattr(winograd, "_rough_cycles", biased)
+        channels = 100 + form  # so that no plan is remembered
+        x = RNG.standard_normal((1, channels, 15, 17), "f")
+        w = RNG.standard_normal((72, channels, 3, 3), "f") / 30
+        x[0, 5, 7, 7] = 1e9  # so that some outputs are summed directly
+        layer = convws.Conv(w, padding=1, algorithm="winograd")
+        expected = convws.conv(x, w, padding=1, algorithm="implicit")
+        np.testing.assert_allclose(layer(x), expected, rtol=1e-3, atol=1e-3)
+        return layer.plan(x).prepared_bytes / w.nbytes
+
+    cycles = winograd._rough_cycles
+    raw, gathered, transformed = map(kept_share, Form)
+    assert raw == 0 < gathered < 0.75 * transformed
