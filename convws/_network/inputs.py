@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from convws._args.settings import integers
 from convws._core.geometry import Shape
 
-Sizes = tuple[int | None, ...]
+Sizes = tuple[int | None, ...]  # a declared shape, with None for a free size
 
 
 def _read_sizes(shape: Any) -> Sizes | None:

@@ -10,9 +10,8 @@ from convws._core.geometry import DType, Shape, round_up
 from convws._network.building import strides
 from convws._network.building.recording import Symbol, UnsupportedError
 from convws._network.building.trace import trace
+from convws._network.inputs import Sizes
 from convws._network.operators import joining, logic, views
-
-Sizes = tuple[int | None, ...]
 
 
 class Model:

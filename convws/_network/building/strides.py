@@ -9,6 +9,7 @@ from convws._core.geometry import Shape
 from convws._network.building.graph import Graph, Tensor
 from convws._network.building.recording import UnsupportedError
 from convws._network.building.trace import Trace
+from convws._network.inputs import Sizes
 from convws._network.operators.layers import Convolve
 from convws._network.operators.pooling import Pool
 from convws._network.operators.views import Reshape
@@ -47,9 +48,7 @@ def works(tracer: Tracer, shapes: Sequence[Shape]) -> Trace | None:
         return None
 
 
-def _round_shapes(
-    shapes: Sequence[Shape], sizes: Sequence[tuple[int | None, ...] | None]
-) -> Iterator[list[Shape]]:
+def _round_shapes(shapes: Sequence[Shape], sizes: Sequence[Sizes | None]) -> Iterator[list[Shape]]:
     """The spatial axes are unknown, so try those of each usual layout in turn."""
     layouts = slice(2, None), slice(1, -1), slice(None), slice(-1), slice(1, None)
     for size in _ROUND_SIZES:
@@ -99,9 +98,7 @@ def _strides(traced: Trace, shapes: Sequence[Shape]) -> Strides | None:
     return Strides(totals, outputs)
 
 
-def find(
-    tracer: Tracer, shapes: Sequence[Shape], sizes: Sequence[tuple[int | None, ...] | None]
-) -> Strides | None:
+def find(tracer: Tracer, shapes: Sequence[Shape], sizes: Sequence[Sizes | None]) -> Strides | None:
     tried = []
     for rounded in _round_shapes(shapes, sizes):
         if rounded not in tried:
