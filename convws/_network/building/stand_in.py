@@ -16,12 +16,19 @@ from convws._arrays.sources import as_array
 from convws._memory import is_on_gpu
 from convws._memory.pool import names_gpu
 from convws._network.building.recording import Symbol, Value
+from convws._network.building.ufuncs import (
+    UFUNCS,
+    WEAK_TYPES,
+    apply_ufunc,
+    as_operand,
+    converted,
+    promoted,
+)
 from convws._network.building.weights import Weights
 from convws._network.operators import elementwise, joining, layers, logic, reductions, views
 from convws._network.operators.views import View
 
 _BASIC = (slice, int, np.integer, type(None), type(...))
-_WEAK = (int, float)  # NumPy gives these the other operand's dtype
 _ADVICE = {
     "median": "mean",
     "percentile": "mean and std",
@@ -46,83 +53,6 @@ _ADVICE = {
 
 class _NoSuchMethodError(TypeError, AttributeError):
     """A `TypeError` to the model's author, which `hasattr` still understands."""
-
-
-def _rounding(function: str) -> Callable[[Value], Value]:
-    return lambda x: elementwise.activate(function, x) if x.dtype.kind == "f" else x
-
-
-def _on_bools(function: Callable[..., Value]) -> Callable[..., Value]:
-    def apply(*operands: Value) -> Value:
-        if any(operand.dtype != bool for operand in operands):
-            raise TypeError("bitwise operators take bools; compare integers first")
-        return function(*operands)
-
-    return apply
-
-
-def _on_truths(function: Callable[..., Value]) -> Callable[..., Value]:
-    def truth(x: Value) -> Value:
-        return logic.converted(x, logic.BOOL) if isinstance(x, Symbol) else x.astype(bool)
-
-    return lambda *operands: function(*map(truth, operands))
-
-
-_partial = functools.partial
-_LOGIC = {
-    "and": _partial(elementwise.combine, "minimum"),
-    "or": _partial(elementwise.combine, "maximum"),
-    "xor": _partial(logic.compare, "not_equal"),
-}
-_UFUNCS: dict[str, Callable[..., Value]] = {
-    **{
-        n: _partial(elementwise.activate, n)
-        for n in ["sqrt", "exp", "log", "log1p", "sin", "cos", "tanh"]
-    },
-    **{n: _rounding(n) for n in ("floor", "rint", "trunc")},
-    **{n: _partial(elementwise.combine, n) for n in ["add", "subtract", "multiply", "divide"]},
-    **{n: _partial(elementwise.combine, n) for n in ("maximum", "minimum", "hypot")},
-    **{n: _partial(logic.compare, n) for n in logic.COMPARISONS},
-    **{f"bitwise_{n}": _on_bools(function) for n, function in _LOGIC.items()},
-    **{f"logical_{n}": _on_truths(function) for n, function in _LOGIC.items()},
-    "invert": _on_bools(logic.negated),
-    "logical_not": _on_truths(logic.negated),
-    "power": elementwise.power,
-    "square": lambda x: elementwise.combine("multiply", x, x),
-    "absolute": _partial(elementwise.keeping_dtype, "absolute"),
-    "negative": lambda x: elementwise.keeping_dtype("affine", x, -1, -0.0),
-    "positive": lambda x: x,
-    "isnan": lambda x: logic.compare("not_equal", x, x),
-}
-
-
-def _operand(value: Any) -> Any:
-    if isinstance(value, Symbol) or type(value) in _WEAK:
-        return value
-    check_real("a constant", (array := as_array("a constant", value)).dtype)
-    return array
-
-
-def _as(value: Any, dtype: Any) -> Value:
-    return logic.converted(value, dtype) if isinstance(value, Symbol) else np.asarray(value, dtype)
-
-
-def _promoted(*values: Any) -> list[Value]:
-    operands = list(map(_operand, values))
-    dtype = np.result_type(*(getattr(operand, "dtype", operand) for operand in operands))
-    return [_as(operand, dtype) for operand in operands]
-
-
-def _apply_ufunc(ufunc: np.ufunc, *values: Any) -> Value:
-    operands = list(map(_operand, values))
-    given = (getattr(operand, "dtype", type(operand)) for operand in operands)
-    *dtypes, result = ufunc.resolve_dtypes((*given, None))
-    if result.kind == "b":  # a comparison takes any Python integer, even outside the other's range
-        dtypes = [
-            np.dtype(int) if type(o) is int and d.kind in "biu" else d
-            for o, d in zip(operands, dtypes)
-        ]
-    return _UFUNCS[ufunc.__name__](*map(_as, operands, dtypes))
 
 
 def _step(name: str, is_view: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -179,7 +109,7 @@ class Traced(Symbol):
     __hash__ = None  # type: ignore[assignment]
 
     def _refuse(self, name: str, error: type[TypeError] = TypeError) -> NoReturn:
-        word, names = name.rpartition(".")[2], [*_UFUNCS, *_FUNCTIONS]
+        word, names = name.rpartition(".")[2], [*UFUNCS, *_FUNCTIONS]
         nearest = _ADVICE.get(word) or f"np.{difflib.get_close_matches(word, names, 1, 0)[0]}"
         raise error(
             f"{self._recording.place(name)}: not supported; the nearest that is: {nearest}. "
@@ -252,24 +182,24 @@ class Traced(Symbol):
     @_step("clip")
     def clip(self, min: Any = None, max: Any = None) -> Any:
         x, bounds = self, [bound for bound in (min, max) if bound is not None]
-        if all(type(bound) in _WEAK and bound == bound for bound in bounds):
+        if all(type(bound) in WEAK_TYPES and bound == bound for bound in bounds):
             x = logic.converted(x, np.result_type(x.dtype, *bounds))
             low, high = -math.inf if min is None else min, math.inf if max is None else max
             return elementwise.keeping_dtype("clip", x, low, high)
-        x = x if min is None else _apply_ufunc(np.maximum, x, min)
-        return x if max is None else _apply_ufunc(np.minimum, x, max)
+        x = x if min is None else apply_ufunc(np.maximum, x, min)
+        return x if max is None else apply_ufunc(np.minimum, x, max)
 
     @_step("round")
     def round(self, decimals: int = 0) -> Any:
         if decimals:
             raise ValueError("decimals must be 0; multiply before rounding, and divide after it")
-        return _UFUNCS["rint"](self)
+        return UFUNCS["rint"](self)
 
     sum = _reduction("sum", _sum)
-    mean = _reduction("mean", _partial(reductions.total, is_mean=True))
+    mean = _reduction("mean", functools.partial(reductions.total, is_mean=True))
     std = _reduction("std", reductions.deviation)
     max = _reduction("max", reductions.extreme)
-    min = _reduction("min", _partial(reductions.extreme, sign=-1))
+    min = _reduction("min", functools.partial(reductions.extreme, sign=-1))
     argmax, argmin = _place("argmax", 1), _place("argmin", -1)
 
     def __getitem__(self, index: Any) -> Any:
@@ -304,11 +234,11 @@ class Traced(Symbol):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         name = ufunc.__name__
-        if name not in _UFUNCS or method != "__call__":
+        if name not in UFUNCS or method != "__call__":
             self._refuse(f"np.{name}" + f".{method}" * (method != "__call__"))
         if options:
             self._refuse(f"{', '.join(options)}= of np.{name}")
-        return _step(name)(_apply_ufunc)(ufunc, *inputs)
+        return _step(name)(apply_ufunc)(ufunc, *inputs)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         if function.__name__ not in _FUNCTIONS:
@@ -323,12 +253,12 @@ class Traced(Symbol):
 
 @_step("where")
 def _where(condition: Any, x: Any, y: Any) -> Value:
-    return logic.where(_as(_operand(condition), logic.BOOL), *_promoted(x, y))
+    return logic.where(converted(as_operand(condition), logic.BOOL), *promoted(x, y))
 
 
 @_step("concatenate")
 def _concatenate(arrays: Any, axis: int = 0) -> Value:
-    values = _promoted(*arrays)
+    values = promoted(*arrays)
     return joining.concat(values, normalize_axis_index(axis, values[0].ndim))
 
 
