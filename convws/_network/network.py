@@ -1,6 +1,5 @@
-"""`Network`: checking a call, and running its plans in the leased arena."""
+"""`Network`: its arguments and pickles, and the way of a call from its trace to its jobs."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -21,10 +20,10 @@ from convws._arrays.out_of_core import is_dask, is_traced, unwrap
 from convws._arrays.sources import as_source
 from convws._arrays.targets import Operand, as_targets, commit
 from convws._core.arrays import Spec, describe
-from convws._core.geometry import PADDING_MODES, Shape
+from convws._core.geometry import PADDING_MODES
 from convws._core.loading import LateModule, late
-from convws._core.progress import Progress, reporter
-from convws._core.regions import Region, shape_of, slices
+from convws._core.progress import Progress
+from convws._core.regions import shape_of, slices
 from convws._core.threads import get_num_threads
 from convws._memory.pool import WorkspacePool
 from convws._network.inputs import Inputs, read_halo
@@ -35,26 +34,26 @@ if TYPE_CHECKING:
     from convws._network.building.trace import Trace
     from convws._network.onnx.from_torch import Exported
     from convws._network.onnx.model import OnnxModel
-    from convws._network.planning import cache, report
+    from convws._network.planning import cache
     from convws._network.planning import region as regions
     from convws._network.planning.jobs import Job
     from convws._network.planning.report import NetworkPlan
-    from convws._network.running import lazy, stages
+    from convws._network.running import call as calls
+    from convws._network.running import lazy
     from convws._network.running import profile as profiles
     from convws._network.running.profile import Profile, Times
     from convws._network.streaming import stream as streams
     from convws._network.streaming.stream import Stream
 else:  # they import the kernels, or Dask
-    models, cache, regions, report, lazy, profiles, stages, streams = (
+    models, cache, regions, calls, lazy, profiles, streams = (
         LateModule(f"convws._network.{name}")
         for name in [
             "building.model",
             "planning.cache",
             "planning.region",
-            "planning.report",
+            "running.call",
             "running.lazy",
             "running.profile",
-            "running.stages",
             "streaming.stream",
         ]
     )
@@ -91,17 +90,6 @@ class _Call(NamedTuple):
 
 def _batch(inputs: Sequence[Spec]) -> int:
     return math.prod(inputs[0].shape[:1])
-
-
-def _read_regions(region: Any, shapes: Sequence[Shape], is_tuple: bool) -> tuple[Region, ...]:
-    """Several results take a region each, or all the same."""
-    has_each = is_tuple and isinstance(region, tuple) and all(type(r) is tuple for r in region)
-    if len(given := region if has_each and region else [region] * len(shapes)) != len(shapes):
-        raise ValueError(f"region must be one for each of {len(shapes)} results, got {len(given)}")
-    parts = tuple(map(regions.read_region, given, shapes))
-    if len(set(map(all, parts))) > 1:
-        raise ValueError("region must not be empty for only some of the results")
-    return parts
 
 
 class Network:
@@ -403,7 +391,9 @@ class Network:
         specs = list(map(describe, inputs.values()))
         traced = self._trace(specs)
         shapes = self._plans.output_shapes(traced, _batch(specs))
-        parts = None if region is None else _read_regions(region, shapes, traced.returns_tuple)
+        parts = (
+            None if region is None else regions.read_regions(region, shapes, traced.returns_tuple)
+        )
         if out is None:
             shapes = shapes if parts is None else list(map(shape_of, parts))
             outs = [np.empty(shape, t.dtype) for shape, t in zip(shapes, traced.graph.outputs)]
@@ -418,7 +408,7 @@ class Network:
                 arrays = [regions.part_of(arrays[i], window) for i, window in part.windows]
                 specs = list(map(describe, arrays))
             call = self._call(specs, list(map(describe, results)), part)
-            self._run(call.jobs, [*arrays, *results], progress)
+            calls.run_jobs(call.jobs, [*arrays, *results], self._memory, progress)
             if out is not None:
                 commit(*targets)
         return tuple(outs) if traced.returns_tuple else outs[0]
@@ -458,7 +448,7 @@ class Network:
     def _results(self, call: _Call, inputs: Sequence[Any], times: Sequence[Any] = ()) -> list[Any]:
         shapes = self._plans.output_shapes(call.traced, _batch(call.inputs))
         results = [np.empty(s, t.dtype) for s, t in zip(shapes, call.traced.graph.outputs)]
-        self._run(call.jobs, [*inputs, *results], None, times)
+        calls.run_jobs(call.jobs, [*inputs, *results], self._memory, None, times)
         return results
 
     def _record(self, inputs: list[Any], out: Any, region: Any) -> Any:
@@ -473,7 +463,7 @@ class Network:
         traced = self._trace(arrays)
         results = lazy.run_lazily(arrays, traced, self._plans, self._memory)
         if region is not None:
-            parts = _read_regions(region, [y.shape for y in results], traced.returns_tuple)
+            parts = regions.read_regions(region, [y.shape for y in results], traced.returns_tuple)
             results = tuple(y[slices(part)] for y, part in zip(results, parts))
         return results if traced.returns_tuple else results[0]
 
@@ -497,33 +487,6 @@ class Network:
         if part is None and (self._latest is None or not self._is_fixed):
             self._latest = inputs, results
         return call
-
-    def _run(
-        self, jobs: "list[Job]", arrays: list[Any], progress: Progress, times: Sequence[Any] = ()
-    ) -> None:
-        arena = spill = done = total = 0
-        for job in jobs:
-            arena = max(arena, job.plan.tiers.arena_bytes)
-            spill = max(spill, job.plan.tiers.spill_bytes)
-            total += job.plan.total_steps * job.runs
-        if any(job.plan.is_enlarged for job in jobs):
-            report.tell_of_excess(max((job.plan for job in jobs), key=lambda plan: plan.nbytes), 4)
-        release = self._memory.page_releaser() if spill else None
-
-        def advance(steps: int) -> None:
-            nonlocal done
-            if release:
-                release()
-            tell(done := done + steps, total)
-
-        with reporter(progress) as tell, self._memory.lease(arena, spill) as leases:
-            told = None if progress is None and release is None else advance
-            for job, timed in itertools.zip_longest(jobs, times):
-                own = job.lengthened.arrays(arrays) if job.lengthened else arrays
-                for corners in job.corners():
-                    stages.run(job.plan, own, corners, leases, told, timed)
-            if total == 0:
-                tell(1, 1)
 
     def _targets(
         self, out: Any, traced: "Trace", specs: list[Spec], inputs: dict[str, Operand]

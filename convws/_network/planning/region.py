@@ -14,7 +14,7 @@ from convws._network.planning.crop import crop, walk
 from convws._tiler.grid import Span
 
 
-def read_region(region: Any, shape: Shape) -> Region:
+def _read_region(region: Any, shape: Shape) -> Region:
     items = region if isinstance(region, tuple) else (region,)
     if items.count(...) == 1:
         at = items.index(...)
@@ -25,6 +25,17 @@ def read_region(region: Any, shape: Shape) -> Region:
         raise ValueError(f"region must have at most {len(shape)} slices, of step 1; got {region!r}")
     parts = (range(size)[item] for size, item in zip(shape, (*items, *[slice(None)] * len(shape))))
     return tuple(part or range(0) for part in parts)
+
+
+def read_regions(region: Any, shapes: Sequence[Shape], is_tuple: bool) -> tuple[Region, ...]:
+    """Several results take a region each, or all the same."""
+    has_each = is_tuple and isinstance(region, tuple) and all(type(r) is tuple for r in region)
+    if len(given := region if has_each and region else [region] * len(shapes)) != len(shapes):
+        raise ValueError(f"region must be one for each of {len(shapes)} results, got {len(given)}")
+    parts = tuple(map(_read_region, given, shapes))
+    if len(set(map(all, parts))) > 1:
+        raise ValueError("region must not be empty for only some of the results")
+    return parts
 
 
 def cropped_to(traced: Trace, regions: Sequence[Region]) -> Trace:
