@@ -75,8 +75,13 @@ def check_out(out: DType, result: DType) -> None:
         raise TypeError(f"out must be {fitting} to hold a {result} result, got dtype {out}")
 
 
+def is_real(dtype: DType) -> bool:
+    """Whether it holds real numbers of up to 64 bits, as a network's tensors do."""
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
 def check_real(name: str, dtype: DType) -> None:
-    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+    if not is_real(dtype):
         raise TypeError(f"{name} must hold real numbers of up to 64 bits, got dtype {dtype}")
 
 

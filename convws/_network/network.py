@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from convws._args.dtypes import check_real
+from convws._args.dtypes import check_real, is_real
 from convws._args.settings import (
     DEFAULT_PRECISION,
     choice,
@@ -500,14 +500,8 @@ class Network:
         for target, shape, tensor in zip(targets, shapes, traced.graph.outputs):
             if target.shape != shape:
                 raise ValueError(f"out must have the result's shape {shape}, got {target.shape}")
-            kind, is_real = (
-                target.dtype.kind,
-                target.dtype.kind in "biuf" and target.dtype.itemsize <= 8,
-            )
-            if not (
-                is_real
-                and np.can_cast(tensor.dtype, target.dtype, "same_kind" if kind == "f" else "safe")
-            ):
+            casting: Any = "same_kind" if target.dtype.kind == "f" else "safe"
+            if not (is_real(target.dtype) and np.can_cast(tensor.dtype, target.dtype, casting)):
                 fitting = "real floats" if tensor.dtype.kind == "f" else f"every {tensor.dtype}"
                 raise TypeError(f"out must hold {fitting}, as the result does; got {target.dtype}")
         return outs, targets

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from convws._args.dtypes import is_real
 from convws._core.arrays import Array, describe
 from convws._core.geometry import DType, Shape
 from convws._network.building.graph import Step, Tensor
@@ -62,7 +63,7 @@ class Recording:
         return self._snapshots.setdefault((describe(copy), digest), copy)
 
     def add(self, operation: "Operation", inputs: Sequence[Any], result: Tensor) -> None:
-        if result.dtype.kind not in "biuf" or result.dtype.itemsize > 8:
+        if not is_real(result.dtype):
             raise TypeError(f"a network computes in real numbers, but this gives {result.dtype}")
         if math.prod(filter(None, result.shape)) > _MOST_ELEMENTS:
             raise ValueError(f"a tensor may have at most 2**42 elements, got shape {result.shape}")
