@@ -248,7 +248,7 @@ class _FilterRunner(TileRunner):
     def transfers(self, tile: Tile) -> list[Transfer]:
         return self._work.transfers(tile)
 
-    def copy_of(self, tile: Tile, transfer: Transfer) -> Array:
+    def copy_of(self, transfer: Transfer) -> Array:
         self._window = np.empty(shape_of(transfer.region), self._dtypes[0])
         return self._window
 

@@ -155,7 +155,7 @@ class _HostRunner(TileRunner):
     def transfers(self, tile: Tile) -> Iterable[Transfer]:
         return self._planner.layer.transfers(tile, self._planner.reads, self._planner.writes)
 
-    def copy_of(self, tile: Tile, transfer: Transfer) -> Array:
+    def copy_of(self, transfer: Transfer) -> Array:
         return self._copy(transfer.operand, shape_of(transfer.region))
 
     def store_sums(self) -> None:

@@ -44,12 +44,12 @@ class TileRunner(abc.ABC):
     @abc.abstractmethod
     def compute(self, tile: Tile) -> None: ...
 
-    def copy_of(self, tile: Tile, transfer: Transfer) -> Array:
+    def copy_of(self, transfer: Transfer) -> Array:
         """Return where a region is held. A runner with no host copies overrides `move` instead."""
         raise NotImplementedError
 
     def move(self, tile: Tile, transfer: Transfer, array: Any) -> None:
-        move(transfer, array, self.copy_of(tile, transfer))
+        move(transfer, array, self.copy_of(transfer))
 
     def run(self, grid: Grid, arrays: Mapping[Any, Any], report: Report | None = None) -> None:
         """The last report is left to the caller, which may have other results to store first."""

@@ -167,7 +167,7 @@ class _StageRunner(TileRunner):
                 self._copies[transfer] = self._buffer(program, tensor)[slices(whole(shape))]
                 yield transfer
 
-    def copy_of(self, tile: Tile, transfer: Transfer) -> Array:
+    def copy_of(self, transfer: Transfer) -> Array:
         return self._copies[transfer]
 
     def compute(self, tile: Tile) -> None:
