@@ -266,11 +266,8 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Ar
         some = linear(np.zeros(matrix.shape[1:], value.dtype), matrix, bias)
         return np.empty((*value.shape[:-1], len(some)), some.dtype)
 
-    def layer(pixels: Any) -> Any:
-        w = np.expand_dims(matrix, tuple(range(2, pixels.ndim)))
-        return conv(pixels, w, bias, channels_last=True)
-
-    y: Array = layers.over_last_axis(value, layer)
+    layer = functools.partial(conv, bias=bias, channels_last=True)
+    y: Array = layers.over_last_axis(value, matrix, layer)
     return y
 
 

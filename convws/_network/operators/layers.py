@@ -1,5 +1,6 @@
 """Convolutions, their transposes, and dense layers."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -194,12 +195,13 @@ def convolve(x: Symbol, settings: Settings, weights: Weights) -> Value:
     return transpose(y, (0, *range(2, x.ndim), 1)) if settings.channels_last else y
 
 
-def over_last_axis(x: Value, layer: Callable[[Value], Value]) -> Value:
-    """Apply a pointwise channels-last layer, which wants a batch and a spatial axis."""
+def over_last_axis(x: Value, matrix: Array, layer: Callable[[Value, Array], Value]) -> Value:
+    """Apply a matrix as a pointwise channels-last `layer(x, w)`, which needs a spatial axis."""
+    w = np.expand_dims(matrix, tuple(range(2, max(x.ndim, 3))))
     if x.ndim > 2:
-        return layer(x)
+        return layer(x, w)
     order = (0, None, 1) if x.ndim == 2 else (None, None, 0)
-    return transpose(layer(transpose(x, order)), (0, 2)[-x.ndim :])
+    return transpose(layer(transpose(x, order), w), (0, 2)[-x.ndim :])
 
 
 def _unwrapped(x: Symbol, axes: tuple[Axis, ...]) -> tuple[Symbol, tuple[Axis, ...]]:
@@ -239,11 +241,10 @@ def _layer(x: Any, w: Array, b: Array | None, transposed: bool = False, **given:
         raise ValueError(f"weights of shape {w.shape} take {inputs} channels, not {channels}")
     if b is not None:
         check_channels(outputs, b)
-    defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "output_padding": 0}
+    defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
     settings = read_settings(
-        **defaults | {"output_size": None, "channels_last": False} | given,
+        **defaults | given,
         transposed=transposed,
-        padding_mode="zeros",
         workspace_mb=math.inf,
         dtype=x.dtype,
         algorithm="auto",
@@ -308,11 +309,7 @@ def _read_conv_transpose(
 
 
 def dense(x: Any, matrix: Array, bias: Array | None = None) -> Any:
-    def layer(pixels: Any) -> Any:
-        w = np.expand_dims(matrix, tuple(range(2, pixels.ndim)))
-        return _layer(pixels, w, bias, channels_last=True)
-
-    return over_last_axis(x, layer)
+    return over_last_axis(x, matrix, functools.partial(_layer, b=bias, channels_last=True))
 
 
 @onnx_node("Gemm")
