@@ -79,7 +79,7 @@ def _reduction(name: str, reduce: Callable[[Value, list[int]], Value]) -> Callab
     def method(x: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
         axes = sorted(normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim))
         y = reduce(x, axes)
-        return y if keepdims else reductions.without(y, axes)
+        return y if keepdims else views.without_axes(y, axes)
 
     method.__qualname__ = name
     return _step(name)(method)
@@ -91,7 +91,7 @@ def _place(name: str, sign: int) -> Callable[..., Any]:
             y = reductions.place_of_extreme(views.reshape(x, (-1,)), 0, sign)
             return views.reshape(y, (1,) * x.ndim * keepdims)
         y = reductions.place_of_extreme(x, axis := normalize_axis_index(axis, x.ndim), sign)
-        return y if keepdims else reductions.without(y, [axis])
+        return y if keepdims else views.without_axes(y, [axis])
 
     method.__qualname__ = name
     return _step(name)(method)
@@ -168,7 +168,7 @@ class Traced(Symbol):
         ones = [a for a, size in enumerate(self.shape) if size == 1]
         axes = ones if axis is None else normalize_axis_tuple(axis, self.ndim)
         self._recording.keeps_batch &= axis is not None
-        return reductions.without(self, axes)
+        return views.without_axes(self, axes)
 
     @_step("astype")
     def astype(self, dtype: Any, *, copy: bool = True) -> Any:

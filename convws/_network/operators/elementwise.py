@@ -105,10 +105,15 @@ def combine(function: str, left: Value, right: Value) -> Value:
         function = "maximum" if (function, dtype.kind) == ("add", "b") else function
         return chain([left, right], [Instruction(function, (0, 1))], dtype)
     for x, other, is_left in ((left, right, True), (right, left, False)):
-        is_number = isinstance(other, np.ndarray) and other.size == 1 and other.ndim <= x.ndim
+        is_number = _is_number(other, x)
         if is_number and (unary := _with_number(function, float(other.flat[0]), is_left)):
             return chain([x], [unary], dtype)
     return chain([left, right], [Instruction(function, (0, 1))], dtype)
+
+
+def _is_number(value: Value, x: Value) -> bool:
+    """Whether it is a constant of one element, which adds no axis to `x` by broadcasting."""
+    return isinstance(value, np.ndarray) and value.size == 1 and value.ndim <= x.ndim
 
 
 def _with_number(function: str, number: float, is_second: bool) -> Instruction | None:
@@ -129,7 +134,7 @@ def _with_number(function: str, number: float, is_second: bool) -> Instruction |
 
 def power(x: Value, exponent: Value) -> Value:
     """The usual exponents are products and roots, which are exact and far faster."""
-    is_number = isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= x.ndim
+    is_number = _is_number(exponent, x)
     number = exponent.item() if is_number and np.result_type(x.dtype, exponent) == x.dtype else None
     if number in (1, 2, 3, 4):
         return functools.reduce(functools.partial(combine, "multiply"), [x] * int(number))

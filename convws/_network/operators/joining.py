@@ -13,7 +13,7 @@ from convws._core.geometry import (
 )
 from convws._core.regions import padded_runs
 from convws._cpu.schedule import Place, Schedule, in_turn
-from convws._network.building.operation import Cut, Operation, Site, layout_of
+from convws._network.building.operation import Cut, Operation, Site, layout_of, replaced
 from convws._network.building.recording import Padded, Symbol, Value
 from convws._network.operators.elementwise import (
     alike,
@@ -71,7 +71,7 @@ def concat(arrays: Sequence[Value], axis: int) -> Value:
     shapes = [array.shape for array in arrays]
     if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
         raise ValueError(f"arrays must match on every axis but {axis}, got shapes {tuple(shapes)}")
-    shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+    shape = replaced(shapes[0], axis, sum(shape[axis] for shape in shapes))
     return apply(Concat(axis), arrays, shape, np.result_type(*(a.dtype for a in arrays)))
 
 
@@ -97,7 +97,7 @@ def pad(x: Value, padding: Sequence[Shape], mode: str, fill: float = 0) -> Value
 
 def _margin(x: Value, axis: int, elements: range, mode: str, fill: float) -> list[Value]:
     if mode == "zeros":
-        shape = (*x.shape[:axis], len(elements), *x.shape[axis + 1 :])
+        shape = replaced(x.shape, axis, len(elements))
         value, spread = np.array(fill, x.dtype), View(((None, 0),) * x.ndim, ())
         if isinstance(x, Symbol):
             return [x._derive(spread, [value], shape, x.dtype)]

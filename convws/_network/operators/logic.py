@@ -1,5 +1,6 @@
 """Comparisons, logic, choices, and conversions to integers. A bool is computed as 0 or 1."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -70,28 +71,21 @@ def where(condition: Value, then: Value, otherwise: Value) -> Value:
     return chain([condition, then, otherwise], steps, np.result_type(then.dtype, otherwise.dtype))
 
 
-def _define_comparison(name: str, function: str) -> None:
+def _define_binary(name: str, apply: Callable[[str, Value, Value], Value], function: str) -> None:
     def read(left: Computed, right: Computed) -> Any:
-        return compare(function, *alike(left, right))
+        return apply(function, *alike(left, right))
 
     NODES[name] = read
 
 
-def _define_logic(name: str, function: str) -> None:
-    def read(left: Computed, right: Computed) -> Any:
-        return combine(function, *alike(left, right))
-
-    NODES[name] = read
-
-
-_define_comparison("Less", "less")
-_define_comparison("Greater", "greater")
-_define_comparison("LessOrEqual", "less_equal")
-_define_comparison("GreaterOrEqual", "greater_equal")
-_define_comparison("Equal", "equal")
-_define_comparison("Xor", "not_equal")
-_define_logic("And", "minimum")
-_define_logic("Or", "maximum")
+_define_binary("Less", compare, "less")
+_define_binary("Greater", compare, "greater")
+_define_binary("LessOrEqual", compare, "less_equal")
+_define_binary("GreaterOrEqual", compare, "greater_equal")
+_define_binary("Equal", compare, "equal")
+_define_binary("Xor", compare, "not_equal")
+_define_binary("And", combine, "minimum")
+_define_binary("Or", combine, "maximum")
 
 
 @onnx_node("Not")

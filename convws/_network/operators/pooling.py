@@ -70,7 +70,7 @@ class Pool(Operation):
             for outputs, counts in _uneven_windows(axis, counted, live[a - 2].kernel):
                 factors = (live[a - 2].kernel / counts).astype(dtype)
                 along = Layout(dtype, replaced((0,) * len(x.shape), a, dtype.itemsize))
-                shape = (*site.result.shape[:a], len(outputs), *site.result.shape[a + 1 :])
+                shape = replaced(site.result.shape, a, len(outputs))
                 offset, multiply = outputs.start * y.strides[a], [Instruction("multiply", (0, 1))]
                 inputs = [(y, Place("y", offset)), (along, Place(factors))]
                 steps.append(site.chain(shape, inputs, multiply, y, offset))

@@ -17,7 +17,7 @@ from convws._network.building.recording import Value
 from convws._network.operators.elementwise import alike
 from convws._network.operators.layers import dense
 from convws._network.operators.onnx_nodes import Computed, check_rank, onnx_node
-from convws._network.operators.views import transpose
+from convws._network.operators.views import transpose, without_axes
 from convws._network.running.eager import apply
 from convws._tiler.grid import Span
 
@@ -74,7 +74,7 @@ def matmul(a: Value, b: Value) -> Value:
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     y = apply(MatMul(a.shape[-1]), [a, b], shape, dtype)
     dropped = [axis for axis, own in zip((rank - 2, rank - 1), ranks) if own == 1]
-    return transpose(y, [axis for axis in range(rank) if axis not in dropped])
+    return without_axes(y, dropped)
 
 
 @onnx_node("MatMul")

@@ -23,7 +23,7 @@ from convws._network.operators.onnx_nodes import (
     read_axis,
 )
 from convws._network.operators.pooling import pool
-from convws._network.operators.views import sliced_along, transpose
+from convws._network.operators.views import sliced_along, transpose, without_axes
 
 _LONGEST_LINE = 4096  # a line must be whole in a tile
 _POOLED = 16  # elements of a longer one in each step towards its maximum
@@ -102,10 +102,6 @@ def place_of_extreme(x: Value, axis: int, sign: int = 1) -> Value:
     return reduce_lines("argmax", x, axis, sign, INT64)
 
 
-def without(x: Value, axes: Sequence[int]) -> Value:
-    return transpose(x, [axis for axis in range(x.ndim) if axis not in axes])
-
-
 def _define_reduction(name: str, reduce: Callable[[Value, list[int]], Value]) -> None:
     def read(
         x: Computed, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
@@ -116,7 +112,7 @@ def _define_reduction(name: str, reduce: Callable[[Value, list[int]], Value]) ->
         y = as_dtype(
             y if x.dtype.kind == "f" or y.dtype.kind != "f" else activate("trunc", y), x.dtype
         )
-        return y if keepdims else without(y, reduced)
+        return y if keepdims else without_axes(y, reduced)
 
     NODES[name] = read
 
@@ -133,7 +129,7 @@ def _define_place(name: str, sign: int) -> None:
             y = combine("subtract", np.array(size - 1), y)
         else:
             y = place_of_extreme(x, axis, sign)
-        return y if keepdims else without(y, [axis])
+        return y if keepdims else without_axes(y, [axis])
 
     NODES[name] = read
 

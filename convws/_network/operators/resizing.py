@@ -17,7 +17,7 @@ from convws._core.geometry import (
 from convws._cpu.ops import filtering, resampling
 from convws._cpu.ops.filtering import Filter
 from convws._cpu.schedule import Schedule
-from convws._network.building.operation import Cut, Operation, Site, layout_of
+from convws._network.building.operation import Cut, Operation, Site, layout_of, replaced
 from convws._network.building.recording import Value
 from convws._network.operators.onnx_nodes import (
     Computed,
@@ -161,7 +161,7 @@ def resample(
     for axis, (size, places) in sorted(axes.items(), reverse=True):
         if min(size, x.shape[axis]) < 1:
             raise ValueError(f"axis {axis} of x, of shape {x.shape}, cannot be resized to {size}")
-        shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+        shape = replaced(x.shape, axis, size)
         x = apply(
             Resample(axis, places, is_linear, (filters or {}).get(axis)),
             [x],

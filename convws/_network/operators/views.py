@@ -143,11 +143,16 @@ def transpose(x: Value, order: Sequence[int | None]) -> Value:
     return view(x, View(tuple((axis, 1) for axis in order), (0,) * x.ndim), shape)
 
 
+def without_axes(x: Value, axes: Sequence[int]) -> Value:
+    """Drop axes that have one element."""
+    return transpose(x, [axis for axis in range(x.ndim) if axis not in axes])
+
+
 def sliced_along(x: Value, axis: int, start: int, step: int, length: int) -> Value:
     """Slice one axis. A step of 0 repeats an element."""
     axes = tuple((a, step if a == axis else 1) for a in range(x.ndim))
     origin = tuple(start if a == axis and length else 0 for a in range(x.ndim))
-    return view(x, View(axes, origin), (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+    return view(x, View(axes, origin), replaced(x.shape, axis, length))
 
 
 def reshape(x: Value, shape: Shape) -> Value:
@@ -239,7 +244,7 @@ def _read_squeeze(x: Computed, axes: Any = None) -> Any:
     dropped = read_axes(axes, x.ndim) if integers(axes) else ones
     if set(dropped) - set(ones):
         raise ValueError(f"axes {dropped} of shape {x.shape} do not all have one element")
-    return transpose(x, [axis for axis in range(x.ndim) if axis not in dropped])
+    return without_axes(x, dropped)
 
 
 @onnx_node("Unsqueeze")
