@@ -179,11 +179,11 @@ def _plan_and_run(
     try:
         planned = planner(type(backend))(request, limit, threads)
     except UntunedError as untuned:
-        # The trials report no progress, and a layer does not keep the losers' packed weights.
+        # The trials report no progress, and a layer does not keep the weights that they pack.
         trial = host.Host(
             context._replace(progress=None, packed=context.packed and PackedWeights())
         )
-        planned = untuned.race(lambda candidate: _run(trial, candidate, arrays.copy()))
+        planned = untuned.fastest_candidate(lambda candidate: _run(trial, candidate, arrays.copy()))
     return _run(backend, planned, arrays)
 
 

@@ -34,7 +34,7 @@ def plan(request: Request, limit: float, threads: int) -> Planned:
     candidates, max_cycles = {"auto": planned(auto)}, tuning.MAX_SLOWDOWN * auto.schedule.cycles
     for name in set(ALGORITHMS) - {"auto", "tune", auto.algorithm}:
         with contextlib.suppress(ValueError):  # it does not cover this case
-            rival = select(name, room)
-            if rival.minimum <= room and rival.schedule.cycles < max_cycles:
-                candidates[name] = planned(rival._replace(minimum=auto.minimum))
+            other = select(name, room)
+            if other.minimum <= room and other.schedule.cycles < max_cycles:
+                candidates[name] = planned(other._replace(minimum=auto.minimum))
     raise tuning.UntunedError(key, candidates)

@@ -79,13 +79,13 @@ class _Candidates:
         alone, nominal = len(self._bounds) == 1, machine.current.nominal_threads
         best: dict[str, Schedule] = {}
 
-        def handicapped(name: str) -> float:
+        def with_margin(name: str) -> float:
             packing = best[name].packing
             weights = packing.buffer.nbytes if packing else packed_bytes(self._problem)
             return best[name].cycles * _MARGINS.get(name, 1) + cold_cycles(self._problem, weights)
 
         for name, (least_bytes, least_cycles) in self._bounds.items():
-            to_beat = min(map(handicapped, best), default=math.inf)
+            to_beat = min(map(with_margin, best), default=math.inf)
             may_fit = alone or (least_bytes <= budget and least_bytes < math.inf)
             least_cycles += array_cycles(self._problem)
             may_win = least_cycles * _MARGINS.get(name, 1) / nominal < to_beat
@@ -94,7 +94,7 @@ class _Candidates:
                 best[name] = self._algorithms[name].schedule(self._problem, budget, count)
         if not best:
             raise PlanningError(f"no algorithm fits {budget} bytes, though that is their minimum")
-        name = min(best, key=handicapped)
+        name = min(best, key=with_margin)
         if alone or threads == nominal:
             return name, best[name]
         return name, self._algorithms[name].schedule(self._problem, budget, threads)

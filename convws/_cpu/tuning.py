@@ -12,7 +12,7 @@ winners: dict[Hashable, str] = {}
 
 
 class UntunedError(ValueError):
-    """Planning needs timings. A call catches this, and times the candidates with `race`."""
+    """Planning needs timings. A call catches this, and asks it for the `fastest_candidate`."""
 
     def __init__(self, key: Hashable, candidates: dict[str, Any]) -> None:
         super().__init__(
@@ -20,7 +20,7 @@ class UntunedError(ValueError):
         )
         self._key, self._candidates = key, candidates
 
-    def race(self, attempt: Callable[[Any], object]) -> Any:
+    def fastest_candidate(self, attempt: Callable[[Any], object]) -> Any:
         """Run each candidate through `attempt`, and return the fastest."""
         seconds = dict.fromkeys(self._candidates, float("inf"))
         if len(seconds) > 1:

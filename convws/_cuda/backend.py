@@ -1,4 +1,4 @@
-"""The route of arrays that are on a GPU: settle where the call runs, lease, and run."""
+"""The route of arrays that are on a GPU: decide where the call runs, lease, and run."""
 
 import contextlib
 import functools

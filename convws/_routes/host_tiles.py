@@ -48,7 +48,7 @@ def run(planned: Planned, arrays: Mapping[str, Any], pool: WorkspacePool, report
 
 class _HostPlanner(TilePlanner):
     def __init__(self, request: Request, call: Call, threads: int) -> None:
-        # A race would read and write a whole file several times over.
+        # Tuning would read and write a whole file several times over.
         super().__init__(request, call, request.settings.algorithm.replace("tune", "auto"))
         self._threads, self._compute = threads, call.problem.dtype
         self._real = real_dtype(self._compute)

@@ -2,7 +2,7 @@
 
 A transform mixes all of a block. It would smear a NaN over every output, and its rounding errors
 scale with the largest value. So *outliers* are left out, and their products are added directly:
-always what is not finite, or nearly so, and unless speed is all, a few values that dwarf the rest.
+always what is not finite, or nearly so, and unless speed is all, a few values far above the rest.
 """
 
 import math

@@ -252,7 +252,7 @@ class _SweepPlan:
     def _estimate(self, extents: Shape) -> TileEstimate:
         blocks, tasks = self._blocks(extents), count_tiles(self.sizes, self._lines(extents))
         nbytes, cycles = blocks.starts[-1] + blocks.list_bytes, self._cycles(extents, blocks)
-        # Halving is steered by the cost, so a tile that is still too large is not blamed for it.
+        # Halving is steered by the cost, so a tile that is still too large keeps all its threads.
         threads = self._threads(nbytes if nbytes <= self.budget else 1, cycles, tasks)
         return TileEstimate(extents, nbytes, busiest(cycles, tasks, threads))
 

@@ -141,7 +141,7 @@ def pool(
     if (x.dtype.kind, x.dtype.itemsize) == ("u", 8):
         raise TypeError("x must not be uint64; pass x.astype('int64')")
     # The kernel replicates the edge, which a dilated window may skip. Such an axis is padded and
-    # pooled alone, since the padding of several together can dwarf the input.
+    # pooled alone, since the padding of several together can far exceed the input.
     for a, axis in enumerate(axes):
         if axis.dilation > 1 and axis.is_padded:
             live = axis.with_taps(axis.live_taps())

@@ -47,7 +47,7 @@ def room_for_tensors(limits: Limits) -> float:
     return limits.budget - scratch_share(limits.budget) if limits.budget < math.inf else math.inf
 
 
-def layer_multiplications(graph: Graph) -> Counter[Weights]:
+def _multiplications_by_layer(graph: Graph) -> Counter[Weights]:
     counts = Counter[Weights]()
     for operation, _, result, _ in graph.steps:
         if isinstance(operation, Convolve):
@@ -180,7 +180,7 @@ def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
     excess = held.total() - own_weight_bytes(plan.graph) - plan.limits.budget - _SPARE_FORM_BYTES
     if excess <= 0:
         return False
-    uses, before = layer_multiplications(plan.graph), dict(limits)
+    uses, before = _multiplications_by_layer(plan.graph), dict(limits)
     ranked = sorted(held, key=lambda weights: uses[weights] / weights.w.size)
     for share in _FORM_SHARES:
         for weights in ranked:
@@ -195,7 +195,7 @@ def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
 def _forms_like(like: ArenaPlan, graph: Graph) -> tuple[dict[Weights, str], dict[Weights, int]]:
     """Return forms and limits under which another trace of a model packs nothing of its own."""
     theirs = {(address(w.w), w.w.shape): form for w, form in like.choices.kept.items()}
-    forms = {w: theirs.get((address(w.w), w.w.shape)) for w in layer_multiplications(graph)}
+    forms = {w: theirs.get((address(w.w), w.w.shape)) for w in _multiplications_by_layer(graph)}
     return {w: form for w, form in forms.items() if form}, {w: 0 for w in forms if not forms[w]}
 
 

@@ -1,7 +1,7 @@
 """Sets of tensors that may be worth keeping whole. All have the moments, and attention's operands.
 
 Keeping a tensor takes memory, but ends a stage. Halos and histories then start afresh, each stage
-rolls at a pace of its own, and the passes of a norm begin there and not at the input.
+has its own length of turn, and the passes of a norm begin there and not at the input.
 """
 
 import functools
@@ -90,7 +90,7 @@ class _Stages:
 def _attention(graph: Graph) -> tuple[set[Tensor], set[Tensor]]:
     """Return the keys and the values of attention over many positions, and its scores.
 
-    Every tile of the queries needs the former whole, and the latter may dwarf all other tensors.
+    Every tile of the queries needs the former whole, and the latter may be the largest tensors.
     """
     owners: dict[Tensor, Tensor] = {}
     operands, scores = set[Tensor](), set[Tensor]()
@@ -121,15 +121,15 @@ class KeptSets:
         return tuple(t for t in self.everything if t in tensors or t in self._required)
 
     @functools.cached_property
-    def _dear(self) -> Kept:
+    def _costly(self) -> Kept:
         """The tensors that cost more to compute again than to read."""
-        dear = set()
+        costly = set()
         for operation, inputs, result, _ in self._graph.steps:
             large = sum(2 * tensor.nbytes >= result.nbytes for tensor in set(inputs))
             is_small = result.nbytes < machine.current.l1_bytes
             is_cheap = operation.is_copy or (isinstance(operation, Elementwise) and large < 2)
-            dear |= {result} if is_small or not is_cheap else set()
-        return self._with_required(dear)
+            costly |= {result} if is_small or not is_cheap else set()
+        return self._with_required(costly)
 
     def _fuse(self, stages: _Stages) -> None:
         """Drop large tensors that one stage alone reads, which then finds them in the cache."""
@@ -158,7 +158,7 @@ class KeptSets:
 
     def within(self, limits: Sequence[float], fuses: bool) -> Iterator[Kept]:
         """Yield as much as can be kept in each of some falling numbers of bytes."""
-        stages = _Stages(self._graph, self._costs, self._dear)
+        stages = _Stages(self._graph, self._costs, self._costly)
         for most_bytes in limits:
             if fuses:
                 self._fuse(stages)
@@ -172,21 +172,23 @@ class KeptSets:
     def at_narrow_places(self) -> list[Kept]:
         """What crosses the narrowest place in each of 1, 2, 4 and more runs of steps."""
         steps, owners = self._graph.steps, {tensor: tensor for tensor in self.everything}
-        lives: dict[Tensor, range] = {}
+        lifetimes: dict[Tensor, range] = {}
         for i, step in enumerate(steps):
             if step.result not in self._costs and step.inputs[0] in owners:
                 owners[step.result] = owners[step.inputs[0]]
             for tensor in (owners[t] for t in step.inputs if t in owners):
-                lives[tensor] = range(lives[tensor].start, i)
+                lifetimes[tensor] = range(lifetimes[tensor].start, i)
             if owners.get(step.result) is step.result:
-                lives[step.result] = range(i, i)
+                lifetimes[step.result] = range(i, i)
         crossing = np.zeros(len(steps))  # the bytes that are live after each step
-        for tensor, life in lives.items():
+        for tensor, life in lifetimes.items():
             crossing[life.start : life.stop] += tensor.nbytes
-        places, sets = np.array([life.start for life in lives.values()]), []
+        places, sets = np.array([life.start for life in lifetimes.values()]), []
         for count in (2**n for n in range((len(places) // 4).bit_length())):
             is_cut = np.zeros(len(steps), bool)
             for run in np.array_split(places, count):
                 is_cut[run[-1 - crossing[run][::-1].argmin()]] = True
-            sets.append({t for t, life in lives.items() if is_cut[life.start : life.stop].any()})
+            sets.append(
+                {t for t, life in lifetimes.items() if is_cut[life.start : life.stop].any()}
+            )
         return list(map(self._with_required, sets))

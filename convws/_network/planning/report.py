@@ -95,7 +95,7 @@ def _whole_image(plan: ArenaPlan) -> Iterator[str]:
 
 
 def _cause_of_excess(plan: ArenaPlan) -> str:
-    """Say what takes the memory of an enlarged plan, during its neediest stage."""
+    """Say what takes the memory of an enlarged plan, during the stage that needs most."""
 
     def kept_during(index: int) -> list[Step]:
         own = (s for s in plan.graph.steps if index in plan.kept.get(s.result, ()))

@@ -81,7 +81,7 @@ class TileShares:
         return bool(self._halos.any())
 
     def largest(self, extent: int) -> Array:
-        """Return the shares of the neediest tile. Of two, each has a halo on one side only."""
+        """Return the shares of the largest tile. Of two, each has a halo on one side only."""
         sides = 0.5 if 2 * extent >= self._size else 1
         return self._shares(extent, sides)
 
@@ -103,7 +103,7 @@ class TileShares:
         return overhead
 
     def inner_variants(self, extent: int) -> int:
-        """Return how many kinds of tile there are, apart from those at the two ends."""
+        """Return how many variants of tile there are, apart from those at the two ends."""
         count = max(ceil_div(self._size, extent) - 2, 1)
         return count if self._drifts else min(count, self.period // math.gcd(self.period, extent))
 

@@ -97,18 +97,18 @@ class StageCosts:
         self._threads = 1 if self._files or stage.reduction else threads
         self._bytes = np.array([float(tensor.nbytes) for tensor in tensors])
 
-        # A tile needs the same share of an allocation as of the neediest tensor in it.
+        # A tile needs the same share of an allocation as the largest share of a tensor in it.
         allocations = [locations[tensor].allocation for tensor in tensors]
         firsts = [
             i for i, each in enumerate(allocations) if not i or each is not allocations[i - 1]
         ]
-        self._firsts, self._is_guest = np.array(firsts), np.zeros(len(tensors))
+        self._firsts, self._shares_allocation = np.array(firsts), np.zeros(len(tensors))
         self._allocated = np.array([float(each.nbytes) for each in allocations])
-        self._lives = np.array([(each.start, each.stop) for each in allocations]).T
+        self._lifetimes = np.array([(each.start, each.stop) for each in allocations]).T
 
         steps = [step for step in graph.steps if not is_view(step, graph.outputs)]
         for step in steps:  # it lies in another's allocation, unless it has a history
-            self._is_guest[numbers[step.result]] = (
+            self._shares_allocation[numbers[step.result]] = (
                 locations[step.result].allocation.owner is not step.result
             )
         self._measured = np.array([numbers[measured(step)] for step in steps])
@@ -142,7 +142,9 @@ class StageCosts:
         """`apart` has the bytes that some tensors take beside their allocations."""
         nbytes = np.zeros(len(shares)) + apart
         nbytes[self._firsts] += np.maximum.reduceat(self._allocated * shares, self._firsts)
-        starts, stops = (np.bincount(at, nbytes, self._lives.max() + 1) for at in self._lives)
+        starts, stops = (
+            np.bincount(at, nbytes, self._lifetimes.max() + 1) for at in self._lifetimes
+        )
         return float(np.cumsum(starts - stops).max())
 
     def _step_cycles(self, shares: Array, repeats: float, sharers: int, launch: float) -> float:
@@ -216,7 +218,7 @@ class StageCosts:
         rings = float(
             strip_bytes @ (rolled.share(rolled.ring_rows(advances)) * (rolled.histories > 0))
         )
-        apart = self._bytes * held * self._is_guest * (rolled.histories > 0)
+        apart = self._bytes * held * self._shares_allocation * (rolled.histories > 0)
         in_copy = np.minimum(1, rolled.share(advances * rolling.turns_per_copy + rolled.spreads))
         copy_extents = replaced(strips, axis, copied * rolled.period)
         copies, cycles = self._file_costs(
@@ -260,7 +262,7 @@ class StageCosts:
         yield (*periods, *turn)
         yield (*finest, *(finest[rolled] for rolled in [rolled] if rolled is not None))
 
-    def _ladder(
+    def _smaller_tiles(
         self,
         at: Callable[[Shape], list[TileOption]],
         sizes: Shape,
@@ -292,8 +294,8 @@ class StageCosts:
             fits = own[-1].nbytes <= room
             if tile.nbytes <= (machine.current.l2_bytes / 2 if fits else LEAST_TILE_BYTES):
                 break
-            has_all_kinds = rolled is not None or own[-1].tiles_at_once == threads
-            if fits and has_all_kinds and all(map(is_past_best, own)):
+            has_every_option = rolled is not None or own[-1].tiles_at_once == threads
+            if fits and has_every_option and all(map(is_past_best, own)):
                 break
         return options
 
@@ -317,13 +319,13 @@ class StageCosts:
         at, whole = functools.partial(self._rolled_at, axis), (*sizes, sizes[axis])
         copied = 1 if self._files else sizes[axis]
         wide = replaced(replaced(sizes, 0, 1) if self._has_batch else sizes, axis, copied)
-        options = self._ladder(at, whole, (*wide, 1), axis, room)
-        # Rings are smallest there, in a dip that the ladder may step over.
+        options = self._smaller_tiles(at, whole, (*wide, 1), axis, room)
+        # Rings have a local minimum there, which the search may step over.
         if (rows := shares.past_history(self._bytes)) < sizes[axis] and not self._files:
             options += at((*sizes, rows))
         fastest = min((o.cycles for o in options if o.nbytes <= room), default=math.inf)
         if fastest > _FEW_WAITS * options[0].work:
-            options += self._ladder(
+            options += self._smaller_tiles(
                 at, whole, (*replaced(self._least, axis, copied), 1), axis, room
             )
         return [
@@ -335,7 +337,7 @@ class StageCosts:
         sizes = self._sizes
         if self.at(sizes)[0].nbytes <= min(room, 2 * machine.current.l2_bytes):
             return self.at(sizes)
-        options = self._ladder(self.at, sizes, self._least, None, room)
+        options = self._smaller_tiles(self.at, sizes, self._least, None, room)
         best = min((o for o in options if o.nbytes <= room), key=lambda o: o.cycles, default=None)
         if best is None or best.extents == sizes or best.work > _LITTLE_OVERLAP * options[0].work:
             options += (o for axis in range(len(sizes)) for o in self.rolled_options(axis, room))

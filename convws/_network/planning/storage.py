@@ -165,14 +165,14 @@ class _Locator:
         is_alone = all(
             t is tensor or self.locations[t].allocation is not allocation for t in step.inputs
         )
-        is_dying = (
+        is_last_use = (
             allocation.nbytes > 0 and allocation.stop == index + 1 and tensor not in self.views
         )
         is_read_later = allocation.owner in self.graph.outputs
         return (
             is_alike
             and is_alone
-            and is_dying
+            and is_last_use
             and not is_read_later
             and tensor.inner_axis == result.inner_axis
         )

@@ -94,7 +94,7 @@ class _Builder:
         self._held: dict[Tensor, list[_Rows]] = {}
         self._rings: dict[Tensor, Tensor] = {}
 
-    def _like(self, origin: Tensor, rows: range) -> Tensor:
+    def _with_rows(self, origin: Tensor, rows: range) -> Tensor:
         return origin.resized(self.sweep.advances[origin].axis, len(rows))
 
     def _counted(self, turns: range) -> range:
@@ -105,7 +105,7 @@ class _Builder:
         """Return some rows of a source or of an output."""
         axis, advance = self.sweep.advances[origin]
         first = Span(axis, shifted(rows, self.sweep.turns.start * advance))
-        self.windows[tensor := self._like(origin, rows)] = Window(origin, first, advance)
+        self.windows[tensor := self._with_rows(origin, rows)] = Window(origin, first, advance)
         return tensor
 
     def _view(self, origin: Tensor, held: _Rows, rows: range, result: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ class _Builder:
         (axis, advance), ring = self.sweep.advances[origin], self._rings[origin]
         slot = min(self.sweep.histories[origin], advance)
         start = self.sweep.slabs[origin][0].rows.stop - age * advance - slot
-        slots, tensor = ring.shape[axis] // slot, self._like(origin, rows)
+        slots, tensor = ring.shape[axis] // slot, self._with_rows(origin, rows)
         within = Span(axis, shifted(rows, -start))
         self.windows[tensor] = Window(ring, within, slot, (slots, -age % slots))
         return tensor
@@ -137,7 +137,7 @@ class _Builder:
         if len(pieces) == 1:
             return _Rows(pieces[0], rows)
         axis, advance = self.sweep.advances[origin]
-        step = Step(Concat(axis), tuple(pieces), self._like(origin, rows))
+        step = Step(Concat(axis), tuple(pieces), self._with_rows(origin, rows))
         self.steps.append(step)
         self._only_in(turns_meeting(range(origin.shape[axis]), rows, advance), step)
         return _Rows(step.result, rows)
@@ -156,7 +156,7 @@ class _Builder:
             )
         if held.rows == rows:
             return held.tensor
-        return self._view(origin, held, rows, self._like(origin, rows))
+        return self._view(origin, held, rows, self._with_rows(origin, rows))
 
     def _with_history(self, origin: Tensor, slab: Slab, new: Tensor) -> _Rows:
         """Put the old rows that are read with the new ones before them, and store the new ones."""
@@ -197,7 +197,7 @@ class _Builder:
                 inputs[i] = _Rows(tensor, range(0))
         origin, operation = step.result, slab.runs[0].operation
         if origin not in self.sweep.graph.outputs:
-            result = self._like(origin, slab.rows)
+            result = self._with_rows(origin, slab.rows)
         else:
             is_reduction = measured(step) is not origin
             self.outputs.append(
