@@ -262,8 +262,10 @@ def array_cycles(problem: Problem, input_passes: float = 1, output_passes: float
 
 def cold_cycles(problem: Problem, weight_bytes: float) -> float:
     """Estimate a thread's wait for weights that are in no cache when the call begins."""
+    if not problem.is_cold:
+        return 0
     current = machine.current
-    return problem.is_cold * current.costs.cold_byte * weight_bytes / current.nominal_threads
+    return current.costs.cold_byte * weight_bytes / current.nominal_threads
 
 
 def is_far(problem: Problem) -> bool:

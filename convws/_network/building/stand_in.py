@@ -235,7 +235,7 @@ class Traced(Symbol):
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         name = ufunc.__name__
         if name not in UFUNCS or method != "__call__":
-            self._refuse(f"np.{name}" + f".{method}" * (method != "__call__"))
+            self._refuse(f"np.{name}" if method == "__call__" else f"np.{name}.{method}")
         if options:
             self._refuse(f"{', '.join(options)}= of np.{name}")
         return _step(name)(apply_ufunc)(ufunc, *inputs)

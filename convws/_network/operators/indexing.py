@@ -147,8 +147,8 @@ def _assigned(x: Value, factors: list[Array], axis: int, part: Value) -> Value:
     pieces = []
     runs: list[Array] = np.split(places, np.flatnonzero(np.diff(places >= size)) + 1)
     for run in runs:
-        is_new = bool(run[0] >= size)
-        pieces.append(take(part if is_new else x, run - is_new * 2 * size, axis))
+        is_new = run[0] >= size
+        pieces.append(take(part, run - 2 * size, axis) if is_new else take(x, run, axis))
     return pieces[0] if len(pieces) == 1 else concat(pieces, axis)
 
 

@@ -169,7 +169,7 @@ class Partitioner:
     ) -> Partition | None:
         """Give each stage its fastest option that fits, and its share of the multiplications."""
         chosen, peak = [], 0.0
-        cycles = candidate.work + spills * _SPILL_CYCLES * candidate.total_kept
+        cycles = candidate.work + (_SPILL_CYCLES * candidate.total_kept if spills else 0)
         for stage, kept in zip(candidate.stages, candidate.kept_bytes):
             held = 0 if spills else kept
             options = self._costs(stage).options(room - held)

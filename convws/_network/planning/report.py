@@ -207,11 +207,11 @@ def explain(
     graph = traced.at_batch(plan.samples).graph
     whole = graph.multiplications()
     work = done / whole if whole else 1.0
-    passes = len(plan.stages)
+    passes = f"{len(plan.stages)} passes" if len(plan.stages) > 1 else "1 pass"
 
     lines = [
         _memory(plans, arena, spilled),
-        f"work {work:.2f} times the whole input's, in {passes} pass{'es' * (passes > 1)}; "
+        f"work {work:.2f} times the whole input's, in {passes}; "
         f"batch tile {plan.samples}; the arena's lower bound is {format_bytes(lower_bound)}",
     ]
     if sum(counts) > 1:

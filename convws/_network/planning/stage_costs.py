@@ -254,13 +254,13 @@ class StageCosts:
             1 if size < 2 or axis == rolled else self._tile_shares(axis).period
             for axis, size in enumerate(self._sizes)
         ]
-        finest, turn = [1] * len(periods), []
+        finest, turn, finest_turn = [1] * len(periods), [], []
         if rolled is not None and (shares := self._turn_shares(rolled)):
             finest[rolled] = periods[rolled] = shares.period
-            turn = [math.lcm(shares.period, _WINOGRAD_ROWS)]
+            turn, finest_turn = [math.lcm(shares.period, _WINOGRAD_ROWS)], [shares.period]
         yield (*map(math.lcm, periods, self._chunk), *turn)
         yield (*periods, *turn)
-        yield (*finest, *(finest[rolled] for rolled in [rolled] if rolled is not None))
+        yield (*finest, *finest_turn)
 
     def _smaller_tiles(
         self,
