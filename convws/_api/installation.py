@@ -16,7 +16,8 @@ def precompile() -> None:
 
     This takes a few minutes, and is meant for building a container image. It covers functions,
     layers and gradients whose operands are all float32, all float64 or all of one complex dtype.
-    Other dtypes, and a network's fused activations, compile a few more kernels on first use.
+    It also covers the fused activations of float32 and float16 networks. Other dtypes and some
+    other steps of networks compile a few more kernels on first use.
     Kernels suit one model of CPU, which `show_config` names. If there are GPUs, their kernels
     are compiled too, for float16, float32 and float64.
 

@@ -45,7 +45,7 @@ _TALL_ROWS = 4
 
 
 class SumJob(NamedTuple):
-    """Tap `t` has its weight in operand `w`, and its offset among the blocks in `packed`."""
+    """Tap `t` has its weight in operand `weights`, and its offset among the blocks in `offsets`."""
 
     first: int
     pairs: int  # the first tap that is half of a pair

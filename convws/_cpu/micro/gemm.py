@@ -1,4 +1,4 @@
-"""The microkernel of every matrix product.
+"""The microkernel of the matrix products.
 
     C[m, n] = start + sum over k of A[m, k] * B[k, n]
 
@@ -8,10 +8,9 @@ serves whichever way round an algorithm wants its operands:
                 M                  N                  K
     planar      output channels    positions          input channels and taps
     pixel       positions          output channels    input channels and taps
-    Winograd    tiles              output channels    input channels
 
 Every shape continues one chain of multiply-adds in the order of k, so the way in which a product is
-cut never changes its bits.
+cut never changes its bits. Winograd's microkernel restarts that chain, and shares `product_steps`.
 """
 
 import enum

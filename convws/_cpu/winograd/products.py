@@ -1,5 +1,7 @@
 """Winograd's microkernel, which sums in *runs*. Otherwise it is a plain case of `gemm`'s.
 
+M is the tiles, N the output channels, and K the input channels and their replicas.
+
 Each run of k starts from zero and is then added to C. So a product is rounded at most
 `run + k / run` times instead of k times, which is what makes the accuracy check affordable.
 """

@@ -52,6 +52,7 @@ class PlanCache:
         self._jobs = OrderedDict[Hashable, list[Job]]()  # the latest last; keys hold their traces
         self._shared: MutableMapping[Hashable, ArenaPlan] = weakref.WeakValueDictionary()
         self._halo_tiles = weakref.WeakKeyDictionary[Trace, list[HaloTiles]]()
+        self._latest_trace: Trace | None = None  # kept alive until a job or a caller holds it
         self._first: Graph | None = None
         self._free = [sizes[1:].count(None) for sizes in model.sizes if sizes is not None]
         if len(self._free) == len(model.sizes):
