@@ -48,7 +48,7 @@ def run(planned: Planned, arrays: Mapping[str, Any], pool: WorkspacePool, report
 
 class _HostPlanner(TilePlanner):
     def __init__(self, request: Request, call: Call, threads: int) -> None:
-        # A race would read and write a whole file several times over.
+        # Tuning would read and write a whole file several times over.
         super().__init__(request, call, request.settings.algorithm.replace("tune", "auto"))
         self._threads, self._compute = threads, call.problem.dtype
         self._real = real_dtype(self._compute)
@@ -155,7 +155,7 @@ class _HostRunner(TileRunner):
     def transfers(self, tile: Tile) -> Iterable[Transfer]:
         return self._planner.layer.transfers(tile, self._planner.reads, self._planner.writes)
 
-    def copy_of(self, tile: Tile, transfer: Transfer) -> Array:
+    def copy_of(self, transfer: Transfer) -> Array:
         return self._copy(transfer.operand, shape_of(transfer.region))
 
     def store_sums(self) -> None:

@@ -70,7 +70,7 @@ class Pool(Operation):
             for outputs, counts in _uneven_windows(axis, counted, live[a - 2].kernel):
                 factors = (live[a - 2].kernel / counts).astype(dtype)
                 along = Layout(dtype, replaced((0,) * len(x.shape), a, dtype.itemsize))
-                shape = (*site.result.shape[:a], len(outputs), *site.result.shape[a + 1 :])
+                shape = replaced(site.result.shape, a, len(outputs))
                 offset, multiply = outputs.start * y.strides[a], [Instruction("multiply", (0, 1))]
                 inputs = [(y, Place("y", offset)), (along, Place(factors))]
                 steps.append(site.chain(shape, inputs, multiply, y, offset))
@@ -141,7 +141,7 @@ def pool(
     if (x.dtype.kind, x.dtype.itemsize) == ("u", 8):
         raise TypeError("x must not be uint64; pass x.astype('int64')")
     # The kernel replicates the edge, which a dilated window may skip. Such an axis is padded and
-    # pooled alone, since the padding of several together can dwarf the input.
+    # pooled alone, since the padding of several together can far exceed the input.
     for a, axis in enumerate(axes):
         if axis.dilation > 1 and axis.is_padded:
             live = axis.with_taps(axis.live_taps())
