@@ -89,7 +89,7 @@ def _place(name: str, sign: int) -> Callable[..., Any]:
     def method(x: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
         if axis is None:
             y = reductions.place_of_extreme(views.reshape(x, (-1,)), 0, sign)
-            return views.reshape(y, (1,) * x.ndim * keepdims)
+            return views.reshape(y, (1,) * x.ndim if keepdims else ())
         y = reductions.place_of_extreme(x, axis := normalize_axis_index(axis, x.ndim), sign)
         return y if keepdims else views.without_axes(y, [axis])
 

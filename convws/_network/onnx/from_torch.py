@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from convws._core.geometry import DType, Shape
-
-Sizes = tuple[int | None, ...]
+from convws._network.inputs import Sizes
 
 # What free sizes are exported at and checked at, by the number of free axes: tried in turn.
 _TRIALS = {1: (256, 1920, 64), 2: (64, 96, 256), 3: (32, 64, 48, 96)}

@@ -13,6 +13,7 @@ from convws._core.geometry import Shape
 from convws._network.building.graph import Tensor
 from convws._network.building.recording import Recording, Symbol, UnsupportedError
 from convws._network.building.stand_in import Traced
+from convws._network.inputs import Sizes
 from convws._network.onnx import objections, reading
 from convws._network.onnx.folding import Folder
 from convws._network.onnx.inlining import standard_opset
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
     from onnx import NodeProto
 
 _FIRST_OPSET = 7  # older ones broadcast by rules of their own
-
-Sizes = tuple[int | None, ...]
 
 
 class OnnxModel:

@@ -80,7 +80,7 @@ class Delays:
         return self._model.length_of(tensor) // 2 // multiple * multiple
 
     def _windows(self, step: Step, rows: Array) -> Iterator[tuple[Tensor, Array, Fraction]]:
-        """Yield each input that grows, how much of it so many rows read, and its pace."""
+        """Yield each input that grows, how much of it so many rows read, and its rows for each."""
         axis, shapes = self._model.periods[step.result].axis, [t.shape for t in step.inputs]
 
         def windows(stop: int) -> Any:
