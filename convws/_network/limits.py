@@ -35,7 +35,7 @@ class Limits(NamedTuple):
                 raise WorkspaceError(
                     f"this network needs {format_bytes(needed)} at batch size 1, above the pools' "
                     f"limit of {format_bytes(int(limit))}; raise limit_mb, or pass a spill_pool of "
-                    "its own, such as one over a file (without one, spills go to pool)"
+                    "its own, such as WorkspacePool.on_disk() (without one, spills go to pool)"
                 )
 
 

@@ -141,6 +141,29 @@ def test_filters(mode):
         assert_alike(found, model(noise(), scipy_ndimage))
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_means_and_edges_of_integers_are_exact(dtype):
+    def model(x, filters=ndimage):
+        x = x.astype(dtype)
+        return filters.uniform_filter(x, 7), filters.sobel(x, output="int16")
+
+    x = np.random.default_rng(0).integers(0, 256, (40, 50)).astype(dtype)
+    x[:20] = 255
+    for found, wanted in zip(convws.Network(model)(x), model(x, scipy_ndimage)):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_bits_of_integers(dtype):
+    def model(x):
+        flags = x.astype(dtype)
+        return flags & 12, ~flags, (flags | 3) ^ flags[::-1], (flags & 8) != 0
+
+    x = np.arange(200, dtype="float32").reshape(8, 25)
+    for found, wanted in zip(convws.Network(model)(x), model(x)):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+
+
 @pytest.mark.parametrize("mode", ["reflect", "constant"])
 @pytest.mark.parametrize("share", [0, 0.5, 0.9])
 def test_nodata_stays_out_of_a_filters_zero_weights(share, mode):
@@ -160,7 +183,7 @@ def test_nodata_stays_out_of_a_filters_zero_weights(share, mode):
         (lambda x: x[x > 0], "indexing with an array.*np.where"),
         (lambda x: x if x.max() > 0 else -x, "reading the values.*np.where"),
         (lambda x: x.cumsum(), r"\.cumsum.*np.sum"),
-        (lambda x: x.astype(int) & 3, "bitwise operators take bools"),
+        (lambda x: np.left_shift(x.astype(int), 3), "np.left_shift.*nearest that is"),
     ],
 )
 def test_what_cannot_be_traced_is_named_with_the_nearest_that_can(model, words):

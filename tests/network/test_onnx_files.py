@@ -318,7 +318,7 @@ def test_external_data_that_is_short_or_has_no_folder(tmp_path):
     with pytest.raises(ValueError, match="pass the model's path"):
         Network.from_onnx(path.read_bytes())
     (tmp_path / "w.bin").write_bytes(bytes(8))
-    with pytest.raises(ValueError, match="not a valid ONNX model"):
+    with pytest.raises(ValueError, match=r"not a valid ONNX model.*w\.bin is cut short"):
         Network.from_onnx(path)
 
 

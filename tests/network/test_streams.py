@@ -162,7 +162,9 @@ def test_a_file_that_was_written_for_one_length():
         (lambda x: x.sum(-1), "needs the whole axis"),
         (lambda x: SAME(x[..., ::-1]), "needs the whole axis"),
         (conv(3, padding=1, padding_mode="circular"), "needs the whole axis"),
-        (conv(3, stride=2, padding="same"), r"step 0 \(conv 3\) pads its start"),
+        (conv(3, stride=2, padding="same"), r"step 0 \(conv 3\) reads rows that are padded"),
+        (lambda x: x[..., -(y := nn.upsample(nn.max_pool(x, 4), 4)).shape[-1] :] + y, "cropped"),
+        (lambda x: SAME(nn.pad(x, [(x.shape[-1] % 2, 0)])[..., ::2]), "depends on the length"),
         (lambda x: nn.pad(x, [(0, 2)], "circular"), "needs the whole axis"),
         (lambda x: nn.pad(nn.pad(x, [(2, 0)], "circular"), [(9, 9)]), "needs the whole axis"),
         (lambda x: x / x.shape[-1], "depends on the length"),
@@ -175,6 +177,20 @@ def test_a_file_that_was_written_for_one_length():
 def test_a_step_that_needs_the_whole_axis_is_named(model, message):
     with pytest.raises(ValueError, match=f"cannot be streamed.*({message})"):
         convws.Network(model).stream().push(X[..., :100])
+
+
+def test_a_resize_to_a_skips_length_needs_a_pad():
+    text = """<ir_version: 8, opset_import: ["": 17]>
+    skip (float[2, 4, n] x) => (float[2, 4, n] y) {
+        low = MaxPool <kernel_shape = [2], strides = [2]> (x)
+        size = Shape(x)
+        high = Resize <mode = "linear"> (low, "", "", size)
+        y = Add(x, high)
+    }"""
+    with pytest.raises(ValueError, match=r"resized.*give the network a pad"):
+        convws.Network.from_onnx(parser.parse_model(text)).stream().push(X)
+    net, x = convws.Network.from_onnx(parser.parse_model(text), pad="reflect"), X[..., :301]
+    assert_close(streamed(net.stream(), np.split(x, [100, 203], -1)), [net(x)])
 
 
 def test_a_bad_block_changes_nothing():

@@ -1,6 +1,7 @@
 """Kernels, which are compiled lazily and once per variant, and the functions that they call."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -17,6 +18,7 @@ Body = Callable[..., None]
 _codegen, _workers = LateModule("convws._cpu.jit.codegen"), LateModule("convws._cpu.jit.workers")
 # A process takes a second to start and 250 MiB, and should leave half of a container to others.
 _KERNELS_PER_PROCESS, _BYTES_PER_PROCESS, _MOST_PROCESSES = 4, 2**29, 16
+_has_workers = threading.Lock()
 
 
 class _Callee:
@@ -90,9 +92,13 @@ def load_kernels(kernels: Iterable[Kernel]) -> None:
         return
     missing = shielded(lambda: [each for each in wanted if not each.load_if_cached()])
     processes = min(get_num_threads(), len(missing) // _KERNELS_PER_PROCESS, _MOST_PROCESSES)
-    if processes > 1:
-        processes = min([processes, *(limit // _BYTES_PER_PROCESS for limit in memory_limits())])
-        _workers.compile_together(missing, processes - 1)
+    # One set of workers is enough. Waiting for it could deadlock, since `shielded` has a lock too.
+    if processes > 1 and _has_workers.acquire(blocking=False):
+        try:
+            fitting = (limit // _BYTES_PER_PROCESS for limit in memory_limits())
+            _workers.compile_together(missing, min([processes, *fitting]) - 1)
+        finally:
+            _has_workers.release()
     for each in missing:
         shielded(each.install)
 

@@ -404,6 +404,17 @@ def _bits_type(vector: _Typed) -> Any:
     return ir.VectorType(ir.IntType(8 * vector.element.itemsize), vector.lanes)
 
 
+def _bitwise(instruction: str) -> Any:
+    def combine(builder: Any, vector: _Typed, first: Any, second: Any) -> Any:
+        bits = (builder.bitcast(value, _bits_type(vector)) for value in (first, second))
+        return builder.bitcast(getattr(builder, instruction)(*bits), vector.llvm)
+
+    return _binary(combine)
+
+
+both_bits, either_bits, differing_bits = map(_bitwise, ("and_", "or_", "xor"))
+
+
 @_binary
 def larger_magnitude(builder: Any, vector: _Typed, first: Any, second: Any) -> Any:
     """The larger of two non-negative floats, in one instruction; NaN if either is."""

@@ -16,6 +16,9 @@ from convws._cpu.jit.simd import (
     Lanes,
     Vector,
     absolute,
+    both_bits,
+    differing_bits,
+    either_bits,
     multiply_add,
     negative,
     smaller,
@@ -37,7 +40,7 @@ _UNARY = (
 )
 _BINARY = (
     *("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu"),
-    *("less", "less_equal", "equal", "mask", "unless"),
+    *("less", "less_equal", "equal", "mask", "unless", "and", "or", "xor"),
 )
 UNARY, BINARY = _UNARY + elementary.UNARY, _BINARY + elementary.BINARY
 
@@ -175,6 +178,9 @@ def activation(name: str, kind: Vector) -> Activation:
         *(hardsigmoid, hardswish, decay, sigmoid, silu, tanh, elu, erf, gelu),
         *(add, subtract, multiply, divide, maximum, minimum, leaky_relu),
         *(less, less_equal, equal, mask, unless),
+        helper(lambda a, b, _: both_bits(a, b)),
+        helper(lambda a, b, _: either_bits(a, b)),
+        helper(lambda a, b, _: differing_bits(a, b)),
     )
     function: Activation = every[(_UNARY + _BINARY).index(name)]
     return function

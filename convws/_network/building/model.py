@@ -13,6 +13,8 @@ from convws._network.building.trace import trace
 from convws._network.inputs import Sizes
 from convws._network.operators import joining, logic, views
 
+_NEAREST = "; the nearest sizes that work are "
+
 
 class Model:
     """`sizes` has None for an input of any shape. A file has a dtype of its own for integers."""
@@ -55,10 +57,9 @@ class Model:
         except ValueError as error:
             if isinstance(error, UnsupportedError) or not (nearest := self._nearest(shapes)):
                 raise
-            advice = (
-                f"the nearest sizes that work are {nearest}; or pass pad, such as pad='reflect'"
-            )
-            raise ValueError(f"{error}; {advice}") from error.__cause__
+            cause = str(error).partition(_NEAREST)[0]  # an inner network may have named its own
+            advice = f"{_NEAREST}{nearest}; or pass pad, such as pad='reflect'"
+            raise ValueError(cause + advice) from error.__cause__
 
     def _unpadded(self, *inputs: Symbol) -> Any:
         recording = inputs[0]._recording

@@ -31,6 +31,7 @@ from convws._network.operators.views import View
 _BASIC = (slice, int, np.integer, type(None), type(...))
 _ADVICE = {
     "median": "mean",
+    "var": "std",
     "percentile": "mean and std",
     "quantile": "mean and std",
     "nanmean": "np.where with np.isnan, and then sum",
@@ -47,7 +48,9 @@ _ADVICE = {
     "all": "min",
     "assignment": "np.where or np.concatenate",
     "indexing with an array or a list": "np.where, or slices and np.concatenate",
-    "reading the values, or calling a function on them": "np.where, in place of a branch",
+    "reading the values, or calling a function on them": (
+        "np.where, in place of a branch. Call any other function outside the model"
+    ),
 }
 
 

@@ -18,13 +18,13 @@ def _rounding(function: str) -> Callable[[Value], Value]:
     return lambda x: elementwise.activate(function, x) if x.dtype.kind == "f" else x
 
 
-def _on_bools(function: Callable[..., Value]) -> Callable[..., Value]:
-    def apply(*operands: Value) -> Value:
-        if any(operand.dtype != bool for operand in operands):
-            raise TypeError("bitwise operators take bools; compare integers first")
-        return function(*operands)
+def _bitwise(name: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: _LOGIC[name](a, b) if a.dtype == bool else elementwise.combine(name, a, b)
 
-    return apply
+
+def _inverted(x: Value) -> Value:
+    ones = np.asarray(~np.zeros((), x.dtype))
+    return logic.negated(x) if x.dtype == bool else elementwise.combine("xor", x, ones)
 
 
 def _on_truths(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -49,9 +49,9 @@ UFUNCS: dict[str, Callable[..., Value]] = {
     **{n: _partial(elementwise.combine, n) for n in ["add", "subtract", "multiply", "divide"]},
     **{n: _partial(elementwise.combine, n) for n in ("maximum", "minimum", "hypot")},
     **{n: _partial(logic.compare, n) for n in logic.COMPARISONS},
-    **{f"bitwise_{n}": _on_bools(function) for n, function in _LOGIC.items()},
+    **{f"bitwise_{n}": _bitwise(n) for n in _LOGIC},
     **{f"logical_{n}": _on_truths(function) for n, function in _LOGIC.items()},
-    "invert": _on_bools(logic.negated),
+    "invert": _inverted,
     "logical_not": _on_truths(logic.negated),
     "power": elementwise.power,
     "square": lambda x: elementwise.combine("multiply", x, x),

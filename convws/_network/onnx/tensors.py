@@ -47,7 +47,9 @@ def _external_bytes(tensor: "TensorProto", most: int, folder: Path | None) -> by
         raise ValueError(f"the external data in {location!r} is outside the model's folder")
     if not path.is_file():
         raise ValueError(f"its external data should be in {path}, which is not a file")
+    offset, length = (max(int(place.get(key) or 0), 0) for key in ("offset", "length"))
+    if offset + min(length, most) > (size := path.stat().st_size):
+        raise ValueError(f"{path} is cut short, in the external data of {tensor.name!r}")
     with path.open("rb") as file:
-        file.seek(int(place.get("offset") or 0))
-        length = max(int(place.get("length") or 0), 0) or most
-        return file.read(min(length, most, path.stat().st_size))
+        file.seek(offset)
+        return file.read(min(length or most, most, size))

@@ -21,6 +21,7 @@ from convws._tiler.grid import Span
 
 Inference = Annotated[Any, lambda is_training: not is_training.any(), "training mode"]
 _TO_FLOATS = ("divide", "prelu", "power", "hypot")
+_ON_BITS = ("and", "or", "xor")
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ def chain(inputs: Sequence[Value], instructions: Sequence[Instruction], dtype: D
     except ValueError:
         raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not match") from None
     arithmetic = None if dtype.kind == "f" else _exact_dtype([value.dtype for value in values])
+    arithmetic = INT64 if any(each.function in _ON_BITS for each in instructions) else arithmetic
     return apply(Elementwise(tuple(instructions), arithmetic), values, shape, dtype)
 
 

@@ -217,7 +217,7 @@ def explain(
     if sum(counts) > 1:
         lines.append(f"{sum(counts)} tiles with a halo run as images of their own; one is shown")
     if largest.is_enlarged:
-        lines.append(f"enlarged: {_cause_of_excess(largest)}")
+        lines.append(f"enlarged: {_cause_of_excess(largest)}; see spill_pool and halo")
     else:
         lines += _whole_image(plan)
     if fragmented:

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._core.geometry import ceil_div, round_up
+from convws._core.geometry import round_up
 from convws._network.building.graph import Graph, Step, Tensor
 from convws._network.building.operation import Operation
 from convws._network.building.recording import UnsupportedError
 from convws._network.building.trace import Trace
 from convws._network.operators.layers import Convolve
-from convws._network.operators.pooling import Pool
 from convws._network.operators.views import View
 from convws._network.planning.crop import Part, Walk, walk
 from convws._network.planning.rolling import Advance, find_rates, least_rows
@@ -55,7 +54,7 @@ class Endless(NamedTuple):
         return walk(self.graph, {tensor: Span(self.periods[tensor].axis, rows)})
 
 
-def _refusal(step: Step, reason: str) -> ValueError:
+def refusal(step: Step, reason: str) -> ValueError:
     place = "a slice" if step.number is None else f"step {step.number}"
     name = f", {step.result.name!r}" if step.result.name else ""
     return ValueError(
@@ -89,7 +88,7 @@ def _growth(short: Graph, long: Graph) -> dict[Tensor, Advance]:
     growth = {}
     for step, other in zip(short.steps, long.steps):
         if type(step.operation) is not type(other.operation) or len(short.steps) != len(long.steps):
-            raise _refusal(step, "or a later one depends on the input's whole length")
+            raise refusal(step, "or a later one depends on the input's whole length")
         for a, b in zip((*step.inputs, step.result), (*other.inputs, other.result)):
             for axis, (n, m) in enumerate(zip(a.shape, b.shape)):
                 if n != m:
@@ -112,9 +111,9 @@ def _check_reach(graph: Graph, growth: Mapping[Tensor, Advance], output: Tensor)
     for step, x, window in reads(graph, walk(graph, {output: first}), growth):
         own = growth[x].axis
         if not window or window.axis != own or window.elements.stop > 0.75 * x.shape[own]:
-            raise _refusal(step, "needs the whole axis")
+            raise refusal(step, "needs the whole axis")
         if x.constant is not None:
-            raise _refusal(step, "reads a constant as long as the whole axis")
+            raise refusal(step, "reads a constant as long as the whole axis")
 
 
 def _check_wrapping(graph: Graph, growth: Mapping[Tensor, Advance], output: Tensor) -> None:
@@ -124,7 +123,7 @@ def _check_wrapping(graph: Graph, growth: Mapping[Tensor, Advance], output: Tens
     for step, x, window in reads(graph, last, growth):
         is_early = not window or window.elements.stop < 0.25 * x.shape[window.axis]
         if is_early and step.result not in growth:
-            raise _refusal(step, "needs the whole axis")
+            raise refusal(step, "needs the whole axis")
 
 
 def _uneven(graph: Graph, growth: Mapping[Tensor, Advance]) -> Step:
@@ -158,32 +157,7 @@ def _check_alike(short: Endless, long: Graph) -> None:
             for one, two in zip(own.get(a.result, ()), other.get(b.result, ())):
                 facts = _facts(one.operation, a.inputs), _facts(two.operation, b.inputs)
                 if one.windows != two.windows or not all(map(_is_same, *facts)):
-                    raise _refusal(a, "depends on the length of the whole axis")
-
-
-def _sliding(graph: Graph) -> list[Step]:
-    return [step for step in graph.steps if isinstance(step.operation, (Convolve, Pool))]
-
-
-def _check_phases(model: Endless, tracer: Callable[[int], Trace]) -> None:
-    """Refuse a strided layer whose first padding follows the length, as "same" may."""
-    steps, shifts = _sliding(model.graph), set[int]()
-    for step in (each for each in steps if each.result in model.periods):
-        given, made = (model.periods[t].rows for t in (step.inputs[0], step.result))
-        shifts.update(ceil_div(i * model.period, given) for i in range(1, given // made))
-    for shift in sorted(shifts):
-        try:
-            others = _sliding(tracer(model.length + shift).graph)
-        except ValueError:  # so no stream of such a length can be finished
-            continue
-        for step, other in zip(steps, others):
-            axes = zip(vars(step.operation)["axes"], vars(other.operation)["axes"])
-            if any(a.before != b.before for a, b in axes):
-                raise _refusal(
-                    step,
-                    "pads its start by an amount that depends on the length of the whole axis; "
-                    "give it numbers for its padding, or give the network a pad",
-                )
+                    raise refusal(a, "depends on the length of the whole axis")
 
 
 def _two_traces(
@@ -214,14 +188,13 @@ def trace_endless(tracer: Callable[[int], Trace], axis: int, block: int, least: 
     for output in graph.outputs:
         _check_reach(graph, growth, output)
     if not periods:
-        raise _refusal(_uneven(graph, growth), "does not keep pace with the input")
+        raise refusal(_uneven(graph, growth), "does not keep pace with the input")
     expected = {t: Advance(axis, added * rows) for t, (axis, rows) in periods.items()}
     for step in (s for s in graph.steps if s.result in growth or s.result in graph.outputs):
         if step.result not in expected or growth.get(step.result) != expected[step.result]:
-            raise _refusal(step, "does not keep pace with the input")
+            raise refusal(step, "does not keep pace with the input")
     for output in graph.outputs:
         _check_wrapping(graph, growth, output)
     periods = {t: periods[t] for t in periods if t in growth and t.constant is None}
     _check_alike(model := Endless(graph, first.sources, first.returns_tuple, periods), longer)
-    _check_phases(model, tracer)
     return model

@@ -9,7 +9,7 @@ are alike. So the finish is an ordinary call, on the last of the input.
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from convws._network.building.operation import replaced
 from convws._network.building.trace import Trace
 from convws._network.inputs import Inputs
 from convws._network.limits import MemorySettings
+from convws._network.streaming.alignment import check_alignment
 from convws._network.streaming.delays import Delays
 from convws._network.streaming.endless import Endless, trace_endless
 from convws._network.streaming.turns import least_length, plan_turns
@@ -57,6 +58,7 @@ class _Signal:
             self.model: Endless = trace_endless(trace_at, axis, block, least)
             self._delays = Delays(model := self.model)
             least = least_length(model, self._delays)
+        check_alignment(model, trace_at)
         limits = owner.memory.limits()
         self._turns = turns = plan_turns(model, self._delays, block, limits, get_num_threads())
         turns.load()
@@ -187,6 +189,9 @@ class Stream:
             raise TypeError(f"axis must be an integer, got {axis!r}")
         self._owner, self._axis = owner, operator.index(axis)
         self._signal: _Signal | None = None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a stream cannot be pickled or copied; make another from its network")
 
     def push(self, block: Any) -> Any:
         """Return the outputs that are now final, which may be none.

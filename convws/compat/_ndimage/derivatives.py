@@ -126,11 +126,11 @@ def gaussian_gradient_magnitude(
 ) -> Any:
     """Return the length of the smoothed gradient, as the function in `scipy.ndimage` does.
 
-    See `gaussian_filter`. Each derivative uses its own axis's `mode` on all axes.
+    See `gaussian_laplace`. Give integers a float `output`, or their squares may wrap, as in SciPy.
 
     >>> from convws.compat.ndimage import gaussian_gradient_magnitude
-    >>> gaussian_gradient_magnitude([0, 0, 100, 0, 0], sigma=1)
-    array([ 9, 24,  0, 24,  9])
+    >>> gaussian_gradient_magnitude([0, 0, 100, 0, 0], sigma=1, output=float).round()
+    array([ 9., 24.,  0., 24.,  9.])
     """
     x = read_input(input)
     axes = read_axes(axes, len(x.shape))  # unlike in `gaussian_laplace`, all others are smoothed

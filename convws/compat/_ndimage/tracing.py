@@ -29,9 +29,10 @@ def _boxes(footprint: Array) -> Iterator[tuple[slice, ...]]:
         yield tuple(box)
 
 
-def _correlate(each: Pass, x: Any) -> Any:
+def _correlate(each: Pass, x: Any, has_integers: bool) -> Any:
     """A NaN must not meet the weights outside the footprint, so each box of that is a layer."""
-    weights = np.full(each.kernel, 1 / math.prod(each.kernel))
+    divisor = 1 if each.weights else math.prod(each.kernel)
+    weights = np.ones(each.kernel)
     weights = np.frombuffer(each.weights[0]).reshape(each.kernel) if each.weights else weights
     sides = [(before, taps - 1 - before) for taps, before in zip(each.kernel, each.before)]
     has_batch = x.ndim > 1 and each.kernel[0] == 1
@@ -46,13 +47,17 @@ def _correlate(each: Pass, x: Any) -> Any:
 
     terms = list(map(through, _boxes(each.is_line | (abs(weights) > NEGLIGIBLE))))
     y = functools.reduce(operator.add, terms) if terms else np.where(planes > planes, planes, 0)
+    # A sum of integers must be exact, or truncating could take a whole unit from it.
+    if has_integers and not (weights % 1).any() and not (each.fills and each.fill.real % 1):
+        y = np.rint(y)
+    y = y if divisor == 1 else y / divisor
     return y[:, 0] if has_batch else y[0, 0]
 
 
 def _through(passes: Passes, x: Any, dtype: DType) -> Any:
     wide = np.result_type(x.dtype, dtype, np.float32) if dtype.kind == "f" else np.dtype(float)
     for each in passes:
-        x = _correlate(each, x.astype(wide)).astype(dtype)
+        x = _correlate(each, x.astype(wide), x.dtype.kind != "f").astype(dtype)
     return x.astype(dtype)
 
 
