@@ -11,6 +11,7 @@ from convws._args.dtypes import compute_bias, compute_dtype
 from convws._core.arrays import Array
 from convws._core.chain import MOST_VALUES, Instruction
 from convws._core.geometry import DType, Epilogue
+from convws._cpu import machine
 from convws._cpu.micro.epilogue import FUSED
 from convws._network.building.graph import Graph, Step, Tensor
 from convws._network.operators.elementwise import Elementwise
@@ -18,7 +19,7 @@ from convws._network.operators.layers import Convolve
 from convws._network.operators.resizing import Resample
 from convws._network.operators.views import Reshape, is_view
 
-_FEW_CHANNELS = 8  # with fewer, vectors along the positions are the better filled
+_FEW_CHANNELS = 8  # with fewer, or too few to fill a vector, vectors go along the positions
 _MOST_SHIFT = 4  # times the scale; a larger one, folded into a bias, would cancel digits
 _ROUNDINGS = ("floor", "rint", "trunc")
 _ANY = 0.0, 0.0  # the constants of a function that takes none
@@ -302,7 +303,8 @@ def _choose_layouts(graph: Graph) -> None:
         ranks = [len(tensor.shape) for tensor in (*inputs, result)]
         axis = operation.channel_axis([channels.get(tensor) for tensor in inputs], ranks)
         channels[result] = axis
-        result.inner_axis = -1 if axis is None or result.shape[axis] < _FEW_CHANNELS else axis
+        least = max(_FEW_CHANNELS, machine.current.lanes(compute_dtype(result.dtype)))
+        result.inner_axis = -1 if axis is None or result.shape[axis] < least else axis
 
     # Resampling cannot transpose, so all that leads through it to an output is channels-first.
     planar, readers = set(graph.outputs), graph.readers()

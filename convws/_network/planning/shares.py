@@ -48,9 +48,15 @@ class TileShares:
         walked = first if extent == 1 else stage.walk(Span(axis, range(start, start + extent)))
         self._whole, self._halos, self._slopes, self._runs = np.zeros((4, len(tensors)))
         missing = self._measure(stage, walked, extent, dict(enumerate(tensors)))
+        # Parts that have layers of their own each go through all of what they share.
+        self._sweeps = np.ones(len(tensors))
+        layers = {s.result for s in stage.steps if s.operation.multiplications(s.result.shape)}
         for at in (0, (size - 1) // extent * extent):  # the parts of a concatenation lie apart
             if missing:
                 end = stage.walk(Span(axis, range(size)[at : at + extent]))
+                if any(t in layers and t in end.held for t in missing.values()):
+                    met = (t in end.held and i not in missing for i, t in enumerate(tensors))
+                    self._sweeps += list(met)
                 missing = self._measure(stage, end, extent, missing)
         self._drifts = False  # whether tiles differ even a period apart
         if any(_phases(walked)) and start + extent + self.period <= size:
@@ -89,8 +95,9 @@ class TileShares:
         """Return the mean over all tiles, of which only some may meet a tensor."""
         count = ceil_div(self._size, extent)
         meeting = np.maximum(1 / np.maximum(self._slopes * self._size, 1), 1 / count)
-        shares: Array = self._shares(self._size / count, 1 - 1 / count) * meeting
-        return shares
+        shares = self._shares(self._size / count, 1 - 1 / count) * meeting
+        swept: Array = np.minimum(1, shares * self._sweeps)
+        return swept
 
     def _shares(self, extent: float, sides: float) -> Array:
         shares: Array = np.minimum(1, self._whole + sides * self._halos + extent * self._slopes)
