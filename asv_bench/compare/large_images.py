@@ -61,10 +61,10 @@ def plot(results, path):
     figure = Figure((9, 3.4), 85, layout="constrained")
     panels, rows = figure.subplots(1, 2, sharey=True), np.arange(len(results))
     titles = "seconds", "peak MiB beyond the result, weights included"
-    for axes, title, values in zip(panels, titles, zip(*results.values())):
+    for axes, title, digits, values in zip(panels, titles, ("%.1f", "%d"), zip(*results.values())):
         for i, (name, column) in enumerate(zip(("convws", *PEERS), np.transpose(values))):
             bars = axes.barh(rows + 0.27 * (i - 1), column, 0.27, label=name)
-            axes.bar_label(bars, "%.1f" if title == "seconds" else "%.0f", padding=2, fontsize=8)
+            axes.bar_label(bars, fmt=digits, padding=2, fontsize=8)
         axes.set(xlabel=title, xmargin=0.12)
     panels[0].set_yticks(rows, results)
     panels[0].invert_yaxis()
