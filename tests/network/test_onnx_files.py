@@ -313,6 +313,20 @@ def test_external_data_stays_in_the_models_folder(how, tmp_path):
         Network.from_onnx(inner / "model.onnx")
 
 
+def test_a_model_and_its_data_may_be_links_into_a_download_cache(tmp_path):
+    (blobs := tmp_path / "blobs").mkdir()
+    (snapshot := tmp_path / "snapshot").mkdir()
+    expected = Network.from_onnx(saved_apart(snapshot))(X)
+    for digest, name in enumerate(["model.onnx", "w.bin"]):
+        (snapshot / name).rename(blobs / str(digest))
+        (snapshot / name).symlink_to(f"../blobs/{digest}")
+    np.testing.assert_array_equal(Network.from_onnx(snapshot / "model.onnx")(X), expected)
+    (blobs / "1").rename(tmp_path / "elsewhere")
+    (blobs / "1").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(ValueError, match="outside the model's folder"):
+        Network.from_onnx(snapshot / "model.onnx")
+
+
 def test_external_data_that_is_short_or_has_no_folder(tmp_path):
     path = saved_apart(tmp_path)
     with pytest.raises(ValueError, match="pass the model's path"):

@@ -47,12 +47,12 @@ def read(source: Any) -> Contents:
     is_message = getattr(getattr(source, "DESCRIPTOR", 0), "full_name", "") == "onnx.ModelProto"
     if not (is_path or is_message or isinstance(source, (bytes, bytearray, memoryview))):
         raise TypeError(f"model must be a path, bytes or a ModelProto, got {type(source).__name__}")
-    folder = Path(source).absolute().parent if is_path else None
+    path = Path(source).absolute() if is_path else None
     with open(source, "rb") if is_path else contextlib.nullcontext() as file:
         try:
             if not is_message:
                 source = standard.ModelProto.FromString(_scanned(file) if file else bytes(source))
-            return _take_apart(source, folder)
+            return _take_apart(source, path)
         except Exception as error:  # protobuf, onnx and NumPy each have their own
             raise ValueError(f"model is not a valid ONNX model: {error}") from error
 
@@ -85,12 +85,12 @@ def _scanned(file: IO[bytes]) -> bytes:
     return file.read()
 
 
-def _constant(node: "onnx.NodeProto", folder: Path | None) -> Array | None:
+def _constant(node: "onnx.NodeProto", path: Path | None) -> Array | None:
     if node.op_type != "Constant" or node.domain not in STANDARD_DOMAINS:
         return None
     (attribute,), (_,) = node.attribute, node.output
     if attribute.name == "value":
-        return to_array(attribute.t, folder)
+        return to_array(attribute.t, path)
     dtype = {"value_float": np.float32, "value_int": np.int64}.get(attribute.name.rstrip("s"))
     return None if dtype is None else np.array(_value(attribute), dtype)
 
@@ -117,7 +117,7 @@ def _in_running_order(
     return ordered
 
 
-def _take_apart(model: "onnx.ModelProto", folder: Path | None) -> Contents:
+def _take_apart(model: "onnx.ModelProto", path: Path | None) -> Contents:
     graph, inliner, constants, nodes = model.graph, Inliner(model), {}, []
     if not graph.output or not inliner.opset:
         raise ValueError("it has no output, or names no opset")
@@ -130,13 +130,13 @@ def _take_apart(model: "onnx.ModelProto", folder: Path | None) -> Contents:
     needed = {output.name for output in graph.output}
     for node in _in_running_order(inliner.nodes, needed):
         needed.update(filter(None, node.input))
-        if (value := _constant(node, folder)) is not None:
+        if (value := _constant(node, path)) is not None:
             constants[node.output[0]] = value
         else:
             nodes.append(node)
     if missing := needed - defined.keys():
         raise ValueError(f"it reads {sorted(missing)}, which no node or dense initializer defines")
-    constants |= {name: to_array(each, folder) for name, each in given.items() if name in needed}
+    constants |= {name: to_array(each, path) for name, each in given.items() if name in needed}
     skeleton = type(model)(ir_version=model.ir_version, producer_name=model.producer_name)
     skeleton.opset_import.add(domain="", version=inliner.opset)
     skeleton.graph.name = graph.name

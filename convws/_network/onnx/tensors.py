@@ -18,15 +18,14 @@ INTEGERS = {2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 12: "u
 _LISTS = {"f4": "float_data", "f8": "double_data", "i4": "int32_data", "i8": "int64_data"}
 
 
-def to_array(tensor: "TensorProto", folder: Path | None = None) -> Array:
-    """`folder` is the model's, where any external data lies."""
+def to_array(tensor: "TensorProto", model_path: Path | None = None) -> Array:
     if min(tensor.dims, default=0) < 0:
         raise ValueError(f"{tensor.name!r} has the shape {tensor.dims}")
     name = (FLOATS | INTEGERS).get(tensor.data_type, "")
     raw = tensor.raw_data
     if tensor.data_location == tensor.EXTERNAL:
         dtype = name or load("onnx.helper").tensor_dtype_to_np_dtype(tensor.data_type)
-        raw = _external_bytes(tensor, math.prod(tensor.dims) * np.dtype(dtype).itemsize, folder)
+        raw = _external_bytes(tensor, math.prod(tensor.dims) * np.dtype(dtype).itemsize, model_path)
     if name and raw:
         return np.frombuffer(raw, f"<{name}").astype(name, copy=False).reshape(tensor.dims)
     if name in _LISTS:
@@ -38,12 +37,15 @@ def to_array(tensor: "TensorProto", folder: Path | None = None) -> Array:
     return np.asarray(load("onnx.numpy_helper").to_array(own))
 
 
-def _external_bytes(tensor: "TensorProto", most: int, folder: Path | None) -> bytes:
+def _external_bytes(tensor: "TensorProto", most: int, model_path: Path | None) -> bytes:
     place = {each.key: each.value for each in tensor.external_data}
     location: str = place.get("location", "")
-    if folder is None:
+    if model_path is None:
         raise ValueError(f"{tensor.name!r} is external data in {location!r}; pass the model's path")
-    if not (path := (folder / location).resolve()).is_relative_to(folder.resolve()):
+    folder = model_path.parent.resolve()
+    path = (folder / location).resolve()
+    # In a download cache such as Hugging Face's, both files are links into one other folder.
+    if not (path.is_relative_to(folder) or path.parent == model_path.resolve().parent):
         raise ValueError(f"the external data in {location!r} is outside the model's folder")
     if not path.is_file():
         raise ValueError(f"its external data should be in {path}, which is not a file")
