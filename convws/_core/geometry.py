@@ -4,6 +4,7 @@ These are frozen values, checked once by `_args.resolving`; no array and no choi
 """
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -214,6 +215,8 @@ class Problem(NamedTuple):
     # "high" or "fast", as callers name them. Between them, "local" keeps outliers in their windows,
     # but takes no trouble over data that fades.
     precision: str = "high"
+    # The `Packing.choices` of this layer at another size, whose packed weights it should share.
+    packed_like: Hashable = None
 
     def keeps(self, packed_bytes: float) -> bool:
         """Whether packed weights of this size outlive the call, and so cost it nothing."""

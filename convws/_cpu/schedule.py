@@ -8,7 +8,7 @@ and larger ones are made by renaming operands, joining and repeating.
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -71,6 +71,7 @@ class Packing:
 
     buffer: Buffer
     schedule: "Schedule"
+    choices: Hashable = None  # what its algorithm needs to arrive at this form for another size
 
     @functools.cached_property
     def form(self) -> str:
@@ -115,7 +116,7 @@ class Schedule(NamedTuple):
         steps = tuple(Step(action, dict(rebind(old)), turns) for action, old, turns in self.steps)
         packing = self.packing
         if packing and (w := moved.get("w")):
-            packing = Packing(packing.buffer, packing.schedule.bound(w=w))
+            packing = Packing(packing.buffer, packing.schedule.bound(w=w), packing.choices)
         return self._replace(steps=steps, packing=packing)
 
     def at_output(self, offset: int) -> "Schedule":

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import convws
+from convws._network.operators.layers import Convolve
 
 RNG = np.random.default_rng(0)
 
@@ -63,6 +64,23 @@ def test_sizes_that_are_planned_alike_share_one_form(algorithm, shape):
     before = net.weight_bytes
     net.plan((1, len(w), 399, 400))
     assert net.weight_bytes == before > w.nbytes
+
+
+@pytest.mark.parametrize("layer", [convws.Conv, convws.Deconv])
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 2)])
+def test_edge_tiles_use_the_weights_that_winograd_has_packed(layer, taps, stride, monkeypatch):
+    chosen, select = [], Convolve._select
+    monkeypatch.setattr(Convolve, "_select", lambda *a: chosen.append(select(*a)) or chosen[-1])
+    weights = RNG.standard_normal((3, 32, 32, taps, taps), "f") / (6 * taps)
+    first, *others = (
+        layer(w, stride=step, padding=taps // 2, algorithm="winograd")
+        for w, step in zip(weights, (stride, 1, 1))
+    )
+    x = RNG.standard_normal((1, 32, 301, 135 if layer is convws.Deconv else 535), "f")
+    net = convws.Network(lambda x: others[1](others[0](first(x))), workspace_mb=6)
+    np.testing.assert_allclose(net(x), others[1](others[0](first(x))), atol=1e-3)
+    assert len(chosen) > 3
+    assert all(each.schedule.packing for each in chosen)
 
 
 @pytest.mark.parametrize(

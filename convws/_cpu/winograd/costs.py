@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from convws._core.geometry import Axis, Problem, ceil_div, round_up
+from convws._core.geometry import Axis, Problem, Shape, ceil_div, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.micro import gemm
@@ -189,14 +189,24 @@ def _tile_axes(axis: Axis, most_points: int) -> list[TileAxis]:
     return sides
 
 
+def _with_rows(problem: Problem, phase: Phase) -> tuple[Problem, Phase]:
+    if len(phase.axes) == 1:
+        strides = problem.x.strides
+        problem = problem._replace(x=problem.x._replace(strides=(*strides[:2], 0, strides[2])))
+    return problem, as_2d(phase)
+
+
+def tile_of(problem: Problem, phase: Phase, sampled_weights: int, points: Shape) -> TileCosts:
+    problem, phase = _with_rows(problem, phase)
+    rows, columns = map(TileAxis.of, phase.axes[-2:], points)
+    return TileCosts(problem, phase, rows, columns, sampled_weights)
+
+
 def candidates(
     problem: Problem, phase: Phase, sampled_weights: int, most: int = 4
 ) -> list[TileCosts]:
     """Return the smallest tile, then the `most` cheapest accurate ones, then accurate squares."""
-    if len(phase.axes) == 1:
-        strides = problem.x.strides
-        problem = problem._replace(x=problem.x._replace(strides=(*strides[:2], 0, strides[2])))
-    phase, rounding = as_2d(phase), float(np.finfo(problem.dtype).eps)
+    (problem, phase), rounding = _with_rows(problem, phase), float(np.finfo(problem.dtype).eps)
     maps = problem.geometry.batch * math.prod(axis.output for axis in phase.axes[:-2])
     depth = math.prod(replica_counts(phase.axes)) * problem.geometry.group_inputs
 

@@ -3,10 +3,10 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from convws._core.geometry import Problem, ceil_div, even_block, round_up
+from convws._core.geometry import Problem, Shape, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT, Buffer
 from convws._cpu import machine
 from convws._cpu.implicit import planning as implicit
@@ -31,7 +31,7 @@ from convws._cpu.schedule import (
 )
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread, threads_that_fit
 from convws._cpu.winograd import forward, products
-from convws._cpu.winograd.costs import PATCH_OUTPUTS, TileCosts, candidates
+from convws._cpu.winograd.costs import PATCH_OUTPUTS, TileCosts, candidates, tile_of
 from convws._cpu.winograd.fallback import fallback
 from convws._cpu.winograd.filters import (
     FilterPackJob,
@@ -112,6 +112,27 @@ class _TaskSplit(NamedTuple):
 
     def score(self, threads: int) -> float:
         return self.cycles * (_IDLE_MARGIN if self.idles(threads) else 1)
+
+
+class _PackingChoices(NamedTuple):
+    """What decides the packed weights, beyond the layer itself."""
+
+    taps: Hashable  # that they hold for
+    form: Form
+    points: tuple[Shape, ...]  # of each phase's tile
+    vectors: tuple[int, ...]  # of each phase's panels
+
+
+def _taps(phases: Sequence[Phase]) -> Hashable:
+    return tuple(tuple(ceil_div(a.kernel, a.stride) for a in phase.axes) for phase in phases)
+
+
+def _given_choices(problem: Problem) -> _PackingChoices | None:
+    """At a tiny size a layer can lose a stride or a phase, and then has to choose again."""
+    given = problem.packed_like
+    if isinstance(given, _PackingChoices) and given.taps == _taps(split_phases(problem)):
+        return given
+    return None
 
 
 class _PhasePlan:
@@ -342,17 +363,18 @@ def _panel_shape(costs: TileCosts, form: Form, budget: float, threads: int) -> m
 
 
 def _shared_plan(
-    costs: TileCosts, outputs: int, form: Form, budget: float, threads: int
+    costs: TileCosts, outputs: int, form: Form, budget: float, threads: int, given: int = 0
 ) -> _PhasePlan:
-    """Where whole patches and panels would leave threads idle, try smaller ones."""
+    """Where threads would idle, try smaller patches; and panels, unless their vectors are given."""
     shape = _panel_shape(costs, form, budget, threads)
+    shape = shape if given in (0, shape.vectors) else gemm.tallest(given)
     plan = _PhasePlan(costs, shape, outputs, form)
     best = plan.best(budget, threads)
     if best is None or outputs == 1 or not best.idles(threads):
         return plan
     for patch in (outputs, outputs // 2, outputs // 4):
         for vectors in range(shape.vectors, 0, -1):
-            if vectors <= 2 or vectors == shape.vectors:
+            if vectors == shape.vectors or (vectors <= 2 and not given):
                 smaller = costs.in_patches_of(patch)
                 other = _PhasePlan(smaller, gemm.tallest(vectors), patch, form)
                 blocks = other.best(budget, threads) or best
@@ -381,7 +403,9 @@ def _rough_cycles(costs: TileCosts, form: Form, budget: float) -> float:
     return best + cold_cycles(costs.problem, nbytes)
 
 
-def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | None:
+def _packed(
+    plans: list[_PhasePlan], taps: Hashable, budget: float, threads: int
+) -> Schedule | None:
     problem = plans[0].costs.problem
     sizes = (plan.costs.packed_bytes(plan.width, plan.form) for plan in plans)
     *offsets, nbytes = itertools.accumulate(sizes, initial=0)
@@ -394,6 +418,12 @@ def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | 
     packing = Packing(
         buffer=Buffer("transformed weights", (nbytes // problem.dtype.itemsize,), problem.dtype),
         schedule=in_turn(*(plan.pack(offset, packers) for plan, offset in zip(plans, offsets))),
+        choices=_PackingChoices(
+            taps,
+            plans[0].form,
+            tuple((plan.costs.rows.points, plan.costs.columns.points) for plan in plans),
+            tuple(plan.shape.vectors for plan in plans),
+        ),
     )
     return with_packing(packing, in_turn(*map(_PhasePlan.launch, plans, blocks, offsets)), is_kept)
 
@@ -407,35 +437,42 @@ def _unpacked(costs: TileCosts, outputs: int, budget: float, threads: int) -> Sc
     return plan.launch(blocks)
 
 
+def _best_tiles(
+    every: list[list[TileCosts]], form: Form, budget: float
+) -> tuple[float, Form, list[TileCosts]]:
+    ranked = [
+        min((_rough_cycles(c, form, budget), i, c) for i, c in enumerate(some)) for some in every
+    ]
+    return sum(cycles for cycles, *_ in ranked), form, [costs for *_, costs in ranked]
+
+
 @functools.lru_cache(maxsize=4)  # the winner is scheduled again for the real thread count
 def _choose_tiles(problem: Problem, budget: float) -> tuple[list[TileCosts], int, Form]:
     """Return each phase's tile, the outputs of a patch, and the form of the weights."""
     room = _SAMPLE_SHARE * (budget - minimum_bytes(problem)) / machine.current.vector_bytes
     sampled = int(min(_SAMPLED_WEIGHTS, room)) if tolerance(problem) else 0
-    every = [candidates(problem, phase, sampled) for phase in split_phases(problem)]
+    phases = split_phases(problem)
     outputs = PATCH_OUTPUTS // (1 if budget > _SMALL_PATCH_BYTES else 4)
-
-    def best_tiles(form: Form) -> tuple[float, Form, list[TileCosts]]:
-        ranked = [
-            min((_rough_cycles(c, form, budget), i, c) for i, c in enumerate(some))
-            for some in every
-        ]
-        return sum(cycles for cycles, *_ in ranked), form, [costs for *_, costs in ranked]
-
-    _, form, tiles = min(map(best_tiles, Form))
+    if given := _given_choices(problem):
+        tiles = [tile_of(problem, phase, sampled, n) for phase, n in zip(phases, given.points)]
+        form = given.form
+    else:
+        every = [candidates(problem, phase, sampled) for phase in phases]
+        _, form, tiles = min(_best_tiles(every, form, budget) for form in Form)
     # The tile decides the bits, so what fits is decided by the narrowest panels.
     if any(
         _PhasePlan(c, gemm.tallest(1), outputs, Form.RAW).thread_bytes() > budget for c in tiles
     ):
-        return [some[0] for some in every], 1, Form.RAW
+        return [candidates(problem, phase, sampled, 0)[0] for phase in phases], 1, Form.RAW
     return tiles, outputs, form
 
 
 def _product(problem: Problem, budget: float, threads: int) -> Schedule:
     tiles, outputs, form = _choose_tiles(problem, budget)
     if form is not Form.RAW:
-        plans = [_shared_plan(costs, outputs, form, budget, threads) for costs in tiles]
-        if plans and (packed := _packed(plans, budget, threads)):
+        widths = given.vectors if (given := _given_choices(problem)) else [0] * len(tiles)
+        plans = [_shared_plan(c, outputs, form, budget, threads, n) for c, n in zip(tiles, widths)]
+        if plans and (packed := _packed(plans, _taps(split_phases(problem)), budget, threads)):
             return packed
     return in_turn(*(_unpacked(costs, outputs, budget, threads) for costs in tiles))
 

@@ -71,7 +71,7 @@ class FormChoices(NamedTuple):
 
     kept: dict[Weights, str]
     limits: dict[Weights, int]
-    algorithms: dict[Weights, str]
+    algorithms: dict[Weights, tuple[str, Hashable]]  # with the choices of their packings
 
 
 _forms: weakref.WeakValueDictionary[Hashable, PackedForm] = weakref.WeakValueDictionary()

@@ -108,12 +108,13 @@ class Convolve(Operation):
     def _select(self, problem: Problem, site: Site) -> Selection:
         """A layer's typical tile comes first, and chooses the algorithm and the packed form."""
         budget, forms = min(site.budget, self.budget), site.forms
-        algorithm = forms.algorithms.get(self.weights)
-        if algorithm is None or not select.can_run(problem, algorithm, budget):
-            algorithm = self.algorithm
-        chosen = site.select_forward(problem, algorithm, budget, site.threads)
-        forms.algorithms.setdefault(self.weights, chosen.algorithm)
+        algorithm, choices = forms.algorithms.get(self.weights, ("", None))
+        alike = problem._replace(packed_like=choices)
+        if not (algorithm and select.can_run(alike, algorithm, budget)):
+            algorithm, alike = self.algorithm, problem
+        chosen = site.select_forward(alike, algorithm, budget, site.threads)
         packing = chosen.schedule.packing
+        forms.algorithms.setdefault(self.weights, (chosen.algorithm, packing and packing.choices))
         if packing and forms.kept.setdefault(self.weights, packing.form) != packing.form:
             problem = problem._replace(prepared_limit=0)
             return site.select_forward(problem, self.algorithm, budget, site.threads)
