@@ -52,10 +52,8 @@ TILE_VALUES = 4  # the largest 2-norm and 1-norm of a pixel, and the largest of 
 WINDOW_MAPS = 3
 _SAFETY = 0.99  # a factor on a window's 1-norm, which covers its tags and rounding
 _MOST_RANKS = 32
-_FEW_RANKS, _WIDE_LANES = (
-    4,
-    16,
-)  # with so few, wide vectors would hide all but one of their channels
+# With so few ranks, wide vectors would hide all but one of their channels.
+_FEW_RANKS, _WIDE_LANES = 4, 16
 
 
 class InputStatistics(NamedTuple):

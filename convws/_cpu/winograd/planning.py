@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from convws._core.geometry import Problem, Shape, ceil_div, even_block, round_up
@@ -123,14 +123,15 @@ class _PackingChoices(NamedTuple):
     vectors: tuple[int, ...]  # of each phase's panels
 
 
-def _taps(phases: Sequence[Phase]) -> Hashable:
+def _taps(problem: Problem) -> Hashable:
+    phases = split_phases(problem)
     return tuple(tuple(ceil_div(a.kernel, a.stride) for a in phase.axes) for phase in phases)
 
 
 def _given_choices(problem: Problem) -> _PackingChoices | None:
     """At a tiny size a layer can lose a stride or a phase, and then has to choose again."""
     given = problem.packed_like
-    if isinstance(given, _PackingChoices) and given.taps == _taps(split_phases(problem)):
+    if isinstance(given, _PackingChoices) and given.taps == _taps(problem):
         return given
     return None
 
@@ -403,9 +404,7 @@ def _rough_cycles(costs: TileCosts, form: Form, budget: float) -> float:
     return best + cold_cycles(costs.problem, nbytes)
 
 
-def _packed(
-    plans: list[_PhasePlan], taps: Hashable, budget: float, threads: int
-) -> Schedule | None:
+def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | None:
     problem = plans[0].costs.problem
     sizes = (plan.costs.packed_bytes(plan.width, plan.form) for plan in plans)
     *offsets, nbytes = itertools.accumulate(sizes, initial=0)
@@ -419,7 +418,7 @@ def _packed(
         buffer=Buffer("transformed weights", (nbytes // problem.dtype.itemsize,), problem.dtype),
         schedule=in_turn(*(plan.pack(offset, packers) for plan, offset in zip(plans, offsets))),
         choices=_PackingChoices(
-            taps,
+            _taps(problem),
             plans[0].form,
             tuple((plan.costs.rows.points, plan.costs.columns.points) for plan in plans),
             tuple(plan.shape.vectors for plan in plans),
@@ -472,7 +471,7 @@ def _product(problem: Problem, budget: float, threads: int) -> Schedule:
     if form is not Form.RAW:
         widths = given.vectors if (given := _given_choices(problem)) else [0] * len(tiles)
         plans = [_shared_plan(c, outputs, form, budget, threads, n) for c, n in zip(tiles, widths)]
-        if plans and (packed := _packed(plans, _taps(split_phases(problem)), budget, threads)):
+        if plans and (packed := _packed(plans, budget, threads)):
             return packed
     return in_turn(*(_unpacked(costs, outputs, budget, threads) for costs in tiles))
 
