@@ -8,8 +8,10 @@ A child forked while another thread imports or compiles would inherit that threa
 ever. So both happen under one lock, which `fork` waits for.
 """
 
+import _imp
 import _thread
 import atexit
+import contextlib
 import functools
 import importlib
 import os
@@ -26,6 +28,17 @@ _loaded: dict[str, Any] = {}
 _held_over_fork: list[Any] = []
 
 
+def _release_import_lock() -> None:
+    """Call before waiting for `_loading`, whose holder may be importing.
+
+    Ctrl-C during any import can leave Python's own import lock with the main thread. That thread
+    never notices, since the lock is reentrant, but every other one's next import waits for ever.
+    """
+    with contextlib.suppress(RuntimeError):  # this thread does not hold it
+        while True:
+            _imp.release_lock()
+
+
 def shielded(work: Callable[[], Result]) -> Result:
     """Return `work()`, which neither an interrupt nor a fork can leave half done."""
 
@@ -39,6 +52,7 @@ def shielded(work: Callable[[], Result]) -> Result:
         except BaseException as error:
             outcomes.put((None, error))
 
+    _release_import_lock()
     compiler = _compiler_lock()
     is_compiling = compiler is not None and compiler.is_locked()  # the other thread would need it
     if _thread.get_ident() != threading.main_thread().ident or is_compiling:
@@ -90,11 +104,13 @@ def _compiler_lock() -> Any:
 @atexit.register
 def _wait_for_abandoned_work() -> None:
     """LLVM must not be running while the interpreter takes it apart."""
+    _release_import_lock()
     with _loading:
         pass
 
 
 def _before_fork() -> None:
+    _release_import_lock()
     _loading.acquire()
     _held_over_fork.append(_loading)
     # The host program may be compiling something of its own.

@@ -63,6 +63,11 @@ def test_interrupts_from_the_first_import_on(tmp_path, ending):
     assert run_python("interrupted_start.py", ending, CONVWS_CACHE_DIR=str(tmp_path)) == "ok"
 
 
+@pytest.mark.parametrize("then", ["call", "fork", "exit"])
+def test_an_interrupted_import_has_left_pythons_import_lock_held(then):
+    assert run_python("leaked_import_lock.py", then) == "ok"
+
+
 def test_environment_sets_the_thread_count():
     program = "import convws; print(convws.get_num_threads())"
     assert run_python("-c", program, CONVWS_NUM_THREADS="37") == "37"
