@@ -40,13 +40,6 @@ def shortfall(kind: Vector, y: Lanes, threshold: Lanes) -> Lanes:
 
 
 @helper
-def list_if_suspect(suspects: Suspects, word: int, y: Lanes, threshold: Lanes) -> Suspects:
-    """Branch-free on purpose: suspects come at random, so a branch would be mispredicted."""
-    table_at(suspects.table)[suspects.number] = word
-    return Suspects(suspects.table, suspects.number + any_less(absolute(y), threshold))
-
-
-@helper
 def compacted(suspects: Suspects) -> Suspects:
     """Drop the `CLEARED` words.
 

@@ -4,10 +4,6 @@ import numpy as np
 
 from convws._core.geometry import DType, Problem
 
-# A bound on the error of an FFT's small outputs. Its unit is one rounding of the largest output
-# plus one of a typical output if all signs were random. Awkward data has shown up to 3.3.
-ROUNDINGS = 5
-GOLDEN = (5**0.5 - 1) / 2  # steps of this share sample an array evenly, whatever its period
 _TOLERANCES = {4: 1e-3, 8: 1e-10}  # by the size of a float
 _HEADROOM = 28  # binary digits that a transform's sums may grow by
 

@@ -11,6 +11,7 @@ from fuzz_precision import (
     draw_aimed_case,
     draw_case,
     draw_reciprocal_case,
+    draw_tone_case,
     forward_excess,
     gradient_excess,
 )
@@ -81,6 +82,11 @@ def test_roundings_that_agree_are_within_the_bound(algorithm, seed, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_bound_allows_for_points_whose_errors_agree(dtype, seed):
     assert check(*draw_aimed_case(seed, dtype=dtype), algorithm="winograd") <= 1
+
+
+@pytest.mark.parametrize("seed", [0, 1, 10, 17, 20, 22])
+def test_the_bound_allows_for_data_of_a_few_frequencies(dtype, seed):
+    assert check(*draw_tone_case(seed, dtype=dtype), algorithm="fft") <= 1
 
 
 @pytest.mark.parametrize("seed", range(100, 108))

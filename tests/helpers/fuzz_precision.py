@@ -177,6 +177,21 @@ def draw_aimed_case(seed, algorithm="winograd", dtype="float32"):
     return problem, x.astype(dtype), w.astype(dtype)
 
 
+def draw_tone_case(seed, algorithm="fft", dtype="float32"):
+    """Likewise, with bursts of a tone that the weights reject. Few frequencies hold all of each."""
+    rng = np.random.default_rng(seed)
+    taps, gap = 64 * rng.choice([15, 31, 62]), rng.choice([1, 1, 4])
+    problem = conv((16, 1, taps * rng.integers(4, 12)), (1, 1, taps))
+    places = np.arange(problem.x_shape[-1])
+    pattern = rng.normal(size=rng.choice([2, 2, 4, 8]))
+    tone = np.resize(np.kron(pattern - pattern.mean(), np.eye(gap)[0]), places.size)
+    phase = places / taps % rng.integers(4, 8)
+    bursts = np.where(phase < 2, np.sin(np.pi * phase / 2) ** rng.choice([0, 2]), 0)
+    dim = np.logspace(-2, -6, 16).reshape(-1, 1, 1) * (1 if dtype == "float32" else 0.02)
+    x, w = tone * bursts * rng.uniform(1, 2, dim.shape) + dim, places[:taps] % gap == 0
+    return problem, x.astype(dtype), w.astype(dtype).reshape(problem.w_shape)
+
+
 def forward_excess(problem, x, w, found):
     """Return the largest error of a result over what the manual allows."""
     exact, sizes, terms = (
@@ -199,7 +214,8 @@ if __name__ == "__main__":
     convws.set_num_threads(1)
     draws = itertools.product(("winograd", "fft"), (draw_case, draw_reciprocal_case))
     for (algorithm, draw), dtype in itertools.product(
-        [*draws, ("winograd", draw_aimed_case)], ("float32", "float64")
+        [*draws, ("winograd", draw_aimed_case), ("fft", draw_tone_case)],
+        ("float32", "float64"),
     ):
         name, worst = f"{algorithm}, {draw.__name__}, {dtype}", 0
         for seed in range(int(sys.argv[1]), int(sys.argv[2])):

@@ -7,14 +7,18 @@ from collections.abc import Iterator
 from itertools import islice, product
 from typing import NamedTuple
 
+import numpy as np
+
 from convws._core.geometry import Axis, Problem, Shape, ceil_div, even_block
 from convws._core.plan import ALIGNMENT, MIB
 from convws._cpu import machine
+from convws._cpu.fft.error_bound import transform_roundings
 from convws._cpu.fft.fourier import FourierLayout
 from convws._cpu.fft.tiling import AxisParts
 from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.taps import phase_dilation
 from convws._cpu.pack.window import Replicas, list_bytes
+from convws._cpu.precision import tolerance
 from convws._cpu.schedule import array_cycles, busiest
 from convws._cpu.scratch import aligned_total
 
@@ -109,7 +113,7 @@ class FftBlock:
         self.small_buffers = {
             "taps": self.tap_rows * (8 + taps[-1].block * size),
             "suspects": 8 * math.prod(each.block for each in outputs[:-1]) * lines,
-            "flags": self.nbytes // ALIGNMENT + ALIGNMENT,
+            "line notes": self.nbytes // ALIGNMENT * 2 * size + ALIGNMENT,
             "copy list": list_bytes([Replicas()] * len(lengths), lengths, padding)[1],
         }
         small_bytes = aligned_total(self.small_buffers.values())
@@ -141,6 +145,18 @@ class FftBlock:
         is_far = self.spectra * self.nbytes > 8 * current.l2_bytes
         return distance * vectors * passes + 600, moves, vectors * (15 if is_far else 5)
 
+    @functools.cached_property
+    def _check_cycles(self) -> float:
+        """Estimate a tile's partial sums on noise. E, and so their length, grows with the block."""
+        if self.problem.precision != "high":
+            return 0
+        dtype, taps = self.problem.dtype, math.prod(each.block for each in self.taps)
+        eps, products = float(np.finfo(dtype).eps), math.prod(each.size for each in self.taps)
+        error = eps / 2 * transform_roundings(self.elements) * math.sqrt(self.elements * taps)
+        picked = self.terms * error / (tolerance(self.problem) + products * eps)
+        vectors = math.prod(each.block for each in self.outputs) / machine.current.lanes(dtype)
+        return vectors * picked * machine.current.costs.butterfly / 2
+
     def weight_cycles(self, spectra: int) -> float:
         transform, moves, _ = self._unit_cycles
         return spectra * (transform + moves / 2)
@@ -151,7 +167,7 @@ class FftBlock:
         rows, terms = geometry.group_outputs, self.terms * self.live_share
         ends = (rows + ceil_div(rows, row_block) * terms) * (transform + moves)
         weights = self.weight_cycles(self.spectra - stored) * self.live_share / geometry.groups
-        return self.group_tiles * (ends + rows * terms * product + weights)
+        return self.group_tiles * (ends + rows * (terms * product + self._check_cycles) + weights)
 
     def tasks(self, row_block: int) -> int:
         return self.group_tiles * ceil_div(self.problem.geometry.group_outputs, row_block)

@@ -15,14 +15,8 @@ import math
 from typing import NamedTuple
 
 from convws._core.geometry import DType
-from convws._cpu.fft.fourier import (
-    Addend,
-    Fourier,
-    SpectrumProduct,
-    from_spectrum,
-    to_spectrum,
-)
-from convws._cpu.fft.magnitudes import Measurer, magnitudes_of, norm
+from convws._cpu.fft.fourier import Fourier, SpectrumProduct, from_spectrum, to_spectrum
+from convws._cpu.fft.magnitudes import Measurer, magnitudes_of
 from convws._cpu.fft.repair import InverseResult, Repairer
 from convws._cpu.fft.tiling import (
     FftTask,
@@ -35,7 +29,7 @@ from convws._cpu.fft.tiling import (
 )
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, broadcast, load, store
-from convws._cpu.jit.structs import call, local_table, records, table_address, table_at
+from convws._cpu.jit.structs import call, local_table, table_address, table_at
 from convws._cpu.jit.team import is_halted
 from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.grid import blocks
@@ -48,7 +42,7 @@ class FftBuffers(NamedTuple):
     weights: PerThread  # a block, unless all are stored
     taps: PerThread
     suspects: PerThread
-    flags: PerThread
+    notes: PerThread
     table: PerThread
 
 
@@ -72,6 +66,7 @@ class FftJob(NamedTuple):
     groups: int
     row_block: int
     stored: int  # how many of the weights' spectra are packed beforehand
+    roundings: float  # what the three transforms add to E, in units of |x| |w|
     most: float  # the largest value that a spectrum may reach
     least: float  # a floor under norms, since tiny values are rounded more coarsely
     buffers: FftBuffers
@@ -121,7 +116,7 @@ def _correlate(
     held = locate(job.buffers.held, operands, slot) if job.row_block > 1 else 0
     nbytes, plane = elements * fourier.item_size, fourier.plane_bytes
     products, typical, reach, outliers, gaps = 0, 0.0, 0.0, 0.0, 0.0
-    addend, largest_sum, all_sums = table_address(local_table(2)), 0.0, 0.0
+    norms = partial_norms = total_input = largest_tap = 0.0
     for term in range(tiling.terms.number):
         if is_halted(operands.halt) or reads_only_zeros(tiling, task, term):
             continue
@@ -144,17 +139,13 @@ def _correlate(
             for block, is_due in ((inputs, is_first), (weights, index >= job.stored)):
                 if is_due:
                     to_spectrum(fourier, operands, block)
-            records(Addend, addend)[0] = Addend(reach / elements, 0.0)
-            old = addend if products else 0
-            product = SpectrumProduct(inputs, weights, total, 1, old, elements, nbytes, plane)
+            step = SpectrumProduct(inputs, weights, total, 1, products, elements, nbytes, plane)
             if not is_halted(task.halt):
-                call(fourier.multiply, product)
-            before = records(Addend, addend)[0].norm
-            # A spike's norm is small, but its errors can gather in a few outputs far from it.
-            spike = x.largest * w.largest if products else 0.0
-            largest_sum, all_sums = max(largest_sum, before), all_sums + before + spike
-            own = max(norm(x), job.least) * max(norm(w), job.least)
-            products, typical = products + 1, math.hypot(typical, own)
+                call(fourier.multiply, step)
+            own = max(x.norm, job.least) * max(w.norm, job.least)
+            products, typical, norms = products + 1, math.hypot(typical, own), norms + own
+            partial_norms += norms
+            total_input, largest_tap = max(total_input, x.total), max(largest_tap, w.largest)
 
     least = largest = 0.0
     if products:
@@ -164,9 +155,10 @@ def _correlate(
     return InverseResult(
         row=row,
         block=total,
-        norm=typical,
-        # Later terms may cancel a sum, but not its errors. Each addition rounds it once more.
-        cancelled=2 * largest_sum + all_sums / 4,
+        error=job.roundings * (norms + largest) + partial_norms,
+        typical=typical / math.sqrt(elements),
+        mean_input=total_input / (2 * elements),
+        largest_tap=largest_tap,
         least=least,
         largest=largest,
         overflows=int(reach > job.most),
@@ -175,7 +167,7 @@ def _correlate(
         held=held,
         taps=locate(job.buffers.taps, operands, slot),
         suspects=locate(job.buffers.suspects, operands, slot),
-        flags=locate(job.buffers.flags, operands, slot),
+        notes=locate(job.buffers.notes, operands, slot),
     )
 
 

@@ -28,7 +28,6 @@ from convws._cpu.jit.simd import (
     Vector,
     absolute,
     broadcast,
-    lane_total,
     larger,
     largest_lane,
     least_lane,
@@ -218,43 +217,28 @@ class SpectrumProduct(NamedTuple):
     second: int
     result: int
     conjugates: int
-    addend: int  # the address of an `Addend`, or 0 to overwrite the result
+    adds: int
     divisor: int
     nbytes: int  # of each plane
     plane_bytes: int
 
 
-class Addend(NamedTuple):
-    """The norm of what a product was added to, measured in a unit in which no square overflows."""
-
-    unit: float
-    norm: float
-
-
 @kernel
 def _multiply(dtype: DType, lanes: int) -> Body:
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
-    tiny = float(np.finfo(dtype).tiny)
 
     def multiply(job: SpectrumProduct) -> None:
         plane, scale = job.plane_bytes, splat(kind, 1 / job.divisor)
         sign = splat(kind, -1.0 if job.conjugates else 1.0)
-        first, second, result, addend = job.first, job.second, job.result, job.addend
-        unit = max(records(Addend, addend)[0].unit, tiny) if addend else 1.0
-        at, stop, squares, to_unit = 0, job.nbytes, zeros(kind), splat(kind, 1 / unit)
+        first, second, result, adds = job.first, job.second, job.result, job.adds
+        at, stop = 0, job.nbytes
         while at < stop:
             real, imaginary = _read(kind, second + at, plane)
             real, imaginary = _times(_read(kind, first + at, plane), (real, imaginary * sign))
-            old = zeros(kind), zeros(kind)
-            if addend:
-                old = _read(kind, result + at, plane)
-                one, other = old[0] * to_unit, old[1] * to_unit
-                squares = squares + multiply_add(one, one, other * other)
+            old = _read(kind, result + at, plane) if adds else (zeros(kind), zeros(kind))
             value = multiply_add(real, scale, old[0]), multiply_add(imaginary, scale, old[1])
             _write(result + at, plane, value)
             at = opaque(at + vector_bytes)
-        if addend:
-            records(Addend, addend)[0] = Addend(unit, unit * math.sqrt(lane_total(squares)))
 
     return multiply
 

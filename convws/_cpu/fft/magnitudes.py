@@ -20,6 +20,7 @@ from convws._cpu.jit.simd import (
     larger,
     largest_lane,
     load,
+    multiply_add,
     splat,
     store,
     where_less,
@@ -27,7 +28,7 @@ from convws._cpu.jit.simd import (
 )
 from convws._cpu.jit.structs import opaque, records
 from convws._cpu.jit.team import is_halted
-from convws._cpu.precision import huge
+from convws._cpu.precision import huge, least_square
 
 _SPIKY = 32  # the largest magnitude over the mean; noise has about 6
 _LOWERING, _WORTHWHILE = 16, 256  # the step of the limit; how far the other values must lie below
@@ -48,6 +49,7 @@ class Magnitudes(NamedTuple):
     outliers: float
     largest: float  # outliers aside, as in the fields below
     total: float
+    norm: float  # the root of the sum of squares, or a bound on it where that is out of range
     has_gap: float  # some values lie far below the largest, with none between
 
 
@@ -61,16 +63,10 @@ def magnitudes_of(fourier: Fourier, block: int) -> Magnitudes:
     return _record(fourier, block)[0]  # type: ignore[no-any-return]
 
 
-@helper
-def norm(found: Magnitudes) -> float:
-    """Return a bound on the root of the sum of squares, which itself could overflow."""
-    return math.sqrt(found.total) * math.sqrt(found.largest)
-
-
 @kernel
 def measure_block(dtype: DType, lanes: int) -> Body:
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
-    highest = huge(dtype)
+    highest, least = huge(dtype), least_square(dtype)
 
     @helper
     def measure(
@@ -81,11 +77,11 @@ def measure_block(dtype: DType, lanes: int) -> Body:
         Stop early once the largest magnitude is more than `enough`.
         """
         zero, one, bound = zeros(kind), splat(kind, 1.0), splat(kind, limit)
-        outliers, largest, total = zero, zero, zero
+        outliers = largest = total = squares = zero
         for row in range(2 * fourier.rows):
             at = block + row * fourier.row_pitch
             stop = at + fourier.columns * fourier.item_size
-            count, most, part = zero, zero, zero  # so that rows need not wait for each other
+            count = most = part = own = zero  # so that rows need not wait for each other
             while at < stop:
                 value = load(kind, at)
                 size = absolute(value)
@@ -94,12 +90,15 @@ def measure_block(dtype: DType, lanes: int) -> Body:
                 count = where_less(size, bound, count, count + one)
                 size = where_less(size, bound, size, zero)
                 most, part, at = larger(most, size), part + size, opaque(at + vector_bytes)
+                own = multiply_add(size, size, own)
             outliers, largest, total = outliers + count, larger(largest, most), total + part
+            squares = squares + own
             if any_less(splat(kind, enough), most) or is_halted(halt):
                 break
-        return Magnitudes(
-            limit, lane_total(outliers), largest_lane(largest), lane_total(total), 0.0
-        )
+        peak, sizes, square = largest_lane(largest), lane_total(total), lane_total(squares)
+        is_in_range = least * fourier.rows * fourier.columns < square < math.inf
+        norm = math.sqrt(square) if is_in_range else math.sqrt(sizes) * math.sqrt(peak)
+        return Magnitudes(limit, lane_total(outliers), peak, sizes, norm, 0.0)
 
     @helper
     def without_spikes(
@@ -133,7 +132,7 @@ def measure_block(dtype: DType, lanes: int) -> Body:
         if found.outliers and target:
             measure(fourier, block, found.limit, target, math.inf, 0)
         gap = 1.0 if job.finds_gaps and target and has_gap(fourier, target, found.largest) else 0.0
-        found = Magnitudes(found.limit, found.outliers, found.largest, found.total, gap)
+        found = Magnitudes(found.limit, found.outliers, found.largest, found.total, found.norm, gap)
         _record(fourier, target or block)[0] = found
 
     return measure_block

@@ -9,6 +9,7 @@ from convws._core.plan import Buffer
 from convws._cpu import machine
 from convws._cpu.fft import forward
 from convws._cpu.fft.blocks import LEAST_ELEMENTS, BudgetUse, FftBlock, choose_block, least_block
+from convws._cpu.fft.error_bound import AxisWindows, transform_roundings
 from convws._cpu.fft.fourier import fill_tables, make_fourier
 from convws._cpu.fft.magnitudes import Measurer, measure_block
 from convws._cpu.fft.repair import Repairer, repair
@@ -141,14 +142,15 @@ def _job(block: FftBlock, use: BudgetUse, scratch: Scratch) -> forward.FftJob:
             kernel=repair(dtype),
             tolerance=tolerance(problem),
             flushes_noise=is_local,
-            # Outputs that cancel stay below the root of their products' number.
-            run_taps=3 + math.isqrt(math.prod(each.size for each in block.taps)) // 32,
+            windows=tuple(map(AxisWindows.of, (Axis(1, 1), *block.phase.axes))),
+            taps=math.prod(axis.kernel for axis in block.phase.axes),
             inputs=inputs,
         ),
         add_bias=forward.add_bias(dtype, lanes),
         groups=problem.geometry.groups,
         row_block=use.row_block,
         stored=use.stored,
+        roundings=transform_roundings(block.elements),
         most=float(info.max) / 4,
         least=float(info.tiny) * block.elements / 2,
         buffers=buffers,

@@ -9,21 +9,19 @@ A line is one cache line of outputs.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
+from convws._cpu.fft.direct_sums import direct_summer, zero_window_finder
+from convws._cpu.fft.error_bound import Allowance, AxisWindows, threshold_of
 from convws._cpu.fft.fourier import Fourier
 from convws._cpu.fft.magnitudes import Measurer, magnitudes_of
 from convws._cpu.fft.outliers import outlier_adder
-from convws._cpu.fft.suspects import (
-    direct_summer,
-    partial_summer,
-    suspect_lister,
-    zero_window_finder,
-)
+from convws._cpu.fft.partial_sums import PICKED_WORDS, Partials, partial_sum_steps
 from convws._cpu.fft.tiling import FftTask, FftTiling, load_taps, reads_only_zeros
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
@@ -35,11 +33,11 @@ from convws._cpu.jit.simd import (
     where_less,
     zeros,
 )
-from convws._cpu.jit.structs import call, table_at
+from convws._cpu.jit.structs import call, local_table, table_address, table_at
 from convws._cpu.jit.team import is_halted
 from convws._cpu.pack.window import clear
-from convws._cpu.precision import ROUNDINGS
 
+_NOISE_ROUNDINGS = 10  # of a typical output and of the largest; ordinary errors stay below that
 _FEW_SUSPECTS = 8  # so few are not worth a search for windows of zeros
 
 
@@ -49,7 +47,8 @@ class Repairer(NamedTuple):
     kernel: Kernel
     tolerance: float
     flushes_noise: int  # if the magnitudes have no gap, skip the check and zero what is only noise
-    run_taps: int  # the length of each partial sum
+    windows: Sequence[AxisWindows]
+    taps: int  # of one channel
     inputs: Measurer
 
 
@@ -58,8 +57,10 @@ class InverseResult(NamedTuple):
 
     row: int
     block: int
-    norm: float  # what the outputs' norm would be if all signs were random
-    cancelled: float  # how large an output would have the errors that the sum of terms has left
+    error: float  # E, in units of u
+    typical: float  # an output's size if all signs were random
+    mean_input: float  # both are the largest over the terms
+    largest_tap: float
     least: float  # the least magnitude in the block, among outputs or not
     largest: float
     overflows: int  # a spectrum may have overflowed, so the block holds nothing of use
@@ -68,7 +69,7 @@ class InverseResult(NamedTuple):
     held: int  # the terms' spectra, if they are kept
     taps: int  # a buffer
     suspects: int  # a table, with room for each line of outputs
-    flags: int  # a byte for each line of a block
+    notes: int  # two values for each line of a block
 
 
 @helper
@@ -84,9 +85,9 @@ def _load_term(tiling: FftTiling, fourier: Fourier, task: FftTask, term: int) ->
 def repair(dtype: DType) -> Body:
     size, info = dtype.itemsize, np.finfo(dtype)
     line, add_outliers = Vector(dtype, ALIGNMENT // size), outlier_adder(dtype)
-    list_suspects, take_partial_sums = suspect_lister(dtype), partial_summer(dtype)
+    pick_first, list_suspects, take_partial_sums = partial_sum_steps(dtype)
     without_zero_windows, sum_directly = zero_window_finder(dtype), direct_summer(dtype)
-    rounding, underflow = ROUNDINGS * float(info.eps), float(info.tiny / info.eps)
+    rounding, underflow = float(info.eps) / 2, float(info.tiny / info.eps)
 
     def repair(
         job: Repairer, tiling: FftTiling, fourier: Fourier, task: FftTask, sums: InverseResult
@@ -96,13 +97,11 @@ def repair(dtype: DType) -> Body:
         if sums.overflows:
             error = math.inf
             clear(sums.block, 2 * fourier.plane_bytes)
-        elif job.tolerance and sums.norm:
-            typical = sums.norm / math.sqrt(fourier.rows * fourier.columns)
-            least = sums.least
-            error = rounding * (typical + sums.largest + sums.cancelled) + underflow
-            if job.flushes_noise and not sums.has_gap:
-                flush(fourier, y, error)
-                error = 0.0
+        elif job.flushes_noise and sums.error and not sums.has_gap:
+            noise = _NOISE_ROUNDINGS * rounding * (sums.typical + sums.largest)
+            flush(fourier, y, noise + underflow)
+        elif job.tolerance and sums.error:
+            error, least = rounding * sums.error + underflow, sums.least
 
         for term in range(tiling.terms.number if sums.has_outliers and not sums.overflows else 0):
             held = sums.held + fourier.block_bytes * term
@@ -114,15 +113,26 @@ def repair(dtype: DType) -> Body:
                     taps = load_taps(tiling, task, sums.row, term, size, sums.taps)
                     add_outliers(tiling, fourier, x, found.limit, taps, y, task.halt)
 
-        threshold = error / job.tolerance if job.tolerance else error
-        if least >= threshold:
+        # The outliers' own additions may have used half of what their products allow.
+        per_tap = (1 if sums.has_outliers else 2) * rounding * tiling.terms.taps[0].size
+        allowance = Allowance(error, job.tolerance or 1.0, per_tap, job.windows)
+        if least >= threshold_of(allowance, 0):
             return
-        suspects = list_suspects(tiling, task, y, threshold, sums.suspects)
-        last = -1 if sums.overflows else tiling.terms.number - 1
-        for term in range(last, -1, -1):  # the last may still be loaded
+        expected = threshold_of(allowance, job.taps) / max(
+            sums.mean_input * sums.largest_tap, underflow
+        )
+        picked, end = table_address(local_table(PICKED_WORDS)), x + 2 * fourier.plane_bytes
+        partials, count = Partials(x, end, y, sums.notes, picked, sums.largest_tap, expected), 0
+        last = -1 if sums.overflows else tiling.terms.number - 1  # which may still be loaded
+        while last >= 0 and not _load_term(tiling, fourier, task, last):
+            last -= 1
+        if last >= 0:
+            count = pick_first(partials, load_taps(tiling, task, sums.row, last, size, sums.taps))
+        suspects = list_suspects(tiling, task, allowance, partials, count, sums.suspects)
+        for term in range(last, -1, -1):
             if suspects.number and _load_term(tiling, fourier, task, term):
                 taps = load_taps(tiling, task, sums.row, term, size, sums.taps)
-                suspects = take_partial_sums(fourier, x, taps, job.run_taps, y, threshold, suspects)
+                suspects = take_partial_sums(partials, taps, suspects)
 
         for i in range(suspects.number):
             store(y + table_at(suspects.table)[i], zeros(line))
@@ -131,7 +141,7 @@ def repair(dtype: DType) -> Body:
                 taps = load_taps(tiling, task, sums.row, term, size, sums.taps)
                 live, skips_zeros = suspects, not sums.overflows  # or else a weight may be NaN
                 if skips_zeros and suspects.number > _FEW_SUSPECTS:
-                    live = without_zero_windows(tiling, fourier, x, suspects, sums.flags)
+                    live = without_zero_windows(tiling, fourier, x, suspects, sums.notes)
                 sum_directly(fourier, x, taps, y, live, skips_zeros, task.halt)
 
     @helper

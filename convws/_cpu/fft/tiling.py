@@ -86,7 +86,7 @@ class TermTaps(NamedTuple):
 
 
 @helper
-def _find_part(partitions: Sequence[AxisParts], index: int, part: TaskTile) -> None:
+def find_part(partitions: Sequence[AxisParts], index: int, part: TaskTile) -> None:
     for axis in range(len(partitions) - 1, -1, -1):
         size, step, block = partitions[axis].size, partitions[axis].step, partitions[axis].block
         phases = min(step, size)
@@ -96,17 +96,13 @@ def _find_part(partitions: Sequence[AxisParts], index: int, part: TaskTile) -> N
 
 
 @helper
-def list_outputs(tiling: FftTiling, task: FftTask) -> CopyList:
-    tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
-    _find_part(tiling.outputs, task.number, tile)
-    return list_copies(tiling.result, tile, task.table)
-
-
-@helper
 def store_outputs(
     tiling: FftTiling, task: FftTask, operands: ConvOperands, row: int, block: int
 ) -> None:
-    where, last = list_outputs(tiling, task), tiling.result.axes[len(tiling.outputs) - 1]
+    tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
+    find_part(tiling.outputs, task.number, tile)
+    where = list_copies(tiling.result, tile, task.table)
+    last = tiling.result.axes[len(tiling.outputs) - 1]
     runs, most = records(Run, where.runs), _HALT_BYTES // last.pitch
     whole, stride = runs[0], last.stride * last.replicas.step
     for start in range(0, whole.length if where.run_count else 0, most):
@@ -130,8 +126,8 @@ def clear_unless_halted(block: int, nbytes: int, halt: int) -> None:
 def _find_inputs(tiling: FftTiling, task: FftTask, term: int, inputs: TaskTile) -> int:
     """Set `inputs` to what a term of the tile reads, and return its channel."""
     taps = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
-    _find_part(tiling.terms.taps, term, taps)
-    _find_part(tiling.outputs, task.number, inputs)
+    find_part(tiling.terms.taps, term, taps)
+    find_part(tiling.outputs, task.number, inputs)
     for a in range(len(tiling.outputs)):
         inputs.starts[a] *= tiling.strides[a]
         inputs.starts[a] += taps.starts[a] * tiling.dilations[a]
@@ -179,7 +175,7 @@ def load_inputs() -> Body:
 def _list_weights(terms: Terms, row: int, term: int, table: int) -> tuple[CopyList, int, int]:
     """Return a term's copy list, the offset of its output channel, and the length of its rows."""
     taps = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
-    _find_part(terms.taps, term, taps)
+    find_part(terms.taps, term, taps)
     group, row = divmod(row, terms.rows)
     offset = group * terms.group_stride + row * terms.row_stride
     return list_copies(terms.window, taps, table), offset, taps.extents[len(terms.taps) - 1]

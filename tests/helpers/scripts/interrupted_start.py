@@ -6,8 +6,12 @@ import sys
 sent = received = 0
 
 
-def interrupt(*_):
+def interrupt(_, frame):
     global sent
+    if frame.f_code.co_qualname == "_get_module_lock.<locals>.cb":
+        # Every import ends in this finalizer of Python's own, which drops any exception.
+        signal.setitimer(signal.ITIMER_REAL, 1e-4)
+        return
     sent += 1
     raise KeyboardInterrupt
 
