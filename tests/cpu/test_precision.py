@@ -10,6 +10,7 @@ from awkward import DATA, EXACT, KERNELS, draw, excess
 from fuzz_precision import (
     draw_aimed_case,
     draw_case,
+    draw_evolved_case,
     draw_reciprocal_case,
     draw_tone_case,
     forward_excess,
@@ -82,6 +83,11 @@ def test_roundings_that_agree_are_within_the_bound(algorithm, seed, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_bound_allows_for_points_whose_errors_agree(dtype, seed):
     assert check(*draw_aimed_case(seed, dtype=dtype), algorithm="winograd") <= 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_bound_holds_for_tiles_that_are_selected_to_break_it(seed):
+    assert check(*draw_evolved_case(seed, generations=60), algorithm="winograd") <= 1
 
 
 @pytest.mark.parametrize("seed", [0, 1, 10, 17, 20, 22])

@@ -192,6 +192,29 @@ def draw_tone_case(seed, algorithm="fft", dtype="float32"):
     return problem, x.astype(dtype), w.astype(dtype).reshape(problem.w_shape)
 
 
+def draw_evolved_case(seed, algorithm="winograd", dtype="float32", generations=400):
+    """Likewise, of single tiles that are mutated and selected for their error over the bound."""
+    rng, tiles, parents = np.random.default_rng(seed), 1024, 32
+    size, taps = [(6, 3), (5, 3), (6, 3), (8, 3), (6, 5), (8, 5)][seed % 6]
+    problem = conv((tiles, 1, size, size), (16, 1, taps, taps))
+    w = rng.normal(size=problem.w_shape) * (rng.random(problem.w_shape) < rng.choice([0.2, 0.5, 1]))
+    w = w.astype(dtype)
+    found, exact = problem.layer(w, algorithm=algorithm), problem.layer(w, **EXACT)
+    sizes = problem.layer(np.abs(w), **EXACT)
+    x = rng.normal(size=problem.x_shape) * 10 ** rng.uniform(-3, 0, problem.x_shape)
+    for tile, (row, column) in zip(x, rng.integers(size - taps + 1, size=(tiles, 2))):
+        window = tile[:, row : row + taps, column : column + taps]
+        window[:] = np.sign(window) * 10 ** rng.uniform(-5, -1)
+    x, digits = x.astype(dtype), np.finfo(dtype).precision
+    for _ in range(generations):
+        shares = np.abs(found(x) - exact(x)) / (sizes(np.abs(x)) + 1e-300)
+        best = np.argsort(shares.max((1, 2, 3)))[-parents:]
+        x = x[np.concatenate([best, rng.choice(best, tiles - parents)])]
+        changes = rng.normal(size=x.shape) * 10 ** rng.uniform(-digits - 1, 0.3, (tiles, 1, 1, 1))
+        x[parents:] *= 1 + (changes * (rng.random(x.shape) < 1.5 / size**2))[parents:]
+    return problem, x, w
+
+
 def forward_excess(problem, x, w, found):
     """Return the largest error of a result over what the manual allows."""
     exact, sizes, terms = (
@@ -212,11 +235,13 @@ def gradient_excess(problem, gradient, x, w, **options):
 
 if __name__ == "__main__":
     convws.set_num_threads(1)
-    draws = itertools.product(("winograd", "fft"), (draw_case, draw_reciprocal_case))
-    for (algorithm, draw), dtype in itertools.product(
-        [*draws, ("winograd", draw_aimed_case), ("fft", draw_tone_case)],
-        ("float32", "float64"),
-    ):
+    draws = [
+        *itertools.product(("winograd", "fft"), (draw_case, draw_reciprocal_case)),
+        ("winograd", draw_aimed_case),
+        ("winograd", draw_evolved_case),
+        ("fft", draw_tone_case),
+    ]
+    for (algorithm, draw), dtype in itertools.product(draws, ("float32", "float64")):
         name, worst = f"{algorithm}, {draw.__name__}, {dtype}", 0
         for seed in range(int(sys.argv[1]), int(sys.argv[2])):
             problem, x, w = draw(seed, algorithm, dtype)

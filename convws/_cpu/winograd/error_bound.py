@@ -9,8 +9,9 @@ agree, output (i, j) errs by at most
     E = u * (sum over p of |A_ip * A_jp| * |r * U_p|_2 * |V_p|_2 + 4 * g_i * g_j * |w|_2 * |x|_2)
 
 A is the output transform, g its `error_growth`, and |x| the largest norm of a pixel. The last term
-allows for the transforms' own roundings, whose number does not grow with the channels. Its factor
-is measured, by `tests/helpers/fuzz_precision.py`; their worst case would about treble E.
+allows for the transforms' own roundings, whose number does not grow with the channels. That they
+do not all agree is the only assumption, which `tests/helpers/fuzz_precision.py` tries to break.
+Their worst case would make E 2.4 times as large, and a trained model's layers 1.5 times as slow.
 
 |A| and g are powers of the points, and norms of those, so E is convex in i and in j.
 """

@@ -42,6 +42,7 @@ SUMMARY_VECTORS = 6
 # The levels, as shares of the first chunk's mean magnitude. The lower one suits sparse inputs.
 _HIGH_LEVEL, _LOW_LEVEL = 0.6, 0.18
 _POINT_ROUNDINGS = 2  # what the transforms add to a product's roundings
+_LEAST_ROUNDINGS = 12  # short sums leave no slack for the output transform's worst case
 MOST_SAMPLED = 1024  # channels; an index to them replaces the low bits of a magnitude
 
 
@@ -150,7 +151,7 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
         """A product is rounded by the rest of its run, and then once by each later run."""
         rest = job.channels - channel
         own = min(job.run - (channel & job.run - 1), rest)
-        return job.replicas * own + (rest - 1) / job.run + _POINT_ROUNDINGS
+        return max(job.replicas * own + (rest - 1) / job.run + _POINT_ROUNDINGS, _LEAST_ROUNDINGS)
 
     @helper
     def sum_squares(at: int, points: Points, factors: int, count: int) -> Lanes:
