@@ -10,7 +10,7 @@ A chain is data, so a new one compiles nothing. Operand `y` may be the very memo
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from convws._core.chain import MOST_VALUES, Instruction
@@ -24,13 +24,14 @@ from convws._cpu.launch import Launch
 from convws._cpu.micro.activations import BINARY, activation
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, TiledArray, copy_tile, matrix_of
-from convws._cpu.ops.runs import CHEAP, GROUP, Lead, Link, Run, Tile, apply_run, lead_in
+from convws._cpu.ops.runs import CHEAP, Lead, Link, Run, Tile, apply_run, lead_in
 from convws._cpu.pack.copies import Action, Matrix
 from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, find_tile
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import PerThread, Scratch, locate, threads_or_one
 
 _LEAST_BYTES, _TASK_BYTES = 4096, 32 * 1024  # a thread's blocks; a task's share of the result
+_LONG_ROW = 8  # vectors
 _VALUE_WORDS = MOST_VALUES * len(Matrix._fields)
 
 
@@ -149,8 +150,13 @@ def _find_runs(
 
 
 def _make_run(
-    result: int, run: Sequence[Instruction], broadcast: Collection[int], dtype: DType, columns: int
+    result: int,
+    run: Sequence[Instruction],
+    broadcast: Mapping[int, int],
+    dtype: DType,
+    columns: int,
 ) -> Run:
+    """`broadcast` has the pitch of each value that has one element for each row."""
     links = []
     for name, arguments, first, second in run:
         operand = arguments[1] if name in BINARY else -1
@@ -158,11 +164,9 @@ def _make_run(
         if name != "identity":
             links.append(Link(code, operand, operand in broadcast, first, second))
     apply = function_kernel(dtype, run[0].function, columns)
-    has_broadcasts, lead = (
-        any(each.is_broadcast for each in links),
-        Lead.of(columns * dtype.itemsize),
-    )
-    return Run(apply, run[0].arguments[0], tuple(links), result, has_broadcasts, lead)
+    may_go_down = not any(broadcast.get(link.operand) for link in links)
+    lead = Lead.of(columns * dtype.itemsize)
+    return Run(apply, run[0].arguments[0], tuple(links), result, may_go_down, lead)
 
 
 def schedule(
@@ -189,13 +193,15 @@ def schedule(
     elif not instructions and target.is_in_place:
         sources = [sources[0]._replace(is_in_place=False)]
     runs, columns = dict(_find_runs(len(inputs), instructions)), axes[-1].size
-    # Cheap instructions broadcast an operand themselves, along rows that are long enough.
+    # Cheap instructions broadcast an operand themselves, if each element serves many vectors.
     heads = (run[0] for run in runs.values())
     loaded = {i for head in heads for i in head.arguments[: 1 if head.function in CHEAP else 2]}
+    is_long = columns >= _LONG_ROW * current.lanes(dtype)
     broadcast = {
-        i
-        for i, x in enumerate(sources if runs and columns >= GROUP * current.lanes(dtype) else ())
-        if x.strides[-1] == 0 and inputs[i].dtype == dtype and i not in loaded
+        i: x.strides[-2]
+        for i, x in enumerate(sources if runs else ())
+        if x.strides[-1] == 0 and (is_long or x.strides[-2] == 0)
+        if inputs[i].dtype == dtype and i not in loaded
     }
     sources = [x._replace(is_in_place=True) if i in broadcast else x for i, x in enumerate(sources)]
     has_block = [not x.is_in_place for x in sources]

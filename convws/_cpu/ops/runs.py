@@ -22,13 +22,15 @@ from convws._cpu.jit.simd import (
     splat,
     store_some,
     unroll,
+    zeros,
 )
 from convws._cpu.jit.structs import opaque, records
 from convws._cpu.micro.activations import activation
 from convws._cpu.pack.copies import Matrix
 
 CHEAP = ("add", "subtract", "multiply", "prelu", "leaky_relu", "clip", "affine")
-GROUP = 8  # vectors
+_ADD, _SUBTRACT, _MULTIPLY, _PRELU, _LEAKY_RELU, _CLIP, _ = range(len(CHEAP))
+_FEW = 4  # vectors, in a group that may be masked
 _LEAD_BYTES = 16 * 1024
 
 
@@ -66,7 +68,7 @@ class Run(NamedTuple):
     source: int  # a value, as is the result
     links: Sequence[Link]
     result: int
-    has_broadcasts: int
+    may_go_down: int  # unless what is broadcast differs from row to row
     lead: Lead
 
 
@@ -93,10 +95,12 @@ def _group_function(kind: Vector, vectors: int) -> Callable[..., None]:
         """Return the first vector's address and the step to the next, and prefetch later ones."""
         step = matrix.pitch if group.goes_down else vector_bytes
         at = matrix.address + group.row * matrix.pitch + group.offset
-        ahead = lead_in(matrix, run.lead)
-        if ahead:
-            for i in range(vectors):
-                prefetch(at + ahead + i * step)
+        lead = lead_in(matrix, run.lead)
+        if lead:
+            ahead = at + lead
+            for _ in range(vectors):
+                prefetch(ahead)
+                ahead += step
                 unroll()
         return at, step
 
@@ -120,30 +124,34 @@ def _group_function(kind: Vector, vectors: int) -> Callable[..., None]:
             unroll()
         for n in range(len(run.links)):
             link = run.links[n]
-            first, second = splat(kind, link.first), splat(kind, link.second)
-            if link.operand >= 0 and not link.is_broadcast:
+            function, second = link.function, zeros(kind)
+            if link.operand < 0:
+                first, second = splat(kind, link.first), splat(kind, link.second)
+            elif link.is_broadcast:
+                column = values[link.operand]
+                first = broadcast(kind, column.address + group.row * column.pitch)
+            elif group.goes_down and values[link.operand].pitch == 0:
+                first = load_some(kind, values[link.operand].address + group.offset, count, 1)
+            else:
                 at, step = find(run, values[link.operand], group)
-                if link.function == 0:
+                if function == _ADD:
                     with_each(add, x, at, step, count, second)
-                elif link.function == 1:
+                elif function == _SUBTRACT:
                     with_each(subtract, x, at, step, count, second)
-                elif link.function == 2:
+                elif function == _MULTIPLY:
                     with_each(multiply, x, at, step, count, second)
                 else:
                     with_each(leaky_relu, x, at, step, count, second)
                 continue
-            if link.is_broadcast:
-                column = values[link.operand]
-                first = broadcast(kind, column.address + group.row * column.pitch)
-            if link.function == 0:
+            if function == _ADD:
                 with_one(add, x, first, second)
-            elif link.function == 1:
+            elif function == _SUBTRACT:
                 with_one(subtract, x, first, second)
-            elif link.function == 2:
+            elif function == _MULTIPLY:
                 with_one(multiply, x, first, second)
-            elif link.function <= 4:
+            elif function in (_PRELU, _LEAKY_RELU):
                 with_one(leaky_relu, x, first, second)
-            elif link.function == 5:
+            elif function == _CLIP:
                 with_one(clip, x, first, second)
             else:
                 with_one(affine, x, first, second)
@@ -156,24 +164,38 @@ def _group_function(kind: Vector, vectors: int) -> Callable[..., None]:
     return apply
 
 
+def group_vectors(vector_bytes: int) -> int:
+    """Return the size of a whole group, which takes half of the registers."""
+    return 16 if vector_bytes == 64 else 8
+
+
 @kernel
 def apply_run(dtype: DType, lanes: int) -> Body:
-    kind, size = Vector(dtype, lanes), dtype.itemsize
-    to_group, to_vector = _group_function(kind, GROUP), _group_function(kind, 1)
+    kind, size, many = Vector(dtype, lanes), dtype.itemsize, group_vectors(lanes * dtype.itemsize)
+    to_many, to_few, to_one = (_group_function(kind, count) for count in (many, _FEW, 1))
 
     def apply_run(run: Run, tile: Tile) -> None:
+        """Each call is written once, since it is a large piece of code."""
         values, columns = records(Matrix, tile.values), tile.columns
-        along = columns - columns % (GROUP * lanes)
-        for top in range(0, tile.rows, GROUP):
-            bottom = min(top + GROUP, tile.rows)
-            goes_down = bottom - top == GROUP and not run.has_broadcasts
-            grouped = columns - columns % lanes if goes_down else along
-            for row in range(top, bottom):
-                column, stop = 0, grouped if row == top else along
-                while column < stop:
-                    to_group(run, values, _Group(row, column * size, int(column >= along)), lanes)
-                    column += lanes if column >= along else GROUP * lanes
-                for column in range(grouped, columns, lanes):
-                    to_vector(run, values, _Group(row, column * size, 0), columns - column)
+        along = columns - columns % (many * lanes)
+        for top in range(0, tile.rows, many):
+            bottom, column = min(top + many, tile.rows), 0
+            goes_down = int(run.may_go_down and bottom - top >= _FEW)
+            while column < columns:
+                left, row = columns - column, top
+                is_down = goes_down if column >= along else 0
+                room = (bottom - top if is_down else left // lanes) if left >= lanes else 0
+                vectors = many if room >= many else _FEW if room >= _FEW or is_down else 1
+                while row < bottom:
+                    group = _Group(row, column * size, is_down)
+                    if vectors == many:
+                        to_many(run, values, group, lanes)
+                    elif vectors == _FEW and not (is_down and bottom - row < _FEW):
+                        to_few(run, values, group, left)
+                    else:
+                        vectors = 1
+                        to_one(run, values, group, left)
+                    row += vectors if is_down else 1
+                column += lanes if is_down else vectors * lanes
 
     return apply_run
