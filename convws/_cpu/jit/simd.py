@@ -422,17 +422,12 @@ def larger_magnitude(builder: Any, vector: _Typed, first: Any, second: Any) -> A
     return builder.bitcast(builder.select(builder.icmp_signed(">", a, b), a, b), vector.llvm)
 
 
-def tagged_magnitudes(tags: Sequence[int], mask: int) -> Any:
-    """Return a function that gives magnitudes, with each lane's tag in the bits of `mask`."""
+def from_bits(kind: Vector, patterns: Sequence[int]) -> Any:
+    """Return a function that gives a constant vector, whose lanes have these bits."""
 
-    def typing(context: Any, vector: Any) -> Any:
-        bits, kept = _bits_type(vector), (1 << 8 * vector.element.itemsize - 1) - 1 - mask
-
-        def emit(builder: Any, value: Any) -> Any:
-            rest = builder.and_(builder.bitcast(value, bits), bits([kept] * vector.lanes))
-            return builder.bitcast(builder.or_(rest, bits(list(tags))), vector.llvm)
-
-        return emits(vector(vector), emit)
+    def typing(context: Any) -> Any:
+        vector = kind._numba_type_.instance_type
+        return emits(vector(), lambda b: b.bitcast(_bits_type(vector)(list(patterns)), vector.llvm))
 
     return intrinsic(typing)
 
@@ -449,17 +444,41 @@ def interleave(typing: Any, first: Any, second: Any, group: Any) -> Any:
     return emits(types.UniTuple(first, 2)(first, first, group), emit)
 
 
+def _transpose_blocks(builder: Any, rows: list[Any]) -> list[Any]:
+    """Transpose a square whose elements are each an equal part of a vector."""
+    lanes = rows[0].type.count
+    side = lanes // len(rows)
+    evens = [i // side * 2 * side + i % side for i in range(lanes)]
+    halves = evens, [i + side for i in evens]
+    for _ in range(len(rows).bit_length() - 1):
+        pairs = list(zip(rows[::2], rows[1::2]))
+        rows = [_shuffle(builder, *pair, half) for half in halves for pair in pairs]
+    return rows
+
+
+def _in_place(square: Any, count: int, change: Callable[[Any, list[Any]], list[Any]]) -> Any:
+    def emit(builder: Any, array: Any) -> None:
+        places = [builder.gep(array, [_INDEX(i)]) for i in range(count)]
+        for row, place in zip(change(builder, list(map(builder.load, places))), places):
+            builder.store(row, place)
+
+    return emits(types.void(square), emit)
+
+
+@intrinsic
+def transpose_blocks(typing: Any, square: Any) -> Any:
+    """Transpose the blocks of 16 bytes, in as many registers as each has blocks."""
+    count = square.dtype.lanes * square.dtype.element.itemsize // SHUFFLE_BYTES
+    return _in_place(square, count, _transpose_blocks)
+
+
 @intrinsic
 def transpose(typing: Any, square: Any) -> Any:
     """Transpose as many registers as each has lanes: within 16 bytes first, where that is cheap."""
     lanes = square.dtype.lanes
-    side = SHUFFLE_BYTES // square.dtype.element.itemsize
-    evens = [i // side * 2 * side + i % side for i in range(lanes)]
-    halves = evens, [i + side for i in evens]
+    side = min(SHUFFLE_BYTES // square.dtype.element.itemsize, lanes)
 
-    def emit(builder: Any, array: Any) -> None:
-        places = [builder.gep(array, [_INDEX(i)]) for i in range(lanes)]
-        rows = [builder.load(place) for place in places]
+    def transposed(builder: Any, rows: list[Any]) -> list[Any]:
         for first in range(0, lanes, side):
             for _ in range(side.bit_length() - 1):
                 pairs = zip(rows[first:], rows[first + side // 2 : first + side])
@@ -467,14 +486,10 @@ def transpose(typing: Any, square: Any) -> Any:
                     row for pair in pairs for row in _interleave(builder, *pair, lanes, side)
                 ]
         for first in range(side):
-            for _ in range((lanes // side).bit_length() - 1):
-                pairs = zip(rows[first :: 2 * side], rows[first + side :: 2 * side])
-                shuffled = [[_shuffle(builder, *pair, half) for half in halves] for pair in pairs]
-                rows[first::side] = [both[half] for half in (0, 1) for both in shuffled]
-        for row, place in zip(rows, places):
-            builder.store(row, place)
+            rows[first::side] = _transpose_blocks(builder, rows[first::side])
+        return rows
 
-    return emits(types.void(square), emit)
+    return _in_place(square, lanes, transposed)
 
 
 def permutation(order: Sequence[int]) -> Any:

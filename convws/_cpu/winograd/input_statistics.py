@@ -3,9 +3,9 @@
 Each output has some measures of its window. Each tile has the worst of those, and the norms of its
 pixels. Then come the norms of its groups of points, as `[group][tile]`, for the error bound.
 
-For partial sums, each vector of sampled channels gives a pixel's largest magnitude in it. The
-largest of those are kept in falling order, as maps `[replica][rank][row][column]`. The low bits of
-a magnitude hold its channel.
+For partial sums, a pixel's sampled channels are dealt into sets of about 16, and each set gives its
+largest magnitude. The largest of those *candidates* are kept in falling order, as maps
+`[replica][rank][row][column]`. The low bits of a magnitude hold its channel.
 
 In a stack, a patch's statistics are at first those of its first plane alone, and the ranks are
 followed by two maps of sums. So its other replicas are the next patches', each measured once.
@@ -22,8 +22,13 @@ from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
+    SHUFFLE_BYTES,
     Lanes,
     Vector,
+    both_bits,
+    broadcast,
+    either_bits,
+    from_bits,
     interleave,
     lane_numbers,
     larger,
@@ -37,12 +42,12 @@ from convws._cpu.jit.simd import (
     splat,
     square_root,
     store,
-    tagged_magnitudes,
+    transpose_blocks,
     unroll,
     where_less,
     zeros,
 )
-from convws._cpu.jit.structs import Table, local_table, opaque, table_address
+from convws._cpu.jit.structs import Table, local_table, opaque, table_address, table_at
 from convws._cpu.precision import least_square, tolerance
 from convws._cpu.winograd.filter_statistics import MOST_SAMPLED, Sample
 from convws._cpu.winograd.patches import Patches, Plane, PointGroups, TileAxis, Transformed
@@ -52,8 +57,8 @@ TILE_VALUES = 4  # the largest 2-norm and 1-norm of a pixel, and the largest of 
 WINDOW_MAPS = 3
 _SAFETY = 0.99  # a factor on a window's 1-norm, which covers its tags and rounding
 _MOST_RANKS = 32
-# With so few ranks, wide vectors would hide all but one of their channels.
-_FEW_RANKS, _WIDE_LANES = 4, 16
+_SECTION = 4  # vectors of a pixel that are reduced lane by lane, before any shuffle
+_SET_CHANNELS, _FEW_RANKS = 16, 4  # sets are half as large where they would be no more than a few
 
 
 class InputStatistics(NamedTuple):
@@ -61,7 +66,8 @@ class InputStatistics(NamedTuple):
     find_norms: Kernel
     sampled: int  # channels
     ranks: int
-    halves_vectors: int  # whether each half of a vector gives a largest magnitude
+    candidates: int  # from each section
+    chunk: int  # channels
     allowance: float  # n * eps / t, for the n products that each pixel of a window has at least
     depth_bytes: int  # of a transformed point, in one plane of a stack or else in all replicas
     groups: PointGroups
@@ -91,108 +97,149 @@ class Chunk(NamedTuple):
     channels: int
 
 
-def _shuffle_group(kind: Vector) -> int:
-    return min(kind.lanes, 16 // kind.element.itemsize)  # shuffles are cheapest within 16 bytes
+def _folder(kind: Vector) -> tuple[Callable[[Any, bool], Lanes], int]:
+    """Return a function that reduces some registers to one, and their number.
 
-
-def _folder(kind: Vector) -> Callable[[Any, int, bool], tuple[Lanes, Lanes]]:
-    """Return a function that reduces each half of each register to one lane of two vectors.
-
-    Each turn halves the number of registers.
+    In each block of 16 bytes, lane i then has the sum or the largest of register i's block.
     """
-    lanes, group, turns = kind.lanes, _shuffle_group(kind), kind.lanes.bit_length() - 1
+    group = SHUFFLE_BYTES // kind.element.itemsize
+    turns = group.bit_length() - 1
 
     @helper
-    def fold(values: Any, turns_done: int, takes_larger: bool) -> tuple[Lanes, Lanes]:
-        low, high = values[0], zeros(kind)
+    def fold(values: Any, takes_larger: bool) -> Lanes:
         for turn in range(turns):
-            for i in range(lanes // 2):
-                if turn >= turns_done and i < lanes >> turn + 1:
-                    a, b, is_near = values[i], values[i + (lanes >> turn + 1)], 1 << turn < group
-                    low, high = interleave(a, b, group) if is_near else interleave(a, b, lanes)
+            for i in range(group // 2):
+                if i < group >> turn + 1:
+                    low, high = interleave(values[i], values[i + (group >> turn + 1)], group)
                     values[i] = larger_magnitude(low, high) if takes_larger else low + high
                 unroll()
             unroll()
-        return low, high
+        return values[0]
 
-    return fold
+    return fold, group
+
+
+@helper
+def _total_of_blocks(square: Any, blocks: int) -> Lanes:
+    """Finish the sums of some folded registers."""
+    transpose_blocks(square)
+    total = square[0]
+    for i in range(1, blocks):
+        total = total + square[i]
+    return total
 
 
 @kernel
 def _measure(dtype: DType, lanes: int) -> Body:
     kind, size, vector_bytes = Vector(dtype, lanes), dtype.itemsize, lanes * dtype.itemsize
-    half, group, fold = lanes // 2, _shuffle_group(kind), _folder(kind)
-    tiny, numbers = float(np.finfo(dtype).tiny), lane_numbers(kind)
-    bits = Vector(np.dtype(f"i{dtype.itemsize}"), lanes)
-    tags = [lane - lane % group + lane % group // 2 for lane in range(lanes)]
-    tag_low, tag_high = (
-        tagged_magnitudes([first + tag for tag in tags], MOST_SAMPLED - 1)
-        for first in (0, group // 2)
-    )
+    (fold, group), blocks = _folder(kind), vector_bytes // SHUFFLE_BYTES
+    tiny, numbers, section = float(np.finfo(dtype).tiny), lane_numbers(kind), _SECTION * lanes
+    lane_tags = from_bits(kind, range(lanes))
+    untagged = from_bits(kind, [2 ** (8 * size - 1) - MOST_SAMPLED] * lanes)
 
     @helper
-    def across_channels(at: int, offsets: Table) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-        """Return each half's largest magnitude, and the sums of all and of squares, by pixel."""
-        largest, sums, squares = registers(kind, half), registers(kind, half), registers(kind, half)
-        for i in range(half):
-            near, far = load(kind, at + offsets[i]), load(kind, at + offsets[half + i])
-            low, high = interleave(near, far, group)
-            largest[i] = larger_magnitude(tag_low(low), tag_high(high))
-            sums[i] = tag_low(low) + tag_high(high)
-            squares[i] = multiply_add(low, low, high * high)
+    def fold_pixels(at: int, offsets: Table, vectors: int, tags: Any, found: Any) -> None:
+        """Put some pixels' folded largest magnitudes, sums and squares in `found`."""
+        largest, sums = registers(kind, group), registers(kind, group)
+        squares = registers(kind, group)
+        for i in range(group):
+            value = load(kind, at + offsets[i])
+            squares[i] = value * value
+            largest[i] = sums[i] = either_bits(both_bits(value, untagged()), tags[0])
             unroll()
-        first, second = fold(largest, 1, True)
-        fold(sums, 1, False)
-        fold(squares, 1, False)
-        return first, second, sums[0], squares[0]
+        v = 1
+        while v < vectors:
+            for i in range(group):
+                value = load(kind, at + v * vector_bytes + offsets[i])
+                squares[i] = multiply_add(value, value, squares[i])
+                value = either_bits(both_bits(value, untagged()), tags[v])
+                largest[i], sums[i] = larger_magnitude(largest[i], value), sums[i] + value
+                unroll()
+            v = opaque(v + 1)
+        found[0], found[1], found[2] = fold(largest, True), fold(sums, False), fold(squares, False)
 
     @helper
-    def insert(
-        place: int, pitch: int, ranks: int, largest: Lanes, channel: int, earlier: int
-    ) -> None:
-        """Put magnitudes of the vector that begins with a channel among the `earlier` ones."""
-        spare = table_address(local_table(8))  # where the floats are read as integers
-        store(spare, largest)
-        store(spare, load(bits, spare) + splat(bits, channel))
-        largest = where_less(largest, splat(kind, tiny), zeros(kind), load(kind, spare))
+    def insert(place: int, pitch: int, ranks: int, candidate: Lanes, earlier: int) -> None:
         stop = place + min(earlier, ranks) * pitch
         while place < stop:
             old = load(kind, place)
-            store(place, larger_magnitude(old, largest))
-            largest, place = smaller(old, largest), opaque(place + pitch)
+            store(place, larger_magnitude(old, candidate))
+            candidate, place = smaller(old, candidate), opaque(place + pitch)
         if earlier < ranks:
-            store(place, largest)
+            store(place, candidate)
 
-    def measure(job: InputStatistics, plane: Plane, chunk: Chunk, pixels: PatchPixels) -> None:
-        map_bytes, ranks, sums, offsets = job.map_bytes, job.ranks, pixels.sums, local_table(lanes)
-        maps = pixels.statistics + job.maps_offset + chunk.replica * job.replica_pitch
-        first, stop, zero = plane.first, min(plane.stop, pixels.width), zeros(kind)
+    @helper
+    def rank(job: InputStatistics, largest: Any, inside: Lanes, place: int, earlier: int) -> Lanes:
+        """Rank a section's candidates, unless `place` is 0, and return the largest."""
+        transpose_blocks(largest)
+        overall = zero = zeros(kind)
+        for i in range(blocks - 1, -1, -1):
+            if i >= job.candidates:
+                largest[max(0, i - 2)] = larger_magnitude(largest[max(0, i - 2)], largest[i])
+            else:
+                candidate = where_less(largest[i], splat(kind, tiny), zero, largest[i])
+                candidate = where_less(zero, inside, candidate, zero)
+                overall = larger_magnitude(overall, candidate)
+                if place:
+                    insert(place, job.map_bytes, job.ranks, candidate, earlier)
+                earlier += 1
+            unroll()
+        return overall
+
+    @helper
+    def measure_section(
+        job: InputStatistics, plane: Plane, part: Chunk, pixels: PatchPixels
+    ) -> None:
+        tags, found, offsets = registers(kind, _SECTION), registers(kind, 3), local_table(lanes)
+        for v in range(_SECTION):
+            offsets[0] = part.first + v * lanes & MOST_SAMPLED - 1
+            tags[v] = either_bits(lane_tags(), broadcast(kind, table_address(offsets)))
+        largest, sums, squares = (
+            registers(kind, blocks),
+            registers(kind, blocks),
+            registers(kind, blocks),
+        )
+        map_bytes, vectors, zero = job.map_bytes, (part.channels + lanes - 1) // lanes, zeros(kind)
+        maps = pixels.statistics + job.maps_offset + part.replica * job.replica_pitch
+        chunks, rest = divmod(part.first, job.chunk)
+        earlier = (
+            chunks * ((job.chunk + section - 1) // section) + rest // section
+        ) * job.candidates
+        first, stop = plane.first, min(plane.stop, pixels.width)
         for left in range(0, pixels.width, lanes):
             for i in range(lanes):  # padding repeats a pixel, whose measures are dropped
                 offsets[i] = max(first, min(left + i, stop - 1)) * plane.pixel_pitch
-            is_inside = where_less(numbers(), splat(kind, first - left), zero, splat(kind, 1.0))
-            is_inside = where_less(numbers(), splat(kind, stop - left), is_inside, zero)
+            inside = where_less(numbers(), splat(kind, first - left), zero, splat(kind, 1.0))
+            inside = where_less(numbers(), splat(kind, stop - left), inside, zero)
             for row in range(pixels.height):
                 at, place = plane.address + row * plane.row_pitch, row * job.row_pitch + left * size
-                total = squares = zero
-                if chunk.first + chunk.replica:
-                    squares, total = load(kind, sums + place), load(kind, sums + map_bytes + place)
-                for channel in range(chunk.first, chunk.first + chunk.channels, lanes):
-                    low, high, own_total, own_squares = across_channels(at, offsets)
-                    low, high = (
-                        where_less(zero, is_inside, low, zero),
-                        where_less(zero, is_inside, high, zero),
+                for b in range(blocks):
+                    fold_pixels(
+                        at, table_at(table_address(offsets) + 8 * group * b), vectors, tags, found
                     )
-                    largest, earlier = larger_magnitude(low, high), channel // lanes
-                    total = where_less(largest, splat(kind, tiny), total, total + own_total)  # tags
-                    squares, at = squares + own_squares, opaque(at + vector_bytes)
-                    if channel < job.sampled and job.halves_vectors:
-                        insert(maps + place, map_bytes, ranks, low, channel, 2 * earlier)
-                        insert(maps + place, map_bytes, ranks, high, channel, 2 * earlier + 1)
-                    elif channel < job.sampled:
-                        insert(maps + place, map_bytes, ranks, largest, channel, earlier)
-                store(sums + place, where_less(zero, is_inside, squares, zero))
-                store(sums + map_bytes + place, total)
+                    largest[b], sums[b], squares[b] = found[0], found[1], found[2]
+                    unroll()
+                ranked = maps + place if part.first < job.sampled else 0
+                overall, place = rank(job, largest, inside, ranked, earlier), pixels.sums + place
+                # A sum of tags alone is no sum.
+                total = where_less(overall, splat(kind, tiny), zero, _total_of_blocks(sums, blocks))
+                square = where_less(zero, inside, _total_of_blocks(squares, blocks), zero)
+                if part.first + part.replica:
+                    square, total = (
+                        square + load(kind, place),
+                        total + load(kind, place + map_bytes),
+                    )
+                store(place, square)
+                store(place + map_bytes, total)
+
+    def measure(job: InputStatistics, plane: Plane, chunk: Chunk, pixels: PatchPixels) -> None:
+        first, stop = chunk.first, chunk.first + chunk.channels
+        while first < stop:
+            count = min(section, (min(stop, job.sampled) if first < job.sampled else stop) - first)
+            at = plane.address + (first - chunk.first) * size
+            part = Plane(at, plane.row_pitch, plane.pixel_pitch, plane.first, plane.stop)
+            measure_section(job, part, Chunk(chunk.replica, first, count), pixels)
+            first += count
 
     return measure
 
@@ -200,7 +247,8 @@ def _measure(dtype: DType, lanes: int) -> Body:
 @kernel
 def _find_norms(dtype: DType, lanes: int) -> Body:
     kind, scalar, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
-    least, fold = least_square(dtype), _folder(kind)
+    least, (fold, per_block) = least_square(dtype), _folder(kind)
+    blocks = lanes // per_block
 
     @helper
     def measure_windows(
@@ -242,6 +290,7 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
     @helper
     def measure_points(job: InputStatistics, values: Transformed, tiles: int, result: int) -> None:
         squares, offsets, groups = registers(kind, lanes), local_table(lanes), job.groups
+        some = registers(kind, per_block)
         for first in range(0, tiles, lanes):
             for i in range(lanes):  # spare lanes repeat the last tile
                 offsets[i] = min(first + i, tiles - 1) * values.tile_pitch
@@ -257,8 +306,13 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
                             squares[i] = multiply_add(value, value, squares[i])
                             unroll()
                         at = opaque(at + lanes * size)
-                fold(squares, 0, False)
-                store(result + group * job.group_pitch + first * size, squares[0])
+                for b in range(blocks):
+                    for i in range(per_block):
+                        some[i] = squares[b * per_block + i]
+                    squares[b] = fold(some, False)
+                    unroll()
+                total = _total_of_blocks(squares, blocks)
+                store(result + group * job.group_pitch + first * size, total)
 
     @helper
     def over_planes(job: InputStatistics, planes: int, at: int) -> Lanes:
@@ -308,8 +362,18 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
     return find_norms
 
 
+def _count_candidates(dtype: DType, lanes: int, sampled: int, chunk: int) -> tuple[int, int]:
+    """Return how many a section gives, and how many ranks they fill."""
+    section, is_few = min(chunk, _SECTION * lanes), sampled <= _FEW_RANKS * _SET_CHANNELS
+    wanted = ceil_div(section * (2 if is_few else 1), _SET_CHANNELS)
+    candidates = min(1 << (wanted - 1).bit_length(), lanes * dtype.itemsize // SHUFFLE_BYTES)
+    chunks, rest = divmod(sampled, chunk)
+    sections = chunks * ceil_div(chunk, section) + ceil_div(rest, section)
+    return candidates, min(candidates * sections, _FEW_RANKS if is_few else _MOST_RANKS)
+
+
 def input_statistics(
-    problem: Problem, patches: Patches, replicas: int, sample: Sample
+    problem: Problem, patches: Patches, replicas: int, sample: Sample, chunk: int
 ) -> InputStatistics:
     dtype, (*_, height, _, width, _) = problem.dtype, patches.grid.extents
     lanes = machine.for_outputs(problem).lanes(dtype)
@@ -318,9 +382,7 @@ def input_statistics(
     group_pitch = round_up(patches.height * patches.width, lanes) * dtype.itemsize
     maps_offset = round_up((TILE_VALUES + sample.groups) * group_pitch, ALIGNMENT)
     maps_offset += WINDOW_MAPS * map_bytes
-    ranks = min(ceil_div(sample.channels, lanes), _MOST_RANKS)
-    if halves_vectors := lanes >= _WIDE_LANES and ranks <= _FEW_RANKS:
-        ranks = min(2 * ranks, _FEW_RANKS)
+    candidates, ranks = _count_candidates(dtype, lanes, sample.channels, chunk)
     maps = ranks + 2 if patches.planes > 1 else replicas * ranks
     nbytes = round_up(maps_offset + maps * map_bytes, ALIGNMENT)
     pixel_bytes = round_up(problem.geometry.group_inputs, lanes) * dtype.itemsize
@@ -331,7 +393,8 @@ def input_statistics(
         find_norms=_find_norms(dtype, lanes),
         sampled=sample.channels,
         ranks=ranks,
-        halves_vectors=halves_vectors,
+        candidates=candidates,
+        chunk=chunk,
         allowance=products * float(np.finfo(dtype).eps) / (tolerance(problem) or 1),
         depth_bytes=replicas // patches.planes * pixel_bytes,
         groups=PointGroups.of(patches.rows[:2], patches.columns[:2]),

@@ -158,10 +158,10 @@ class _PhasePlan:
             make_transformer(problem, loaded, patches, chunk, "input") if loaded else self.source
         )
         self.result = make_transformer(problem, phase, patches, self.width, "output")
+        self.statistics = input_statistics(problem, patches, costs.replicas, costs.sample, chunk)
         chunk, run = weight_chunk(problem, chunk), max(1, products.RUN // costs.replicas)
         run = 1 << (run if patch_outputs > 1 else min(run, chunk)).bit_length() - 1  # in channels
         self.filters = make_filters(problem, phase, patches, chunk, run, self.width, costs.sample)
-        self.statistics = input_statistics(problem, patches, costs.replicas, costs.sample)
         self.check = make_check(problem, patches, self.filters, self.statistics)
         depth = costs.product_depth(shape, form) if patch_outputs > 1 else 0
         channels, unit = problem.geometry.group_inputs, max(chunk, run)
