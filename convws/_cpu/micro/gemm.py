@@ -10,7 +10,7 @@ serves whichever way round an algorithm wants its operands:
     pixel       positions          output channels    input channels and taps
 
 Every shape continues one chain of multiply-adds in the order of k, so the way in which a product is
-cut never changes its bits. Winograd's microkernel restarts that chain, and shares `product_steps`.
+cut never changes its bits.
 """
 
 import enum
@@ -131,10 +131,10 @@ def from_column(start: Start, offset: int) -> Start:
 
 
 @functools.cache
-def product_steps(kind: Vector, mr: int, vectors: int, turn: int) -> tuple[Callable[..., Any], ...]:
-    """Return the parts of a microkernel that go through k, `turn` steps to a turn of the loop."""
+def _product_steps(kind: Vector, mr: int, vectors: int) -> tuple[Callable[..., Any], ...]:
+    """Return the parts of a microkernel that go through k."""
     count, vector_bytes = mr * vectors, kind.lanes * kind.element.itemsize
-    turn = turn if vector_bytes > 16 else 1  # SSE2 would spill
+    turn = min(4, _TURN_PRODUCTS // count) if vector_bytes > 16 else 1  # SSE2 would spill
 
     @helper
     def accumulate(sums: Any, a: Table, b: int, step: int) -> None:
@@ -236,7 +236,7 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
     kind, size, count, nr = Vector(dtype, lanes), dtype.itemsize, mr * vectors, vectors * lanes
     vector_bytes, (prepare, finished) = lanes * size, finisher(kind, activation, adds=False)
     has_epilogue = activation is not None
-    begin, advance = product_steps(kind, mr, vectors, turn=min(4, _TURN_PRODUCTS // count))
+    begin, advance = _product_steps(kind, mr, vectors)
     start, add_residual = _addends(kind, mr, vectors)
 
     def microkernel(product: Product, first_row: int, stop_row: int) -> None:

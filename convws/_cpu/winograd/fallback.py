@@ -20,19 +20,17 @@ from convws._cpu.winograd.suspects import Outputs
 
 
 @helper
-def _list_steps(job: WinogradJob, channels: int, table: int) -> int:
-    """Pair every tap of some gathered channels with its pixel, and return how many there are."""
-    x, filters, steps, depth = job.source, job.filters, records(KOffsets, table), 0
+def _list_taps(job: WinogradJob, table: int) -> int:
+    """Pair every tap of the gathered weights with its pixel, and return how many there are."""
+    x, filters, starts, count = job.source, job.filters, records(KOffsets, table), 0
     for r in range(x.replicas):
         replica = filters.replicas[r]
         for tap in range(replica.rows * replica.columns):
             down, across = divmod(tap, replica.columns)
             a = r * x.plane_bytes + down * x.row_pitch + across * x.pixel_bytes
             b = replica.offset + down * filters.row_pitch + across * filters.column_pitch
-            for c in range(channels):
-                steps[depth + c] = KOffsets(a + c * x.item_size, b + c * filters.channel_pitch)
-            depth += channels
-    return depth
+            starts[count], count = KOffsets(a, b), count + 1
+    return count
 
 
 class _Marked(NamedTuple):
@@ -98,9 +96,9 @@ def fallback(dtype: DType, lanes: int) -> Body:
 
         pixels, sums = outputs.height * outputs.width, outputs.plane + y.plane_bytes
         x_rows = outputs.marks + 8 + 8 * pixels
-        y_rows, steps = x_rows + 8 * pixels, x_rows + 16 * pixels
+        y_rows, starts = x_rows + 8 * pixels, x_rows + 16 * pixels
         marked = _list_pixels(job, outputs, x_rows, y_rows)
-        count = marked.pixels
+        count, taps = marked.pixels, _list_taps(job, starts)
         most = min(job.direct_rows, count)
 
         # Most calls have a pixel or two, so fetching their operands is most of the work.
@@ -122,15 +120,16 @@ def fallback(dtype: DType, lanes: int) -> Body:
             copy(x.window, source, operands.x, first_input + channel, channels, block)
             part = WeightBlock(panel.group, first_row, rows, chunk)
             gather_weights(filters, operands.w, part, weights, marked.first_vector * vector_bytes)
-            depth = _list_steps(job, channels, steps)
             for first in range(0, count, most):
                 product = Product(
                     m=min(most, count - first),
-                    k=depth,
-                    run=depth,
+                    channels=channels,
+                    run=channels,
+                    segments=taps,
+                    starts=starts,
                     a=Rows(block, x_rows + 8 * first),
                     b=weights,
-                    steps=steps,
+                    b_pitch=filters.channel_pitch,
                     c=sums,
                     c_pitch=y.pixel_bytes,
                     adds=0,

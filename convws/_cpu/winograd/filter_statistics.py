@@ -147,11 +147,12 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
         store(summary + largest_at, largest)
 
     @helper
-    def roundings(job: FilterStatistics, channel: int) -> float:
+    def roundings(job: FilterStatistics, channel: int, replica: int) -> float:
         """A product is rounded by the rest of its run, and then once by each later run."""
-        rest = job.channels - channel
-        own = min(job.run - (channel & job.run - 1), rest)
-        return max(job.replicas * own + (rest - 1) / job.run + _POINT_ROUNDINGS, _LEAST_ROUNDINGS)
+        first = channel & -job.run
+        rest = (job.replicas - replica) * min(job.run, job.channels - first) - (channel - first)
+        later = (job.channels - 1 - first) // job.run + 1
+        return max(rest + later - (first == 0) + _POINT_ROUNDINGS, _LEAST_ROUNDINGS)
 
     @helper
     def sum_squares(at: int, points: Points, factors: int, count: int) -> Lanes:
@@ -193,8 +194,8 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
             )
             change, count = before * inverse, 0
             for channel in range(first, stop):
-                factor = inverse * splat(kind, roundings(job, channel))
-                for _ in range(job.replicas):
+                for replica in range(job.replicas):
+                    factor = inverse * splat(kind, roundings(job, channel, replica))
                     store(factors + count * vector_bytes, factor)
                     count += 1
             for group in range(len(job.groups.starts) - 1):

@@ -14,12 +14,11 @@ from typing import NamedTuple
 
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records, table_at
-from convws._cpu.micro.gemm import Prefetch, Rows, multiply
+from convws._cpu.micro.gemm import KOffsets, Prefetch, Rows, multiply
 from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.copies import CopyList
 from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
-from convws._cpu.pack.taps import list_tap_steps
 from convws._cpu.pack.weights import WeightBlock
 from convws._cpu.pack.window import (
     clear,
@@ -196,17 +195,20 @@ def _multiply_points(
     job: WinogradJob, operands: ConvOperands, slot: int, outputs: Channels, tiles: int, queue: int
 ) -> None:
     a, b, filters, tables = job.a, job.b, job.filters, locate(job.buffers.tables, operands, slot)
-    points = filters.rows * filters.columns
+    points, channel_pitch = (
+        filters.rows * filters.columns,
+        job.source.replicas * filters.pixel_bytes,
+    )
     count = outputs.stop - outputs.first
     panels = blocks(count, filters.width)
     transformed = locate(job.buffers.transformed, operands, slot)
     first_panel = _panel(job, operands, slot, outputs.group, outputs.first)
     for channel in range(0, job.inputs.size, job.inputs.block):
         channels = min(job.inputs.block, job.inputs.size - channel)
-        weights, prefetched = first_panel.transformed, channels * b.taps.channel_pitch
+        weights, prefetched = first_panel.transformed, channels * channel_pitch
         next_block = first_panel.gathered + (channel + channels) * filters.channel_pitch
         if b.packed.form == TRANSFORMED:
-            weights += channel * b.taps.channel_pitch
+            weights += channel * channel_pitch
         else:
             block = WeightBlock(outputs.group, outputs.first, count, channel // filters.chunk)
             w, chunks = operands.w if b.packed.form == RAW else 0, blocks(channels, filters.chunk)
@@ -227,11 +229,13 @@ def _multiply_points(
                 sums = transformed + point * job.c.point_pitch + panel * job.c.panel_pitch
                 product = Product(
                     m=tiles,
-                    k=channels * job.source.replicas,
-                    run=job.run,
+                    channels=channels,
+                    run=filters.statistics.run,
+                    segments=job.source.replicas,
+                    starts=tables + 8 * tiles,
                     a=Rows(inputs + channel * job.source.item_size, tables),
                     b=own,
-                    steps=tables + 8 * tiles,
+                    b_pitch=channel_pitch,
                     c=sums,
                     c_pitch=filters.pixel_bytes,
                     adds=channel,
@@ -319,7 +323,9 @@ def convolve_patches() -> Body:
 
         tables = locate(job.buffers.tables, operands, slot)
         step = job.panel_block * job.filters.width
-        list_tap_steps(job.a.taps, job.b.taps, job.inputs.block, tables + 8 * tiles)
+        for r in range(job.source.replicas):
+            starts = KOffsets(r * job.a.replica_pitch, r * job.filters.pixel_bytes)
+            records(KOffsets, tables + 8 * tiles)[r] = starts
         for row in range(outputs.first, outputs.stop if tiles else 0, step):
             some = Channels(group, row, min(row + step, outputs.stop))
             queue = _look_ahead(job, operands, slot, some, patches, index + 1)

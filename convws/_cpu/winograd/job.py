@@ -5,7 +5,6 @@ from typing import NamedTuple
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro.gemm import Microkernels
 from convws._cpu.pack.grid import Split
-from convws._cpu.pack.taps import Taps
 from convws._cpu.scratch import PerThread
 from convws._cpu.winograd.filters import Filters, PackedPanels
 from convws._cpu.winograd.patches import Patches, Transformer
@@ -15,7 +14,6 @@ from convws._cpu.winograd.suspects import Check
 class MatrixA(NamedTuple):
     """The transformed inputs, `[point][tile][replica][channel]`."""
 
-    taps: Taps
     offset: int  # bytes after the sums; if just one point, sums overwrite inputs already used
     point_pitch: int
     tile_pitch: int
@@ -33,7 +31,6 @@ class MatrixC(NamedTuple):
 class MatrixB(NamedTuple):
     """The transformed weights, `[panel][point][channel][replica][output channel]`."""
 
-    taps: Taps
     packed: PackedPanels  # unless transformed, a task transforms one block of one panel at a time
     point_pitch: int
     is_far: int  # whether the weights overflow L2, so that each product prefetches the next one's
@@ -59,7 +56,6 @@ class WinogradJob(NamedTuple):
     patch_block: int
     outputs: Split  # a group's output channels, a block to a task
     inputs: Split  # a group's input channels, a block to a product
-    run: int  # steps of a product that are summed from zero
     panel_block: int  # panels that are summed before any is transformed back
     source: Transformer
     loaded: Transformer  # what is packed at once: one plane of a stack, or else as `source`

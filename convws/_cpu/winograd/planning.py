@@ -16,7 +16,6 @@ from convws._cpu.micro.lookahead import queue_bytes
 from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack.grid import Split
 from convws._cpu.pack.phases import Phase, split_phases
-from convws._cpu.pack.taps import TapAxis, make_taps
 from convws._cpu.precision import tolerance
 from convws._cpu.schedule import (
     Packing,
@@ -172,7 +171,7 @@ class _PhasePlan:
 
     def matrices(self, patch_block: int, row_blocks: int) -> tuple[MatrixA, MatrixC, int]:
         """Return where the transformed inputs and sums lie, and how many panels the sums hold."""
-        costs, size = self.costs, self.costs.problem.dtype.itemsize
+        costs = self.costs
         tiles, replica_pitch = (
             patch_block * self.patch_tiles,
             costs.tile_bytes // costs.points // costs.replicas,
@@ -187,9 +186,8 @@ class _PhasePlan:
         offset = costs.points * sums
         if block == panels and self.channel_block >= costs.problem.geometry.group_inputs:
             offset = inputs = sums = max(inputs, sums)
-        taps = make_taps([TapAxis(costs.replicas, (0,), (0,), replica_pitch)], size)
         is_far = offset + costs.points * inputs > machine.current.l2_bytes / 2
-        a = MatrixA(taps, offset, inputs, tile_pitch, replica_pitch, is_far)
+        a = MatrixA(offset, inputs, tile_pitch, replica_pitch, is_far)
         return a, MatrixC(sums, panel), block
 
     def sizes(self, patch_block: int, row_blocks: int) -> dict[str, int]:
@@ -215,8 +213,8 @@ class _PhasePlan:
             "suspects": self.check.scratch_bytes(self.costs.machine.vector_bytes),
             "gathered weights": self.filters.scratch_bytes,
             "bias": y.pixel_bytes,
-            "offsets": 8 * tiles + gemm.STEP_BYTES * depth,
-            "direct sums": 8 + 24 * outputs + gemm.STEP_BYTES * self.filters.chunk * taps,
+            "offsets": 8 * tiles + gemm.STEP_BYTES * x.replicas,
+            "direct sums": 8 + 24 * outputs + gemm.STEP_BYTES * taps,
             "copy lists": x.window.table_bytes + patch_block * record_bytes,
             "lookahead": queue_bytes(prefetched),
         }
@@ -257,11 +255,8 @@ class _PhasePlan:
         scratch = Scratch(chosen.threads)
         row_block = ceil_div(self.panels, chosen.row_blocks) * self.width
         a, c, panel_block = self.matrices(chosen.patch_block, chosen.row_blocks)
-        taps = make_taps(
-            [TapAxis(costs.replicas, (0,), (0,), pixel_bytes)], costs.replicas * pixel_bytes
-        )
         sizes = self.sizes(chosen.patch_block, chosen.row_blocks)
-        panel_pitch = spread(self.channel_block * taps.channel_pitch)
+        panel_pitch = spread(self.channel_block * costs.replicas * pixel_bytes)
         is_far_away = costs.weight_bytes > _NEAR_SHARE * machine.current.l2_bytes
         last = gemm.last_shape(dtype, self.shape, problem.geometry.group_outputs)
         spare_pixels = (self.result.nbytes - self.result.plane_bytes) // pixel_bytes
@@ -271,7 +266,6 @@ class _PhasePlan:
             patch_block=chosen.patch_block,
             outputs=Split(geometry.group_outputs, row_block),
             inputs=Split(geometry.group_inputs, self.channel_block),
-            run=self.filters.statistics.run * costs.replicas,
             panel_block=panel_block,
             source=self.source,
             loaded=self.loaded,
@@ -280,7 +274,6 @@ class _PhasePlan:
             check=self.check,
             a=a,
             b=MatrixB(
-                taps=taps,
                 packed=costs.panels(self.width, self.form, packed_offset),
                 point_pitch=costs.point_pitch(self.width) if self.is_transformed else panel_pitch,
                 is_far=self.form is not Form.RAW and is_far_away,
