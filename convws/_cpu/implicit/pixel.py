@@ -33,7 +33,7 @@ from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.window import (
     Replicas,
     Window,
-    clear,
+    clear_padding,
     copy,
     copy_out,
     corner_inside,
@@ -54,6 +54,7 @@ class InputLayout(NamedTuple):
 class PixelInput(NamedTuple):
     window: Window
     block_bytes: int
+    plane_bytes: int  # of one channel, or of all if the block has pixels
     packed: InputLayout
     allows_in_place: int
     in_place: InputLayout
@@ -239,7 +240,8 @@ def convolve_tile() -> Body:
         for phase in range(len(w.taps.per_phase)):
             _list_phase(job, tile, a, tables, phase)
         if source.is_padded:
-            clear(block, x.block_bytes)
+            for at in range(block, block + x.block_bytes, x.plane_bytes):
+                clear_padding(x.window, source, at, x.plane_bytes)
 
         for panel in range(first, first + panels):
             group, place = divmod(panel, w.per_group)

@@ -36,7 +36,8 @@ from convws._cpu.schedule import Schedule, array_cycles, busiest, is_far, single
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread
 
 _BLOCK_SHARE, _PANEL_SHARE = 1 / 4, 1 / 4  # shares of L2; the rest is for the sums and the arrays
-_MOST_POSITIONS = 384  # positions in a tile: enough to amortise its tables and each panel's fetch
+# A tile has enough positions to amortise each panel's fetch. Thin products need more, for its tables.
+_POSITIONS, _MOST_POSITIONS, _TILE_PRODUCTS = 384, 3072, 2**19
 _DEEP_VECTORS = 4  # this many vectors of input channels are worth transposing into pixels
 _FEW_CHANNELS = 8  # planes that may be read in place: each is a stream for the prefetcher
 
@@ -82,6 +83,7 @@ class InputBlock:
         return PixelInput(
             window=window,
             block_bytes=self.nbytes,
+            plane_bytes=self.layout.nbytes,
             packed=InputLayout(self.layout.taps(), pitches),
             allows_in_place=self.allows_in_place,
             in_place=InputLayout(in_place, tuple(a.stride * a.scale for a in window.axes)),
@@ -228,7 +230,11 @@ def _options(
     sums = 0 if _is_direct(problem) else positions.phases * panel_bytes
     position_bytes = max(problem.geometry.group_inputs * problem.dtype.itemsize * replicas, sums)
     room = _BLOCK_SHARE * machine.current.l2_bytes / position_bytes
-    most = int(min(max(room, 16 * shape.rows), _MOST_POSITIONS))
+    products = problem.geometry.group_inputs * problem.geometry.taps * shape.vectors
+    touched = 2 * (position_bytes + positions.phases * panel_bytes)  # each comes and goes
+    thin = min(_TILE_PRODUCTS / max(products, 1), machine.current.l2_bytes / 2 / touched)
+    wanted = max(_POSITIONS, min(thin, math.prod(positions.sizes) / (8 * threads), _MOST_POSITIONS))
+    most = int(min(max(room, 16 * shape.rows), wanted))
     while most:
         blocking = _PixelBlocking(positions, shape, most)
         fitting, panel_block = int(min(threads, budget / blocking.thread_bytes)), blocking.panels

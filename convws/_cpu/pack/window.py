@@ -276,6 +276,20 @@ def clear(address: int, nbytes: int) -> None:
 
 
 @helper
+def clear_padding(window: Window, where: CopyList, block: int, nbytes: int) -> None:
+    """Clear what a copy will skip in a block of pixels, or in one channel's, and perhaps more."""
+    rows, runs, done = records(Row, where.rows), records(Run, where.runs), 0
+    pitch = window.axes[len(window.axes) - 1].pitch
+    for i in range(where.row_count):
+        for r in range(where.run_count):
+            start = rows[i].block + runs[r].block
+            if start > done:
+                clear(block + done, start - done)
+            done = max(done, start + runs[r].length * pitch)
+    clear(block + done, nbytes - done)
+
+
+@helper
 def copy_bytes(source: int, target: int, nbytes: int) -> None:
     for at in range(nbytes):
         store(target + at, load(_BYTE, source + at))
