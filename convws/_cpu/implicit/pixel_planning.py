@@ -36,7 +36,7 @@ from convws._cpu.schedule import Schedule, array_cycles, busiest, is_far, single
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread
 
 _BLOCK_SHARE, _PANEL_SHARE = 1 / 4, 1 / 4  # shares of L2; the rest is for the sums and the arrays
-# A tile has enough positions to amortise each panel's fetch. Thin products need more, for its tables.
+# A tile has enough positions to amortise each panel's fetch. Thin ones need more, for its tables.
 _POSITIONS, _MOST_POSITIONS, _TILE_PRODUCTS = 384, 3072, 2**19
 _DEEP_VECTORS = 4  # this many vectors of input channels are worth transposing into pixels
 _FEW_CHANNELS = 8  # planes that may be read in place: each is a stream for the prefetcher

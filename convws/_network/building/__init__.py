@@ -8,4 +8,5 @@ ufuncs.py      the step that each ufunc records, and the dtypes that its operand
 model.py       a network's function, with its precision and padding; strides.py finds how much
 trace.py       the graph that comes of calling that on stand-ins
 simplify.py    folding and fusing steps, and choosing layouts
+upsampling.py  folding a nearest upsampling into the next layer
 """

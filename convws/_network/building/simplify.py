@@ -14,6 +14,7 @@ from convws._core.geometry import DType, Epilogue
 from convws._cpu import machine
 from convws._cpu.micro.epilogue import FUSED
 from convws._network.building.graph import Graph, Step, Tensor
+from convws._network.building.upsampling import fold_upsampling
 from convws._network.operators.elementwise import Elementwise
 from convws._network.operators.layers import Convolve
 from convws._network.operators.resizing import Resample
@@ -32,6 +33,7 @@ def simplify(graph: Graph) -> Graph:
         _recognise_activations,
         _fuse,
         _fold_input_scales,
+        fold_upsampling,
     ):
         graph = rewrite(graph.leading_to(graph.outputs))
     _choose_layouts(graph)

@@ -1,5 +1,6 @@
 """A layer's weights, and their scaled and packed forms, which plans and networks share."""
 
+import math
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -8,39 +9,94 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._core.arrays import Array, address, aligned_bytes, describe
+from convws._core.geometry import DType, Shape
 from convws._core.loading import shielded
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.program import Program, pack_weights
 from convws._cpu.schedule import Packing
 
 
+class Part(NamedTuple):
+    """Some of a layer's input channels; with `upsampling`, as a transposed layer that does that."""
+
+    channels: range
+    upsampling: Shape = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Weights:
     """A layer's weights and bias.
 
-    A scale is applied only as they are packed, so that folding one in copies nothing.
+    A scale or a part is *derived* only as they are packed, so that folding one in copies nothing.
     """
 
     w: Array
     bias: Array | None = None
     scale: Array | None = None  # one for each output channel, in the compute dtype
     is_borrowed: bool = False  # the caller's own, which are read anew on every call
+    part: Part | None = None
 
-    def scale_by_group(self, transposed: bool, groups: int) -> Array | None:
-        """Return the scale, shaped to multiply `w` with its first axis split into the groups."""
-        if self.scale is None:
-            return None
-        channels = (1, -1) if transposed else (-1, 1)
-        return self.scale.reshape(groups, *channels, *[1] * (self.w.ndim - 2))
+    @property
+    def shape(self) -> Shape:
+        """That of the weights which the kernels read."""
+        if self.part is None:
+            return self.w.shape
+        (channels, scale), (outputs, _, *kernel) = self.part, self.w.shape
+        if not scale:
+            return outputs, len(channels), *kernel
+        return len(channels), outputs, *(taps + n - 1 for taps, n in zip(kernel, scale))
+
+    @property
+    def is_derived(self) -> bool:
+        return self.scale is not None or self.part is not None
+
+    def derived_bytes(self, dtype: DType) -> int:
+        return math.prod(self.shape) * dtype.itemsize if self.is_derived else 0
+
+    def source(self, transposed: bool, groups: int, dtype: DType) -> "Source":
+        scale = self.scale
+        if scale is not None:
+            channels = (1, -1) if transposed and self.part is None else (-1, 1)
+            scale = scale.reshape(groups, *channels, *[1] * (self.w.ndim - 2))
+        return Source(self.w, scale, self.part, self.shape, dtype)
+
+
+class Source(NamedTuple):
+    """All that a packed form is made from."""
+
+    w: Array
+    scale: Array | None  # shaped to multiply `w` with its first axis split into the groups
+    part: Part | None
+    shape: Shape
+    dtype: DType
+
+    def key(self) -> Hashable:
+        scale = None if self.scale is None else (describe(self.scale), self.scale.tobytes())
+        derived = self[2:] if scale or self.part else None
+        return address(self.w), describe(self.w), scale, derived
+
+    def derive(self, result: Array) -> None:
+        channels, upsampling = self.part or (range(self.w.shape[1]), ())
+        w = self.w[:, channels.start : channels.stop]
+        scale = np.ones(1) if self.scale is None else self.scale
+        by_group = (len(scale), -1, *w.shape[1:])
+        if not upsampling:
+            np.multiply(w.reshape(by_group), scale, out=result.reshape(by_group))
+            return
+        for own, sums, factor in zip(w, result.swapaxes(0, 1), np.resize(scale, len(w))):
+            total, flipped = np.zeros(sums.shape), np.flip(own, tuple(range(1, own.ndim)))
+            for shifts in np.ndindex(upsampling):
+                total[:, *(slice(i, i + n) for i, n in zip(shifts, own.shape[1:]))] += flipped
+            sums[...] = total * factor
 
 
 class PackedForm:
-    """Memory for `w`, times a scale, packed. It is filled when a plan first runs."""
+    """Memory for some weights, derived or packed or both. It is filled when a plan first runs."""
 
-    def __init__(self, w: Array, scale: Array | None, packing: Packing | None) -> None:
-        self._w, self._scale, self._packing, self._is_filled = w, scale, packing, False
-        scaled_bytes = 0 if scale is None else w.size * scale.itemsize
-        self.memory = aligned_bytes(packing.buffer.nbytes if packing else scaled_bytes)
+    def __init__(self, source: Source, packing: Packing | None) -> None:
+        self._source, self._packing, self._is_filled = source, packing, False
+        derived_bytes = math.prod(source.shape) * source.dtype.itemsize
+        self.memory = aligned_bytes(packing.buffer.nbytes if packing else derived_bytes)
 
     def kernels(self) -> list[Kernel]:
         """Return those that `fill` has yet to run."""
@@ -55,12 +111,11 @@ class PackedForm:
     def _fill_once(self) -> None:
         if self._is_filled:
             return
-        w, scale = self._w, self._scale
-        if scale is not None:
-            w = np.empty(w.shape, scale.dtype) if self._packing else self.memory.view(scale.dtype)
-            by_group = (len(scale), -1, *self._w.shape[1:])
+        w, scale, part, shape, dtype = self._source
+        if scale is not None or part is not None:
+            w = np.empty(shape, dtype) if self._packing else self.memory.view(dtype).reshape(shape)
             with np.errstate(all="ignore"):
-                np.multiply(self._w.reshape(by_group), scale, out=w.reshape(by_group))
+                self._source.derive(w)
         if self._packing:
             pack_weights(self._packing, w, self.memory)
         self._is_filled = True
@@ -77,12 +132,11 @@ class FormChoices(NamedTuple):
 _forms: weakref.WeakValueDictionary[Hashable, PackedForm] = weakref.WeakValueDictionary()
 
 
-def shared_form(w: Array, scale: Array | None, packing: Packing | None) -> PackedForm:
+def shared_form(source: Source, packing: Packing | None) -> PackedForm:
     """Return the form that some plan holds, or a new one.
 
-    The key covers each of the three arguments whole, and a form is made from nothing else. It keeps
-    `w` alive, so the address cannot come to mean another array.
+    The key covers both arguments whole, and a form is made from nothing else. It keeps `w` alive,
+    so the address cannot come to mean another array.
     """
-    scale_key = None if scale is None else (describe(scale), scale.tobytes())
-    key = address(w), describe(w), scale_key, packing and packing.form
-    return _forms.get(key) or _forms.setdefault(key, PackedForm(w, scale, packing))
+    key = source.key(), packing and packing.form
+    return _forms.get(key) or _forms.setdefault(key, PackedForm(source, packing))

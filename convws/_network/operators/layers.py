@@ -12,13 +12,14 @@ import numpy as np
 from convws._args.call import Request, check_request
 from convws._args.dtypes import compute_bias, compute_dtype
 from convws._args.settings import DEFAULT_PRECISION, Settings, read_settings
-from convws._core.arrays import Array, Spec, describe
+from convws._core.arrays import Array, Spec, address, describe
 from convws._core.chain import Instruction
 from convws._core.geometry import Axis, DType, Epilogue, Geometry, Layout, Problem, Shape
 from convws._core.plan import MIB, Buffer, Selection
 from convws._core.prepared import prepared_limit
 from convws._cpu import select
 from convws._cpu.schedule import Place, Schedule, in_turn
+from convws._network.building.graph import Graph
 from convws._network.building.operation import Cut, Lowered, Operation, Site, layout_of, replaced
 from convws._network.building.recording import Symbol, Value
 from convws._network.building.weights import PackedForm, Weights, shared_form
@@ -88,7 +89,7 @@ class Convolve(Operation):
     def _problem(self, x: Spec, y: Spec, dtype: DType) -> Problem:
         axes, w = tuple(axis.normalised() for axis in self.axes), describe(self.weights.w)
         geometry = Geometry(x.shape[0], x.shape[1], y.shape[1], self.groups, axes, self.transposed)
-        w = w if self.weights.scale is None else Spec.contiguous(w.shape, dtype)
+        w = Spec.contiguous(self.weights.shape, dtype) if self.weights.is_derived else w
         limit = 0 if self.weights.is_borrowed else prepared_limit(w, 0, dtype)
         layouts = layout_of(x), layout_of(w), layout_of(y)
         return Problem(geometry, dtype, *layouts, limit, precision=self.precision)
@@ -98,9 +99,8 @@ class Convolve(Operation):
         return super().cycles(inputs, result) + select.arithmetic_cycles(problem, self.algorithm)
 
     def multiplications(self, result: Shape) -> float:
-        w = self.weights.w
         strides = math.prod(axis.stride for axis in self.axes) if self.transposed else 1
-        return result[0] * math.prod(result[2:]) * w.size / strides
+        return result[0] * math.prod(result[2:]) * math.prod(self.weights.shape) / strides
 
     def channel_axis(self, known: Sequence[int | None], ranks: Sequence[int]) -> int | None:
         return 1
@@ -149,12 +149,12 @@ def _with_weights(
 ) -> tuple[Schedule, tuple[PackedForm, ...]]:
     weights, compute, forms = layer.weights, site.dtype, []
     w, bias, packing = weights.w, weights.bias, schedule.packing
-    scale = weights.scale_by_group(layer.transposed, layer.groups)
+    origin = weights.source(layer.transposed, layer.groups, compute)
     if packing:
-        forms.append(shared_form(w, scale, packing))
+        forms.append(shared_form(origin, packing))
         schedule = schedule._replace(packing=None).bound(packed=Place(forms[-1].memory))
-    if scale is not None and "w" in schedule.operands():
-        forms.append(shared_form(w, scale, None))
+    if weights.is_derived and "w" in schedule.operands():
+        forms.append(shared_form(origin, None))
         w = forms[-1].memory
     schedule = schedule.bound(w=Place(w))
     if bias is None or not weights.is_borrowed:
@@ -163,6 +163,11 @@ def _with_weights(
     held, source = Buffer("bias", bias.shape, compute), (layout_of(describe(bias)), Place(bias))
     convert = site.chain(bias.shape, [source], (), Layout.contiguous(compute, bias.shape))
     return in_turn(convert.bound(y="bias"), schedule).holding(bias=held), tuple(forms)
+
+
+def own_weight_bytes(graph: Graph) -> int:
+    layers = (step.operation for step in graph.steps if isinstance(step.operation, Convolve))
+    return sum({address(layer.weights.w): layer.weights.w.nbytes for layer in layers}.values())
 
 
 def convolve(x: Symbol, settings: Settings, weights: Weights) -> Value:

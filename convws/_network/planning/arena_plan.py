@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from convws._core.arrays import Chunks, Spec, address
 from convws._core.geometry import Layout
@@ -14,7 +14,7 @@ from convws._cpu.program import Program
 from convws._network.building.graph import Graph, Tensor
 from convws._network.building.weights import PackedForm, Weights
 from convws._network.limits import Limits
-from convws._network.operators.layers import Convolve
+from convws._network.operators.layers import Convolve, own_weight_bytes
 from convws._network.planning.crop import Cropped
 from convws._network.planning.lowering import Lowerer
 from convws._network.planning.partition import Partition, Partitioner, lifetimes
@@ -53,11 +53,6 @@ def _multiplications_by_layer(graph: Graph) -> Counter[Weights]:
         if isinstance(operation, Convolve):
             counts[operation.weights] += round(operation.multiplications(result.shape))
     return counts
-
-
-def own_weight_bytes(graph: Graph) -> int:
-    layers = (step.operation for step in graph.steps if isinstance(step.operation, Convolve))
-    return sum({address(layer.weights.w): layer.weights.w.nbytes for layer in layers}.values())
 
 
 class PlannedStage:
@@ -181,11 +176,12 @@ def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
     if excess <= 0:
         return False
     uses, before = _multiplications_by_layer(plan.graph), dict(limits)
-    ranked = sorted(held, key=lambda weights: uses[weights] / weights.w.size)
+    ranked = sorted(held, key=lambda weights: uses[weights] / math.prod(weights.shape))
     for share in _FORM_SHARES:
         for weights in ranked:
-            limit = int(share * weights.w.nbytes)
-            least = max(limit, 0 if weights.scale is None else weights.w.nbytes)
+            nbytes = math.prod(weights.shape) * weights.w.itemsize
+            limit = int(share * nbytes)
+            least = max(limit, nbytes if weights.is_derived else 0)
             if excess > 0 and held[weights] > least and limit < limits.get(weights, math.inf):
                 excess -= held[weights] - least
                 limits[weights], held[weights] = limit, least
@@ -194,8 +190,12 @@ def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
 
 def _forms_like(like: ArenaPlan, graph: Graph) -> tuple[dict[Weights, str], dict[Weights, int]]:
     """Return forms and limits under which another trace of a model packs nothing of its own."""
-    theirs = {(address(w.w), w.w.shape): form for w, form in like.choices.kept.items()}
-    forms = {w: theirs.get((address(w.w), w.w.shape)) for w in _multiplications_by_layer(graph)}
+
+    def key(weights: Weights) -> Hashable:
+        return address(weights.w), weights.w.shape, weights.part
+
+    theirs = {key(weights): form for weights, form in like.choices.kept.items()}
+    forms = {weights: theirs.get(key(weights)) for weights in _multiplications_by_layer(graph)}
     return {w: form for w, form in forms.items() if form}, {w: 0 for w in forms if not forms[w]}
 
 

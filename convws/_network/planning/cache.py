@@ -15,8 +15,8 @@ from convws._network.building.model import Model
 from convws._network.building.recording import UnsupportedError
 from convws._network.building.trace import Trace, trace
 from convws._network.limits import Limits
-from convws._network.operators.layers import Convolve
-from convws._network.planning.arena_plan import ArenaPlan, fit_samples, own_weight_bytes
+from convws._network.operators.layers import Convolve, own_weight_bytes
+from convws._network.planning.arena_plan import ArenaPlan, fit_samples
 from convws._network.planning.halo import HaloTiler, HaloTiles
 from convws._network.planning.jobs import Job, plan_jobs
 from convws._network.planning.lengthening import lengthen

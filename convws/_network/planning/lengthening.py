@@ -79,7 +79,7 @@ def _by_value(operation: Operation) -> Hashable:
     small = [array for array in (weights.bias, weights.scale) if array is not None]
     values = map(address if weights.is_borrowed else np.ndarray.tobytes, small)
     kinds = weights.bias is None, weights.is_borrowed, *map(describe, (weights.w, *small))
-    return address(weights.w), *kinds, *values, *settings
+    return address(weights.w), weights.part, *kinds, *values, *settings
 
 
 def _is_short(traced: Trace, samples: int) -> bool:

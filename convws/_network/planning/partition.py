@@ -47,7 +47,7 @@ def _without_values(operation: Operation) -> Hashable:
     if not isinstance(operation, Convolve):
         return operation
     weights, *settings = vars(operation).values()
-    return describe(weights.w), weights.is_borrowed, *settings
+    return describe(weights.w), weights.is_borrowed, weights.part, *settings
 
 
 class Partition(NamedTuple):

@@ -15,9 +15,10 @@ from convws._network.building.graph import Step
 from convws._network.building.operation import replaced
 from convws._network.building.trace import Trace
 from convws._network.limits import WorkspaceWarning
+from convws._network.operators.layers import own_weight_bytes
 from convws._network.operators.norms import Moments
 from convws._network.operators.views import Reshape, View
-from convws._network.planning.arena_plan import ArenaPlan, PlannedStage, own_weight_bytes
+from convws._network.planning.arena_plan import ArenaPlan, PlannedStage
 from convws._network.planning.jobs import Job
 from convws._network.planning.stage_costs import MOST_WORK
 from convws._network.planning.tile_program import Interval, Tiers

@@ -136,7 +136,7 @@ def _uneven(graph: Graph, growth: Mapping[Tensor, Advance]) -> Step:
 def _facts(operation: Operation, inputs: Sequence[Tensor]) -> Iterator[Any]:
     if isinstance(operation, Convolve):
         weights, *settings = vars(operation).values()
-        yield from (weights.w, weights.bias, weights.scale)
+        yield from (weights.w, weights.bias, weights.scale, weights.part)
     yield repr(settings if isinstance(operation, Convolve) else operation)
     yield from (tensor.constant for tensor in inputs)
 
