@@ -28,7 +28,8 @@ _SCRATCH_BYTES = 4 * MIB  # that a core can use; layers that are left their leas
 _SPARE_FORM_BYTES = 3 * MIB  # of the 4 MiB in the bound on weights; the rest is for folded biases
 MOST_VARIANTS = 128  # of a stage's tiles that are kept ready
 _TRIES = 8
-_FORM_SHARES = (4.25, 1, 0)  # of its weights; the first has room for Winograd's usual tile
+# Of a layer's weights. With their statistics, Winograd's usual tile and its gathered form fit these.
+_FORM_SHARES = (5.2, 2.2, 1, 0)
 
 _Lower = Callable[[Cropped, Rolling | None, tuple[float, int]], TileProgram]
 
@@ -167,7 +168,7 @@ def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
     """If the packed weights are over their bound, lower some layers' limits. Return whether any.
 
     A packed byte saves least in the layer that uses it least. That is first held to a smaller
-    tile, then to the size of its weights, and then packs them anew in each launch.
+    tile, then to about the size of its weights, and then packs them anew in each launch.
     """
     held = Counter[Weights]()
     for form, weights in plan.forms.items():
