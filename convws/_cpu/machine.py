@@ -40,8 +40,7 @@ class Costs(NamedTuple):
     array_byte: float = 0.062  # the caller's arrays, which are partly prefetched
     weight_byte: float = 0.028  # packed weights, which are wholly prefetched
     scratch_byte: float = 0.035  # scratch, which is not prefetched
-    # Weights from main memory take about 0.1 more. The rest is the price of the memory itself.
-    cold_byte: float = 0.5
+    cold_byte: float = 0.1  # more, for weights that come from main memory
 
 
 # The defaults are AVX-512's. AVX2's vectors are half a cache line, and cheaper to move.
