@@ -8,6 +8,7 @@ shares.py         how much of each tensor a tile or a turn holds
 stage_costs.py    the memory and the time of a stage, for each size of tile and of turn
 kept.py           sets of tensors that may be worth keeping whole
 splitting.py      a graph in which the first rows of a large tensor can be kept
+in_result.py      a tensor that can be kept in the result's own memory
 partition.py      what is kept, and how each stage is cut
 storage.py        which tensors share memory
 lowering.py       a step's kernels

@@ -16,8 +16,9 @@ from convws._network.building.weights import PackedForm, Weights
 from convws._network.limits import Limits
 from convws._network.operators.layers import Convolve, own_weight_bytes
 from convws._network.planning.crop import Cropped
+from convws._network.planning.in_result import find_held, may_overwrite, trails
 from convws._network.planning.lowering import Lowerer
-from convws._network.planning.partition import Partition, Partitioner, lifetimes
+from convws._network.planning.partition import Partition, Partitioner, around, lifetimes
 from convws._network.planning.rolling import Rolling
 from convws._network.planning.stage import Stage
 from convws._network.planning.stage_costs import MOST_WORK, TileOption
@@ -28,7 +29,7 @@ _SCRATCH_BYTES = 4 * MIB  # that a core can use; layers that are left their leas
 _SPARE_FORM_BYTES = 3 * MIB  # of the 4 MiB in the bound on weights; the rest is for folded biases
 MOST_VARIANTS = 128  # of a stage's tiles that are kept ready
 _TRIES = 8
-# Of a layer's weights. With their statistics, Winograd's usual tile and its gathered form fit these.
+# Of a layer's weights. With their statistics, Winograd's usual tile and gathered form fit these.
 _FORM_SHARES = (5.2, 2.2, 1, 0)
 
 _Lower = Callable[[Cropped, Rolling | None, tuple[float, int]], TileProgram]
@@ -113,8 +114,11 @@ class ArenaPlan:
     ) -> None:
         self.graph, self.operands, self.limits = graph, list(operands), limits
         self.kept = lifetimes([stage for stage, _ in partition.stages])
+        self.held = partition.held
+        self.kept.pop(self.held, None)  # type: ignore[arg-type]
         self.constants = {t: address(t.constant) for t in graph.sources() if t.constant is not None}
         specs = {t: t.spec() for t in (*self.kept, *self.constants)} | dict(operands)
+        specs |= {self.held: operands[graph.outputs[0]]} if self.held else {}
         layouts = {t: Layout(*s[1:]) for t, s in specs.items() if not isinstance(s.strides, Chunks)}
         lower = functools.partial(TileProgram, layouts, lowerer, limits.capacity)
         self.layouts, self.choices = layouts, lowerer.forms
@@ -157,11 +161,13 @@ class ArenaPlan:
         return self.nbytes > self.limits.budget
 
 
-def partitioner_for(graph: Graph, operands: Mapping[Tensor, Spec], limits: Limits) -> Partitioner:
+def partitioner_for(
+    graph: Graph, operands: Mapping[Tensor, Spec], limits: Limits, held: Tensor | None = None
+) -> Partitioner:
     chunks = {t: s.strides for t, s in operands.items() if isinstance(s.strides, Chunks)}
     may_spill_tiles = limits.capacity is not None
     threads = 1 if may_spill_tiles else machine.current.nominal_threads
-    return Partitioner(graph, chunks, threads, limits.spill_limit)
+    return Partitioner(graph, chunks, threads, limits.spill_limit, held)
 
 
 def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
@@ -230,6 +236,34 @@ class _Fitter:
                     return plan
 
 
+def _fit_with_held(
+    graph: Graph, operands: Mapping[Tensor, Spec], limits: Limits, fitter: _Fitter, most_work: float
+) -> ArenaPlan | None:
+    """Return any plan within the limits that keeps a tensor in the result's memory."""
+    room = room_for_tensors(limits)
+    if (held := find_held(graph, operands, room)) is None:
+        return None
+    head = partitioner_for(graph.leading_to([held]), operands, limits)
+    tail = partitioner_for(graph.leading_to(graph.outputs, [held]), operands, limits, held)
+    head.most_work = tail.most_work = most_work
+    for _ in range(_TRIES):
+        partition = around(held, *(p.choose(room, limits.has_spill_pool) for p in (head, tail)))
+        if partition.nbytes > room or not may_overwrite(*partition.stages[-1], held):
+            break
+        plan = fitter.plan(partition, must_complete=False)
+        if plan.multiplications > most_work * graph.multiplications():
+            break
+        if plan.excess <= 0:
+            last = plan.stages[-1]
+            return plan if all(trails(last.tile(each), held) for each in last.variants) else None
+        room = _less_room(partition, plan)
+    return None
+
+
+def _less_room(partition: Partition, too_large: ArenaPlan) -> float:
+    return 0.97 * (partition.nbytes - min(too_large.excess, partition.nbytes / 2))
+
+
 def fit(
     graph: Graph,
     operands: Mapping[Tensor, Spec],
@@ -244,6 +278,8 @@ def fit(
     It shares the packed weights of the plan that it is `like`.
     """
     fitter = _Fitter(graph, operands, limits, threads, like)
+    if plan := _fit_with_held(graph, operands, limits, fitter, most_work):
+        return plan
     partitioner, room = partitioner_for(graph, operands, limits), room_for_tensors(limits)
     partitioner.most_work = most_work
     too_large: list[tuple[bool, int, Partition]] = []
@@ -260,7 +296,7 @@ def fit(
         too_large.append((plan.tiers.spill_bytes > limits.spill_limit, plan.nbytes, partition))
         if is_least:
             break
-        room = 0.97 * (partition.nbytes - min(plan.excess, partition.nbytes / 2))
+        room = _less_room(partition, plan)
     for *_, partition in sorted(too_large, key=lambda each: each[:2]):
         plan = fitter.plan(partition, must_complete=True)
         if plan.multiplications <= (most_work + 1e-9) * partitioner.whole.multiplications:

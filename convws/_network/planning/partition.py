@@ -18,6 +18,7 @@ from convws._network.building.operation import Operation
 from convws._network.operators.layers import Convolve
 from convws._network.operators.norms import Moments
 from convws._network.operators.views import is_view
+from convws._network.planning.in_result import may_overwrite
 from convws._network.planning.kept import Kept, KeptSets
 from convws._network.planning.splitting import split
 from convws._network.planning.stage import Stage
@@ -55,6 +56,7 @@ class Partition(NamedTuple):
     nbytes: float  # estimated, of the tensors
     cycles: float
     spills: bool = False  # the tensors between the stages do not count against the budget
+    held: Tensor | None = None  # lies in the result's memory
 
 
 def lifetimes(stages: Sequence[Stage]) -> dict[Tensor, range]:
@@ -80,7 +82,10 @@ class _Candidate(NamedTuple):
 
 
 class Partitioner:
-    """`chunks` are those of out-of-core tensors, and `threads` may each take a tile."""
+    """`chunks` are those of out-of-core tensors, and `threads` may each take a tile.
+
+    A `held` source lies in the result's memory.
+    """
 
     def __init__(
         self,
@@ -88,8 +93,9 @@ class Partitioner:
         chunks: Mapping[Tensor, Shape],
         threads: int = 1,
         spill_limit: float = math.inf,
+        held: Tensor | None = None,
     ) -> None:
-        self._spill_limit = spill_limit
+        self._spill_limit, self._held = spill_limit, held
         self._cost_of = cost_of = functools.cache(StepCost.of)
         self._take(graph)
         alike: dict[Hashable, StageCosts] = {}  # a deep model repeats its blocks
@@ -164,6 +170,16 @@ class Partitioner:
                 return kept
         return self._kept.everything
 
+    def _overwriting(
+        self, stage: Stage, options: list[TileOption], room: float
+    ) -> list[TileOption]:
+        """Return the options that remain if the stage overwrites what it reads."""
+        if self._held is None or stage.targets != self._graph.outputs:
+            return options
+        axes, costs = range(len(stage.shape)), self._costs(stage)
+        rolled = (option for axis in axes for option in costs.rolled_options(axis, room))
+        return [each for each in (*options, *rolled) if may_overwrite(stage, each, self._held)]
+
     def _within(
         self, candidate: _Candidate, room: float, spills: bool, allowed: float, to_beat: float
     ) -> Partition | None:
@@ -174,7 +190,8 @@ class Partitioner:
             held = 0 if spills else kept
             options = self._costs(stage).options(room - held)
             own = options[0].multiplications * allowed / (candidate.multiplications or 1)
-            fitting = [o for o in options if o.nbytes + held <= room and o.multiplications <= own]
+            usable = self._overwriting(stage, options, room - held)
+            fitting = [o for o in usable if o.nbytes + held <= room and o.multiplications <= own]
             if not fitting:
                 return None
             chosen.append(best := min(fitting, key=lambda o: _score(o.cycles, o.nbytes + held)))
@@ -279,3 +296,9 @@ class Partitioner:
             stages += run
             known.update(targets)
         return partition._replace(stages=stages)
+
+
+def around(held: Tensor, head: Partition, tail: Partition) -> Partition:
+    """Join the stages that lead to a tensor in the result's memory, and those that follow it."""
+    nbytes, spills = max(head.nbytes, tail.nbytes), head.spills or tail.spills
+    return Partition([*head.stages, *tail.stages], nbytes, head.cycles + tail.cycles, spills, held)

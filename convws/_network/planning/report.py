@@ -156,6 +156,7 @@ def _table(plan: ArenaPlan) -> Iterator[str]:
     tables = [list(_rows(stage)) for stage in plan.stages]
     widths = [max(map(len, column)) for column in zip(header, *(r for t in tables for r in t))]
     tiers = {tensor: tier for tensor, (tier, _) in zip(plan.kept, plan.tiers.places)}
+    tiers |= {plan.held: "result"} if plan.held else {}
     yield "  ".join(map(str.ljust, header, widths)).rstrip()
     for stage, table in zip(plan.stages, tables):
         if len(tables) > 1 or stage.grid.total > 1 or stage.rolling:

@@ -47,6 +47,8 @@ def run(
             bases[tensor] = address(array) + sum(map(operator.mul, corner, array.strides))
         else:
             files[tensor] = array
+    if plan.held:
+        bases[plan.held] = bases[plan.graph.outputs[0]]
     if not plan.is_loaded:
         _load(plan, files)
     own = places[len(plan.kept) :]  # each stage's arena, and then its spill
