@@ -49,7 +49,8 @@ def test_results_are_those_of_the_whole(name, budget):
     assert_equals_eager(net(x), model_with(tail), x)
     if is_held:
         assert "in the result" in str(plan := net.plan(x))
-        assert plan.work < 1.3 and not plan.enlarged
+        assert plan.work < 1.3
+        assert not plan.enlarged
 
 
 def test_it_saves_a_pass(monkeypatch):

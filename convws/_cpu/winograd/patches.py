@@ -316,8 +316,11 @@ def to_points(
     for row in range(extent.height):
         corner = plane.address + row * x.rows.outputs * plane.row_pitch + first * plane.pixel_pitch
         rows = Values(corner, plane.row_pitch, 0, plane.pixel_pitch)
-        call(x.down, TransformJob(rows, columns, 1, runs, run_bytes, lead, 0), 0, 0)
         pixels, points = _tile_row(x, spare, values, row * extent.width)
+        if x.rows.points == 1 and stop - first == width:  # going down would only copy
+            pixels = Values(corner, plane.pixel_pitch, 0, x.columns.outputs * plane.pixel_pitch)
+        else:
+            call(x.down, TransformJob(rows, columns, 1, runs, run_bytes, lead, 0), 0, 0)
         ahead = points.outer if is_far else 0
         across = TransformJob(pixels, points, x.rows.points, extent.width, nbytes, 0, ahead)
         call(x.across, across, 0, 0)
@@ -335,17 +338,15 @@ def from_points(
 ) -> None:
     spare, width = plane + y.plane_bytes, extent.width * y.columns.outputs
     for row in range(extent.height):
-        pixels, points = _tile_row(y, spare, values, row * extent.width)
-        own = peaks + row * extent.width * values.tile_pitch
-        call(
-            y.across,
-            TransformJob(points, pixels, y.rows.points, extent.width, nbytes, 0, 0),
-            0,
-            own,
-        )
         rows = Values(plane + row * y.rows.outputs * y.row_pitch, y.row_pitch, 0, y.pixel_bytes)
-        columns = Values(spare, y.row_pitch, 0, y.pixel_bytes)
-        call(y.down, TransformJob(columns, rows, 1, width, nbytes, 0, 0), bias, 0)
+        goes_down, own = y.rows.points > 1, peaks + row * extent.width * values.tile_pitch
+        target = spare if goes_down else rows.address
+        pixels, points = _tile_row(y, target, values, row * extent.width)
+        across = TransformJob(points, pixels, y.rows.points, extent.width, nbytes, 0, 0)
+        call(y.across, across, 0 if goes_down else bias, own)
+        if goes_down:
+            columns = Values(spare, y.row_pitch, 0, y.pixel_bytes)
+            call(y.down, TransformJob(columns, rows, 1, width, nbytes, 0, 0), bias, 0)
 
 
 @helper
