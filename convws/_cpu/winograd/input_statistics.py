@@ -48,6 +48,7 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import Table, local_table, opaque, table_address, table_at
+from convws._cpu.pack import grid
 from convws._cpu.precision import least_square, tolerance
 from convws._cpu.winograd.filter_statistics import MOST_SAMPLED, Sample
 from convws._cpu.winograd.patches import Patches, Plane, PointGroups, TileAxis, Transformed
@@ -194,17 +195,12 @@ def _measure(dtype: DType, lanes: int) -> Body:
         for v in range(_SECTION):
             offsets[0] = part.first + v * lanes & MOST_SAMPLED - 1
             tags[v] = either_bits(lane_tags(), broadcast(kind, table_address(offsets)))
-        largest, sums, squares = (
-            registers(kind, blocks),
-            registers(kind, blocks),
-            registers(kind, blocks),
-        )
-        map_bytes, vectors, zero = job.map_bytes, (part.channels + lanes - 1) // lanes, zeros(kind)
+        largest, sums = registers(kind, blocks), registers(kind, blocks)
+        squares = registers(kind, blocks)
+        map_bytes, vectors, zero = job.map_bytes, grid.blocks(part.channels, lanes), zeros(kind)
         maps = pixels.statistics + job.maps_offset + part.replica * job.replica_pitch
         chunks, rest = divmod(part.first, job.chunk)
-        earlier = (
-            chunks * ((job.chunk + section - 1) // section) + rest // section
-        ) * job.candidates
+        earlier = (chunks * grid.blocks(job.chunk, section) + rest // section) * job.candidates
         first, stop = plane.first, min(plane.stop, pixels.width)
         for left in range(0, pixels.width, lanes):
             for i in range(lanes):  # padding repeats a pixel, whose measures are dropped
@@ -214,9 +210,8 @@ def _measure(dtype: DType, lanes: int) -> Body:
             for row in range(pixels.height):
                 at, place = plane.address + row * plane.row_pitch, row * job.row_pitch + left * size
                 for b in range(blocks):
-                    fold_pixels(
-                        at, table_at(table_address(offsets) + 8 * group * b), vectors, tags, found
-                    )
+                    own = table_at(table_address(offsets) + 8 * group * b)
+                    fold_pixels(at, own, vectors, tags, found)
                     largest[b], sums[b], squares[b] = found[0], found[1], found[2]
                     unroll()
                 ranked = maps + place if part.first < job.sampled else 0
@@ -225,10 +220,8 @@ def _measure(dtype: DType, lanes: int) -> Body:
                 total = where_less(overall, splat(kind, tiny), zero, _total_of_blocks(sums, blocks))
                 square = where_less(zero, inside, _total_of_blocks(squares, blocks), zero)
                 if part.first + part.replica:
-                    square, total = (
-                        square + load(kind, place),
-                        total + load(kind, place + map_bytes),
-                    )
+                    square = square + load(kind, place)
+                    total = total + load(kind, place + map_bytes)
                 store(place, square)
                 store(place + map_bytes, total)
 
