@@ -205,6 +205,20 @@ def test_the_passes_of_norms_are_shared_by_the_chunks_of_a_dask_array(monkeypatc
     assert work[128] < work[32] < 1.25 * work[128] < 3
 
 
+@pytest.mark.parametrize("megabytes", [0.05, 0.1, 0.25])
+def test_a_statistic_and_a_result_of_the_same_steps_are_cut_apart(megabytes):
+    weights = (RNG.standard_normal(shape, "f") for shape in [(16, 1, 3, 3), (4, 16, 3, 3)])
+    first, second = (convws.Conv(w, padding=1, algorithm="implicit") for w in weights)
+
+    def model(x):
+        features = second(nn.relu(first(x)))
+        return features - features.mean(axis=(2, 3), keepdims=True)
+
+    x = RNG.standard_normal((1, 1, 170, 126), "f")
+    net = convws.Network(model, x.shape, workspace_mb=megabytes)
+    assert_close([net(da.from_array(x, (1, 1, 85, 126))).compute()], [model(x)])
+
+
 def test_bits_do_not_depend_on_the_threads():
     results = []
     for count in (1, 2, 3):

@@ -102,9 +102,10 @@ class Partitioner:
 
         @functools.cache
         def costs(stage: Stage) -> StageCosts:
-            key = stage.whole.structure(
+            steps = stage.whole.structure(
                 _without_values, lambda t: (chunks.get(t), t.constant is None)
             )
+            key = steps, stage.reduction is None  # which decides the tensor that tiles cut
             return alike.get(key) or alike.setdefault(
                 key, StageCosts(stage, chunks, cost_of, threads)
             )
