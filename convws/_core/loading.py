@@ -18,7 +18,8 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -28,17 +29,29 @@ _loaded: dict[str, Any] = {}
 _held_over_fork: list[Any] = []
 
 
-def _release_import_lock() -> None:
-    """Call before waiting for `_loading`, whose holder may be importing.
+@contextlib.contextmanager
+def _without_import_lock() -> Iterator[None]:
+    """For any wait for `_loading`, whose holder may be importing.
 
     Ctrl-C during any import can leave Python's own import lock with the main thread. That thread
     never notices, since the lock is reentrant, but every other one's next import waits for ever.
+    Only a caller inside an import hook holds it by right, and gets it back.
     """
+    released = 0
     with contextlib.suppress(RuntimeError):  # this thread does not hold it
         while True:
             _imp.release_lock()
+            released += 1
+    try:
+        yield
+    finally:
+        for frame, _ in traceback.walk_stack(None) if released else ():
+            if released and frame.f_code.co_name == "_find_spec":
+                _imp.acquire_lock()
+                released -= 1
 
 
+@_without_import_lock()
 def shielded(work: Callable[[], Result]) -> Result:
     """Return `work()`, which neither an interrupt nor a fork can leave half done."""
 
@@ -52,7 +65,6 @@ def shielded(work: Callable[[], Result]) -> Result:
         except BaseException as error:
             outcomes.put((None, error))
 
-    _release_import_lock()
     compiler = _compiler_lock()
     is_compiling = compiler is not None and compiler.is_locked()  # the other thread would need it
     if _thread.get_ident() != threading.main_thread().ident or is_compiling:
@@ -104,13 +116,12 @@ def _compiler_lock() -> Any:
 @atexit.register
 def _wait_for_abandoned_work() -> None:
     """LLVM must not be running while the interpreter takes it apart."""
-    _release_import_lock()
-    with _loading:
+    with _without_import_lock(), _loading:
         pass
 
 
+@_without_import_lock()
 def _before_fork() -> None:
-    _release_import_lock()
     _loading.acquire()
     _held_over_fork.append(_loading)
     # The host program may be compiling something of its own.

@@ -68,6 +68,10 @@ def test_an_interrupted_import_has_left_pythons_import_lock_held(then):
     assert run_python("leaked_import_lock.py", then) == "ok"
 
 
+def test_an_import_hook_may_fork_and_call():
+    assert run_python("import_hook.py") == "ok"
+
+
 def test_environment_sets_the_thread_count():
     program = "import convws; print(convws.get_num_threads())"
     assert run_python("-c", program, CONVWS_NUM_THREADS="37") == "37"
