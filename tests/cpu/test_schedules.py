@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import convws
+import engine
 from algorithms import assert_matches
 from convws._core.geometry import Axis, Geometry, Layout
 from convws._core.geometry import Problem as Layer
@@ -14,6 +15,7 @@ from convws._cpu.im2col import columns
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.pack import weights
 from convws._cpu.schedule import Place, in_turn
+from convws._cpu.winograd import planning as winograd
 from fuzz import junk_pool
 from problems import conv, deconv
 from targets import forced_target, forget_plans
@@ -111,6 +113,16 @@ def test_gradients_of_a_kernel_far_wider_than_its_input():
     gradients = convws.conv_backward(x[..., :1], x, w, **settings)
     assert gradients.x.ravel().tolist() == [0, 1] * 8
     assert (gradients.w[0, 0, 15, 15], gradients.w.sum(), gradients.bias[0]) == (8, 8, 8)
+
+
+@pytest.mark.parametrize("padding", [0, 1, 2, 3])
+def test_stride_phases_share_one_transform_of_their_input(padding, monkeypatch):
+    problem = deconv((2, 64, 23, 30), (64, 32, 4, 4), stride=2, padding=padding)
+    x, w, bias = problem.integers()
+    call = engine.described(problem, x, w, monkeypatch)
+    schedule = winograd.schedule(call.problem, math.inf, 2)
+    assert len(schedule.steps[-1].action.job.phases) == 4
+    assert_matches(engine.run(schedule, call, x=x, w=w, bias=bias), problem.expected)
 
 
 def test_winograd_with_no_phase_left_after_cropping():

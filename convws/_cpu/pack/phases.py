@@ -1,6 +1,6 @@
 """A problem as plain convolutions, for the algorithms that know no transposed one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -15,6 +15,9 @@ class Phase(NamedTuple):
     taps: tuple[range, ...]  # the original tap for each of its own, on each axis
     y: Layout
     y_offset: int
+    # Only where phases share their positions, and so their input:
+    stored: tuple[Axis, ...] = ()  # which positions are this one's outputs
+    siblings: tuple["Phase", ...] = ()  # the others, if this is the first
 
 
 def _axis_phases(axis: Axis) -> Iterator[tuple[Axis, range, int]]:
@@ -38,3 +41,28 @@ def split_phases(problem: Problem) -> list[Phase]:
         axes, taps, starts = zip(*choice, strict=True)
         phases.append(Phase(axes, taps, spaced, sum(map(int.__mul__, starts, y.strides[2:]))))
     return phases
+
+
+def on_shared_positions(phases: Sequence[Phase]) -> Phase | None:
+    """Return phases with equal kernels as the first and its siblings, which read the same windows.
+
+    Their outputs differ by a shift, so each leaves out a position or so at an end.
+    """
+    if len(phases) < 2:
+        return None
+    axes = []
+    for alike in zip(*(phase.axes for phase in phases)):
+        if any((axis.kernel, axis.dilation) != (alike[0].kernel, 1) for axis in alike):
+            return None
+        before = max(axis.before for axis in alike)
+        positions = max(axis.output + before - axis.before for axis in alike)
+        axes.append(alike[0]._replace(output=positions, before=before))
+
+    def stored(own: Axis, shared: Axis) -> Axis:
+        return Axis(own.output, shared.output, before=shared.before - own.before)
+
+    first, *others = (
+        phase._replace(axes=tuple(axes), stored=tuple(map(stored, phase.axes, axes)))
+        for phase in phases
+    )
+    return first._replace(siblings=tuple(others))

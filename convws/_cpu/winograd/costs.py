@@ -50,7 +50,10 @@ def _check_factor(problem: Problem, sides: Sequence[TileAxis], depth: int) -> fl
 
 
 class TileCosts:
-    """Cycles for one choice of tile: its `input` and `output`, and all the `weights` of a group."""
+    """Cycles for one choice of tile: its `input` and `output`, and all the `weights` of a group.
+
+    They cover the phase's siblings too, which share its input.
+    """
 
     def __init__(
         self,
@@ -66,6 +69,7 @@ class TileCosts:
         self.problem, self.phase, self.rows, self.columns = problem, phase, rows, columns
         lanes, size, costs = current.lanes(dtype), dtype.itemsize, current.costs
         self.replicas = replicas = math.prod(replica_counts(phase.axes))
+        self.phases = phases = 1 + len(phase.siblings)
         self.points = points = rows.points * columns.points
         groups = len(PointGroups.of(rows[:2], columns[:2]).starts) - 1
         self.sampled, self.sample = sampled, Sample.of(problem, phase, groups, sampled)
@@ -74,7 +78,7 @@ class TileCosts:
         maps = geometry.batch * math.prod(axis.output for axis in phase.axes[:-2])
         self.tiles = maps * rows.tiles * columns.tiles
         self.tile_bytes = points * replicas * round_up(geometry.group_inputs, lanes) * size
-        self.weight_bytes = points * depth * vectors * lanes * size
+        self.weight_bytes = phases * points * depth * vectors * lanes * size
         self.gathered_bytes = geometry.taps * geometry.group_inputs * vectors * lanes * size
         self.shape = gemm.panel_shape(dtype, geometry.group_outputs)
 
@@ -107,6 +111,7 @@ class TileCosts:
             self.output += vectors * groups * 4 * costs.load
         gathering = costs.transposition * geometry.taps * (3 if geometry.transposed else 1)
         sweeps = replicas * (points + rows.points * columns.taps)
+        self.output, vectors = phases * self.output, phases * vectors
         self.weights = vectors * geometry.group_inputs * (gathering + sweeps * sweep)
         # The rest of that time goes to their statistics.
         self._gathered_weights = vectors * geometry.group_inputs * sweeps * sweep * 0.6
@@ -133,11 +138,11 @@ class TileCosts:
 
     def packed_bytes(self, width: int, form: Form) -> int:
         panels = self.problem.geometry.groups * ceil_div(self.problem.geometry.group_outputs, width)
-        return panels * self.panels(width, form).pitch
+        return self.phases * panels * self.panels(width, form).pitch
 
     def is_kept(self, width: int, form: Form) -> bool:
         """Each phase may keep its own share of a layer's limit."""
-        share = self.problem.geometry.taps / math.prod(map(len, self.phase.taps))
+        share = self.problem.geometry.taps / math.prod(map(len, self.phase.taps)) / self.phases
         return self.problem.keeps(self.packed_bytes(width, form) * share)
 
     def product_depth(self, shape: machine.Shape, form: Form) -> int:
@@ -152,7 +157,7 @@ class TileCosts:
         panels = self.vectors / shape.vectors
         passes = ceil_div(self.depth, self.product_depth(shape, form))
         product = gemm.product_cycles(shape, tiles, shape.vectors, self.depth / passes, costs=costs)
-        block = panels * self.points * passes * product + tiles * self.output
+        block = self.phases * panels * self.points * passes * product + tiles * self.output
         loaded = tiles * self.loaded_share(tiles)
         block += row_blocks * (loaded * self.input + costs.task)
 
@@ -161,12 +166,14 @@ class TileCosts:
         if form is Form.TRANSFORMED:
             far = current.far_share(max(inputs, sums / row_blocks) + self.weight_bytes / row_blocks)
             block += far * costs.weight_byte * self.weight_bytes
-            block += min(far, 1) * costs.scratch_byte * (row_blocks * inputs + sums)
+            block += self.phases * min(far, 1) * costs.scratch_byte * (row_blocks * inputs + sums)
         else:
-            far = current.far_share((sums + self.weight_bytes / passes) / panels + inputs / passes)
+            weights = self.weight_bytes / self.phases / passes
+            far = current.far_share((sums + weights) / panels + inputs / passes)
             block += self.weights if form is Form.RAW else self._gathered_weights
-            block += far * costs.scratch_byte * 2 * passes * sums
-            block += costs.scratch_byte * (row_blocks + panels) * current.far_bytes(inputs)
+            block += far * costs.scratch_byte * 2 * passes * self.phases * sums
+            reads = row_blocks + self.phases * panels
+            block += costs.scratch_byte * reads * current.far_bytes(inputs)
         # A write first reads its line, and the points are more streams than the hardware follows.
         block += 2 * costs.scratch_byte * row_blocks * current.far_bytes(inputs)
         return self.problem.geometry.groups * self.tiles / tiles * block * self._check_factor

@@ -98,12 +98,12 @@ def window_taps(replicas: Sequence[Replica]) -> list[tuple[int, int, int]]:
 
 def make_filters(
     problem: Problem,
-    phase: Phase,
     patches: Patches,
     chunk: int,
     run: int,
     width: int,
     sample: Sample,
+    phase: Phase,
 ) -> Filters:
     dtype, kernel = problem.dtype, problem.geometry.weight_shape[2:]
     lanes, pixel_bytes = machine.for_outputs(problem).lanes(dtype), width * dtype.itemsize

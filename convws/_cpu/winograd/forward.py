@@ -2,7 +2,7 @@
 
 for group, block of patches and block of output channels:       a task
     for patch: pack it unless it may be read in place, transform it, and measure it
-    for some panels of output channels:
+    for stride phase that shares those, and some panels of output channels:
         for block of input channels, point, and panel:
             sums[point, tile, output] += inputs[point, tile, k] * weights[point, k, output]
         for panel and patch:
@@ -32,7 +32,7 @@ from convws._cpu.pack.window import (
 from convws._cpu.scratch import locate
 from convws._cpu.winograd.filters import RAW, TRANSFORMED, Panel, transform_weights
 from convws._cpu.winograd.input_statistics import Chunk, PatchPixels
-from convws._cpu.winograd.job import Channels, WinogradJob
+from convws._cpu.winograd.job import Channels, PhaseJobs, WinogradJob
 from convws._cpu.winograd.patches import (
     PatchExtent,
     Plane,
@@ -76,6 +76,17 @@ def _panel_bias(job: WinogradJob, operands: ConvOperands, slot: int, first: int,
 def _record_at(job: WinogradJob, operands: ConvOperands, slot: int, patch: int) -> int:
     first = locate(job.buffers.copy_lists, operands, slot) + job.source.window.table_bytes
     return first + patch * (RECORD_BYTES + job.result.window.table_bytes)
+
+
+@helper
+def _record(
+    job: WinogradJob, operands: ConvOperands, slot: int, patch: int, index: int, tile: TaskTile
+) -> None:
+    record, last = _record_at(job, operands, slot, patch), len(job.result.window.axes) - 1
+    result = list_copies(job.result.window, tile, record + RECORD_BYTES)
+    height, width = tile.extents[last - 1], tile.extents[last]
+    rows, runs = result.row_count, result.run_count
+    records(PatchRecord, record)[0] = PatchRecord(index, height, width, rows, runs)
 
 
 @helper
@@ -152,11 +163,8 @@ def _transform_inputs(
         extent = find_patch(job.patches, index, tile)
         if extent.height * extent.width == 0:
             continue
-        record = _record_at(job, operands, slot, patches)
-        result = list_copies(job.result.window, tile, record + RECORD_BYTES)
         height, width = tile.extents[last - 1], tile.extents[last]
-        rows, runs = result.row_count, result.run_count
-        records(PatchRecord, record)[0] = PatchRecord(index, height, width, rows, runs)
+        _record(job, operands, slot, patches, index, tile)
         height, width = height + x.rows.taps - 1, width + x.columns.taps - 1
         statistics, depth = _statistics(job, operands, slot, patches), tile.starts[1]
         offset = patches * a.replica_pitch if planes > 1 else tiles * a.tile_pitch
@@ -292,7 +300,7 @@ def _look_ahead(
     patches: int,
     coming: int,
 ) -> int:
-    """Queue these outputs, and after a group's last, the input of the `coming` task."""
+    """Queue these outputs, and after a group's last, the input of any `coming` task."""
     x, y = job.loaded.window, job.result.window
     queue = new_queue(locate(job.buffers.queue, operands, slot), job.buffers.queue.pitch)
     first, count = outputs.group * job.outputs.size + outputs.first, outputs.stop - outputs.first
@@ -301,7 +309,7 @@ def _look_ahead(
             y, _read_record(job, operands, slot, patch)[1], operands, first, count, queue
         )
     group, start, number = find_patches(job.patches, job.patch_block, coming)
-    if queue and outputs.stop == job.outputs.size and group == outputs.group:
+    if queue and coming and outputs.stop == job.outputs.size and group == outputs.group:
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         for i in range(number + job.patches.planes - 1):
             find_patch(job.patches, start + min(i, number - 1) * job.patches.step, tile)
@@ -314,7 +322,8 @@ def _look_ahead(
 
 @kernel
 def convolve_patches() -> Body:
-    def convolve_patches(job: WinogradJob, operands: ConvOperands, index: int, slot: int) -> None:
+    def convolve_patches(jobs: PhaseJobs, operands: ConvOperands, index: int, slot: int) -> None:
+        job, phases = jobs.phases[0], len(jobs.phases)
         index, row_index = divmod(index, blocks(job.outputs.size, job.outputs.block))
         group, start, count = find_patches(job.patches, job.patch_block, index)
         first = row_index * job.outputs.block
@@ -326,10 +335,17 @@ def convolve_patches() -> Body:
         for r in range(job.source.replicas):
             starts = KOffsets(r * job.a.replica_pitch, r * job.filters.pixel_bytes)
             records(KOffsets, tables + 8 * tiles)[r] = starts
-        for row in range(outputs.first, outputs.stop if tiles else 0, step):
-            some = Channels(group, row, min(row + step, outputs.stop))
-            queue = _look_ahead(job, operands, slot, some, patches, index + 1)
-            _multiply_points(job, operands, slot, some, tiles, queue)
-            _store_outputs(job, operands, slot, some, patches)
+        tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
+        for phase in range(phases if tiles else 0):
+            job, coming = jobs.phases[phase], index + 1 if phase == phases - 1 else 0
+            for patch in range(patches if phase else 0):
+                number = _read_record(job, operands, slot, patch)[0].patch
+                find_patch(job.patches, number, tile)
+                _record(job, operands, slot, patch, number, tile)
+            for row in range(outputs.first, outputs.stop, step):
+                some = Channels(group, row, min(row + step, outputs.stop))
+                queue = _look_ahead(job, operands, slot, some, patches, coming)
+                _multiply_points(job, operands, slot, some, tiles, queue)
+                _store_outputs(job, operands, slot, some, patches)
 
     return convolve_patches

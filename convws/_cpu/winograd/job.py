@@ -1,5 +1,6 @@
 """The structs that Winograd's forward kernel reads."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from convws._cpu.jit.compiler import Kernel
@@ -70,6 +71,12 @@ class WinogradJob(NamedTuple):
     fallback: Kernel
     direct_rows: int  # pixels that the fallback sums at a time
     buffers: WinogradBuffers
+
+
+class PhaseJobs(NamedTuple):
+    """One job, or one for each stride phase. Those differ only in their weights and results."""
+
+    phases: Sequence[WinogradJob]
 
 
 class Channels(NamedTuple):

@@ -129,7 +129,8 @@ def as_2d(phase: Phase) -> Phase:
     if len(phase.axes) > 1:
         return phase
     y = phase.y._replace(strides=(*phase.y.strides[:2], 0, phase.y.strides[2]))
-    return phase._replace(axes=(Axis(1, 1), *phase.axes), y=y)
+    stored, siblings = phase.stored and (Axis(1, 1), *phase.stored), map(as_2d, phase.siblings)
+    return Phase((Axis(1, 1), *phase.axes), phase.taps, y, phase.y_offset, stored, tuple(siblings))
 
 
 def replica_counts(axes: Sequence[Axis]) -> list[int]:
@@ -186,7 +187,8 @@ def make_transformer(
     """Return a transformer of the "input" or the "output"."""
     is_input, size, (*_, rows, columns) = role == "input", problem.dtype.itemsize, patches
     array: Layout = problem.x if is_input else phase.y
-    axes = phase.axes if is_input else [Axis(axis.output, axis.output) for axis in phase.axes]
+    stored = phase.stored or [Axis(axis.output, axis.output) for axis in phase.axes]
+    axes = phase.axes if is_input else stored
     *maps, height, _, width, _ = patches.grid.extents
     row_pitch = spread((width + columns.taps - 1) * chunk * size)
     halo = rows.taps - 1 if is_input else 0

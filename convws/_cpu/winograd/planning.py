@@ -15,7 +15,7 @@ from convws._cpu.micro import gemm
 from convws._cpu.micro.lookahead import queue_bytes
 from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack.grid import Split
-from convws._cpu.pack.phases import Phase, split_phases
+from convws._cpu.pack.phases import Phase, on_shared_positions, split_phases
 from convws._cpu.precision import tolerance
 from convws._cpu.schedule import (
     Packing,
@@ -35,12 +35,20 @@ from convws._cpu.winograd.fallback import fallback
 from convws._cpu.winograd.filters import (
     FilterPackJob,
     Form,
+    PackedPanels,
     make_filters,
     pack_filters,
     weight_chunk,
 )
 from convws._cpu.winograd.input_statistics import input_statistics
-from convws._cpu.winograd.job import MatrixA, MatrixB, MatrixC, WinogradBuffers, WinogradJob
+from convws._cpu.winograd.job import (
+    MatrixA,
+    MatrixB,
+    MatrixC,
+    PhaseJobs,
+    WinogradBuffers,
+    WinogradJob,
+)
 from convws._cpu.winograd.layouts import through_pixels
 from convws._cpu.winograd.patches import (
     input_chunk,
@@ -118,13 +126,14 @@ class _PackingChoices(NamedTuple):
 
     taps: Hashable  # that they hold for
     form: Form
-    points: tuple[Shape, ...]  # of each phase's tile
+    points: tuple[Shape, ...]  # of each phase's tile; just one, if they share their positions
     vectors: tuple[int, ...]  # of each phase's panels
 
 
 def _taps(problem: Problem) -> Hashable:
     phases = split_phases(problem)
-    return tuple(tuple(ceil_div(a.kernel, a.stride) for a in phase.axes) for phase in phases)
+    taps = tuple(tuple(ceil_div(a.kernel, a.stride) for a in phase.axes) for phase in phases)
+    return taps, on_shared_positions(phases) is None
 
 
 def _given_choices(problem: Problem) -> _PackingChoices | None:
@@ -160,7 +169,10 @@ class _PhasePlan:
         self.statistics = input_statistics(problem, patches, costs.replicas, costs.sample, chunk)
         chunk, run = weight_chunk(problem, chunk), max(1, products.RUN // costs.replicas)
         run = 1 << (run if patch_outputs > 1 else min(run, chunk)).bit_length() - 1  # in channels
-        self.filters = make_filters(problem, phase, patches, chunk, run, self.width, costs.sample)
+        self._filters_of = functools.partial(
+            make_filters, problem, patches, chunk, run, self.width, costs.sample
+        )
+        self.filters = self._filters_of(phase)
         self.check = make_check(problem, patches, self.filters, self.statistics)
         depth = costs.product_depth(shape, form) if patch_outputs > 1 else 0
         channels, unit = problem.geometry.group_inputs, max(chunk, run)
@@ -184,7 +196,8 @@ class _PhasePlan:
         block = even_block(panels, int(room // panel)) if self.is_transformed else 1
         sums = spread(block * panel)
         offset = costs.points * sums
-        if block == panels and self.channel_block >= costs.problem.geometry.group_inputs:
+        is_read_once = block == panels and costs.phases == 1
+        if is_read_once and self.channel_block >= costs.problem.geometry.group_inputs:
             offset = inputs = sums = max(inputs, sums)
         is_far = offset + costs.points * inputs > machine.current.l2_bytes / 2
         a = MatrixA(offset, inputs, tile_pitch, replica_pitch, is_far)
@@ -249,6 +262,13 @@ class _PhasePlan:
         options = self.options(budget, threads)
         return min(options, key=lambda blocks: (blocks.score(threads), blocks), default=None)
 
+    def _phases(self, offset: int) -> list[tuple[Phase, PackedPanels]]:
+        """Return the phase and its siblings, each with the place of its packed weights."""
+        costs, phase = self.costs, self.costs.phase
+        pitch = costs.packed_bytes(self.width, self.form) // costs.phases
+        places = (costs.panels(self.width, self.form, at) for at in itertools.count(offset, pitch))
+        return list(zip((phase, *phase.siblings), places))
+
     def launch(self, chosen: _TaskSplit, packed_offset: int = 0) -> Schedule:
         costs, problem, geometry = self.costs, self.costs.problem, self.costs.problem.geometry
         dtype, pixel_bytes = problem.dtype, self.filters.pixel_bytes
@@ -285,11 +305,16 @@ class _PhasePlan:
             direct_rows=min(_DIRECT_ROWS, spare_pixels),
             buffers=WinogradBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),
         )
+        jobs = [job]
+        for phase, panels in self._phases(packed_offset)[1:]:
+            result = make_transformer(problem, phase, self.patches, self.width, "output")
+            filters, b = self._filters_of(phase), job.b._replace(packed=panels)
+            jobs.append(job._replace(result=result, filters=filters, b=b))
         tasks = self.blocks(chosen.patch_block) * geometry.groups
         reads = ("x", "w") if self.form is Form.RAW else ("x", "w", "packed")
         launch = Launch(
             forward.convolve_patches(),
-            job,
+            PhaseJobs(tuple(jobs)),
             operands=conv_operands(*reads, *result_operands(problem)),
             tasks=tasks * ceil_div(geometry.group_outputs, row_block),
             scratch=scratch,
@@ -313,6 +338,7 @@ class _PhasePlan:
     def pack(self, offset: int, threads: int) -> Schedule:
         geometry, dtype = self.costs.problem.geometry, self.costs.problem.dtype
         tasks, cycles = geometry.groups * self.panels, self.costs.packing_cycles(self.form)
+        cycles /= self.costs.phases
         scratch = Scratch(min(threads, tasks))
         job = FilterPackJob(
             filters=self.filters,
@@ -323,7 +349,11 @@ class _PhasePlan:
             points=scratch.per_thread("weight panel", self._chunk_bytes(), dtype),
         )
         operands = conv_operands("w", "packed")
-        return single(Launch(pack_filters(), job, operands, tasks, scratch, cycles))
+        jobs = [job]
+        for phase, panels in self._phases(offset)[1:]:
+            jobs.append(job._replace(filters=self._filters_of(phase), panels=panels))
+        launches = (Launch(pack_filters(), each, operands, tasks, scratch, cycles) for each in jobs)
+        return in_turn(*map(single, launches))
 
 
 def _row_blocks(panels: int) -> list[int]:
@@ -445,12 +475,15 @@ def _choose_tiles(problem: Problem, budget: float) -> tuple[list[TileCosts], int
     sampled = int(min(_SAMPLED_WEIGHTS, room)) if tolerance(problem) else 0
     phases = split_phases(problem)
     outputs = PATCH_OUTPUTS // (1 if budget > _SMALL_PATCH_BYTES else 4)
+    ways = [phases, *([[shared]] if (shared := on_shared_positions(phases)) else [])]
     if given := _given_choices(problem):
-        tiles = [tile_of(problem, phase, sampled, n) for phase, n in zip(phases, given.points)]
+        way = next(way for way in ways if len(way) == len(given.points))
+        tiles = [tile_of(problem, phase, sampled, n) for phase, n in zip(way, given.points)]
         form = given.form
     else:
-        every = [candidates(problem, phase, sampled) for phase in phases]
-        _, form, tiles = min(_best_tiles(every, form, budget) for form in Form)
+        every = [[candidates(problem, phase, sampled) for phase in way] for way in ways]
+        ranked = (_best_tiles(some, form, budget) for some in every for form in Form)
+        _, form, tiles = min(ranked, key=lambda each: each[:2])
     # The tile decides the bits, so what fits is decided by the narrowest panels.
     if any(
         _PhasePlan(c, gemm.tallest(1), outputs, Form.RAW).thread_bytes() > budget for c in tiles
@@ -479,8 +512,8 @@ def _in_place(problem: Problem, budget: float, threads: int) -> Schedule:
     product = _product(problem, budget, threads)
     # The hardware does not fetch ahead where a stride skips pixels of whole lines.
     is_scattered = problem.x.strides[-1] >= ALIGNMENT and any(p.axes[-1].stride > 1 for p in phases)
-    reads = len(phases) + 1 if is_scattered else len(phases)
-    waiting = array_cycles(problem, reads, len(phases) ** 0.5) / threads
+    passes = len(_choose_tiles(problem, budget)[0])
+    waiting = array_cycles(problem, passes + is_scattered, passes**0.5) / threads
     return in_turn(*gaps, product._replace(cycles=product.cycles + waiting))
 
 
