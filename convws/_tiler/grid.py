@@ -6,6 +6,7 @@ Tiles of one *variant* differ only in where they lie, so they share their kernel
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -80,6 +81,7 @@ class GridAxis:
 
         self._numbered, self.examples = numbered, dict[int, Band]()
         self.runs: list[range] = []  # of bands that are of one variant, and evenly spaced
+        self.counts = Counter[int]()  # of each variant's bands
         pending = [range(self.length)] if self.length else []
         while pending:
             indices = pending.pop()
@@ -99,6 +101,7 @@ class GridAxis:
                 pending += indices[len(indices) // 2 :], indices[: len(indices) // 2]
             else:
                 self.runs.append(indices)
+                self.counts[samples[0][0]] += len(indices)
 
     def __getitem__(self, index: int) -> tuple[int, Band]:
         number, band = self._numbered(range(self.length)[index])
@@ -130,10 +133,7 @@ class Grid:
 
     def count(self, variant: Shape) -> int:
         """Return how many tiles are of a variant."""
-        return math.prod(
-            sum(len(run) for run in axis.runs if axis[run[0]][0] == number)
-            for axis, number in zip(self.axes, variant)
-        )
+        return math.prod(axis.counts[number] for axis, number in zip(self.axes, variant))
 
 
 def _tile(bands: Sequence[tuple[int, Band]]) -> Tile:
