@@ -142,7 +142,7 @@ def _correlate(
             step = SpectrumProduct(inputs, weights, total, 1, products, elements, nbytes, plane)
             if not is_halted(task.halt):
                 call(fourier.multiply, step)
-            own = max(x.norm, job.least) * max(w.norm, job.least)
+            own = max(x.norm, job.least) * max(w.norm, job.least) if w.largest else 0.0
             products, typical, norms = products + 1, math.hypot(typical, own), norms + own
             partial_norms += norms
             total_input, largest_tap = max(total_input, x.total), max(largest_tap, w.largest)
