@@ -203,10 +203,8 @@ def _multiply_points(
     job: WinogradJob, operands: ConvOperands, slot: int, outputs: Channels, tiles: int, queue: int
 ) -> None:
     a, b, filters, tables = job.a, job.b, job.filters, locate(job.buffers.tables, operands, slot)
-    points, channel_pitch = (
-        filters.rows * filters.columns,
-        job.source.replicas * filters.pixel_bytes,
-    )
+    points = filters.rows * filters.columns
+    channel_pitch = job.source.replicas * filters.pixel_bytes
     count = outputs.stop - outputs.first
     panels = blocks(count, filters.width)
     transformed = locate(job.buffers.transformed, operands, slot)

@@ -47,6 +47,10 @@ class Weights:
         return len(channels), outputs, *(taps + n - 1 for taps, n in zip(kernel, scale))
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.w.itemsize
+
+    @property
     def is_derived(self) -> bool:
         return self.scale is not None or self.part is not None
 

@@ -113,9 +113,8 @@ class ArenaPlan:
         lowerer: Lowerer,
     ) -> None:
         self.graph, self.operands, self.limits = graph, list(operands), limits
-        self.kept = lifetimes([stage for stage, _ in partition.stages])
-        self.held = partition.held
-        self.kept.pop(self.held, None)  # type: ignore[arg-type]
+        between, self.held = lifetimes([stage for stage, _ in partition.stages]), partition.held
+        self.kept = {tensor: life for tensor, life in between.items() if tensor is not self.held}
         self.constants = {t: address(t.constant) for t in graph.sources() if t.constant is not None}
         specs = {t: t.spec() for t in (*self.kept, *self.constants)} | dict(operands)
         specs |= {self.held: operands[graph.outputs[0]]} if self.held else {}
@@ -186,9 +185,8 @@ def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
     ranked = sorted(held, key=lambda weights: uses[weights] / math.prod(weights.shape))
     for share in _FORM_SHARES:
         for weights in ranked:
-            nbytes = math.prod(weights.shape) * weights.w.itemsize
-            limit = int(share * nbytes)
-            least = max(limit, nbytes if weights.is_derived else 0)
+            limit = int(share * weights.nbytes)
+            least = max(limit, weights.nbytes if weights.is_derived else 0)
             if excess > 0 and held[weights] > least and limit < limits.get(weights, math.inf):
                 excess -= held[weights] - least
                 limits[weights], held[weights] = limit, least

@@ -54,9 +54,8 @@ class StepCost(NamedTuple):
             return cls(cycles, operation.multiplications(result.shape))
         count, current = operation.multiplications(result.shape), machine.current
         gain = max(1, count / current.lanes(result.dtype) * current.costs.fma / cycles)
-        nbytes = math.prod(operation.weights.shape) * operation.weights.w.itemsize
         growth = _WINOGRAD_GROWTH if gain > 1 else 1
-        return cls(cycles, count, growth * nbytes, gain)
+        return cls(cycles, count, growth * operation.weights.nbytes, gain)
 
 
 class TileOption(NamedTuple):
