@@ -10,5 +10,6 @@ prepared.py   the packed weights that a layer keeps
 progress.py   reporting how far a job has come
 threads.py    how many threads a call may use
 loading.py    late imports and compilation, safe from Ctrl-C and `fork`
+collector.py  pausing Python's collector of cycles
 disk.py       the kernel cache's files
 """

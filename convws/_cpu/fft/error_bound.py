@@ -8,8 +8,9 @@ earlier ones does as much, with the sum N of those norms' products so far. So
     E = u * (sqrt(r) * (N + the largest output) + the sum of N after each term)
 
 The three transforms round about r times in turn. Each counts at its worst, but they add as squares,
-except that those of a large output may all fall on one other. That is the only assumption. With r
-in place of its root, most real data would be summed directly.
+except that those of a large output may all fall on one other. That is the only assumption. With
+none, E is sqrt(r) times as large, about ten, so signs and zeros do not depend on it. To check
+against that E takes up to 4 times as long on float32 noise, and a transform in float64 2.4 times.
 
 An output of n products may err by (tolerance + n * eps) * S, which counts for large kernels.
 """

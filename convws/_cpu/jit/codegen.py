@@ -19,6 +19,7 @@ from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from convws._core.collector import collector_paused
 from convws._cpu.jit import target
 from convws._cpu.jit.numba_types import numba_type
 
@@ -99,16 +100,12 @@ def declare_intrinsic(typing: Callable[..., Any], prefer_literal: bool) -> tuple
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The compiler makes so many objects that collecting cycles takes a sixth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.collect(0)  # here, since a finalizer on the main thread would swallow a Ctrl-C
-        if was_enabled:
-            gc.enable()
+def _collecting_once() -> Iterator[None]:
+    with collector_paused():
+        try:
+            yield
+        finally:
+            gc.collect(0)  # here, since a finalizer on the main thread would swallow a Ctrl-C
 
 
 def _entry_point(compiled: Any, symbol: str) -> Any:
@@ -142,5 +139,5 @@ def optimised_module(body: Callable[..., None], symbol: str) -> Any:
 
 
 def object_code(body: Callable[..., None], symbol: str) -> bytes:
-    with _collector_paused():
+    with _collecting_once():
         return bytes(_machine().emit_object(optimised_module(body, symbol)))

@@ -13,6 +13,7 @@ from convws._core.geometry import DType, Shape
 
 if TYPE_CHECKING:
     from convws._network.building.operation import Operation
+    from convws._network.building.weights import Weights
 
 
 @dataclass(eq=False)
@@ -87,7 +88,7 @@ class Graph:
 
     def structure(
         self,
-        of_operation: Callable[["Operation"], Hashable],
+        of_weights: Callable[["Weights"], Hashable],
         of_tensor: Callable[[Tensor], Hashable],
     ) -> Hashable:
         """Return a value that is equal for graphs of like steps, as these functions see them."""
@@ -100,7 +101,8 @@ class Graph:
             return tensor.shape, tensor.dtype, tensor.inner_axis, of_tensor(tensor)
 
         steps = [
-            (of_operation(s.operation), *map(described, (*s.inputs, s.result))) for s in self.steps
+            (s.operation.key(of_weights), *map(described, (*s.inputs, s.result)))
+            for s in self.steps
         ]
         return *steps, *map(described, self.outputs)
 

@@ -4,7 +4,7 @@ Every operation can be *restricted* to a range of its result on one axis. That g
 operation, and the window of each input that it reads. Tiling a graph is made of nothing else.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import ClassVar, NamedTuple, TypeVar
@@ -17,7 +17,7 @@ from convws._core.plan import Selection
 from convws._cpu import machine
 from convws._cpu.ops import elementwise
 from convws._cpu.schedule import Place, Schedule
-from convws._network.building.weights import FormChoices, PackedForm
+from convws._network.building.weights import FormChoices, PackedForm, Weights
 from convws._tiler.grid import Span
 
 Item = TypeVar("Item")
@@ -96,6 +96,10 @@ class Operation:
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
+
+    def key(self, of_weights: Callable[[Weights], Hashable]) -> Hashable:
+        """Return a value that is equal for like operations, whose weights a function describes."""
+        return self
 
     def lower(self, site: Site) -> Schedule | Lowered:
         """Return its kernels, within the budget unless the least that works is more."""

@@ -54,6 +54,16 @@ class Weights:
     def is_derived(self) -> bool:
         return self.scale is not None or self.part is not None
 
+    def kind(self) -> Hashable:
+        """Return a value that is equal for weights that cost the same to apply."""
+        return describe(self.w), self.is_borrowed, self.part
+
+    def identity(self) -> Hashable:
+        """Return one that is equal for a layer in every trace, though each folds its own bias."""
+        contents = address if self.is_borrowed else np.ndarray.tobytes
+        small = (a if a is None else (describe(a), contents(a)) for a in (self.bias, self.scale))
+        return address(self.w), self.kind(), *small
+
     def derived_bytes(self, dtype: DType) -> int:
         return math.prod(self.shape) * dtype.itemsize if self.is_derived else 0
 

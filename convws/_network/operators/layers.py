@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Annotated, Any
@@ -62,6 +62,10 @@ class Convolve(Operation):
         ending += "" if function == "identity" else f"+{label(function, first, second)}"
         kernel = "x".join(str(axis.kernel) for axis in self.axes)
         return f"{'deconv' if self.transposed else 'conv'} {kernel}{ending}"
+
+    def key(self, of_weights: Callable[[Weights], Hashable]) -> Hashable:
+        weights, *settings = vars(self).values()
+        return of_weights(weights), *settings
 
     def restricted(self, part: Span, inputs: Sequence[Shape], result: Shape) -> Cut | None:
         if part.axis < 2:

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 
 from convws._core.arrays import Chunks, Spec, address
 from convws._core.geometry import Layout
@@ -169,8 +169,8 @@ def partitioner_for(
     return Partitioner(graph, chunks, threads, limits.spill_limit, held)
 
 
-def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
-    """If the packed weights are over their bound, lower some layers' limits. Return whether any.
+def _lower_limits(plan: ArenaPlan) -> dict[Weights, int]:
+    """If the packed weights are over their bound, return lower limits for some layers.
 
     A packed byte saves least in the layer that uses it least. That is first held to a smaller
     tile, then to about the size of its weights, and then packs them anew in each launch.
@@ -180,27 +180,25 @@ def _limit_forms(plan: ArenaPlan, limits: dict[Weights, int]) -> bool:
         held[weights] += form.memory.nbytes
     excess = held.total() - own_weight_bytes(plan.graph) - plan.limits.budget - _SPARE_FORM_BYTES
     if excess <= 0:
-        return False
-    uses, before = _multiplications_by_layer(plan.graph), dict(limits)
+        return {}
+    uses, before, limits = _multiplications_by_layer(plan.graph), plan.choices.limits, {}
     ranked = sorted(held, key=lambda weights: uses[weights] / math.prod(weights.shape))
     for share in _FORM_SHARES:
         for weights in ranked:
             limit = int(share * weights.nbytes)
             least = max(limit, weights.nbytes if weights.is_derived else 0)
-            if excess > 0 and held[weights] > least and limit < limits.get(weights, math.inf):
+            if excess > 0 and held[weights] > least and limit < before.get(weights, math.inf):
                 excess -= held[weights] - least
                 limits[weights], held[weights] = limit, least
-    return limits != before
+    return limits
 
 
 def _forms_like(like: ArenaPlan, graph: Graph) -> tuple[dict[Weights, str], dict[Weights, int]]:
     """Return forms and limits under which another trace of a model packs nothing of its own."""
-
-    def key(weights: Weights) -> Hashable:
-        return address(weights.w), weights.w.shape, weights.part
-
-    theirs = {key(weights): form for weights, form in like.choices.kept.items()}
-    forms = {weights: theirs.get(key(weights)) for weights in _multiplications_by_layer(graph)}
+    theirs = {weights.identity(): form for weights, form in like.choices.kept.items()}
+    forms = {
+        weights: theirs.get(weights.identity()) for weights in _multiplications_by_layer(graph)
+    }
     return {w: form for w, form in forms.items() if form}, {w: 0 for w in forms if not forms[w]}
 
 
@@ -224,14 +222,17 @@ class _Fitter:
         share = min(scratch_share(partition.nbytes), partition.nbytes / 16)
         scratch = max(scratch_share(self._limits.budget), share)
         how = self._graph, self._operands, partition, scratch, self._limits, self._threads
+        lowerer = self._lowerer.keeping(self._kept, self._form_limits)
         while True:
-            plan = ArenaPlan(*how, self._lowerer.keeping(self._kept, self._form_limits))
+            plan = ArenaPlan(*how, lowerer)
             if plan.excess > 0 and not must_complete:
                 return plan
-            if not _limit_forms(plan, self._form_limits):
+            if not (limits := _lower_limits(plan)):
                 plan.complete()
-                if not _limit_forms(plan, self._form_limits):
+                if not (limits := _lower_limits(plan)):
                     return plan
+            self._form_limits |= limits
+            lowerer.limit(limits)
 
 
 def _fit_with_held(

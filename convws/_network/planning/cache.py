@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
 
 from convws._core.arrays import Array, Chunks, Spec, address
+from convws._core.collector import collector_paused
 from convws._core.geometry import Shape
 from convws._core.plan import MIB
 from convws._core.regions import Region
@@ -145,9 +146,10 @@ class PlanCache:
                 self._jobs.move_to_end(key)
             return jobs
         known = set(self._plans())
-        jobs = self._lengthened_jobs(traced, specs, samples, threads) or plan_jobs(
-            traced, self.halo_tiles(traced), specs, samples, self._limits, threads
-        )
+        with collector_paused():
+            jobs = self._lengthened_jobs(traced, specs, samples, threads) or plan_jobs(
+                traced, self.halo_tiles(traced), specs, samples, self._limits, threads
+            )
         for plan, *_ in jobs:
             self._limits.check(plan.tiers.arena_bytes, plan.tiers.spill_bytes)
         self._jobs[key] = jobs

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convws._core.arrays import Array, Chunks, Spec, address, describe
+from convws._core.arrays import Array, Chunks, Spec, address
 from convws._core.chain import Instruction
 from convws._core.geometry import Shape
 from convws._network.building.graph import Graph, Step, Tensor
-from convws._network.building.operation import Operation, replaced
+from convws._network.building.operation import replaced
 from convws._network.building.simplify import into_chain
 from convws._network.building.trace import Trace
+from convws._network.building.weights import Weights
 from convws._network.operators.elementwise import Elementwise
 from convws._network.operators.layers import Convolve
 from convws._network.planning.rolling import Rate, find_rates
@@ -68,18 +69,7 @@ class Lengthened(NamedTuple):
                 tensor.constant
             )
 
-        return self.graph.structure(_by_value, role)
-
-
-def _by_value(operation: Operation) -> Hashable:
-    """Every trace makes its own `Weights`, and folds its own biases and scales."""
-    if not isinstance(operation, Convolve):
-        return operation
-    weights, *settings = vars(operation).values()
-    small = [array for array in (weights.bias, weights.scale) if array is not None]
-    values = map(address if weights.is_borrowed else np.ndarray.tobytes, small)
-    kinds = weights.bias is None, weights.is_borrowed, *map(describe, (weights.w, *small))
-    return address(weights.w), weights.part, *kinds, *values, *settings
+        return self.graph.structure(Weights.identity, role)
 
 
 def _is_short(traced: Trace, samples: int) -> bool:

@@ -11,7 +11,7 @@ from convws._cpu.select import select_forward
 from convws._network.building.operation import Lowered, Operation, Site
 from convws._network.building.weights import FormChoices, Weights
 
-_MOST_REMEMBERED = 4096
+_MOST_REMEMBERED = 2**15  # a deep model in strips has as many, and its tiles hold them anyway
 
 
 class Lowerer:
@@ -20,13 +20,22 @@ class Lowerer:
     def __init__(self, is_cold: bool = False) -> None:
         self._is_cold, self._select = is_cold, functools.lru_cache(_MOST_REMEMBERED)(select_forward)
         self.forms = FormChoices({}, {}, {})
-        self._known: dict[Hashable, Lowered] = {}
+        self._known: dict[tuple[Hashable, ...], Lowered] = {}
 
     def keeping(self, kept: Mapping[Weights, str], limits: Mapping[Weights, int]) -> "Lowerer":
         """Return one for another try at the plan, which need not choose algorithms again."""
         other = copy.copy(self)
         other.forms, other._known = FormChoices(dict(kept), dict(limits), {}), {}
         return other
+
+    def limit(self, limits: Mapping[Weights, int]) -> None:
+        """Let these layers choose again, under new limits. The other steps stay as they are."""
+        self.forms.limits.update(limits)
+        for weights in limits:
+            self.forms.kept.pop(weights, None)
+            self.forms.algorithms.pop(weights, None)
+        known = self._known.items()
+        self._known = {k: v for k, v in known if getattr(k[0], "weights", None) not in limits}
 
     def lower(
         self,

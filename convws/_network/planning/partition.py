@@ -10,12 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convws._core.arrays import describe
 from convws._core.geometry import Shape
 from convws._cpu import machine
 from convws._network.building.graph import Graph, Step, Tensor
-from convws._network.building.operation import Operation
-from convws._network.operators.layers import Convolve
+from convws._network.building.weights import Weights
 from convws._network.operators.norms import Moments
 from convws._network.operators.views import is_view
 from convws._network.planning.in_result import may_overwrite
@@ -42,13 +40,6 @@ _KEPT_SHARES = (0.97, 0.9, 0.8, 0.65, 0.5, 0.35, 0.2, 0.1, 0.03)  # of the room,
 
 def _score(cycles: float, nbytes: float) -> float:
     return float(cycles * max(nbytes, 8 * machine.current.l2_bytes) ** _MEMORY_WEIGHT)
-
-
-def _without_values(operation: Operation) -> Hashable:
-    if not isinstance(operation, Convolve):
-        return operation
-    weights, *settings = vars(operation).values()
-    return describe(weights.w), weights.is_borrowed, weights.part, *settings
 
 
 class Partition(NamedTuple):
@@ -103,7 +94,7 @@ class Partitioner:
         @functools.cache
         def costs(stage: Stage) -> StageCosts:
             steps = stage.whole.structure(
-                _without_values, lambda t: (chunks.get(t), t.constant is None)
+                Weights.kind, lambda t: (chunks.get(t), t.constant is None)
             )
             key = steps, stage.reduction is None  # which decides the tensor that tiles cut
             return alike.get(key) or alike.setdefault(

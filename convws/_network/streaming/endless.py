@@ -15,6 +15,7 @@ from convws._network.building.graph import Graph, Step, Tensor
 from convws._network.building.operation import Operation
 from convws._network.building.recording import UnsupportedError
 from convws._network.building.trace import Trace
+from convws._network.building.weights import Weights
 from convws._network.operators.layers import Convolve
 from convws._network.operators.views import View
 from convws._network.planning.crop import Part, Walk, walk
@@ -135,9 +136,8 @@ def _uneven(graph: Graph, growth: Mapping[Tensor, Advance]) -> Step:
 
 def _facts(operation: Operation, inputs: Sequence[Tensor]) -> Iterator[Any]:
     if isinstance(operation, Convolve):
-        weights, *settings = vars(operation).values()
-        yield from (weights.w, weights.bias, weights.scale, weights.part)
-    yield repr(settings if isinstance(operation, Convolve) else operation)
+        yield from vars(operation.weights).values()
+    yield repr(operation.key(Weights.kind))
     yield from (tensor.constant for tensor in inputs)
 
 
