@@ -92,7 +92,10 @@ def numba_type(hint: Any) -> Any:
 
 
 def _word(builder: Any, address: Any, index: Any) -> Any:
-    return builder.load(builder.gep(builder.inttoptr(address, WORD.as_pointer()), [index]))
+    """No store changes it while the kernel runs, so it may be read once before a loop."""
+    word = builder.load(builder.gep(builder.inttoptr(address, WORD.as_pointer()), [index]))
+    word.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return word
 
 
 @infer_getattr
