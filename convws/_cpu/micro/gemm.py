@@ -130,6 +130,16 @@ def from_column(start: Start, offset: int) -> Start:
     return Start(start.kind, address, start.pitch)
 
 
+@helper
+def _padded(offsets: int, height: int, spare: Table, mr: int) -> Table:
+    """Return the offsets of `mr` rows. Those past the `height` repeat the last one."""
+    if height == mr:
+        return table_at(offsets)
+    for m in range(mr):
+        spare[m] = table_at(offsets)[min(m, height - 1)]
+    return spare
+
+
 @functools.cache
 def _product_steps(kind: Vector, mr: int, vectors: int) -> tuple[Callable[..., Any], ...]:
     """Return the parts of a microkernel that go through k."""
@@ -147,15 +157,10 @@ def _product_steps(kind: Vector, mr: int, vectors: int) -> tuple[Callable[..., A
             unroll()
 
     @helper
-    def begin(product: Product, a: Table, b: int, row: int, height: int, fetched: int) -> _Ahead:
+    def begin(product: Product, a: Table, b: int, offsets: Table, fetched: int) -> _Ahead:
         """Find the rows of A, and what to prefetch after the `fetched` bytes."""
-        offsets = table_at(product.a.table + 8 * row)
-        if height == mr:
-            for m in range(mr):
-                a[m] = opaque(product.a.address + offsets[m])
-        else:
-            for m in range(mr):  # spare rows repeat the last one
-                a[m] = opaque(product.a.address + offsets[min(m, height - 1)])
+        for m in range(mr):
+            a[m] = opaque(product.a.address + offsets[m])
         fetches, first = int(fetched < product.fetch.nbytes), product.steps
         next_b = opaque((product.fetch.address + fetched if fetches else b) - first * _SCALE)
         entry, lines = lookahead.take(product.fetch.queue, product.k)
@@ -218,10 +223,10 @@ def _addends(kind: Vector, mr: int, vectors: int) -> tuple[Callable[..., Any], .
                 sums[i] = zeros(kind)
 
     @helper
-    def add_residual(sums: Any, product: Product, row: int, height: int, column: int) -> None:
+    def add_residual(sums: Any, product: Product, offsets: Table, column: int) -> None:
         corner = product.c.address + column * size + product.finish.residual
         for m in range(mr):
-            first = corner + table_at(product.c.table)[row + min(m, height - 1)]
+            first = corner + offsets[m]
             for v in range(vectors):
                 other = load_some(kind, first + v * vector_bytes, product.n - column - v * lanes, 1)
                 sums[m * vectors + v] = sums[m * vectors + v] + other
@@ -241,38 +246,45 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
 
     def microkernel(product: Product, first_row: int, stop_row: int) -> None:
         sums, a, fetched = registers(kind, count), local_table(mr), 0
+        spare = local_table(mr)
         lead = _FAR_ROWS if product.k * count < _MISS_PRODUCTS else 0
         for column in range(0, product.n, nr):
             b = product.b + column * size
-            for row in range(first_row, stop_row, mr):
+            row = first_row
+            while row < stop_row:
                 height = min(mr, stop_row - row)
-                ahead = begin(product, a, b, row, height, fetched)
+                offsets = _padded(product.a.table + 8 * row, height, spare, mr)
+                ahead = begin(product, a, b, offsets, fetched)
                 fetched += ALIGNMENT * product.k
                 if product.fetch.result:
                     first = row if row == first_row else row + lead
                     fetch_result(product, first, min(row + lead + mr, stop_row), column)
                 start(sums, product, row, height, column)
                 advance(sums, a, b, product.steps, product.steps + STEP_BYTES * product.k, ahead)
+                offsets = _padded(product.c.table + 8 * row, height, spare, mr)
                 if has_epilogue and product.finish.constants.adds_residual:
-                    add_residual(sums, product, row, height, column)
-                store(sums, product, row, height, column)
+                    add_residual(sums, product, offsets, column)
+                store(sums, product, offsets, column)
+                row = opaque(row + mr)
 
     @helper
     def fetch_result(product: Product, first_row: int, stop_row: int, column: int) -> None:
         corner, rows = product.c.address + column * size, table_at(product.c.table)
         has_residual = has_epilogue and product.finish.constants.adds_residual
-        for row in range(first_row, stop_row):
+        row = first_row
+        while row < stop_row:
             for line in range(0, nr * size, ALIGNMENT):
                 prefetch(corner + rows[row] + line)
                 if has_residual:
                     prefetch(corner + rows[row] + line + product.finish.residual)
+            row = opaque(row + 1)
 
     @helper
-    def store(sums: Any, product: Product, row: int, height: int, column: int) -> None:
-        corner, rows = product.c.address + column * size, table_at(product.c.table)
+    def store(sums: Any, product: Product, offsets: Table, column: int) -> None:
+        corner = product.c.address + column * size
         columns, prepared = product.n - column, prepare(product.finish)
         for m in range(mr):
-            first = corner + rows[row + min(m, height - 1)]
+            first = corner + offsets[m]
             for v in range(vectors):
                 place, left = first + v * vector_bytes, columns - v * lanes
                 store_some(place, finished(prepared, sums[m * vectors + v], place, left), left, 1)
