@@ -55,8 +55,9 @@ def _network_kernels() -> Iterator[Kernel]:
     for activation in FUSED:
         yield from _stores(FLOAT32, activation)
         yield from _microkernels(FLOAT32, lanes, activation)
-    for pixels, run in product(depthwise.PIXELS, depthwise.RUNS[1]):
-        yield depthwise.microkernel(FLOAT32, lanes, pixels, run, 1, None, True)
+    for run in depthwise.RUNS[1]:
+        for pixels in depthwise.widths(run):
+            yield depthwise.microkernel(FLOAT32, lanes, pixels, run, 1, None, True)
     for stored, action in product(_STORED, (Action.LOAD, Action.STORE)):
         yield from _copies(stored, FLOAT32, action, _STEPS if stored.kind == "f" else (1, 3, 9))
 
@@ -123,9 +124,10 @@ def _microkernels(dtype: DType, lanes: int, activation: str | None = None) -> It
         yield from gemm.microkernels(dtype, shape, activation)[:2]
     for (taps, stride), bands in product(stencil.SHAPES, stencil.BANDS):
         yield stencil.sweep_planes(dtype, lanes, taps, stride, bands, activation)
-    for pixels, (group, runs) in product(depthwise.PIXELS, depthwise.RUNS.items()):
+    for group, runs in depthwise.RUNS.items():
         for run in runs if group == 1 or 2 * group <= lanes else ():
-            yield depthwise.microkernel(dtype, lanes, pixels, run, group, activation, False)
+            for pixels in depthwise.widths(run):
+                yield depthwise.microkernel(dtype, lanes, pixels, run, group, activation, False)
 
 
 def _winograd(dtype: DType, lanes: int) -> Iterator[Kernel]:

@@ -78,6 +78,10 @@ class Machine(NamedTuple):
     nominal_threads: int = 2
     costs: Costs = Costs()
 
+    @property
+    def registers(self) -> int:
+        return 32 if self.name in ("avx512", "neon") else 16
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
@@ -104,7 +108,6 @@ def _shapes(*pairs: tuple[int, int]) -> tuple[Shape, ...]:
 
 
 _THIRTY_TWO = _shapes((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (3, 8), (1, 8))
-# AVX-512 and NEON have 32 vector registers, and the others 16.
 TARGETS = {
     machine.name: machine
     for machine in (

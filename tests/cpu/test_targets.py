@@ -73,7 +73,7 @@ def test_microkernels_stay_in_registers(name, dtype):
     for kernel in (
         dots._dots(dtype, lanes, *chosen.dot_shape),
         *(gemm._microkernel(dtype, lanes, *shape, None) for shape in chosen.shapes),
-        depthwise.microkernel(dtype, lanes, 8, 3, 1, None, False),
+        depthwise.microkernel(dtype, lanes, 8, depthwise.TapRun(3), 1, None, False),
     ):
         loops = innermost_loops(kernel, name)
         assert loops

@@ -19,13 +19,13 @@ from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records, table_at
 from convws._cpu.launch import TASK_CYCLES, Launch
 from convws._cpu.micro import depthwise, epilogue
-from convws._cpu.micro.depthwise import PixelTable, Stencil
+from convws._cpu.micro.depthwise import PixelTable, Stencil, TapRun
 from convws._cpu.micro.epilogue import Finish
 from convws._cpu.micro.gemm import STEP_BYTES, KOffsets
 from convws._cpu.operands import ConvOperands, conv_operands, residual_offset, result_operands
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
-from convws._cpu.pack.copies import Action, CopyList
+from convws._cpu.pack.copies import Action, CopyList, Run
 from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, find_block, find_tile
 from convws._cpu.pack.taps import Taps, list_tap_steps
 from convws._cpu.pack.window import (
@@ -40,7 +40,10 @@ from convws._cpu.pack.window import (
 from convws._cpu.schedule import Schedule, array_cycles, is_far, single, with_packing
 from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, spread
 
-_MOST_TAPS = 256
+_MOST_TAPS = 1024
+# An input that meets more taps repays a copy, which is aligned and stays in L1, unless its map is
+# so small that it stays there anyway.
+_MOST_REUSE, _SMALL_MAP = 30, 256
 _LEAD_BYTES = 8192  # how far ahead a signal is fetched
 _LEAST_VECTORS = 512  # vectors in a task: enough to amortise building its tables
 _MOST_PIXELS = 1024  # pixels in a tile that is read in place, so their addresses stay in L1
@@ -71,6 +74,7 @@ class _DepthwiseJob(NamedTuple):
     phase_pixels: int
     ahead: int  # the bytes from a row of x to the one that is fetched meanwhile
     lines: int  # cache lines that each microkernel prefetches
+    skips_rows: int  # of taps that meet only zeros
     tables: PerThread  # the two copy lists, and the steps
 
 
@@ -119,6 +123,8 @@ def _convolve_tile() -> Body:
         inputs, outputs = locate(x.addresses, operands, slot), locate(y.addresses, operands, slot)
         is_full = stop - start >= lanes  # if not, clear the spare lanes: subnormals are slow
         clear(zeros, lanes * size if is_full and not x.is_in_place else x.block.pitch)
+        inside = records(Run, source.runs)[0].block // (lanes * size) if source.run_count else 0
+        skips_rows = job.skips_rows and inside < job.row_pixels  # it is in the first stride phase
         source = _list_addresses(job, x, source, operands.x + start * size, block, zeros, inputs)
         result = _list_addresses(job, y, result, operands.y + start * size, sums, 0, outputs)
 
@@ -146,6 +152,8 @@ def _convolve_tile() -> Body:
                         finish=Finish(y.window.epilogue, residual_offset(operands)),
                         ahead=table_at(inputs + 8 * row + last_tap)[0] + job.ahead,
                         lines=job.lines,
+                        probe=inputs + 8 * (row + inside if skips_rows else row),
+                        padding=zeros if skips_rows else 0,
                     )
                     call(job.microkernel, stencil)
                 phase_steps += STEP_BYTES * job.taps.per_phase[phase]
@@ -167,6 +175,14 @@ def _covers(problem: Problem) -> bool:
     )
 
 
+def _microkernel_cycles(positions: Positions, pixels: int, run: TapRun) -> float:
+    geometry, costs = positions.problem.geometry, machine.current.costs
+    loads = (costs.load + costs.broadcast) * ((pixels - 1) * run.stride + 2 * run.taps)
+    step = max(costs.fma * run.taps * pixels, loads) + 0.2 * loads
+    overhead = positions.phases * (costs.accumulator * pixels + costs.run)
+    return geometry.group_inputs * geometry.taps / run.taps * step + overhead
+
+
 def launch(
     problem: Problem, budget: float, threads: int, takes_maximum: bool = False
 ) -> Schedule | None:
@@ -180,6 +196,8 @@ def launch(
         array.dtype == dtype and array.strides[1] == size and channels >= lanes
         for array in (problem.x, problem.y)
     )
+    reuse = geometry.taps / math.prod(axis.stride for axis in geometry.axes)
+    x_in_place &= reuse <= _MOST_REUSE or geometry.positions <= _SMALL_MAP
     positions, pixel_bytes, vectors = Positions(problem), lanes * size, ceil_div(channels, lanes)
     growth = max(positions.phases, math.prod(len(a.replicas.origins) for a in positions.compact))
     total = math.prod(positions.sizes)
@@ -194,18 +212,21 @@ def launch(
         most = min(most, total * vectors / threads)
     extents = positions.tile_of(max(int(most), 16), 16 * lanes)
     block = BlockLayout(positions, extents, positions.smallest(extents), pixel_bytes=pixel_bytes)
-    pixels, last = min(depthwise.PIXELS, key=lambda n: round_up(extents[-1], n)), geometry.axes[-1]
-    has_runs = not geometry.transposed and last.stride == last.dilation == 1 < extents[-1]
-    run = last.kernel if has_runs and last.kernel in depthwise.RUNS[group] else 1
+    last = geometry.axes[-1]
+    run = TapRun(last.kernel, last.stride)
+    has_runs = not geometry.transposed and last.dilation == 1 < extents[-1]
+    run = run if has_runs and run in depthwise.RUNS[group] else TapRun()
+
+    def row_cycles(pixels: int) -> float:
+        return ceil_div(extents[-1], pixels) * _microkernel_cycles(positions, pixels, run)
+
+    pixels = min(depthwise.widths(run), key=row_cycles)
     # A row's last microkernel runs over, into the next row or into some spare pixels.
     x_pixels, phase_pixels = block.nbytes // pixel_bytes + pixels, block.columns + pixels
 
     costs, row_pixels = current.costs, block.pitches[-2] // pixel_bytes
-    loads = (costs.load + costs.broadcast) * (pixels + 2 * run - 1)
-    step = max(costs.fma * run * pixels, loads) + 0.2 * loads
-    overhead = positions.phases * (costs.accumulator * pixels + costs.run)
-    rows, steps = math.prod(extents[:-1]), group * geometry.taps / run
-    vector_cycles = rows * ceil_div(extents[-1], pixels) * (steps * step + overhead)
+    rows = math.prod(extents[:-1])
+    vector_cycles = rows * row_cycles(pixels)
     if not (x_in_place and y_in_place):
         vector_cycles += rows * costs.call + (0 if x_in_place else block.load_cycles(lanes))
     if not y_in_place:
@@ -251,6 +272,7 @@ def launch(
         phase_pixels=phase_pixels,
         ahead=problem.x.strides[-2] if len(geometry.axes) > 1 else _LEAD_BYTES,
         lines=ceil_div(new_bytes, ALIGNMENT) if is_linear and x_in_place else 0,
+        skips_rows=not takes_maximum,
         tables=scratch.per_thread("offsets", table_bytes, INDEX),
     )
     if scratch.nbytes > budget:

@@ -8,10 +8,12 @@ which padding points at zeros, so channels-last arrays are read and written wher
 
 import math
 from collections.abc import Callable
+from itertools import product
 from typing import Any, NamedTuple
 
 from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
+from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import (
     Vector,
@@ -31,8 +33,23 @@ from convws._cpu.micro.epilogue import Finish, finisher
 from convws._cpu.micro.gemm import KOffsets
 from convws._cpu.micro.lookahead import fetch
 
-PIXELS = (8, 7)  # pixels in a microkernel; either keeps the FMA units as busy as the loads allow
-RUNS = {1: (1, 3, 5, 7), 2: (1, 3), 4: (1, 3), 8: (1, 3)}  # run lengths, by the group's size
+
+class TapRun(NamedTuple):
+    """All the taps of a kernel's row, which share their loads; or else a single tap."""
+
+    taps: int = 1
+    stride: int = 1
+
+
+RUNS = {  # by the group's size
+    1: (TapRun(), *map(TapRun._make, product((3, 5, 7), (1, 2)))),
+    **dict.fromkeys((2, 4, 8), (TapRun(), TapRun(3))),
+}
+
+
+def widths(run: TapRun) -> tuple[int, ...]:
+    """Return the pixels that a microkernel may have. More share a run's loads further."""
+    return (12, 8, 7) if run.taps > 1 and machine.current.registers > 16 else (8, 7)
 
 
 class PixelTable(NamedTuple):
@@ -55,15 +72,15 @@ class Stencil(NamedTuple):
     finish: Finish
     ahead: int  # where to start fetching x, in the order of memory
     lines: int  # cache lines that each microkernel prefetches
+    probe: int  # an entry of this row in the table of x, which is padding only if all of them are
+    padding: int  # the address of its zeros
 
 
 def _accumulator(
-    kind: Vector, pixels: int, run: int, group: int, c: int, takes_maximum: bool
+    kind: Vector, pixels: int, run: TapRun, group: int, c: int, takes_maximum: bool
 ) -> Callable[..., None]:
-    """Return a function that adds the products of inputs up to `c` of each group.
-
-    Taps come in runs of `run` neighbouring pixels, which then share their loads.
-    """
+    """Return a function that adds the products of inputs up to `c` of each group."""
+    taps, stride = run
     earlier = (
         _accumulator(kind, pixels, run, group, c - 1, takes_maximum)
         if c
@@ -77,20 +94,24 @@ def _accumulator(
 
     def accumulate(sums: Any, stencil: Stencil, x: int, channel: int) -> None:
         earlier(sums, stencil, x, channel)
-        weights, shift = registers(kind, run), opaque(stencil.x.shift + channel)
+        weights, shift = registers(kind, taps), opaque(stencil.x.shift + channel)
         steps, w = records(KOffsets, stencil.steps), stencil.w + c * stencil.input_pitch + channel
         tap = 0
         while tap < stencil.taps:
-            addresses = table_at(x + steps[tap].a)
-            for t in range(run):  # a maximum has no weights, and leaves out their loads
-                weights[t] = load(kind, w + steps[tap + t].b)
-            for i in range(pixels + run - 1):
-                vector = own_input(load(kind, addresses[i] + shift))
-                for t in range(run):
-                    if t <= i and i - t < pixels:
-                        sums[i - t] = combine(weights[t], vector, sums[i - t])
-                unroll()
-            tap = opaque(tap + run)
+            if taps == 1 or table_at(stencil.probe + steps[tap].a)[0] != stencil.padding:
+                even, odd = table_at(x + steps[tap].a), table_at(x + steps[tap + stride - 1].a)
+                for t in range(taps):  # a maximum has no weights, and leaves out their loads
+                    weights[t] = load(kind, w + steps[tap + t].b)
+                for i in range((pixels - 1) * stride + taps):
+                    address = odd[i // stride] if i % stride else even[i // stride]
+                    vector = own_input(load(kind, address + shift))
+                    for t in range(taps):
+                        if 0 <= i - t < pixels * stride and (i - t) % stride == 0:
+                            pixel = (i - t) // stride
+                            sums[pixel] = combine(weights[t], vector, sums[pixel])
+                        unroll()
+                    unroll()
+            tap = opaque(tap + taps)
 
     return helper(accumulate)
 
@@ -100,7 +121,7 @@ def microkernel(
     dtype: DType,
     lanes: int,
     pixels: int,
-    run: int,
+    run: TapRun,
     group: int,
     activation: str | None,
     takes_maximum: bool,
