@@ -46,6 +46,7 @@ _MOST_TAPS = 1024
 _MOST_REUSE, _SMALL_MAP = 30, 256
 _LEAD_BYTES = 8192  # how far ahead a signal is fetched
 _LEAST_VECTORS = 512  # vectors in a task: enough to amortise building its tables
+_LEAST_PIXELS = 16
 _MOST_PIXELS = 1024  # pixels in a tile that is read in place, so their addresses stay in L1
 
 
@@ -183,6 +184,16 @@ def _microkernel_cycles(positions: Positions, pixels: int, run: TapRun) -> float
     return geometry.group_inputs * geometry.taps / run.taps * step + overhead
 
 
+def _largest_block(positions: Positions, most: int, most_bytes: float) -> BlockLayout:
+    """A large kernel's halo can be most of a block."""
+    lanes = machine.current.lanes(positions.problem.dtype)
+    extents = positions.tile_of(max(most, _LEAST_PIXELS), 16 * lanes)
+    axes, pixel_bytes = positions.smallest(extents), machine.current.vector_bytes
+    block = BlockLayout(positions, extents, axes, pixel_bytes=pixel_bytes)
+    fits = block.nbytes <= most_bytes or most <= _LEAST_PIXELS
+    return block if fits else _largest_block(positions, most // 2, most_bytes)
+
+
 def launch(
     problem: Problem, budget: float, threads: int, takes_maximum: bool = False
 ) -> Schedule | None:
@@ -210,8 +221,8 @@ def launch(
     else:  # in L2: whole planes stream from memory much faster than strips do
         most = min(current.l2_bytes / 4, budget / threads / 4) / (pixel_bytes * growth)
         most = min(most, total * vectors / threads)
-    extents = positions.tile_of(max(int(most), 16), 16 * lanes)
-    block = BlockLayout(positions, extents, positions.smallest(extents), pixel_bytes=pixel_bytes)
+    block = _largest_block(positions, int(most), math.inf if x_in_place else budget / threads / 2)
+    extents = block.extents
     last = geometry.axes[-1]
     run = TapRun(last.kernel, last.stride)
     has_runs = not geometry.transposed and last.dilation == 1 < extents[-1]

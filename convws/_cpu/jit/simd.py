@@ -120,6 +120,18 @@ def broadcast(typing: Any, kind: Any, address: Any) -> Any:
     return emits(vector(kind, types.int64), emit)
 
 
+@intrinsic
+def broadcast_pair(typing: Any, kind: Any, address: Any) -> Any:
+    """The two elements at `address`, in every two lanes."""
+    vector = kind.instance_type
+
+    def emit(builder: Any, _: Any, address: Any) -> Any:
+        two = _load(builder, ir.VectorType(vector.llvm.element, 2), address)
+        return _shuffle(builder, two, two, [0, 1] * (vector.lanes // 2))
+
+    return emits(vector(kind, types.int64), emit)
+
+
 def _masks(builder: Any, vector: _Typed, address: Any, count: Any, step: int) -> Iterator[Any]:
     """Yield the address and the mask of each vector of memory that `count` elements lie in."""
     lanes, indices = vector.lanes, ir.VectorType(_INDEX, vector.lanes)

@@ -25,7 +25,7 @@ from convws._cpu.winograd.patches import (
     replica_counts,
     stacked_planes,
 )
-from convws._cpu.winograd.products import RUN
+from convws._cpu.winograd.products import RUN, count_chains
 from convws._cpu.winograd.transforms import MOST_SQUARE, POINT_COUNTS, error_growth
 
 # The largest error, relative to the largest output, is about eps / 4 * growth * sqrt(depth).
@@ -81,6 +81,7 @@ class TileCosts:
         self.weight_bytes = phases * points * depth * vectors * lanes * size
         self.gathered_bytes = geometry.taps * geometry.group_inputs * vectors * lanes * size
         self.shape = gemm.panel_shape(dtype, geometry.group_outputs)
+        self.chains = count_chains(problem)
 
         self._check_factor = _check_factor(problem, (rows, columns), depth)
         self.planes = stacked_planes(phase.axes)
@@ -156,7 +157,10 @@ class TileCosts:
         current, costs = self.machine, self.machine.costs
         panels = self.vectors / shape.vectors
         passes = ceil_div(self.depth, self.product_depth(shape, form))
-        product = gemm.product_cycles(shape, tiles, shape.vectors, self.depth / passes, costs=costs)
+        vectors, steps = shape.vectors * self.chains, self.depth / self.chains / passes
+        product = gemm.product_cycles(
+            shape._replace(vectors=vectors), tiles, vectors, steps, costs=costs
+        )
         block = self.phases * panels * self.points * passes * product + tiles * self.output
         loaded = tiles * self.loaded_share(tiles)
         block += row_blocks * (loaded * self.input + costs.task)

@@ -33,6 +33,7 @@ from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.window import clear
 from convws._cpu.precision import least_square
 from convws._cpu.winograd.patches import Patches, PointGroups
+from convws._cpu.winograd.products import count_chains
 
 # A summary's vectors.
 NORM = 0  # the 2-norm of the weights
@@ -78,6 +79,7 @@ class FilterStatistics(NamedTuple):
     channels: int
     sampled: int
     run: int  # channels that are summed from zero, a power of two
+    chains: int  # see `products`
     replicas: int
     chunk: int
     channel_pitch: int
@@ -148,9 +150,10 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
 
     @helper
     def roundings(job: FilterStatistics, channel: int, replica: int) -> float:
-        """A product is rounded by the rest of its run, and then once by each later run."""
-        first = channel & -job.run
-        rest = (job.replicas - replica) * min(job.run, job.channels - first) - (channel - first)
+        """A product is rounded by the rest of its chain, and then once by each later run."""
+        first, other = channel & -job.run, job.chains - 1
+        steps = min(job.run, job.channels - first) + other >> other
+        rest = (job.replicas - replica) * steps - (channel - first >> other) + other
         later = (job.channels - 1 - first) // job.run + 1
         return max(rest + later - (first == 0) + _POINT_ROUNDINGS, _LEAST_ROUNDINGS)
 
@@ -232,6 +235,7 @@ def filter_statistics(
         channels=problem.geometry.group_inputs,
         sampled=sample.channels,
         run=run,
+        chains=count_chains(problem),
         replicas=replicas,
         chunk=chunk,
         channel_pitch=pitch,

@@ -31,6 +31,7 @@ from convws._cpu.jit.simd import (
     from_bits,
     interleave,
     lane_numbers,
+    lane_sums,
     larger,
     larger_magnitude,
     largest_lane,
@@ -58,6 +59,7 @@ TILE_VALUES = 4  # the largest 2-norm and 1-norm of a pixel, and the largest of 
 WINDOW_MAPS = 3
 _SAFETY = 0.99  # a factor on a window's 1-norm, which covers its tags and rounding
 _MOST_RANKS = 32
+_TILES = 4  # whose points are measured together
 _SECTION = 4  # vectors of a pixel that are reduced lane by lane, before any shuffle
 _SET_CHANNELS, _FEW_RANKS = 16, 4  # sets are half as large where they would be no more than a few
 
@@ -240,8 +242,7 @@ def _measure(dtype: DType, lanes: int) -> Body:
 @kernel
 def _find_norms(dtype: DType, lanes: int) -> Body:
     kind, scalar, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
-    least, (fold, per_block) = least_square(dtype), _folder(kind)
-    blocks = lanes // per_block
+    least, add_lanes = least_square(dtype), lane_sums(_TILES)
 
     @helper
     def measure_windows(
@@ -281,31 +282,30 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
         return largest_lane(first), largest_lane(second)
 
     @helper
-    def measure_points(job: InputStatistics, values: Transformed, tiles: int, result: int) -> None:
-        squares, offsets, groups = registers(kind, lanes), local_table(lanes), job.groups
-        some = registers(kind, per_block)
-        for first in range(0, tiles, lanes):
-            for i in range(lanes):  # spare lanes repeat the last tile
-                offsets[i] = min(first + i, tiles - 1) * values.tile_pitch
-            for group in range(len(groups.starts) - 1):
-                for i in range(lanes):
-                    squares[i] = zeros(kind)
-                for point in range(groups.starts[group], groups.starts[group + 1]):
-                    at = values.address + groups.points[point] * values.point_pitch
-                    stop = at + job.depth_bytes
-                    while at < stop:
-                        for i in range(lanes):
-                            value = load(kind, at + offsets[i])
-                            squares[i] = multiply_add(value, value, squares[i])
-                            unroll()
-                        at = opaque(at + lanes * size)
-                for b in range(blocks):
-                    for i in range(per_block):
-                        some[i] = squares[b * per_block + i]
-                    squares[b] = fold(some, False)
+    def add_squares(job: InputStatistics, group: int, tiles: Table, pitch: int, some: Any) -> None:
+        for point in range(job.groups.starts[group], job.groups.starts[group + 1]):
+            at = job.groups.points[point] * pitch
+            stop = at + job.depth_bytes
+            while at < stop:
+                for i in range(_TILES):
+                    value = load(kind, tiles[i] + at)
+                    some[i] = multiply_add(value, value, some[i])
                     unroll()
-                total = _total_of_blocks(squares, blocks)
-                store(result + group * job.group_pitch + first * size, total)
+                at = opaque(at + lanes * size)
+
+    @helper
+    def measure_points(job: InputStatistics, values: Transformed, tiles: int, result: int) -> None:
+        some, sums, places = registers(kind, _TILES), registers(scalar, _TILES), local_table(_TILES)
+        for first in range(0, tiles, _TILES):
+            for i in range(_TILES):  # spare ones repeat the last tile
+                places[i] = opaque(values.address + min(first + i, tiles - 1) * values.tile_pitch)
+            for group in range(len(job.groups.starts) - 1):
+                for i in range(_TILES):
+                    some[i] = zeros(kind)
+                add_squares(job, group, places, values.point_pitch, some)
+                add_lanes(some, sums)
+                for i in range(_TILES):
+                    store(result + group * job.group_pitch + (first + i) * size, sums[i])
 
     @helper
     def over_planes(job: InputStatistics, planes: int, at: int) -> Lanes:
@@ -372,7 +372,7 @@ def input_statistics(
     lanes = machine.for_outputs(problem).lanes(dtype)
     row_pitch = round_up(width + patches.columns.taps - 1, lanes) * dtype.itemsize
     map_bytes = (height + patches.rows.taps - 1) * row_pitch
-    group_pitch = round_up(patches.height * patches.width, lanes) * dtype.itemsize
+    group_pitch = round_up(patches.height * patches.width, max(lanes, _TILES)) * dtype.itemsize
     maps_offset = round_up((TILE_VALUES + sample.groups) * group_pitch, ALIGNMENT)
     maps_offset += WINDOW_MAPS * map_bytes
     candidates, ranks = _count_candidates(dtype, lanes, sample.channels, chunk)

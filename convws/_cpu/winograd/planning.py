@@ -62,7 +62,7 @@ from convws._cpu.winograd.transforms import MOST_SQUARE, MOST_TAPS, POINT_COUNTS
 
 _MOST_PHASES = 16
 _MOST_WEIGHTS = 512  # taps in a kernel, which is gathered whole
-_TILE_BLOCKS = (192, 96, 64, 48, 32, 24, 12, 1)
+_TILE_BLOCKS = (288, 192, 96, 64, 48, 32, 24, 12, 1)
 _SUMS_SHARE, _NEAR_SHARE = 1.0, 0.25  # shares of L2: the sums, and weights that need no prefetch
 _SHALLOW = 48  # a product of less depth spends much of its time on loading and storing sums
 _BUSY = 0.8  # the share of the threads' time that tasks should fill
@@ -167,7 +167,8 @@ class _PhasePlan:
         )
         self.result = make_transformer(problem, phase, patches, self.width, "output")
         self.statistics = input_statistics(problem, patches, costs.replicas, costs.sample, chunk)
-        chunk, run = weight_chunk(problem, chunk), max(1, products.RUN // costs.replicas)
+        chunk = weight_chunk(problem, chunk)
+        run = max(1, costs.chains * products.RUN // costs.replicas)
         run = 1 << (run if patch_outputs > 1 else min(run, chunk)).bit_length() - 1  # in channels
         self._filters_of = functools.partial(
             make_filters, problem, patches, chunk, run, self.width, costs.sample
@@ -299,8 +300,8 @@ class _PhasePlan:
                 is_far=self.form is not Form.RAW and is_far_away,
             ),
             c=c,
-            kernels=products.microkernels(dtype, costs.lanes, self.shape),
-            narrow_kernels=products.microkernels(dtype, costs.lanes, last),
+            kernels=products.microkernels(dtype, costs.lanes, self.shape, costs.chains),
+            narrow_kernels=products.microkernels(dtype, costs.lanes, last, costs.chains),
             fallback=fallback(dtype, costs.lanes),
             direct_rows=min(_DIRECT_ROWS, spare_pixels),
             buffers=WinogradBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),

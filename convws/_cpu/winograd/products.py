@@ -7,18 +7,25 @@
 
 Each run starts from zero. So a product is rounded at most `run + k / run` times instead of k times,
 which is what makes the accuracy check affordable. Unlike `gemm`'s, a segment's channels lie side by
-side in A, so no step reads a table. With one vector to a row, loads are what bounds it.
+side in A, so no step reads a table.
+
+With one vector to a row, every multiply-add would need a load of its own. So there one load takes
+two channels, and each output has two *chains* of sums, in neighbouring lanes.
 """
 
 from typing import Any, NamedTuple
 
-from convws._core.geometry import DType
+from convws._core.geometry import DType, Problem
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import (
+    SHUFFLE_BYTES,
+    Lanes,
     Vector,
     broadcast,
+    broadcast_pair,
+    interleave,
     load,
     multiply_add,
     prefetch,
@@ -31,7 +38,7 @@ from convws._cpu.jit.structs import Table, local_table, opaque, records, table_a
 from convws._cpu.micro import lookahead
 from convws._cpu.micro.gemm import KOffsets, Microkernels, Prefetch, Rows
 
-RUN = 32  # products; adding shorter runs to C would cost more than it saves the check
+RUN = 32  # products in a chain; adding shorter runs to C would cost more than it saves the check
 _TURN_PRODUCTS, _MOST_STEPS = 96, 8  # of one turn of the loop over channels
 
 
@@ -53,19 +60,43 @@ class Product(NamedTuple):
 
 
 @kernel
-def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int) -> Body:
-    kind, count, size = Vector(dtype, lanes), mr * vectors, dtype.itemsize
-    vector_bytes = lanes * size
-    turn = 1 << min(_MOST_STEPS, _TURN_PRODUCTS // count).bit_length() - 1
+def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, chains: int) -> Body:
+    kind, count, size = Vector(dtype, lanes), mr * vectors * chains, dtype.itemsize
+    vector_bytes, group = lanes * size, SHUFFLE_BYTES // size
+    turn = 1 << min(_MOST_STEPS, _TURN_PRODUCTS * chains // count).bit_length() - 1
+    shuffles = group.bit_length() - 1
     turn = turn if vector_bytes > 16 else 1  # SSE2 would spill
 
     @helper
-    def accumulate(sums: Any, a: Table, at: int, b: int) -> None:
+    def add_one(sums: Any, a: Table, at: int, b: int, pitch: int, has_two: bool) -> None:
         for i in range(count):  # the shorter side is the inner loop, and stays in registers
             m, v = (i // vectors, i % vectors) if mr >= vectors else (i % mr, i // mr)
             element, vector = broadcast(kind, a[m] + at), load(kind, b + v * vector_bytes)
             sums[m * vectors + v] = multiply_add(element, vector, sums[m * vectors + v])
             unroll()
+
+    @helper
+    def add_pair(sums: Any, a: Table, at: int, b: int, pitch: int, has_two: bool) -> None:
+        second = load(kind, b + pitch) if has_two else zeros(kind)
+        low, high = interleave(load(kind, b), second, group)
+        for m in range(mr):
+            if has_two:
+                pair = broadcast_pair(kind, a[m] + at)
+            else:  # the other chain must not meet it, since it may be infinite
+                pair, _ = interleave(broadcast(kind, a[m] + at), zeros(kind), group)
+            sums[2 * m] = multiply_add(pair, low, sums[2 * m])
+            sums[2 * m + 1] = multiply_add(pair, high, sums[2 * m + 1])
+            unroll()
+
+    @helper
+    def both_chains(sums: Any, m: int) -> Lanes:
+        first, second = sums[2 * m], sums[2 * m + 1]
+        for _ in range(shuffles):  # so many more undo the first
+            first, second = interleave(first, second, group)
+        return first + second
+
+    accumulate = add_one if chains == 1 else add_pair
+    total_of = helper(lambda sums, i: sums[i]) if chains == 1 else both_chains
 
     @helper
     def add_segment(
@@ -81,21 +112,23 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int) -> Body:
                 for i in range(turn):
                     prefetch(table_at(ahead[2])[i])
                 ahead[2] += 8 * turn
-            for i in range(turn):
-                accumulate(sums, a, at + i * size, b)
-                b = opaque(b + pitch)
+            for i in range(turn // chains):
+                accumulate(sums, a, at + i * chains * size, b, pitch, True)
+                b = opaque(b + chains * pitch)
                 unroll()
             at = opaque(at + turn * size)
-        while at < stop:
-            accumulate(sums, a, at, b)
-            at, b = opaque(at + size), b + pitch
+        while at + chains * size <= stop:
+            accumulate(sums, a, at, b, pitch, True)
+            at, b = opaque(at + chains * size), b + chains * pitch
+        if chains > 1 and at < stop:
+            accumulate(sums, a, at, b, pitch, False)
 
     @helper
     def flush(sums: Any, c: int, pitch: int, height: int, adds: bool) -> None:
         for m in range(mr):
             for v in range(vectors):
                 if m < height:
-                    at, total = c + v * vector_bytes, sums[m * vectors + v]
+                    at, total = c + v * vector_bytes, total_of(sums, m * vectors + v)
                     store(at, total + load(kind, at) if adds else total)
                 unroll()
             c = opaque(c + pitch)
@@ -130,6 +163,14 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int) -> Body:
     return microkernel
 
 
-def microkernels(dtype: DType, lanes: int, shape: machine.Shape) -> Microkernels:
-    tall, short = (_microkernel(dtype, lanes, shape.rows - n, shape.vectors) for n in (0, 1))
-    return Microkernels(tall, short, shape.rows, shape.vectors * lanes)
+def count_chains(problem: Problem) -> int:
+    """They decide the bits, so a narrow panel of a wider layer has just one."""
+    current = machine.for_outputs(problem)
+    is_one_vector = problem.geometry.group_outputs <= current.lanes(problem.dtype)
+    return 2 if is_one_vector and current.registers > 16 else 1
+
+
+def microkernels(dtype: DType, lanes: int, shape: machine.Shape, chains: int) -> Microkernels:
+    rows, vectors = shape
+    tall, short = (_microkernel(dtype, lanes, rows - n, vectors, chains) for n in (0, 1))
+    return Microkernels(tall, short, rows, vectors * lanes)
