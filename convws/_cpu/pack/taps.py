@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from convws._core.geometry import Axis, Geometry
 from convws._cpu.jit.compiler import helper
-from convws._cpu.jit.structs import table_at
+from convws._cpu.jit.structs import opaque, table_at
 from convws._cpu.pack.grid import blocks
 
 
@@ -77,10 +77,12 @@ def list_taps(taps: Taps, channels: int, address: int, width: int) -> None:
                 for i in range(start, start + size, width):
                     table[i + repeat * size] = table[i] + axis.starts[place] + turn * axis.step
             size *= repeats
-        pitch = taps.channel_pitch
-        for i in range(start + size, start + channels * size, width):
-            table[i] = table[i - size] + pitch
-        start += channels * size
+        stop = start + channels * size
+        for i in range(start, start + size, width):  # a tap at a time, so that no load waits
+            offset = table[i]
+            while i < stop:
+                table[i], offset, i = offset, offset + taps.channel_pitch, opaque(i + size)
+        start = stop
 
 
 @helper
