@@ -35,6 +35,7 @@ class NativeStep(NamedTuple):
     stop_turn: int
     first_task: int = 0
     turn_tasks: int = 0  # how far `first_task` moves on with each turn
+    slot_pitch: int = 1
 
 
 class NativeLoop(NamedTuple):
@@ -66,7 +67,8 @@ def _bind(step: NativeStep, outer: int, turn: int, slot: int, operands: int) -> 
 
 @helper
 def _launch(step: NativeStep, operands: int, first: int, part: TaskRange) -> None:
-    work, threads = team.Work(step.task, step.job, operands), step.threads if part.team else 1
+    work = team.Work(step.task, step.job, operands, step.slot_pitch)
+    threads = step.threads if part.team else 1
     for start in range(part.start, part.stop, team.MOST_TASKS):
         stop = min(part.stop, start + team.MOST_TASKS)
         team.share(part.team, work, first + start, first + stop, threads)

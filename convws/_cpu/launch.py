@@ -21,7 +21,7 @@ class Launch:
     """`task(job, operands, index, slot)` for every index, on up to `scratch.threads` threads.
 
     `operands` is the address of the workspace, followed by those of the operands named here, with 0
-    for each None. Indices start at `first_task`.
+    for each None. Indices start at `first_task`, and `slot` is an offset in bytes (see `Scratch`).
     Tasks that may run for too long to wait for take the operand "halt", for `team.is_halted`.
     """
 

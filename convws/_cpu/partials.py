@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
-from convws._core.plan import ALIGNMENT
+from convws._core.plan import ALIGNMENT, Buffer
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import Vector, load_some, store_some
@@ -79,9 +79,8 @@ class Spans:
         return int(max(0, min(most, span_tasks * self.partials.number, left / thread_bytes)))
 
     def new_scratch(self, threads: int) -> Scratch:
-        scratch = Scratch(threads)
-        scratch.shared("partial sums", (self._nbytes // self._dtype.itemsize,), self._dtype)
-        return scratch
+        shape = (self._nbytes // self._dtype.itemsize,)
+        return Scratch(threads, Buffer("partial sums", shape, self._dtype))
 
     def schedule(
         self, task: Kernel, job: Any, span_tasks: int, scratch: Scratch, cycles: float

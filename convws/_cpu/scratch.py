@@ -1,6 +1,5 @@
 """Laying a launch's buffers out in the workspace, and finding them from a kernel."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,44 +13,51 @@ INDEX = np.dtype(np.int64)
 
 
 class PerThread(NamedTuple):
-    """A buffer's place in the workspace; each thread has its own row of it."""
+    """Where the first thread's buffer lies in the workspace."""
 
     offset: int
-    pitch: int
+    nbytes: int
 
 
 @helper
 def locate(buffer: PerThread, operands: Any, slot: int) -> int:
     workspace: int = operands.workspace
-    return workspace + buffer.offset + slot * buffer.pitch
+    return workspace + buffer.offset + slot
 
 
 class Scratch:
-    """Lays buffers end to end in a workspace, and remembers them for the plan."""
+    """Lays buffers end to end in a workspace, and remembers them for the plan.
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self.nbytes = 0
+    A thread's buffers lie together, in its *slot*. Were each beside another thread's, the hardware
+    would prefetch that one's lines, and the cores would take them from each other all the time.
+    """
+
+    def __init__(self, threads: int, shared: Buffer | None = None) -> None:
+        """A `shared` buffer comes before the slots."""
+        self.threads, self.slot_bytes = threads, 0
+        self._shared_bytes = round_up(shared.nbytes, ALIGNMENT) if shared else 0
         self._declared: list[tuple[str, Shape, DType]] = []
+        if shared and shared.nbytes:
+            self._declared.append((shared.name, shared.shape, shared.dtype))
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         return tuple(Buffer(*declared) for declared in self._declared)
 
-    def shared(self, name: str, shape: Shape, dtype: DType) -> int:
-        offset = self.nbytes
-        if nbytes := math.prod(shape) * dtype.itemsize:
-            self._declared.append((name, shape, dtype))
-            self.nbytes += round_up(nbytes, ALIGNMENT)
-        return offset
+    @property
+    def nbytes(self) -> int:
+        return self._shared_bytes + self.threads * self.slot_bytes
 
     def per_thread(self, name: str, nbytes: int, dtype: DType) -> PerThread:
-        pitch = round_up(nbytes, ALIGNMENT)
-        return PerThread(self.shared(name, (self.threads, pitch // dtype.itemsize), dtype), pitch)
+        buffer = PerThread(self._shared_bytes + self.slot_bytes, round_up(nbytes, ALIGNMENT))
+        if nbytes:
+            self._declared.append((name, (self.threads, buffer.nbytes // dtype.itemsize), dtype))
+        self.slot_bytes += buffer.nbytes
+        return buffer
 
 
 def aligned_total(sizes: Iterable[int]) -> int:
-    """Return the bytes that one thread's rows of buffers of these sizes take in a `Scratch`."""
+    """Return the bytes of a slot that holds buffers of these sizes."""
     return sum(round_up(nbytes, ALIGNMENT) for nbytes in sizes)
 
 

@@ -123,7 +123,7 @@ def _convolve_tile() -> Body:
         block = zeros + lanes * size
         inputs, outputs = locate(x.addresses, operands, slot), locate(y.addresses, operands, slot)
         is_full = stop - start >= lanes  # if not, clear the spare lanes: subnormals are slow
-        clear(zeros, lanes * size if is_full and not x.is_in_place else x.block.pitch)
+        clear(zeros, lanes * size if is_full and not x.is_in_place else x.block.nbytes)
         inside = records(Run, source.runs)[0].block // (lanes * size) if source.run_count else 0
         skips_rows = job.skips_rows and inside < job.row_pixels  # it is in the first stride phase
         source = _list_addresses(job, x, source, operands.x + start * size, block, zeros, inputs)

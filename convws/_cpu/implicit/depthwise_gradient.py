@@ -115,9 +115,9 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
         x = locate(buffers.x_addresses, operands, slot)
         y = locate(buffers.y_addresses, operands, slot)
         zeros, pitch = locate(buffers.zeros, operands, slot), blocks(taps, _TAPS) * _TAPS
-        clear(zeros, buffers.zeros.pitch)
-        clear(sums, buffers.sums.pitch)
-        clear(offsets, buffers.offsets.pitch)  # spare taps read a pixel too, and are dropped
+        clear(zeros, buffers.zeros.nbytes)
+        clear(sums, buffers.sums.nbytes)
+        clear(offsets, buffers.offsets.nbytes)  # spare taps read a pixel too, and are dropped
         list_taps(job.taps, 1, offsets, 1)
         for t in range(taps):
             table_at(offsets)[t] = 8 * (table_at(offsets)[t] // vector_bytes)
@@ -127,9 +127,9 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
         first_tile = span * job.tiles.block
         for turn in range(first_tile, min(first_tile + job.tiles.block, job.tiles.size)):
             find_tile(job.grid, turn, tile)
-            for i in range(buffers.x_addresses.pitch // 8):
+            for i in range(buffers.x_addresses.nbytes // 8):
                 table_at(x)[i] = zeros
-            clear(y, buffers.y_addresses.pitch)
+            clear(y, buffers.y_addresses.nbytes)
             list_addresses(job.source, tile, operands.x + start * size, lists, x)
             list_addresses(job.gradient, tile, operands.y + start * size, lists, y)
             columns = count_columns(job.source, tile)

@@ -17,7 +17,7 @@ import math
 from typing import NamedTuple
 
 from convws._core.geometry import Problem, ceil_div, even_block, round_up
-from convws._core.plan import ALIGNMENT
+from convws._core.plan import ALIGNMENT, Buffer
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, kernel
 from convws._cpu.jit.structs import call, local_table
@@ -238,9 +238,8 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     most_partials = min(room / result_bytes, _MOST_PARTIALS / geometry.groups)
     partials = ceil_div(tiles, even_block(tiles, ceil_div(tiles, max(1, int(most_partials)))))
 
-    scratch = Scratch(threads)
     shape = (partials, *geometry.weight_shape) if partials > 1 else (0,)
-    scratch.shared("partial sums", shape, dtype)
+    scratch = Scratch(threads, Buffer("partial sums", shape, dtype))
     threads = threads_that_fit(threads, budget - scratch.nbytes, blocking.nbytes)
     groups, rows, channels = _task_size(blocking, partials, threads)
     wave = partials * ceil_div(geometry.groups, groups) * ceil_div(geometry.group_outputs, rows)

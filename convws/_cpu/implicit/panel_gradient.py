@@ -105,10 +105,10 @@ def _correlate_span() -> Body:
         block, panel = locate(buffers.block, operands, slot), locate(buffers.panel, operands, slot)
         sums = locate(buffers.sums, operands, slot)
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
-        clear(panel, buffers.panel.pitch)  # stale subnormals in its spare lanes would be slow
+        clear(panel, buffers.panel.nbytes)  # stale subnormals in its spare lanes would be slow
         first = span * job.tiles.block
         for turn in range(first, min(first + job.tiles.block, job.tiles.size)):
-            queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.pitch)
+            queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.nbytes)
             if queue:
                 find_tile(job.grid, turn + 1, tile)
                 coming = list_copies(x.window, tile, lists)

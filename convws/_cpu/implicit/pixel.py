@@ -249,7 +249,7 @@ def convolve_tile() -> Body:
             outputs = min(width, job.outputs - place * width)
             if not is_in_place and (place == 0 or panel == first):
                 copy(x.window, source, operands.x, channel, job.inputs.size, block)
-            queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.pitch)
+            queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.nbytes)
             if not job.result.is_direct:
                 look_ahead_out(y, result, operands, output, outputs, queue)
             if queue and panel == job.panels.size - 1:

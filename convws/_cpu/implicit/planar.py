@@ -205,7 +205,7 @@ def convolve_tile() -> Body:
                     part = WeightBlock(group, first_row, rows, chunk=channel // inputs.block)
                     pack_block(w.packer, operands.w, part, a, table)
 
-                queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.pitch)
+                queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.nbytes)
                 is_last = channel + channels == inputs.size
                 if not is_last:
                     more = min(inputs.block, inputs.size - channel - channels)

@@ -30,8 +30,8 @@ from convws._cpu.jit.structs import call, word_pointer
 # Byte offsets in the control block; what different threads write has a cache line of its own.
 _OWNED = 0
 _UNFINISHED = 128
-_TASK, _JOB, _OPERANDS, _START = 256, 264, 272, 280
-_PARALLEL, _JOIN, _WIDTH, _JOINED = 288, 296, 304, 312  # only for a team on OpenMP's threads
+_TASK, _JOB, _OPERANDS, _START, _SLOT_PITCH = 256, 264, 272, 280, 288
+_PARALLEL, _JOIN, _WIDTH, _JOINED = 296, 304, 312, 320  # only for a team on OpenMP's threads
 _SLOTS, _SLOT_BYTES = 384, 128
 _RANGE, _ASLEEP, _LOCK = 0, 64, 72  # within a slot
 
@@ -44,11 +44,12 @@ _MOST_ROUNDS, _IDLE_ROUNDS, _SPINS_PER_YIELD = 4096, 320, 64
 
 
 class Work(NamedTuple):
-    """Each task is the call `task(job, operands, index, slot)`."""
+    """Each task is the call `task(job, operands, index, slot * slot_pitch)`."""
 
     task: Kernel
     job: int
     operands: int
+    slot_pitch: int
 
 
 @intrinsic
@@ -176,7 +177,8 @@ def _work(team: int, slot: int) -> None:
         # The job is read only after the claim: it cannot end before we count what we have done.
         elif _replace(place, word, word + 1 if owner == slot else word - (1 << _BITS)):
             index = _read(team + _START) + (first if owner == slot else stop - 1)
-            call(_read(team + _TASK), _read(team + _JOB), _read(team + _OPERANDS), index, slot)
+            own = slot * _read(team + _SLOT_PITCH)
+            call(_read(team + _TASK), _read(team + _JOB), _read(team + _OPERANDS), index, own)
             done += 1
     if done and _atomic("add", team + _UNFINISHED, -done) == done and slot != 0:
         _wake(team, 0)
@@ -214,6 +216,7 @@ def share(team: int, work: Work, start: int, stop: int, threads: int) -> None:
     _atomic("xchg", team + _TASK, work.task)
     _atomic("xchg", team + _JOB, work.job)
     _atomic("xchg", team + _OPERANDS, work.operands)
+    _atomic("xchg", team + _SLOT_PITCH, work.slot_pitch)
     _atomic("xchg", team + _START, start)
     _atomic("xchg", team + _UNFINISHED, tasks)
     for slot in range(threads):

@@ -300,7 +300,7 @@ def _look_ahead(
 ) -> int:
     """Queue these outputs, and after a group's last, the input of any `coming` task."""
     x, y = job.loaded.window, job.result.window
-    queue = new_queue(locate(job.buffers.queue, operands, slot), job.buffers.queue.pitch)
+    queue = new_queue(locate(job.buffers.queue, operands, slot), job.buffers.queue.nbytes)
     first, count = outputs.group * job.outputs.size + outputs.first, outputs.stop - outputs.first
     for patch in range(patches if queue else 0):
         look_ahead_out(
