@@ -112,13 +112,10 @@ class _TaskSplit(NamedTuple):
     patch_block: int
     row_blocks: int
     threads: int
-    tasks: int
+    idles: bool  # whether the threads are left waiting
 
-    def idles(self, threads: int) -> bool:
-        return self.tasks < _BUSY * round_up(self.tasks, threads)
-
-    def score(self, threads: int) -> float:
-        return self.cycles * (_IDLE_MARGIN if self.idles(threads) else 1)
+    def score(self) -> float:
+        return self.cycles * (_IDLE_MARGIN if self.idles else 1)
 
 
 class _PackingChoices(NamedTuple):
@@ -247,6 +244,8 @@ class _PhasePlan:
         for patch_block in sorted({even_block(self.patches.line, most) for most in wanted}):
             count = self.blocks(patch_block)
             task_tiles = ceil_div(costs.tiles, count)
+            # Short last patches and blocks make the others larger than the mean.
+            excess = min(patch_block * self.patch_tiles, costs.tiles) / task_tiles - 1
             for row_blocks in _row_blocks(self.panels):
                 tasks = count * groups * row_blocks
                 cycles = costs.cycles(self.shape, task_tiles, row_blocks, self.form)
@@ -255,13 +254,16 @@ class _PhasePlan:
                 room = budget / self.thread_bytes(patch_block, row_blocks)
                 if fitting := int(min(threads, tasks, room)):
                     time = busiest(cycles, tasks, fitting)
-                    yield _TaskSplit(time, patch_block, row_blocks, fitting, tasks)
+                    if fitting > 1:
+                        time = max(time, cycles / fitting + cycles / tasks * excess)
+                    idles = cycles < _BUSY * time * threads and threads > 1
+                    yield _TaskSplit(time, patch_block, row_blocks, fitting, idles)
                 if tasks >= 4 * threads:
                     break
 
     def best(self, budget: float, threads: int) -> _TaskSplit | None:
         options = self.options(budget, threads)
-        return min(options, key=lambda blocks: (blocks.score(threads), blocks), default=None)
+        return min(options, key=lambda blocks: (blocks.score(), blocks), default=None)
 
     def _phases(self, offset: int) -> list[tuple[Phase, PackedPanels]]:
         """Return the phase and its siblings, each with the place of its packed weights."""
@@ -395,7 +397,7 @@ def _shared_plan(
     shape = shape if given in (0, shape.vectors) else gemm.tallest(given)
     plan = _PhasePlan(costs, shape, outputs, form)
     best = plan.best(budget, threads)
-    if best is None or outputs == 1 or not best.idles(threads):
+    if best is None or outputs == 1 or not best.idles:
         return plan
     for patch in (outputs, outputs // 2, outputs // 4):
         for vectors in range(shape.vectors, 0, -1):
@@ -403,7 +405,7 @@ def _shared_plan(
                 smaller = costs.in_patches_of(patch)
                 other = _PhasePlan(smaller, gemm.tallest(vectors), patch, form)
                 blocks = other.best(budget, threads) or best
-                if blocks.score(threads) < best.score(threads):
+                if blocks.score() < best.score():
                     plan, best = other, blocks
     return plan
 
