@@ -124,10 +124,14 @@ def _direct_stretches(job: PlanarJob, where: CopyList, columns: int) -> _Stretch
 @helper
 def _clear_gaps(job: PlanarJob, where: CopyList, block: int) -> None:
     """Clear the padding, and whatever else the copies leave: stale subnormals would be slow."""
-    if where.is_padded or where.row_count * where.run_count != 1:
+    row_bytes = records(Run, where.runs)[0].length * job.item_size
+    is_gapless = not where.is_padded and where.run_count == 1
+    end = block + where.row_count * row_bytes
+    for i in range(where.row_count if is_gapless else 0):
+        is_gapless &= records(Row, where.rows)[i].block == i * row_bytes
+    if not is_gapless:
         clear(block, job.source.block_bytes)
         return
-    end = block + records(Run, where.runs)[0].length * job.item_size
     strip_bytes = blocks(job.kernels.columns * job.item_size, ALIGNMENT) * ALIGNMENT
     for channel in range(job.inputs.block):
         clear(end + channel * job.source.window.channel_pitch, strip_bytes)

@@ -14,7 +14,13 @@ from convws._cpu.micro import epilogue, gemm
 from convws._cpu.micro.lookahead import queue_bytes
 from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack import weights
-from convws._cpu.pack.blocks import BlockLayout, Positions, taps_in_place, worst_case
+from convws._cpu.pack.blocks import (
+    BlockLayout,
+    Positions,
+    is_channels_last,
+    taps_in_place,
+    worst_case,
+)
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import Split
 from convws._cpu.pack.taps import weight_taps
@@ -34,6 +40,12 @@ _THREAD_BYTES = 32 * 1024  # with less than this, another thread does not make u
 _IN_PLACE_ROWS = 64  # with more output channels, a packed copy repays itself in aligned loads
 _BUSY_ROWS = 16  # with fewer, a product is too short to fetch much for the copies
 _NULL: Any = 0  # a null pointer
+
+
+def _square_channels(problem: Problem) -> int:
+    """Return how many input channels one square transposes, for the cost of a single one."""
+    lanes = machine.current.lanes(problem.dtype) if is_channels_last(problem.x) else 1
+    return max(1, min(lanes, problem.geometry.group_inputs))
 
 
 class _PlanarBlocking:
@@ -73,6 +85,10 @@ class _PlanarBlocking:
             _BLOCK_SHARE * current.l2_bytes // block.nbytes,
         )
         self.channels = even_block(max(geometry.group_inputs, 1), int(most_channels))
+        square = _square_channels(problem)
+        has_room = most_depth == _DEPTH and square * block.nbytes <= current.l2_bytes / 2
+        if has_room and self.channels < geometry.group_inputs:
+            self.channels = max(self.channels // square, 1) * square
         overrun = _WIDEST * lanes * size  # the last strip reads past the block
         self.block_bytes = self.channels * block.nbytes + overrun
         self.phase_pitch = round_up(block.columns * size + lanes * size, ALIGNMENT)
@@ -170,6 +186,7 @@ def _largest(positions: Positions) -> _PlanarBlocking:
     rows = even_block(geometry.group_outputs, max(_ROWS // positions.phases, 8))
     replicas = math.prod(len(axis.replicas.origins) for axis in positions.compact)
     channels = min(geometry.group_inputs, ceil_div(_SHALLOW * positions.phases, geometry.taps))
+    channels = max(channels, _square_channels(positions.problem))
     packed_row = max(_SHORT_ROW_BYTES, _BLOCK_SHARE * l2 / max(1, channels * replicas))
     row_bytes = min(_PLANE_BYTES, packed_row, _SUMS_SHARE * l2 / (rows * positions.phases))
     return _PlanarBlocking(positions, max(int(row_bytes / size), 32), rows, _DEPTH)

@@ -33,7 +33,7 @@ from convws._cpu.pack.window import clear
 from convws._cpu.schedule import Schedule, array_cycles, single
 from convws._cpu.scratch import Scratch
 
-SHAPES = ((3, 1), (3, 2), (5, 1), (7, 1))  # taps and stride
+SHAPES = ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))  # taps and stride
 BANDS = (1, 2)  # two bands share each load of a weight, and hide the FMA's latency
 _ROWS = 7  # rows in a band; 7 divides the usual heights of maps
 _ZERO_WORDS = 24  # two vectors, and the taps between
