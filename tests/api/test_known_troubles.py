@@ -239,3 +239,11 @@ def test_out_is_the_input(operation):
     with pytest.raises(ValueError, match=r"\bout\b"):
         getattr(convws, operation)(x, w, padding=1, out=x)
     np.testing.assert_array_equal(x, original)
+
+
+@pytest.mark.parametrize("taps", [16, 32, 64])
+def test_a_long_kernel_on_pixels_shrinks_to_its_budget(taps):
+    x, w = np.ones((1, 20_000, 64), "float32"), np.ones((2, 64, taps), "float32")
+    settings = {"channels_last": True, "workspace_mb": 0.2, "algorithm": "implicit"}
+    assert convws.plan_conv(x, w, **settings).workspace_bytes <= 0.2 * 2**20
+    assert (convws.conv(x, w, **settings) == 64 * taps).all()

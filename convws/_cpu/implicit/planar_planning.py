@@ -86,7 +86,8 @@ class _PlanarBlocking:
         )
         self.channels = even_block(max(geometry.group_inputs, 1), int(most_channels))
         square = _square_channels(problem)
-        has_room = most_depth == _DEPTH and square * block.nbytes <= current.l2_bytes / 2
+        is_allowed = square * geometry.taps <= most_depth * positions.phases
+        has_room = is_allowed and square * block.nbytes <= current.l2_bytes / 2
         if has_room and self.channels < geometry.group_inputs:
             self.channels = max(self.channels // square, 1) * square
         overrun = _WIDEST * lanes * size  # the last strip reads past the block
@@ -186,10 +187,11 @@ def _largest(positions: Positions) -> _PlanarBlocking:
     rows = even_block(geometry.group_outputs, max(_ROWS // positions.phases, 8))
     replicas = math.prod(len(axis.replicas.origins) for axis in positions.compact)
     channels = min(geometry.group_inputs, ceil_div(_SHALLOW * positions.phases, geometry.taps))
-    channels = max(channels, _square_channels(positions.problem))
+    channels = max(channels, square := _square_channels(positions.problem))
+    depth = max(_DEPTH, ceil_div(square * geometry.taps, positions.phases))
     packed_row = max(_SHORT_ROW_BYTES, _BLOCK_SHARE * l2 / max(1, channels * replicas))
     row_bytes = min(_PLANE_BYTES, packed_row, _SUMS_SHARE * l2 / (rows * positions.phases))
-    return _PlanarBlocking(positions, max(int(row_bytes / size), 32), rows, _DEPTH)
+    return _PlanarBlocking(positions, max(int(row_bytes / size), 32), rows, depth)
 
 
 def _choose(positions: Positions, share: float, threads: int) -> _PlanarBlocking:
@@ -296,7 +298,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     geometry, w, dtype = problem.geometry, problem.w, problem.dtype
     _, row_stride, channel_stride = weights.weight_strides(problem)
     is_by_rows = abs(channel_stride) <= abs(row_stride) or min(geometry.weight_shape[:2]) <= 4
-    if (w.dtype == dtype and is_by_rows) or not geometry.in_channels:
+    if w.dtype == dtype and is_by_rows:
         return launch(problem, budget, threads)
 
     nbytes = weights.packed_bytes(problem)
