@@ -120,7 +120,7 @@ def relu(x: ArrayLike) -> Any:
 
 @_step
 def clip(x: ArrayLike, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Any:
-    """Return `x`, held between two numbers or arrays. Integers stay so between integers.
+    """Return `x`, held between two numbers or arrays. Integers stay so between two integers.
 
     >>> convws.nn.clip([-1.0, 2.0, 7.0], 0, 6)
     array([0., 2., 6.])
@@ -129,7 +129,7 @@ def clip(x: ArrayLike, min: ArrayLike | None = None, max: ArrayLike | None = Non
     low = _value("min", -math.inf if min is None else min)
     high = _value("max", math.inf if max is None else max)
     dtype = floating_dtype(value.dtype)
-    if low.ndim or high.ndim or np.isnan([low, high]).any():
+    if any(isinstance(each, Symbol) or each.ndim or np.isnan(each) for each in (low, high)):
         steps = [Instruction("maximum", (0, 1)), Instruction("minimum", (3, 2))]
         return elementwise.chain([value, low, high], steps, dtype)
     bounds = [each for each, given in ((low, min), (high, max)) if given is not None]

@@ -146,7 +146,7 @@ class Network:
         precision: str = DEFAULT_PRECISION,
     ) -> None:
         if not callable(model):
-            raise TypeError(f"model must be a function of one array, got {type(model).__name__}")
+            raise TypeError(f"model must be a function of arrays, got {type(model).__name__}")
         self._inputs = Inputs.of(model, input_shape, self._file.names if self._file else None)
         sizes = self._file.check_sizes(self._inputs.sizes) if self._file else self._inputs.sizes
         if (dtype := read_dtype(dtype)) not in (np.float16, np.float32, np.float64):
@@ -224,7 +224,7 @@ class Network:
             raise ValueError("input_shape must be given, with None for a free size")
         sizes: Any = Inputs.of(module, input_shape, None).sizes
         exported = _torch_export()(module, sizes)
-        exported.check(cls.from_onnx(exported.file))
+        exported.check(lambda x: cls.from_onnx(exported.file)(x))
         network, memory = cls.__new__(cls), MemorySettings(workspace_mb, arena_mb, pool, spill_pool)
         settings = {**memory._asdict(), "pad": pad, "halo": halo, "precision": precision}
         network._open(

@@ -37,9 +37,19 @@ MODELS = {
     "one label": lambda x: x.argmax(0) == 2,
     "axes": lambda x: np.moveaxis(x.transpose(2, 0, 1), 0, 1)[None, ..., 3].T,
     "joins": lambda x: np.stack([x[0], x[1] > 0], -1).sum(-1) + np.concatenate([x[2], x[3]])[::2],
+    "computed bounds": lambda x: nn.clip(x, x.mean()) + np.clip(np.ones(50, "f"), x, None),
+    "no copy": lambda x: add_one_unless_copied(x * 2),
+    "no axes": lambda x: ndimage.laplace(x, axes=()),
     "batch": lambda x: x[1:] - x[:-1],
     "layer norm": lambda x: nn.layer_norm(x, np.arange(37), np.ones(37)) + nn.layer_norm(x, axis=2),
 }
+
+
+def add_one_unless_copied(x):
+    same, other = x.astype(x.dtype, copy=False), x.astype(x.dtype)
+    same += 1
+    other += 10
+    return x
 
 
 def noise(shape=SHAPE):

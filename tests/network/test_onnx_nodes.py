@@ -1,12 +1,14 @@
 """ONNX's operations, against its own cases and against ONNX Runtime."""
 
 import itertools
+import math
 import warnings
 
 import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
+from onnx.reference import ReferenceEvaluator
 
 import convws
 from convws._network.building.recording import UnsupportedError
@@ -245,3 +247,34 @@ def test_a_pool_whose_taps_all_miss_the_input(pads):
     net = convws.Network.from_onnx(make_model(body, (1, 1, 1)))
     assert net.arena_bytes < 2**16
     assert net([[[1.0]]]) == -np.inf
+
+
+def on_bytes(node, **constants):
+    """A division shows whether the node's result is still an integer."""
+    body = f"n = {node} y = Div(n, two)"
+    model = make_model(body, (1, 1, 8), outputs="uint8 y", two=np.uint8(2), **constants)
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.UINT8
+    return model
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_resized_integers_stay_integers(mode):
+    model = on_bytes(f'Resize<mode="{mode}">(x, , s)', s=[1, 1, 1.5])
+    x = np.array([[[0, 255, 255, 0, 0, 7, 14, 100]]], "u1")
+    (wanted,) = ReferenceEvaluator(model).run(None, {"x": x})
+    np.testing.assert_array_equal(convws.Network.from_onnx(model)(x), wanted, strict=True)
+
+
+def test_a_dilated_and_padded_pool_of_integers():
+    model = on_bytes("MaxPool<kernel_shape=[2], dilations=[2], pads=[1, 1]>(x)")
+    x = np.array([[[9, 3, 200, 1, 0, 7, 5, 6]]], "u1")
+    found = convws.Network.from_onnx(model)(x)
+    np.testing.assert_array_equal(found, *onnx_runtime(model, x), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_erf_is_accurate_at_every_scale(dtype):
+    x = np.concatenate([[0], np.logspace(-30, 0.7, 999), -np.linspace(0.3, 0.7, 200)]).astype(dtype)
+    net = convws.Network.from_onnx(make_model("y = Erf(x)", (1, "n")), dtype=dtype)
+    wanted = [math.erf(value) for value in x]
+    np.testing.assert_allclose(net(x[None])[0], wanted, rtol=8 * np.finfo(dtype).eps)

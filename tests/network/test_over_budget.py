@@ -36,13 +36,14 @@ def transposing(x):
     return y.reshape(y.shape[0], *y.shape[:0:-1])[..., :1]
 
 
-def test_a_plan_far_over_its_budget_warns_once():
+@pytest.mark.parametrize("method", ["__call__", "profile"])
+def test_a_plan_far_over_its_budget_warns_once(method):
     x, net = np.ones((1, 3, 1000, 1000), "f"), convws.Network(transposing, FREE, workspace_mb=1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         net(x[..., :100])
         assert (net.enlarged, caught) == (True, [])
-        net(x), net(x)
+        getattr(net, method)(x), net(x)
     (warning,) = caught
     assert (warning.category, warning.filename) == (convws.WorkspaceWarning, __file__)
     assert issubclass(convws.WorkspaceWarning, RuntimeWarning)

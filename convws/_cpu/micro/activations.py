@@ -58,12 +58,17 @@ def activation(name: str, kind: Vector) -> Activation:
     is_float = kind.element.kind == "f"
     dtype: DType = kind.element if is_float else np.dtype(float)
     info, is_single = np.finfo(dtype), dtype.itemsize == 4
-    series = tuple(1 / math.factorial(n) for n in range(7 if is_single else 13, 0, -1))
+    inverses = [1 / math.factorial(n) for n in range(7 if is_single else 13, 0, -1)]
     terms = [(-1) ** n / math.factorial(n) for n in range(6 if is_single else 13, -1, -1)]
-    of_minus = elementary.polynomial(kind, terms)
     lowest, rounder = math.log(2) * info.minexp, 1.5 * 2.0**info.nmant + info.maxexp - 1
     highest = math.log(2) * info.maxexp
     tail = _normal_tail(9 if is_single else 24) if name in ("gelu", "erf") else (0.0,)
+    near_zero = [
+        2 / math.sqrt(math.pi) * term / (2 * n + 1) for n, term in enumerate(reversed(terms))
+    ][::-1]
+    series, of_minus, of_tail, of_square = (
+        elementary.polynomial(kind, [*each]) for each in (inverses, terms, tail, near_zero)
+    )
 
     @helper
     def exponential(power: Lanes) -> tuple[Lanes, Lanes]:
@@ -73,10 +78,8 @@ def activation(name: str, kind: Vector) -> Activation:
         shifted = multiply_add(power, splat(kind, 1 / math.log(2)), splat(kind, rounder))
         n, scale = shifted - splat(kind, rounder), to_exponent(shifted) * is_normal
         rest = multiply_add(n, splat(kind, -LOG_2), power)
-        rest, total = multiply_add(n, splat(kind, -LOG_2_REST), rest), zeros(kind)
-        for term in series:
-            total = multiply_add(total, rest, splat(kind, term))
-        part = total * rest
+        rest = multiply_add(n, splat(kind, -LOG_2_REST), rest)
+        part = series(rest) * rest
         return multiply_add(part, scale, scale), multiply_add(part, scale, scale - splat(kind, 1.0))
 
     @helper
@@ -142,16 +145,16 @@ def activation(name: str, kind: Vector) -> Activation:
 
     @helper
     def normal_tail(x: Lanes) -> Lanes:
-        t, total = splat(kind, 3.0) / (splat(kind, 3.0) - minus_abs(x)), zeros(kind)
-        for term in tail:
-            total = multiply_add(total, t - splat(kind, 0.5), splat(kind, term))
-        return exponential(x * x * splat(kind, -0.5))[0] * t * total
+        t = splat(kind, 3.0) / (splat(kind, 3.0) - minus_abs(x))
+        return exponential(x * x * splat(kind, -0.5))[0] * t * of_tail(t - splat(kind, 0.5))
 
     @helper
     def erf(x: Lanes, first: Lanes, second: Lanes) -> Lanes:
+        """Near zero the difference would cancel, so a series takes over."""
         beyond = normal_tail(x * splat(kind, math.sqrt(2)))
         inside = multiply_add(beyond, splat(kind, -2.0), splat(kind, 1.0))
-        return where_less(x, zeros(kind), negative(inside), inside)
+        signed = where_less(x, zeros(kind), negative(inside), inside)
+        return where_less(x * x, splat(kind, 0.25), x * of_square(x * x), signed)
 
     @helper
     def gelu(x: Lanes, first: Lanes, second: Lanes) -> Lanes:

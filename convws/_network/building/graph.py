@@ -107,7 +107,7 @@ class Graph:
         return *steps, *map(described, self.outputs)
 
     def with_batch(
-        self, samples: int, inputs: Iterable[Tensor] = ()
+        self, samples: int, inputs: Iterable[Tensor]
     ) -> tuple["Graph", dict[Tensor, Tensor]]:
         """Return a graph whose first axes are all the batch at another size, and its tensors."""
         new = {

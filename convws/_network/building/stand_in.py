@@ -173,8 +173,11 @@ class Traced(Symbol):
         self._recording.keeps_batch &= axis is not None
         return views.without_axes(self, axes)
 
-    @_step("astype")
     def astype(self, dtype: Any, *, copy: bool = True) -> Any:
+        return self._converted(dtype) if copy or np.dtype(dtype) != self.dtype else self
+
+    @_step("astype")
+    def _converted(self, dtype: Any) -> Any:
         check_real("the result", dtype := np.dtype(dtype).newbyteorder("="))
         return logic.converted(self, dtype)
 
@@ -278,7 +281,10 @@ def _moveaxis(a: Any, source: Any, destination: Any) -> Any:
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    return a.clip(low, high) if isinstance(a, Traced) else np.minimum(np.maximum(a, low), high)
+    if isinstance(a, Traced):
+        return a.clip(low, high)
+    a = a if low is None else np.maximum(a, low)
+    return a if high is None else np.minimum(a, high)
 
 
 _METHODS = [

@@ -28,10 +28,7 @@ def _inverted(x: Value) -> Value:
 
 
 def _on_truths(function: Callable[..., Value]) -> Callable[..., Value]:
-    def truth(x: Value) -> Value:
-        return logic.converted(x, logic.BOOL) if isinstance(x, Symbol) else x.astype(bool)
-
-    return lambda *operands: function(*map(truth, operands))
+    return lambda *operands: function(*(converted(x, logic.BOOL) for x in operands))
 
 
 _partial = functools.partial

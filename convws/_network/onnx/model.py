@@ -36,7 +36,9 @@ class OnnxModel:
         self.graph = graph = skeleton.graph
         self.opset = standard_opset(skeleton)
         if self.opset < _FIRST_OPSET:
-            raise UnsupportedError(f"the model's opset is {self.opset}; convert it to 9 or later")
+            raise UnsupportedError(
+                f"the model's opset is {self.opset}; convert it to {_FIRST_OPSET} or later"
+            )
         self.read = {name for node in graph.node for name in node.input if name}
         self.read.update(output.name for output in graph.output)
         self.constants: dict[str, Array] = dict(constants)  # and those folded from them alone
@@ -135,11 +137,11 @@ class _GraphRun:
         self,
         model: OnnxModel,
         inputs: Mapping[str, Any],
-        written: WrittenSizes | None = None,
+        written: WrittenSizes | None,
     ) -> None:
         self._model, self._written = model, written
         self._folder = Folder(model.opset, model.constant_bytes)
-        self._x: Any = next(iter(inputs.values()), None)
+        self._x: Any = next(iter(inputs.values()))
         self.values: dict[str, Any] = {"": None, **model.constants, **inputs}
         self.runs: dict[tuple[str, ...], NodeRun] = {}  # by the node's outputs
         self.failures: list[tuple[NodeProto, Exception]] = []

@@ -99,7 +99,7 @@ def plane_statistic(x: Value, statistic: str, dtype: DType) -> Value:
 
 def group_norm(x: Value, groups: int, weight: Any, bias: Any, epsilon: float) -> Value:
     """`weight` and `bias` have an item for each channel, or are None."""
-    if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
+    if x.shape[1] % groups:
         raise ValueError(f"groups must divide the channels of x, got {groups} for shape {x.shape}")
     dtype = floating_dtype(x.dtype)
     if 0 in x.shape:

@@ -149,7 +149,7 @@ def pool(
                 reach = (live.output - 1) * live.stride + 1
                 live = live._replace(before=min(max(live.before, -live.size), reach))
             sides = [(max(live.before, 0), max(live.after, 0)), *[(0, 0)] * (len(axes) - a - 1)]
-            x = pad(x, sides, "zeros", -math.inf)
+            x = pad(x, sides, "zeros", np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -math.inf)
             alone = [Axis(size, size) for size in x.shape[2:]]
             alone[a] = live._replace(size=x.shape[2 + a], before=min(live.before, 0))
             pooled = (*x.shape[:2], *(each.output for each in alone))

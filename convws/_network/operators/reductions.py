@@ -97,7 +97,7 @@ def extreme(x: Value, axes: Sequence[int], sign: int = 1) -> Value:
     return x
 
 
-def place_of_extreme(x: Value, axis: int, sign: int = 1) -> Value:
+def place_of_extreme(x: Value, axis: int, sign: int) -> Value:
     _count(x, [axis])
     return reduce_lines("argmax", x, axis, sign, INT64)
 

@@ -9,16 +9,14 @@ from typing import Any, Literal
 import numpy as np
 
 from convws._args.dtypes import floating_dtype
-from convws._core.geometry import (
-    Places,
-    Shape,
-    ceil_div,
-)
+from convws._core.chain import Instruction
+from convws._core.geometry import DType, Places, Shape, ceil_div
 from convws._cpu.ops import filtering, resampling
 from convws._cpu.ops.filtering import Filter
 from convws._cpu.schedule import Schedule
 from convws._network.building.operation import Cut, Operation, Site, layout_of, replaced
 from convws._network.building.recording import Value
+from convws._network.operators.elementwise import as_dtype, chain
 from convws._network.operators.onnx_nodes import (
     Computed,
     check_rank,
@@ -48,7 +46,7 @@ Coordinates = Literal[
 class Expand(Operation):
     """Each position becomes a block of `scale`: of copies, or of what some channels held."""
 
-    scale: Shape  # one factor for each axis after the channels
+    scale: Shape  # one factor for each of the last axes
     source: Literal["copies", "neighbouring channels", "spread channels"]
 
     is_copy = True
@@ -162,12 +160,8 @@ def resample(
         if min(size, x.shape[axis]) < 1:
             raise ValueError(f"axis {axis} of x, of shape {x.shape}, cannot be resized to {size}")
         shape = replaced(x.shape, axis, size)
-        x = apply(
-            Resample(axis, places, is_linear, (filters or {}).get(axis)),
-            [x],
-            shape,
-            floating_dtype(x.dtype),
-        )
+        dtype = floating_dtype(x.dtype) if is_linear else x.dtype
+        x = apply(Resample(axis, places, is_linear, (filters or {}).get(axis)), [x], shape, dtype)
     return x
 
 
@@ -252,9 +246,8 @@ def _read_resize(
         width = max(float(1 / ratio), 1) if antialias and mode != "nearest" else 1.0
         if mode == "cubic" or width > 1:
             filters[axis] = Filter(mode == "cubic", cubic_coeff_a, width, exclude_outside)
-    return (
-        resample(x, changed, True, filters) if filters else _resampled(x, changed, mode == "linear")
-    )
+    y = resample(x, changed, True, filters) if filters else _resampled(x, changed, mode == "linear")
+    return _rounded_to(y, x.dtype)
 
 
 @onnx_node("Upsample")
@@ -266,7 +259,16 @@ def _read_upsample(
         if scale != 1:
             rounding = "ceil" if scale < 1 and mode == "nearest" else ""
             changed[axis] = resized, _places(size, resized, _ratio(scale), "asymmetric", rounding)
-    return _resampled(x, changed, mode != "nearest")
+    return _rounded_to(_resampled(x, changed, mode != "nearest"), x.dtype)
+
+
+def _rounded_to(y: Any, dtype: DType) -> Any:
+    """An ONNX node keeps its input's integers, whatever it computes between them."""
+    if dtype.kind not in "iu" or y.dtype == dtype:
+        return y
+    limits = float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)
+    steps = [Instruction("rint"), Instruction("clip", (1,), *limits)]
+    return as_dtype(chain([y], steps, y.dtype), dtype)
 
 
 def _resampled(x: Any, changed: dict[int, tuple[int, Places]], is_linear: bool) -> Any:

@@ -116,7 +116,7 @@ class TileShares:
 
 
 class TurnShares(NamedTuple):
-    """What rolling along one axis holds of each tensor. All but `lengths` count rows."""
+    """What rolling along one axis holds of each tensor. All but the last two count rows."""
 
     period: int
     lengths: Array  # 0 for a tensor that does not move

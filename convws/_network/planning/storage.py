@@ -168,14 +168,7 @@ class _Locator:
         is_last_use = (
             allocation.nbytes > 0 and allocation.stop == index + 1 and tensor not in self.views
         )
-        is_read_later = allocation.owner in self.graph.outputs
-        return (
-            is_alike
-            and is_alone
-            and is_last_use
-            and not is_read_later
-            and tensor.inner_axis == result.inner_axis
-        )
+        return is_alike and is_alone and is_last_use and tensor.inner_axis == result.inner_axis
 
     @staticmethod
     def _with_residuals_strides(residual: Location, own: Location, result: Tensor) -> Location:

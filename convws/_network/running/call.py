@@ -26,7 +26,8 @@ def run_jobs(
         spill = max(spill, job.plan.tiers.spill_bytes)
         total += job.plan.total_steps * job.runs
     if any(job.plan.is_enlarged for job in jobs):
-        tell_of_excess(max((job.plan for job in jobs), key=lambda plan: plan.nbytes), 4)
+        largest = max((job.plan for job in jobs), key=lambda plan: plan.nbytes)
+        tell_of_excess(largest, 5 if times else 4)
     release = memory.page_releaser() if spill else None
 
     def advance(steps: int) -> None:

@@ -118,7 +118,7 @@ class _Places(NamedTuple):
 
 
 class _StageRunner(TileRunner):
-    """Takes a few turns of one tile at a time: for files, or if the variants are too many."""
+    """Takes a few turns of one tile at a time: for files, a profile, or too many variants."""
 
     def __init__(
         self,
