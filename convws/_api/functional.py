@@ -129,7 +129,7 @@ def deconv(
     output_padding
         Elements added at the end of each axis, fewer than `max(stride, dilation)`.
     output_size
-        The result's spatial sizes, in place of `output_padding`.
+        The result's spatial sizes; unless the padding is "same", in place of `output_padding`.
 
     The others are as for `conv`; note that `groups` comes before `dilation`, as in PyTorch.
 

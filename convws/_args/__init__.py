@@ -1,1 +1,1 @@
-"""A call's settings, dtypes and shapes: reading and checking them. No array comes here."""
+"""A call's settings, dtypes and shapes: reading and checking them."""

@@ -11,7 +11,7 @@ from convws._core.arrays import Array, address
 from convws._memory import is_on_gpu
 
 
-def check_writable(out: Any, **inputs: Array | None) -> None:
+def check_writable(out: Any, **inputs: Array) -> None:
     if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
         if is_on_gpu(out):
             raise different_devices("out")
@@ -23,9 +23,9 @@ def check_writable(out: Any, **inputs: Array | None) -> None:
     check_apart(out, inputs)
 
 
-def check_apart(out: Array, inputs: dict[str, Array | None]) -> None:
+def check_apart(out: Array, inputs: dict[str, Array]) -> None:
     for name, array in inputs.items():
-        if array is not None and shares_memory(out, as_seen_from(out, array)):
+        if shares_memory(out, as_seen_from(out, array)):
             raise ValueError(f"out overlaps {name} in memory; pass a separate array")
 
 

@@ -39,9 +39,9 @@ class PackedWeights:
             return packed
         room = limit - nbytes
         kept: list[tuple[Hashable, Array]] = []
-        for other_form, other in reversed(forms.items()):
-            if other is not packed and (room := room - other.nbytes) >= 0:
-                kept.insert(0, (other_form, other))
+        for other in reversed(forms):  # by key, so that no variable holds an evicted form
+            if other != form and (room := room - forms[other].nbytes) >= 0:
+                kept.insert(0, (other, forms[other]))
         if packed is None:
             self._forms = forms = dict(kept)  # free first, so that the bound always holds
             pack(packed := aligned_bytes(nbytes))

@@ -33,12 +33,9 @@ def reporter(progress: Progress) -> Iterator[Report]:
 
 def share_of(report: Report | None, index: int, count: int) -> Report | None:
     """Return what one of so many equal parts of a job reports to, whatever its own total."""
-
-    def share(done: int, total: int) -> None:
-        if report:
-            report(index * _UNITS + _UNITS * done // total, count * _UNITS)
-
-    return share if report else None
+    if not report:
+        return None
+    return lambda done, total: report(index * _UNITS + _UNITS * done // total, count * _UNITS)
 
 
 def _new_bar() -> Any:

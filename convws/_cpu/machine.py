@@ -161,5 +161,5 @@ current = detect()
 
 
 def for_outputs(problem: Problem) -> Machine:
-    """Return the CPU as an algorithm sees it whose vectors run across output channels."""
+    """Return the CPU as Winograd sees it, with narrower vectors for few output channels."""
     return current.narrowed(problem.dtype, problem.geometry.group_outputs)

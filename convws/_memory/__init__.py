@@ -1,4 +1,4 @@
-"""The machinery behind `WorkspacePool`. Nothing here knows about convolution, Numba or CUDA.
+"""The machinery behind `WorkspacePool`. It knows no convolution, and imports no Numba or CUDA.
 
 pool.py      the public class, and the default pool of each device
 leases.py    the two kinds of `with` block, which turn segments into arrays

@@ -181,7 +181,9 @@ class WorkspacePool:
         >>> pool.stats().held_bytes >= plan.workspace_bytes
         True
         """
-        self._reserve(max(map(_workspace_bytes, plans), default=0))
+        nbytes = max(map(_workspace_bytes, plans), default=0)
+        with self.lease() as place_in_queue:
+            self._ledger.reserve(place_in_queue._ticket, round_up(nbytes, self._ledger.alignment))
 
     def stats(self) -> PoolStats:
         """Return the pool's figures, in which sizes are rounded up to 64 bytes (256 on a GPU).
@@ -225,10 +227,6 @@ class WorkspacePool:
     def __repr__(self) -> str:
         limit = "no limit" if self._limit_bytes == math.inf else f"limit {self._limit_bytes}"
         return f"<WorkspacePool on {self._device}: {self.stats().held_bytes} bytes held, {limit}>"
-
-    def _reserve(self, nbytes: int) -> None:
-        with self.lease() as place_in_queue:
-            self._ledger.reserve(place_in_queue._ticket, round_up(nbytes, self._ledger.alignment))
 
     def _workspace(self, nbytes: int) -> Workspace:
         return Workspace(self._ledger, nbytes)

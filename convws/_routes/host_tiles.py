@@ -1,4 +1,4 @@
-"""Layers whose operands the CPU's kernels cannot address: out-of-core, or complex."""
+"""Layers whose operands the CPU's kernels cannot address: out-of-core, complex or long double."""
 
 import math
 from collections.abc import Iterable, Mapping

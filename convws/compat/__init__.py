@@ -1,1 +1,1 @@
-"""Drop-in replacements for the convolutions of other libraries: `scipy` and `torch`."""
+"""Drop-in replacements for the convolutions of other libraries: `scipy`, `ndimage` and `torch`."""

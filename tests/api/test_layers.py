@@ -1,6 +1,7 @@
 """Prepared Conv and Deconv layers."""
 
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import convws
 from algorithms import assert_matches, assert_same_bits
+from convws._core.prepared import PackedWeights
 from problems import LARGE, MIB, NAMED, ORDINARY, conv, deconv
 
 
@@ -177,3 +179,10 @@ def test_prepared_bytes_is_what_the_first_call_adds():
     assert layer.nbytes - w.nbytes == layer.plan(x).prepared_bytes > 0
     assert "prepared" in str(layer.plan(x))
     assert problem.plan().prepared_bytes == problem.layer(w, copy=False).plan(x).prepared_bytes == 0
+
+
+def test_an_evicted_form_is_freed_before_the_next_is_packed():
+    forms, alive = PackedWeights(), []
+    first = weakref.ref(forms.get("first", 3 * MIB, 4 * MIB, lambda _: None))
+    forms.get("second", 3 * MIB, 4 * MIB, lambda _: alive.append(first() is not None))
+    assert alive == [False]

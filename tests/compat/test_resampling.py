@@ -41,7 +41,7 @@ def test_signatures_are_scipys(name):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_random_upfirdn(mode):
-    rng = np.random.default_rng(MODES.index(mode))
+    rng = np.random.default_rng([*MODES].index(mode))
     for _ in range(12):
         (x, axis), (up, down) = draw_signal(rng), rng.choice([1, 1, 2, 3, 6, 37, 80], 2)
         h = rng.uniform(0, 1, rng.choice([1, 4, 25, 200])).astype(rng.choice(["f4", "f8"]))
@@ -94,3 +94,14 @@ def test_scratch_keeps_to_the_budget(padtype):
 def test_bad_settings(keywords, error):
     with pytest.raises(ValueError, match=error):
         signal.resample_poly(np.ones(9), **{"up": 2, "down": 3, **keywords})
+
+
+def test_a_tap_that_is_not_finite_does_not_meet_the_padding():
+    arguments = np.arange(1.0, 6), 1, 2, 0, [1, 1, np.nan]
+    assert_allclose(signal.resample_poly(*arguments), scipy.signal.resample_poly(*arguments))
+
+
+@pytest.mark.parametrize("cval", [None, "3"])
+def test_cval_must_be_a_number(cval):
+    with pytest.raises(TypeError, match="cval must be a number"):
+        signal.upfirdn([1.0, 1], [1.0, 2, 3], cval=cval)

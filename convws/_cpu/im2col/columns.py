@@ -1,6 +1,6 @@
 """im2col and col2im: building the column matrix of some samples, and folding one back.
 
-The matrix is `[sample][channel][tap][position]`. Both kernels take the geometry of a convolution,
+The matrix is `[sample][channel][tap][position]`. Both ways take the geometry of a convolution,
 with its fine side as operand `x` and the columns as operand `y`.
 """
 

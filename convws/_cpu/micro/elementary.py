@@ -1,6 +1,7 @@
 """Roots, powers, logarithms, sines and roundings of a vector of floats, to a few units of rounding.
 
-Each takes three vectors, as the functions of `activations` do, and has NumPy's special values.
+Each takes three vectors, as the functions of `activations` do, and has NumPy's special values,
+except that a power of -0 loses its sign.
 """
 
 import math

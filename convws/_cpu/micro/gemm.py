@@ -13,7 +13,6 @@ Every shape continues one chain of multiply-adds in the order of k, so the way i
 cut never changes its bits.
 """
 
-import enum
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -62,12 +61,6 @@ class KOffsets(NamedTuple):
     b: int
 
 
-class From(enum.IntEnum):
-    ZERO = 0
-    ROW_BIAS = 1  # one element for each row
-    MATRIX = 2  # rows that are `pitch` apart; with a pitch of 0, one element for each column
-
-
 class Start(NamedTuple):
     """What the accumulators begin with."""
 
@@ -105,8 +98,9 @@ class _Ahead(NamedTuple):
     stop_queue: int  # the first step that has no entry
 
 
-_ROW_BIAS, _MATRIX = int(From.ROW_BIAS), int(From.MATRIX)
-ZERO, NO_PREFETCH = Start(int(From.ZERO), 0, 0), Prefetch(0, 0, 0, 0)
+_ROW_BIAS = 1  # one element for each row
+_MATRIX = 2  # rows that are `pitch` apart; with a pitch of 0, one element for each column
+ZERO, NO_PREFETCH = Start(0, 0, 0), Prefetch(0, 0, 0, 0)
 
 
 @helper

@@ -41,7 +41,7 @@ from convws._cpu.operands import UnaryOperands
 from convws._cpu.ops import matrices
 from convws._cpu.ops.matrices import MOST_AXES, Dimension, TiledArray, copy_tile, matrix_of
 from convws._cpu.pack.copies import Action, Matrix
-from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, blocks, find_tile
+from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, find_block, find_tile
 from convws._cpu.pack.window import clear
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import PerThread, Scratch, locate, threads_or_one
@@ -153,10 +153,9 @@ def _add_planes(dtype: DType, lanes: int) -> Body:
 @kernel
 def _measure_part() -> Body:
     def measure_part(job: _MomentsJob, operands: UnaryOperands, index: int, slot: int) -> None:
-        index, channel_index = divmod(index, blocks(job.channels.size, job.channels.block))
+        index, first, channels = find_block(job.channels, index)
         sample, part = divmod(index, job.parts)
-        first, pitch = channel_index * job.channels.block, 8 * job.channels.size
-        channels = min(job.channels.block, job.channels.size - first)
+        pitch = 8 * job.channels.size
         moments = operands.y + sample * job.result_stride + 3 * part * pitch + 8 * first
         for moment in range(0 if job.adds else 3):
             clear(moments + moment * pitch, 8 * channels)

@@ -18,7 +18,7 @@ from convws._cpu.micro.gemm import KOffsets, Prefetch, Rows, multiply
 from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.copies import CopyList
-from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
+from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks, find_block
 from convws._cpu.pack.weights import WeightBlock
 from convws._cpu.pack.window import (
     clear,
@@ -322,10 +322,9 @@ def _look_ahead(
 def convolve_patches() -> Body:
     def convolve_patches(jobs: PhaseJobs, operands: ConvOperands, index: int, slot: int) -> None:
         job, phases = jobs.phases[0], len(jobs.phases)
-        index, row_index = divmod(index, blocks(job.outputs.size, job.outputs.block))
+        index, first, rows = find_block(job.outputs, index)
         group, start, count = find_patches(job.patches, job.patch_block, index)
-        first = row_index * job.outputs.block
-        outputs = Channels(group, first, min(first + job.outputs.block, job.outputs.size))
+        outputs = Channels(group, first, first + rows)
         patches, tiles = _transform_inputs(job, operands, slot, start, count, group)
 
         tables = locate(job.buffers.tables, operands, slot)

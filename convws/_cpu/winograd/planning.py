@@ -500,7 +500,7 @@ def _product(problem: Problem, budget: float, threads: int) -> Schedule:
     if form is not Form.RAW:
         widths = given.vectors if (given := _given_choices(problem)) else [0] * len(tiles)
         plans = [_shared_plan(c, outputs, form, budget, threads, n) for c, n in zip(tiles, widths)]
-        if plans and (packed := _packed(plans, budget, threads)):
+        if packed := _packed(plans, budget, threads):
             return packed
     return in_turn(*(_unpacked(costs, outputs, budget, threads) for costs in tiles))
 

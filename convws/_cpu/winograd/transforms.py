@@ -140,7 +140,7 @@ class TransformJob(NamedTuple):
 
 @helper
 def _fields(values: Values) -> tuple[int, int, int, int]:
-    """Read them once, since for all that the compiler knows, each store may change them."""
+    """Read them once, or LLVM loads them again inside the loops."""
     return values.address, values.pitch, values.outer, values.inner
 
 

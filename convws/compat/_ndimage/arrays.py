@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from convws._args.dtypes import is_extended, real_dtype
+from convws._args.dtypes import is_extended
 from convws._args.settings import read_megabytes
 from convws._arrays.out_of_core import is_dask, is_out_of_core, is_traced, is_xarray, unwrap
 from convws._arrays.sources import as_source
@@ -103,5 +103,5 @@ def _check(passes: Passes, x: DType, y: DType, is_complex: bool) -> None:
     if passes and y.kind == "c" and not is_complex:
         raise RuntimeError(f"array type {y} not supported for the output of real operands")
     for dtype in (x, y) if passes else ():
-        if dtype.kind not in "biufc" or is_extended(dtype) or real_dtype(dtype).char == "e":
+        if dtype.kind not in "biufc" or is_extended(dtype) or dtype.char == "e":
             raise RuntimeError(f"array type {dtype} not supported")

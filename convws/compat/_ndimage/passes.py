@@ -53,8 +53,8 @@ def gaussian_passes(
     order: Any,
     mode: Any,
     cval: Any,
-    truncate: float = 4.0,
-    radius: Any = None,
+    truncate: float,
+    radius: Any,
 ) -> Passes:
     return tuple(
         line_pass(x, gaussian_weights(width, derivative, truncate, reach), axis, edge, cval, 0)

@@ -62,7 +62,7 @@ def _through(passes: Passes, x: Any, dtype: DType) -> Any:
 
 
 def record(terms: Terms, x: Any, dtype: DType) -> Any:
-    results = [_through(passes, x, dtype) for passes in terms.each]
+    results = [_through(passes, x, dtype) for passes in terms.each or [()]]
     if not terms.is_magnitude:
         return functools.reduce(operator.add, results)
     return np.sqrt(functools.reduce(operator.add, (y * y for y in results))).astype(dtype)

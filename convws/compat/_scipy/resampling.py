@@ -62,7 +62,7 @@ def upfirdn(
         raise ValueError(f"Both up and down must be >= 1; got {up} and {down}")
     if (mode := mode.lower()) not in MODES:
         raise ValueError(f"Unknown mode: {mode!r} is none of {', '.join(MODES)}")
-    if not is_ours(h, x) or not np.isfinite(h).all():  # such a tap must not meet the padding
+    if not _can_resample(h, x):
         return hand_to_scipy("upfirdn", h, x, up, down, axis, mode, cval)
     length = ceil_div((x.shape[normalize_axis_index(axis, x.ndim)] - 1) * up + len(h), down)
     return _resampled(h, x, Rate(up, down, 0), axis, max(length, 0), mode, cval, workspace_mb)
@@ -116,12 +116,17 @@ def resample_poly(
             raise ValueError(f"window must be 1-D with non-zero length; got shape {h.shape}")
     else:
         h = _low_pass(max(up, down), window).astype(x.dtype if x.dtype.kind in "fc" else float)
-    if not is_ours(h, x):
+    if not _can_resample(h, x):
         theirs = load("scipy.signal").resample_poly
         return np.asarray(theirs(x, up, down, axis, window, padtype, cval))
     length = ceil_div(x.shape[normalize_axis_index(axis, x.ndim)] * up, down)
     rate = Rate(up, down, offset=(len(h) - 1) // 2)
     return _resampled(h * up, x, rate, axis, length, padtype, cval or 0, workspace_mb)
+
+
+def _can_resample(h: Array, x: Array) -> bool:
+    """A tap that is not finite must not meet the padding."""
+    return is_ours(h, x) and bool(np.isfinite(h).all())
 
 
 _kaiser = functools.lru_cache(maxsize=8)(np.kaiser)  # which takes longer than a second of audio
@@ -148,6 +153,8 @@ def _resampled(
         background = np.moveaxis(_BACKGROUNDS[mode](x, axis, keepdims=True), axis, -1)
     dtype = np.result_type(h, x if background is None else background, np.float32)
     mode = "constant" if mode in _BACKGROUNDS or not x.size else mode
+    if np.asarray(cval).dtype.kind not in "biufc":
+        raise TypeError(f"cval must be a number, got {cval!r}")
     if np.iscomplexobj(cval) and dtype.kind != "c":
         raise TypeError(f"cval must be real, as the signal is; got {cval!r}")
     shape, lines = list(x.shape), np.moveaxis(x, axis, -1)
