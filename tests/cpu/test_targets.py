@@ -10,7 +10,7 @@ from algorithms import assert_matches, assert_same_bits
 from convws._cpu import machine
 from convws._cpu.jit import codegen, target
 from convws._cpu.micro import depthwise, dots, gemm
-from problems import NAMED
+from problems import NAMED, conv
 from targets import forced_target
 
 # The triple, a CPU, and the registers that its multiplications must use.
@@ -38,6 +38,20 @@ def test_forced_shapes_give_the_same_bits(name):
         gradients = problem.backward(*operands, algorithm="implicit")
     for gradient, expected in zip(gradients, problem.expected_gradients):
         assert_matches(gradient, expected, "implicit")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", machine.TARGETS)
+def test_forced_shapes_of_the_other_kernels(name):
+    cases = [(conv((2, 19, 13, 14), (n, 19, 3, 3), padding=1), "winograd") for n in (3, 37)]
+    cases += [(conv((1, 21, 9, 47), (21, 1, 5, 5), stride=2, padding=2, groups=21), "implicit")]
+    with forced_target(name):
+        for problem, algorithm in cases:
+            x, w, bias = problem.integers()
+            found = problem.run(
+                np.moveaxis(x, 1, -1).copy(), w, bias, channels_last=True, algorithm=algorithm
+            )
+            assert_matches(np.moveaxis(found, -1, 1), problem.expected, algorithm)
 
 
 def innermost_loops(kernel, name):

@@ -5,8 +5,8 @@
         for phase and row of the tile:
             run the microkernel along the row, over all the channels
 
-An array that is not channels-last is transposed through a block of pixels, and then the tile is
-run for one vector of channels at a time.
+An array that is not channels-last is transposed through a block of pixels, and the input of a large
+kernel is copied to one. The tile is then run for one vector of channels at a time.
 """
 
 import math
@@ -124,8 +124,9 @@ def _convolve_tile() -> Body:
         inputs, outputs = locate(x.addresses, operands, slot), locate(y.addresses, operands, slot)
         is_full = stop - start >= lanes  # if not, clear the spare lanes: subnormals are slow
         clear(zeros, lanes * size if is_full and not x.is_in_place else x.block.nbytes)
-        inside = records(Run, source.runs)[0].block // (lanes * size) if source.run_count else 0
-        skips_rows = job.skips_rows and inside < job.row_pixels  # it is in the first stride phase
+        inside = records(Run, source.runs)[0].block // (lanes * size)
+        # The probe must be a pixel of the array, in the first stride phase.
+        skips_rows = job.skips_rows and source.run_count > 0 and inside < job.row_pixels
         source = _list_addresses(job, x, source, operands.x + start * size, block, zeros, inputs)
         result = _list_addresses(job, y, result, operands.y + start * size, sums, 0, outputs)
 

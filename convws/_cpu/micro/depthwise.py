@@ -3,7 +3,7 @@
     y[pixel, channel] = bias[channel] + sum over c, tap of w[c, tap, channel] * x[pixel + tap, c']
 
 Here c' is input c of the channel's own group. Pixels are reached through tables of addresses, in
-which padding points at zeros, so channels-last arrays are read and written where they lie.
+which padding points at zeros, so channels-last arrays can be read and written where they lie.
 """
 
 import math

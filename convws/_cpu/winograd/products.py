@@ -9,8 +9,8 @@ Each run starts from zero. So a product is rounded at most `run + k / run` times
 which is what makes the accuracy check affordable. Unlike `gemm`'s, a segment's channels lie side by
 side in A, so no step reads a table.
 
-With one vector to a row, every multiply-add would need a load of its own. So there one load takes
-two channels, and each output has two *chains* of sums, in neighbouring lanes.
+With one vector to a row, every multiply-add would need a load of its own. So where registers allow,
+one load takes two channels, and each output has two *chains* of sums, in neighbouring lanes.
 """
 
 from typing import Any, NamedTuple
@@ -65,7 +65,7 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, chains: int) -
     vector_bytes, group = lanes * size, SHUFFLE_BYTES // size
     turn = 1 << min(_MOST_STEPS, _TURN_PRODUCTS * chains // count).bit_length() - 1
     shuffles = group.bit_length() - 1
-    turn = turn if vector_bytes > 16 else 1  # SSE2 would spill
+    turn = turn if vector_bytes > 16 else chains  # SSE2 would spill
 
     @helper
     def add_one(sums: Any, a: Table, at: int, b: int, pitch: int, has_two: bool) -> None:
