@@ -48,8 +48,8 @@ RUNS = {  # by the group's size
 
 
 def widths(run: TapRun) -> tuple[int, ...]:
-    """Return the pixels that a microkernel may have. More share a run's loads further."""
-    return (12, 8, 7) if run.taps > 1 and machine.current.registers > 16 else (8, 7)
+    """Return the pixels that a microkernel may have. More pay if each load serves two taps."""
+    return (12, 8, 7) if run.taps >= 2 * run.stride and machine.current.registers > 16 else (8, 7)
 
 
 class PixelTable(NamedTuple):
