@@ -17,7 +17,7 @@ from convws._cpu.jit import compiler, target
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro import activations, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
-from convws._cpu.micro.epilogue import FUSED
+from convws._cpu.micro.epilogue import FUSED, USUAL
 from convws._cpu.ops import elementwise, filtering, lines, moments, pooling, resampling  # noqa: F401
 from convws._cpu.ops import products as _products  # noqa: F401
 from convws._cpu.pack.copies import INTERLEAVED_STRIDES, STEPS, Action, Strides, copy_kernel
@@ -56,7 +56,7 @@ def _network_kernels() -> Iterator[Kernel]:
         yield from _stores(FLOAT32, activation)
         yield from _microkernels(FLOAT32, lanes, activation)
     for run in depthwise.RUNS[1]:
-        for pixels in depthwise.widths(run):
+        for pixels in depthwise.widths(run, 1):
             yield depthwise.microkernel(FLOAT32, lanes, pixels, run, 1, None, True)
     for stored, action in product(_STORED, (Action.LOAD, Action.STORE)):
         yield from _copies(stored, FLOAT32, action, _STEPS if stored.kind == "f" else (1, 3, 9))
@@ -120,13 +120,14 @@ def _stores(dtype: DType, activation: str | None = None) -> Iterator[Kernel]:
 
 
 def _microkernels(dtype: DType, lanes: int, activation: str | None = None) -> Iterator[Kernel]:
+    is_usual = activation in USUAL
     for shape in machine.current.shapes:
         yield from gemm.microkernels(dtype, shape, activation)[:2]
-    for (taps, stride), bands in product(stencil.SHAPES, stencil.BANDS):
+    for (taps, stride), bands in product(stencil.SHAPES, stencil.BANDS if is_usual else ()):
         yield stencil.sweep_planes(dtype, lanes, taps, stride, bands, activation)
     for group, runs in depthwise.RUNS.items():
-        for run in runs if group == 1 or 2 * group <= lanes else ():
-            for pixels in depthwise.widths(run):
+        for run in runs if group == 1 or (is_usual and 2 * group <= lanes) else ():
+            for pixels in depthwise.widths(run, group):
                 yield depthwise.microkernel(dtype, lanes, pixels, run, group, activation, False)
 
 

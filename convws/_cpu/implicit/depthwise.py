@@ -208,6 +208,7 @@ def launch(
         array.dtype == dtype and array.strides[1] == size and channels >= lanes
         for array in (problem.x, problem.y)
     )
+    y_in_place &= group == 1 or epilogue.variant(problem.epilogue) in epilogue.USUAL
     reuse = geometry.taps / math.prod(axis.stride for axis in geometry.axes)
     x_in_place &= reuse <= _MOST_REUSE or geometry.positions <= _SMALL_MAP
     positions, pixel_bytes, vectors = Positions(problem), lanes * size, ceil_div(channels, lanes)
@@ -232,7 +233,7 @@ def launch(
     def row_cycles(pixels: int) -> float:
         return ceil_div(extents[-1], pixels) * _microkernel_cycles(positions, pixels, run)
 
-    pixels = min(depthwise.widths(run), key=row_cycles)
+    pixels = min(depthwise.widths(run, group), key=row_cycles)
     # A row's last microkernel runs over, into the next row or into some spare pixels.
     x_pixels, phase_pixels = block.nbytes // pixel_bytes + pixels, block.columns + pixels
 

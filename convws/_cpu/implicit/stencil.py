@@ -26,7 +26,7 @@ from convws._cpu.jit.simd import (
 )
 from convws._cpu.jit.structs import local_table, opaque, table_address
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
-from convws._cpu.micro.epilogue import Constants, Finish, finisher, variant
+from convws._cpu.micro.epilogue import USUAL, Constants, Finish, finisher, variant
 from convws._cpu.operands import ConvOperands, conv_operands, residual_offset, result_operands
 from convws._cpu.pack.grid import Split, find_block
 from convws._cpu.pack.window import clear
@@ -142,6 +142,7 @@ def _covers(problem: Problem) -> bool:
     return (
         machine.current.vector_bytes >= 32  # narrower vectors have no masked loads
         and dtype.kind == "f"
+        and variant(problem.epilogue) in USUAL
         and (taps, stride, 1) == (taps, stride, dilation) == other
         and (taps, stride) in SHAPES
         and all(axis.mode == "zeros" or not axis.is_padded for axis in geometry.axes)

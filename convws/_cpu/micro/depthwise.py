@@ -47,9 +47,10 @@ RUNS = {  # by the group's size
 }
 
 
-def widths(run: TapRun) -> tuple[int, ...]:
+def widths(run: TapRun, group: int) -> tuple[int, ...]:
     """Return the pixels that a microkernel may have. More pay if each load serves two taps."""
-    return (12, 8, 7) if run.taps >= 2 * run.stride and machine.current.registers > 16 else (8, 7)
+    is_shared = group == 1 and run.taps >= 2 * run.stride
+    return (12, 8, 7) if is_shared and machine.current.registers > 16 else (8, 7)
 
 
 class PixelTable(NamedTuple):

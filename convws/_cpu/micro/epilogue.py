@@ -15,6 +15,7 @@ from convws._cpu.micro.activations import activation
 
 # Each has variants of all those kernels. Other functions run as steps of their own.
 FUSED = ("clip", "leaky_relu", "hardswish", "sigmoid", "silu", "tanh", "elu", "gelu")
+USUAL = (None, "clip")  # the only variants of the kernels that networks seldom need
 
 
 class Constants(NamedTuple):
