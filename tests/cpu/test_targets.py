@@ -55,7 +55,10 @@ def test_forced_shapes_of_the_other_kernels(name):
 
 
 def innermost_loops(kernel, name):
-    """The assembly, for another machine, of each loop that multiplies and holds no other label."""
+    """The assembly, for another machine, of each loop that multiplies and holds no other label.
+
+    A depthwise loop branches around its products, so there it is every block that multiplies.
+    """
     triple, cpu, register = MACHINES[name]
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -72,6 +75,8 @@ def innermost_loops(kernel, name):
     ):
         if jump := re.search(rf"{label}\b", body):
             loops.append(body[: jump.start()])
+        elif "depthwise" in kernel.name:
+            loops.append(body)
     return [loop for loop in loops if re.search(rf"(fmadd|fmla|mulp).*{register}", loop)]
 
 
