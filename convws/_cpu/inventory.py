@@ -135,8 +135,7 @@ def _winograd(dtype: DType, lanes: int) -> Iterator[Kernel]:
     is_narrow = lanes < machine.current.lanes(dtype)
     for vectors in range(0 if is_narrow else machine.current.shapes[0].vectors):
         yield from products.microkernels(dtype, lanes, gemm.tallest(vectors + 1), 1)[:2]
-    if machine.current.registers > 16:
-        yield from products.microkernels(dtype, lanes, gemm.tallest(1), 2)[:2]
+    yield from products.microkernels(dtype, lanes, gemm.tallest(1), products.most_chains())[:2]
     yield from (transform(dtype, lanes, role, 1, 1) for role in ("input", "output"))
     for points in POINT_COUNTS:
         for taps in range(2, min(points, MOST_TAPS + 1)):

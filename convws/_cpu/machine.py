@@ -82,6 +82,11 @@ class Machine(NamedTuple):
     def registers(self) -> int:
         return 32 if self.name in ("avx512", "neon") else 16
 
+    @property
+    def fuses(self) -> bool:
+        """Whether a multiply-add is rounded only once."""
+        return self.name != "sse2"
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
@@ -148,8 +153,8 @@ def detect() -> Machine:
     if platform.machine().lower() in ("aarch64", "arm64"):
         name = "neon"
     else:
-        names = {"+avx512f": "avx512", "+avx2": "avx2"}
-        name = next((names[each] for each in names if each in features.split(",")), "sse2")
+        needs = {"avx512": {"+avx512f"}, "avx2": {"+avx2", "+fma"}}
+        name = next((each for each in needs if needs[each] <= {*features.split(",")}), "sse2")
     return TARGETS[name]._replace(
         costs=_HALF_WIDTH_COSTS if (cpu, name) in _HALF_WIDTH else TARGETS[name].costs,
         nominal_threads=min(os.cpu_count() or 1, 8),

@@ -106,7 +106,12 @@ def test_an_oversized_microkernel_is_seen_to_spill():
 
 @pytest.mark.parametrize(
     ("features", "name"),
-    [("+avx,+avx2,+avx512f", "avx512"), ("+avx2,-avx512f", "avx2"), ("", "sse2")],
+    [
+        ("+avx,+avx2,+avx512f", "avx512"),
+        ("+avx2,+fma,-avx512f", "avx2"),
+        ("+avx2,-fma", "sse2"),
+        ("", "sse2"),
+    ],
 )
 def test_target_follows_numbas_features(monkeypatch, features, name):
     monkeypatch.setattr(machine.platform, "machine", lambda: "x86_64")

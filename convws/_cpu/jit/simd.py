@@ -525,15 +525,15 @@ def any_less(typing: Any, first: Any, second: Any) -> Any:
 def linear_map(steps: Sequence[Sequence[tuple[float, int]]], inputs: int, outputs: int) -> Any:
     """A function that appends to its input registers one sum of (factor, register) for each step.
 
-    The last `outputs` sums replace the first registers. It is straight-line code, in which a
-    factor of 1 or -1 costs no multiplication.
+    The last `outputs` sums replace the first registers. It is straight-line code, which adds the
+    terms in their order. A factor of 1, or a later one of -1, costs no multiplication.
     """
 
     def emit(builder: Any, array: Any) -> None:
         values = [builder.load(builder.gep(array, [_INDEX(i)])) for i in range(inputs)]
         for terms in steps:
             total = None
-            for factor, index in sorted(terms, key=lambda term: term[0] != 1):
+            for factor, index in terms:
                 value = values[index]
                 scale = ir.Constant(value.type, [factor] * value.type.count)
                 if total is None:

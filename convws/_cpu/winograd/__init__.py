@@ -10,6 +10,7 @@ patches.py              the input and the output, a patch of tiles at a time
 filters.py              the weights
 products.py             the microkernel, which sums in short runs to limit its rounding errors
 error_bound.py          the bound on rounding errors
+roundings.py            the transforms' share of that bound
 suspects.py             the outputs that fail the accuracy check
 input_statistics.py     what the check needs to know of the input
 filter_statistics.py    what it needs to know of the weights

@@ -1,19 +1,19 @@
 """Winograd's bound E on the rounding error of an output, for the accuracy check (see `accuracy`).
 
 At point p of a tile, U_p and V_p are the transformed weights and inputs, over the channels. Let r
-be how often each product is rounded (see `products`), and u half of eps. However those roundings
-fall, their sum errs by at most u * |r * U_p|_2 * |V_p|_2, by Cauchy-Schwarz. Points of one
-magnitude count alike in every output, so p may as well be a group of them. Even if all those errors
-agree, output (i, j) errs by at most
+be how often each product is rounded, and u half of eps. However those roundings fall, their sum
+errs by at most u * |r * U_p|_2 * |V_p|_2, by Cauchy-Schwarz. Points of one magnitude count alike in
+every output, so p may as well be a group of them. Even if all errors agree, output (i, j) errs by
+at most
 
-    E = u * (sum over p of |A_ip * A_jp| * |r * U_p|_2 * |V_p|_2 + 4 * g_i * g_j * |w|_2 * |x|_2)
+    E / u = sum over p of |A_ip * A_jp| * |r * U_p|_2 * |V_p|_2 + g_i * g_j * (|w|_2 * |x| + c * M)
 
-A is the output transform, g its `error_growth`, and |x| the largest norm of a pixel. The last term
-allows for the transforms' own roundings, whose number does not grow with the channels. That they
-do not all agree is the only assumption, which `tests/helpers/fuzz_precision.py` tries to break.
-Their worst case would make E 2.4 times as large, and a trained model's layers 1.5 times as slow.
+A is the output transform, |x| the largest norm of a pixel, and M the largest of the points' sums.
+r counts the roundings of the sum (see `products`), and those of the transforms that scale with U_p
+and V_p. The last term covers every other rounding of the three transforms, at its worst (see
+`roundings`). Nothing is assumed of the data, or of how errors combine.
 
-|A| and g are powers of the points, and norms of those, so E is convex in i and in j.
+|A| is powers of the points, and g is made convex, so E is convex in i and in j.
 """
 
 import functools
@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convws._core.geometry import Problem
+from convws._cpu import machine
 from convws._cpu.jit.compiler import helper
 from convws._cpu.jit.simd import (
     Lanes,
@@ -43,10 +44,11 @@ from convws._cpu.precision import least_square, tolerance
 from convws._cpu.winograd.filter_statistics import LARGEST, NORM, SUMMARY_VECTORS
 from convws._cpu.winograd.input_statistics import InputStatistics
 from convws._cpu.winograd.patches import Patches
-from convws._cpu.winograd.transforms import MOST_GROUPS, error_growth, point_groups
+from convws._cpu.winograd.roundings import Side, transform_errors
+from convws._cpu.winograd.transforms import MOST_GROUPS, point_groups
 
 FACTORS = MOST_GROUPS + 1  # for each output of an axis: |A| of each group of points, and then g
-_TRANSFORM_ROUNDINGS = 4.0
+_MARGIN = 1.01  # for errors of the second order, and the check's own roundings
 
 
 class ErrorBound(NamedTuple):
@@ -54,28 +56,32 @@ class ErrorBound(NamedTuple):
 
     rounding: float  # u over the tolerance; 0 if outputs only have to be finite
     underflow: float  # the least threshold
+    peak_share: float  # c
     groups: int
     group_pitch: int  # in the input statistics
     factors: Sequence[float]  # of a tile's rows, and then of its columns
 
 
 @functools.cache
-def _factors(points: int, taps: int) -> tuple[float, ...]:
-    table, groups = np.zeros((FACTORS, points - taps + 1)), point_groups(points, taps)
-    table[: len(groups)], table[-1] = list(groups.values()), error_growth(points, taps)
+def _factors(side: Side, growth: tuple[float, ...]) -> tuple[float, ...]:
+    table, groups = np.zeros((FACTORS, len(growth))), point_groups(*side)
+    table[: len(groups)], table[-1] = list(groups.values()), growth
     return tuple(table.T.ravel().tolist())
 
 
 def error_bound(problem: Problem, patches: Patches, inputs: InputStatistics) -> ErrorBound:
     info, allowed = np.finfo(problem.dtype), tolerance(problem)
-    rounding = float(info.eps) / 2 / allowed if allowed else 0.0
+    down, across, eps = patches.rows[:2], patches.columns[:2], float(info.eps)
+    errors = transform_errors(down, across, machine.current.fuses)
     depth = patches.planes * inputs.depth_bytes // problem.dtype.itemsize
+    rounding = (_MARGIN + depth * eps) * eps / 2 / allowed if allowed else 0.0
     return ErrorBound(
         rounding=rounding,
         underflow=float(info.tiny) * (1 + 2 * rounding * depth),
+        peak_share=errors.peak_share,
         groups=len(inputs.groups.starts) - 1,
         group_pitch=inputs.group_pitch,
-        factors=_factors(*patches.rows[:2]) + _factors(*patches.columns[:2]),
+        factors=_factors(down, errors.row_growth) + _factors(across, errors.column_growth),
     )
 
 
@@ -88,8 +94,8 @@ def bound_steps(kind: Vector) -> tuple[Callable[..., Any], ...]:
     def transform_term(bound: ErrorBound, summary: int, norms: int, peak: Lanes) -> Lanes:
         """Return the last term without its growth."""
         norm, zero = load(kind, summary + NORM * vector_bytes), zeros(kind)
-        factor = splat(kind, _TRANSFORM_ROUNDINGS * bound.rounding)
-        term = multiply_add(norm * broadcast(kind, norms), factor, splat(kind, bound.underflow))
+        term = multiply_add(peak, splat(kind, bound.peak_share), norm * broadcast(kind, norms))
+        term = multiply_add(term, splat(kind, bound.rounding), splat(kind, bound.underflow))
         # A tile or a filter of zeros gives exact zeros. The peak shows subnormal inputs.
         return where_less(zero, smaller(broadcast(kind, norms + size) + peak, norm), term, zero)
 

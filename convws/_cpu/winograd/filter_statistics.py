@@ -29,11 +29,13 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import opaque
+from convws._cpu.pack.grid import blocks
 from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.window import clear
 from convws._cpu.precision import least_square
 from convws._cpu.winograd.patches import Patches, PointGroups
 from convws._cpu.winograd.products import count_chains
+from convws._cpu.winograd.roundings import transform_errors
 
 # A summary's vectors.
 NORM = 0  # the 2-norm of the weights
@@ -42,8 +44,6 @@ LEVELS = 2  # for each of two levels: the level, and the 2-norm of the deficits 
 SUMMARY_VECTORS = 6
 # The levels, as shares of the first chunk's mean magnitude. The lower one suits sparse inputs.
 _HIGH_LEVEL, _LOW_LEVEL = 0.6, 0.18
-_POINT_ROUNDINGS = 2  # what the transforms add to a product's roundings
-_LEAST_ROUNDINGS = 12  # short sums leave no slack for the output transform's worst case
 MOST_SAMPLED = 1024  # channels; an index to them replaces the low bits of a magnitude
 
 
@@ -80,6 +80,7 @@ class FilterStatistics(NamedTuple):
     sampled: int
     run: int  # channels that are summed from zero, a power of two
     chains: int  # see `products`
+    other_roundings: float  # of each product, besides those of its sum
     replicas: int
     chunk: int
     channel_pitch: int
@@ -151,11 +152,12 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
     @helper
     def roundings(job: FilterStatistics, channel: int, replica: int) -> float:
         """A product is rounded by the rest of its chain, and then once by each later run."""
-        first, other = channel & -job.run, job.chains - 1
-        steps = min(job.run, job.channels - first) + other >> other
-        rest = (job.replicas - replica) * steps - (channel - first >> other) + other
-        later = (job.channels - 1 - first) // job.run + 1
-        return max(rest + later - (first == 0) + _POINT_ROUNDINGS, _LEAST_ROUNDINGS)
+        place = channel & job.run - 1
+        left = job.channels - (channel - place)  # from the start of its run
+        steps = blocks(min(job.run, left), job.chains)  # of a chain, in each replica
+        chain = (job.replicas - replica) * steps - place // job.chains
+        runs = blocks(left, job.run) - (channel == place)  # the first is stored, and not added
+        return chain + (job.chains - 1) + runs + job.other_roundings
 
     @helper
     def sum_squares(at: int, points: Points, factors: int, count: int) -> Lanes:
@@ -227,15 +229,17 @@ def filter_statistics(
 ) -> FilterStatistics:
     dtype, lanes = problem.dtype, machine.for_outputs(problem).lanes(problem.dtype)
     window = replicas * patches.rows.taps * patches.columns.taps
+    sides, fuses = (patches.rows[:2], patches.columns[:2]), machine.current.fuses
     return FilterStatistics(
         accumulate=_accumulate(dtype, lanes),
         taps=tuple(taps),
-        groups=PointGroups.of(patches.rows[:2], patches.columns[:2]),
+        groups=PointGroups.of(*sides),
         magnitudes=(SUMMARY_VECTORS + sample.groups) * sample.vector_bytes,
         channels=problem.geometry.group_inputs,
         sampled=sample.channels,
         run=run,
         chains=count_chains(problem),
+        other_roundings=transform_errors(*sides, fuses).roundings + (not fuses),
         replicas=replicas,
         chunk=chunk,
         channel_pitch=pitch,

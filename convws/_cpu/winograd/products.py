@@ -163,11 +163,14 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, chains: int) -
     return microkernel
 
 
+def most_chains() -> int:
+    return 2 if machine.current.registers > 16 else 1
+
+
 def count_chains(problem: Problem) -> int:
     """They decide the bits, so a narrow panel of a wider layer has just one."""
-    current = machine.for_outputs(problem)
-    is_one_vector = problem.geometry.group_outputs <= current.lanes(problem.dtype)
-    return 2 if is_one_vector and current.registers > 16 else 1
+    lanes = machine.for_outputs(problem).lanes(problem.dtype)
+    return most_chains() if problem.geometry.group_outputs <= lanes else 1
 
 
 def microkernels(dtype: DType, lanes: int, shape: machine.Shape, chains: int) -> Microkernels:

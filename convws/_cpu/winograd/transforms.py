@@ -3,15 +3,17 @@
     y = A' ((G w) * (B' x))
 
 Points are 0, some pairs of opposite sign, perhaps one more, and infinity. A pair shares its even
-and its odd terms, which halves the arithmetic.
+and its odd terms, which halves the arithmetic. The interpolation's divisions are left to A, since
+its roundings matter least: they scale with sums in which the channels have already cancelled.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial.polynomial import polyfromroots, polyval
+from numpy.polynomial.polynomial import polyfromroots
 
 from convws._core.geometry import DType
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
@@ -58,18 +60,35 @@ def _evaluation(count: int, terms: int) -> Coefficients:
     return np.vstack([powers, np.eye(terms)[-1]])
 
 
+def _input_matrix(count: int) -> Coefficients:
+    points = _finite_points(count)
+    others = (polyfromroots(points[:i] + points[i + 1 :]) for i in range(len(points)))
+    return np.array([*(np.append(other, 0) for other in others), polyfromroots(points)])
+
+
+def _divisors(count: int, taps: int) -> tuple[Coefficients, Coefficients]:
+    """Return what each point is divided by in G, and in A.
+
+    G takes what makes A treat a pair alike, and a power of two that evens out the points' sizes.
+    """
+    points = _finite_points(count)
+    whole = np.array([*(math.prod(p - q for q in points if q != p) for p in points), 1])
+    sizes = np.sqrt((_evaluation(count, taps) ** 2).sum(1) * (_input_matrix(count) ** 2).sum(1))
+    late = whole / 2 ** np.trunc(np.log2(sizes / sizes[0]))
+    late[2 : count - 1 : 2] = late[1 : count - 2 : 2]
+    return whole / late, late
+
+
 def matrix(role: str, count: int, taps: int) -> Coefficients:
     """Return B' for the "input", G for the "weights", and A' for the "output"."""
     if count == 1:
         return np.ones((1, 1))
-    if role == "output":
-        return _evaluation(count, count - taps + 1).T
-    points = _finite_points(count)
-    others = [polyfromroots(points[:i] + points[i + 1 :]) for i in range(len(points))]
     if role == "input":
-        return np.array([*(np.append(other, 0) for other in others), polyfromroots(points)])
-    scales = [*map(polyval, points, others), 1]
-    return _evaluation(count, taps) / np.array(scales)[:, None]  # type: ignore[no-any-return]
+        return _input_matrix(count)
+    early, late = _divisors(count, taps)
+    if role == "weights":
+        return _evaluation(count, taps) / early[:, None]  # type: ignore[no-any-return]
+    return _evaluation(count, count - taps + 1).T / late  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -90,19 +109,22 @@ def point_groups(count: int, taps: int) -> dict[tuple[int, ...], Coefficients]:
 
 
 def _terms(row: Sequence[float], registers: Sequence[int]) -> list[tuple[float, int]]:
-    return [(float(factor), index) for factor, index in zip(row, registers) if factor]
+    """A factor of 1 goes first, where it is free. Small ones follow, so partial sums stay small."""
+    terms = [(float(factor), index) for factor, index in zip(row, registers) if factor]
+    return sorted(terms, key=lambda term: (term[0] != 1, abs(term[0])))
 
 
-def _to_points(rows: Coefficients) -> Steps:
-    """The rows of a pair are the sum and the difference of two halves."""
-    inputs = range(rows.shape[1])
+def _to_points(rows: Coefficients, divisors: Coefficients) -> Steps:
+    """The rows of a pair, at p and -p, are `even + p * odd` and `even - p * odd`."""
+    count, inputs = len(rows), range(rows.shape[1])
     halves: Steps = []
-    results = [_terms(row, inputs) for row in rows]
-    for plus in range(1, len(rows) - 2, 2):
-        even = len(inputs) + len(halves)
-        halves += [_terms((rows[plus] + s * rows[plus + 1]) / 2, inputs) for s in (1, -1)]
-        results[plus : plus + 2] = [[(1.0, even), (s, even + 1)] for s in (1.0, -1.0)]
-    return halves + results
+    points = [_terms(row, inputs) for row in rows]
+    for plus, p in zip(range(1, count, 2), _PAIRS.get(count, ())):
+        even, (first, second) = len(inputs) + len(halves), rows[plus : plus + 2]
+        halves += [_terms((first + second) / 2, inputs), _terms((first - second) / 2 / p, inputs)]
+        points[plus : plus + 2] = [[(1.0, even), (factor, even + 1)] for factor in (p, -p)]
+    divided = [[(1 / float(d), len(inputs) + len(halves) + i)] for i, d in enumerate(divisors)]
+    return halves + points + divided
 
 
 def _from_points(rows: Coefficients) -> Steps:
@@ -114,6 +136,16 @@ def _from_points(rows: Coefficients) -> Steps:
     combined = [[(1.0, plus), (sign, plus + 1)] for plus in pairs for sign in (1.0, -1.0)]
     places = [0, *range(count, count + len(combined)), *range(len(combined) + 1, count)]
     return combined + [_terms(row, places) for row in rows]
+
+
+def steps_of(role: str, count: int, taps: int, used: int) -> Steps:
+    """Return the arithmetic of `matrix`, for `linear_map`, on its first `used` columns."""
+    rows = matrix(role, count, taps)
+    if role == "output":
+        return _from_points(rows)
+    if role == "input" or count == 1:
+        return _to_points(rows, np.ones(count))
+    return _to_points(_evaluation(count, taps)[:, :used], _divisors(count, taps)[0])
 
 
 class Values(NamedTuple):
@@ -146,9 +178,8 @@ def _fields(values: Values) -> tuple[int, int, int, int]:
 
 @kernel
 def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used: int) -> Body:
-    rows = matrix(role, count, taps)[:, :used]
-    (outputs, inputs), is_output = rows.shape, role == "output"
-    apply = linear_map(_from_points(rows) if is_output else _to_points(rows), inputs, outputs)
+    (outputs, inputs), is_output = matrix(role, count, taps)[:, :used].shape, role == "output"
+    apply = linear_map(steps_of(role, count, taps, used), inputs, outputs)
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
 
     @helper
