@@ -10,7 +10,8 @@ earlier ones does as much, with the sum N of those norms' products so far. So
 The three transforms round about r times in turn. Each counts at its worst, but they add as squares,
 except that those of a large output may all fall on one other. That is the only assumption. With
 none, E is sqrt(r) times as large, about ten, so signs and zeros do not depend on it. To check
-against that E takes up to 4 times as long on float32 noise, and a transform in float64 2.4 times.
+against that E would take up to 6 times as long as `"fast"` on float32 noise, and windows only 25
+times dimmer than their block would be summed directly. A transform in float64 takes 2.4 times.
 
 An output of n products may err by (tolerance + n * eps) * S, which counts for large kernels.
 """

@@ -1,7 +1,7 @@
 """What the accuracy check (see `suspects`) needs to know of a panel of filters.
 
 For each vector of filters, that is `SUMMARY_VECTORS`; then a norm of each group of points, for the
-error bound; and then the sampled weights' magnitudes, as `[channel][tap]`, for partial sums.
+error bound; and then the sampled weights, as `[channel][tap]`, for partial and direct sums.
 """
 
 import math
@@ -75,7 +75,7 @@ class FilterStatistics(NamedTuple):
     accumulate: Kernel
     taps: Sequence[int]  # each tap's offset among a channel's gathered weights
     groups: PointGroups
-    magnitudes: int  # their offset among a vector's statistics
+    sample: int  # its offset among a vector's statistics
     channels: int
     sampled: int
     run: int  # channels that are summed from zero, a power of two
@@ -128,12 +128,13 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
         high, low, taps = summary + levels_at, summary + levels_at + 2 * vector_bytes, job.taps
         by_high, by_low = splat(kind, -1.0) / load(kind, high), splat(kind, -1.0) / load(kind, low)
         largest = load(kind, summary + largest_at)
-        place = summary + job.magnitudes + first * len(taps) * vector_bytes
+        place = summary + job.sample + first * len(taps) * vector_bytes
         for channel in range(first, stop):
             squares = high_deficit = low_deficit = zeros(kind)  # so that channels overlap in time
             is_sampled = channel < job.sampled
             for tap in range(len(taps)):
-                size = absolute(load(kind, weights + taps[tap]))
+                weight = load(kind, weights + taps[tap])
+                size = absolute(weight)
                 squares, largest = (
                     multiply_add(size, size, squares),
                     larger_magnitude(largest, size),
@@ -141,7 +142,7 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
                 high_deficit = add_deficit(high_deficit, size, by_high)
                 low_deficit = add_deficit(low_deficit, size, by_low)
                 if is_sampled:
-                    store(place, size)
+                    store(place, weight)
                 place = opaque(place + vector_bytes)
             store(summary + norm_at, load(kind, summary + norm_at) + squares)
             store(high + vector_bytes, load(kind, high + vector_bytes) + high_deficit)
@@ -177,7 +178,7 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
         for at in (summary + levels_at, summary + levels_at + 2 * vector_bytes):
             deficits = load(kind, at + vector_bytes) + splat(kind, job.absent)
             store(at + vector_bytes, load(kind, at) * square_root(deficits))
-        for at in range(summary + groups_at, summary + job.magnitudes, vector_bytes):
+        for at in range(summary + groups_at, summary + job.sample, vector_bytes):
             store(at, square_root(load(kind, at)))
 
     def accumulate(
@@ -188,7 +189,7 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
         for v in range(job.vectors):
             weights, summary = gathered + v * vector_bytes, result + v * job.vector_pitch
             if chunk == 0:
-                clear(summary, job.magnitudes)
+                clear(summary, job.sample)
                 mean = mean_magnitude(job, weights, stop)
                 for i, share in enumerate((_HIGH_LEVEL, _LOW_LEVEL)):
                     store(summary + levels_at + 2 * i * vector_bytes, mean * splat(kind, share))
@@ -234,7 +235,7 @@ def filter_statistics(
         accumulate=_accumulate(dtype, lanes),
         taps=tuple(taps),
         groups=PointGroups.of(*sides),
-        magnitudes=(SUMMARY_VECTORS + sample.groups) * sample.vector_bytes,
+        sample=(SUMMARY_VECTORS + sample.groups) * sample.vector_bytes,
         channels=problem.geometry.group_inputs,
         sampled=sample.channels,
         run=run,

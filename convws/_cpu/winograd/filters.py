@@ -81,19 +81,9 @@ def weight_chunk(problem: Problem, input_chunk: int) -> int:
 
 
 def window_taps(replicas: Sequence[Replica]) -> list[tuple[int, int, int]]:
-    """Return each tap's replica, row and column.
-
-    The middle ones come first, since those are seldom small and seldom meet padding.
-    """
-    middle = (len(replicas) - 1) / 2
-
-    def distance(tap: tuple[int, int, int]) -> tuple[int, float]:
-        r, row, column = tap
-        own = replicas[r]
-        return abs(2 * row + 1 - own.rows) + abs(2 * column + 1 - own.columns), abs(r - middle)
-
+    """Return each tap's replica, row and column."""
     taps = (product([r], range(own.rows), range(own.columns)) for r, own in enumerate(replicas))
-    return sorted(chain.from_iterable(taps), key=distance)
+    return list(chain.from_iterable(taps))
 
 
 def make_filters(

@@ -31,7 +31,7 @@ from convws._cpu.schedule import (
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread, threads_that_fit
 from convws._cpu.winograd import forward, products
 from convws._cpu.winograd.costs import PATCH_OUTPUTS, TileCosts, candidates, tile_of
-from convws._cpu.winograd.fallback import fallback
+from convws._cpu.winograd.fallback import MOST_ROWS, fallback
 from convws._cpu.winograd.filters import (
     FilterPackJob,
     Form,
@@ -67,7 +67,6 @@ _SUMS_SHARE, _NEAR_SHARE = 1.0, 0.25  # shares of L2: the sums, and weights that
 _SHALLOW = 48  # a product of less depth spends much of its time on loading and storing sums
 _BUSY = 0.8  # the share of the threads' time that tasks should fill
 _IDLE_MARGIN = 1.05  # a penalty that breaks near-ties against plans that leave threads idle
-_DIRECT_ROWS = 24  # pixels that the fallback sums at a time, which whole microkernels cover
 _SAMPLED_WEIGHTS = 2304  # a filter's weights that partial sums may use; more are seldom reached
 _SAMPLE_SHARE = 1 / 16  # the share of the budget for the sampled weights of a vector of filters
 _SMALL_PATCH_BYTES = 512 * 1024  # a budget below this has patches of a quarter the size
@@ -305,7 +304,10 @@ class _PhasePlan:
             kernels=products.microkernels(dtype, costs.lanes, self.shape, costs.chains),
             narrow_kernels=products.microkernels(dtype, costs.lanes, last, costs.chains),
             fallback=fallback(dtype, costs.lanes),
-            direct_rows=min(_DIRECT_ROWS, spare_pixels),
+            direct_kernels=products.microkernels(
+                dtype, costs.lanes, gemm.tallest(1), products.most_chains()
+            ),
+            direct_rows=min(MOST_ROWS, spare_pixels),
             buffers=WinogradBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),
         )
         jobs = [job]

@@ -19,6 +19,7 @@ from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
     Lanes,
     Vector,
+    absolute,
     any_less,
     broadcast,
     larger,
@@ -86,7 +87,7 @@ class _Round(NamedTuple):
     pixels: int  # a copy of `Check.pixels`
     slots: int  # for each suspect: its shortfall, its level, and the shortfall that it began with
     inputs: int
-    magnitudes: int
+    weights: int
 
 
 @helper
@@ -122,10 +123,10 @@ def _check(dtype: DType, lanes: int) -> Body:
     def remaining(products: _Round, word: int) -> Lanes:
         place, total = products.slots + (word & (1 << _SLOT_BITS) - 1), zeros(kind)
         level, pitch = load(kind, place + vector_bytes), products.taps * vector_bytes
-        inputs, weights, tap = products.inputs + (word >> _SLOT_BITS), products.magnitudes, 0
+        inputs, weights, tap = products.inputs + (word >> _SLOT_BITS), products.weights, 0
         while tap < products.taps:
             x = inputs + table_at(products.pixels)[tap]
-            w = load(kind, weights + (table_at(x)[0] & MOST_SAMPLED - 1) * pitch)
+            w = absolute(load(kind, weights + (table_at(x)[0] & MOST_SAMPLED - 1) * pitch))
             total = multiply_add(broadcast(kind, x), larger(w - level, zeros(kind)), total)
             tap, weights = opaque(tap + 1), weights + vector_bytes
         left = load(kind, place) - total
@@ -155,7 +156,7 @@ def _check(dtype: DType, lanes: int) -> Body:
 
     @helper
     def take_partial_sums(
-        job: Check, outputs: Outputs, vector: int, magnitudes: int, suspects: Suspects
+        job: Check, outputs: Outputs, vector: int, weights: int, suspects: Suspects
     ) -> None:
         suspects, ranks = compacted(suspects), job.inputs.ranks
         pixels = suspects.table + 8 * job.capacity
@@ -165,7 +166,7 @@ def _check(dtype: DType, lanes: int) -> Body:
             if suspects.number == 0:
                 return
             inputs = outputs.inputs + rank * job.inputs.map_bytes
-            products = _Round(len(job.pixels), pixels, outputs.scratch, inputs, magnitudes)
+            products = _Round(len(job.pixels), pixels, outputs.scratch, inputs, weights)
             suspects = without_cleared(suspects, products)
         for i in range(suspects.number):
             give_up(job, outputs, vector, table_at(suspects.table)[i])
@@ -204,7 +205,7 @@ def _check(dtype: DType, lanes: int) -> Body:
             bias = load(kind, outputs.bias + at) if outputs.bias else zeros(kind)
             summary = outputs.filters + v * job.vector_pitch
             levels = summary + LEVELS * vector_bytes
-            magnitudes = summary + (SUMMARY_VECTORS + job.bound.groups) * vector_bytes
+            weights = summary + (SUMMARY_VECTORS + job.bound.groups) * vector_bytes
             for top in range(0, outputs.height, y.rows.outputs):
                 rows = min(y.rows.outputs, outputs.height - top)
                 for left in range(0, outputs.width, y.columns.outputs):
@@ -222,7 +223,7 @@ def _check(dtype: DType, lanes: int) -> Body:
                     if not any_less(zero, term):
                         continue
                     if count + rows * columns > job.capacity:
-                        take_partial_sums(job, outputs, v, magnitudes, Suspects(words, count))
+                        take_partial_sums(job, outputs, v, weights, Suspects(words, count))
                         count = 0
                     known, _ = norm_bound(levels, norms + 3 * size)
                     known, cleared = known / broadcast(kind, norms + 2 * size), 0
@@ -245,7 +246,7 @@ def _check(dtype: DType, lanes: int) -> Body:
                             kept = fill_slot(slots + slot, value, bound, levels, window, map_bytes)
                             table_at(words)[count] = (pixel << _SLOT_BITS) + slot | kept - 1
                             count += 1
-            take_partial_sums(job, outputs, v, magnitudes, Suspects(words, count))
+            take_partial_sums(job, outputs, v, weights, Suspects(words, count))
 
     return check
 
