@@ -19,6 +19,7 @@ def window_of(axis: Axis, outputs: range, transposed: bool) -> tuple[range, Axis
     return window, axis._replace(size=len(window), output=len(outputs), before=before, mode="zeros")
 
 
+@functools.lru_cache(maxsize=1024)  # a deep model's layers ask the same
 def clipped_window(axis: Axis, outputs: range, transposed: bool = False) -> tuple[range, Axis]:
     """Return a window inside the input, which the new axis pads just as the whole is padded.
 

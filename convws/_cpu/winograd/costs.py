@@ -38,7 +38,8 @@ _PANEL_SHARE = 0.6  # the share of L2; the rest is for the sums
 
 
 def _growth(sides: Sequence[TileAxis]) -> float:
-    return math.prod(max(error_growth(side.points, side.taps)) for side in sides)
+    rows, columns = sides
+    return max(error_growth(*rows[:2])) * max(error_growth(*columns[:2]))
 
 
 def _check_factor(problem: Problem, sides: Sequence[TileAxis], depth: int) -> float:

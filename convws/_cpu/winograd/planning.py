@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from convws._core.geometry import Problem, Shape, ceil_div, even_block, round_up
+from convws._core.geometry import Layout, Problem, Shape, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT, Buffer
 from convws._cpu import machine
 from convws._cpu.implicit import planning as implicit
@@ -372,10 +372,26 @@ def _least(problem: Problem, phase: Phase) -> _PhasePlan:
     return _PhasePlan(candidates(problem, phase, 0, most=0)[0], gemm.tallest(1), 1, form=Form.RAW)
 
 
-@functools.lru_cache(maxsize=16)
-def minimum_bytes(problem: Problem) -> int:
+def _of_any_size(problem: Problem) -> Problem:
+    """Return a problem with the same minimum, which all sizes and tiles of a plain layer share."""
+    geometry = problem.geometry
+    if geometry.transposed or not geometry.pads_only_zeros:
+        return problem
+    axes = tuple(axis._replace(size=axis.span, output=1, before=0) for axis in geometry.axes)
+    x, y = (Layout.contiguous(a.dtype, (1,) * len(a.strides)) for a in (problem.x, problem.y))
+    small = geometry._replace(batch=1, axes=axes)
+    return Problem(small, problem.dtype, x, problem.w, y, precision=problem.precision)
+
+
+@functools.lru_cache(maxsize=256)
+def _least_bytes(problem: Problem) -> int:
     gaps = implicit.fill_bytes(problem) if problem.geometry.has_gaps else 0
     return max([gaps, *(_least(problem, phase).thread_bytes() for phase in split_phases(problem))])
+
+
+@functools.lru_cache(maxsize=16)
+def minimum_bytes(problem: Problem) -> int:
+    return _least_bytes(_of_any_size(problem))
 
 
 def _panel_shape(costs: TileCosts, form: Form, budget: float, threads: int) -> machine.Shape:

@@ -42,6 +42,11 @@ from convws._tiler.windows import clipped_window, window_of
 Matrix = Annotated[Array, lambda b: b.ndim == 2, "a constant that is not a matrix"]
 
 
+@functools.cache
+def _ratio(stride: int, transposed: bool) -> Fraction:
+    return Fraction(1, stride) if transposed else Fraction(stride)
+
+
 @dataclass(frozen=True)
 class Convolve(Operation):
     """A layer. A second input is the residual of its epilogue."""
@@ -73,9 +78,9 @@ class Convolve(Operation):
         axis = self.axes[part.axis - 2]
         window, local = clipped_window(axis, part.elements, self.transposed)
         windows = dict(enumerate([Span(part.axis, window), part][: len(inputs)]))
-        ratio = Fraction(1, axis.stride) if self.transposed else Fraction(axis.stride)
-        operation = replace(self, axes=replaced(self.axes, part.axis - 2, local))
-        return Cut(operation, windows, part.elements, ratio)
+        weights, axes, *settings = vars(self).values()  # `replace` would slow all planning
+        operation = Convolve(weights, replaced(axes, part.axis - 2, local), *settings)
+        return Cut(operation, windows, part.elements, _ratio(axis.stride, self.transposed))
 
     def lengthened(
         self, axis: int, inputs: Sequence[Shape], result: Shape

@@ -1,5 +1,6 @@
 """How much of each tensor a tile or a turn holds. One walk of an axis serves for every extent."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -32,11 +33,21 @@ def _phases(axis_walk: Walk) -> list[int]:
     return [cut.operation.split_phase()[1] for cuts in axis_walk.cuts.values() for cut in cuts]
 
 
+class AxisShares(NamedTuple):
+    """What tiles of one extent hold of each tensor, along their axis."""
+
+    largest: Array
+    mean: Array  # over all tiles, of which only some may meet a tensor
+    overhead: Array  # what shorter runs add to the cost of moving it, as a share of that
+    inner_variants: int  # of tile, apart from those at the two ends
+
+
 class TileShares:
     """The part of a tensor that a tile needs along one axis is a halo, and a line in its extent."""
 
     def __init__(self, stage: Stage, tensors: Sequence[Tensor], axis: int) -> None:
         self._size = size = stage.shape[axis]
+        self.at = functools.cache(self._measure_extent)
         outputs = (t for t in stage.graph.outputs if axis < len(t.shape))
         self._ratios = {tensor: Fraction(tensor.shape[axis], size) for tensor in outputs}
         first = stage.walk(Span(axis, range(size // 2, size // 2 + 1)))
@@ -86,40 +97,31 @@ class TileShares:
     def has_halo(self) -> bool:
         return bool(self._halos.any())
 
-    def largest(self, extent: int) -> Array:
-        """Return the shares of the largest tile. Of two, each has a halo on one side only."""
-        sides = 0.5 if 2 * extent >= self._size else 1
-        return self._shares(extent, sides)
-
-    def mean(self, extent: int) -> Array:
-        """Return the mean over all tiles, of which only some may meet a tensor."""
+    def _measure_extent(self, extent: int) -> AxisShares:
         count = ceil_div(self._size, extent)
+        # Of two tiles, each has a halo on one side only.
+        largest = self._shares(extent, 0.5 if 2 * extent >= self._size else 1)
         meeting = np.maximum(1 / np.maximum(self._slopes * self._size, 1), 1 / count)
-        shares = self._shares(self._size / count, 1 - 1 / count) * meeting
-        swept: Array = np.minimum(1, shares * self._sweeps)
-        return swept
+        mean = self._shares(self._size / count, 1 - 1 / count) * meeting
+        inner, phases = max(count - 2, 1), self.period // math.gcd(self.period, extent)
+        return AxisShares(
+            largest=largest,
+            mean=np.minimum(1, mean * self._sweeps),
+            overhead=self._runs * (1 - largest) / np.where(largest, largest, 1),
+            inner_variants=inner if self._drifts else min(inner, phases),
+        )
 
     def _shares(self, extent: float, sides: float) -> Array:
         shares: Array = np.minimum(1, self._whole + sides * self._halos + extent * self._slopes)
         return shares
 
-    def overhead(self, extent: int) -> Array:
-        """Return what shorter runs add to the cost of moving each tensor, as a share of it."""
-        shares = self.largest(extent)
-        overhead: Array = self._runs * (1 - shares) / np.where(shares, shares, 1)
-        return overhead
-
-    def inner_variants(self, extent: int) -> int:
-        """Return how many variants of tile there are, apart from those at the two ends."""
-        count = max(ceil_div(self._size, extent) - 2, 1)
-        return count if self._drifts else min(count, self.period // math.gcd(self.period, extent))
-
 
 class TurnShares(NamedTuple):
-    """What rolling along one axis holds of each tensor. All but the last two count rows."""
+    """What rolling along one axis holds of each tensor. Rates, halos and the like count rows."""
 
     period: int
-    lengths: Array  # 0 for a tensor that does not move
+    is_still: Array  # 1 for a tensor that does not move
+    row_shares: Array  # of one row in its tensor
     rates: Array
     halos: Array  # by how much its longest reader's window exceeds a turn's rows
     spreads: Array  # the same, of all its readers' windows together
@@ -138,13 +140,15 @@ class TurnShares(NamedTuple):
         slabs = (slab for each in sweep.slabs.values() for slab in each)
         if any(len(slab.runs) > _SAMPLED_TURNS * 3 // 4 for slab in slabs):
             return None  # no two turns are alike, as where the axis is reversed
-        columns = np.zeros((7, len(tensors)))
+        columns = np.zeros((8, len(tensors)))
+        columns[0] = 1
         for i, tensor in enumerate(tensors):
             if tensor in rates and not (stage.reduction and tensor in stage.targets):
                 (own, advance), reaches = sweep.advances[tensor], sweep.reaches[tensor]
                 widths = (max(map(len, reaches)), len(hull(reaches))) if reaches else (0, 0)
                 columns[:, i] = (
-                    tensor.shape[own],
+                    not tensor.shape[own],
+                    1 / (tensor.shape[own] or math.inf),
                     float(rates[tensor].rows),
                     *(max(width - advance, 0) for width in widths),
                     sweep.histories.get(tensor, 0),
@@ -155,7 +159,8 @@ class TurnShares(NamedTuple):
 
     def share(self, rows: Array) -> Array:
         """Return the share of each tensor that so many of its rows are."""
-        return np.where(self.lengths, rows / np.maximum(self.lengths, 1), 1)
+        shares: Array = rows * self.row_shares + self.is_still
+        return shares
 
     def held_rows(self, advances: Array) -> Array:
         rows: Array = advances + np.minimum(self.spreads, self.halos + advances)
@@ -165,7 +170,7 @@ class TurnShares(NamedTuple):
         """Return the shortest turn that is longer than the commonest history, by bytes."""
         turns = (self.histories / np.where(self.rates, self.rates, 1) // self.period).astype(int)
         lengths, which = np.unique(turns, return_inverse=True)
-        weights = np.bincount(which, nbytes * self.share(self.histories) * (self.histories > 0))
+        weights = np.bincount(which, nbytes * self.histories * self.row_shares)
         return (int(lengths[weights.argmax()]) + 1) * self.period
 
     def ring_rows(self, advances: Array) -> Array:

@@ -104,7 +104,7 @@ class StageCosts:
         ]
         self._firsts, self._shares_allocation = np.array(firsts), np.zeros(len(tensors))
         self._allocated = np.array([float(each.nbytes) for each in allocations])
-        self._lifetimes = np.array([(each.start, each.stop) for each in allocations]).T
+        self._ends = np.array([(each.start, each.stop) for each in allocations]).T.ravel()
 
         steps = [step for step in graph.steps if not is_view(step, graph.outputs)]
         for step in steps:  # it lies in another's allocation, unless it has a history
@@ -131,10 +131,9 @@ class StageCosts:
         overhead = np.zeros(len(self._bytes))
         for axis, extent in enumerate(extents):
             if extent < self._sizes[axis]:
-                shares = self._tile_shares(axis)
-                largest, mean = largest * shares.largest(extent), mean * shares.mean(extent)
-                overhead += shares.overhead(extent)
-                variants *= shares.inner_variants(extent)
+                own = self._tile_shares(axis).at(extent)
+                largest, mean = largest * own.largest, mean * own.mean
+                overhead, variants = overhead + own.overhead, variants * own.inner_variants
         count = count_tiles(self._sizes, extents)
         return _Tiles(count, largest, count * mean, overhead, variants)
 
@@ -142,18 +141,13 @@ class StageCosts:
         """`apart` has the bytes that some tensors take beside their allocations."""
         nbytes = np.zeros(len(shares)) + apart
         nbytes[self._firsts] += np.maximum.reduceat(self._allocated * shares, self._firsts)
-        starts, stops = (
-            np.bincount(at, nbytes, self._lifetimes.max() + 1) for at in self._lifetimes
-        )
-        return float(np.cumsum(starts - stops).max())
+        return float(np.bincount(self._ends, np.concatenate([nbytes, -nbytes])).cumsum().max())
 
     def _step_cycles(self, shares: Array, repeats: float, sharers: int, launch: float) -> float:
         """Return the waits of some tiles or turns: for their tensors, weights and launches."""
         current, written = machine.current, self._written * shares[self._measured]
         held = np.where(self._is_whole, self._written / current.nominal_threads, written / sharers)
-        size = 2 * held / current.l2_bytes
-        far = np.clip(size - 0.5, 0, 1) + np.clip(size / 16 - 1, 0, 1)
-        traffic = 2 * current.costs.array_byte * float(written @ far)
+        traffic = 2 * current.costs.array_byte * float(written @ current.far_shares(2 * held))
         weights = sharers * current.costs.weight_byte * current.far_bytes(self._weight_bytes)
         return repeats * (traffic + weights + sharers * launch * len(written))
 
@@ -214,11 +208,10 @@ class StageCosts:
         tiles, turns, current = self._tiles(strips), ceil_div(size, rolling.rows), machine.current
 
         advances, strip_bytes = rolled.rates * rolling.rows, self._bytes * tiles.largest
-        held = tiles.largest * rolled.share(rolled.held_rows(advances))
-        rings = float(
-            strip_bytes @ (rolled.share(rolled.ring_rows(advances)) * (rolled.histories > 0))
-        )
-        apart = self._bytes * held * self._shares_allocation * (rolled.histories > 0)
+        held_rows, has_history = rolled.held_rows(advances), rolled.histories > 0
+        held = tiles.largest * rolled.share(held_rows)
+        rings = float(strip_bytes @ (rolled.ring_rows(advances) * rolled.row_shares))
+        apart = self._bytes * held * self._shares_allocation * has_history
         in_copy = np.minimum(1, rolled.share(advances * rolling.turns_per_copy + rolled.spreads))
         copy_extents = replaced(strips, axis, copied * rolled.period)
         copies, cycles = self._file_costs(
@@ -228,21 +221,20 @@ class StageCosts:
         )
         nbytes = self._live_bytes(held, apart) + rings + copies
 
-        computed = np.where(rolled.histories, advances, rolled.held_rows(advances))
-        repeats = np.where(rolled.lengths, computed / np.maximum(advances, 1), turns)
-        repeats = (tiles.total * repeats)[self._measured]
-        rows = np.maximum(advances, 1)[self._measured]
+        computed, steps = np.where(has_history, advances, held_rows), np.maximum(advances, 1)
+        repeats = (tiles.total * (computed / steps + turns * rolled.is_still))[self._measured]
+        rows = steps[self._measured]
         waste = np.ceil(rows / _WINOGRAD_ROWS) * _WINOGRAD_ROWS / rows
         waste = np.where(rolled.is_in_plane[self._measured], np.minimum(waste, self._gains), 1)
-        moved = rolled.share(2 * np.minimum(rolled.histories, rolled.halos + advances))
-        moved_bytes = turns * float((self._bytes * tiles.total) @ (moved * (rolled.histories > 0)))
+        moved = 2 * np.minimum(rolled.histories, rolled.halos + advances) * rolled.row_shares
+        moved_bytes = turns * float((self._bytes * tiles.total) @ moved)
         per_byte = current.costs.copy / current.vector_bytes
         per_byte += 2 * current.costs.array_byte * (0.5 + current.far_share(rings))
         launch = _LAUNCH_CYCLES * (1 + np.count_nonzero(rolled.histories) / len(self._work))
         mean, threads = tiles.total / tiles.number * rolled.share(advances), current.nominal_threads
         cycles += float(self._work @ (repeats * waste)) + moved_bytes * per_byte
         cycles += self._step_cycles(mean, tiles.number * turns, threads, launch)
-        overhead = tiles.overhead + rolled.run_costs / np.maximum(advances, 1)
+        overhead = tiles.overhead + rolled.run_costs / steps
         cycles += float(self._moving @ (repeats * overhead[self._measured]))
         cycles += self._planning_cycles(tiles)
         amounts = float(self._work @ repeats), float(self._multiplications @ repeats)
@@ -272,7 +264,7 @@ class StageCosts:
     ) -> list[TileOption]:
         """Return ever smaller tiles, until they fit and only get slower."""
         most_work, most_products = (
-            MOST_WORK * each.sum() for each in (self._work, self._multiplications)
+            MOST_WORK * float(each.sum()) for each in (self._work, self._multiplications)
         )
 
         def estimate(extents: Shape) -> TileEstimate:
@@ -340,5 +332,15 @@ class StageCosts:
         options = self._smaller_tiles(self.at, sizes, self._least, None, room)
         best = min((o for o in options if o.nbytes <= room), key=lambda o: o.cycles, default=None)
         if best is None or best.extents == sizes or best.work > _LITTLE_OVERLAP * options[0].work:
-            options += (o for axis in range(len(sizes)) for o in self.rolled_options(axis, room))
+            options += self._best_rolled(room, options[0].work)
+        return options
+
+    def _best_rolled(self, room: float, work: float) -> list[TileOption]:
+        """An outer axis has the longest runs, so once it serves, only a longer one is tried."""
+        options, serving = list[TileOption](), 0
+        for axis, size in enumerate(self._sizes):
+            if size > serving:
+                options += (own := self.rolled_options(axis, room))
+                if any(o.nbytes <= room and o.work <= _LITTLE_OVERLAP * work for o in own):
+                    serving = size
         return options
