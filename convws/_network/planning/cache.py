@@ -88,7 +88,8 @@ class PlanCache:
 
     def _trace(self, shapes: tuple[Shape, ...]) -> Trace:
         if (traced := self._traces.get(shapes)) is None:
-            traced = self._traces[shapes] = self._latest_trace = self._tracer(shapes)
+            with collector_paused():
+                traced = self._traces[shapes] = self._latest_trace = self._tracer(shapes)
         return traced
 
     def trace(self, shapes: Sequence[Shape]) -> Trace:
