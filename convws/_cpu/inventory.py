@@ -22,7 +22,8 @@ from convws._cpu.ops import elementwise, filtering, lines, moments, pooling, res
 from convws._cpu.ops import products as _products  # noqa: F401
 from convws._cpu.pack.copies import INTERLEAVED_STRIDES, STEPS, Action, Strides, copy_kernel
 from convws._cpu.winograd import products
-from convws._cpu.winograd.transforms import MOST_TAPS, POINT_COUNTS, transform
+from convws._cpu.winograd.matrices import MOST_TAPS, POINT_COUNTS
+from convws._cpu.winograd.transforms import transform
 
 _STORED = [np.dtype(name) for name in ("float16", "uint8", "uint16", "int16")]
 _STEPS = (0, *STEPS, 9, 99)  # 9 and 99 stand for all that no vector reaches

@@ -15,15 +15,16 @@ from convws._cpu.operands import ConvOperands, conv_operands
 from convws._cpu.program import Program
 from convws._cpu.schedule import single
 from convws._cpu.scratch import Scratch
-from convws._cpu.winograd.roundings import transform_errors
-from convws._cpu.winograd.transforms import (
+from convws._cpu.winograd.groups import PointGroups
+from convws._cpu.winograd.matrices import (
     MOST_TAPS,
     POINT_COUNTS,
-    Values,
+    equal_points,
     matrix,
-    point_groups,
     steps_of,
 )
+from convws._cpu.winograd.roundings import transform_errors
+from convws._cpu.winograd.transforms import Values
 
 SIDES = [(n, taps) for n in POINT_COUNTS for taps in range(2, min(n, MOST_TAPS + 1))]
 TILES = [
@@ -78,9 +79,10 @@ def worst_and_bound(sides, fuses, x, w):
     norms = np.sqrt((w**2).sum((1, 2))) * np.abs(x).max((1, 2))
     last = norms + errors.peak_share * np.abs(u * v).max((1, 2))
     bound = last[:, None, None] * np.outer(errors.row_growth, errors.column_growth)
-    for (rows, a), (columns, b) in itertools.product(*(point_groups(*s).items() for s in sides)):
+    a, b = (np.abs(matrix("output", *side)) for side in sides)
+    for rows, columns in itertools.product(*(equal_points(count) for count, _ in sides)):
         own = math.prod(np.sqrt((z[:, rows][:, :, columns] ** 2).sum((1, 2))) for z in (u, v))
-        bound += errors.roundings * own[:, None, None] * np.outer(a, b)
+        bound += errors.roundings * own[:, None, None] * np.outer(a[:, rows[0]], b[:, columns[0]])
     return np.abs(y[:, 1:]).sum(1), bound
 
 
@@ -102,8 +104,8 @@ def test_no_choice_of_roundings_passes_the_bound(sides, fuses):
 @pytest.mark.parametrize("sides", TILES, ids=str)
 def test_the_bound_is_convex_along_each_axis(sides):
     errors = transform_errors(*sides, True)
-    groups = (factors for side in sides for factors in point_groups(*side).values())
-    for factors in (errors.row_growth, errors.column_growth, *groups):
+    points = (factors for side in sides for factors in np.abs(matrix("output", *side)).T)
+    for factors in (errors.row_growth, errors.column_growth, *points):
         assert np.diff(factors, 2).min(initial=0) > -1e-9
 
 
@@ -142,3 +144,14 @@ def test_compiled_steps_round_just_where_the_bound_expects(role):
             for factor, index in terms:
                 exact[-1] = nearest(exact[-1] + nearest(factor) * exact[index])
         assert found[:outputs] == exact[-outputs:]
+
+
+@pytest.mark.parametrize("number", [4, 9])
+@pytest.mark.parametrize("sides", TILES, ids=str)
+def test_a_group_has_all_the_points_of_a_magnitude(sides, number):
+    groups, owner = PointGroups.of(*sides, number), np.full([count for count, _ in sides], -1)
+    owner[groups.rows, groups.columns] = np.repeat(range(number), np.diff(groups.starts))
+    assert owner.ravel().tolist() == list(groups.owners)
+    weights = np.reshape(groups.weights, owner.shape)
+    for rows, columns in itertools.product(*(equal_points(count) for count, _ in sides)):
+        assert np.ptp(owner[at := np.ix_(rows, columns)]) == np.ptp(weights[at]) == 0

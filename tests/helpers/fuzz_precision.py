@@ -15,7 +15,7 @@ import numpy as np
 
 import convws
 from awkward import EXACT, excess
-from convws._cpu.winograd.transforms import error_growth, matrix
+from convws._cpu.winograd.matrices import error_growth, matrix
 from problems import conv, deconv
 
 

@@ -16,8 +16,9 @@ from convws._cpu.precision import tolerance
 from convws._cpu.scratch import spread
 from convws._cpu.winograd.filter_statistics import Sample
 from convws._cpu.winograd.filters import Form, PackedPanels
+from convws._cpu.winograd.groups import count_groups
+from convws._cpu.winograd.matrices import MOST_SQUARE, POINT_COUNTS, error_growth
 from convws._cpu.winograd.patches import (
-    PointGroups,
     TileAxis,
     as_2d,
     input_chunk,
@@ -26,12 +27,12 @@ from convws._cpu.winograd.patches import (
     stacked_planes,
 )
 from convws._cpu.winograd.products import RUN, count_chains
-from convws._cpu.winograd.transforms import MOST_SQUARE, POINT_COUNTS, error_growth
 
 # The largest error, relative to the largest output, is about eps / 4 * growth * sqrt(depth).
 # This limit on that estimate leaves a margin under 5e-5.
 _MOST_ERROR = 2.5e-5
-_DOUBLING_ERROR = 0.25  # a run's worst error over the tolerance, at which suspects double the time
+_DOUBLING_ERROR = 0.17  # a tile's worst error over the tolerance, at which suspects double the time
+_OTHER_ROUNDINGS = 10  # of a product, besides its run's, with the transforms' counted as such
 PATCH_OUTPUTS = 512  # larger patches would share more halo, but overflow L2 between the stages
 _PACKED_DEPTH = 1024  # the deepest product of packed weights; this bounds the table of steps
 _PANEL_SHARE = 0.6  # the share of L2; the rest is for the sums
@@ -46,7 +47,8 @@ def _check_factor(problem: Problem, sides: Sequence[TileAxis], depth: int) -> fl
     """Estimate how much its suspects slow a tile, on a trained model's activations."""
     if not tolerance(problem):
         return 1
-    error = float(np.finfo(problem.dtype).eps) * _growth(sides) * min(depth, RUN)
+    roundings = min(depth, RUN) / 2 + _OTHER_ROUNDINGS
+    error = float(np.finfo(problem.dtype).eps) * _growth(sides) * roundings
     return 1 + min((error / tolerance(problem) / _DOUBLING_ERROR) ** 2, 2)
 
 
@@ -72,8 +74,7 @@ class TileCosts:
         self.replicas = replicas = math.prod(replica_counts(phase.axes))
         self.phases = phases = 1 + len(phase.siblings)
         self.points = points = rows.points * columns.points
-        groups = len(PointGroups.of(rows[:2], columns[:2]).starts) - 1
-        self.sampled, self.sample = sampled, Sample.of(problem, phase, groups, sampled)
+        self.sampled, self.sample = sampled, Sample.of(problem, phase, rows, columns, sampled)
         self.depth = depth = replicas * geometry.group_inputs
         self.vectors = vectors = ceil_div(geometry.group_outputs, lanes)
         maps = geometry.batch * math.prod(axis.output for axis in phase.axes[:-2])
@@ -109,8 +110,8 @@ class TileCosts:
         storing += (2 * height + 1) * costs.call
         self.output = geometry.group_outputs / panel * storing / tiles
         self.output += vectors * (points + rows.points * columns.outputs) * sweep
-        if tolerance(problem):  # the check's terms for each group of points
-            self.output += vectors * groups * 4 * costs.load
+        if tolerance(problem):  # the check's terms at the corners
+            self.output += vectors * 8 * (1 + count_groups(depth)) * costs.load
         gathering = costs.transposition * geometry.taps * (3 if geometry.transposed else 1)
         sweeps = replicas * (points + rows.points * columns.taps)
         self.output, vectors = phases * self.output, phases * vectors

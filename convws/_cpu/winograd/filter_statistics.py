@@ -1,7 +1,7 @@
 """What the accuracy check (see `suspects`) needs to know of a panel of filters.
 
-For each vector of filters, that is `SUMMARY_VECTORS`; then a norm of each group of points, for the
-error bound; and then the sampled weights, as `[channel][tap]`, for partial and direct sums.
+For each vector of filters, that is `SUMMARY_VECTORS`; then each output's factors in the error
+bound; and then the sampled weights, as `[channel][tap]`, for partial and direct sums.
 """
 
 import math
@@ -33,9 +33,10 @@ from convws._cpu.pack.grid import blocks
 from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.window import clear
 from convws._cpu.precision import least_square
-from convws._cpu.winograd.patches import Patches, PointGroups
+from convws._cpu.winograd.error_bound import ErrorBound, error_bound, factor_lister
+from convws._cpu.winograd.groups import count_groups
+from convws._cpu.winograd.patches import Patches, TileAxis, replica_counts
 from convws._cpu.winograd.products import count_chains
-from convws._cpu.winograd.roundings import transform_errors
 
 # A summary's vectors.
 NORM = 0  # the 2-norm of the weights
@@ -52,19 +53,25 @@ class Sample(NamedTuple):
 
     taps: int
     channels: int
-    groups: int  # of points
+    factors: int  # vectors before it; until the last chunk, they hold a sum for each point
     vector_bytes: int
 
     @classmethod
-    def of(cls, problem: Problem, phase: Phase, groups: int, most_weights: int) -> "Sample":
+    def of(
+        cls, problem: Problem, phase: Phase, rows: TileAxis, columns: TileAxis, most_weights: int
+    ) -> "Sample":
         current = machine.for_outputs(problem)
         lanes, taps = current.lanes(problem.dtype), math.prod(map(len, phase.taps))
         most = min(most_weights // taps, MOST_SAMPLED) // lanes * lanes
-        return cls(taps, min(problem.geometry.group_inputs, most), groups, current.vector_bytes)
+        terms = 1 + count_groups(
+            math.prod(replica_counts(phase.axes)) * problem.geometry.group_inputs
+        )
+        factors = max(rows.points * columns.points, terms * rows.outputs * columns.outputs)
+        return cls(taps, min(problem.geometry.group_inputs, most), factors, current.vector_bytes)
 
     @property
     def vector_pitch(self) -> int:
-        vectors = SUMMARY_VECTORS + self.groups + self.taps * self.channels
+        vectors = SUMMARY_VECTORS + self.factors + self.taps * self.channels
         return vectors * self.vector_bytes
 
     def panel_bytes(self, vectors: int) -> int:
@@ -74,13 +81,12 @@ class Sample(NamedTuple):
 class FilterStatistics(NamedTuple):
     accumulate: Kernel
     taps: Sequence[int]  # each tap's offset among a channel's gathered weights
-    groups: PointGroups
+    bound: ErrorBound
     sample: int  # its offset among a vector's statistics
     channels: int
     sampled: int
     run: int  # channels that are summed from zero, a power of two
     chains: int  # see `products`
-    other_roundings: float  # of each product, besides those of its sum
     replicas: int
     chunk: int
     channel_pitch: int
@@ -103,7 +109,8 @@ class Points(NamedTuple):
 def _accumulate(dtype: DType, lanes: int) -> Body:
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
     least, tiny = least_square(dtype), float(np.finfo(dtype).tiny)
-    norm_at, largest_at, levels_at, groups_at = (
+    list_factors = factor_lister(kind)
+    norm_at, largest_at, levels_at, factors_at = (
         place * vector_bytes for place in (NORM, LARGEST, LEVELS, SUMMARY_VECTORS)
     )
 
@@ -158,13 +165,13 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
         steps = blocks(min(job.run, left), job.chains)  # of a chain, in each replica
         chain = (job.replicas - replica) * steps - place // job.chains
         runs = blocks(left, job.run) - (channel == place)  # the first is stored, and not added
-        return chain + (job.chains - 1) + runs + job.other_roundings
+        return chain + (job.chains - 1) + runs + job.bound.other_roundings
 
     @helper
-    def sum_squares(at: int, points: Points, factors: int, count: int) -> Lanes:
+    def sum_squares(at: int, points: Points, scales: int, count: int) -> Lanes:
         total = zeros(kind)
-        for factor in range(factors, factors + count * vector_bytes, vector_bytes):
-            value = load(kind, at) * load(kind, factor)
+        for scale in range(scales, scales + count * vector_bytes, vector_bytes):
+            value = load(kind, at) * load(kind, scale)
             total, at = multiply_add(value, value, total), opaque(at + points.replica)
         return total
 
@@ -178,11 +185,10 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
         for at in (summary + levels_at, summary + levels_at + 2 * vector_bytes):
             deficits = load(kind, at + vector_bytes) + splat(kind, job.absent)
             store(at + vector_bytes, load(kind, at) * square_root(deficits))
-        for at in range(summary + groups_at, summary + job.sample, vector_bytes):
-            store(at, square_root(load(kind, at)))
+        list_factors(job.bound, summary + factors_at, larger(largest, splat(kind, least)))
 
     def accumulate(
-        job: FilterStatistics, gathered: int, points: Points, chunk: int, factors: int, result: int
+        job: FilterStatistics, gathered: int, points: Points, chunk: int, scales: int, result: int
     ) -> None:
         """Take in the next chunk of input channels. Until the last, the norms are squared."""
         first, stop = chunk * job.chunk, min((chunk + 1) * job.chunk, job.channels)
@@ -201,16 +207,16 @@ def _accumulate(dtype: DType, lanes: int) -> Body:
             change, count = before * inverse, 0
             for channel in range(first, stop):
                 for replica in range(job.replicas):
-                    factor = inverse * splat(kind, roundings(job, channel, replica))
-                    store(factors + count * vector_bytes, factor)
+                    scale = inverse * splat(kind, roundings(job, channel, replica))
+                    store(scales + count * vector_bytes, scale)
                     count += 1
-            for group in range(len(job.groups.starts) - 1):
-                place = summary + groups_at + group * vector_bytes
-                total = load(kind, place) * change * change
-                for i in range(job.groups.starts[group], job.groups.starts[group + 1]):
-                    at = points.address + job.groups.points[i] * points.point + v * vector_bytes
-                    total = total + sum_squares(at, points, factors, count)
-                store(place, total)
+            groups, place = job.bound.groups, summary + factors_at
+            for k in range(len(groups.rows)):
+                point = groups.rows[k] * groups.width + groups.columns[k]
+                at = points.address + point * points.point + v * vector_bytes
+                total = sum_squares(at, points, scales, count)
+                store(place, multiply_add(load(kind, place) * change, change, total))
+                place += vector_bytes
             if stop == job.channels:
                 summarise(job, summary)
 
@@ -230,17 +236,15 @@ def filter_statistics(
 ) -> FilterStatistics:
     dtype, lanes = problem.dtype, machine.for_outputs(problem).lanes(problem.dtype)
     window = replicas * patches.rows.taps * patches.columns.taps
-    sides, fuses = (patches.rows[:2], patches.columns[:2]), machine.current.fuses
     return FilterStatistics(
         accumulate=_accumulate(dtype, lanes),
         taps=tuple(taps),
-        groups=PointGroups.of(*sides),
-        sample=(SUMMARY_VECTORS + sample.groups) * sample.vector_bytes,
+        bound=error_bound(problem, patches, replicas),
+        sample=(SUMMARY_VECTORS + sample.factors) * sample.vector_bytes,
         channels=problem.geometry.group_inputs,
         sampled=sample.channels,
         run=run,
         chains=count_chains(problem),
-        other_roundings=transform_errors(*sides, fuses).roundings + (not fuses),
         replicas=replicas,
         chunk=chunk,
         channel_pitch=pitch,

@@ -160,10 +160,10 @@ def _sweep_chunk(filters: Filters, chunk: int, gathered: int, spare: int, points
             place = points.address + first * points.channel + r * points.replica
             values = Values(place, points.point, filters.columns * points.point, points.channel)
             down = TransformJob(taps, columns, replica.columns, channels, pixel, 0, 0)
-            call(replica.down, down, 0, 0)
+            call(replica.down, down, 0, 0, 0)
             lead = channels * points.channel
             across = TransformJob(rows, values, filters.rows, channels, pixel, 0, lead)
-            call(replica.across, across, 0, 0)
+            call(replica.across, across, 0, 0, 0)
 
 
 class Panel(NamedTuple):

@@ -125,6 +125,10 @@ def _transform_planes(
     if not array.stop:
         clear_unless_covered(x, source, tile, job.inputs.size, block)
     spare, columns = block + x.replicas * x.plane_bytes, x.row_pitch // x.pixel_bytes
+    groups, tiles = job.check.bound.groups, extent.height * extent.width
+    squares = locate(job.buffers.peaks, operands, slot) if job.check.bound.rounding else 0
+    if squares:
+        clear(squares, tiles * groups.number * x.lanes * x.item_size)
     for channel in range(0, job.inputs.size, x.chunk):
         channels, offset = min(x.chunk, job.inputs.size - channel), channel * x.item_size
         if not array.stop:
@@ -143,9 +147,18 @@ def _transform_planes(
                 )
             place = values.address + offset + replica * job.a.replica_pitch
             own = Transformed(place, values.point_pitch, values.tile_pitch)
-            to_points(x, plane, spare, extent, channels * x.item_size, own, job.a.is_far)
-            if job.check.bound.rounding:
+            to_points(
+                x, plane, spare, extent, channels * x.item_size, own, job.a.is_far, squares, groups
+            )
+            if squares:
                 call(measures.measure, measures, plane, Chunk(replica, channel, channels), pixels)
+    if squares:
+        call(
+            measures.add_lanes,
+            squares,
+            tiles * groups.number,
+            pixels.statistics + measures.groups_offset,
+        )
 
 
 @helper
@@ -177,8 +190,7 @@ def _transform_inputs(
             _transform_planes(job, operands, slot, tile, group * job.inputs.size, pixels, values)
         if job.check.bound.rounding:
             pixels = PatchPixels(height, width, sums, statistics)
-            values = Transformed(inputs + offset, a.point_pitch, a.tile_pitch)
-            call(measures.find_norms, measures, job.patches, pixels, values, min(patches, 1))
+            call(measures.find_norms, measures, job.patches, pixels)
         for own_tile in range(extent.height * extent.width):
             offsets[tiles + own_tile] = offset + own_tile * a.tile_pitch
         patches, tiles = patches + 1, tiles + extent.height * extent.width

@@ -1,7 +1,7 @@
 """What the accuracy check (see `suspects`) needs to know of a patch of the input.
 
 Each output has some measures of its window. Each tile has the worst of those, and the norms of its
-pixels. Then come the norms of its groups of points, as `[group][tile]`, for the error bound.
+pixels. Then come the norms of its groups of points, as `[tile][group]`, for the error bound.
 
 For partial sums, a pixel's sampled channels are dealt into sets of about 16, and each set gives its
 largest magnitude. The largest of those *candidates* are kept in falling order, as maps
@@ -52,30 +52,32 @@ from convws._cpu.jit.structs import Table, local_table, opaque, table_address, t
 from convws._cpu.pack import grid
 from convws._cpu.precision import least_square, tolerance
 from convws._cpu.winograd.filter_statistics import MOST_SAMPLED, Sample
-from convws._cpu.winograd.patches import Patches, Plane, PointGroups, TileAxis, Transformed
+from convws._cpu.winograd.groups import count_groups
+from convws._cpu.winograd.patches import Patches, Plane, TileAxis
 
-TILE_VALUES = 4  # the largest 2-norm and 1-norm of a pixel, and the largest of two window maps
-# 1 / |x|_1, |x|_2 / |x|_1 and t / (t + n * eps), which lie just before the maps of magnitudes.
-WINDOW_MAPS = 3
+# The largest 2-norm and 1-norm of a pixel; a window's least |x|_1, and its largest |x|_2 / |x|_1.
+TILE_VALUES = 4
+# 1 / |x|_1, |x|_2 / |x|_1, t / (t + n * eps) and |x|_1. They lie just before the magnitudes' maps.
+WINDOW_MAPS = 4
 _SAFETY = 0.99  # a factor on a window's 1-norm, which covers its tags and rounding
 _MOST_RANKS = 32
-_TILES = 4  # whose points are measured together
+_TOGETHER = 4  # vectors whose lanes are added up at once
 _SECTION = 4  # vectors of a pixel that are reduced lane by lane, before any shuffle
 _SET_CHANNELS, _FEW_RANKS = 16, 4  # sets are half as large where they would be no more than a few
 
 
 class InputStatistics(NamedTuple):
     measure: Kernel
+    add_lanes: Kernel
     find_norms: Kernel
     sampled: int  # channels
     ranks: int
     candidates: int  # from each section
     chunk: int  # channels
     allowance: float  # n * eps / t, for the n products that each pixel of a window has at least
-    depth_bytes: int  # of a transformed point, in one plane of a stack or else in all replicas
-    groups: PointGroups
+    groups: int
+    square_bytes: int  # of a vector for each tile and group
     groups_offset: int
-    group_pitch: int
     row_pitch: int  # bytes in a row of a map, which has a value for each pixel
     map_bytes: int
     maps_offset: int
@@ -162,30 +164,31 @@ def _measure(dtype: DType, lanes: int) -> Body:
         found[0], found[1], found[2] = fold(largest, True), fold(sums, False), fold(squares, False)
 
     @helper
-    def insert(place: int, pitch: int, ranks: int, candidate: Lanes, earlier: int) -> None:
-        stop = place + min(earlier, ranks) * pitch
-        while place < stop:
-            old = load(kind, place)
-            store(place, larger_magnitude(old, candidate))
-            candidate, place = smaller(old, candidate), opaque(place + pitch)
-        if earlier < ranks:
-            store(place, candidate)
+    def insert(job: InputStatistics, candidates: Any, place: int, earlier: int) -> None:
+        """Each rank keeps the largest of itself and the candidates, and the rest move on."""
+        pitch = job.map_bytes
+        for first in range(0, min(earlier + job.candidates, job.ranks), blocks):
+            for _ in range(blocks):
+                kept = load(kind, place) if first < earlier else zeros(kind)
+                for i in range(blocks):
+                    new = candidates[i]
+                    kept, candidates[i] = larger_magnitude(kept, new), smaller(kept, new)
+                    unroll()
+                store(place, kept)
+                place = opaque(place + pitch)
+                unroll()
 
     @helper
-    def rank(job: InputStatistics, largest: Any, inside: Lanes, place: int, earlier: int) -> Lanes:
-        """Rank a section's candidates, unless `place` is 0, and return the largest."""
+    def choose_candidates(job: InputStatistics, largest: Any, inside: Lanes) -> Lanes:
+        """Leave a section's candidates in the first registers, and return the largest."""
         transpose_blocks(largest)
         overall = zero = zeros(kind)
         for i in range(blocks - 1, -1, -1):
+            own = largest[i]
             if i >= job.candidates:
-                largest[max(0, i - 2)] = larger_magnitude(largest[max(0, i - 2)], largest[i])
-            else:
-                candidate = where_less(largest[i], splat(kind, tiny), zero, largest[i])
-                candidate = where_less(zero, inside, candidate, zero)
-                overall = larger_magnitude(overall, candidate)
-                if place:
-                    insert(place, job.map_bytes, job.ranks, candidate, earlier)
-                earlier += 1
+                largest[max(0, i - 2)], own = larger_magnitude(largest[max(0, i - 2)], own), zero
+            own = where_less(zero, inside, where_less(own, splat(kind, tiny), zero, own), zero)
+            largest[i], overall = own, larger_magnitude(overall, own)
             unroll()
         return overall
 
@@ -216,8 +219,10 @@ def _measure(dtype: DType, lanes: int) -> Body:
                     fold_pixels(at, own, vectors, tags, found)
                     largest[b], sums[b], squares[b] = found[0], found[1], found[2]
                     unroll()
-                ranked = maps + place if part.first < job.sampled else 0
-                overall, place = rank(job, largest, inside, ranked, earlier), pixels.sums + place
+                overall = choose_candidates(job, largest, inside)
+                if part.first < job.sampled:
+                    insert(job, largest, maps + place, earlier)
+                place += pixels.sums
                 # A sum of tags alone is no sum.
                 total = where_less(overall, splat(kind, tiny), zero, _total_of_blocks(sums, blocks))
                 square = where_less(zero, inside, _total_of_blocks(squares, blocks), zero)
@@ -240,9 +245,26 @@ def _measure(dtype: DType, lanes: int) -> Body:
 
 
 @kernel
+def _add_lanes(dtype: DType, lanes: int) -> Body:
+    kind, scalar, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
+    add_together = lane_sums(_TOGETHER)
+
+    def add_lanes(vectors: int, count: int, result: int) -> None:
+        some, sums = registers(kind, _TOGETHER), registers(scalar, _TOGETHER)
+        for first in range(0, count, _TOGETHER):
+            for i in range(_TOGETHER):  # spare ones repeat the last
+                some[i] = load(kind, vectors + min(first + i, count - 1) * lanes * size)
+            add_together(some, sums)
+            for i in range(_TOGETHER):
+                store(result + (first + i) * size, sums[i])
+
+    return add_lanes
+
+
+@kernel
 def _find_norms(dtype: DType, lanes: int) -> Body:
     kind, scalar, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
-    least, add_lanes = least_square(dtype), lane_sums(_TILES)
+    least = least_square(dtype)
 
     @helper
     def measure_windows(
@@ -262,10 +284,12 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
                         # A pixel of zeros may be padding, which has no products.
                         allowed = where_less(zeros(kind), own, allowed + more, allowed)
                         sums, at = sums + own, opaque(at + size)
-                inverse = splat(kind, 1 / _SAFETY) / sums
+                sums = sums * splat(kind, _SAFETY)
+                inverse = one / sums
                 store(maps + place, inverse)
                 store(maps + job.map_bytes + place, square_root(squares) * inverse)
                 store(maps + 2 * job.map_bytes + place, one / allowed)
+                store(maps + 3 * job.map_bytes + place, sums)
 
     @helper
     def largest_of_two(
@@ -282,32 +306,6 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
         return largest_lane(first), largest_lane(second)
 
     @helper
-    def add_squares(job: InputStatistics, group: int, tiles: Table, pitch: int, some: Any) -> None:
-        for point in range(job.groups.starts[group], job.groups.starts[group + 1]):
-            at = job.groups.points[point] * pitch
-            stop = at + job.depth_bytes
-            while at < stop:
-                for i in range(_TILES):
-                    value = load(kind, tiles[i] + at)
-                    some[i] = multiply_add(value, value, some[i])
-                    unroll()
-                at = opaque(at + lanes * size)
-
-    @helper
-    def measure_points(job: InputStatistics, values: Transformed, tiles: int, result: int) -> None:
-        some, sums, places = registers(kind, _TILES), registers(scalar, _TILES), local_table(_TILES)
-        for first in range(0, tiles, _TILES):
-            for i in range(_TILES):  # spare ones repeat the last tile
-                places[i] = opaque(values.address + min(first + i, tiles - 1) * values.tile_pitch)
-            for group in range(len(job.groups.starts) - 1):
-                for i in range(_TILES):
-                    some[i] = zeros(kind)
-                add_squares(job, group, places, values.point_pitch, some)
-                add_lanes(some, sums)
-                for i in range(_TILES):
-                    store(result + group * job.group_pitch + (first + i) * size, sums[i])
-
-    @helper
     def over_planes(job: InputStatistics, planes: int, at: int) -> Lanes:
         total = load(kind, at)
         for _ in range(planes - 1):
@@ -315,14 +313,7 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
             total = total + load(kind, at)
         return total
 
-    def find_norms(
-        job: InputStatistics,
-        patches: Patches,
-        pixels: PatchPixels,
-        values: Transformed,
-        follows: int,
-    ) -> None:
-        """If it `follows` another patch, only the last plane is new."""
+    def find_norms(job: InputStatistics, patches: Patches, pixels: PatchPixels) -> None:
         planes, sums = patches.planes, job.maps_offset + job.ranks * job.map_bytes
         for at in range(0, 2 * job.map_bytes if planes > 1 else 0, lanes * size):
             store(pixels.sums + at, over_planes(job, planes, pixels.statistics + sums + at))
@@ -338,19 +329,13 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
                     job, pixels.sums + at, rows + down.taps - 1, columns + across.taps - 1
                 )
                 inverse, ratio = largest_of_two(job, windows + at, rows, columns)
-                for i, value in enumerate((math.sqrt(squares + least), total, inverse, ratio)):
+                for i, value in enumerate((math.sqrt(squares + least), total, 1 / inverse, ratio)):
                     store(place + i * size, splat(scalar, value))
                 place += TILE_VALUES * size
         tiles = (place - pixels.statistics) // (TILE_VALUES * size)
         groups = pixels.statistics + job.groups_offset
-        for plane in range(planes - 1 if follows else 0, planes):
-            first = values.address + plane * job.depth_bytes
-            own = Transformed(first, values.point_pitch, values.tile_pitch)
-            measure_points(job, own, tiles, groups + plane * job.nbytes)
-        for group in range(len(job.groups.starts) - 1):
-            first = groups + group * job.group_pitch
-            for at in range(first, first + tiles * size, lanes * size):
-                store(at, square_root(over_planes(job, planes, at)))
+        for at in range(groups, groups + tiles * job.groups * size, lanes * size):
+            store(at, square_root(over_planes(job, planes, at)))
 
     return find_norms
 
@@ -359,10 +344,12 @@ def _count_candidates(dtype: DType, lanes: int, sampled: int, chunk: int) -> tup
     """Return how many a section gives, and how many ranks they fill."""
     section, is_few = min(chunk, _SECTION * lanes), sampled <= _FEW_RANKS * _SET_CHANNELS
     wanted = ceil_div(section * (2 if is_few else 1), _SET_CHANNELS)
-    candidates = min(1 << (wanted - 1).bit_length(), lanes * dtype.itemsize // SHUFFLE_BYTES)
+    blocks = lanes * dtype.itemsize // SHUFFLE_BYTES
+    candidates = min(1 << (wanted - 1).bit_length(), blocks)
     chunks, rest = divmod(sampled, chunk)
     sections = chunks * ceil_div(chunk, section) + ceil_div(rest, section)
-    return candidates, min(candidates * sections, _FEW_RANKS if is_few else _MOST_RANKS)
+    ranks = min(candidates * sections, _FEW_RANKS if is_few else _MOST_RANKS)
+    return candidates, round_up(ranks, blocks)
 
 
 def input_statistics(
@@ -372,27 +359,28 @@ def input_statistics(
     lanes = machine.for_outputs(problem).lanes(dtype)
     row_pitch = round_up(width + patches.columns.taps - 1, lanes) * dtype.itemsize
     map_bytes = (height + patches.rows.taps - 1) * row_pitch
-    group_pitch = round_up(patches.height * patches.width, max(lanes, _TILES)) * dtype.itemsize
-    maps_offset = round_up((TILE_VALUES + sample.groups) * group_pitch, ALIGNMENT)
+    tiles = patches.height * patches.width
+    groups = count_groups(replicas * problem.geometry.group_inputs)
+    values = TILE_VALUES * tiles + round_up(groups * tiles, max(lanes, _TOGETHER))
+    maps_offset = round_up(values * dtype.itemsize, ALIGNMENT)
     maps_offset += WINDOW_MAPS * map_bytes
     candidates, ranks = _count_candidates(dtype, lanes, sample.channels, chunk)
     maps = ranks + 2 if patches.planes > 1 else replicas * ranks
     nbytes = round_up(maps_offset + maps * map_bytes, ALIGNMENT)
-    pixel_bytes = round_up(problem.geometry.group_inputs, lanes) * dtype.itemsize
     is_full = sample.taps == replicas * patches.rows.taps * patches.columns.taps
     products = problem.geometry.group_inputs if is_full else 0
     return InputStatistics(
         measure=_measure(dtype, lanes),
+        add_lanes=_add_lanes(dtype, lanes),
         find_norms=_find_norms(dtype, lanes),
         sampled=sample.channels,
         ranks=ranks,
         candidates=candidates,
         chunk=chunk,
         allowance=products * float(np.finfo(dtype).eps) / (tolerance(problem) or 1),
-        depth_bytes=replicas // patches.planes * pixel_bytes,
-        groups=PointGroups.of(patches.rows[:2], patches.columns[:2]),
-        groups_offset=TILE_VALUES * group_pitch,
-        group_pitch=group_pitch,
+        groups=groups,
+        square_bytes=tiles * groups * lanes * dtype.itemsize,
+        groups_offset=TILE_VALUES * tiles * dtype.itemsize,
         row_pitch=row_pitch,
         map_bytes=map_bytes,
         maps_offset=maps_offset,

@@ -42,7 +42,7 @@ class WinogradBuffers(NamedTuple):
     panel: PerThread
     pixels: PerThread
     statistics: PerThread  # two maps of sums, then the inputs' statistics for each patch
-    peaks: PerThread
+    peaks: PerThread  # and before those, the inputs' squares
     suspects: PerThread
     filters: PerThread
     bias: PerThread

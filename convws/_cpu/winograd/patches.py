@@ -8,10 +8,8 @@ them again. So a task takes a *stack* of such patches, and transforms each plane
 `[point][tile][plane][channel]`.
 """
 
-import functools
 import math
 from collections.abc import Sequence
-from itertools import accumulate, chain
 from typing import NamedTuple
 
 from convws._core.geometry import Axis, Layout, Problem, ceil_div, even_block
@@ -24,11 +22,10 @@ from convws._cpu.pack.grid import MAX_AXES, TaskGrid, TaskTile, blocks, find_til
 from convws._cpu.pack.phases import Phase
 from convws._cpu.pack.window import Replicas, Window, clear, make_window, plain_axis, window_axis
 from convws._cpu.scratch import spread
+from convws._cpu.winograd.groups import PointGroups
 from convws._cpu.winograd.transforms import (
-    MOST_GROUPS,
     TransformJob,
     Values,
-    point_groups,
     transform,
 )
 
@@ -77,25 +74,6 @@ class Patches(NamedTuple):
     step: int  # between the indices of neighbours in a line
     rows: TileAxis
     columns: TileAxis
-
-
-class PointGroups(NamedTuple):
-    """A tile's `point_groups` as `[row][column]`, with empty ones up to `MOST_GROUPS` columns."""
-
-    starts: Sequence[int]  # where each group begins among the points, and where the last ends
-    points: Sequence[int]
-
-    @classmethod
-    @functools.cache
-    def of(cls, down: tuple[int, int], across: tuple[int, int]) -> "PointGroups":
-        """Each side is given as its points and its taps."""
-        columns = [*point_groups(*across), *[()] * MOST_GROUPS][:MOST_GROUPS]
-        groups = [
-            [i * across[0] + j for i in row for j in column]
-            for row in point_groups(*down)
-            for column in columns
-        ]
-        return cls((0, *accumulate(map(len, groups))), tuple(chain.from_iterable(groups)))
 
 
 class PatchExtent(NamedTuple):
@@ -304,6 +282,8 @@ def to_points(
     nbytes: int,
     values: Transformed,
     is_far: int,
+    squares: int,
+    groups: PointGroups,
 ) -> None:
     """Transform `nbytes` of each pixel of a plane, down its columns and then across its rows."""
     pixel, width = x.pixel_bytes, extent.width * x.columns.outputs + x.columns.taps - 1
@@ -322,10 +302,11 @@ def to_points(
         if x.rows.points == 1 and stop - first == width:  # going down would only copy
             pixels = Values(corner, plane.pixel_pitch, 0, x.columns.outputs * plane.pixel_pitch)
         else:
-            call(x.down, TransformJob(rows, columns, 1, runs, run_bytes, lead, 0), 0, 0)
+            call(x.down, TransformJob(rows, columns, 1, runs, run_bytes, lead, 0), 0, 0, 0)
         ahead = points.outer if is_far else 0
         across = TransformJob(pixels, points, x.rows.points, extent.width, nbytes, 0, ahead)
-        call(x.across, across, 0, 0)
+        before = row * extent.width * groups.number * x.lanes * x.item_size
+        call(x.across, across, 0, squares + before if squares else 0, groups)
 
 
 @helper
@@ -345,10 +326,10 @@ def from_points(
         target = spare if goes_down else rows.address
         pixels, points = _tile_row(y, target, values, row * extent.width)
         across = TransformJob(points, pixels, y.rows.points, extent.width, nbytes, 0, 0)
-        call(y.across, across, 0 if goes_down else bias, own)
+        call(y.across, across, 0 if goes_down else bias, own, 0)
         if goes_down:
             columns = Values(spare, y.row_pitch, 0, y.pixel_bytes)
-            call(y.down, TransformJob(columns, rows, 1, width, nbytes, 0, 0), bias, 0)
+            call(y.down, TransformJob(columns, rows, 1, width, nbytes, 0, 0), bias, 0, 0)
 
 
 @helper

@@ -50,6 +50,7 @@ from convws._cpu.winograd.job import (
     WinogradJob,
 )
 from convws._cpu.winograd.layouts import through_pixels
+from convws._cpu.winograd.matrices import MOST_SQUARE, MOST_TAPS, POINT_COUNTS
 from convws._cpu.winograd.patches import (
     input_chunk,
     make_patches,
@@ -58,7 +59,6 @@ from convws._cpu.winograd.patches import (
     patch_extent,
 )
 from convws._cpu.winograd.suspects import make_check
-from convws._cpu.winograd.transforms import MOST_SQUARE, MOST_TAPS, POINT_COUNTS
 
 _MOST_PHASES = 16
 _MOST_WEIGHTS = 512  # taps in a kernel, which is gathered whole
@@ -219,7 +219,7 @@ class _PhasePlan:
             "weight panel": 0 if self.is_transformed else panel_bytes,
             "pixels": max(x.nbytes, x.replicas * x.plane_bytes + y.nbytes),
             "input statistics": 2 * statistics.map_bytes + measured * statistics.nbytes,
-            "peaks": self.patch_tiles * y.pixel_bytes,
+            "peaks": max(self.patch_tiles * y.pixel_bytes, statistics.square_bytes),
             "suspects": self.check.scratch_bytes(self.costs.machine.vector_bytes),
             "gathered weights": self.filters.scratch_bytes,
             "bias": y.pixel_bytes,

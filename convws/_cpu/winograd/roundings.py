@@ -6,7 +6,7 @@ the value is a form in x and the effect is one in w; in that of w, it is the oth
 way, the worst case is a sum of |form in x| * |form in w|, which Cauchy-Schwarz bounds.
 
 Such bounds from |x| and |w| alone are loose. But most values that the last pass rounds are forms in
-the points of one group, whose norms are measured. Those count as more roundings of each product.
+the points of one magnitude, whose norms are measured. Those are more roundings of each product.
 """
 
 import functools
@@ -15,9 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convws._cpu.winograd.transforms import Coefficients, matrix, point_groups, steps_of
-
-Side = tuple[int, int]  # an axis's points and taps
+from convws._cpu.winograd.matrices import Coefficients, Side, equal_points, matrix, steps_of
 
 
 class TransformErrors(NamedTuple):
@@ -86,9 +84,9 @@ def _worst_of_pixels(pixels: Coefficients, taps: Coefficients) -> float:
 
 
 def _measured(role: str, count: int, taps: int, found: _Roundings) -> tuple[float, _Roundings]:
-    """Return the error of any group of points over its norm, and the roundings that that omits."""
+    """Return the error of any such points over their norm, and the roundings that that omits."""
     rows, most, is_left = matrix(role, count, taps), 0.0, np.ones(len(found.values), bool)
-    for group in map(list, point_groups(count, taps)):
+    for group in equal_points(count):
         forms = found.values @ np.linalg.pinv(rows[group])
         is_own = np.isclose(forms @ rows[group], found.values, rtol=0, atol=1e-12).all(1)
         is_own &= ~np.delete(found.effects, group, 1).any(1)

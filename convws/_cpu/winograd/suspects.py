@@ -34,10 +34,11 @@ from convws._cpu.jit.simd import (
 )
 from convws._cpu.jit.structs import opaque, table_at
 from convws._cpu.pack.window import clear
-from convws._cpu.winograd.error_bound import FACTORS, ErrorBound, bound_steps, error_bound
+from convws._cpu.winograd.error_bound import MOST_TERMS, ErrorBound, bound_steps
 from convws._cpu.winograd.filter_statistics import (
     LEVELS,
     MOST_SAMPLED,
+    NORM,
     SUMMARY_VECTORS,
 )
 from convws._cpu.winograd.filters import Filters, window_taps
@@ -55,14 +56,12 @@ class Check(NamedTuple):
     bound: ErrorBound
     pixels: Sequence[int]  # for each tap, its first rank's offset from the window's first pixel
     inputs: InputStatistics
+    sample: int  # its offset among a vector's statistics
     vector_pitch: int  # bytes between the statistics of two vectors of filters
     capacity: int  # the most suspects that are listed at a time
 
     def scratch_bytes(self, vector_bytes: int) -> int:
-        vectors = 3 * self.capacity + self.bound.groups
-        return vectors * vector_bytes + 8 * (
-            self.capacity + len(self.pixels) + len(self.bound.factors)
-        )
+        return 3 * self.capacity * vector_bytes + 8 * (self.capacity + len(self.pixels))
 
 
 class Outputs(NamedTuple):
@@ -102,11 +101,8 @@ def _mark(outputs: Outputs, row: int, column: int, vector: int) -> None:
 @kernel
 def _check(dtype: DType, lanes: int) -> Body:
     kind, size, vector_bytes = Vector(dtype, lanes), dtype.itemsize, lanes * dtype.itemsize
-    scalar, (transform_term, group_terms, sum_down, sum_across) = (
-        Vector(dtype, 1),
-        bound_steps(kind),
-    )
-    most = float(np.finfo(dtype).max) / 2**16  # with a peak below this, no output overflows
+    measure_tile, threshold = bound_steps(kind)
+    highest = float(np.finfo(dtype).max) / 2**16  # with a peak below this, no output overflows
 
     @helper
     def norm_bound(levels: int, ratio: int) -> tuple[Lanes, Lanes]:
@@ -174,72 +170,77 @@ def _check(dtype: DType, lanes: int) -> Body:
     @helper
     def is_too_large(value: Lanes) -> Any:
         """Also true of a NaN."""
-        limit = splat(kind, most)
-        return any_less(splat(kind, most / 2), where_less(value, limit, value, limit))
+        limit = splat(kind, highest)
+        return any_less(splat(kind, highest / 2), where_less(value, limit, value, limit))
 
     @helper
     def fill_slot(slot: int, y: Lanes, bound: Lanes, levels: int, window: int, pitch: int) -> Any:
         """Return whether an output is a suspect. Its window's maps are `pitch` apart."""
         share, level = norm_bound(levels, window + pitch)
         own = shortfall(kind, y, bound * broadcast(kind, window + 2 * pitch))
-        own = own - share / broadcast(kind, window)
+        own = own - share * broadcast(kind, window + 3 * pitch)
         store(slot, own)
         store(slot + vector_bytes, level)
         store(slot + 2 * vector_bytes, own)
         return any_less(zeros(kind), own)
 
+    @helper
+    def at_corners(
+        factors: int, down: int, across: int, measures: Any, groups: int
+    ) -> tuple[Lanes, Lanes]:
+        """Return the largest threshold, since E is convex; and their sum, which shows a NaN."""
+        most = total = zeros(kind)
+        for at in (0, across, down, down + across):
+            own = threshold(factors + at, measures, groups)
+            most, total = larger(most, own), total + own
+            unroll()
+        return most, total
+
     def check(job: Check, y: Transformer, outputs: Outputs) -> None:
         table_at(outputs.marks)[0] = 0
         slots, pixel_bytes, map_bytes = outputs.scratch, y.pixel_bytes, job.inputs.map_bytes
         windows = outputs.inputs + job.inputs.maps_offset - WINDOW_MAPS * map_bytes
-        terms, sums = slots + 3 * job.capacity * vector_bytes, registers(kind, FACTORS)
-        words, zero = terms + job.bound.groups * vector_bytes, zeros(kind)
+        words, groups = slots + 3 * job.capacity * vector_bytes, job.inputs.groups
         for i in range(len(job.pixels)):
             table_at(words)[job.capacity + i] = job.pixels[i]
-        down, pitch = words + 8 * (job.capacity + len(job.pixels)), FACTORS * size
-        for i in range(len(job.bound.factors)):
-            store(down + i * size, splat(scalar, job.bound.factors[i]))
-        across, row_pitch = down + y.rows.outputs * pitch, job.inputs.row_pitch
+        row_pitch, step = job.inputs.row_pitch, (1 + groups) * vector_bytes
+        pitch, measures = y.columns.outputs * step, registers(kind, MOST_TERMS)
         for v in range(outputs.vectors):
             at, plane, tile, count = v * vector_bytes, outputs.plane + v * vector_bytes, -1, 0
             bias = load(kind, outputs.bias + at) if outputs.bias else zeros(kind)
             summary = outputs.filters + v * job.vector_pitch
-            levels = summary + LEVELS * vector_bytes
-            weights = summary + (SUMMARY_VECTORS + job.bound.groups) * vector_bytes
+            levels, weights = summary + LEVELS * vector_bytes, summary + job.sample
+            factors = summary + SUMMARY_VECTORS * vector_bytes
             for top in range(0, outputs.height, y.rows.outputs):
                 rows = min(y.rows.outputs, outputs.height - top)
                 for left in range(0, outputs.width, y.columns.outputs):
                     columns, tile = min(y.columns.outputs, outputs.width - left), tile + 1
-                    total = load(kind, outputs.peaks + tile * pixel_bytes + at)
-                    norms, term = outputs.inputs + tile * TILE_VALUES * size, zero
+                    peak = load(kind, outputs.peaks + tile * pixel_bytes + at)
+                    values = outputs.inputs + tile * TILE_VALUES * size
+                    known = most = total = zeros(kind)
                     if job.bound.rounding:
-                        term = transform_term(job.bound, summary, norms, total)
-                        groups = outputs.inputs + job.inputs.groups_offset + tile * size
-                        total = total + term + group_terms(job.bound, summary, groups, terms)
-                    if is_too_large(total):
+                        norms = outputs.inputs + job.inputs.groups_offset + tile * groups * size
+                        norm = load(kind, summary + NORM * vector_bytes)
+                        measure_tile(job.bound, norm, values, norms, peak, measures)
+                        down, across = (rows - 1) * pitch, (columns - 1) * step
+                        most, total = at_corners(factors, down, across, measures, groups)
+                        share = norm_bound(levels, values + 3 * size)[0]
+                        known = share * broadcast(kind, values + 2 * size)
+                    if is_too_large(peak + total):
                         for i in range(rows * columns):
                             _mark(outputs, top + i // columns, left + i % columns, v)
                         continue
-                    if not any_less(zero, term):
+                    if not any_less(known, most):
                         continue
                     if count + rows * columns > job.capacity:
                         take_partial_sums(job, outputs, v, weights, Suspects(words, count))
                         count = 0
-                    known, _ = norm_bound(levels, norms + 3 * size)
-                    known, cleared = known / broadcast(kind, norms + 2 * size), 0
-                    # E is convex, so go inward from both sides until two rows are cleared.
-                    for turn in range(rows):
-                        i = rows - 1 - (turn >> 1) if turn & 1 else turn >> 1
-                        sum_down(job.bound, down + i * pitch, terms, term, sums)
-                        last = sum_across(across + (columns - 1) * pitch, sums)
-                        if not any_less(known, larger(sum_across(across, sums), last)):
-                            if cleared:
-                                break
-                            cleared = 1
-                            continue
-                        row, cleared = top + i, 0
+                    for row in range(top, top + rows):
+                        own = factors + (row - top) * pitch
                         for column in range(left, left + columns):
-                            bound = sum_across(across + (column - left) * pitch, sums)
+                            bound, own = threshold(own, measures, groups), own + step
+                            if not any_less(known, bound):
+                                continue
                             pixel, slot = row * row_pitch + column * size, 3 * count * vector_bytes
                             value = load(kind, plane + row * y.row_pitch + column * pixel_bytes)
                             value, window = value - bias, windows + pixel
@@ -264,9 +265,10 @@ def make_check(
     )
     return Check(
         kernel=_check(dtype, machine.for_outputs(problem).lanes(dtype)),
-        bound=error_bound(problem, patches, inputs),
+        bound=filters.statistics.bound,
         pixels=pixels,
         inputs=inputs,
+        sample=filters.statistics.sample,
         vector_pitch=filters.statistics.vector_pitch,
         capacity=min(_BATCH, math.prod(patches.grid.extents)),
     )

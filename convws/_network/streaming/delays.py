@@ -120,7 +120,7 @@ class Delays:
             elif window and isinstance(layer := step.operation, Convolve) and x is step.inputs[0]:
                 axis = layer.axes[window.axis - 2] if window.axis > 1 else None
                 for row in (0, axis.output - 1) if axis and axis.mode != "zeros" else ():
-                    yield x, clipped_window(axis, range(row, row + 1))[0]  # type: ignore[arg-type]
+                    yield x, clipped_window(axis, range(row, row + 1))[0]
 
     def _earliest(self, tensor: Tensor, row: int) -> int:
         """Return the earliest period that any row behind this one lies in."""
