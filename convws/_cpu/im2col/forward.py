@@ -16,6 +16,7 @@ from convws._cpu import machine
 from convws._cpu.im2col import columns
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.pack import weights
+from convws._cpu.pack.blocks import is_channels_last
 from convws._cpu.schedule import Place, Schedule, covers_all, direct_cycles, in_turn
 
 # Each sample reserves a little room for the product's blocks. Otherwise columns that just fill the
@@ -84,7 +85,12 @@ class _BatchTile:
         self.forward: Geometry = geometry.adjoint() if geometry.transposed else geometry
         self.buffers = {"columns": Buffer("columns", columns.columns_shape(self.forward), dtype)}
         # col2im adds many times to an element, but a result is rounded, or activated, only once.
-        self.has_sums = geometry.transposed and bool(problem.y.dtype != dtype or problem.epilogue)
+        # Nor should it transpose each time, to pixels that fill only part of a square.
+        is_thin = geometry.out_channels < machine.current.lanes(dtype) and is_channels_last(
+            problem.y
+        )
+        is_finished = problem.y.dtype != dtype or problem.epilogue is not None
+        self.has_sums = geometry.transposed and (is_finished or is_thin)
         if self.has_sums:
             self.buffers["sums"] = Buffer("sums", geometry.output_shape, dtype)
         self.sample_bytes = sum(buffer.nbytes for buffer in self.buffers.values()) // samples

@@ -8,7 +8,8 @@
         copy the sums to y
 
 Where y has long rows the last product writes them itself, so that the wait for memory passes while
-it multiplies.
+it multiplies. Narrow groups of a channels-last array are copied in *bundles*, which fill the
+squares that are transposed.
 """
 
 from typing import NamedTuple
@@ -80,6 +81,7 @@ class PlanarBuffers(NamedTuple):
 class PlanarJob(NamedTuple):
     grid: TaskGrid
     groups: Split
+    bundle: int  # above 1, a block of inputs or outputs is a whole group's
     outputs: Split  # a group's output channels, in blocks
     inputs: Split
     source: PlanarInput
@@ -133,7 +135,7 @@ def _clear_gaps(job: PlanarJob, where: CopyList, block: int) -> None:
         clear(block, job.source.block_bytes)
         return
     strip_bytes = blocks(job.kernels.columns * job.item_size, ALIGNMENT) * ALIGNMENT
-    for channel in range(job.inputs.block):
+    for channel in range(job.bundle * job.inputs.block):
         clear(end + channel * job.source.window.channel_pitch, strip_bytes)
 
 
@@ -192,15 +194,17 @@ def convolve_tile() -> Body:
             _clear_gaps(job, source, block)
 
         for group in range(first_group, first_group + task_groups):
-            output = group * outputs.size + first_row
+            output, place = group * outputs.size + first_row, (group - first_group) % job.bundle
+            bundled = min(job.bundle, first_group + task_groups - group + place)
             # At least once: with no input channels, the sums are the bias.
             for channel in range(0, max(inputs.size, 1), inputs.block):
                 first = group * inputs.size + channel
                 channels = min(inputs.block, inputs.size - channel)
                 b = operands.x + corner + first * x.window.channel_stride
                 if not is_in_place:
-                    b = block
-                    copy(x.window, source, operands.x, first, channels, block)
+                    b = block + place * channels * x.window.channel_pitch
+                    if place == 0:
+                        copy(x.window, source, operands.x, first, bundled * channels, block)
                 a = operands.w + group * w.group_pitch + first_row * w.row_pitch
                 a += channel * w.taps.channel_pitch
                 if w.is_converted:
@@ -224,7 +228,8 @@ def convolve_tile() -> Body:
                 later = operands.x + corner + (first + channels + 1) * x.window.channel_stride
                 phase_steps = steps
                 for phase in range(len(x.taps.per_phase)):
-                    taps, phase_sums = x.taps.per_phase[phase], sums + phase * job.phase_pitch
+                    taps = x.taps.per_phase[phase]
+                    phase_sums = sums + place * rows * y.channel_pitch + phase * job.phase_pitch
                     bias = from_row_bias(operands.bias, output * size, size)
                     product = Product(
                         m=rows,
@@ -245,7 +250,7 @@ def convolve_tile() -> Body:
                     else:
                         multiply(job.kernels, product)
                     phase_steps += STEP_BYTES * inputs.block * taps
-            if not direct.number:
-                copy_out(y, result, operands, output, rows, sums)
+            if not direct.number and place == bundled - 1:
+                copy_out(y, result, operands, output - place * rows, bundled * rows, sums)
 
     return convolve_tile

@@ -48,6 +48,14 @@ def _square_channels(problem: Problem) -> int:
     return max(1, min(lanes, problem.geometry.group_inputs))
 
 
+def _bundle(problem: Problem) -> int:
+    """Return how many groups fill the squares of each array that is channels-last."""
+    geometry, lanes = problem.geometry, machine.current.lanes(problem.dtype)
+    sides = (problem.x, geometry.group_inputs), (problem.y, geometry.group_outputs)
+    narrow = [n for array, n in sides if is_channels_last(array) and 0 < n < lanes]
+    return min(geometry.groups, lanes // math.gcd(lanes, *narrow))
+
+
 class _PlanarBlocking:
     """One way to cut a problem into tasks, with the scratch and the time that it takes."""
 
@@ -57,6 +65,7 @@ class _PlanarBlocking:
         most_positions: int,
         most_rows: int,
         most_depth: int,
+        bundle: int = 1,
         is_least: bool = False,
     ) -> None:
         """With `is_least`, a tile is part of one row, packed as tightly as can be."""
@@ -66,7 +75,8 @@ class _PlanarBlocking:
         self.lanes = lanes = current.lanes(problem.dtype)
         self.rows = even_block(geometry.group_outputs, most_rows)
         vectors = min(ceil_div(math.prod(positions.sizes), lanes), 48)  # all widths divide 48
-        self.shape = gemm.fastest_shape(min(geometry.group_outputs, 24), vectors, 64)
+        depth = min(geometry.group_inputs * geometry.taps, 64)
+        self.shape = gemm.fastest_shape(min(geometry.group_outputs, 48), vectors, depth)
         self.width = self.shape.vectors * lanes
         if is_least:
             extents = positions.part_of_a_row(most_positions)
@@ -91,7 +101,9 @@ class _PlanarBlocking:
         if has_room and self.channels < geometry.group_inputs:
             self.channels = max(self.channels // square, 1) * square
         overrun = _WIDEST * lanes * size  # the last strip reads past the block
-        self.block_bytes = self.channels * block.nbytes + overrun
+        is_whole = (self.channels, self.rows) == (geometry.group_inputs, geometry.group_outputs)
+        self.bundle = bundle if is_whole else 1
+        self.block_bytes = self.bundle * self.channels * block.nbytes + overrun
         self.phase_pitch = round_up(block.columns * size + lanes * size, ALIGNMENT)
         self.tasks = block.grid.tiles * ceil_div(geometry.group_outputs, self.rows)  # in each group
 
@@ -99,11 +111,12 @@ class _PlanarBlocking:
         if problem.w.dtype != problem.dtype and geometry.in_channels:
             self.packer = weights.make_packer(problem, self.channels, row_pitch=depth * size)
         looks_ahead = not is_least and is_far(problem) and self.rows >= _BUSY_ROWS
+        looks_ahead &= self.bundle == 1
         self._sizes = (
             block.list_bytes() + (self.packer.window.table_bytes if self.packer else 0),
             24 * self.rows + gemm.STEP_BYTES * depth,
             self.block_bytes,
-            sum_bytes := self.rows * spread(positions.phases * self.phase_pitch),
+            sum_bytes := self.bundle * self.rows * spread(positions.phases * self.phase_pitch),
             self.rows * depth * size if self.packer else 0,
             queue_bytes(self.block_bytes + sum_bytes) if looks_ahead else 0,
         )
@@ -141,8 +154,9 @@ class _PlanarBlocking:
         depth = geometry.group_inputs * geometry.taps / passes
         vectors, split = ceil_div(block.columns, self.lanes), block.split_share()
         cycles = passes * gemm.product_cycles(self.shape, self.rows, vectors, depth, split)
-        cycles += block.load_cycles(geometry.group_inputs)
-        cycles += positions.store_cycles(block.extents, self.rows)
+        copied = self.bundle * self.channels
+        cycles += block.load_cycles(copied) * geometry.group_inputs / copied
+        cycles += positions.store_cycles(block.extents, self.bundle * self.rows) / self.bundle
         if self.packer:
             cycles += weights.pack_cycles(self.problem, self.packer, self.rows, is_panel=False)
         return cycles
@@ -153,6 +167,10 @@ class _PlanarBlocking:
         depth = self.channels * self.problem.geometry.taps // self.positions.phases
         can_cut_rows = rows > self.shape.rows
         can_cut_positions = positions > max(self.width, 4 * self.lanes)
+        if self.bundle > 1:
+            most = min(self.most_positions, positions) // 2 if can_cut_positions else positions
+            bundle = self.bundle if can_cut_positions else self.bundle // 2
+            return _PlanarBlocking(self.positions, most, rows, self.most_depth, bundle)
         if depth_too and self.channels > 1 and depth > max(16, min(positions, 4 * rows)):
             return _PlanarBlocking(self.positions, self.most_positions, rows, depth // 2)
         if can_cut_positions and (positions > 2 * rows * self.positions.phases or not can_cut_rows):
@@ -189,9 +207,14 @@ def _largest(positions: Positions) -> _PlanarBlocking:
     channels = min(geometry.group_inputs, ceil_div(_SHALLOW * positions.phases, geometry.taps))
     channels = max(channels, square := _square_channels(positions.problem))
     depth = max(_DEPTH, ceil_div(square * geometry.taps, positions.phases))
-    packed_row = max(_SHORT_ROW_BYTES, _BLOCK_SHARE * l2 / max(1, channels * replicas))
-    row_bytes = min(_PLANE_BYTES, packed_row, _SUMS_SHARE * l2 / (rows * positions.phases))
-    return _PlanarBlocking(positions, max(int(row_bytes / size), 32), rows, depth)
+    room = l2 / (bundle := _bundle(positions.problem))
+    packed_row = max(_SHORT_ROW_BYTES, _BLOCK_SHARE * room / max(1, channels * replicas))
+    row_bytes = min(_PLANE_BYTES, packed_row, _SUMS_SHARE * room / (rows * positions.phases))
+    sizes = [_PlanarBlocking(positions, max(int(row_bytes / size), 32), rows, depth, bundle)]
+    # A large halo can leave no room for a whole square of channels.
+    while sizes[-1].channels < square and (smaller := sizes[-1].halved(depth_too=False)):
+        sizes.append(smaller)
+    return min(sizes, key=lambda each: each.tasks * each.task_cycles()) if sizes[1:] else sizes[0]
 
 
 def _choose(positions: Positions, share: float, threads: int) -> _PlanarBlocking:
@@ -201,7 +224,8 @@ def _choose(positions: Positions, share: float, threads: int) -> _PlanarBlocking
     if blocking is None:
         return _least(positions)
     while True:
-        cycles, tasks = blocking.task_cycles(), blocking.tasks * positions.problem.geometry.groups
+        cycles = blocking.bundle * blocking.task_cycles()
+        tasks = blocking.tasks * ceil_div(positions.problem.geometry.groups, blocking.bundle)
         is_even = busiest(threads, tasks, threads) < 1.06
         if cycles < PART_CYCLES / 2 and (is_even or cycles < 2 * TASK_CYCLES):
             return blocking
@@ -242,7 +266,9 @@ def launch(
     block, task_cycles, costs = blocking.block, blocking.task_cycles(), machine.current.costs
     # Groups of one task share its tables, but leave enough tasks to even out the threads.
     most_groups = min(geometry.groups * blocking.tasks / (8 * threads), 500_000 / task_cycles)
-    group_block = even_block(geometry.groups, int(max(most_groups, TASK_CYCLES / task_cycles)))
+    most_bundles = int(max(most_groups, TASK_CYCLES / task_cycles) / blocking.bundle)
+    bundles = even_block(ceil_div(geometry.groups, blocking.bundle), most_bundles)
+    group_block = bundles * blocking.bundle
     tasks = blocking.tasks * ceil_div(geometry.groups, group_block)
     scratch = Scratch(threads_that_fit(min(threads, tasks), budget, blocking.thread_bytes))
 
@@ -264,6 +290,7 @@ def launch(
     job = PlanarJob(
         grid=block.grid,
         groups=Split(geometry.groups, group_block),
+        bundle=blocking.bundle,
         outputs=Split(geometry.group_outputs, blocking.rows),
         inputs=Split(geometry.group_inputs, blocking.channels),
         source=PlanarInput(

@@ -364,6 +364,7 @@ def last_shape(dtype: DType, shape: Shape, outputs: int) -> Shape:
 
 @functools.lru_cache(maxsize=256)
 def fastest_shape(m: int, vectors: int, k: int) -> Shape:
-    return min(
-        machine.current.shapes, key=functools.partial(product_cycles, m=m, vectors=vectors, k=k)
-    )
+    """Each band of rows reads all of B again, so a flat shape serves only a few rows."""
+    every = machine.current.shapes
+    shapes = (shape for shape in every if shape.rows >= min(m / 2, every[0].rows))
+    return min(shapes, key=functools.partial(product_cycles, m=m, vectors=vectors, k=k))
