@@ -66,6 +66,30 @@ def test_a_form_is_right_and_has_the_planar_bits(form, name, problem, channels_l
         assert_same_bits(run(form, *problem.noise(), budget), planar)
 
 
+BUNDLED = {
+    "two to three": conv((2, 38, 13, 21), (57, 2, 3, 3), padding=1, groups=19),
+    "multiplier": conv((1, 21, 9, 70), (42, 1, 3, 3), stride=2, padding=1, groups=21),
+    "wide outputs": conv((2, 15, 301), (95, 3, 5), padding=2, padding_mode="reflect", groups=5),
+    "up": deconv((1, 36, 9, 11), (36, 3, 3, 4), stride=2, padding=1, groups=9),
+}
+
+
+@pytest.mark.parametrize("budget", [math.inf, 200_000, 40_000])
+@pytest.mark.parametrize("problem", BUNDLED.values(), ids=BUNDLED)
+def test_groups_that_are_copied_together_stay_apart(problem, budget, monkeypatch):
+    def run(x, w, bias, channels_last):
+        x = in_layout(x, channels_last)
+        call = engine.described(problem, x, w, monkeypatch, channels_last=channels_last)
+        schedule = planar_planning.schedule(call.problem, budget, 3)
+        assert (schedule.steps[-1].action.job.bundle > 1) == channels_last
+        return engine.run(schedule, call, x=x, w=w, bias=bias)
+
+    assert_matches(run(*problem.integers(), True), in_layout(problem.expected, True), "implicit")
+    x, w, bias = problem.noise()
+    x[:, 4] = np.nan
+    assert_same_bits(run(x, w, bias, True), in_layout(run(x, w, bias, False), True))
+
+
 PLANES = {
     "3x3": conv((2, 5, 19, 37), (5, 1, 3, 3), padding=1, groups=5),
     "strided": conv((1, 3, 30, 67), (3, 1, 3, 3), stride=2, padding=[(0, 1), (1, 1)], groups=3),
