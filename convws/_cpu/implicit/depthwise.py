@@ -75,6 +75,7 @@ class _DepthwiseJob(NamedTuple):
     phase_pixels: int
     ahead: int  # the bytes from a row of x to the one that is fetched meanwhile
     lines: int  # cache lines that each microkernel prefetches
+    is_early: int
     skips_rows: int  # of taps that meet only zeros
     tables: PerThread  # the two copy lists, and the steps
 
@@ -154,6 +155,7 @@ def _convolve_tile() -> Body:
                         finish=Finish(y.window.epilogue, residual_offset(operands)),
                         ahead=table_at(inputs + 8 * row + last_tap)[0] + job.ahead,
                         lines=job.lines,
+                        is_early=job.is_early,
                         probe=inputs + 8 * (row + inside if skips_rows else row),
                         padding=zeros if skips_rows else 0,
                     )
@@ -285,6 +287,7 @@ def launch(
         phase_pixels=phase_pixels,
         ahead=problem.x.strides[-2] if len(geometry.axes) > 1 else _LEAD_BYTES,
         lines=ceil_div(new_bytes, ALIGNMENT) if is_linear and x_in_place else 0,
+        is_early=abs(problem.x.strides[-2]) > current.l1_bytes or len(geometry.axes) == 1,
         skips_rows=not takes_maximum,
         tables=scratch.per_thread("offsets", table_bytes, INDEX),
     )

@@ -94,7 +94,7 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
                     place = table_at(x + table_at(offsets)[t])[0] + shift
                     sums[t] = multiply_add(load(kind, place), gradient, sums[t])
                     unroll()
-                x_ahead, y_ahead = fetch(x_ahead, x_bytes), fetch(y_ahead, vector_bytes)
+                x_ahead, y_ahead = fetch(x_ahead, x_bytes, 1), fetch(y_ahead, vector_bytes, 1)
             x, y = opaque(x + 8), y + 8
         for t in range(_TAPS):
             store(totals + t * vector_bytes, sums[t])

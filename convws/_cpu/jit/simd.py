@@ -97,15 +97,17 @@ def store(typing: Any, address: Any, vector: Any) -> Any:
     return emits(types.void(types.int64, vector), emit)
 
 
-@intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    """Ask for a line to be brought into L2. Any address will do: this is not a read."""
-
+def _prefetcher(locality: int) -> Any:
     def emit(builder: Any, address: Any) -> None:
-        args = [builder.inttoptr(address, cgutils.voidptr_t), _INDEX(0), _INDEX(2), _INDEX(1)]
-        call_external(builder, "llvm.prefetch.p0", ir.VoidType(), *args)
+        pointer, read, data = builder.inttoptr(address, cgutils.voidptr_t), _INDEX(0), _INDEX(1)
+        arguments = pointer, read, _INDEX(locality), data
+        call_external(builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
 
-    return emits(types.void(types.int64), emit)
+    return intrinsic(lambda typing, address: emits(types.void(types.int64), emit))
+
+
+# Ask for a line in L1, or for one that is needed much later, in L2. Any address will do.
+prefetch, prefetch_early = _prefetcher(3), _prefetcher(2)
 
 
 @intrinsic

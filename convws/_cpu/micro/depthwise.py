@@ -73,6 +73,7 @@ class Stencil(NamedTuple):
     finish: Finish
     ahead: int  # where to start fetching x, in the order of memory
     lines: int  # cache lines that each microkernel prefetches
+    is_early: int  # whether they are needed too late to wait in L1
     probe: int  # an entry of this row in the table of x, which is padding only if all of them are
     padding: int  # the address of its zeros
 
@@ -136,7 +137,7 @@ def microkernel(
         ahead = stencil.ahead
         for first in range(0, stencil.width, pixels):
             for c in range(0, stencil.channels, lanes):
-                ahead = fetch(ahead, stencil.lines * ALIGNMENT)
+                ahead = fetch(ahead, stencil.lines * ALIGNMENT, stencil.is_early)
                 channel = min(c, last) * size  # the last vector steps back rather than overrun
                 start = splat(kind, -math.inf) if takes_maximum else zeros(kind)
                 if stencil.bias:

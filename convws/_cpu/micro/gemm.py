@@ -28,6 +28,7 @@ from convws._cpu.jit.simd import (
     load_some,
     multiply_add,
     prefetch,
+    prefetch_early,
     registers,
     store_some,
     unroll,
@@ -166,8 +167,8 @@ def _product_steps(kind: Vector, mr: int, vectors: int) -> tuple[Callable[..., A
         entry = ahead.entry
         while step < min(stop, ahead.stop_queue):
             accumulate(sums, a, b, step)
-            prefetch(ahead.next_b + step * _SCALE)
-            prefetch(table_at(entry)[0])
+            prefetch_early(ahead.next_b + step * _SCALE)
+            prefetch_early(table_at(entry)[0])
             step, entry = opaque(step + STEP_BYTES), entry + 8
         last_turn = 0 if ahead.fetches else stop - turn * STEP_BYTES
         while step <= last_turn:
@@ -177,7 +178,7 @@ def _product_steps(kind: Vector, mr: int, vectors: int) -> tuple[Callable[..., A
             step = opaque(step + turn * STEP_BYTES)
         while step < stop:
             accumulate(sums, a, b, step)
-            prefetch(ahead.next_b + step * _SCALE)
+            prefetch_early(ahead.next_b + step * _SCALE)
             step = opaque(step + STEP_BYTES)
         return _Ahead(ahead.fetches, ahead.next_b, entry, ahead.stop_queue)
 
@@ -251,8 +252,11 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
                 ahead = begin(product, a, b, offsets, fetched)
                 fetched += ALIGNMENT * product.k
                 if product.fetch.result:
-                    first = row if row == first_row else row + lead
-                    fetch_result(product, first, min(row + lead + mr, stop_row), column)
+                    if row == first_row or not lead:
+                        fetch_result(prefetch, product, row, row + height, column)
+                    if lead:
+                        first, stop = row + (mr if row == first_row else lead), row + lead + mr
+                        fetch_result(prefetch_early, product, first, min(stop, stop_row), column)
                 start(sums, product, row, height, column)
                 advance(sums, a, b, product.steps, product.steps + STEP_BYTES * product.k, ahead)
                 offsets = _padded(product.c.table + 8 * row, height, spare, mr)
@@ -262,15 +266,17 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
                 row = opaque(row + mr)
 
     @helper
-    def fetch_result(product: Product, first_row: int, stop_row: int, column: int) -> None:
+    def fetch_result(
+        fetch: Any, product: Product, first_row: int, stop_row: int, column: int
+    ) -> None:
         corner, rows = product.c.address + column * size, table_at(product.c.table)
         has_residual = has_epilogue and product.finish.constants.adds_residual
         row = first_row
         while row < stop_row:
             for line in range(0, nr * size, ALIGNMENT):
-                prefetch(corner + rows[row] + line)
+                fetch(corner + rows[row] + line)
                 if has_residual:
-                    prefetch(corner + rows[row] + line + product.finish.residual)
+                    fetch(corner + rows[row] + line + product.finish.residual)
             row = opaque(row + 1)
 
     @helper

@@ -11,7 +11,7 @@ import numpy as np
 
 from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import helper
-from convws._cpu.jit.simd import Vector, load, prefetch, splat, store
+from convws._cpu.jit.simd import Vector, load, prefetch, prefetch_early, splat, store
 from convws._cpu.jit.structs import opaque, records, table_at
 
 
@@ -84,10 +84,13 @@ def take(queue: int, most: int) -> tuple[int, int]:
 
 
 @helper
-def fetch(address: int, nbytes: int) -> int:
+def fetch(address: int, nbytes: int, is_early: int) -> int:
     """Prefetch a run of memory at once, without a queue, and return its end."""
     stop = address + nbytes
     while address < stop:
-        prefetch(address)
+        if is_early:
+            prefetch_early(address)
+        else:
+            prefetch(address)
         address = opaque(address + ALIGNMENT)
     return stop

@@ -28,7 +28,7 @@ from convws._cpu.jit.simd import (
     interleave,
     load,
     multiply_add,
-    prefetch,
+    prefetch_early,
     registers,
     store,
     unroll,
@@ -106,11 +106,11 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, chains: int) -
         while at + turn * size <= stop:
             if ahead[0] < ahead[1]:
                 for i in range(turn):
-                    prefetch(ahead[0] + i * ALIGNMENT)
+                    prefetch_early(ahead[0] + i * ALIGNMENT)
                 ahead[0] += turn * ALIGNMENT
             if ahead[2] < ahead[3]:
                 for i in range(turn):
-                    prefetch(table_at(ahead[2])[i])
+                    prefetch_early(table_at(ahead[2])[i])
                 ahead[2] += 8 * turn
             for i in range(turn // chains):
                 accumulate(sums, a, at + i * chains * size, b, pitch, True)
