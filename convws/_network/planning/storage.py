@@ -16,7 +16,7 @@ from convws._network.operators.layers import Convolve
 from convws._network.operators.norms import Moments
 from convws._network.operators.views import Reshape, View, is_view
 
-_MOST_GROWTH = 1.6  # of a result that takes the strides of a larger residual
+_MOST_GROWTH = 1.6  # of a result that takes the strides of a larger tensor
 
 
 @dataclass(eq=False)
@@ -71,6 +71,24 @@ class _Concatenations:
         for step in reversed(graph.steps):
             if isinstance(step.operation, Concat) and step.result in self._movable:
                 self._place(step, step.operation.axis)
+        readers = Counter(tensor for step in graph.steps for tensor in set(step.inputs))
+        for first, second in itertools.pairwise(graph.steps):
+            if readers[first.result] == 1 and self._works_in_place(first, second):
+                self.parts[first.result] = self.parts[second.result]
+
+    def _works_in_place(self, layer: Step, step: Step) -> bool:
+        """Whether a layer may write where an activation's result lies, as beside its history."""
+        x, y = layer.result, step.result
+        return (
+            isinstance(layer.operation, Convolve)
+            and isinstance(step.operation, Elementwise)
+            and len(layer.inputs) == 1  # a residual wants its own strides
+            and x in step.inputs
+            and x in self._movable
+            and y in self.parts
+            and (x.shape, x.dtype, x.inner_axis) == (y.shape, y.dtype, y.inner_axis)
+            and self._outermost(y).whole.nbytes <= _MOST_GROWTH * y.nbytes
+        )
 
     def _outermost(self, tensor: Tensor) -> _Part:
         corner = (0,) * len(tensor.shape)
