@@ -29,8 +29,9 @@ from convws._cpu.winograd.transforms import (
     transform,
 )
 
-_PIXEL_BYTES = 256  # a chunk's pixel: whole lines stream from memory, yet a row of tiles fits L1
+_PIXEL_BYTES = 256  # a chunk's pixel: whole lines stream from memory, yet a few tiles fit L1
 _LEAD_PIXELS = 8
+_SEGMENT_SHARE = 0.3  # of L1, through which the arrays stream as well
 
 
 class TileAxis(NamedTuple):
@@ -91,6 +92,7 @@ class Transformer(NamedTuple):
     across: Kernel
     rows: TileAxis
     columns: TileAxis
+    segment: int  # tiles of a row that take both passes together, with what lies between in L1
     replicas: int
     chunk: int  # channels of a pixel
     lanes: int
@@ -196,12 +198,15 @@ def make_transformer(
         epilogue=None if is_input else problem.epilogue,
         offset=0 if is_input else phase.y_offset,
     )
+    tile_bytes = rows.points * columns.outputs * chunk * size
+    segment = int(_SEGMENT_SHARE * machine.current.l1_bytes / tile_bytes)
     return Transformer(
         window=window,
         down=down,
         across=across,
         rows=rows,
         columns=columns,
+        segment=even_block(patches.width, max(2, segment)) if rows.points > 1 else patches.width,
         replicas=math.prod(counts),
         chunk=chunk,
         lanes=lanes,
@@ -286,27 +291,34 @@ def to_points(
     groups: PointGroups,
 ) -> None:
     """Transform `nbytes` of each pixel of a plane, down its columns and then across its rows."""
-    pixel, width = x.pixel_bytes, extent.width * x.columns.outputs + x.columns.taps - 1
-    first, stop = plane.first, min(plane.stop, width)
-    for row in range(x.rows.points if stop - first < width else 0):
-        clear(spare + row * x.row_pitch, first * pixel)
-        clear(spare + row * x.row_pitch + stop * pixel, (width - stop) * pixel)
+    pixel, step = x.pixel_bytes, x.columns.outputs
     is_dense = plane.pixel_pitch == pixel == nbytes
-    runs, run_bytes = (1, (stop - first) * pixel) if is_dense else (stop - first, nbytes)
     lead = _LEAD_PIXELS * plane.pixel_pitch if is_far else 0
-    columns = Values(spare + first * pixel, x.row_pitch, 0, pixel)
     for row in range(extent.height):
-        corner = plane.address + row * x.rows.outputs * plane.row_pitch + first * plane.pixel_pitch
-        rows = Values(corner, plane.row_pitch, 0, plane.pixel_pitch)
-        pixels, points = _tile_row(x, spare, values, row * extent.width)
-        if x.rows.points == 1 and stop - first == width:  # going down would only copy
-            pixels = Values(corner, plane.pixel_pitch, 0, x.columns.outputs * plane.pixel_pitch)
-        else:
-            call(x.down, TransformJob(rows, columns, 1, runs, run_bytes, lead, 0), 0, 0, 0)
-        ahead = points.outer if is_far else 0
-        across = TransformJob(pixels, points, x.rows.points, extent.width, nbytes, 0, ahead)
-        before = row * extent.width * groups.number * x.lanes * x.item_size
-        call(x.across, across, 0, squares + before if squares else 0, groups)
+        for left in range(0, extent.width, x.segment):
+            tiles, tile = min(x.segment, extent.width - left), row * extent.width + left
+            width = tiles * step + x.columns.taps - 1
+            first = min(max(plane.first - left * step, 0), width)
+            stop = max(min(plane.stop - left * step, width), first)
+            for i in range(x.rows.points if stop - first < width else 0):
+                clear(spare + i * x.row_pitch, first * pixel)
+                clear(spare + i * x.row_pitch + stop * pixel, (width - stop) * pixel)
+            corner = plane.address + row * x.rows.outputs * plane.row_pitch
+            corner += (left * step + first) * plane.pixel_pitch
+            pixels, points = _tile_row(x, spare, values, tile)
+            if x.rows.points == 1 and stop - first == width:  # going down would only copy
+                pixels = Values(corner, plane.pixel_pitch, 0, step * plane.pixel_pitch)
+            else:
+                runs, run_bytes = (
+                    (1, (stop - first) * pixel) if is_dense else (stop - first, nbytes)
+                )
+                rows = Values(corner, plane.row_pitch, 0, plane.pixel_pitch)
+                columns = Values(spare + first * pixel, x.row_pitch, 0, pixel)
+                call(x.down, TransformJob(rows, columns, 1, runs, run_bytes, lead, 0), 0, 0, 0)
+            ahead = points.outer if is_far else 0
+            across = TransformJob(pixels, points, x.rows.points, tiles, nbytes, 0, ahead)
+            own = squares + tile * groups.number * x.lanes * x.item_size if squares else 0
+            call(x.across, across, 0, own, groups)
 
 
 @helper
@@ -319,17 +331,18 @@ def from_points(
     bias: int,
     peaks: int,
 ) -> None:
-    spare, width = plane + y.plane_bytes, extent.width * y.columns.outputs
+    spare, step, goes_down = plane + y.plane_bytes, y.columns.outputs, y.rows.points > 1
     for row in range(extent.height):
-        rows = Values(plane + row * y.rows.outputs * y.row_pitch, y.row_pitch, 0, y.pixel_bytes)
-        goes_down, own = y.rows.points > 1, peaks + row * extent.width * values.tile_pitch
-        target = spare if goes_down else rows.address
-        pixels, points = _tile_row(y, target, values, row * extent.width)
-        across = TransformJob(points, pixels, y.rows.points, extent.width, nbytes, 0, 0)
-        call(y.across, across, 0 if goes_down else bias, own, 0)
-        if goes_down:
-            columns = Values(spare, y.row_pitch, 0, y.pixel_bytes)
-            call(y.down, TransformJob(columns, rows, 1, width, nbytes, 0, 0), bias, 0, 0)
+        for left in range(0, extent.width, y.segment):
+            tiles, tile = min(y.segment, extent.width - left), row * extent.width + left
+            corner = plane + row * y.rows.outputs * y.row_pitch + left * step * y.pixel_bytes
+            pixels, points = _tile_row(y, spare if goes_down else corner, values, tile)
+            across = TransformJob(points, pixels, y.rows.points, tiles, nbytes, 0, 0)
+            call(y.across, across, 0 if goes_down else bias, peaks + tile * values.tile_pitch, 0)
+            if goes_down:
+                columns = Values(spare, y.row_pitch, 0, y.pixel_bytes)
+                rows = Values(corner, y.row_pitch, 0, y.pixel_bytes)
+                call(y.down, TransformJob(columns, rows, 1, tiles * step, nbytes, 0, 0), bias, 0, 0)
 
 
 @helper
