@@ -408,7 +408,7 @@ class Network:
                 arrays = [regions.part_of(arrays[i], window) for i, window in part.windows]
                 specs = list(map(describe, arrays))
             call = self._call(specs, list(map(describe, results)), part)
-            calls.run_jobs(call.jobs, [*arrays, *results], self._memory, progress)
+            calls.run_jobs(call.jobs, [*arrays, *results], self._memory, progress, stacklevel=2)
             if out is not None:
                 commit(*targets)
         return tuple(outs) if traced.returns_tuple else outs[0]
@@ -448,7 +448,9 @@ class Network:
     def _results(self, call: _Call, inputs: Sequence[Any], times: Sequence[Any] = ()) -> list[Any]:
         shapes = self._plans.output_shapes(call.traced, _batch(call.inputs))
         results = [np.empty(s, t.dtype) for s, t in zip(shapes, call.traced.graph.outputs)]
-        calls.run_jobs(call.jobs, [*inputs, *results], self._memory, None, times)
+        calls.run_jobs(
+            call.jobs, [*inputs, *results], self._memory, None, stacklevel=3, times=times
+        )
         return results
 
     def _record(self, inputs: list[Any], out: Any, region: Any) -> Any:

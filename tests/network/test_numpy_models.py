@@ -107,7 +107,7 @@ def test_elementary_functions_at_every_scale(function, dtype):
 @pytest.mark.parametrize("function", [np.power, np.hypot, np.maximum, np.less_equal, np.not_equal])
 def test_special_values_of_two_operands(function):
     a = np.array([*SPECIAL, np.nan], "f")
-    a, b = a[a.view("u4") != 1 << 31, None], a[None]  # a power of -0 loses its sign
+    a, b = a[:, None], a[None]
     with np.errstate(all="ignore"):
         wanted = function(a, b)
     found = convws.Network(lambda a, b: function(a, b))((a, b))

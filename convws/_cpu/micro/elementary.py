@@ -16,7 +16,9 @@ from convws._cpu.jit.simd import (
     Vector,
     absolute,
     any_less,
+    both_bits,
     cast,
+    either_bits,
     floored,
     larger,
     maximum,
@@ -133,9 +135,9 @@ def _power(kind: Vector) -> Callable[..., Lanes]:
         zero, one, half = zeros(kind), splat(kind, 1.0), exponent * splat(kind, 0.5)
         y = cast(kind, exponential(cast(wide, exponent) * logarithm(cast(wide, absolute(x)))))
         y = where_equal(absolute(x), one, one, y)
-        signed = where_less(floored(half), half, negative(y), y)
+        signed = where_less(floored(half), half, either_bits(y, both_bits(x, negative(zero))), y)
         no_root = where_less(splat(kind, -math.inf), x, splat(kind, math.nan), y)
-        y = where_less(x, zero, where_equal(floored(exponent), exponent, signed, no_root), y)
+        y = where_equal(floored(exponent), exponent, signed, where_less(x, zero, no_root, y))
         return where_equal(exponent, zero, one, y)
 
     return power

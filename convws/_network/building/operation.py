@@ -92,6 +92,8 @@ class Operation:
 
     # Whether it does little but move data. A rolling stage then repeats rows, and keeps none.
     is_copy: ClassVar[bool] = False
+    # Whether it can be `lengthened` as it is, since no element reads a later one on a rolled axis.
+    ignores_tail: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -121,7 +123,7 @@ class Operation:
 
         With it comes whether its first input must be zero there. `axis` is the result's.
         """
-        return None
+        return (self, False) if self.ignores_tail else None
 
     def split_phase(self) -> tuple["Operation", int]:
         """Take out an integer that differs for each part, so that the parts can share kernels.

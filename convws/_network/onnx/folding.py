@@ -14,8 +14,7 @@ from convws._core.plan import MIB, format_bytes
 from convws._network.building.recording import UnsupportedError
 from convws._network.onnx.reading import attributes_of
 from convws._network.onnx.standard import as_message
-from convws._network.onnx.tensors import INTEGERS
-from convws._network.operators.onnx_nodes import NODES
+from convws._network.operators.onnx_nodes import INTEGERS, NODES
 
 if TYPE_CHECKING:
     import onnx

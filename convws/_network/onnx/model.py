@@ -19,10 +19,10 @@ from convws._network.onnx.folding import Folder
 from convws._network.onnx.inlining import standard_opset
 from convws._network.onnx.objections import READ_ONLY_SHAPE, Unknown, is_constant, is_folded
 from convws._network.onnx.standard import TensorProto
-from convws._network.onnx.tensors import FLOATS, INTEGERS, to_array
+from convws._network.onnx.tensors import to_array
 from convws._network.onnx.written_sizes import NodeRun, WrittenSizes
 from convws._network.operators.indexing import broadcast_to
-from convws._network.operators.onnx_nodes import NODES, integers
+from convws._network.operators.onnx_nodes import FLOATS, INTEGERS, NODES, integers
 
 if TYPE_CHECKING:
     from onnx import NodeProto

@@ -9,12 +9,11 @@ import numpy as np
 from convws._core.arrays import Array
 from convws._core.loading import load
 from convws._network.onnx import standard
+from convws._network.operators.onnx_nodes import FLOATS, INTEGERS
 
 if TYPE_CHECKING:
     from onnx import TensorProto
 
-FLOATS = {1: "f4", 10: "f2", 11: "f8"}  # by ONNX's numbers
-INTEGERS = {2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 12: "u4", 13: "u8"}
 _LISTS = {"f4": "float_data", "f8": "double_data", "i4": "int32_data", "i8": "int64_data"}
 
 

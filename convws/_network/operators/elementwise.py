@@ -31,6 +31,8 @@ class Elementwise(Operation):
     instructions: tuple[Instruction, ...] = ()
     dtype: DType | None = None  # of the arithmetic, where the result is not a float
 
+    ignores_tail = True
+
     @property
     def name(self) -> str:
         return "+".join(label(name, *rest) for name, _, *rest in self.instructions) or "copy"
@@ -42,11 +44,6 @@ class Elementwise(Operation):
             for i, (axis, shape) in enumerate(zip(axes, inputs))
         }
         return Cut(self, windows, part.elements)
-
-    def lengthened(
-        self, axis: int, inputs: Sequence[Shape], result: Shape
-    ) -> tuple[Operation, bool] | None:
-        return self, False
 
     def arithmetic_dtype(self, inputs: Sequence[Spec], result: DType) -> DType:
         return super().arithmetic_dtype(inputs, result) if self.dtype is None else self.dtype

@@ -30,17 +30,14 @@ class OverLines(Operation):
     axis: int
     constant: float = 1.0
 
+    ignores_tail = True
+
     @property
     def name(self) -> str:
         return self.function.replace("max", "min") if self.constant < 0 else self.function
 
     def restricted(self, part: Span, inputs: Sequence[Shape], result: Shape) -> Cut | None:
         return None if part.axis == self.axis else self.same_part(part, inputs)
-
-    def lengthened(
-        self, axis: int, inputs: Sequence[Shape], result: Shape
-    ) -> tuple[Operation, bool] | None:
-        return self, False
 
     def keeps_batch(self, inputs: Sequence[Shape], result: Shape) -> bool:
         return self.axis > 0

@@ -19,16 +19,17 @@ from convws._network.operators.elementwise import (
     combine,
     widened,
 )
-from convws._network.operators.onnx_nodes import NODES, Computed, onnx_node, read_axis
+from convws._network.operators.onnx_nodes import (
+    FLOATS,
+    INTEGERS,
+    NODES,
+    Computed,
+    onnx_node,
+    read_axis,
+)
 
 BOOL = np.dtype(bool)
-# By ONNX's codes.
-_DTYPES = dict(enumerate(["f4", "u1", "i1", "u2", "i2", "i4", "i8"], 1)) | {
-    9: "?",
-    10: "f2",
-    11: "f8",
-    12: "u4",
-}
+_DTYPES = FLOATS | INTEGERS
 _Code = Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12]
 _ZeroPoint = Annotated[Any, lambda zero: zero.dtype.kind in "iu", "quantisation to a small float"]
 # Each is a function, whether its operands are swapped, and whether its result is negated.

@@ -15,6 +15,8 @@ import numpy as np
 from convws._core.arrays import Array
 from convws._core.geometry import Shape
 
+FLOATS = {1: "f4", 10: "f2", 11: "f8"}  # by ONNX's numbers
+INTEGERS = {2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 12: "u4", 13: "u8"}
 Computed = Annotated[Any, "computed"]
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Reader = TypeVar("Reader", bound=Callable[..., Any])

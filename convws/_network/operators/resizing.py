@@ -51,6 +51,8 @@ class Expand(Operation):
 
     is_copy = True
 
+    ignores_tail = True
+
     @property
     def name(self) -> str:
         return "upsample" if self.source == "copies" else "pixel_shuffle"
@@ -62,11 +64,6 @@ class Expand(Operation):
         window = range(part.elements.start // scale, ceil_div(part.elements.stop, scale))
         covered = range(window.start * scale, window.stop * scale)
         return Cut(self, {0: Span(part.axis, window)}, covered, Fraction(1, scale))
-
-    def lengthened(
-        self, axis: int, inputs: Sequence[Shape], result: Shape
-    ) -> tuple[Operation, bool] | None:
-        return self, False
 
     def keeps_batch(self, inputs: Sequence[Shape], result: Shape) -> bool:
         return len(result) > len(self.scale) + (0 if self.source == "copies" else 1)

@@ -17,9 +17,13 @@ def run_jobs(
     arrays: list[Any],
     memory: MemorySettings,
     progress: Progress,
+    stacklevel: int,
     times: Sequence[Times] = (),
 ) -> None:
-    """`arrays` are the inputs and then the results. A profile passes `times` for each job."""
+    """`arrays` are the inputs and then the results. A profile passes `times` for each job.
+
+    `stacklevel` is what the caller would give a warning of its own.
+    """
     arena = spill = done = total = 0
     for job in jobs:
         arena = max(arena, job.plan.tiers.arena_bytes)
@@ -27,7 +31,7 @@ def run_jobs(
         total += job.plan.total_steps * job.runs
     if any(job.plan.is_enlarged for job in jobs):
         largest = max((job.plan for job in jobs), key=lambda plan: plan.nbytes)
-        tell_of_excess(largest, 5 if times else 4)
+        tell_of_excess(largest, stacklevel + 2)
     release = memory.page_releaser() if spill else None
 
     def advance(steps: int) -> None:
