@@ -79,6 +79,19 @@ def test_im2col_takes_the_most_samples_that_fit(operation, dtype, samples):
     assert_matches(problem.run(*problem.integers(dtype), **settings), problem.expected, "im2col")
 
 
+def test_col2im_adds_in_planes_only_where_there_is_room():
+    x = np.random.default_rng(0).integers(-4, 5, (1, 64, 64, 8)).astype("f")
+    w = np.random.default_rng(1).integers(-4, 5, (8, 3, 3, 3)).astype("f")
+    how = {"stride": 2, "algorithm": "im2col", "channels_last": True}
+    least, roomy = (convws.plan_deconv(x, w, workspace_mb=mb, **how) for mb in (0, 8))
+    assert least.minimum_bytes < 1.1 * 27 * 64 * 64 * 4  # the columns
+    assert ["sums" in {b.name for b in plan.buffers[:2]} for plan in (least, roomy)] == [
+        False,
+        True,
+    ]
+    np.testing.assert_array_equal(*(convws.deconv(x, w, workspace_mb=mb, **how) for mb in (0, 8)))
+
+
 def test_implicit_minimum_does_not_grow_with_the_layer(operation):
     def minimum(batch, channels, size):
         problem = Problem(operation, (batch, channels, size, size), (channels, channels, 3, 3))

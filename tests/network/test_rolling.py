@@ -64,7 +64,17 @@ def test_random_models_in_random_turns(first):
     assert sum("rolling along" in plan for plan in plans) >= 8
 
 
+def with_prelus(x, count=4):
+    """PReLU is a step of its own, which lies in its input's place, beside its history."""
+    slopes = np.linspace(-1, 1, 16, dtype="f")
+    first = x = nn.prelu(WIDEN(x), slopes)
+    for _ in range(count):
+        x = nn.prelu(MIX(x), slopes)
+    return NARROW(MIX(x) * first)
+
+
 MODELS = {
+    "prelus": with_prelus,
     "dense blocks": dense_blocks,
     "a long skip": lambda x: repeated(MIX, 20, y := MIX(WIDEN(x))) + y,
     "a long skip from a cheap layer": lambda x: repeated(MIX, 20, y := WIDEN(x)) + y,
@@ -239,3 +249,12 @@ def test_spare_room_keeps_part_of_a_tensor_that_passes_would_compute_again():
     assert nearly.plan(x).work < 0.7 * small.plan(x).work
     assert not nearly.enlarged
     assert_close([nearly(x)], [model(x)])
+
+
+def test_an_elementwise_step_stays_in_place_beside_its_history():
+    net = convws.Network(lambda x: with_prelus(x, 30), (1, 3, 2000, 100), workspace_mb=3)
+    tile = net._plans._plans()[0].stages[0].typical
+    steps = [step for step in tile.turn.graph.steps if step.operation.name == "prelu"]
+    assert "rolling" in str(net)
+    assert len(steps) == 31
+    assert all(tile._locations[s.inputs[0]] == tile._locations[s.result] for s in steps[1:])

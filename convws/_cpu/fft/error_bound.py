@@ -11,7 +11,8 @@ The three transforms round about r times in turn. Each counts at its worst, but 
 except that those of a large output may all fall on one other. That is the only assumption. With
 none, E is sqrt(r) times as large, about ten, so signs and zeros do not depend on it. To check
 against that E would take up to 6 times as long as `"fast"` on float32 noise, and windows only 25
-times dimmer than their block would be summed directly. A transform in float64 takes 2.4 times.
+times dimmer than their block would be summed directly. To transform in float64 instead
+would take 2.4 times as long.
 
 An output of n products may err by (tolerance + n * eps) * S, which counts for large kernels.
 """

@@ -80,17 +80,13 @@ def over_batch(
 class _BatchTile:
     """The buffers that a batch tile keeps from one launch to the next."""
 
-    def __init__(self, problem: Problem, samples: int) -> None:
+    def __init__(self, problem: Problem, samples: int, wants_sums: bool = False) -> None:
         geometry, dtype = problem.geometry._replace(batch=samples), problem.dtype
         self.forward: Geometry = geometry.adjoint() if geometry.transposed else geometry
         self.buffers = {"columns": Buffer("columns", columns.columns_shape(self.forward), dtype)}
         # col2im adds many times to an element, but a result is rounded, or activated, only once.
-        # Nor should it transpose each time, to pixels that fill only part of a square.
-        is_thin = geometry.out_channels < machine.current.lanes(dtype) and is_channels_last(
-            problem.y
-        )
         is_finished = problem.y.dtype != dtype or problem.epilogue is not None
-        self.has_sums = geometry.transposed and (is_finished or is_thin)
+        self.has_sums = geometry.transposed and (is_finished or wants_sums)
         if self.has_sums:
             self.buffers["sums"] = Buffer("sums", geometry.output_shape, dtype)
         self.sample_bytes = sum(buffer.nbytes for buffer in self.buffers.values()) // samples
@@ -156,6 +152,15 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
     sample_bytes = _BatchTile(problem, 1).sample_bytes
     samples = most_samples(problem.geometry.batch, sample_bytes, budget - minimum_bytes(problem))
     tile = _BatchTile(problem, samples)
+    # To add to thin pixels would transpose mostly empty vectors, so add in planes if there is room.
+    is_thin = problem.geometry.out_channels < machine.current.lanes(problem.dtype)
+    if is_thin and is_channels_last(problem.y):
+        in_planes = _BatchTile(problem, samples, wants_sums=True)
+        tile = (
+            in_planes
+            if in_planes.nbytes + 2 * _BLOCK_BYTES + _block_bytes(tile) <= budget
+            else tile
+        )
     run = _deconvolve if problem.geometry.transposed else _convolve
     left = budget - tile.nbytes
     tiled = over_batch(problem, samples, lambda part: run(tile, part, left, threads))

@@ -42,7 +42,7 @@ class WinogradBuffers(NamedTuple):
     panel: PerThread
     pixels: PerThread
     statistics: PerThread  # two maps of sums, then the inputs' statistics for each patch
-    peaks: PerThread  # and before those, the inputs' squares
+    peaks: PerThread  # while inputs are transformed, it holds their squares instead
     suspects: PerThread
     filters: PerThread
     bias: PerThread

@@ -84,7 +84,10 @@ def _worst_of_pixels(pixels: Coefficients, taps: Coefficients) -> float:
 
 
 def _measured(role: str, count: int, taps: int, found: _Roundings) -> tuple[float, _Roundings]:
-    """Return the error of any such points over their norm, and the roundings that that omits."""
+    """Split the roundings by whether their value is a form in the points of one magnitude.
+
+    Return the most that those add to such points, over the points' norm; and the other roundings.
+    """
     rows, most, is_left = matrix(role, count, taps), 0.0, np.ones(len(found.values), bool)
     for group in equal_points(count):
         forms = found.values @ np.linalg.pinv(rows[group])

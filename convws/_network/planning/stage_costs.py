@@ -332,11 +332,11 @@ class StageCosts:
         options = self._smaller_tiles(self.at, sizes, self._least, None, room)
         best = min((o for o in options if o.nbytes <= room), key=lambda o: o.cycles, default=None)
         if best is None or best.extents == sizes or best.work > _LITTLE_OVERLAP * options[0].work:
-            options += self._best_rolled(room, options[0].work)
+            options += self._along_axes(room, options[0].work)
         return options
 
-    def _best_rolled(self, room: float, work: float) -> list[TileOption]:
-        """An outer axis has the longest runs, so once it serves, only a longer one is tried."""
+    def _along_axes(self, room: float, work: float) -> list[TileOption]:
+        """Outer axes move data best. Once one serves, only a larger inner one is tried."""
         options, serving = list[TileOption](), 0
         for axis, size in enumerate(self._sizes):
             if size > serving:

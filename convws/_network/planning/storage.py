@@ -77,7 +77,7 @@ class _Concatenations:
                 self.parts[first.result] = self.parts[second.result]
 
     def _works_in_place(self, layer: Step, step: Step) -> bool:
-        """Whether a layer may write where an activation's result lies, as beside its history."""
+        """Whether a layer may write into the concatenation in which the next step's result lies."""
         x, y = layer.result, step.result
         return (
             isinstance(layer.operation, Convolve)
