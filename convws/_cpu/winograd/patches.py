@@ -16,7 +16,6 @@ from convws._core.geometry import Axis, Layout, Problem, ceil_div, even_block
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Kernel, helper
 from convws._cpu.jit.structs import call, local_table, records
-from convws._cpu.pack.blocks import is_channels_last
 from convws._cpu.pack.copies import Action, CopyList, Row, Run
 from convws._cpu.pack.grid import MAX_AXES, TaskGrid, TaskTile, blocks, find_tile
 from convws._cpu.pack.phases import Phase
@@ -131,9 +130,9 @@ def one_plane(phase: Phase) -> Phase:
 
 
 def input_chunk(problem: Problem) -> int:
-    """Return whole pixels if they lie so in memory, or else one vector of planes."""
+    """Return how many channels are packed, measured and transformed at a time."""
     lanes = machine.for_outputs(problem).lanes(problem.dtype)
-    most = _PIXEL_BYTES // (lanes * problem.dtype.itemsize) if is_channels_last(problem.x) else 1
+    most = _PIXEL_BYTES // (lanes * problem.dtype.itemsize)
     return lanes * even_block(ceil_div(problem.geometry.group_inputs, lanes), most)
 
 
