@@ -65,6 +65,7 @@ class PixelOutput(NamedTuple):
 
     window: Window
     is_direct: int
+    is_fetched: int
     phases: Sequence[Replicas]
     strides: Sequence[int]  # bytes between elements
     pitches: Sequence[int]  # bytes between positions
@@ -208,7 +209,7 @@ def _multiply_panel(
                 c=Rows(c + offset, c_rows) if is_last else partial,
                 start=gemm.from_matrix(partial.address, width * size) if channel else bias,
                 finish=Finish(job.result.window.epilogue, residual_offset(operands)),
-                fetch=Prefetch(is_direct if is_last else 0, ahead, prefetched, queue),
+                fetch=Prefetch(job.result.is_fetched if is_last else 0, ahead, prefetched, queue),
             )
             gemm.multiply(final if is_last else w.partial, product)
             steps, ahead = steps + STEP_BYTES * inputs.block * taps, ahead + nbytes

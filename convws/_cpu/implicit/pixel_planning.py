@@ -175,7 +175,10 @@ class _PixelBlocking:
         block_pitches = tuple(a.pitch for a in window.axes)
         strides = tile_strides(self.problem.y) if self.is_direct else block_pitches
         pitches = tuple(map(operator.mul, strides, (phases.step for phases in positions.outputs)))
-        return PixelOutput(window, self.is_direct, tuple(positions.outputs), strides, pitches)
+        depth = self.channels * self.problem.geometry.taps // positions.phases
+        is_fetched = self.is_direct and gemm.fetches_result(self.problem, self.shape, depth)
+        phases = tuple(positions.outputs)
+        return PixelOutput(window, self.is_direct, is_fetched, phases, strides, pitches)
 
     def _panels(self, threads: int) -> Panels:
         problem, geometry, dtype = self.problem, self.problem.geometry, self.problem.dtype

@@ -92,6 +92,7 @@ class PlanarJob(NamedTuple):
     kernels: Microkernels
     final_kernels: Microkernels  # the kernels that apply the epilogue
     direct_share: int  # see `_PlanarBlocking.direct_share`
+    fetches_result: int
     buffers: PlanarBuffers
 
 
@@ -159,7 +160,7 @@ def _write_output(
                 c=Rows(y.address + row.array + direct.offset, y.table),
                 start=from_column(product.start, row.block),
                 finish=finish,
-                fetch=Prefetch(result=1, address=0, nbytes=0, queue=queue),
+                fetch=Prefetch(job.fetches_result, address=0, nbytes=0, queue=queue),
             )
             microkernel = kernels.tall if height == kernels.rows else kernels.short
             call(microkernel, final, first_row, first_row + height)

@@ -308,6 +308,9 @@ def launch(
         kernels=plain,
         final_kernels=final if direct_share else plain,
         direct_share=direct_share,
+        fetches_result=gemm.fetches_result(
+            problem, blocking.shape, blocking.channels * geometry.taps
+        ),
         buffers=blocking.reserve(scratch),
     )
     reads = [] if not geometry.in_channels else ["x"] if kernels else ["x", "w"]

@@ -14,10 +14,11 @@ cut never changes its bits.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from convws._core.geometry import DType, ceil_div
+from convws._core.geometry import DType, Problem, ceil_div
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
@@ -43,8 +44,8 @@ STEP_BYTES = 16
 _SCALE = ALIGNMENT // STEP_BYTES
 _TURN_PRODUCTS = 48  # FMAs in one turn of the loop over k: enough to hide the loop's overhead
 _FEW_PANELS = 12
-# Fewer FMAs than this end before the lines of C arrive, which are then fetched so many rows ahead.
-_MISS_PRODUCTS, _FAR_ROWS = 1024, 24
+# Fewer FMAs than this end before the lines of C arrive, which are then fetched this far ahead.
+_MISS_PRODUCTS, _FAR_ROWS, _FAR_STRIPS = 1024, 24, 3
 _LATENCY = 4  # cycles from one multiply-add to the next in the same accumulator
 
 
@@ -241,8 +242,7 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
 
     def microkernel(product: Product, first_row: int, stop_row: int) -> None:
         sums, a, fetched = registers(kind, count), local_table(mr), 0
-        spare = local_table(mr)
-        lead = _FAR_ROWS if product.k * count < _MISS_PRODUCTS else 0
+        spare, is_short = local_table(mr), product.k * count < _MISS_PRODUCTS
         for column in range(0, product.n, nr):
             b = product.b + column * size
             row = first_row
@@ -251,12 +251,16 @@ def _microkernel(dtype: DType, lanes: int, mr: int, vectors: int, activation: st
                 offsets = _padded(product.a.table + 8 * row, height, spare, mr)
                 ahead = begin(product, a, b, offsets, fetched)
                 fetched += ALIGNMENT * product.k
-                if product.fetch.result:
-                    if row == first_row or not lead:
-                        fetch_result(prefetch, product, row, row + height, column)
-                    if lead:
-                        first, stop = row + (mr if row == first_row else lead), row + lead + mr
-                        fetch_result(prefetch_early, product, first, min(stop, stop_row), column)
+                if product.fetch.result and is_short:
+                    # Ahead is down the rows, or along them if there is only one band.
+                    first, stop, shift = row + _FAR_ROWS, row + _FAR_ROWS + mr, 0
+                    if row == first_row:
+                        first, shift = row, _FAR_STRIPS * nr if stop_row <= row + mr else 0
+                    fetch_result(
+                        prefetch_early, product, first, min(stop, stop_row), column + shift
+                    )
+                elif product.fetch.result:
+                    fetch_result(prefetch, product, row, row + height, column)
                 start(sums, product, row, height, column)
                 advance(sums, a, b, product.steps, product.steps + STEP_BYTES * product.k, ahead)
                 offsets = _padded(product.c.table + 8 * row, height, spare, mr)
@@ -346,6 +350,12 @@ def product_cycles(
     step = max(costs.fma * fmas + 0.1 * loads, loads, _LATENCY)
     overhead = costs.accumulator * fmas + costs.call / 3
     return costs.call + tiles * ceil_div(vectors, shape.vectors) * (k * step + overhead)
+
+
+def fetches_result(problem: Problem, shape: Shape, depth: int) -> bool:
+    """A short product has no time to spare for prefetches, unless its result overflows L3."""
+    nbytes = math.prod(problem.geometry.output_shape) * problem.y.dtype.itemsize
+    return depth * math.prod(shape) >= _MISS_PRODUCTS or machine.current.far_share(nbytes) > 1
 
 
 def tallest(vectors: int) -> Shape:
