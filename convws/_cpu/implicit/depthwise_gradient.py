@@ -118,7 +118,7 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
         clear(zeros, buffers.zeros.nbytes)
         clear(sums, buffers.sums.nbytes)
         clear(offsets, buffers.offsets.nbytes)  # spare taps read a pixel too, and are dropped
-        list_taps(job.taps, 1, offsets, 1)
+        list_taps(job.taps, 1, offsets)
         for t in range(taps):
             table_at(offsets)[t] = 8 * (table_at(offsets)[t] // vector_bytes)
 

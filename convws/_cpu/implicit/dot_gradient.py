@@ -96,7 +96,7 @@ def _correlate_tiles() -> Body:
         gradients = locate(job.gradients, operands, slot)
         tables = locate(job.tables, operands, slot)
         offsets = tables + job.source.table_bytes + job.gradient.table_bytes
-        list_taps(job.taps, job.packed_channels, offsets, 1)
+        list_taps(job.taps, job.packed_channels, offsets)
         tile, was_whole = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), False
 
         for turn in range(wave * job.tile_block, (wave + 1) * job.tile_block):

@@ -122,7 +122,7 @@ def _correlate_span() -> Body:
                 if source.is_padded:
                     clear(block, x.block_bytes)
                 copy(x.window, source, operands.x, channel, channels, block)
-            list_taps(a.taps, channels, a_rows, 1)
+            list_taps(a.taps, channels, a_rows)
             positions, where = _list_steps(job, tile, a, steps), list_copies(y, tile, lists)
             for row in range(0, rows, width):
                 copy(y, where, operands.y, output + row, min(width, rows - row), panel)

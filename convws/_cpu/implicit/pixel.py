@@ -1,8 +1,8 @@
 """The pixel form: vectors across output channels, and the input broadcast from where it lies.
 
     for tile of positions and block of panels:                      a task
-        pack the tile's input, unless it needs no padding and may be read in place
-        for panel of output channels, block of input channels, and phase:
+        pack the tile's input, unless it meets no padding and may be read in place
+        for panel of output channels, block of input channels, and cell (see `segments`):
             y[position, output channel] += x[position, k] * panel[k, output channel]
 
 A channels-last result is stored from the registers, each phase straight to its own pixels. Any
@@ -12,26 +12,26 @@ other passes through a block of sums that is channels-last, and is transposed fr
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convws._cpu.implicit.segments import Segment
 from convws._cpu.jit.compiler import Body, helper, kernel
-from convws._cpu.jit.structs import local_table, records
+from convws._cpu.jit.structs import Table, local_table, records
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import Finish
-from convws._cpu.micro.gemm import STEP_BYTES, KOffsets, Microkernels, Prefetch, Product, Rows
+from convws._cpu.micro.gemm import Microkernels, Prefetch, Product, Rows
 from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.operands import ConvOperands, residual_offset
+from convws._cpu.pack.copies import CopyList
 from convws._cpu.pack.grid import (
     MAX_AXES,
     Split,
     TaskGrid,
     TaskTile,
-    blocks,
     find_block,
     find_tile,
     list_positions,
 )
-from convws._cpu.pack.taps import Taps, list_tap_steps
+from convws._cpu.pack.taps import Taps, list_steps
 from convws._cpu.pack.window import (
-    Replicas,
     Window,
     clear_padding,
     copy,
@@ -66,7 +66,6 @@ class PixelOutput(NamedTuple):
     window: Window
     is_direct: int
     is_fetched: int
-    phases: Sequence[Replicas]
     strides: Sequence[int]  # bytes between elements
     pitches: Sequence[int]  # bytes between positions
 
@@ -82,20 +81,11 @@ class Panels(NamedTuple):
     narrow: Microkernels  # `final` for a group's last panel
 
 
-class OutermostAxis(NamedTuple):
-    """A tile's first axis, for `_drop_dead_taps`. If no tap may be dropped, `kernel` is 1."""
-
-    size: int
-    kernel: int
-    stride: int
-    dilation: int
-    before: int
-
-
 class PixelBuffers(NamedTuple):
     copy_lists: PerThread
     steps: PerThread
-    rows: PerThread  # row tables: the partial sums', then each phase's record, A's and C's
+    cells: PerThread
+    rows: PerThread  # three tables for all the cells: the partial sums', A's and C's
     queue: PerThread
     block: PerThread
     partial_sums: PerThread
@@ -104,79 +94,85 @@ class PixelBuffers(NamedTuple):
 
 class PixelJob(NamedTuple):
     grid: TaskGrid
-    positions: int  # positions in a whole tile
+    rows: int  # of all phases of a whole tile
+    segments: Sequence[Sequence[Segment]]
+    batch_axis: int
+    cells: int
+    reads_padding: int
     panels: Split  # the panels of all groups, in blocks
     outputs: int  # output channels of a group
     inputs: Split
     item_size: int
-    outermost: OutermostAxis
     source: PixelInput
     weights: Panels
     result: PixelOutput
     buffers: PixelBuffers
 
 
-class _TilePhase(NamedTuple):
-    positions: int
-    offset: int  # where its first position lies in C
+class _Cell(NamedTuple):
+    number: int  # among those of the whole grid
+    first_row: int  # in the tables
+    rows: int
+    products: int  # of one channel, in this cell and the tile's earlier ones
+    a: int  # where its first position lies
+    c: int
+
+
+CELL_BYTES = 8 * len(_Cell._fields)
 
 
 @helper
-def _phase_at(job: PixelJob, tables: int, phase: int) -> tuple[int, int, int]:
-    """Return the addresses of a phase's record, and of its tables of the rows of A and of C."""
-    record = tables + 8 * job.positions + 16 * (1 + job.positions) * phase
-    return record, record + 16, record + 16 + 8 * job.positions
+def _list_cells(job: PixelJob, tile: TaskTile, a: InputLayout, cells: int, tables: int) -> int:
+    """List the cells that a tile meets and their rows, and return how many they are."""
+    y, extents, count, row, products = job.result, local_table(MAX_AXES), 0, 0, 0
+    for index in range(job.cells):
+        rest, rows, taps, in_a, in_c = index, 1, 1, 0, 0
+        for axis in range(len(job.segments) - 1, -1, -1):
+            rest, place = divmod(rest, len(job.segments[axis]))
+            segment, corner = job.segments[axis][place], tile.starts[axis]
+            start = max(segment.start, corner)
+            extents[axis] = min(segment.stop, corner + tile.extents[axis]) - start
+            rows, taps = rows * max(extents[axis], 0), taps * segment.taps
+            in_a += (start - corner) * a.pitches[axis]
+            in_c += (start if y.is_direct else start - corner) * y.pitches[axis]
+            in_c += segment.phase * y.strides[axis]
+        if rows:
+            list_positions(extents, a.pitches, tables + 8 * (job.rows + row))
+            list_positions(extents, y.pitches, tables + 8 * (2 * job.rows + row))
+            products += rows * taps
+            records(_Cell, cells)[count] = _Cell(index, row, rows, products, in_a, in_c)
+            count, row = count + 1, row + rows
+    return count
 
 
 @helper
-def _list_phase(job: PixelJob, tile: TaskTile, a: InputLayout, tables: int, phase: int) -> None:
-    """At the end of an axis, some phases have one position fewer than the others."""
-    y, index, offset, extents = job.result, phase, 0, local_table(MAX_AXES)
-    for axis in range(len(y.phases) - 1, -1, -1):
-        step, origins = y.phases[axis].step, y.phases[axis].origins
-        index, place = divmod(index, len(origins))
-        first = tile.starts[axis] * step + origins[place]
-        left = blocks(y.window.axes[axis].size - first, step)
-        extents[axis] = max(0, min(tile.extents[axis], left))
-        offset += (first if y.is_direct else origins[place]) * y.strides[axis]
-    record, a_rows, c_rows = _phase_at(job, tables, phase)
-    list_positions(extents, y.pitches, c_rows)
-    records(_TilePhase, record)[0] = _TilePhase(list_positions(extents, a.pitches, a_rows), offset)
-
-
-@helper
-def _drop_dead_taps(job: PixelJob, tile: TaskTile, steps: int) -> int:
-    """Leave out the outermost axis's taps that meet only zeros, and return how many they were.
-
-    Under a wide dilation they are many.
-    """
-    axis, taps = job.outermost, job.weights.taps.per_phase[0]
-    start = tile.starts[0] * axis.stride - axis.before
-    first = max(0, blocks(-start - (tile.extents[0] - 1) * axis.stride, axis.dilation))
-    stop = min(axis.kernel, blocks(axis.size - start, axis.dilation))
-    if not 0 < stop - first < axis.kernel:
-        return 0
-    table, inner = records(KOffsets, steps), taps // axis.kernel
-    live = (stop - first) * inner
-    for channel in range(job.inputs.block):
-        for tap in range(live):
-            table[channel * live + tap] = table[channel * taps + first * inner + tap]
-    return taps - live
+def _list_cell_steps(job: PixelJob, a: Taps, index: int, steps: int) -> int:
+    """Return the cell's taps."""
+    part, taps = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), 1
+    for axis in range(len(job.segments) - 1, -1, -1):
+        index, place = divmod(index, len(job.segments[axis]))
+        segment = job.segments[axis][place]
+        if axis != job.batch_axis:
+            own = axis - (axis > job.batch_axis)
+            part.starts[own], part.extents[own] = segment.first_tap, segment.taps
+            taps *= segment.taps
+    list_steps(a, job.weights.taps, part, job.inputs.block, steps)
+    return taps
 
 
 class _TileInput(NamedTuple):
     """Matrix A of one tile and group."""
 
-    matrix: InputLayout
+    taps: Taps
     corner: int
-    dead_taps: int
+    cells: int
+    listed: Table  # the cell whose steps are in their table, and its taps
 
 
 @helper
 def _multiply_panel(
     job: PixelJob, operands: ConvOperands, slot: int, panel: int, x: _TileInput, queue: int
 ) -> None:
-    a, corner, dead_taps = x
     w, inputs, size, width = job.weights, job.inputs, job.item_size, job.weights.final.columns
     group, place = divmod(panel, w.per_group)
     columns, output = min(width, job.outputs - place * width), group * job.outputs + place * width
@@ -184,35 +180,39 @@ def _multiply_panel(
     c = operands.y + output * size if is_direct else sums
     bias = gemm.from_column_bias(operands.bias, output * size)
     tables = locate(job.buffers.rows, operands, slot)
-    partials, phases = locate(job.buffers.partial_sums, operands, slot), len(w.taps.per_phase)
+    partials = locate(job.buffers.partial_sums, operands, slot)
+    cells = records(_Cell, locate(job.buffers.cells, operands, slot))
+    steps, block_bytes = locate(job.buffers.steps, operands, slot), inputs.block * w.channel_bytes
     final = w.final if columns == width else w.narrow
+    # Each cell fetches a part of the next block of weights, in proportion to its time.
+    fetch_rate = block_bytes / max(cells[x.cells - 1].products, 1) if w.is_far else 0.0
     for channel in range(0, inputs.size, inputs.block):
         channels = min(inputs.block, inputs.size - channel)
-        is_last = channel + channels == inputs.size
+        is_last, fetched = channel + channels == inputs.size, 0
         b = operands.packed + panel * w.nbytes + channel * w.channel_bytes
-        steps = locate(job.buffers.steps, operands, slot)
-        ahead = b + inputs.block * w.channel_bytes
-        for phase in range(phases):
-            record, a_rows, c_rows = _phase_at(job, tables, phase)
-            taps = w.taps.per_phase[phase] - dead_taps
-            positions, offset = records(_TilePhase, record)[0]
-            partial = Rows(partials + phase * job.positions * width * size, tables)
-            nbytes = inputs.block * w.taps.per_phase[phase] * width * size  # this phase's weights
-            prefetched = nbytes if w.is_far else 0
+        for i in range(x.cells):
+            cell = cells[i]
+            if x.listed[0] != cell.number:
+                x.listed[0] = cell.number
+                x.listed[1] = _list_cell_steps(job, x.taps, cell.number, steps)
+            a_rows = tables + 8 * (job.rows + cell.first_row)
+            partial = Rows(partials + cell.first_row * width * size, tables)
+            nbytes = int(fetch_rate * cell.products) - fetched
+            is_fetched = job.result.is_fetched if is_last else 0
             product = Product(
-                m=positions,
+                m=cell.rows,
                 n=columns,
-                k=channels * taps,
-                a=Rows(corner + channel * a.taps.channel_pitch, a_rows),
+                k=channels * x.listed[1],
+                a=Rows(x.corner + cell.a + channel * x.taps.channel_pitch, a_rows),
                 b=b,
                 steps=steps,
-                c=Rows(c + offset, c_rows) if is_last else partial,
+                c=Rows(c + cell.c, a_rows + 8 * job.rows) if is_last else partial,
                 start=gemm.from_matrix(partial.address, width * size) if channel else bias,
                 finish=Finish(job.result.window.epilogue, residual_offset(operands)),
-                fetch=Prefetch(job.result.is_fetched if is_last else 0, ahead, prefetched, queue),
+                fetch=Prefetch(is_fetched, b + block_bytes + fetched, nbytes, queue),
             )
             gemm.multiply(final if is_last else w.partial, product)
-            steps, ahead = steps + STEP_BYTES * inputs.block * taps, ahead + nbytes
+            fetched += nbytes
 
 
 @kernel
@@ -225,22 +225,20 @@ def convolve_tile() -> Body:
         lists = locate(buffers.copy_lists, operands, slot)
         tables = locate(buffers.rows, operands, slot)
         block, sums = locate(buffers.block, operands, slot), locate(buffers.sums, operands, slot)
-        source = list_copies(x.window, tile, lists)
-        result, y_lists = source, lists + x.window.table_bytes
-        if not job.result.is_direct:
-            result = list_copies(y, tile, y_lists)
-
         is_inside, corner = corner_inside(x.window, tile)
-        is_in_place, width = is_inside and x.allows_in_place, w.final.columns
-        a = x.in_place if is_in_place else x.packed
-        steps = locate(buffers.steps, operands, slot)
-        list_tap_steps(a.taps, w.taps, job.inputs.block, steps)
-        dead_taps = _drop_dead_taps(job, tile, steps)
+        is_in_place = x.allows_in_place and (is_inside or not job.reads_padding)
+        source = result = CopyList(0, 0, 0, 0, is_padded=0)
+        if not is_in_place:
+            source = list_copies(x.window, tile, lists)
+        if not job.result.is_direct:
+            result = list_copies(y, tile, lists + x.window.table_bytes)
+
+        a, width, listed = x.in_place if is_in_place else x.packed, w.final.columns, local_table(2)
+        cells = _list_cells(job, tile, a, locate(buffers.cells, operands, slot), tables)
+        listed[0] = -1
         if job.inputs.block < job.inputs.size:
-            gemm.list_rows(tables, job.positions, width * job.item_size)
-        for phase in range(len(w.taps.per_phase)):
-            _list_phase(job, tile, a, tables, phase)
-        if source.is_padded:
+            gemm.list_rows(tables, job.rows, width * job.item_size)
+        if source.is_padded and job.reads_padding:
             for at in range(block, block + x.block_bytes, x.plane_bytes):
                 clear_padding(x.window, source, at, x.plane_bytes)
 
@@ -258,8 +256,8 @@ def convolve_tile() -> Body:
                 coming = list_copies(x.window, tile, lists)
                 look_ahead(x.window, coming, operands.x, 0, job.inputs.size, queue)
             in_array = operands.x + corner + channel * x.window.channel_stride
-            start = in_array if is_in_place else block
-            _multiply_panel(job, operands, slot, panel, _TileInput(a, start, dead_taps), queue)
+            inputs = _TileInput(a.taps, in_array if is_in_place else block, cells, listed)
+            _multiply_panel(job, operands, slot, panel, inputs, queue)
             if not job.result.is_direct:
                 copy_out(y, result, operands, output, outputs, sums)
 

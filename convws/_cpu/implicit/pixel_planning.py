@@ -4,12 +4,12 @@ import math
 import operator
 from collections.abc import Iterator
 
-from convws._core.geometry import Axis, Problem, Shape, ceil_div, even_block, round_up
+from convws._core.geometry import Problem, Shape, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.implicit.pixel import (
+    CELL_BYTES,
     InputLayout,
-    OutermostAxis,
     Panels,
     PixelBuffers,
     PixelInput,
@@ -17,6 +17,7 @@ from convws._cpu.implicit.pixel import (
     PixelOutput,
     convolve_tile,
 )
+from convws._cpu.implicit.segments import choose_cells
 from convws._cpu.launch import PART_CYCLES, Launch, worth_waking
 from convws._cpu.micro import epilogue, gemm
 from convws._cpu.micro.lookahead import queue_bytes
@@ -38,6 +39,8 @@ from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread
 _BLOCK_SHARE, _PANEL_SHARE = 1 / 4, 1 / 4  # shares of L2; the rest is for the sums and the arrays
 # A tile has enough positions to amortise each panel's fetch. Thin ones need more, for its tables.
 _POSITIONS, _MOST_POSITIONS, _TILE_PRODUCTS = 384, 3072, 2**19
+# A cell's product leaves this share of a microkernel's rows unused, and takes a while to set up.
+_SPARE_ROWS, _CELL_CYCLES = 0.6, 400
 _DEEP_VECTORS = 4  # this many vectors of input channels are worth transposing into pixels
 _FEW_CHANNELS = 8  # planes that may be read in place: each is a stream for the prefetcher
 
@@ -67,14 +70,10 @@ class InputBlock:
         has_set_conflicts = has_neighbours and problem.x.strides[-1] % 512 == 0
         is_near = (has_pixels and not has_set_conflicts) if is_pixels else channels <= _FEW_CHANNELS
         self.allows_in_place = problem.x.dtype == problem.dtype and is_near
-        self._is_padded = any(
-            axis.replicas.origins[0] < 0
-            or axis.replicas.origins[0] + axis.replicas.length(count) > side.size
-            for axis, side, count in zip(layouts, positions.axes, positions.sizes)
-        )
+        self._is_padded = any(map(positions.meets_padding, range(len(extents))))
 
-    def cycles(self) -> float:
-        is_packed = self._is_padded or not self.allows_in_place
+    def cycles(self, reads_padding: bool = True) -> float:
+        is_packed = (self._is_padded and reads_padding) or not self.allows_in_place
         return self.layout.load_cycles(self.channels) if is_packed else 0
 
     def source(self) -> PixelInput:
@@ -105,19 +104,6 @@ def _by_taps(positions: Positions, width: int) -> int:
     return _block_channels(positions.problem, width) if positions.phases > 1 else 0
 
 
-def _outermost(positions: Positions) -> Axis:
-    geometry = positions.problem.geometry
-    is_plain = positions.axes[0].mode == "zeros" and not geometry.transposed
-    return positions.axes[0] if is_plain else Axis(1, 1)
-
-
-def _live_share(positions: Positions, extent: int) -> float:
-    """Estimate the share of the taps that tiles this tall do not leave out."""
-    axis = _outermost(positions)
-    dead = max(0, axis.before - extent * axis.stride) + max(0, axis.after - extent * axis.stride)
-    return max(1 / axis.kernel, 1 - dead / (3 * axis.output * axis.stride))
-
-
 class _PixelBlocking:
     """A size of tile, with the scratch and the time that it takes."""
 
@@ -137,10 +123,19 @@ class _PixelBlocking:
         self.count, self.tiles = math.prod(self.extents), self.block.layout.grid.tiles
         tile_bytes = positions.phases * self.count * self.width * size
         sum_bytes = 0 if self.is_direct else tile_bytes
+        passes = ceil_div(geometry.group_inputs, self.channels) * positions.phases
+        m = ceil_div(math.prod(positions.sizes), self.tiles)
+        depth = geometry.group_inputs * geometry.taps
+        panels = geometry.groups * ceil_div(geometry.group_outputs, lanes) / shape.vectors
+        products = passes * panels * gemm.product_cycles(shape, m, shape.vectors, depth / passes)
+        packing = geometry.groups * (self.block.cycles() - self.block.cycles(False))
+        waste = _SPARE_ROWS * shape.rows + _CELL_CYCLES * m * passes * panels / products
+        self.cells = choose_cells(positions, self.extents, waste, packing / products)
         self._sizes = {
             "copy lists": self.block.layout.list_bytes(),
             "steps": gemm.STEP_BYTES * self.channels * geometry.taps,
-            "row offsets": 8 * self.count + 16 * (1 + self.count) * positions.phases,
+            "cells": CELL_BYTES * min(self.cells.number, self.count * positions.phases),
+            "row offsets": 24 * self.count * positions.phases,
             "lookahead": queue_bytes(self.block.nbytes + sum_bytes) if is_far(problem) else 0,
             "input block": self.block.nbytes,
             "partial sums": tile_bytes if self.channels < geometry.group_inputs else 0,
@@ -148,19 +143,14 @@ class _PixelBlocking:
         }
         self.thread_bytes = aligned_total(self._sizes.values())
 
-        passes = ceil_div(geometry.group_inputs, self.channels) * positions.phases
-        m = ceil_div(math.prod(positions.sizes), self.tiles)
-        depth = geometry.group_inputs * geometry.taps * _live_share(positions, self.extents[0])
-        panels = geometry.groups * ceil_div(geometry.group_outputs, lanes) / shape.vectors
         far = current.far_bytes(weights.packed_bytes(problem, self.width))
-        product = gemm.product_cycles(shape, m, shape.vectors, depth / passes)
-        self._tile_cycles = passes * panels * product + current.costs.weight_byte * far
+        self._tile_cycles = products * self.cells.share + current.costs.weight_byte * far
         if not self.is_direct:
             columns = min(self.width, geometry.group_outputs)
             self._tile_cycles += self.panels * positions.pixel_cycles(self.extents, columns)
         tables = self.channels * geometry.taps + self.count * positions.phases / 2
         self._task_cycles = current.costs.task + current.costs.element * tables
-        self._packing_cycles = self.block.cycles()
+        self._packing_cycles = self.block.cycles(self.cells.reads_padding)
 
     def cycles(self, panel_block: int) -> float:
         """Estimate the whole problem on one thread."""
@@ -177,8 +167,7 @@ class _PixelBlocking:
         pitches = tuple(map(operator.mul, strides, (phases.step for phases in positions.outputs)))
         depth = self.channels * self.problem.geometry.taps // positions.phases
         is_fetched = self.is_direct and gemm.fetches_result(self.problem, self.shape, depth)
-        phases = tuple(positions.outputs)
-        return PixelOutput(window, self.is_direct, is_fetched, phases, strides, pitches)
+        return PixelOutput(window, self.is_direct, is_fetched, strides, pitches)
 
     def _panels(self, threads: int) -> Panels:
         problem, geometry, dtype = self.problem, self.problem.geometry, self.problem.dtype
@@ -201,18 +190,19 @@ class _PixelBlocking:
 
     def launch(self, panel_block: int, threads: int) -> Schedule:
         problem, tasks = self.problem, self.tiles * ceil_div(self.panels, panel_block)
-        scratch, dtypes = Scratch(min(threads, tasks)), [INDEX] * 4 + [problem.dtype] * 3
-        axis = _outermost(self.positions)
-        outermost = OutermostAxis(axis.size, axis.kernel, axis.stride, axis.dilation, axis.before)
+        scratch, dtypes = Scratch(min(threads, tasks)), [INDEX] * 5 + [problem.dtype] * 3
         buffers = PixelBuffers(*map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes))
         job = PixelJob(
             grid=self.block.layout.grid,
-            positions=self.count,
+            rows=self.count * self.positions.phases,
+            segments=self.cells.axes,
+            batch_axis=self.positions.batch_axis,
+            cells=self.cells.number,
+            reads_padding=self.cells.reads_padding,
             panels=Split(self.panels, panel_block),
             outputs=problem.geometry.group_outputs,
             inputs=Split(problem.geometry.group_inputs, self.channels),
             item_size=problem.dtype.itemsize,
-            outermost=outermost,
             source=self.block.source(),
             weights=self._panels(threads),
             result=self._result(),

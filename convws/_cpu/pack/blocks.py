@@ -44,9 +44,9 @@ class AxisLayout(NamedTuple):
 def compact(axis: Axis, transposed: bool) -> AxisLayout:
     jump, phases = phase_dilation(axis), range(axis.phases)
     if transposed:
-        far = _lag(axis, axis.kernel - 1)
-        starts = [(0, far - _lag(axis, tap)) for tap in phases]
-        return AxisLayout(Replicas(1, (-far,), far - _lag(axis, 0)), starts, (0, -jump))
+        far = lag(axis, axis.kernel - 1)
+        starts = [(0, far - lag(axis, tap)) for tap in phases]
+        return AxisLayout(Replicas(1, (-far,), far - lag(axis, 0)), starts, (0, -jump))
     origins = range(-axis.before, axis.phases * axis.dilation - axis.before, axis.dilation)
     halo = (axis.kernel - 1) // axis.period * jump
     return AxisLayout(Replicas(axis.stride, origins, halo), [(tap, 0) for tap in phases], (0, jump))
@@ -61,7 +61,7 @@ def expanded(axis: Axis, transposed: bool) -> AxisLayout:
     if halo < axis.kernel:  # taps of different phases share replicas
         replicas = Replicas(1, range(origin, origin + halo + 1))
         return AxisLayout(replicas, [(shift, 0) for _, shift in starts], (jump, 0))
-    return AxisLayout(Replicas(1, tuple(-_lag(axis, tap) for tap in range(axis.kernel))))
+    return AxisLayout(Replicas(1, tuple(-lag(axis, tap) for tap in range(axis.kernel))))
 
 
 def unsplit(axis: Axis, transposed: bool) -> AxisLayout:
@@ -71,7 +71,7 @@ def unsplit(axis: Axis, transposed: bool) -> AxisLayout:
     return AxisLayout(replicas, step=(0, axis.dilation))
 
 
-def _lag(axis: Axis, tap: int) -> int:
+def lag(axis: Axis, tap: int) -> int:
     """In a transposed convolution, position `j` meets input element `j - lag` through this tap."""
     return (tap * axis.dilation - axis.before) // axis.stride
 
@@ -149,6 +149,11 @@ class Positions:
             else Replicas()
             for axis in self.axes
         ]
+
+    def meets_padding(self, a: int) -> bool:
+        axis, replicas = self.axes[a], unsplit(self.axes[a], self.transposed).replicas
+        first = replicas.origins[0]
+        return first < 0 or first + replicas.length(self.sizes[a]) > axis.size
 
     def tile_of(self, positions: int, long_row: int) -> Shape:
         """Return extents of at most `positions`, which leave few samples over for a last tile."""
@@ -366,6 +371,7 @@ def _taps(
         *starts, step = (r * replica_pitch + s * pitch for r, s in (*layout.starts, layout.step))
         firsts = first_taps(axis, positions.transposed)
         axes.append(TapAxis(axis.kernel, firsts, tuple(starts), step))
+    del axes[positions.batch_axis]
     return make_taps(axes, channel_pitch)
 
 

@@ -9,10 +9,15 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
+
 from convws._core.geometry import Axis, Geometry
 from convws._cpu.jit.compiler import helper
-from convws._cpu.jit.structs import opaque, table_at
-from convws._cpu.pack.grid import blocks
+from convws._cpu.jit.simd import Vector, load, store
+from convws._cpu.jit.structs import local_table, opaque, table_address, table_at
+from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
+
+_STEP = Vector(np.dtype(np.int64), 2)
 
 
 class TapAxis(NamedTuple):
@@ -61,32 +66,66 @@ def weight_taps(geometry: Geometry, channel_pitch: int, pitches: Sequence[int]) 
 
 
 @helper
-def list_taps(taps: Taps, channels: int, address: int, width: int) -> None:
-    """Fill one column of a table `[phase][channel][tap of that phase][width]`."""
-    table, start = table_at(address), 0
-    for phase in range(len(taps.per_phase)):
-        table[start], size = 0, width
-        for a in range(len(taps.axes) - 1, -1, -1):
-            axis = taps.axes[a]
-            every = len(axis.first_taps)
-            phase, place = divmod(phase, every)
-            first = axis.first_taps[place]
-            repeats = blocks(axis.kernel - first, every)
-            for repeat in range(repeats - 1, -1, -1):  # backwards: repeat 0 overwrites its source
-                turn, place = divmod(first + repeat * every, len(axis.starts))
-                for i in range(start, start + size, width):
-                    table[i + repeat * size] = table[i] + axis.starts[place] + turn * axis.step
-            size *= repeats
-        stop = start + channels * size
-        for i in range(start, start + size, width):  # a tap at a time, so that no load waits
-            offset = table[i]
-            while i < stop:
-                table[i], offset, i = offset, offset + taps.channel_pitch, opaque(i + size)
-        start = stop
+def _list_channel(taps: Taps, part: TaskTile, address: int, width: int) -> int:
+    """Fill one column of a table `[tap][width]`, and return the number of taps."""
+    table, size = table_at(address), width
+    table[0] = 0
+    for a in range(len(taps.axes) - 1, -1, -1):
+        axis = taps.axes[a]
+        for repeat in range(part.extents[a] - 1, -1, -1):  # repeat 0 overwrites its source
+            turn, place = part.starts[a] + repeat * len(axis.first_taps), 0
+            if len(axis.starts) > 1:  # a division takes longer than all the rest
+                turn, place = divmod(turn, len(axis.starts))
+            i, offset = 0, axis.starts[place] + turn * axis.step
+            while i < size:
+                table[i + repeat * size], i = table[i] + offset, opaque(i + width)
+        size *= part.extents[a]
+    return size // width
+
+
+@helper
+def _find_phase(taps: Taps, phase: int, part: TaskTile) -> None:
+    for a in range(len(taps.axes) - 1, -1, -1):
+        firsts = taps.axes[a].first_taps
+        phase, place = divmod(phase, len(firsts))
+        part.starts[a] = firsts[place]
+        part.extents[a] = blocks(taps.axes[a].kernel - firsts[place], len(firsts))
+
+
+@helper
+def list_taps(taps: Taps, channels: int, address: int) -> None:
+    """Fill a table `[channel][tap]`, for a convolution."""
+    part, table = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), table_at(address)
+    _find_phase(taps, 0, part)
+    count = _list_channel(taps, part, address, 1)
+    for tap in range(count):  # a tap at a time, so that no load waits
+        at, offset = tap, table[tap]
+        while at < channels * count:
+            table[at], offset, at = offset, offset + taps.channel_pitch, opaque(at + count)
+
+
+@helper
+def list_steps(a: Taps, b: Taps, part: TaskTile, channels: int, address: int) -> int:
+    """Fill a microkernel's table of steps `[channel][tap]`, for operands whose taps lie so.
+
+    `part` has each axis's first tap, and how many of that phase are wanted. Return the table's end.
+    """
+    _list_channel(a, part, address, 2)
+    nbytes, pitches = 16 * _list_channel(b, part, address + 8, 2), local_table(2)
+    pitches[0], pitches[1] = a.channel_pitch, b.channel_pitch
+    advance, stop = load(_STEP, table_address(pitches)), address + channels * nbytes
+    for at in range(address, address + nbytes, 16):
+        step = load(_STEP, at)
+        while at < stop:
+            store(at, step)
+            step, at = step + advance, opaque(at + nbytes)
+    return stop
 
 
 @helper
 def list_tap_steps(a: Taps, b: Taps, channels: int, address: int) -> None:
-    """Fill a microkernel's table of steps, for operands A and B whose taps lie so."""
-    list_taps(a, channels, address, 2)
-    list_taps(b, channels, address + 8, 2)
+    """Fill such a table for each whole phase in turn."""
+    part = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
+    for phase in range(len(a.per_phase)):
+        _find_phase(a, phase, part)
+        address = list_steps(a, b, part, channels, address)

@@ -1,0 +1,103 @@
+"""Cutting a tile into *cells*, whose positions all meet the same taps.
+
+A cell is one *segment* of each axis. The stride phases of a transposed convolution are segments.
+So are the positions near an end whose outer taps would meet zero padding, if the axis is *split*:
+their cells leave those taps out. On a small map that is much of the work, and where every axis is
+split no padding has to exist.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from convws._core.geometry import Axis, Shape, ceil_div
+from convws._cpu.pack.blocks import Positions, lag
+from convws._cpu.pack.taps import first_taps, output_phase, phase_dilation
+
+_MOST_CELLS = 1024  # every tile goes through their list
+_LEAST_GAIN = 0.015  # the estimate errs by about this much
+
+
+class Segment(NamedTuple):
+    start: int  # positions
+    stop: int
+    first_tap: int
+    taps: int
+    phase: int  # where its outputs lie among those of one position
+
+
+def _phase_segments(axis: Axis, transposed: bool, first: int, is_split: bool) -> list[Segment]:
+    taps, phase = range(first, axis.kernel, axis.period if transposed else 1), 0
+    count, stride, origin, step = axis.output, axis.stride, -axis.before, axis.dilation
+    if transposed:
+        phase = output_phase(axis, first)
+        count, stride = max(0, ceil_div(axis.output - phase, axis.stride)), 1
+        origin, step = -lag(axis, first), -phase_dilation(axis)
+    if not is_split:
+        return [Segment(0, count, first, len(taps), phase)]
+    # Tap `i` of position `p` meets element `p * stride + origin + i * step`.
+    live = [
+        range(ceil_div(-at, stride), ceil_div(axis.size - at, stride))
+        for at in range(origin, origin + len(taps) * step, step)
+    ]
+    ends = (min(max(end, 0), count) for each in live for end in (each.start, each.stop))
+    segments = []
+    for start, stop in pairwise(sorted({0, count, *ends})):
+        own = [tap for tap, each in zip(taps, live) if start in each]
+        segments.append(Segment(start, stop, own[0] if own else first, len(own), phase))
+    return segments
+
+
+@functools.lru_cache(maxsize=256)  # every size of tile asks again
+def _segments(axis: Axis, transposed: bool, is_split: bool) -> tuple[Segment, ...]:
+    firsts = first_taps(axis, transposed)
+    return tuple(s for first in firsts for s in _phase_segments(axis, transposed, first, is_split))
+
+
+def _amounts(segments: Sequence[Segment], extent: int) -> tuple[int, int]:
+    """Return the taps of all positions, and of all the pieces that tiles cut the segments into."""
+    pieces = ((ceil_div(s.stop, extent) - s.start // extent) * s.taps for s in segments)
+    return sum((s.stop - s.start) * s.taps for s in segments), sum(pieces)
+
+
+class Cells(NamedTuple):
+    axes: Sequence[Sequence[Segment]]
+    reads_padding: bool
+    share: float  # of the time that whole phases would take
+
+    @property
+    def number(self) -> int:
+        return math.prod(map(len, self.axes))
+
+
+def choose_cells(positions: Positions, extents: Shape, waste: float, packing: float) -> Cells:
+    """Split the axes on which that pays. A cell costs as much as `waste` more positions.
+
+    Reading no padding saves `packing`, as a share of the time.
+    """
+    transposed, split = positions.transposed, {}
+    axes = [_segments(axis, transposed, False) for axis in positions.axes]
+    amounts = list(map(_amounts, axes, extents))
+    padded = [a for a, axis in enumerate(positions.axes) if positions.meets_padding(a)]
+    for a in padded:
+        if (axis := positions.axes[a]).mode == "zeros" and 2 * axis.kernel < _MOST_CELLS:
+            split[a] = _segments(axis, transposed, True)
+
+    def cycles(amounts: Sequence[tuple[int, int]]) -> float:
+        products, pieces = map(math.prod, zip(*amounts))
+        return float(products + waste * pieces)
+
+    whole, best = cycles(amounts) or 1, Cells(tuple(axes), bool(padded), 1)
+    least, own = (
+        1 - _LEAST_GAIN,
+        {a: _amounts(segments, extents[a]) for a, segments in split.items()},
+    )
+    for done, a in enumerate(sorted(own, key=lambda a: own[a][0] / (amounts[a][0] or 1)), 1):
+        axes[a], amounts[a] = split[a], own[a]
+        cells = Cells(tuple(axes), done < len(padded), cycles(amounts) / whole)
+        time = cells.share - (0 if cells.reads_padding else packing)
+        if time < least and cells.number <= _MOST_CELLS:
+            least, best = time, cells
+    return best
