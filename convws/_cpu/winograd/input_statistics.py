@@ -62,7 +62,7 @@ WINDOW_MAPS = 4
 _SAFETY = 0.99  # a factor on a window's 1-norm, which covers its tags and rounding
 _MOST_RANKS = 32
 _TOGETHER = 4  # vectors whose lanes are added up at once
-_SECTION = 4  # vectors of a pixel that are reduced lane by lane, before any shuffle
+_SECTION = 4  # the most vectors of a pixel that are reduced lane by lane, before any shuffle
 _SET_CHANNELS, _FEW_RANKS = 16, 4  # sets are half as large where they would be no more than a few
 
 
@@ -72,6 +72,7 @@ class InputStatistics(NamedTuple):
     find_norms: Kernel
     sampled: int  # channels
     ranks: int
+    section: int  # channels
     candidates: int  # from each section
     chunk: int  # channels
     allowance: float  # n * eps / t, for the n products that each pixel of a window has at least
@@ -138,7 +139,7 @@ def _total_of_blocks(square: Any, blocks: int) -> Lanes:
 def _measure(dtype: DType, lanes: int) -> Body:
     kind, size, vector_bytes = Vector(dtype, lanes), dtype.itemsize, lanes * dtype.itemsize
     (fold, group), blocks = _folder(kind), vector_bytes // SHUFFLE_BYTES
-    tiny, numbers, section = float(np.finfo(dtype).tiny), lane_numbers(kind), _SECTION * lanes
+    tiny, numbers = float(np.finfo(dtype).tiny), lane_numbers(kind)
     lane_tags = from_bits(kind, range(lanes))
     untagged = from_bits(kind, [2 ** (8 * size - 1) - MOST_SAMPLED] * lanes)
 
@@ -205,7 +206,8 @@ def _measure(dtype: DType, lanes: int) -> Body:
         map_bytes, vectors, zero = job.map_bytes, grid.blocks(part.channels, lanes), zeros(kind)
         maps = pixels.statistics + job.maps_offset + part.replica * job.replica_pitch
         chunks, rest = divmod(part.first, job.chunk)
-        earlier = (chunks * grid.blocks(job.chunk, section) + rest // section) * job.candidates
+        earlier = chunks * grid.blocks(job.chunk, job.section) + rest // job.section
+        earlier *= job.candidates
         first, stop = plane.first, min(plane.stop, pixels.width)
         for left in range(0, pixels.width, lanes):
             for i in range(lanes):  # padding repeats a pixel, whose measures are dropped
@@ -235,7 +237,8 @@ def _measure(dtype: DType, lanes: int) -> Body:
     def measure(job: InputStatistics, plane: Plane, chunk: Chunk, pixels: PatchPixels) -> None:
         first, stop = chunk.first, chunk.first + chunk.channels
         while first < stop:
-            count = min(section, (min(stop, job.sampled) if first < job.sampled else stop) - first)
+            left = (min(stop, job.sampled) if first < job.sampled else stop) - first
+            count = min(job.section, left)
             at = plane.address + (first - chunk.first) * size
             part = Plane(at, plane.row_pitch, plane.pixel_pitch, plane.first, plane.stop)
             measure_section(job, part, Chunk(chunk.replica, first, count), pixels)
@@ -340,16 +343,16 @@ def _find_norms(dtype: DType, lanes: int) -> Body:
     return find_norms
 
 
-def _count_candidates(dtype: DType, lanes: int, sampled: int, chunk: int) -> tuple[int, int]:
-    """Return how many a section gives, and how many ranks they fill."""
-    section, is_few = min(chunk, _SECTION * lanes), sampled <= _FEW_RANKS * _SET_CHANNELS
-    wanted = ceil_div(section * (2 if is_few else 1), _SET_CHANNELS)
-    blocks = lanes * dtype.itemsize // SHUFFLE_BYTES
-    candidates = min(1 << (wanted - 1).bit_length(), blocks)
+def _count_candidates(dtype: DType, lanes: int, sampled: int, chunk: int) -> tuple[int, int, int]:
+    """Return the channels of a section, how many it gives, and how many ranks they fill."""
+    is_few, blocks = sampled <= _FEW_RANKS * _SET_CHANNELS, lanes * dtype.itemsize // SHUFFLE_BYTES
+    own = _SET_CHANNELS // (2 if is_few else 1)
+    section = min(chunk, _SECTION * lanes, round_up(own * blocks, lanes))
+    candidates = min(1 << (ceil_div(section, own) - 1).bit_length(), blocks)
     chunks, rest = divmod(sampled, chunk)
     sections = chunks * ceil_div(chunk, section) + ceil_div(rest, section)
     ranks = min(candidates * sections, _FEW_RANKS if is_few else _MOST_RANKS)
-    return candidates, round_up(ranks, blocks)
+    return section, candidates, round_up(ranks, blocks)
 
 
 def input_statistics(
@@ -364,7 +367,7 @@ def input_statistics(
     values = TILE_VALUES * tiles + round_up(groups * tiles, max(lanes, _TOGETHER))
     maps_offset = round_up(values * dtype.itemsize, ALIGNMENT)
     maps_offset += WINDOW_MAPS * map_bytes
-    candidates, ranks = _count_candidates(dtype, lanes, sample.channels, chunk)
+    section, candidates, ranks = _count_candidates(dtype, lanes, sample.channels, chunk)
     maps = ranks + 2 if patches.planes > 1 else replicas * ranks
     nbytes = round_up(maps_offset + maps * map_bytes, ALIGNMENT)
     is_full = sample.taps == replicas * patches.rows.taps * patches.columns.taps
@@ -375,6 +378,7 @@ def input_statistics(
         find_norms=_find_norms(dtype, lanes),
         sampled=sample.channels,
         ranks=ranks,
+        section=section,
         candidates=candidates,
         chunk=chunk,
         allowance=products * float(np.finfo(dtype).eps) / (tolerance(problem) or 1),
