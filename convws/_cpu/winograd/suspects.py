@@ -33,6 +33,7 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import opaque, table_at
+from convws._cpu.micro.lookahead import fetch
 from convws._cpu.pack.window import clear
 from convws._cpu.winograd.error_bound import MOST_TERMS, ErrorBound, bound_steps
 from convws._cpu.winograd.filter_statistics import (
@@ -48,6 +49,8 @@ from convws._cpu.winograd.patches import Patches, Transformer
 _BATCH = 128  # suspects that are listed before their partial sums are taken, in L1
 _GIVE_UP_AFTER = 4  # ranks after which a suspect may be given up; fewer if there are few
 _LEAST_PROGRESS = 1 / 16  # the share of its shortfall that a partial sum must have reached by then
+# With fewer than this to each, suspects touch most of the sample, which arrives sooner in order.
+_CHANNELS_PER_SUSPECT = 16
 _SLOT_BITS = 16  # a suspect's word has its pixel's offset in a map, above its shortfall's offset
 
 
@@ -161,6 +164,8 @@ def _check(dtype: DType, lanes: int) -> Body:
                 suspects = without_slow(job, outputs, vector, suspects)
             if suspects.number == 0:
                 return
+            if rank == 1 and suspects.number * _CHANNELS_PER_SUSPECT > job.inputs.sampled:
+                fetch(weights, job.inputs.sampled * len(job.pixels) * vector_bytes, 1)
             inputs = outputs.inputs + rank * job.inputs.map_bytes
             products = _Round(len(job.pixels), pixels, outputs.scratch, inputs, weights)
             suspects = without_cleared(suspects, products)
