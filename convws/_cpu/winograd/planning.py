@@ -67,7 +67,7 @@ _SUMS_SHARE, _NEAR_SHARE = 1.0, 0.25  # shares of L2: the sums, and weights that
 _SHALLOW = 48  # a product of less depth spends much of its time on loading and storing sums
 _BUSY = 0.8  # the share of the threads' time that tasks should fill
 _IDLE_MARGIN = 1.05  # a penalty that breaks near-ties against plans that leave threads idle
-_SAMPLED_WEIGHTS = 2304  # a filter's weights that partial sums may use; more are seldom reached
+_SAMPLED_WEIGHTS = 4608  # a filter's weights that partial sums may use; more are seldom reached
 _SAMPLE_SHARE = 1 / 16  # the share of the budget for the sampled weights of a vector of filters
 _SMALL_PATCH_BYTES = 512 * 1024  # a budget below this has patches of a quarter the size
 
