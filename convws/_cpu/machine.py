@@ -108,7 +108,7 @@ class Machine(NamedTuple):
         return min(1, max(0, size - 0.5)) + min(1, max(0, size / 16 - 1))
 
     def far_shares(self, nbytes: Array) -> Array:
-        """Likewise, for many sizes."""
+        """Likewise, for many sizes. On a single one, NumPy would slow all planning."""
         return np.interp(nbytes / self.l2_bytes, (0.5, 1.5, 16, 32), (0, 1, 1, 2))
 
     def far_bytes(self, nbytes: float) -> float:

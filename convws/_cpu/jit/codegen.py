@@ -28,7 +28,6 @@ _OPTIONS = {
     "error_model": "numpy",
     "boundscheck": False,
     "debug": False,
-    "forceinline": True,
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
 }
@@ -78,15 +77,15 @@ def _pass_builder() -> Any:
     return llvm.create_pass_builder(_machine(), options)
 
 
-def _dispatcher(function: Callable[..., Any]) -> Any:
+def _dispatcher(function: Callable[..., Any], is_inlined: bool = True) -> Any:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("convws needs Numba's compiler: unset NUMBA_DISABLE_JIT")
-    return numba.njit(pipeline_class=_Compiler, **_OPTIONS)(function)
+    return numba.njit(pipeline_class=_Compiler, forceinline=is_inlined, **_OPTIONS)(function)
 
 
-def declare_helper(function: Callable[..., Any]) -> tuple[Any, Any]:
+def declare_helper(function: Callable[..., Any], is_inlined: bool) -> tuple[Any, Any]:
     """Return what Numba makes of it, which the caller must keep alive, and its type."""
-    compiled = _dispatcher(function)
+    compiled = _dispatcher(function, is_inlined)
     # Numba would compile it again for every constant that it is called with.
     template = compiled.get_call_template
     compiled.get_call_template = lambda args, kws: template(tuple(map(types.unliteral, args)), kws)

@@ -36,7 +36,12 @@ class _Callee:
 
 def helper(function: Function) -> Function:
     """Mark a function that kernels call. It is compiled into them, and has no cache of its own."""
-    return cast(Function, _Callee("declare_helper", function))
+    return cast(Function, _Callee("declare_helper", function, True))
+
+
+def subroutine(function: Function) -> Function:
+    """Mark a long helper that one kernel calls in several places. One copy compiles sooner."""
+    return cast(Function, _Callee("declare_helper", function, False))
 
 
 def intrinsic(typing: Any = None, *, prefer_literal: bool = False) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 
 from convws._core.geometry import PADDING_MODES, Axis, DType, Epilogue, Layout, Shape
 from convws._core.plan import ALIGNMENT
-from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel, subroutine
 from convws._cpu.jit.simd import Vector, load, store, zeros
 from convws._cpu.jit.structs import call, opaque, records, table_at
 from convws._cpu.micro import lookahead
@@ -224,7 +224,7 @@ def _list_runs(window: Window, tile: TaskTile, table: int) -> tuple[int, bool]:
     return count, is_padded
 
 
-@helper
+@subroutine
 def list_copies(window: Window, tile: TaskTile, table: int) -> CopyList:
     rows, pads_rows = _list_rows(window, tile, table)
     runs, pads_runs = _list_runs(window, tile, table + window.row_bytes)

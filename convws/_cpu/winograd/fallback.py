@@ -9,8 +9,8 @@ from typing import NamedTuple
 from convws._core.geometry import DType
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import Vector, load, store, zeros
-from convws._cpu.jit.structs import local_table, records, table_address, table_at
-from convws._cpu.micro.gemm import NO_PREFETCH, KOffsets, Rows, multiply
+from convws._cpu.jit.structs import call, local_table, records, table_address, table_at
+from convws._cpu.micro.gemm import NO_PREFETCH, KOffsets, Rows
 from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
 from convws._cpu.pack.weights import WeightBlock
@@ -26,10 +26,10 @@ MOST_ROWS = 48  # pixels that are summed at a time, which whole microkernels cov
 
 
 @helper
-def _list_taps(job: WinogradJob, table: int, vector_bytes: int) -> int:
+def _list_taps(job: WinogradJob, table: int, is_sampled: bool) -> int:
     """Pair every tap with its pixel, and return how many there are.
 
-    The taps are those of the sample, given the size of its vectors, or else the gathered ones.
+    The taps are those of the sample, or else the gathered ones.
     """
     x, filters, starts, count = job.source, job.filters, records(KOffsets, table), 0
     for r in range(x.replicas):
@@ -38,10 +38,8 @@ def _list_taps(job: WinogradJob, table: int, vector_bytes: int) -> int:
             down, across = divmod(tap, replica.columns)
             a = r * x.plane_bytes + down * x.row_pitch + across * x.pixel_bytes
             b = replica.offset + down * filters.row_pitch + across * filters.column_pitch
-            starts[count], count = (
-                KOffsets(a, count * vector_bytes if vector_bytes else b),
-                count + 1,
-            )
+            starts[count] = KOffsets(a, count * x.lanes * x.item_size if is_sampled else b)
+            count += 1
     return count
 
 
@@ -125,7 +123,7 @@ def fallback(dtype: DType, lanes: int) -> Body:
                 adds=0,
                 fetch=NO_PREFETCH,
             )
-            multiply(job.direct_kernels, product)
+            call(job.direct_kernel, product, 0, count)
             for row in range(count):
                 pixel = outputs.plane + places[row]
                 start = outputs.bias if is_first else pixel
@@ -145,7 +143,7 @@ def fallback(dtype: DType, lanes: int) -> Body:
         gathered = locate(job.buffers.filters, operands, slot)
         marked = _list_pixels(job, outputs)
         starts = marked.y_rows + 8 * outputs.height * outputs.width
-        taps = _list_taps(job, starts, vector_bytes)
+        taps = _list_taps(job, starts, True)
 
         tile, down = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES)), len(x.window.axes) - 2
         find_patch(job.patches, patch, tile)
@@ -164,7 +162,7 @@ def fallback(dtype: DType, lanes: int) -> Body:
             copy(x.window, source, operands.x, first_input + channel, channels, block)
             if is_sampled and (channel + channels > statistics.sampled or not len(statistics.taps)):
                 is_sampled = False
-                _list_taps(job, starts, 0)
+                _list_taps(job, starts, False)
                 clear(gathered, filters.gathered_bytes)  # subnormals in spare lanes would be slow
             if is_sampled:
                 pitch, vector_pitch = taps * vector_bytes, statistics.vector_pitch

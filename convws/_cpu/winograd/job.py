@@ -69,7 +69,7 @@ class WinogradJob(NamedTuple):
     kernels: Microkernels
     narrow_kernels: Microkernels  # the kernels for a group's last panel
     fallback: Kernel
-    direct_kernels: Microkernels  # of one vector
+    direct_kernel: Kernel
     direct_rows: int  # pixels that the fallback sums at a time
     buffers: WinogradBuffers
 

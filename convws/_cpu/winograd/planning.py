@@ -304,9 +304,7 @@ class _PhasePlan:
             kernels=products.microkernels(dtype, costs.lanes, self.shape, costs.chains),
             narrow_kernels=products.microkernels(dtype, costs.lanes, last, costs.chains),
             fallback=fallback(dtype, costs.lanes),
-            direct_kernels=products.microkernels(
-                dtype, costs.lanes, gemm.tallest(1), products.most_chains()
-            ),
+            direct_kernel=products.one_vector_kernel(dtype, costs.lanes),
             direct_rows=min(MOST_ROWS, spare_pixels),
             buffers=WinogradBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),
         )

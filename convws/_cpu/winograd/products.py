@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from convws._core.geometry import DType, Problem
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
-from convws._cpu.jit.compiler import Body, helper, kernel
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
     SHUFFLE_BYTES,
     Lanes,
@@ -36,7 +36,7 @@ from convws._cpu.jit.simd import (
 )
 from convws._cpu.jit.structs import Table, local_table, opaque, records, table_at
 from convws._cpu.micro import lookahead
-from convws._cpu.micro.gemm import KOffsets, Microkernels, Prefetch, Rows
+from convws._cpu.micro.gemm import KOffsets, Microkernels, Prefetch, Rows, tallest
 
 RUN = 32  # products in a chain; adding shorter runs to C would cost more than it saves the check
 _TURN_PRODUCTS, _MOST_STEPS = 96, 8  # of one turn of the loop over channels
@@ -171,6 +171,11 @@ def count_chains(problem: Problem) -> int:
     """They decide the bits, so a narrow panel of a wider layer has just one."""
     lanes = machine.for_outputs(problem).lanes(problem.dtype)
     return most_chains() if problem.geometry.group_outputs <= lanes else 1
+
+
+def one_vector_kernel(dtype: DType, lanes: int) -> Kernel:
+    """Return the microkernel of the direct sums."""
+    return _microkernel(dtype, lanes, tallest(1).rows, 1, most_chains())
 
 
 def microkernels(dtype: DType, lanes: int, shape: machine.Shape, chains: int) -> Microkernels:
