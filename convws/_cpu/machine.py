@@ -5,9 +5,6 @@ import platform
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from convws._core.arrays import Array
 from convws._core.geometry import DType, Problem
 from convws._cpu.jit import target
 
@@ -106,10 +103,6 @@ class Machine(NamedTuple):
         """
         size = nbytes / self.l2_bytes
         return min(1, max(0, size - 0.5)) + min(1, max(0, size / 16 - 1))
-
-    def far_shares(self, nbytes: Array) -> Array:
-        """Likewise, for many sizes. On a single one, NumPy would slow all planning."""
-        return np.interp(nbytes / self.l2_bytes, (0.5, 1.5, 16, 32), (0, 1, 1, 2))
 
     def far_bytes(self, nbytes: float) -> float:
         return nbytes * self.far_share(nbytes)

@@ -18,8 +18,8 @@ from convws._tiler.grid import Span
 
 _SAMPLED_TURNS = 16
 # To begin and end a run along the last axis, the one before it, or another costs as much as moving
-# this many of its elements.
-_RUN_COSTS = (10, 3, 1)
+# this many of its elements, since prefetching starts again.
+_RUN_COSTS = (30, 8, 3)
 _CHANNEL_RUN_COST = 64  # where channels are contiguous, a part of them wastes vectors and lines
 
 

@@ -28,6 +28,8 @@ _LAUNCH_CYCLES = 14_000  # lost by every thread at each shared step, in waiting 
 _TASK_LAUNCH_CYCLES = 4000  # to start a step within one thread's task
 _PYTHON_TILE_CYCLES = 30_000  # for a tile that is copied from or to a file
 _MOVING_CYCLES = 2  # for a byte of a step's result, at most: the work that depends on its shape
+# The wait for a tensor of so many times L2. Layers prefetch, so main memory is not far behind L3.
+_CACHE_SIZES, _CACHE_WAITS = (0.5, 1.5, 16, 64), (0, 1, 1, 1.5)
 _FILE_CYCLES = 2  # for each byte of the chunks that a copy meets
 _LOWERING_CYCLES = 3_000_000  # to plan one step of one more variant
 _LEAST_VARIANT_GAIN = 0.02  # of the time, that is worth waiting for one more to be planned
@@ -147,7 +149,8 @@ class StageCosts:
         """Return the waits of some tiles or turns: for their tensors, weights and launches."""
         current, written = machine.current, self._written * shares[self._measured]
         held = np.where(self._is_whole, self._written / current.nominal_threads, written / sharers)
-        traffic = 2 * current.costs.array_byte * float(written @ current.far_shares(2 * held))
+        waits = np.interp(2 * held / current.l2_bytes, _CACHE_SIZES, _CACHE_WAITS)
+        traffic = 2 * current.costs.array_byte * float(written @ waits)
         weights = sharers * current.costs.weight_byte * current.far_bytes(self._weight_bytes)
         return repeats * (traffic + weights + sharers * launch * len(written))
 
