@@ -32,6 +32,7 @@ from convws._cpu.winograd.products import RUN, count_chains
 # This limit on that estimate leaves a margin under 5e-5.
 _MOST_ERROR = 2.5e-5
 _DOUBLING_ERROR = 0.17  # a tile's worst error over the tolerance, at which suspects double the time
+_DOUBLING_DEPTH = 256  # absent weights at a point, with which they do
 _OTHER_ROUNDINGS = 10  # of a product, besides its run's, with the transforms' counted as such
 PATCH_OUTPUTS = 512  # larger patches would share more halo, but overflow L2 between the stages
 _PACKED_DEPTH = 1024  # the deepest product of packed weights; this bounds the table of steps
@@ -49,7 +50,11 @@ def _check_factor(problem: Problem, sides: Sequence[TileAxis], depth: int) -> fl
         return 1
     roundings = min(depth, RUN) / 2 + _OTHER_ROUNDINGS
     error = float(np.finfo(problem.dtype).eps) * _growth(sides) * roundings
-    return 1 + min((error / tolerance(problem) / _DOUBLING_ERROR) ** 2, 2)
+    # The zeros that fill up short stride phases keep the norms from clearing anything.
+    axes = () if problem.geometry.transposed else problem.geometry.axes[-2:]
+    absent = 1 - math.prod(a.kernel / round_up(a.kernel, a.phases) for a in axes)
+    unclear = min(absent * depth / _DOUBLING_DEPTH, 1)
+    return 1 + min((error / tolerance(problem) / _DOUBLING_ERROR) ** 2, 2) + unclear
 
 
 class TileCosts:
