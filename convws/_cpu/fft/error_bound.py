@@ -9,10 +9,11 @@ earlier ones does as much, with the sum N of those norms' products so far. So
 
 The three transforms round about r times in turn. Each counts at its worst, but they add as squares,
 except that those of a large output may all fall on one other. That is the only assumption. With
-none, E is sqrt(r) times as large, about ten, so signs and zeros do not depend on it. To check
-against that E would take up to 6 times as long as `"fast"` on float32 noise, and windows only 25
-times dimmer than their block would be summed directly. To transform in float64 instead
-would take 2.4 times as long.
+none, E is sqrt(r) times as large, about ten, so signs and zeros do not depend on it.
+
+That larger E is not used, since every way to meet it slows ordinary float32 data: partial sums by
+1.3 to 5 times; a second transform, of the magnitudes, by 1.3 on average and 3.7 on a dark photo;
+transforms in float64 by 2.4; and float64 within each stage by 1.5, or 2 without AVX-512.
 
 An output of n products may err by (tolerance + n * eps) * S, which counts for large kernels.
 """
