@@ -135,7 +135,7 @@ def _list_cells(job: PixelJob, tile: TaskTile, a: InputLayout, cells: int, table
             rows, taps = rows * max(extents[axis], 0), taps * segment.taps
             in_a += (start - corner) * a.pitches[axis]
             in_c += (start if y.is_direct else start - corner) * y.pitches[axis]
-            in_c += segment.phase * y.strides[axis]
+            in_c += segment.offset * y.strides[axis]
         if rows:
             list_positions(extents, a.pitches, tables + 8 * (job.rows + row))
             list_positions(extents, y.pitches, tables + 8 * (2 * job.rows + row))
@@ -235,6 +235,8 @@ def convolve_tile() -> Body:
 
         a, width, listed = x.in_place if is_in_place else x.packed, w.final.columns, local_table(2)
         cells = _list_cells(job, tile, a, locate(buffers.cells, operands, slot), tables)
+        if cells == 0:  # all its outputs lie in the gaps of a transposed convolution
+            return
         listed[0] = -1
         if job.inputs.block < job.inputs.size:
             gemm.list_rows(tables, job.rows, width * job.item_size)

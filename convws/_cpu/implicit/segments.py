@@ -8,7 +8,7 @@ split no padding has to exist.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ from convws._core.geometry import Axis, Shape, ceil_div
 from convws._cpu.pack.blocks import Positions, lag
 from convws._cpu.pack.taps import first_taps, output_phase, phase_dilation
 
-_MOST_CELLS = 1024  # every tile goes through their list
+_MOST_CELLS = 1024  # that splitting may make, since every tile goes through their list
+_MOST_TAPS = 64  # of an axis that is split; each adds a segment at either end
 _LEAST_GAIN = 0.015  # the estimate errs by about this much
 
 
@@ -25,29 +26,28 @@ class Segment(NamedTuple):
     stop: int
     first_tap: int
     taps: int
-    phase: int  # where its outputs lie among those of one position
+    offset: int  # of its output, among those of one position
 
 
-def _phase_segments(axis: Axis, transposed: bool, first: int, is_split: bool) -> list[Segment]:
-    taps, phase = range(first, axis.kernel, axis.period if transposed else 1), 0
+def _phase_segments(axis: Axis, transposed: bool, first: int, is_split: bool) -> Iterator[Segment]:
+    # Tap `i` of position `p` meets element `p * stride + origin + i * step`.
+    taps, offset = range(first, axis.kernel, axis.period if transposed else 1), 0
     count, stride, origin, step = axis.output, axis.stride, -axis.before, axis.dilation
     if transposed:
-        phase = output_phase(axis, first)
-        count, stride = max(0, ceil_div(axis.output - phase, axis.stride)), 1
+        offset = output_phase(axis, first)
+        count, stride = max(0, ceil_div(axis.output - offset, axis.stride)), 1
         origin, step = -lag(axis, first), -phase_dilation(axis)
     if not is_split:
-        return [Segment(0, count, first, len(taps), phase)]
-    # Tap `i` of position `p` meets element `p * stride + origin + i * step`.
-    live = [
-        range(ceil_div(-at, stride), ceil_div(axis.size - at, stride))
-        for at in range(origin, origin + len(taps) * step, step)
-    ]
-    ends = (min(max(end, 0), count) for each in live for end in (each.start, each.stop))
-    segments = []
-    for start, stop in pairwise(sorted({0, count, *ends})):
-        own = [tap for tap, each in zip(taps, live) if start in each]
-        segments.append(Segment(start, stop, own[0] if own else first, len(own), phase))
-    return segments
+        yield Segment(0, count, first, len(taps), offset)
+        return
+    origins = range(origin, origin + len(taps) * step, step)
+    ends = (ceil_div(end - at, stride) for at in origins for end in (0, axis.size))
+    for start, stop in pairwise(sorted({0, count, *(end for end in ends if 0 < end < count)})):
+        at = start * stride + origin
+        at = axis.size - 1 - at if transposed else at  # from the end that its taps move away from
+        low, high = (max(0, ceil_div(end - at, abs(step))) for end in (0, axis.size))
+        live = taps[low:high]
+        yield Segment(start, stop, live[0] if live else first, len(live), offset)
 
 
 @functools.lru_cache(maxsize=256)  # every size of tile asks again
@@ -77,26 +77,25 @@ def choose_cells(positions: Positions, extents: Shape, waste: float, packing: fl
 
     Reading no padding saves `packing`, as a share of the time.
     """
-    transposed, split = positions.transposed, {}
-    axes = [_segments(axis, transposed, False) for axis in positions.axes]
+    axes = [_segments(axis, positions.transposed, False) for axis in positions.axes]
+    padded = {a: axis for a, axis in enumerate(positions.axes) if positions.meets_padding(a)}
+    split = {
+        a: _segments(axis, positions.transposed, True)
+        for a, axis in padded.items()
+        if axis.mode == "zeros" and axis.kernel <= _MOST_TAPS
+    }
     amounts = list(map(_amounts, axes, extents))
-    padded = [a for a, axis in enumerate(positions.axes) if positions.meets_padding(a)]
-    for a in padded:
-        if (axis := positions.axes[a]).mode == "zeros" and 2 * axis.kernel < _MOST_CELLS:
-            split[a] = _segments(axis, transposed, True)
+    split_amounts = {a: _amounts(segments, extents[a]) for a, segments in split.items()}
 
-    def cycles(amounts: Sequence[tuple[int, int]]) -> float:
+    def cycles() -> float:
         products, pieces = map(math.prod, zip(*amounts))
         return float(products + waste * pieces)
 
-    whole, best = cycles(amounts) or 1, Cells(tuple(axes), bool(padded), 1)
-    least, own = (
-        1 - _LEAST_GAIN,
-        {a: _amounts(segments, extents[a]) for a, segments in split.items()},
-    )
-    for done, a in enumerate(sorted(own, key=lambda a: own[a][0] / (amounts[a][0] or 1)), 1):
-        axes[a], amounts[a] = split[a], own[a]
-        cells = Cells(tuple(axes), done < len(padded), cycles(amounts) / whole)
+    whole, best, least = cycles() or 1, Cells(tuple(axes), bool(padded), 1), 1 - _LEAST_GAIN
+    by_gain = sorted(split, key=lambda a: split_amounts[a][0] / (amounts[a][0] or 1))
+    for done, a in enumerate(by_gain, 1):
+        axes[a], amounts[a] = split[a], split_amounts[a]
+        cells = Cells(tuple(axes), done < len(padded), cycles() / whole)
         time = cells.share - (0 if cells.reads_padding else packing)
         if time < least and cells.number <= _MOST_CELLS:
             least, best = time, cells

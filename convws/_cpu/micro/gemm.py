@@ -353,7 +353,7 @@ def product_cycles(
 
 
 def fetches_result(problem: Problem, shape: Shape, depth: int) -> bool:
-    """A short product has no time to spare for prefetches, unless its result overflows L3."""
+    """Whether to prefetch C. For a short product, that pays only if C lies in main memory."""
     nbytes = math.prod(problem.geometry.output_shape) * problem.y.dtype.itemsize
     return depth * math.prod(shape) >= _MISS_PRODUCTS or machine.current.far_share(nbytes) > 1
 

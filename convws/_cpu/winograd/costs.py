@@ -32,7 +32,7 @@ from convws._cpu.winograd.products import RUN, count_chains
 # This limit on that estimate leaves a margin under 5e-5.
 _MOST_ERROR = 2.5e-5
 _DOUBLING_ERROR = 0.17  # a tile's worst error over the tolerance, at which suspects double the time
-_DOUBLING_DEPTH = 256  # absent weights at a point, with which they do
+_DOUBLING_DEPTH = 256  # zeros among a point's weights, at which suspects double the time
 _OTHER_ROUNDINGS = 10  # of a product, besides its run's, with the transforms' counted as such
 PATCH_OUTPUTS = 512  # larger patches would share more halo, but overflow L2 between the stages
 _PACKED_DEPTH = 1024  # the deepest product of packed weights; this bounds the table of steps

@@ -49,7 +49,7 @@ from convws._cpu.winograd.patches import Patches, Transformer
 _BATCH = 128  # suspects that are listed before their partial sums are taken, in L1
 _GIVE_UP_AFTER = 4  # ranks after which a suspect may be given up; fewer if there are few
 _LEAST_PROGRESS = 1 / 16  # the share of its shortfall that a partial sum must have reached by then
-# With fewer than this to each, suspects touch most of the sample, which arrives sooner in order.
+# With fewer sampled channels than this to a suspect, most are read, and arrive sooner in order.
 _CHANNELS_PER_SUSPECT = 16
 _SLOT_BITS = 16  # a suspect's word has its pixel's offset in a map, above its shortfall's offset
 
