@@ -18,7 +18,7 @@ from convws._cpu.jit.simd import (
     unroll,
     zeros,
 )
-from convws._cpu.jit.structs import Table, local_table, opaque
+from convws._cpu.jit.structs import opaque
 from convws._cpu.winograd.groups import PointGroups
 from convws._cpu.winograd.matrices import equal_points, matrix, steps_of
 
@@ -67,22 +67,11 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
             place = opaque(place + pitch)
 
     @helper
-    def find_groups(groups: PointGroups, first_point: int, offsets: Table, weights: Any) -> None:
+    def add_squares(squares: Any, groups: PointGroups, first_point: int, totals: int) -> None:
         for i in range(sets):
             point = first_point + first_of[i]
-            offsets[i] = groups.owners[point] * vector_bytes
-            weights[i] = splat(kind, groups.weights[point])
-            unroll()
-
-    @helper
-    def add_squares(squares: Any, offsets: Table, weights: Any, totals: int) -> None:
-        """The sets of one group are neighbours, and share a store."""
-        total = load(kind, totals + offsets[0])
-        for i in range(sets):
-            total = multiply_add(squares[i], weights[i], total)
-            if i == sets - 1 or offsets[i + 1] != offsets[i]:
-                store(totals + offsets[i], total)
-                total = load(kind, totals + offsets[min(i + 1, sets - 1)])
+            place, weight = totals + groups.owners[point] * vector_bytes, groups.weights[point]
+            store(place, multiply_add(squares[i], splat(kind, weight), load(kind, place)))
             unroll()
 
     def transform(job: TransformJob, bias: int, measures: int, groups: PointGroups) -> None:
@@ -92,7 +81,6 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
         `groups`, to which their squares are added. Whatever is not wanted is 0.
         """
         values, squares, run_bytes = registers(kind, count), registers(kind, sets), job.run_bytes
-        offsets, weights = local_table(sets), registers(kind, sets)
         x, source_pitch, x_outer, x_inner = _fields(job.source)
         y, result_pitch, y_outer, y_inner = _fields(job.result)
         runs, source_lead, result_lead = job.inner, job.source_lead, job.result_lead
@@ -100,8 +88,6 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
         for outer in range(job.outer):
             source, result = x + outer * x_outer, y + outer * y_outer
             measure = measures
-            if is_input and measures:
-                find_groups(groups, outer * count, offsets, weights)
             for _ in range(runs):
                 at = 0
                 for i in range(sets):
@@ -134,7 +120,7 @@ def _transform(dtype: DType, lanes: int, role: str, count: int, taps: int, used:
                         place = opaque(place + result_pitch)
                     at = opaque(at + vector_bytes)
                 if is_input and measures:
-                    add_squares(squares, offsets, weights, measure)
+                    add_squares(squares, groups, outer * count, measure)
                 source, result, measure = (
                     source + x_inner,
                     result + y_inner,
