@@ -11,9 +11,9 @@ The three transforms round about r times in turn. Each counts at its worst, but 
 except that those of a large output may all fall on one other. That is the only assumption. With
 none, E is sqrt(r) times as large, about ten, so signs and zeros do not depend on it.
 
-That larger E is not used, since every way to meet it slows ordinary float32 data: partial sums by
-1.3 to 5 times; a second transform, of the magnitudes, by 1.3 on average and 3.7 on a dark photo;
-transforms in float64 by 2.4; and float64 within each stage by 1.5, or 2 without AVX-512.
+That larger E is not used, since each way tried of meeting it slows ordinary float32 data: partial
+sums by up to 4 times; a second transform, of the magnitudes, by 1.3 on average and 3.7 on a dark
+photo; transforms in float64 by 2.4; and float64 within each stage by 1.5, or 2 without AVX-512.
 
 An output of n products may err by (tolerance + n * eps) * S, which counts for large kernels.
 """
