@@ -59,6 +59,30 @@ def test_every_output_is_within_the_bound(algorithm, data, dtype):
         assert check(problem, x, w, algorithm=algorithm, workspace_mb=budget) <= 1, kernel
 
 
+LONG_FILTERS = [
+    conv((1, 1, 60000), (1, 1, 2001), padding=1000),
+    conv((1, 2, 40000), (3, 2, 3001)),
+    conv((1, 1, 200, 520), (2, 1, 41, 41), padding=20),
+    conv((1, 2, 400, 150), (2, 2, 61, 31), padding="same", padding_mode="reflect"),
+]
+
+
+@pytest.mark.parametrize("data", ["decay", "step", "masked region", "black background"])
+@pytest.mark.parametrize("problem", LONG_FILTERS, ids=range(len(LONG_FILTERS)))
+def test_dim_regions_that_are_transformed_again_are_within_the_bound(problem, data, dtype):
+    for kernel, others in [("noise", "noise"), ("positive", "nan"), ("tiny tails", "sparse fill")]:
+        rng = seeded(problem.x_shape, data, kernel)
+        x = draw(DATA, data, rng, problem.x_shape, dtype)
+        x[..., :20] = draw(DATA, others, rng, x[..., :20].shape, dtype)
+        w = draw(KERNELS, kernel, rng, problem.w_shape, dtype)
+        options = {"algorithm": "fft", "workspace_mb": rng.choice([1, 1024])}
+        convws.set_num_threads(1)
+        found = problem.run(x, w, **options)
+        assert forward_excess(problem, x, w, found) <= 1, kernel
+        convws.set_num_threads(3)
+        np.testing.assert_array_equal(problem.run(x, w, **options), found)
+
+
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("algorithm", LAYERS)
 def test_adversarial_data_is_within_the_bound(algorithm, seed, dtype):

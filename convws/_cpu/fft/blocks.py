@@ -113,7 +113,8 @@ class FftBlock:
         self.small_buffers = {
             "taps": self.tap_rows * (8 + taps[-1].block * size),
             "suspects": 8 * math.prod(each.block for each in outputs[:-1]) * lines,
-            "line notes": self.nbytes // ALIGNMENT * 2 * size + ALIGNMENT,
+            "line notes": self.nbytes // ALIGNMENT * 2 * size,
+            "line peaks": self.nbytes // ALIGNMENT * size + ALIGNMENT,
             "copy list": list_bytes([Replicas()] * len(lengths), lengths, padding)[1],
         }
         small_bytes = aligned_total(self.small_buffers.values())

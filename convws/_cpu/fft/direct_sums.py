@@ -2,20 +2,17 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
 from convws._cpu.accuracy import Suspects
 from convws._cpu.fft.fourier import Fourier
-from convws._cpu.fft.tiling import FftTiling, TermTaps
+from convws._cpu.fft.tiling import TermTaps
 from convws._cpu.jit.compiler import helper
 from convws._cpu.jit.simd import (
     Vector,
     absolute,
     any_less,
     broadcast,
-    larger,
     load,
     multiply_add,
     registers,
@@ -27,11 +24,8 @@ from convws._cpu.jit.simd import (
 )
 from convws._cpu.jit.structs import local_table, opaque, table_at
 from convws._cpu.jit.team import is_halted
-from convws._cpu.pack.grid import blocks
-from convws._cpu.pack.window import clear
 
 _LINES, _CHAIN = 4, 64  # summed side by side; taps in one chain of multiply-adds
-_FLAG, _FLAGS = Vector(np.dtype(np.int8), 1), Vector(np.dtype(np.int8), ALIGNMENT)
 
 
 @helper
@@ -39,46 +33,6 @@ def _has_values(line: Vector, address: int) -> bool:
     """Whether any is not zero, NaN included."""
     sizes, one = absolute(load(line, address)), splat(line, 1.0)
     return bool(any_less(zeros(line), where_less(sizes, one, sizes, one)))
-
-
-def zero_window_finder(dtype: DType) -> Callable[..., Suspects]:
-    size = dtype.itemsize
-    line = Vector(dtype, ALIGNMENT // size)
-
-    @helper
-    def spread_back(flags: int, count: int, extent: int, pitch: int) -> None:
-        """Raise each flag if any of `extent`, this far apart, is raised."""
-        reach = 1
-        while reach < extent:
-            shift = min(reach, extent - reach)
-            for at in range(flags, flags + count - shift * pitch, ALIGNMENT):
-                store(at, larger(load(_FLAGS, at), load(_FLAGS, at + shift * pitch)))
-            reach += shift
-
-    @helper
-    def without_zero_windows(
-        tiling: FftTiling, fourier: Fourier, x: int, suspects: Suspects, flags: int
-    ) -> Suspects:
-        """Move to the front the lines whose windows may hold more than zeros, and return those."""
-        count = 2 * fourier.plane_bytes // ALIGNMENT
-        clear(flags, count + ALIGNMENT)
-        for i in range(count):
-            if _has_values(line, x + i * ALIGNMENT):
-                store(flags + i, splat(_FLAG, 1.0))
-        last = len(tiling.terms.taps) - 1
-        spread_back(
-            flags, count, blocks((tiling.terms.taps[last].block - 1) * size, ALIGNMENT) + 1, 1
-        )
-        for axis in range(1, last):
-            pitch = tiling.source.axes[axis].pitch // ALIGNMENT
-            spread_back(flags, count, tiling.terms.taps[axis].block, pitch)
-        lines, live = table_at(suspects.table), 0
-        for i in range(suspects.number):
-            if any_less(zeros(_FLAG), load(_FLAG, flags + lines[i] // ALIGNMENT)):
-                lines[live], lines[i], live = lines[i], lines[live], live + 1
-        return Suspects(suspects.table, live)
-
-    return without_zero_windows
 
 
 def direct_summer(dtype: DType) -> Callable[..., None]:

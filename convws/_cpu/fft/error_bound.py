@@ -11,9 +11,9 @@ The three transforms round about r times in turn. Each counts at its worst, but 
 except that those of a large output may all fall on one other. That is the only assumption. With
 none, E is sqrt(r) times as large, about ten, so signs and zeros do not depend on it.
 
-That larger E is not used, since each way tried of meeting it slows ordinary float32 data: partial
-sums by up to 4 times; a second transform, of the magnitudes, by 1.3 on average and 3.7 on a dark
-photo; transforms in float64 by 2.4; and float64 within each stage by 1.5, or 2 without AVX-512.
+That larger E is not used, since no check can meet it at this speed. Even given each S for
+nothing, photos with dark regions would take up to 4 times as long, for their direct sums and
+retries. Transforms in float64 would take 2.4 times as long on any data.
 
 An output of n products may err by (tolerance + n * eps) * S, which counts for large kernels.
 """
@@ -22,7 +22,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convws._core.geometry import Axis
+import numpy as np
+
+from convws._core.geometry import Axis, DType
+from convws._cpu.fft.magnitudes import Magnitudes
 from convws._cpu.jit.compiler import helper
 
 _ROUNDINGS_PER_HALVING = 2.5  # a stage of radix 4 rounds a root, a product twice, and two sums
@@ -31,6 +34,32 @@ _ROUNDINGS_PER_HALVING = 2.5  # a stage of radix 4 rounds a root, a product twic
 def transform_roundings(elements: int) -> float:
     """Return sqrt(r), for a block of this size."""
     return math.sqrt(3 * _ROUNDINGS_PER_HALVING * math.log2(elements))
+
+
+class Bound(NamedTuple):
+    roundings: float  # what the three transforms add to E, in units of u |x| |w|
+    unit: float  # u
+    least_error: float
+    least_norm: float  # these two are floors, since tiny values are rounded more coarsely
+    most: float  # the largest value that a spectrum may reach
+
+    @classmethod
+    def of(cls, dtype: DType, elements: int) -> "Bound":
+        info = np.finfo(dtype)
+        tiny, eps, most = float(info.tiny), float(info.eps), float(info.max)
+        return cls(
+            transform_roundings(elements), eps / 2, tiny / eps, tiny * elements / 2, most / 4
+        )
+
+
+@helper
+def error_of(bound: Bound, roundings: float) -> float:
+    return bound.unit * roundings + bound.least_error
+
+
+@helper
+def norm_product(bound: Bound, x: Magnitudes, w: Magnitudes) -> float:
+    return max(x.norm, bound.least_norm) * max(w.norm, bound.least_norm) if w.largest else 0.0
 
 
 class AxisWindows(NamedTuple):

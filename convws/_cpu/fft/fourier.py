@@ -76,6 +76,7 @@ class Fourier(NamedTuple):
 
     outer: Sequence[AxisTransform]  # the axes that make up the rows
     last: AxisTransform
+    transform: Kernel
     multiply: Kernel
     transposer: Kernel
     rows: int  # of one plane
@@ -360,6 +361,7 @@ def make_fourier(dtype: DType, layout: FourierLayout) -> Fourier:
     return Fourier(
         outer=tuple(axes[:-1]),
         last=axes[-1],
+        transform=transform_block(),
         multiply=_multiply(dtype, lanes),
         transposer=transposer(dtype),
         rows=layout.rows,
@@ -444,12 +446,39 @@ def _along_last(fourier: Fourier, tables: int, block: int, row: int, is_forward:
             transpose_matrix(fourier.transposer, strip, columns, height, size, values)
 
 
+@kernel
+def transform_block() -> Body:
+    def transform_block(
+        fourier: Fourier, operands: ConvOperands, block: int, is_forward: bool, extremes: int
+    ) -> None:
+        rows, height = fourier.rows, fourier.strip_rows
+        if is_forward:
+            _down_rows(fourier, operands, block, True, 0)
+        for row in range(0, rows, height):
+            if not is_halted(operands.halt):
+                first = row if is_forward else rows - height - row
+                _along_last(fourier, operands.packed, block, first, bool(is_forward))
+        if not is_forward:
+            _down_rows(fourier, operands, block, False, extremes)
+
+    return transform_block
+
+
 @helper
 def to_spectrum(fourier: Fourier, operands: ConvOperands, block: int) -> None:
-    _down_rows(fourier, operands, block, True, 0)
-    for row in range(0, fourier.rows, fourier.strip_rows):
-        if not is_halted(operands.halt):
-            _along_last(fourier, operands.packed, block, row, True)
+    call(fourier.transform, fourier, operands, block, 1, 0)
+
+
+@helper
+def multiply_spectra(
+    fourier: Fourier, operands: ConvOperands, inputs: int, weights: int, total: int, adds: int
+) -> None:
+    """Give `total` the spectrum of their correlation, scaled for `from_spectrum`."""
+    elements, plane = fourier.rows * fourier.columns, fourier.plane_bytes
+    nbytes = elements * fourier.item_size
+    product = SpectrumProduct(inputs, weights, total, 1, adds, elements, nbytes, plane)
+    if not is_halted(operands.halt):
+        call(fourier.multiply, product)
 
 
 @helper
@@ -457,8 +486,5 @@ def from_spectrum(fourier: Fourier, operands: ConvOperands, block: int, measures
     """Undoes `to_spectrum`, but for a factor of a plane's size. The last stage may measure."""
     found = table_address(local_table(2))
     records(Extremes, found)[0] = Extremes(math.inf, 0.0)
-    for row in range(fourier.rows - fourier.strip_rows, -1, -fourier.strip_rows):
-        if not is_halted(operands.halt):
-            _along_last(fourier, operands.packed, block, row, False)
-    _down_rows(fourier, operands, block, False, found if measures else 0)
+    call(fourier.transform, fourier, operands, block, 0, found if measures else 0)
     return records(Extremes, found)[0]  # type: ignore[no-any-return]

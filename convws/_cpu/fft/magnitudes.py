@@ -28,7 +28,7 @@ from convws._cpu.jit.simd import (
 )
 from convws._cpu.jit.structs import opaque, records
 from convws._cpu.jit.team import is_halted
-from convws._cpu.precision import huge, least_square
+from convws._cpu.precision import least_square
 
 _SPIKY = 32  # the largest magnitude over the mean; noise has about 6
 _LOWERING, _WORTHWHILE = 16, 256  # the step of the limit; how far the other values must lie below
@@ -38,6 +38,7 @@ _SEVERAL = 4  # values below a gap
 
 class Measurer(NamedTuple):
     kernel: Kernel
+    limit: float  # values from here up are always outliers
     most_spikes: int  # finite outliers that cost about as much to add as the transforms do
     finds_gaps: int
 
@@ -66,7 +67,7 @@ def magnitudes_of(fourier: Fourier, block: int) -> Magnitudes:
 @kernel
 def measure_block(dtype: DType, lanes: int) -> Body:
     kind, vector_bytes = Vector(dtype, lanes), lanes * dtype.itemsize
-    highest, least = huge(dtype), least_square(dtype)
+    least = least_square(dtype)
 
     @helper
     def measure(
@@ -124,7 +125,7 @@ def measure_block(dtype: DType, lanes: int) -> Body:
 
     def measure_block(job: Measurer, fourier: Fourier, block: int, target: int, halt: int) -> None:
         """Copy all but the outliers to `target`, which may be the block; if 0, only measure."""
-        found = measure(fourier, block, highest, 0 if target == block else target, math.inf, halt)
+        found = measure(fourier, block, job.limit, 0 if target == block else target, math.inf, halt)
         if is_halted(halt):
             return
         if job.most_spikes:

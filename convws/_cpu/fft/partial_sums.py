@@ -12,7 +12,7 @@ from convws._core.plan import ALIGNMENT
 from convws._cpu.accuracy import Suspects, suspect_filter
 from convws._cpu.fft.error_bound import Allowance, fewest_taps, threshold_of
 from convws._cpu.fft.tiling import FftTask, FftTiling, TermTaps, find_part
-from convws._cpu.jit.compiler import helper
+from convws._cpu.jit.compiler import helper, subroutine
 from convws._cpu.jit.simd import (
     Lanes,
     Vector,
@@ -42,7 +42,9 @@ _LINES = 4  # that are listed together
 _MOST_PICKED = 256  # taps in one round
 PICKED_WORDS = 2 * _MOST_PICKED
 _NEAR = 16  # taps around the largest, for each one that listing picks; their inputs share L1
-_TAP_COST = 4  # of a tap in a partial sum, over that of one in a direct sum
+TAP_COST = 4  # of a tap in a partial sum, over that of one in a direct sum
+_WEAK = 4  # the largest tap of a round over its least
+_SURE_SHARE = 32  # all taps, over those that are tried even if they clear nothing
 
 
 class Partials(NamedTuple):
@@ -60,10 +62,10 @@ class Partials(NamedTuple):
 @helper
 def _enough(partials: Partials, taps: TermTaps) -> int:
     """Return how many taps clear nearly all outputs that merely cancel, unless that is dear."""
-    return int(min(3 + 2.5 * partials.expected, blocks(taps.rows * taps.row_taps, _TAP_COST)))
+    return int(min(3 + 2.5 * partials.expected, blocks(taps.rows * taps.row_taps, TAP_COST)))
 
 
-def _tap_pickers(line: Vector) -> tuple[Callable[..., int], Callable[..., None]]:
+def _tap_pickers(line: Vector) -> tuple[Callable[..., int], Callable[..., int]]:
     size, scalar = line.element.itemsize, Vector(line.element, 1)
     lanes, numbers = line.lanes, lane_numbers(line)
 
@@ -80,16 +82,27 @@ def _tap_pickers(line: Vector) -> tuple[Callable[..., int], Callable[..., None]]
         best = where_less(largest, splat(line, largest_lane(largest)), zeros(line), best)
         return min(first + int(largest_lane(best)), stop - 1)
 
-    @helper
-    def pick(partials: Partials, taps: TermTaps, first: int, width: int, count: int) -> None:
-        """Take the largest tap out of each of `count` sections, so that no later round has it."""
-        for i in range(count):
-            start, stop = first + i * width // count, first + (i + 1) * width // count
-            index, place = largest_tap(taps.values, start, stop), partials.picked + 16 * i
-            row, tap = divmod(index, taps.row_taps)
-            table_at(place)[0] = partials.x + table_at(taps.offsets)[row] + tap * size
-            store(place + 8, absolute(load(scalar, taps.values + index * size)))
-            store(taps.values + index * size, zeros(scalar))
+    @subroutine
+    def pick(partials: Partials, taps: TermTaps, first: int, width: int, sections: int) -> int:
+        """Take out the largest tap of each section, so that no later round has it, and count them.
+
+        Those far below the largest of all are left for later, such as the tail of a decay.
+        """
+        words, largest, count = table_at(partials.picked), zeros(scalar), 0
+        for i in range(sections):
+            start, stop = first + i * width // sections, first + (i + 1) * width // sections
+            words[2 * i] = index = largest_tap(taps.values, start, stop)
+            largest = larger(largest, absolute(load(scalar, taps.values + index * size)))
+        for i in range(sections):
+            index = words[2 * i]
+            own = absolute(load(scalar, taps.values + index * size))
+            if not any_less(own * splat(scalar, _WEAK), largest):
+                row, tap = divmod(index, taps.row_taps)
+                words[2 * count] = partials.x + table_at(taps.offsets)[row] + tap * size
+                store(partials.picked + 16 * count + 8, own)
+                store(taps.values + index * size, zeros(scalar))
+                count += 1
+        return count
 
     return largest_tap, pick
 
@@ -109,8 +122,7 @@ def partial_sum_steps(dtype: DType) -> tuple[Callable[..., Any], ...]:
         middle = load(scalar, taps.values + largest_tap(taps.values, first, first + width) * size)
         if any_less(absolute(middle), splat(scalar, partials.largest_tap / 3)):
             first = max(0, min(largest_tap(taps.values, 0, total) - width // 2, total - width))
-        pick(partials, taps, first, width, count)
-        return count
+        return pick(partials, taps, first, width, count)
 
     @helper
     def list_lines(
@@ -195,13 +207,14 @@ def partial_sum_steps(dtype: DType) -> tuple[Callable[..., Any], ...]:
     @helper
     def take_partial_sums(partials: Partials, taps: TermTaps, suspects: Suspects) -> Suspects:
         """Return the suspects that remain. Rounds go on while they cost less than they save."""
-        total, enough, used = taps.rows * taps.row_taps, _enough(partials, taps), 0
+        total, enough, used, tried = taps.rows * taps.row_taps, _enough(partials, taps), 0, 0
+        patience = max(min(2 * enough, total // TAP_COST), total // _SURE_SHARE)
         while suspects.number and used < total:
-            before, count = suspects.number, min(max(enough, used), _MOST_PICKED, total - used)
-            pick(partials, taps, 0, total, count)
+            before, sections = suspects.number, min(max(enough, tried), _MOST_PICKED, total - used)
+            count, tried = pick(partials, taps, 0, total, sections), tried + sections
             suspects, used = without_cleared(suspects, (partials, count)), used + count
             saved = (before - suspects.number) * total
-            if used >= min(2 * enough, total // _TAP_COST) and saved < _TAP_COST * count * before:
+            if used >= patience and saved < TAP_COST * count * before:
                 break
         return suspects
 

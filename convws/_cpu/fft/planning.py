@@ -2,17 +2,16 @@
 
 import math
 
-import numpy as np
-
 from convws._core.geometry import Axis, Layout, Problem, Shape
 from convws._core.plan import Buffer
 from convws._cpu import machine
 from convws._cpu.fft import forward
 from convws._cpu.fft.blocks import LEAST_ELEMENTS, BudgetUse, FftBlock, choose_block, least_block
-from convws._cpu.fft.error_bound import AxisWindows, transform_roundings
+from convws._cpu.fft.error_bound import AxisWindows, Bound
 from convws._cpu.fft.fourier import fill_tables, make_fourier
 from convws._cpu.fft.magnitudes import Measurer, measure_block
 from convws._cpu.fft.repair import Repairer, repair
+from convws._cpu.fft.spectra import Spectra, SpectraJob, transform_weights
 from convws._cpu.fft.tiling import AxisParts, FftTiling, Terms, load_inputs
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.launch import PART_CYCLES, Launch
@@ -21,7 +20,7 @@ from convws._cpu.pack.copies import Action
 from convws._cpu.pack.phases import split_phases
 from convws._cpu.pack.weights import weight_strides
 from convws._cpu.pack.window import Replicas, Window, make_window, window_axis
-from convws._cpu.precision import tolerance
+from convws._cpu.precision import huge, tolerance
 from convws._cpu.schedule import (
     Packing,
     Schedule,
@@ -112,32 +111,33 @@ def _tiling(block: FftBlock) -> FftTiling:
 
 
 def _job(block: FftBlock, use: BudgetUse, scratch: Scratch) -> forward.FftJob:
-    problem, dtype, info = block.problem, block.problem.dtype, np.finfo(block.problem.dtype)
+    problem, dtype = block.problem, block.problem.dtype
     lanes, is_local = machine.current.lanes(dtype), problem.precision == "local"
     spikes = 32 * block.elements // (block.tap_rows * (block.taps[-1].block + 32))
     spikes = 0 if problem.precision == "fast" else min(spikes, block.elements // 32)
-    inputs = Measurer(measure_block(dtype, lanes), spikes, finds_gaps=is_local)
+    inputs = Measurer(measure_block(dtype, lanes), huge(dtype), spikes, finds_gaps=is_local)
     sizes = {
         "blocks": 2 * block.nbytes,
         "input spectra": block.terms * block.nbytes if use.row_block > 1 else 0,
         "weight spectrum": block.nbytes if use.stored < block.spectra else 0,
         **block.small_buffers,
     }
-    buffers = forward.FftBuffers(
-        *map(scratch.per_thread, sizes, sizes.values(), [dtype] * 4 + [INDEX] * 3)
+    blocks, held, weights, *small = map(
+        scratch.per_thread, sizes, sizes.values(), [dtype] * 4 + [INDEX] * 4
     )
+    buffers = forward.FftBuffers(blocks, held, *small)
     fourier, tiling = make_fourier(dtype, block.layout), _tiling(block)
+    spectra = SpectraJob(
+        fourier=fourier,
+        terms=tiling.terms,
+        measurer=inputs._replace(most_spikes=0),
+        offset=block.layout.table_bytes,
+        table=buffers.table,
+    )
     return forward.FftJob(
         fourier=fourier,
         tiling=tiling,
         inputs=inputs,
-        spectra=forward.SpectraJob(
-            fourier=fourier,
-            terms=tiling.terms,
-            measurer=inputs._replace(most_spikes=0),
-            offset=block.layout.table_bytes,
-            table=buffers.table,
-        ),
         repairer=Repairer(
             kernel=repair(dtype),
             tolerance=tolerance(problem),
@@ -145,14 +145,12 @@ def _job(block: FftBlock, use: BudgetUse, scratch: Scratch) -> forward.FftJob:
             windows=tuple(map(AxisWindows.of, (Axis(1, 1), *block.phase.axes))),
             taps=math.prod(axis.kernel for axis in block.phase.axes),
             inputs=inputs,
+            spectra=Spectra(spectra, use.stored, weights),
+            bound=Bound.of(dtype, block.elements),
         ),
         add_bias=forward.add_bias(dtype, lanes),
         groups=problem.geometry.groups,
         row_block=use.row_block,
-        stored=use.stored,
-        roundings=transform_roundings(block.elements),
-        most=float(info.max) / 4,
-        least=float(info.tiny) * block.elements / 2,
         buffers=buffers,
     )
 
@@ -174,8 +172,8 @@ def _schedule(block: FftBlock, use: BudgetUse) -> Schedule:
     lists = Scratch(scratch.threads)
     table = lists.per_thread("copy list", block.small_buffers["copy list"], INDEX)
     spectra = Launch(
-        forward.transform_weights(),
-        job.spectra._replace(table=table),
+        transform_weights(),
+        job.repairer.spectra.job._replace(table=table),
         operands=conv_operands(
             "w", "packed", "halt" if block.weight_cycles(1) > PART_CYCLES else ""
         ),

@@ -2,6 +2,7 @@
 
     for term, outlier: add its products to the outputs that it reaches
     list the suspects: lines of outputs that are not well above the transforms' rounding errors
+    transform again for the dim ones, without the bright inputs
     for term, suspect: drop it if a partial sum clears it
     for term, suspect: sum its products
 
@@ -12,17 +13,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from convws._core.geometry import DType
 from convws._core.plan import ALIGNMENT
-from convws._cpu.fft.direct_sums import direct_summer, zero_window_finder
-from convws._cpu.fft.error_bound import Allowance, AxisWindows, threshold_of
+from convws._cpu.fft.direct_sums import direct_summer
+from convws._cpu.fft.error_bound import Allowance, AxisWindows, Bound, error_of, threshold_of
 from convws._cpu.fft.fourier import Fourier
 from convws._cpu.fft.magnitudes import Measurer, magnitudes_of
 from convws._cpu.fft.outliers import outlier_adder
 from convws._cpu.fft.partial_sums import PICKED_WORDS, Partials, partial_sum_steps
-from convws._cpu.fft.tiling import FftTask, FftTiling, load_taps, reads_only_zeros
+from convws._cpu.fft.retry import Retry, retrier
+from convws._cpu.fft.spectra import Spectra
+from convws._cpu.fft.tiling import FftTask, FftTiling, load_taps, load_term
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.simd import (
     Vector,
@@ -34,11 +35,10 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import call, local_table, table_address, table_at
-from convws._cpu.jit.team import is_halted
+from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.window import clear
 
 _NOISE_ROUNDINGS = 10  # of a typical output and of the largest; ordinary errors stay below that
-_FEW_SUSPECTS = 8  # so few are not worth a search for windows of zeros
 
 
 class Repairer(NamedTuple):
@@ -50,6 +50,8 @@ class Repairer(NamedTuple):
     windows: Sequence[AxisWindows]
     taps: int  # of one channel
     inputs: Measurer
+    spectra: Spectra
+    bound: Bound
 
 
 class InverseResult(NamedTuple):
@@ -59,8 +61,10 @@ class InverseResult(NamedTuple):
     block: int
     error: float  # E, in units of u
     typical: float  # an output's size if all signs were random
-    mean_input: float  # both are the largest over the terms
+    strongest: int  # a term with about the largest products, or -1
+    mean_input: float  # both are that term's
     largest_tap: float
+    largest_input: float  # of any term, outliers aside
     least: float  # the least magnitude in the block, among outputs or not
     largest: float
     overflows: int  # a spectrum may have overflowed, so the block holds nothing of use
@@ -70,27 +74,23 @@ class InverseResult(NamedTuple):
     taps: int  # a buffer
     suspects: int  # a table, with room for each line of outputs
     notes: int  # two values for each line of a block
-
-
-@helper
-def _load_term(tiling: FftTiling, fourier: Fourier, task: FftTask, term: int) -> bool:
-    """Load a term's inputs into the spare block, or return False if it is to be skipped."""
-    if is_halted(task.halt) or reads_only_zeros(tiling, task, term):
-        return False
-    call(tiling.loader, tiling, fourier, task, term)
-    return True
+    peaks: int  # and one
 
 
 @kernel
 def repair(dtype: DType) -> Body:
-    size, info = dtype.itemsize, np.finfo(dtype)
+    size = dtype.itemsize
     line, add_outliers = Vector(dtype, ALIGNMENT // size), outlier_adder(dtype)
     pick_first, list_suspects, take_partial_sums = partial_sum_steps(dtype)
-    without_zero_windows, sum_directly = zero_window_finder(dtype), direct_summer(dtype)
-    rounding, underflow = float(info.eps) / 2, float(info.tiny / info.eps)
+    retry_dim, sum_directly = retrier(dtype), direct_summer(dtype)
 
     def repair(
-        job: Repairer, tiling: FftTiling, fourier: Fourier, task: FftTask, sums: InverseResult
+        job: Repairer,
+        tiling: FftTiling,
+        fourier: Fourier,
+        task: FftTask,
+        operands: ConvOperands,
+        sums: InverseResult,
     ) -> None:
         x, y = task.spare, sums.block
         error = least = 0.0
@@ -98,15 +98,14 @@ def repair(dtype: DType) -> Body:
             error = math.inf
             clear(sums.block, 2 * fourier.plane_bytes)
         elif job.flushes_noise and sums.error and not sums.has_gap:
-            noise = _NOISE_ROUNDINGS * rounding * (sums.typical + sums.largest)
-            flush(fourier, y, noise + underflow)
+            flush(fourier, y, error_of(job.bound, _NOISE_ROUNDINGS * (sums.typical + sums.largest)))
         elif job.tolerance and sums.error:
-            error, least = rounding * sums.error + underflow, sums.least
+            error, least = error_of(job.bound, sums.error), sums.least
 
         for term in range(tiling.terms.number if sums.has_outliers and not sums.overflows else 0):
             held = sums.held + fourier.block_bytes * term
             may_have_outliers = not sums.held or magnitudes_of(fourier, held).outliers > 0
-            if may_have_outliers and _load_term(tiling, fourier, task, term):
+            if may_have_outliers and load_term(tiling, fourier, task, term):
                 call(job.inputs.kernel, job.inputs, fourier, task.spare, 0, task.halt)
                 found = magnitudes_of(fourier, task.spare)
                 if found.outliers:
@@ -114,35 +113,47 @@ def repair(dtype: DType) -> Body:
                     add_outliers(tiling, fourier, x, found.limit, taps, y, task.halt)
 
         # The outliers' own additions may have used half of what their products allow.
-        per_tap = (1 if sums.has_outliers else 2) * rounding * tiling.terms.taps[0].size
+        per_tap = (1 if sums.has_outliers else 2) * job.bound.unit * tiling.terms.taps[0].size
         allowance = Allowance(error, job.tolerance or 1.0, per_tap, job.windows)
         if least >= threshold_of(allowance, 0):
             return
         expected = threshold_of(allowance, job.taps) / max(
-            sums.mean_input * sums.largest_tap, underflow
+            sums.mean_input * sums.largest_tap, job.bound.least_error
         )
         picked, end = table_address(local_table(PICKED_WORDS)), x + 2 * fourier.plane_bytes
         partials, count = Partials(x, end, y, sums.notes, picked, sums.largest_tap, expected), 0
-        last = -1 if sums.overflows else tiling.terms.number - 1  # which may still be loaded
-        while last >= 0 and not _load_term(tiling, fourier, task, last):
-            last -= 1
-        if last >= 0:
-            count = pick_first(partials, load_taps(tiling, task, sums.row, last, size, sums.taps))
+        first = -1 if sums.overflows else sums.strongest
+        if first >= 0 and load_term(tiling, fourier, task, first):
+            count = pick_first(partials, load_taps(tiling, task, sums.row, first, size, sums.taps))
         suspects = list_suspects(tiling, task, allowance, partials, count, sums.suspects)
-        for term in range(last, -1, -1):
-            if suspects.number and _load_term(tiling, fourier, task, term):
+        if count and sums.largest_tap:
+            products = job.taps * tiling.terms.taps[0].size
+            retry = Retry(
+                tiling,
+                fourier,
+                job.spectra,
+                job.bound,
+                task,
+                operands,
+                sums.row,
+                first,
+                products,
+                sums.peaks,
+            )
+            suspects = retry_dim(retry, partials, suspects, sums.largest_input, error)
+        for i in range(tiling.terms.number if count else 0):
+            term = (first + i) % tiling.terms.number
+            if suspects.number and load_term(tiling, fourier, task, term):
                 taps = load_taps(tiling, task, sums.row, term, size, sums.taps)
                 suspects = take_partial_sums(partials, taps, suspects)
 
         for i in range(suspects.number):
             store(y + table_at(suspects.table)[i], zeros(line))
         for term in range(tiling.terms.number):
-            if suspects.number and _load_term(tiling, fourier, task, term):
+            if suspects.number and load_term(tiling, fourier, task, term):
                 taps = load_taps(tiling, task, sums.row, term, size, sums.taps)
-                live, skips_zeros = suspects, not sums.overflows  # or else a weight may be NaN
-                if skips_zeros and suspects.number > _FEW_SUSPECTS:
-                    live = without_zero_windows(tiling, fourier, x, suspects, sums.notes)
-                sum_directly(fourier, x, taps, y, live, skips_zeros, task.halt)
+                skips_zeros = not sums.overflows  # or else a weight may be NaN
+                sum_directly(fourier, x, taps, y, suspects, skips_zeros, task.halt)
 
     @helper
     def flush(fourier: Fourier, y: int, error: float) -> None:

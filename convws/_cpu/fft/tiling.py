@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from convws._core.geometry import ceil_div
 from convws._cpu.fft.fourier import Fourier
-from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
-from convws._cpu.jit.structs import local_table, records, table_at
+from convws._cpu.jit.compiler import Body, Kernel, helper, kernel, subroutine
+from convws._cpu.jit.structs import call, local_table, records, table_at
 from convws._cpu.jit.team import is_halted
 from convws._cpu.operands import ConvOperands
 from convws._cpu.pack.copies import CopyList, Row, Run
@@ -68,6 +68,7 @@ class FftTask(NamedTuple):
 
     number: int
     group: int
+    slot: int
     x: int
     w: int
     spare: int  # a block
@@ -165,10 +166,24 @@ def load_inputs() -> Body:
         copied = where.row_count * records(Run, where.runs)[0].length if where.run_count == 1 else 0
         if copied < 2 * fourier.rows * fourier.columns:
             clear_unless_halted(task.spare, 2 * fourier.plane_bytes + _ZERO_BYTES, task.halt)
+        else:  # what an earlier task left between the rows must not sway the check's choices
+            used, end = fourier.columns * fourier.item_size, task.spare + 2 * fourier.plane_bytes
+            for at in range(task.spare + used, end, fourier.row_pitch):
+                clear(at, fourier.row_pitch - used)
+            clear(end, _ZERO_BYTES)
         if not is_halted(task.halt):
             copy(tiling.source, where, task.x, channel, 1, task.spare)
 
     return load_inputs
+
+
+@subroutine
+def load_term(tiling: FftTiling, fourier: Fourier, task: FftTask, term: int) -> bool:
+    """Load a term's inputs into the spare block, or return False if it is to be skipped."""
+    if is_halted(task.halt) or reads_only_zeros(tiling, task, term):
+        return False
+    call(tiling.loader, tiling, fourier, task, term)
+    return True
 
 
 @helper
@@ -197,7 +212,7 @@ def load_weights(
         copy(terms.window, where, operands.w + offset, 0, 1, block)
 
 
-@helper
+@subroutine
 def load_taps(
     tiling: FftTiling, task: FftTask, row: int, term: int, size: int, buffer: int
 ) -> TermTaps:
