@@ -15,3 +15,8 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def collect_recent() -> None:
+    """Free the cycles among the objects that were made lately, such as a search's caches."""
+    gc.collect(0)

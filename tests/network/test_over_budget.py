@@ -1,6 +1,7 @@
 """What a network does where exact tiles do not fit: it warns, spills to disk, or takes a halo."""
 
 import errno
+import gc
 import itertools
 import os
 import pickle
@@ -160,6 +161,19 @@ def test_a_halo_that_covers_all_a_model_sees_is_exact():
     small = convws.Network(with_passes, FREE, workspace_mb=2, halo=33).plan(x)
     assert small.enlarged
     assert small.work <= 8
+
+
+def test_the_searches_for_tiles_with_a_halo_are_freed_as_they_end():
+    net = convws.Network(normalised, FREE, workspace_mb=1, halo=6)
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(gc.get_objects())
+        net.plan(X)
+        made, unreachable = len(gc.get_objects()) - before, gc.collect()
+    finally:
+        gc.enable()
+    assert unreachable < made / 10
 
 
 def test_an_input_that_fits_is_not_cut():

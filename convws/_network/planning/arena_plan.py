@@ -123,7 +123,7 @@ class ArenaPlan:
         self.layouts, self.choices = layouts, lowerer.forms
         self.stages = [PlannedStage(*each, scratch, threads, lower) for each in partition.stages]
 
-        self._spills, self.has_warned, self.is_loaded = partition.spills, False, False
+        self.partition, self.has_warned, self.is_loaded = partition, False, False
         self._add_variants(slice(1))
 
     def complete(self) -> None:
@@ -135,12 +135,14 @@ class ArenaPlan:
         limits = self.limits
         # The kept tensors come first, and then each stage's own arena and spill.
         intervals = [(t.nbytes, life.start, life.stop) for t, life in self.kept.items()]
-        spilled = [self._spills and t.nbytes > limits.budget / 256 for t in self.kept]
+        spilled = [self.partition.spills and t.nbytes > limits.budget / 256 for t in self.kept]
         for i, planned in enumerate(self.stages):
             intervals += [(planned.arena_bytes, i, i + 1), (planned.spill_bytes, i, i + 1)]
             spilled += [False, planned.spill_bytes > 0]
         self.tiers = Tiers.of(intervals, limits.capacity, spilled)
-        self.nbytes = self.tiers.arena_bytes + (0 if self._spills else self.tiers.spill_bytes)
+        self.nbytes = self.tiers.arena_bytes + (
+            0 if self.partition.spills else self.tiers.spill_bytes
+        )
         self.total_steps = sum(stage.total_steps for stage in self.stages)
         self.multiplications = sum(stage.multiplications for stage in self.stages)
         self.forms = {form: of for stage in self.stages for form, of in stage.forms.items()}
@@ -274,13 +276,17 @@ def fit(
     """Return a plan within the limits, or else the smallest that was found within `most_work`.
 
     Stages are chosen by estimates, so where the real plan is too large they are chosen again.
-    It shares the packed weights of the plan that it is `like`.
+    It shares the packed weights of the plan that it is `like`, and its stages if those fit.
     """
     fitter = _Fitter(graph, operands, limits, threads, like)
     if plan := _fit_with_held(graph, operands, limits, fitter, most_work):
         return plan
     partitioner, room = partitioner_for(graph, operands, limits), room_for_tensors(limits)
     partitioner.most_work = most_work
+    if like and (similar := partitioner.choose_like(like.partition, like.graph)):
+        plan = fitter.plan(similar, must_complete=False)
+        if plan.excess <= 0 and plan.multiplications <= most_work * graph.multiplications():
+            return plan
     too_large: list[tuple[bool, int, Partition]] = []
     for _ in range(_TRIES):
         partition = partitioner.choose(room, limits.has_spill_pool)

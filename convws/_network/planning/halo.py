@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from convws._core.collector import collect_recent
 from convws._core.geometry import Shape, round_up
 from convws._network.building.graph import Graph, Step, Tensor
 from convws._network.building.strides import flattens
@@ -168,13 +169,15 @@ class HaloTiler:
         return HaloTiles(graph, source, bands)
 
     def _cut(self, extents: Shape) -> list[HaloTiles]:
-        """Return the tiles of each shape, beginning with the most common."""
+        """Return the tiles of each shape, beginning with the most common, or else the largest."""
         groups = []
         for axis, extent in zip(self._axes, extents):
             alike = defaultdict(list)
             for spans in axis.bands(extent):
                 alike[self._geometry(axis, spans)].append(spans)
-            groups.append(sorted(alike.values(), key=lambda each: -len(each)))
+            groups.append(
+                sorted(alike.values(), key=lambda each: (-len(each), -len(each[0][0].elements)))
+            )
         tiles = [self._tiles(bands) for bands in itertools.product(*groups)]
         most_work = max(1, MOST_WORK / self._work(tiles))
         return [each._replace(most_work=most_work) for each in tiles]
@@ -214,6 +217,7 @@ class HaloTiler:
             found = partitioner_for(self._tiles(middle).graph, {}, limits).fastest(
                 room, False, is_lean
             )
+            collect_recent()
             return math.prod(counts) * found.cycles if found else math.inf
 
         if cycles(0) < math.inf or len(sizes) == 1:

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -48,6 +49,7 @@ class Partition(NamedTuple):
     cycles: float
     spills: bool = False  # the tensors between the stages do not count against the budget
     held: Tensor | None = None  # lies in the result's memory
+    kept: Kept = ()  # before any stages were merged
 
 
 def lifetimes(stages: Sequence[Stage]) -> dict[Tensor, range]:
@@ -65,6 +67,7 @@ def _kept_bytes(stages: Sequence[Stage]) -> list[int]:
 
 
 class _Candidate(NamedTuple):
+    kept: Kept
     stages: Sequence[Stage]
     kept_bytes: Sequence[int]  # during each stage
     total_kept: int
@@ -125,7 +128,9 @@ class Partitioner:
             products += sum(cost.multiplications for cost in costs)
             if self._repeats(work, products) > MOST_WORK:
                 return None
-        return _Candidate(stages, _kept_bytes(stages), sum(t.nbytes for t in kept), work, products)
+        return _Candidate(
+            kept, stages, _kept_bytes(stages), sum(t.nbytes for t in kept), work, products
+        )
 
     def _repeats(self, work: float, multiplications: float) -> float:
         """The steps that are not layers must not be repeated without end either."""
@@ -192,7 +197,9 @@ class Partitioner:
                 return None
         if sum(option.work for option in chosen) > MOST_WORK * self.whole.work:
             return None
-        return Partition(list(zip(candidate.stages, chosen)), peak, cycles, spills)
+        return Partition(
+            list(zip(candidate.stages, chosen)), peak, cycles, spills, None, candidate.kept
+        )
 
     def fastest(self, room: float, spills: bool = False, is_lean: bool = False) -> Partition | None:
         found = []
@@ -252,7 +259,7 @@ class Partitioner:
                 better := other._within(candidate, room, False, allowed, partition.cycles)
             ):
                 return other._with_parts_kept(better, room, most - 1)
-        return self._merged(partition)
+        return self._merged(partition, room)
 
     def choose(self, room: float, may_spill: bool) -> Partition:
         """Return the fastest that fits; or else one that needs little more than the least."""
@@ -269,10 +276,24 @@ class Partitioner:
                 best, high = found, found.nbytes
             else:
                 low = middle
-        return self._merged(best)
+        return self._merged(best, best.nbytes)
 
-    def _merged(self, partition: Partition) -> Partition:
-        """Join neighbouring stages of one tile, whose tensors can then share memory."""
+    def choose_like(self, other: Partition, graph: Graph) -> Partition | None:
+        """Keep what a partition of the same model at another size keeps, with no search."""
+        own = {theirs.result: step.result for theirs, step in zip(graph.steps, self._graph.steps)}
+        kinds = ([type(step.operation) for step in each.steps] for each in (graph, self._graph))
+        if operator.ne(*kinds) or not all(own.get(t) in self._steps for t in other.kept):
+            return None
+        candidate = self._candidate(tuple(map(own.__getitem__, other.kept)), True)
+        most = self.most_work * self.whole.multiplications
+        found = candidate and self._within(candidate, other.nbytes, other.spills, most, math.inf)
+        return self._merged(found, other.nbytes) if found else None
+
+    def _merged(self, partition: Partition, room: float) -> Partition:
+        """Join neighbouring stages of one tile, whose tensors can then share memory.
+
+        What any of them reads or leaves is then kept throughout, for which there may be no room.
+        """
         stages: list[tuple[Stage, TileOption]] = []
         kept_during, stop = lifetimes([stage for stage, _ in partition.stages]), 0
         known: set[Tensor] = set()
@@ -281,10 +302,17 @@ class Partitioner:
         ):
             run = list(some)
             stop, targets = stop + len(run), [t for stage, _ in run for t in stage.targets]
-            if is_whole and not partition.spills:
+            if is_whole and len(run) > 1 and not partition.spills:
                 needed = [t for t in targets if t not in kept_during or kept_during[t].stop > stop]
                 stage = Stage(self._graph.leading_to(needed, known))
-                run = [(stage, run[0][1]._replace(extents=stage.shape))]
+                inner = set(targets).difference(needed)
+                held = sum(
+                    tensor.nbytes
+                    for tensor, life in kept_during.items()
+                    if life.start < stop and life.stop > stop - len(run) and tensor not in inner
+                )
+                if held + self._costs(stage).at(stage.shape)[0].nbytes <= room:
+                    run = [(stage, run[0][1]._replace(extents=stage.shape))]
             stages += run
             known.update(targets)
         return partition._replace(stages=stages)
