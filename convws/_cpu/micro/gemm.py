@@ -172,9 +172,10 @@ def _product_steps(kind: Vector, mr: int, vectors: int) -> tuple[Callable[..., A
             prefetch_early(table_at(entry)[0])
             step, entry = opaque(step + STEP_BYTES), entry + 8
         last_turn = 0 if ahead.fetches else stop - turn * STEP_BYTES
+        near_b = opaque(b)  # or else it is reloaded from the stack at every step
         while step <= last_turn:
             for i in range(turn):
-                accumulate(sums, a, b, step + i * STEP_BYTES)
+                accumulate(sums, a, near_b, step + i * STEP_BYTES)
                 unroll()
             step = opaque(step + turn * STEP_BYTES)
         while step < stop:
