@@ -250,7 +250,9 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     """Return None where few lanes would be used, or the panels and a small tile do not fit."""
     geometry, lanes = problem.geometry, machine.current.lanes(problem.dtype)
     leaves_holes = geometry.has_gaps and not _is_direct(problem)
-    if problem.fold or leaves_holes or 4 * geometry.group_outputs < lanes:
+    # The planar form deals each row into its stride's phases; many cost more than idle lanes.
+    is_dealt = geometry.axes[-1].stride > 2 and geometry.groups == 1 and not geometry.transposed
+    if problem.fold or leaves_holes or (4 * geometry.group_outputs < lanes and not is_dealt):
         return None
     shape = gemm.panel_shape(problem.dtype, geometry.group_outputs)
     positions, width = Positions(problem), shape.vectors * lanes

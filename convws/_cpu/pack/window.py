@@ -37,6 +37,7 @@ from convws._cpu.pack.grid import TaskTile, blocks
 _ZEROS, _REFLECT, _REPLICATE, _CIRCULAR, _SYMMETRIC = range(len(PADDING_MODES))
 _LINE, _BYTE = Vector(np.dtype(np.uint8), 64), Vector(np.dtype(np.uint8), 1)
 _ROW_BYTES, _RUN_BYTES = 8 * len(Row._fields), 8 * len(Run._fields)
+_GAP_BYTES = 640  # so many are cleared in the time that it takes to find and clear one short gap
 
 
 class Replicas(NamedTuple):
@@ -280,7 +281,8 @@ def clear_padding(window: Window, where: CopyList, block: int, nbytes: int) -> N
     """Clear what a copy will skip in a block of pixels, or in one channel's, and perhaps more."""
     rows, runs, done = records(Row, where.rows), records(Run, where.runs), 0
     pitch = window.axes[len(window.axes) - 1].pitch
-    for i in range(where.row_count):
+    has_long_runs = nbytes > _GAP_BYTES * where.row_count * where.run_count
+    for i in range(where.row_count if has_long_runs else 0):
         for r in range(where.run_count):
             start = rows[i].block + runs[r].block
             if start > done:

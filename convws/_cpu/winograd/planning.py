@@ -491,7 +491,8 @@ def _best_tiles(
 def _choose_tiles(problem: Problem, budget: float) -> tuple[list[TileCosts], int, Form]:
     """Return each phase's tile, the outputs of a patch, and the form of the weights."""
     room = _SAMPLE_SHARE * (budget - minimum_bytes(problem)) / machine.current.vector_bytes
-    sampled = int(min(_SAMPLED_WEIGHTS, room)) if tolerance(problem) else 0
+    one_vector = problem.geometry.taps * machine.current.lanes(problem.dtype)  # of channels
+    sampled = int(min(max(_SAMPLED_WEIGHTS, one_vector), room)) if tolerance(problem) else 0
     phases = split_phases(problem)
     outputs = PATCH_OUTPUTS // (1 if budget > _SMALL_PATCH_BYTES else 4)
     ways = [phases, *([[shared]] if (shared := on_shared_positions(phases)) else [])]
