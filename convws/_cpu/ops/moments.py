@@ -33,6 +33,7 @@ from convws._cpu.jit.simd import (
     splat,
     store,
     store_some,
+    unroll,
     zeros,
 )
 from convws._cpu.jit.structs import call, local_table, opaque, table_address
@@ -51,8 +52,9 @@ _SUM, _DEVIATION = map(STATISTICS.index, ("sum", "deviation"))
 _WIDE = np.dtype(np.float64)
 _DOUBLE = Vector(_WIDE, 1)
 _CHAIN = 64  # vectors that are added in the compute dtype, before float64 takes over
+_SUMS = 4  # that share those, so that no addition waits for the last
 _BLOCK_BYTES = 16 * 1024
-_LEAD_TILES = 2  # how far ahead pixels are prefetched
+_LEAD = 96  # how many vectors ahead they are prefetched
 
 
 class _MomentsTile(NamedTuple):
@@ -98,23 +100,44 @@ def _merger(wide: Vector) -> Callable[..., None]:
     return merge
 
 
+def _summer(kind: Vector, is_squared: bool) -> Callable[..., Lanes]:
+    @helper
+    def added(total: Lanes, at: int, lanes: int, mean: Lanes) -> Lanes:
+        value = load_some(kind, at, lanes, 1)
+        return multiply_add(value - mean, value - mean, total) if is_squared else total + value
+
+    @helper
+    def sum_vectors(at: int, pitch: int, count: int, lanes: int, mean: Lanes) -> Lanes:
+        """Add up some vectors, or else their squares about a mean, once they are in L1."""
+        sums = registers(kind, _SUMS)
+        for i in range(_SUMS):
+            sums[i] = zeros(kind)
+        for _ in range(count // _SUMS):
+            for i in range(_SUMS):
+                if not is_squared:
+                    prefetch(at + _LEAD * pitch)
+                sums[i], at = added(sums[i], at, lanes, mean), opaque(at + pitch)
+                unroll()
+        for _ in range(count % _SUMS):
+            sums[0], at = added(sums[0], at, lanes, mean), opaque(at + pitch)
+        return (sums[0] + sums[1]) + (sums[2] + sums[3])
+
+    return sum_vectors
+
+
 @kernel
 def _add_pixels(dtype: DType, lanes: int) -> Body:
     kind, size, merge = Vector(dtype, lanes), dtype.itemsize, _merger(Vector(_WIDE, lanes))
+    sum_values, sum_squares = _summer(kind, False), _summer(kind, True)
 
     def add_pixels(tile: _MomentsTile) -> None:
-        pitch = tile.values.pitch
+        pitch, count = tile.values.pitch, tile.positions
         for channel in range(0, tile.channels, lanes):
             first, left = tile.values.address + channel * size, tile.channels - channel
-            total, squares = zeros(kind), zeros(kind)
-            for i in range(tile.positions):
-                prefetch(first + (i + _LEAD_TILES * _CHAIN) * pitch)
-                total = total + load_some(kind, first + i * pitch, left, 1)
+            total, squares = sum_values(first, pitch, count, left, zeros(kind)), zeros(kind)
             if tile.has_squares:
-                mean = total / splat(kind, tile.positions)
-                for i in range(tile.positions):
-                    gap = load_some(kind, first + i * pitch, left, 1) - mean
-                    squares = multiply_add(gap, gap, squares)
+                mean = total / splat(kind, count)
+                squares = sum_squares(first, pitch, count, left, mean)
             merge(tile, channel, total, squares)
 
     return add_pixels
@@ -125,24 +148,27 @@ def _add_planes(dtype: DType, lanes: int) -> Body:
     kind, scalar, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
     add_up, merge = lane_sums(1), _merger(Vector(_WIDE, 1))
 
+    sum_values, sum_squares = _summer(kind, False), _summer(kind, True)
+
     def add_planes(tile: _MomentsTile) -> None:
         vector, sums, word = registers(kind, 1), registers(scalar, 1), local_table(1)
+        (count, rest), pitch = divmod(tile.positions, lanes), lanes * size
         for channel in range(tile.channels):
-            first, vector[0] = tile.values.address + channel * tile.values.pitch, zeros(kind)
-            for i in range(0, tile.positions, lanes):
-                vector[0] = vector[0] + load_some(kind, first + i * size, tile.positions - i, 1)
+            first = tile.values.address + channel * tile.values.pitch
+            last = first + count * pitch
+            vector[0] = sum_values(first, pitch, count, lanes, zeros(kind))
+            if rest:
+                vector[0] = vector[0] + load_some(kind, last, rest, 1)
             add_up(vector, sums)
             total, squares = sums[0], zeros(scalar)
             if tile.has_squares:
-                at, vector[0] = first, zeros(kind)
-                stop, mean = first + tile.positions * size, total / splat(scalar, tile.positions)
+                mean = total / splat(scalar, tile.positions)
                 store(table_address(word), mean)
-                while at + lanes * size <= stop:
-                    gaps = load(kind, at) - broadcast(kind, table_address(word))
-                    vector[0], at = multiply_add(gaps, gaps, vector[0]), opaque(at + lanes * size)
+                means = broadcast(kind, table_address(word))
+                vector[0] = sum_squares(first, pitch, count, lanes, means)
                 add_up(vector, sums)
                 squares = sums[0]
-                for place in range(at, stop, size):
+                for place in range(last, last + rest * size, size):
                     gap = load(scalar, place) - mean
                     squares = multiply_add(gap, gap, squares)
             merge(tile, channel, total, squares)
