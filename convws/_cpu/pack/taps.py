@@ -15,6 +15,7 @@ from convws._core.geometry import Axis, Geometry
 from convws._cpu.jit.compiler import helper
 from convws._cpu.jit.simd import Vector, load, store
 from convws._cpu.jit.structs import local_table, opaque, table_address, table_at
+from convws._cpu.micro.gemm import STEP_BYTES
 from convws._cpu.pack.grid import MAX_AXES, TaskTile, blocks
 
 _STEP = Vector(np.dtype(np.int64), 2)
@@ -111,10 +112,10 @@ def list_steps(a: Taps, b: Taps, part: TaskTile, channels: int, address: int) ->
     `part` has each axis's first tap, and how many of that phase are wanted. Return the table's end.
     """
     _list_channel(a, part, address, 2)
-    nbytes, pitches = 16 * _list_channel(b, part, address + 8, 2), local_table(2)
+    nbytes, pitches = STEP_BYTES * _list_channel(b, part, address + 8, 2), local_table(2)
     pitches[0], pitches[1] = a.channel_pitch, b.channel_pitch
     advance, stop = load(_STEP, table_address(pitches)), address + channels * nbytes
-    for at in range(address, address + nbytes, 16):
+    for at in range(address, address + nbytes, STEP_BYTES):
         step = load(_STEP, at)
         while at < stop:
             store(at, step)

@@ -6,7 +6,6 @@ these inputs: its condition, the results of one branch, and those of the other.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -36,7 +35,8 @@ class Inliner:
 
     def __init__(self, model: ModelProto) -> None:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self._count_calls = functools.cache(lambda key: self._count(self._functions[key].node))
+        # A cached method would make a cycle, which keeps the whole file in memory.
+        self._counts: dict[tuple[str, str, str], int] = {}
         self._bytes_left = _MOST_COPIED_BYTES + sum(f.ByteSize() for f in model.functions)
         self._scopes = itertools.count(1)
         self.opset = standard_opset(model) or max(map(standard_opset, model.functions), default=0)
@@ -49,7 +49,9 @@ class Inliner:
         for node in nodes:
             total += 1 + sum(self._count(each.g.node) for each in node.attribute)
             if (key := (node.domain, node.op_type, node.overload)) in self._functions:
-                total += self._count_calls(key)
+                if key not in self._counts:
+                    self._counts[key] = self._count(self._functions[key].node)
+                total += self._counts[key]
         return total
 
     def _new_scope(self, names: Iterable[str]) -> dict[str, str]:
