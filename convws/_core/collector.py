@@ -18,5 +18,5 @@ def collector_paused() -> Iterator[None]:
 
 
 def collect_recent() -> None:
-    """Free the cycles among the objects that were made lately, such as a search's caches."""
+    """Free the cycles among the latest objects, such as a search's caches, even during a pause."""
     gc.collect(0)

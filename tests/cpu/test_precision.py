@@ -291,6 +291,20 @@ def test_weights_that_are_not_finite_reach_their_own_channel(algorithm):
         np.testing.assert_allclose(found, problem.run(x, w, **EXACT), atol=1e-3)
 
 
+def test_a_retry_whose_spectrum_would_overflow_gives_way_to_direct_sums():
+    problem = conv((1, 2, 60000), (1, 2, 2001))
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=problem.x_shape), rng.normal(size=problem.w_shape)
+    x[0, 0] *= np.where(np.arange(60000) % 12000 < 1000, 1e28, 1)
+    x[0, 1] *= 1e-3
+    w[0, 1] = 0
+    x[0, 1, 20711], w[0, 1, 1000] = 1e22, 1e18  # a spike, but dim beside the other channel
+    x, w = x.astype("float32"), w.astype("float32")
+    found = problem.run(x, w, algorithm="fft")
+    assert found[0, 0, 19711] == np.inf
+    assert forward_excess(problem, x, w, found) <= 1
+
+
 def test_spectra_that_would_overflow_are_not_used():
     problem = LAYERS["fft"][0]
     x, w = np.full(problem.x_shape, 1e25, "float32"), np.full(problem.w_shape, 1e10, "float32")

@@ -4,6 +4,7 @@ A suspect is a cache line of outputs, and its word is the line's offset in the b
 *notes* are its threshold, and the most that any of its lanes still lacks.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -197,7 +198,8 @@ def partial_sum_steps(dtype: DType) -> tuple[Callable[..., Any], ...]:
             sizes = absolute(load(line, min(table_at(tap)[0] + at, partials.end)))
             total = multiply_add(broadcast(line, tap + 8), sizes, total)
         note = partials.notes + 2 * at // lanes
-        sizes, left = absolute(load(line, partials.y + at)), broadcast(line, note + size) - total
+        sizes, left = absolute(load(line, partials.y + at)), broadcast(line, note + size)
+        left = where_less(left, splat(line, math.inf), left - total, left)  # inf - inf would clear
         left = where_less(sizes, broadcast(line, note), left, zeros(line))
         store(note + size, splat(scalar, largest_lane(left)))
         return left

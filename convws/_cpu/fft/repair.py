@@ -74,7 +74,7 @@ class InverseResult(NamedTuple):
     taps: int  # a buffer
     suspects: int  # a table, with room for each line of outputs
     notes: int  # two values for each line of a block
-    peaks: int  # and one
+    peaks: int  # one value for each line
 
 
 @kernel

@@ -41,7 +41,7 @@ from convws._cpu.operands import ConvOperands
 _RETRY_COST, _PEAKS_COST = 300, 24
 _STEP = 4  # of the limit
 _DIM = 16  # peaks are sought only if many suspects have inputs this far below the largest
-_TYPICAL = 10  # a line's largest input times the largest tap, over a product that all lanes get
+_PRODUCT_SHARE = 0.1  # a partial sum's usual product, over the largest tap times the largest input
 
 
 class Retry(NamedTuple):
@@ -56,7 +56,7 @@ class Retry(NamedTuple):
     row: int
     sampled: int  # the term whose taps were picked
     taps: int  # of one output
-    peaks: int
+    peaks: int  # a value for each line of a block
 
 
 class Band(NamedTuple):
@@ -65,7 +65,7 @@ class Band(NamedTuple):
     dim: Suspects
     cost: float  # of clearing or summing them with no retry
     own_cost: float  # of those within a step of the limit
-    next_peak: float  # the largest of the others
+    next_peak: float  # the largest among those further below that are still in doubt
 
 
 @helper
@@ -99,7 +99,7 @@ def retrier(dtype: DType) -> Callable[..., Suspects]:
     def band_below(retry: Retry, partials: Partials, suspects: Suspects, limit: float) -> Band:
         """Move its suspects to the front."""
         words, number, cost, own_cost, next_peak = table_at(suspects.table), 0, 0.0, 0.0, 0.0
-        rate = TAP_COST * _TYPICAL / partials.largest_tap
+        product_factor = _PRODUCT_SHARE * partials.largest_tap
         for i in range(suspects.number):
             at = words[i]
             peak, note = load(scalar, retry.peaks + at // lanes), partials.notes + 2 * at // lanes
@@ -107,8 +107,9 @@ def retrier(dtype: DType) -> Callable[..., Suspects]:
                 continue
             words[number], words[i], number = at, words[number], number + 1
             if any_less(absolute(load(line, partials.y + at)), broadcast(line, note)):
-                level, near = lane_total(peak), largest_lane(_sample(line, partials, at))
-                own = min(rate * lane_total(load(scalar, note)) / near, retry.taps)
+                level, sampled = lane_total(peak), largest_lane(_sample(line, partials, at))
+                products = lane_total(load(scalar, note)) / (product_factor * sampled)
+                own = min(TAP_COST * products, retry.taps)
                 cost += own
                 if _STEP * level >= limit:
                     own_cost += own
@@ -118,7 +119,10 @@ def retrier(dtype: DType) -> Callable[..., Suspects]:
 
     @helper
     def transform_again(retry: Retry, y: int, dim: Suspects, limit: float) -> float:
-        """Replace these outputs, and return their E. Each term goes back by itself, in place."""
+        """Replace these outputs, and return their E, which is infinite if they are left unfinished.
+
+        Each term goes back by itself, in place, so this needs no block of its own.
+        """
         fourier, operands, task, bound = retry.fourier, retry.operands, retry.task, retry.bound
         x, terms, words = task.spare, retry.tiling.terms.number, table_at(dim.table)
         measurer = Measurer(retry.spectra.job.measurer.kernel, limit, 0, 0)
@@ -133,9 +137,8 @@ def retrier(dtype: DType) -> Callable[..., Suspects]:
             w = measured_weights(retry.spectra, operands, task.slot, index)
             inputs, weights = magnitudes_of(fourier, x), magnitudes_of(fourier, w)
             reach += inputs.total * weights.total
-            if (
-                reach > bound.most
-            ):  # spikes that the first transform left out may be below the limit
+            # Spikes that the first transform left out may be below the limit.
+            if reach > bound.most:
                 return math.inf
             if index >= retry.spectra.stored:
                 to_spectrum(fourier, operands, w)
@@ -158,15 +161,16 @@ def retrier(dtype: DType) -> Callable[..., Suspects]:
             return suspects
         find_peaks(retry.tiling, retry.fourier, retry.task, retry.peaks)
         dim = suspects = without_zero_windows(retry.peaks, partials.y, suspects)
-        limit, passed = largest / _STEP, 0.0
+        limit, passed_cost = largest / _STEP, 0.0
         while error < math.inf:
             load_term(retry.tiling, retry.fourier, retry.task, retry.sampled)
             band = band_below(retry, partials, dim, limit)
             if band.cost < _RETRY_COST * lines:
                 break
-            dim, passed = band.dim, passed + band.own_cost
-            if 2 * passed > _RETRY_COST * lines:
-                before, error, passed = error, transform_again(retry, partials.y, dim, limit), 0.0
+            dim, passed_cost = band.dim, passed_cost + band.own_cost
+            if 2 * passed_cost > _RETRY_COST * lines:
+                before, passed_cost = error, 0.0
+                error = transform_again(retry, partials.y, dim, limit)
                 for i in range(dim.number):
                     note = partials.notes + 2 * table_at(dim.table)[i] // lanes
                     store(note, splat(pair, lane_total(load(scalar, note)) / before * error))
