@@ -1,8 +1,13 @@
-"""Pausing Python's collector of cycles."""
+"""Doing without Python's collector of cycles, which is slow, and frees memory late."""
 
 import contextlib
+import functools
 import gc
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 @contextlib.contextmanager
@@ -17,6 +22,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def collect_recent() -> None:
-    """Free the cycles among the latest objects, such as a search's caches, even during a pause."""
-    gc.collect(0)
+def weakly_cached(method: Method, maxsize: int | None = None) -> Method:
+    """Cache a bound method, for as long as its object lives. That can keep it without a cycle."""
+    weak: Any = weakref.WeakMethod(method)
+    return cast(Method, functools.lru_cache(maxsize)(lambda *arguments: weak()(*arguments)))

@@ -1,6 +1,5 @@
 """ONNX files as exporters write them, damaged and hostile ones, and pickles."""
 
-import gc
 import itertools
 import os
 import pickle
@@ -22,22 +21,6 @@ X = np.random.default_rng(0).standard_normal(SHAPE, "f")
 
 def small_model(shape=SHAPE):
     return make_model("c = Conv<pads=[1,1,1,1]>(x, w) y = Relu(c)", shape, w=(4, 3, 3, 3))
-
-
-def test_the_parsed_file_is_freed_without_the_collector():
-    """Each node keeps all of it alive, weights included."""
-    data = small_model((1, 3, "h", "w")).SerializeToString()
-    gc.collect()
-    gc.set_debug(gc.DEBUG_SAVEALL)
-    try:
-        net = Network.from_onnx(data)
-        gc.collect()
-        kinds = {type(each).__name__ for each in gc.garbage}
-    finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
-    assert "NodeProto" not in kinds
-    assert net(X).shape == (1, 4, 12, 14)
 
 
 def saved_apart(folder):

@@ -1,11 +1,11 @@
 """A network's model: its function, with its inputs, its precision and its padding."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from convws._args.settings import DEFAULT_PRECISION
+from convws._core.collector import weakly_cached
 from convws._core.geometry import DType, Shape, round_up
 from convws._network.building import strides
 from convws._network.building.recording import Symbol, UnsupportedError
@@ -31,7 +31,7 @@ class Model:
         self.precision, self.pad = precision, pad
         own = getattr(function, "integer_dtypes", [None] * len(sizes))
         self.dtypes = tuple(dtype if each is None else each for each in own)
-        self._strides = functools.lru_cache(maxsize=16)(self._find_strides)
+        self._strides = weakly_cached(self._find_strides, maxsize=16)
 
     def check(self, shapes: Sequence[Shape]) -> None:
         """The first axis may have any size."""

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from convws._core.collector import collect_recent
 from convws._core.geometry import Shape, round_up
 from convws._network.building.graph import Graph, Step, Tensor
 from convws._network.building.strides import flattens
@@ -217,7 +216,6 @@ class HaloTiler:
             found = partitioner_for(self._tiles(middle).graph, {}, limits).fastest(
                 room, False, is_lean
             )
-            collect_recent()
             return math.prod(counts) * found.cycles if found else math.inf
 
         if cycles(0) < math.inf or len(sizes) == 1:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from convws._core.arrays import Spec
-from convws._core.collector import collect_recent
 from convws._core.geometry import Shape
 from convws._network.building.trace import Trace
 from convws._network.limits import Limits
@@ -54,7 +53,6 @@ def plan_jobs(
         operands, like = dict(zip(tiles.operands, specs)), jobs[0].plan if jobs else None
         plan = fit(tiles.graph, operands, limits, threads, like, tiles.most_work)
         jobs.append(Job(plan, tiles.bands))
-        collect_recent()
     if jobs:
         return jobs
     operands = dict(zip((*traced.sources, *traced.graph.outputs), specs, strict=True))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convws._core.collector import weakly_cached
 from convws._core.geometry import Shape
 from convws._cpu import machine
 from convws._network.building.graph import Graph, Step, Tensor
@@ -114,7 +115,7 @@ class Partitioner:
         steps = (step for step in graph.steps if not is_view(step, graph.outputs))
         self._graph = graph
         self._steps = {step.result: self._cost_of(step) for step in steps}
-        self._candidate = functools.cache(self._make_candidate)
+        self._candidate = weakly_cached(self._make_candidate)
 
     def _make_candidate(self, kept: Kept, joins_outputs: bool) -> _Candidate | None:
         """Return the stages between the `kept` tensors, or None if they repeat too much work."""

@@ -1,6 +1,5 @@
 """How much of each tensor a tile or a turn holds. One walk of an axis serves for every extent."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._core.arrays import Array
+from convws._core.collector import weakly_cached
 from convws._core.geometry import ceil_div
 from convws._network.building.graph import Tensor
 from convws._network.planning.crop import Walk, scales
@@ -47,7 +47,7 @@ class TileShares:
 
     def __init__(self, stage: Stage, tensors: Sequence[Tensor], axis: int) -> None:
         self._size = size = stage.shape[axis]
-        self.at = functools.cache(self._measure_extent)
+        self.at = weakly_cached(self._measure_extent)
         outputs = (t for t in stage.graph.outputs if axis < len(t.shape))
         self._ratios = {tensor: Fraction(tensor.shape[axis], size) for tensor in outputs}
         first = stage.walk(Span(axis, range(size // 2, size // 2 + 1)))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convws._core.arrays import Array
+from convws._core.collector import weakly_cached
 from convws._core.geometry import Layout, Shape, ceil_div
 from convws._cpu import machine
 from convws._cpu.launch import PART_CYCLES
@@ -124,9 +125,9 @@ class StageCosts:
         )
         self._tile_shares = functools.cache(functools.partial(TileShares, stage, tensors))
         self._turn_shares = functools.cache(functools.partial(TurnShares.of, stage, tensors))
-        self._tiles = functools.cache(self._cut)
-        self.at = functools.cache(self._estimate)
-        self._rolled_at = functools.cache(self._estimate_rolled)
+        self._tiles = weakly_cached(self._cut)
+        self.at = weakly_cached(self._estimate)
+        self._rolled_at = weakly_cached(self._estimate_rolled)
 
     def _cut(self, extents: Shape) -> _Tiles:
         largest, mean, variants = np.ones(len(self._bytes)), np.ones(len(self._bytes)), 1

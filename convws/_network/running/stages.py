@@ -1,7 +1,6 @@
 """Running a plan's stages. On arrays in memory, all the tiles of one are a single native loop."""
 
 import ctypes
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -91,15 +90,12 @@ def _tile_loop(plan: ArenaPlan, stage: PlannedStage) -> Schedule:
     axes = stage.grid.axes
     operands = {k: v for variant in stage.variants for k, v in stage.tile(variant).operands.items()}
 
-    @functools.cache
-    def loops(outer: Shape) -> Schedule:
-        """Return those that lie within bands of these variants."""
-        if (level := len(outer)) == len(axes):
-            return stage.tile(outer).schedule.as_step(is_task=stage.threads > 1)
-        parts = []
+    def loops(outer: Shape, within: Mapping[Shape, Schedule]) -> Schedule:
+        """Return those that lie within bands of these variants, given the next level's."""
+        level, parts = len(outer), []
         for run in axes[level].runs:
             variants, bands = zip(*(axes[level][index] for index in run[:2]))
-            inner, starts, pitches = loops((*outer, variants[0])), {}, {}
+            inner, starts, pitches = within[(*outer, variants[0])], {}, {}
             for name in inner.operands() & operands.keys():
                 origin, choice = operands[name]
                 offsets = [_offset(plan, band, origin, choice[level]) for band in bands]
@@ -107,7 +103,10 @@ def _tile_loop(plan: ArenaPlan, stage: PlannedStage) -> Schedule:
             parts.append(inner.repeated(len(run), **pitches).bound(**starts))
         return in_turn(*parts).as_step()
 
-    nest = loops(()).bound(**{name: str(id(origin)) for name, (origin, _) in operands.items()})
+    nests = {v: stage.tile(v).schedule.as_step(is_task=stage.threads > 1) for v in stage.variants}
+    for _ in axes:
+        nests = {outer: loops(outer, nests) for outer in {variant[:-1] for variant in nests}}
+    nest = nests[()].bound(**{name: str(id(origin)) for name, (origin, _) in operands.items()})
     return nest.shared(stage.threads, arena=stage.tile_bytes)
 
 
