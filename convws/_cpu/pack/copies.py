@@ -205,7 +205,7 @@ class _Strip(NamedTuple):
 def _copy_across(variant: CopyVariant, is_pixels: bool) -> Body:
     (prepare, read, write), kind = _array_access(variant), Vector(variant.dtype, variant.lanes)
     lanes, loads = variant.lanes, variant.action is Action.LOAD
-    span = lanes * _SQUARES
+    span, steps_back = lanes * _SQUARES, variant.action is not Action.ADD
 
     @helper
     def load_strip(strip: _Strip, prepared: Any) -> None:
@@ -230,12 +230,15 @@ def _copy_across(variant: CopyVariant, is_pixels: bool) -> Body:
     def store_strip(strip: _Strip, prepared: Any) -> None:
         """Write several vectors to each line in turn, since the lines may share a cache set."""
         square, squares = registers(kind, lanes), registers(kind, span)
+        # Whole vectors need no mask, so the last square steps back.
+        last = strip.length - (lanes if steps_back and strip.length > lanes else 1)
         for start in range(0, strip.length, span):
             stop = min(start + span, strip.length)
             for first in range(start, stop, lanes):
-                block = strip.block + first * strip.pitch
+                column = min(first, last)
+                block = strip.block + column * strip.pitch
                 for i in range(lanes):
-                    is_inside = first + i < stop
+                    is_inside = column + i < stop
                     square[i] = load_some(kind, block, strip.lines, 1) if is_inside else zeros(kind)
                     block = opaque(block + strip.pitch)
                     unroll()
@@ -246,8 +249,9 @@ def _copy_across(variant: CopyVariant, is_pixels: bool) -> Body:
             for i in range(min(lanes, strip.lines)):
                 first = start
                 while first < stop:
-                    place = strip.array + i * strip.stride + first * strip.step
-                    write(prepared, place, squares[first - start + i], stop - first)
+                    column = min(first, last)
+                    place = strip.array + i * strip.stride + column * strip.step
+                    write(prepared, place, squares[first - start + i], stop - column)
                     first = opaque(first + lanes)
 
     copy_strip = load_strip if loads else store_strip
