@@ -20,6 +20,7 @@ from convws._cpu.program import Program
 from engine import in_layout
 from guard_pages import guarded_copy, needs_mprotect
 from problems import conv, deconv
+from targets import forced_target
 
 DENSE = {
     "stem": conv((2, 3, 37, 41), (24, 3, 7, 7), stride=2, padding=3),
@@ -44,6 +45,7 @@ NARROW = {
     "dilated": conv((1, 17, 301), (17, 1, 4), dilation=5, padding=9, groups=17),
     "wrapped": conv((1, 32, 9, 70), (32, 1, 3, 3), padding=2, padding_mode="circular", groups=32),
     "pairs": conv((2, 38, 13, 11), (38, 2, 3, 3), padding=1, groups=19),
+    "crowded": conv((2, 512, 9, 13), (512, 1, 3, 3), stride=(1, 2), padding=1, groups=512),
     "up": deconv((2, 19, 9, 11), (19, 1, 4, 3), stride=2, padding=1, groups=19),
 }
 FORMS = [(pixel_planning, *item) for item in DENSE.items()] + [
@@ -64,6 +66,18 @@ def test_a_form_is_right_and_has_the_planar_bits(form, name, problem, channels_l
     planar = run(planar_planning, *problem.noise())
     for budget in (math.inf, 200_000 + 2 * 4 * math.prod(problem.w_shape)):
         assert_same_bits(run(form, *problem.noise(), budget), planar)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channels", [8, 37, 75])
+def test_pixels_that_share_a_cache_set_are_copied_in_parts(channels):
+    problem = conv((2, channels, 11, 19), (channels, 1, 5, 5), padding=2, groups=channels)
+    x, w, bias = problem.integers()
+    wide = np.full((2, 11, 19, 1024), np.nan, x.dtype)
+    wide[..., :channels] = np.moveaxis(x, 1, -1)
+    with forced_target("avx2"):
+        y = problem.run(wide[..., :channels], w, bias, channels_last=True, algorithm="implicit")
+    assert_matches(np.moveaxis(y, -1, 1), problem.expected, "implicit")
 
 
 BUNDLED = {

@@ -6,7 +6,8 @@
             run the microkernel along the row, over all the channels
 
 An array that is not channels-last is transposed through a block of pixels, and the input of a large
-kernel is copied to one. The tile is then run for one vector of channels at a time.
+kernel is copied to one. The tile is then run for one vector of channels at a time. An input whose
+pixels evict one another from L1 is copied too, two cache lines of each at a time.
 """
 
 import math
@@ -44,6 +45,8 @@ _MOST_TAPS = 1024
 # An input that meets more taps repays a copy, which is aligned and stays in L1, unless its map is
 # so small that it stays there anyway.
 _MOST_REUSE, _SMALL_MAP = 30, 256
+_WAY_BYTES = 4096  # addresses this far apart share a set of L1
+_CROWDED_BYTES = 2 * ALIGNMENT  # of each pixel in a block, where they share a few sets in the array
 _LEAD_BYTES = 8192  # how far ahead a signal is fetched
 _LEAST_VECTORS = 512  # vectors in a task: enough to amortise building its tables
 _LEAST_PIXELS = 16
@@ -71,6 +74,7 @@ class _DepthwiseJob(NamedTuple):
     microkernel: Kernel
     lanes: int
     item_size: int
+    pixel_bytes: int  # in the blocks
     row_pixels: int
     phase_pixels: int
     ahead: int  # the bytes from a row of x to the one that is fetched meanwhile
@@ -91,7 +95,7 @@ def _list_addresses(
     table: int,
 ) -> CopyList:
     """Fill `table` with each pixel's address. Return the copy list, for an array that is copied."""
-    pixel_bytes, addresses = job.lanes * job.item_size, table_at(table)
+    pixel_bytes, addresses = job.pixel_bytes, table_at(table)
     for i in range(side.pixels):
         addresses[i] = absent
     if not side.is_in_place:
@@ -118,22 +122,22 @@ def _convolve_tile() -> Body:
         list_tap_steps(job.taps, job.weights, 1, steps)
         for tap in range(job.kernel_size):  # turn block offsets into address table offsets
             step = records(KOffsets, steps)[tap]
-            records(KOffsets, steps)[tap] = KOffsets(8 * (step.a // (lanes * size)), step.b)
+            records(KOffsets, steps)[tap] = KOffsets(8 * (step.a // job.pixel_bytes), step.b)
         last_tap = records(KOffsets, steps)[job.kernel_size - 1].a
         zeros, sums = locate(x.block, operands, slot), locate(y.block, operands, slot)
-        block = zeros + lanes * size
+        block = zeros + job.pixel_bytes
         inputs, outputs = locate(x.addresses, operands, slot), locate(y.addresses, operands, slot)
         is_full = stop - start >= lanes  # if not, clear the spare lanes: subnormals are slow
-        clear(zeros, lanes * size if is_full and not x.is_in_place else x.block.nbytes)
-        inside = records(Run, source.runs)[0].block // (lanes * size)
+        clear(zeros, job.pixel_bytes if is_full and not x.is_in_place else x.block.nbytes)
+        inside = records(Run, source.runs)[0].block // job.pixel_bytes
         # The probe must be a pixel of the array, in the first stride phase.
         skips_rows = job.skips_rows and source.run_count > 0 and inside < job.row_pixels
         source = _list_addresses(job, x, source, operands.x + start * size, block, zeros, inputs)
         result = _list_addresses(job, y, result, operands.y + start * size, sums, 0, outputs)
 
-        sweep = stop - start if x.is_in_place and y.is_in_place else lanes
+        sweep = stop - start if x.is_in_place and y.is_in_place else job.pixel_bytes // size
         for channel in range(start, stop, sweep):
-            channel = max(start, min(channel, stop - sweep))
+            channel = max(start, min(channel, stop - lanes))
             channels, shift = min(sweep, stop - channel), (channel - start) * size
             x_shift, y_shift = shift if x.is_in_place else 0, shift if y.is_in_place else 0
             if not x.is_in_place:
@@ -179,6 +183,18 @@ def _covers(problem: Problem) -> bool:
     )
 
 
+def _is_crowded(problem: Problem) -> bool:
+    """Whether a microkernel's pixels, two or three to a tap, evict one another from L1.
+
+    Pixels a power of two apart share a few sets. If a vector is only part of a line, the next
+    vector then misses that line again.
+    """
+    geometry, current = problem.geometry, machine.current
+    spacing = math.gcd(problem.x.strides[-1], _WAY_BYTES)
+    overflows = 2 * geometry.taps * spacing > current.l1_bytes
+    return overflows and current.vector_bytes < ALIGNMENT and not geometry.transposed
+
+
 def _microkernel_cycles(positions: Positions, pixels: int, run: TapRun) -> float:
     geometry, costs = positions.problem.geometry, machine.current.costs
     loads = (costs.load + costs.broadcast) * ((pixels - 1) * run.stride + 2 * run.taps)
@@ -187,14 +203,15 @@ def _microkernel_cycles(positions: Positions, pixels: int, run: TapRun) -> float
     return geometry.group_inputs * geometry.taps / run.taps * step + overhead
 
 
-def _largest_block(positions: Positions, most: int, most_bytes: float) -> BlockLayout:
+def _largest_block(
+    positions: Positions, pixel_bytes: int, most: int, most_bytes: float
+) -> BlockLayout:
     """A large kernel's halo can be most of a block."""
     lanes = machine.current.lanes(positions.problem.dtype)
     extents = positions.tile_of(max(most, _LEAST_PIXELS), 16 * lanes)
-    axes, pixel_bytes = positions.smallest(extents), machine.current.vector_bytes
-    block = BlockLayout(positions, extents, axes, pixel_bytes=pixel_bytes)
+    block = BlockLayout(positions, extents, positions.smallest(extents), pixel_bytes=pixel_bytes)
     fits = block.nbytes <= most_bytes or most <= _LEAST_PIXELS
-    return block if fits else _largest_block(positions, most // 2, most_bytes)
+    return block if fits else _largest_block(positions, pixel_bytes, most // 2, most_bytes)
 
 
 def launch(
@@ -212,8 +229,12 @@ def launch(
     )
     y_in_place &= group == 1 or epilogue.variant(problem.epilogue) in epilogue.USUAL
     reuse = geometry.taps / math.prod(axis.stride for axis in geometry.axes)
-    x_in_place &= reuse <= _MOST_REUSE or geometry.positions <= _SMALL_MAP
-    positions, pixel_bytes, vectors = Positions(problem), lanes * size, ceil_div(channels, lanes)
+    has_room = budget / threads >= 4 * current.l1_bytes
+    is_crowded = x_in_place and y_in_place and has_room and _is_crowded(problem)
+    x_in_place &= not is_crowded and (reuse <= _MOST_REUSE or geometry.positions <= _SMALL_MAP)
+    is_wide = is_crowded and 4 * geometry.taps * _CROWDED_BYTES <= current.l1_bytes
+    pixel_bytes = _CROWDED_BYTES if is_wide else lanes * size
+    positions, vectors = Positions(problem), ceil_div(channels, lanes)
     growth = max(positions.phases, math.prod(len(a.replicas.origins) for a in positions.compact))
     total = math.prod(positions.sizes)
     if x_in_place and y_in_place:  # whole pixels stream best, so tasks share out the rows first
@@ -225,7 +246,8 @@ def launch(
     else:  # in L2: whole planes stream from memory much faster than strips do
         most = min(current.l2_bytes / 4, budget / threads / 4) / (pixel_bytes * growth)
         most = min(most, total * vectors / threads)
-    block = _largest_block(positions, int(most), math.inf if x_in_place else budget / threads / 2)
+    most_bytes = math.inf if x_in_place else budget / threads / 2
+    block = _largest_block(positions, pixel_bytes, int(most), most_bytes)
     extents = block.extents
     last = geometry.axes[-1]
     run = TapRun(last.kernel, last.stride)
@@ -240,23 +262,25 @@ def launch(
     x_pixels, phase_pixels = block.nbytes // pixel_bytes + pixels, block.columns + pixels
 
     costs, row_pixels = current.costs, block.pitches[-2] // pixel_bytes
-    rows = math.prod(extents[:-1])
+    rows, sweep = math.prod(extents[:-1]), pixel_bytes // size
     vector_cycles = rows * row_cycles(pixels)
     if not (x_in_place and y_in_place):
-        vector_cycles += rows * costs.call + (0 if x_in_place else block.load_cycles(lanes))
+        copy_cycles = 0 if x_in_place else block.load_cycles(sweep)
+        vector_cycles += (rows * costs.call + copy_cycles) * lanes / sweep
     if not y_in_place:
         vector_cycles += positions.store_cycles(extents, lanes, is_pixels=True)
     tiles = block.grid.tiles
-    wanted_tasks = (2 if x_in_place else 8) * threads
+    wanted_tasks = (2 if x_in_place or is_wide else 8) * threads
     most_vectors = max(vectors * tiles / wanted_tasks, TASK_CYCLES / vector_cycles)
     channel_block = lanes * even_block(vectors, int(min(most_vectors, 64)))
+    channel_block = round_up(channel_block, sweep)
     tasks = tiles * ceil_div(channels, channel_block)
 
     scratch, y_pixels = Scratch(min(threads, tasks)), positions.phases * phase_pixels
     block_bytes = channel_block * size if x_in_place else x_pixels * pixel_bytes
     # A microkernel visits a few pixels at a stride, which the hardware's prefetchers follow badly.
     is_linear = channel_block >= channels and is_far(problem) and not geometry.transposed
-    new_bytes = pixels * pixel_bytes * math.prod(axis.stride for axis in geometry.axes[-2:])
+    new_bytes = pixels * lanes * size * math.prod(axis.stride for axis in geometry.axes[-2:])
     activation = epilogue.variant(problem.epilogue) if y_in_place else None
     microkernel = depthwise.microkernel(dtype, lanes, pixels, run, group, activation, takes_maximum)
     table_bytes = block.list_bytes() + STEP_BYTES * geometry.taps
@@ -283,6 +307,7 @@ def launch(
         microkernel=microkernel,
         lanes=lanes,
         item_size=size,
+        pixel_bytes=pixel_bytes,
         row_pixels=row_pixels,
         phase_pixels=phase_pixels,
         ahead=problem.x.strides[-2] if len(geometry.axes) > 1 else _LEAD_BYTES,
