@@ -17,6 +17,7 @@ from fuzz_precision import (
     gradient_excess,
 )
 from problems import conv, deconv
+from targets import forced_target
 
 LAYERS = {
     "fft": [
@@ -173,16 +174,20 @@ def a_lattice_under_missing_taps(x, w):
     return x, w
 
 
+@pytest.mark.parametrize("target", [None, "avx2"])
 @pytest.mark.parametrize("spoil", [pruned_channels_and_a_mask, a_lattice_under_missing_taps])
-def test_zeros_that_avoid_each_other(spoil):
+def test_zeros_that_avoid_each_other(spoil, target):
     problem = conv((1, 64, 56, 56), (64, 64, 3, 3), padding=1)
     x, w = spoil(*problem.noise()[:2])
-    assert problem.plan().algorithm == "winograd"
-    network = convws.Network(lambda x: convws.conv2d(x, w, padding=1), x.shape)
-    for y in (problem.run(x, w), problem.layer(w)(x), network(x)):
+    with forced_target(target):
+        assert problem.plan().algorithm == "winograd"
+        network = convws.Network(lambda x: convws.conv2d(x, w, padding=1), x.shape)
+        results = problem.run(x, w), problem.layer(w)(x), network(x)
+        direct = problem.run(x, w, algorithm="implicit")
+    for y in results:
         assert forward_excess(problem, x, w, y) <= 1
         assert y.min() >= 0 or w.min() < 0
-        assert np.mean(y != problem.run(x, w, algorithm="implicit")) > 1 / 3  # Winograd's own
+        assert np.mean(y != direct) > 1 / 3  # Winograd's own
 
 
 @pytest.mark.parametrize("channels", [17, 20, 32])

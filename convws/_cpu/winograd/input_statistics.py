@@ -103,6 +103,16 @@ class Chunk(NamedTuple):
     channels: int
 
 
+class _Section(NamedTuple):
+    """Every so many vectors of a chunk, so that a run of bright channels is in many sets."""
+
+    replica: int
+    first: int  # channel
+    step: int  # channels from one of its vectors to the next
+    vectors: int
+    earlier: int  # candidates that the sections before it gave
+
+
 def _folder(kind: Vector) -> tuple[Callable[[Any, bool], Lanes], int]:
     """Return a function that reduces some registers to one, and their number.
 
@@ -144,7 +154,7 @@ def _measure(dtype: DType, lanes: int) -> Body:
     untagged = from_bits(kind, [2 ** (8 * size - 1) - MOST_SAMPLED] * lanes)
 
     @helper
-    def fold_pixels(at: int, offsets: Table, vectors: int, tags: Any, found: Any) -> None:
+    def fold_pixels(at: int, offsets: Table, part: _Section, tags: Any, found: Any) -> None:
         """Put some pixels' folded largest magnitudes, sums and squares in `found`."""
         largest, sums = registers(kind, group), registers(kind, group)
         squares = registers(kind, group)
@@ -154,9 +164,10 @@ def _measure(dtype: DType, lanes: int) -> Body:
             largest[i] = sums[i] = either_bits(both_bits(value, untagged()), tags[0])
             unroll()
         v = 1
-        while v < vectors:
+        while v < part.vectors:
+            at = opaque(at + part.step * size)
             for i in range(group):
-                value = load(kind, at + v * vector_bytes + offsets[i])
+                value = load(kind, at + offsets[i])
                 squares[i] = multiply_add(value, value, squares[i])
                 value = either_bits(both_bits(value, untagged()), tags[v])
                 largest[i], sums[i] = larger_magnitude(largest[i], value), sums[i] + value
@@ -195,19 +206,16 @@ def _measure(dtype: DType, lanes: int) -> Body:
 
     @helper
     def measure_section(
-        job: InputStatistics, plane: Plane, part: Chunk, pixels: PatchPixels
+        job: InputStatistics, plane: Plane, part: _Section, pixels: PatchPixels
     ) -> None:
         tags, found, offsets = registers(kind, _SECTION), registers(kind, 3), local_table(lanes)
         for v in range(_SECTION):
-            offsets[0] = part.first + v * lanes & MOST_SAMPLED - 1
+            offsets[0] = part.first + v * part.step & MOST_SAMPLED - 1
             tags[v] = either_bits(lane_tags(), broadcast(kind, table_address(offsets)))
         largest, sums = registers(kind, blocks), registers(kind, blocks)
         squares = registers(kind, blocks)
-        map_bytes, vectors, zero = job.map_bytes, grid.blocks(part.channels, lanes), zeros(kind)
+        map_bytes, zero = job.map_bytes, zeros(kind)
         maps = pixels.statistics + job.maps_offset + part.replica * job.replica_pitch
-        chunks, rest = divmod(part.first, job.chunk)
-        earlier = chunks * grid.blocks(job.chunk, job.section) + rest // job.section
-        earlier *= job.candidates
         first, stop = plane.first, min(plane.stop, pixels.width)
         for left in range(0, pixels.width, lanes):
             for i in range(lanes):  # padding repeats a pixel, whose measures are dropped
@@ -218,12 +226,12 @@ def _measure(dtype: DType, lanes: int) -> Body:
                 at, place = plane.address + row * plane.row_pitch, row * job.row_pitch + left * size
                 for b in range(blocks):
                     own = table_at(table_address(offsets) + 8 * group * b)
-                    fold_pixels(at, own, vectors, tags, found)
+                    fold_pixels(at, own, part, tags, found)
                     largest[b], sums[b], squares[b] = found[0], found[1], found[2]
                     unroll()
                 overall = choose_candidates(job, largest, inside)
                 if part.first < job.sampled:
-                    insert(job, largest, maps + place, earlier)
+                    insert(job, largest, maps + place, part.earlier)
                 place += pixels.sums
                 # A sum of tags alone is no sum.
                 total = where_less(overall, splat(kind, tiny), zero, _total_of_blocks(sums, blocks))
@@ -236,12 +244,17 @@ def _measure(dtype: DType, lanes: int) -> Body:
 
     def measure(job: InputStatistics, plane: Plane, chunk: Chunk, pixels: PatchPixels) -> None:
         first, stop = chunk.first, chunk.first + chunk.channels
-        while first < stop:
-            left = (min(stop, job.sampled) if first < job.sampled else stop) - first
-            count = min(job.section, left)
-            at = plane.address + (first - chunk.first) * size
-            part = Plane(at, plane.row_pitch, plane.pixel_pitch, plane.first, plane.stop)
-            measure_section(job, part, Chunk(chunk.replica, first, count), pixels)
+        before = first // job.chunk * grid.blocks(job.chunk, job.section)
+        while first < stop:  # the sampled channels, and then the rest
+            count = (min(stop, job.sampled) if first < job.sampled else stop) - first
+            sections = grid.blocks(count, job.section)
+            for i in range(sections):
+                own, step = first + i * lanes, sections * lanes
+                vectors, earlier = grid.blocks(count - i * lanes, step), before + i
+                part = _Section(chunk.replica, own, step, vectors, earlier * job.candidates)
+                at = plane.address + (own - chunk.first) * size
+                source = Plane(at, plane.row_pitch, plane.pixel_pitch, plane.first, plane.stop)
+                measure_section(job, source, part, pixels)
             first += count
 
     return measure
