@@ -197,12 +197,14 @@ def _check(steps: Sequence[Step], room: Mapping[str, float]) -> None:
             raise PlanningError(f"the {nbytes} bytes of {name} do not lie in its workspace")
 
 
-def busiest(cycles: float, tasks: int, threads: int) -> float:
-    """Return the share of equal tasks that falls to the thread that gets the most.
+def busiest(cycles: float, tasks: int, threads: int, largest: float = 1) -> float:
+    """Return the share of some tasks that falls to the thread that gets the most.
 
     Threads never run quite in step, so part of a task is lost at the end however they divide.
+    Short last blocks make the other tasks larger than the mean, by the factor `largest`.
     """
-    turns = max(ceil_div(tasks, threads), (tasks + 0.3 * (threads - 1)) / threads)
+    uneven = tasks / threads + largest - 1
+    turns = max(ceil_div(tasks, threads), (tasks + 0.3 * (threads - 1)) / threads, uneven)
     return cycles * min(turns, tasks) / max(tasks, 1)
 
 

@@ -86,6 +86,7 @@ class _Call(NamedTuple):
     traced: "Trace"
     jobs: "list[Job]"
     inputs: list[Spec]
+    results: Sequence[Spec]
 
 
 def _batch(inputs: Sequence[Spec]) -> int:
@@ -380,6 +381,12 @@ class Network:
         >>> net([[[-3.0, 2.0]]]), net([[[-3.0, 2.0]]], region=np.s_[..., 1:])
         (array([[[0., 3.]]], dtype=float32), array([[[3.]]], dtype=float32))
         """
+        kind = None
+        if type(x) is np.ndarray and out is None and region is None:
+            kind = describe(x), get_num_threads()
+            if call := self._plans.last_call.get(kind):
+                outs = self._results(call, [x], progress)
+                return tuple(outs) if call.traced.returns_tuple else outs[0]
         inputs = self._inputs.named(x)
         if type(x) is not np.ndarray:
             inputs = {name: unwrap(value) for name, value in inputs.items()}
@@ -408,6 +415,8 @@ class Network:
                 arrays = [regions.part_of(arrays[i], window) for i, window in part.windows]
                 specs = list(map(describe, arrays))
             call = self._call(specs, list(map(describe, results)), part)
+            if kind:
+                self._plans.last_call = {kind: call}
             calls.run_jobs(call.jobs, [*arrays, *results], self._memory, progress, stacklevel=2)
             if out is not None:
                 commit(*targets)
@@ -423,7 +432,7 @@ class Network:
         inputs = [as_source(name, value) for name, value in self._inputs.named(x).items()]
         call = self._call(list(map(describe, inputs)))
         times: list[Times] = [defaultdict(float) for _ in call.jobs]
-        self._results(call, inputs, times)
+        self._results(call, inputs, times=times)
         return profiles.Profile.of(zip((job.plan for job in call.jobs), times))
 
     def stream(self, axis: int = -1) -> "Stream":
@@ -440,17 +449,17 @@ class Network:
 
         def run(inputs: Sequence[Any]) -> list[Any]:
             traced = self._plans.trace([x.shape for x in inputs])
-            return self._results(self._call(list(map(describe, inputs)), (), traced), inputs)
+            return self._results(self._call(list(map(describe, inputs)), (), traced), [*inputs])
 
         owner = streams.Owner(self._model, self._inputs, self._memory, self._plans.trace, run)
         return streams.Stream(owner, axis)
 
-    def _results(self, call: _Call, inputs: Sequence[Any], times: Sequence[Any] = ()) -> list[Any]:
-        shapes = self._plans.output_shapes(call.traced, _batch(call.inputs))
-        results = [np.empty(s, t.dtype) for s, t in zip(shapes, call.traced.graph.outputs)]
-        calls.run_jobs(
-            call.jobs, [*inputs, *results], self._memory, None, stacklevel=3, times=times
-        )
+    def _results(
+        self, call: _Call, inputs: list[Any], progress: Progress = None, times: Sequence[Any] = ()
+    ) -> list[Any]:
+        results = [np.empty(shape, dtype) for shape, dtype, _ in call.results]
+        arrays = inputs + results
+        calls.run_jobs(call.jobs, arrays, self._memory, progress, stacklevel=3, times=times)
         return results
 
     def _record(self, inputs: list[Any], out: Any, region: Any) -> Any:
@@ -483,12 +492,10 @@ class Network:
         if not results:
             shapes = self._plans.output_shapes(traced, _batch(inputs))
             results = [Spec.contiguous(s, t.dtype) for s, t in zip(shapes, traced.graph.outputs)]
-        call = _Call(
-            traced, self._plans.jobs(traced, [*inputs, *results], get_num_threads()), inputs
-        )
+        jobs = self._plans.jobs(traced, [*inputs, *results], get_num_threads())
         if part is None and (self._latest is None or not self._is_fixed):
             self._latest = inputs, results
-        return call
+        return _Call(traced, jobs, inputs, results)
 
     def _targets(
         self, out: Any, traced: "Trace", specs: list[Spec], inputs: dict[str, Operand]

@@ -159,6 +159,11 @@ class _PixelBlocking:
         tile = self._tile_cycles + tasks * self._task_cycles + packing
         return self.tiles * tile + array_cycles(self.problem, max(tasks / groups, 1))
 
+    def largest_share(self, panel_block: int) -> float:
+        """Return the share of the work that a task of a whole tile and whole panels has."""
+        outputs = min(panel_block * self.width / self.problem.geometry.out_channels, 1)
+        return outputs * self.count / math.prod(self.positions.sizes)
+
     def _result(self) -> PixelOutput:
         positions, pixel_bytes = self.positions, self.width * self.problem.dtype.itemsize
         window = positions.pixel_window(Action.STORE, self.extents, pixel_bytes)
@@ -236,7 +241,8 @@ def _options(
             cycles = blocking.cycles(panel_block)
             is_short = cycles / tasks < PART_CYCLES / 2
             if is_short or panel_block == 1:
-                time = busiest(cycles, tasks, worth_waking(cycles, fitting))
+                largest = tasks * blocking.largest_share(panel_block)
+                time = busiest(cycles, tasks, worth_waking(cycles, fitting), largest)
                 yield time, blocking, panel_block, fitting
             if panel_block == 1 or (is_short and tasks >= 16 * fitting):
                 break

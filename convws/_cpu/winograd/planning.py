@@ -243,8 +243,7 @@ class _PhasePlan:
         for patch_block in sorted({even_block(self.patches.line, most) for most in wanted}):
             count = self.blocks(patch_block)
             task_tiles = ceil_div(costs.tiles, count)
-            # Short last patches and blocks make the others larger than the mean.
-            excess = min(patch_block * self.patch_tiles, costs.tiles) / task_tiles - 1
+            largest = min(patch_block * self.patch_tiles, costs.tiles) / task_tiles
             for row_blocks in _row_blocks(self.panels):
                 tasks = count * groups * row_blocks
                 cycles = costs.cycles(self.shape, task_tiles, row_blocks, self.form)
@@ -252,9 +251,7 @@ class _PhasePlan:
                     continue
                 room = budget / self.thread_bytes(patch_block, row_blocks)
                 if fitting := int(min(threads, tasks, room)):
-                    time = busiest(cycles, tasks, fitting)
-                    if fitting > 1:
-                        time = max(time, cycles / fitting + cycles / tasks * excess)
+                    time = busiest(cycles, tasks, fitting, largest)
                     idles = cycles < _BUSY * time * threads and threads > 1
                     yield _TaskSplit(time, patch_block, row_blocks, fitting, idles)
                 if tasks >= 4 * threads:

@@ -5,6 +5,7 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
+from typing import Any
 
 from convws._core.arrays import Array, Chunks, Spec, address
 from convws._core.collector import collector_paused
@@ -54,6 +55,9 @@ class PlanCache:
         self._shared: MutableMapping[Hashable, ArenaPlan] = weakref.WeakValueDictionary()
         self._halo_tiles = weakref.WeakKeyDictionary[Trace, list[HaloTiles]]()
         self._latest_trace: Trace | None = None  # kept alive until a job or a caller holds it
+        # A repeated call skips its checks and lookups, which are slow from cold caches. Any other
+        # call forgets it, so it never keeps a dropped plan alive.
+        self.last_call: dict[Hashable, Any] = {}
         self._first: Graph | None = None
         self._free = [sizes[1:].count(None) for sizes in model.sizes if sizes is not None]
         if len(self._free) == len(model.sizes):
@@ -127,6 +131,7 @@ class PlanCache:
 
     def jobs(self, traced: Trace, specs: Sequence[Spec], threads: int) -> list[Job]:
         """Return the jobs that cover a call's arrays, beginning with that of the most runs."""
+        self.last_call = {}
         layouts = tuple(Spec((), dtype, strides) for _, dtype, strides in specs)
         if not traced.keeps_batch:
             return [
