@@ -29,6 +29,7 @@ from convws._cpu.micro.gemm import (
     from_row_bias,
     list_rows,
     multiply,
+    tall_rows,
 )
 from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.operands import ConvOperands, residual_offset
@@ -93,6 +94,7 @@ class PlanarJob(NamedTuple):
     final_kernels: Microkernels  # the kernels that apply the epilogue
     direct_share: int  # see `_PlanarBlocking.direct_share`
     fetches_result: int
+    bands: int  # microkernel heights of y that are written together, and so share each strip of x
     buffers: PlanarBuffers
 
 
@@ -146,8 +148,13 @@ def _write_output(
 ) -> None:
     """Write a few whole channels at a time, since memory serves a few long streams best."""
     kernels, first_row, queue = job.final_kernels, 0, product.fetch.queue
-    for left in range(blocks(product.m, kernels.rows), 0, -1):
-        height = blocks(product.m - first_row, left)
+    border = tall_rows(kernels, product.m)
+    while first_row < product.m:
+        if first_row < border:
+            microkernel, stop_row = kernels.tall, min(first_row + job.bands * kernels.rows, border)
+        else:
+            microkernel = kernels.short
+            stop_row = min(first_row + job.bands * (kernels.rows - 1), product.m)
         for i in range(direct.number):
             row = records(Row, direct.rows)[i * direct.every]
             final = Product(
@@ -162,9 +169,8 @@ def _write_output(
                 finish=finish,
                 fetch=Prefetch(job.fetches_result, address=0, nbytes=0, queue=queue),
             )
-            microkernel = kernels.tall if height == kernels.rows else kernels.short
-            call(microkernel, final, first_row, first_row + height)
-        first_row += height
+            call(microkernel, final, first_row, stop_row)
+        first_row = stop_row
 
 
 @kernel

@@ -39,6 +39,8 @@ _WIDEST = 8  # vectors in the widest microkernel
 _THREAD_BYTES = 32 * 1024  # with less than this, another thread does not make up for tiny blocks
 _IN_PLACE_ROWS = 64  # with more output channels, a packed copy repays itself in aligned loads
 _BUSY_ROWS = 16  # with fewer, a product is too short to fetch much for the copies
+_BANDS = 4  # more gain nothing, and are too many streams for the hardware to follow
+_DIRECT_COST = 0.3  # of writing y from the registers, as a share of a copy's
 _NULL: Any = 0  # a null pointer
 
 
@@ -156,7 +158,9 @@ class _PlanarBlocking:
         cycles = passes * gemm.product_cycles(self.shape, self.rows, vectors, depth, split)
         copied = self.bundle * self.channels
         cycles += block.load_cycles(copied) * geometry.group_inputs / copied
-        cycles += positions.store_cycles(block.extents, self.bundle * self.rows) / self.bundle
+        store = positions.store_cycles(block.extents, self.bundle * self.rows) / self.bundle
+        is_one_row = math.prod(block.extents[:-1]) == 1
+        cycles += store * (_DIRECT_COST if is_one_row and self.direct_share() else 1)
         if self.packer:
             cycles += weights.pack_cycles(self.problem, self.packer, self.rows, is_panel=False)
         return cycles
@@ -311,6 +315,7 @@ def launch(
         fetches_result=gemm.fetches_result(
             problem, blocking.shape, blocking.channels * geometry.taps
         ),
+        bands=1 if gemm.misses_caches(problem) else _BANDS,
         buffers=blocking.reserve(scratch),
     )
     reads = [] if not geometry.in_channels else ["x"] if kernels else ["x", "w"]

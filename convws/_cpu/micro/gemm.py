@@ -318,9 +318,15 @@ def microkernels(dtype: DType, shape: Shape, activation: str | None = None) -> M
 
 
 @helper
+def tall_rows(kernels: Microkernels, m: int) -> int:
+    """Return how many of the first rows the tall microkernel takes."""
+    tiles = (m + kernels.rows - 1) // kernels.rows
+    return max(0, m - tiles * (kernels.rows - 1)) * kernels.rows
+
+
+@helper
 def multiply(kernels: Microkernels, product: Any) -> None:
-    tiles = (product.m + kernels.rows - 1) // kernels.rows
-    border = max(0, product.m - tiles * (kernels.rows - 1)) * kernels.rows
+    border = tall_rows(kernels, product.m)
     if border:
         call(kernels.tall, product, 0, border)
     if border < product.m:
@@ -355,8 +361,13 @@ def product_cycles(
 
 def fetches_result(problem: Problem, shape: Shape, depth: int) -> bool:
     """Whether to prefetch C. For a short product, that pays only if C lies in main memory."""
+    return depth * math.prod(shape) >= _MISS_PRODUCTS or misses_caches(problem)
+
+
+def misses_caches(problem: Problem) -> bool:
+    """Whether the result is too large for L3."""
     nbytes = math.prod(problem.geometry.output_shape) * problem.y.dtype.itemsize
-    return depth * math.prod(shape) >= _MISS_PRODUCTS or machine.current.far_share(nbytes) > 1
+    return machine.current.far_share(nbytes) > 1
 
 
 def tallest(vectors: int) -> Shape:
