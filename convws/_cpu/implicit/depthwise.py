@@ -186,13 +186,10 @@ def _covers(problem: Problem) -> bool:
 def _is_crowded(problem: Problem) -> bool:
     """Whether a microkernel's pixels, two or three to a tap, evict one another from L1.
 
-    Pixels a power of two apart share a few sets. If a vector is only part of a line, the next
-    vector then misses that line again.
+    Pixels a power of two apart share a few sets.
     """
-    geometry, current = problem.geometry, machine.current
-    spacing = math.gcd(problem.x.strides[-1], _WAY_BYTES)
-    overflows = 2 * geometry.taps * spacing > current.l1_bytes
-    return overflows and current.vector_bytes < ALIGNMENT and not geometry.transposed
+    geometry, spacing = problem.geometry, math.gcd(problem.x.strides[-1], _WAY_BYTES)
+    return 2 * geometry.taps * spacing > machine.current.l1_bytes and not geometry.transposed
 
 
 def _microkernel_cycles(positions: Positions, pixels: int, run: TapRun) -> float:
