@@ -69,13 +69,15 @@ def test_a_form_is_right_and_has_the_planar_bits(form, name, problem, channels_l
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("target", [None, "avx2"])
+@pytest.mark.parametrize("taps", [3, 5])
 @pytest.mark.parametrize("channels", [8, 37, 75])
-def test_pixels_that_share_a_cache_set_are_copied_in_parts(channels):
-    problem = conv((2, channels, 11, 19), (channels, 1, 5, 5), padding=2, groups=channels)
+def test_pixels_that_share_a_cache_set_are_copied_in_parts(channels, taps, target):
+    problem = conv((2, channels, 11, 19), (channels, 1, taps, taps), padding=2, groups=channels)
     x, w, bias = problem.integers()
     wide = np.full((2, 11, 19, 1024), np.nan, x.dtype)
     wide[..., :channels] = np.moveaxis(x, 1, -1)
-    with forced_target("avx2"):
+    with forced_target(target):
         y = problem.run(wide[..., :channels], w, bias, channels_last=True, algorithm="implicit")
     assert_matches(np.moveaxis(y, -1, 1), problem.expected, "implicit")
 

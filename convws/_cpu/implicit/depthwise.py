@@ -7,7 +7,7 @@
 
 An array that is not channels-last is transposed through a block of pixels, and the input of a large
 kernel is copied to one. The tile is then run for one vector of channels at a time. An input whose
-pixels evict one another from L1 is copied too, two cache lines of each at a time.
+pixels evict one another from L1 is copied too, a few cache lines of each at a time.
 """
 
 import math
@@ -46,7 +46,7 @@ _MOST_TAPS = 1024
 # so small that it stays there anyway.
 _MOST_REUSE, _SMALL_MAP = 30, 256
 _WAY_BYTES = 4096  # addresses this far apart share a set of L1
-_CROWDED_BYTES = 2 * ALIGNMENT  # of each pixel in a block, where they share a few sets in the array
+_FEW_TAPS = 9  # such a kernel waits for memory, so more lines of each pixel are copied at a time
 _LEAD_BYTES = 8192  # how far ahead a signal is fetched
 _LEAST_VECTORS = 512  # vectors in a task: enough to amortise building its tables
 _LEAST_PIXELS = 16
@@ -229,8 +229,9 @@ def launch(
     has_room = budget / threads >= 4 * current.l1_bytes
     is_crowded = x_in_place and y_in_place and has_room and _is_crowded(problem)
     x_in_place &= not is_crowded and (reuse <= _MOST_REUSE or geometry.positions <= _SMALL_MAP)
-    is_wide = is_crowded and 4 * geometry.taps * _CROWDED_BYTES <= current.l1_bytes
-    pixel_bytes = _CROWDED_BYTES if is_wide else lanes * size
+    part_bytes = ALIGNMENT * (4 if geometry.taps <= _FEW_TAPS else 2)
+    is_wide = is_crowded and 4 * geometry.taps * part_bytes <= current.l1_bytes
+    pixel_bytes = part_bytes if is_wide else lanes * size
     positions, vectors = Positions(problem), ceil_div(channels, lanes)
     growth = max(positions.phases, math.prod(len(a.replicas.origins) for a in positions.compact))
     total = math.prod(positions.sizes)
