@@ -12,7 +12,7 @@ from convws._core.geometry import DType
 from convws._cpu import interpreter, machine, select  # noqa: F401  (they import every algorithm)
 from convws._cpu.fft.fourier import RADICES, butterflies
 from convws._cpu.filters.sweep import sweep
-from convws._cpu.implicit import stencil
+from convws._cpu.implicit import depthwise_gradient, stencil
 from convws._cpu.jit import compiler, target
 from convws._cpu.jit.compiler import Kernel
 from convws._cpu.micro import activations, depthwise, gemm
@@ -74,6 +74,10 @@ def list_kernels(dtype: DType) -> set[Kernel]:
         *(each for way in (Action.LOAD, Action.STORE) for each in _copies(dtype, FLOAT64, way)),
         *(dots_for(dtype, rows)[0] for rows in range(1, 5)),
         *_microkernels(dtype, lanes),
+        *(
+            depthwise_gradient.correlate_span(dtype, lanes, n)
+            for n in depthwise_gradient.TAPS_BY_RUN
+        ),
         *(each for n in widths for each in _winograd(dtype, n)),
         sweep(machine.current.lanes(FLOAT64), dtype),
         *(butterflies(dtype, lanes, radix, way) for radix in RADICES for way in (True, False)),

@@ -136,6 +136,9 @@ DEPTHWISE = {
     "two blocks": conv(
         (1, 131, 6, 5), (131, 1, 5, 4), stride=(2, 1), padding=3, dilation=(1, 2), groups=131
     ),
+    "rows of five": conv((2, 19, 8, 13), (19, 1, 5, 5), padding=(2, 1), groups=19),
+    "rows of seven": conv((1, 24, 9, 30), (24, 1, 2, 7), stride=(2, 1), padding=3, groups=24),
+    "pixels in one set": conv((1, 256, 5, 14), (256, 1, 3, 3), padding=1, groups=256),
     "many spans": conv((3, 16, 130, 101), (16, 1, 2, 1), padding=1, groups=16),
     "wrapped": conv(
         (2, 20, 700), (20, 1, 7), stride=2, padding=5, groups=20, padding_mode="circular"

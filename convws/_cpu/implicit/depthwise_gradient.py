@@ -11,7 +11,7 @@ Nothing is packed. Spans and tiles depend only on the shapes, so threads never c
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
 from convws._cpu import machine
@@ -29,10 +29,15 @@ from convws._cpu.partials import Partials, Spans, result_of_span
 from convws._cpu.schedule import Schedule, array_cycles
 from convws._cpu.scratch import INDEX, PerThread, aligned_total, locate
 
-_TAPS = 9  # taps summed at a time: enough to hide the FMA's latency, and a whole 3x3 kernel
+# By the taps of a row that share their loads, the taps that are summed at a time. Nine hide the
+# FMA's latency, and are a whole 3x3 kernel.
+TAPS_BY_RUN = {1: 9, 3: 9, 5: 10, 7: 7}
+_NEIGHBOURS = 4  # positions that share their loads; with more, AVX2 would run out of registers
 _MOST_TAPS, _MOST_VECTORS = 256, 32  # limits for a task, so that its sums stay in the caches
 _TILE_POSITIONS = 1024
-_STRETCH = 24  # positions that go through all the channels, so that memory is read in order
+# Positions that go through all the channels, so that memory is read in order. Pixels a kilobyte
+# apart share a few cache sets, so a kernel that reads them only once takes fewer.
+_STRETCH, _SHORT_STRETCH = 24, 8
 
 
 class _DepthwiseBuffers(NamedTuple):
@@ -52,6 +57,7 @@ class _GradientJob(NamedTuple):
     gradient: Window
     taps: Taps
     kernel_size: int
+    stretch: int
     x_lead: int  # the bytes from a window's centre to what is fetched meanwhile
     y_lead: int
     new_pixels: int  # pixels of x that each position is the first to read
@@ -68,9 +74,33 @@ class _AddressTables(NamedTuple):
 
 
 @kernel
-def _correlate_span(dtype: DType, lanes: int) -> Body:
+def correlate_span(dtype: DType, lanes: int, run: int) -> Body:
     kind, scalar, size = Vector(dtype, lanes), Vector(dtype, 1), dtype.itemsize
-    vector_bytes = lanes * size
+    vector_bytes, together = lanes * size, TAPS_BY_RUN[run]
+
+    @helper
+    def add_positions(sums: Any, x: int, y: int, shift: int, offsets: int, count: int) -> None:
+        gradients = registers(kind, _NEIGHBOURS)
+        for i in range(count):
+            gradients[i] = load(kind, table_at(y)[i] + shift)
+            unroll()
+        for first in range(0, together, run):
+            row = table_at(x + table_at(offsets)[first])
+            for i in range(count + run - 1):
+                value = load(kind, row[i] + shift)
+                for t in range(run):
+                    if 0 <= i - t < count:
+                        sums[first + t] = multiply_add(value, gradients[i - t], sums[first + t])
+                    unroll()
+                unroll()
+            unroll()
+
+    @helper
+    def are_live(y: int) -> bool:
+        least = table_at(y)[0]
+        for i in range(1, _NEIGHBOURS):
+            least = min(least, table_at(y)[i])
+        return bool(least != 0)
 
     @helper
     def add_products(
@@ -83,20 +113,21 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
         y_ahead: int,
     ) -> tuple[int, int]:
         """Meanwhile prefetch as many bytes as are read. Return where the prefetches stopped."""
-        sums, x, y = registers(kind, _TAPS), pixels.x, pixels.y
-        x_bytes = job.new_pixels * vector_bytes
-        for t in range(_TAPS):
+        sums, x, y = registers(kind, together), pixels.x, pixels.y
+        x_bytes, stop = job.new_pixels * vector_bytes, y + 8 * pixels.columns
+        for t in range(together):
             sums[t] = load(kind, totals + t * vector_bytes)
-        while y < pixels.y + 8 * pixels.columns:
-            if table_at(y)[0]:
-                gradient = load(kind, table_at(y)[0] + shift)
-                for t in range(_TAPS):
-                    place = table_at(x + table_at(offsets)[t])[0] + shift
-                    sums[t] = multiply_add(load(kind, place), gradient, sums[t])
-                    unroll()
-                x_ahead, y_ahead = fetch(x_ahead, x_bytes, 1), fetch(y_ahead, vector_bytes, 1)
-            x, y = opaque(x + 8), y + 8
-        for t in range(_TAPS):
+        while y < stop:
+            count = 1
+            if run > 1 and y + 8 * _NEIGHBOURS <= stop and are_live(y):
+                add_positions(sums, x, y, shift, offsets, _NEIGHBOURS)
+                count = _NEIGHBOURS
+            elif table_at(y)[0]:
+                add_positions(sums, x, y, shift, offsets, 1)
+            x_ahead = fetch(x_ahead, count * x_bytes, 1)
+            y_ahead = fetch(y_ahead, count * vector_bytes, 1)
+            x, y = opaque(x + 8 * count), y + 8 * count
+        for t in range(together):
             store(totals + t * vector_bytes, sums[t])
         return x_ahead, y_ahead
 
@@ -114,7 +145,7 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
         sums = locate(buffers.sums, operands, slot)
         x = locate(buffers.x_addresses, operands, slot)
         y = locate(buffers.y_addresses, operands, slot)
-        zeros, pitch = locate(buffers.zeros, operands, slot), blocks(taps, _TAPS) * _TAPS
+        zeros, pitch = locate(buffers.zeros, operands, slot), blocks(taps, together) * together
         clear(zeros, buffers.zeros.nbytes)
         clear(sums, buffers.sums.nbytes)
         clear(offsets, buffers.offsets.nbytes)  # spare taps read a pixel too, and are dropped
@@ -135,12 +166,12 @@ def _correlate_span(dtype: DType, lanes: int) -> Body:
             columns = count_columns(job.source, tile)
             x_ahead = table_at(x + table_at(offsets)[taps // 2])[0] + job.x_lead
             y_ahead = table_at(y)[0] + job.y_lead
-            for column in range(0, columns, _STRETCH):
-                count = min(_STRETCH, columns - column)
+            for column in range(0, columns, job.stretch):
+                count = min(job.stretch, columns - column)
                 pixels = _AddressTables(x + 8 * column, y + 8 * column, count)
                 for v in range(vectors):
                     shift = (min(first + v * lanes, stop - lanes) - start) * size
-                    for t in range(0, taps, _TAPS):
+                    for t in range(0, taps, together):
                         totals = sums + (v * pitch + t) * vector_bytes
                         x_ahead, y_ahead = add_products(
                             job, pixels, shift, offsets + 8 * t, totals, x_ahead, y_ahead
@@ -176,7 +207,9 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     axes = positions.smallest(extents)
     block = BlockLayout(positions, extents, axes, pixel_bytes=current.vector_bytes)
     spans, vectors = Spans(problem, block.grid), ceil_div(geometry.groups, lanes)
-    x_pixels, taps = block.nbytes // current.vector_bytes, round_up(geometry.taps, _TAPS)
+    last = geometry.axes[-1]
+    run = last.kernel if last.stride == last.dilation == 1 and last.kernel in TAPS_BY_RUN else 1
+    x_pixels, taps = block.nbytes // current.vector_bytes, round_up(geometry.taps, TAPS_BY_RUN[run])
     sizes = {
         "copy list": block.list_bytes(),
         "tap offsets": 8 * taps,
@@ -194,6 +227,8 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     scratch = spans.new_scratch(fitting)
     new_pixels = min(4, math.prod(axis.stride for axis in geometry.axes))
     reach = sum(a.span // 2 * stride for a, stride in zip(geometry.axes, problem.x.strides[2:]))
+    is_crowded = problem.x.strides[-1] % 1024 == 0 and taps == TAPS_BY_RUN[run]
+    stretch = _SHORT_STRETCH if is_crowded else _STRETCH
     job = _GradientJob(
         grid=block.grid,
         tiles=spans.tiles,
@@ -202,14 +237,16 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         gradient=block.output_window(Action.LOAD, 0),
         taps=block.taps(),
         kernel_size=geometry.taps,
-        x_lead=reach + _STRETCH * new_pixels * problem.x.strides[-1],
-        y_lead=_STRETCH * problem.y.strides[-1],
+        stretch=stretch,
+        x_lead=reach + stretch * new_pixels * problem.x.strides[-1],
+        y_lead=stretch * problem.y.strides[-1],
         new_pixels=new_pixels,
         partials=spans.partials,
         buffers=_DepthwiseBuffers(*map(scratch.per_thread, sizes, sizes.values(), dtypes)),
     )
-    cycles = math.prod(positions.sizes) * vectors * taps * (costs.load + 2 * costs.broadcast)
+    loads = taps * (_NEIGHBOURS + run - 1) / (_NEIGHBOURS * run)
+    cycles = math.prod(positions.sizes) * vectors * loads * (costs.load + 2 * costs.broadcast)
     cycles += spans.tiles.size * tasks * (costs.task + costs.element * x_pixels)
     cycles += array_cycles(problem) + spans.count * geometry.groups * geometry.taps * costs.element
-    total = spans.schedule(_correlate_span(dtype, lanes), job, tasks, scratch, cycles)
+    total = spans.schedule(correlate_span(dtype, lanes, run), job, tasks, scratch, cycles)
     return total._replace(batch_tile=extents[positions.batch_axis])
