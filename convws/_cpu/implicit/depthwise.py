@@ -47,6 +47,7 @@ _MOST_TAPS = 1024
 _MOST_REUSE, _SMALL_MAP = 30, 256
 _WAY_BYTES = 4096  # addresses this far apart share a set of L1
 _FEW_TAPS = 9  # such a kernel waits for memory, so more lines of each pixel are copied at a time
+_COPY_SHARE = 0.5  # of a whole block's copy, since padding is left out and short rows are joined
 _LEAD_BYTES = 8192  # how far ahead a signal is fetched
 _LEAST_VECTORS = 512  # vectors in a task: enough to amortise building its tables
 _LEAST_PIXELS = 16
@@ -263,7 +264,7 @@ def launch(
     rows, sweep = math.prod(extents[:-1]), pixel_bytes // size
     vector_cycles = rows * row_cycles(pixels)
     if not (x_in_place and y_in_place):
-        copy_cycles = 0 if x_in_place else block.load_cycles(sweep)
+        copy_cycles = 0 if x_in_place else _COPY_SHARE * block.load_cycles(sweep)
         vector_cycles += (rows * costs.call + copy_cycles) * lanes / sweep
     if not y_in_place:
         vector_cycles += positions.store_cycles(extents, lanes, is_pixels=True)
