@@ -40,6 +40,7 @@ NARROW = {
     "strided": conv((1, 48, 31, 29), (48, 1, 5, 5), stride=2, padding=2, groups=48),
     "7x7": conv((3, 20, 7, 7), (20, 1, 7, 7), padding=3, groups=20),
     "strided 7x7": conv((1, 19, 18, 47), (19, 1, 7, 7), stride=2, padding=(4, 3), groups=19),
+    "three phases": conv((2, 18, 7, 11), (18, 1, 2, 4), stride=3, padding=(0, 2), groups=18),
     "one column": conv((2, 16, 9, 1), (16, 1, 3, 3), stride=2, padding=(1, 4), groups=16),
     "cube": conv((1, 21, 5, 6, 23), (21, 1, 5, 5, 5), padding=2, groups=21),
     "dilated": conv((1, 17, 301), (17, 1, 4), dilation=5, padding=9, groups=17),

@@ -25,7 +25,7 @@ from convws._cpu.micro.epilogue import Finish
 from convws._cpu.micro.gemm import STEP_BYTES, KOffsets
 from convws._cpu.operands import ConvOperands, conv_operands, residual_offset, result_operands
 from convws._cpu.pack import weights
-from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
+from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns, unsplit
 from convws._cpu.pack.copies import Action, CopyList, Run
 from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, find_block, find_tile
 from convws._cpu.pack.taps import Taps, list_tap_steps
@@ -58,6 +58,8 @@ class _PixelArray(NamedTuple):
     """The input or the output."""
 
     window: Window
+    copier: Window  # the same, unless it takes several stride `phases` at once
+    phases: int
     is_in_place: int
     pixels: int
     block: PerThread  # a pixel of zeros (input only), then the pixels of an array that is copied
@@ -100,7 +102,7 @@ def _list_addresses(
     for i in range(side.pixels):
         addresses[i] = absent
     if not side.is_in_place:
-        return compact_pixels(side.window, where, block, pixel_bytes, table)
+        return compact_pixels(side.copier, side.phases, where, block, pixel_bytes, table)
     list_pixels(side.window, where, array, pixel_bytes, table)
     return where
 
@@ -142,7 +144,7 @@ def _convolve_tile() -> Body:
             channels, shift = min(sweep, stop - channel), (channel - start) * size
             x_shift, y_shift = shift if x.is_in_place else 0, shift if y.is_in_place else 0
             if not x.is_in_place:
-                copy(x.window, source, operands.x, channel, channels, block)
+                copy(x.copier, source, operands.x, channel, channels, block)
             phase_steps = steps
             for phase in range(len(job.taps.per_phase)):
                 for row in range(0, columns, job.row_pixels):
@@ -167,7 +169,7 @@ def _convolve_tile() -> Body:
                     call(job.microkernel, stencil)
                 phase_steps += STEP_BYTES * job.taps.per_phase[phase]
             if not y.is_in_place:
-                copy_out(y.window, result, operands, channel, channels, sums)
+                copy_out(y.copier, result, operands, channel, channels, sums)
 
     return convolve_tile
 
@@ -210,6 +212,21 @@ def _largest_block(
     block = BlockLayout(positions, extents, positions.smallest(extents), pixel_bytes=pixel_bytes)
     fits = block.nbytes <= most_bytes or most <= _LEAST_PIXELS
     return block if fits else _largest_block(positions, pixel_bytes, most // 2, most_bytes)
+
+
+def _copied_block(block: BlockLayout, pixel_bytes: int) -> tuple[BlockLayout, int]:
+    """Return the layout to copy by, and how many stride phases of a row it takes at once.
+
+    The table of addresses separates them at no cost, where a copy would shuffle them.
+    """
+    positions, (*outer, own) = block.positions, block.axes
+    last, is_ascending = positions.axes[-1], positions.problem.x.strides[-1] > 0
+    is_plain = not positions.transposed and last.dilation == 1 and last.mode == "zeros"
+    has_all_phases = own == positions.compact[-1] and len(own.replicas.origins) == last.stride > 1
+    if not (is_plain and has_all_phases and is_ascending):
+        return block, 1
+    axes = [*outer, unsplit(last, False)]
+    return BlockLayout(positions, block.extents, axes, pixel_bytes=pixel_bytes), last.stride
 
 
 def launch(
@@ -260,11 +277,12 @@ def launch(
     # A row's last microkernel runs over, into the next row or into some spare pixels.
     x_pixels, phase_pixels = block.nbytes // pixel_bytes + pixels, block.columns + pixels
 
+    copied, phases = _copied_block(block, pixel_bytes)
     costs, row_pixels = current.costs, block.pitches[-2] // pixel_bytes
     rows, sweep = math.prod(extents[:-1]), pixel_bytes // size
     vector_cycles = rows * row_cycles(pixels)
     if not (x_in_place and y_in_place):
-        copy_cycles = 0 if x_in_place else _COPY_SHARE * block.load_cycles(sweep)
+        copy_cycles = 0 if x_in_place else _COPY_SHARE * copied.load_cycles(sweep)
         vector_cycles += (rows * costs.call + copy_cycles) * lanes / sweep
     if not y_in_place:
         vector_cycles += positions.store_cycles(extents, lanes, is_pixels=True)
@@ -283,18 +301,24 @@ def launch(
     activation = epilogue.variant(problem.epilogue) if y_in_place else None
     microkernel = depthwise.microkernel(dtype, lanes, pixels, run, group, activation, takes_maximum)
     table_bytes = block.list_bytes() + STEP_BYTES * geometry.taps
+    source = block.input_window()
+    result = block.output_window(Action.STORE, phase_pixels * pixel_bytes)
     job = _DepthwiseJob(
         grid=block.grid,
         channels=Split(channels, channel_block),
         source=_PixelArray(
-            window=block.input_window(),
+            window=source,
+            copier=source if copied is block else copied.input_window(),
+            phases=phases,
             is_in_place=x_in_place,
             pixels=x_pixels,
             block=scratch.per_thread("input block", block_bytes, dtype),
             addresses=scratch.per_thread("input addresses", 8 * x_pixels, INDEX),
         ),
         result=_PixelArray(
-            window=block.output_window(Action.STORE, phase_pixels * pixel_bytes),
+            window=result,
+            copier=result,
+            phases=1,
             is_in_place=y_in_place,
             pixels=y_pixels,
             block=scratch.per_thread("sums", 0 if y_in_place else y_pixels * pixel_bytes, dtype),

@@ -327,33 +327,38 @@ def list_pixels(window: Window, where: CopyList, array: int, pixel_bytes: int, t
 
 @helper
 def compact_pixels(
-    window: Window, where: CopyList, block: int, pixel_bytes: int, table: int
+    window: Window, phases: int, where: CopyList, block: int, pixel_bytes: int, table: int
 ) -> CopyList:
-    """Like `list_pixels`, for pixels copied to `block` with no gaps, so that short rows join."""
-    rows, runs, length = records(Row, where.rows), records(Run, where.runs), 0
+    """Like `list_pixels`, for pixels copied to `block` with no gaps, so that short rows join.
+
+    With several `phases`, the runs are those of a stride, and `window` copies them as one.
+    """
+    rows, runs, last = records(Row, where.rows), records(Run, where.runs), len(window.axes) - 1
+    stride = window.axes[last].stride * window.axes[last].replicas.step
+    length, first, offset = 0, runs[0].array, 0
     for r in range(where.run_count):
-        length += runs[r].length
-    for i in range(where.row_count):
-        place = block + i * length * pixel_bytes
-        for r in range(where.run_count):
+        length, first = length + runs[r].length, min(first, runs[r].array)
+    for r in range(where.run_count):
+        if phases > 1:
+            offset = (runs[r].array - first) // stride * pixel_bytes
+        for i in range(where.row_count):
             addresses = table_at(table + 8 * ((rows[i].block + runs[r].block) // pixel_bytes))
+            place = block + i * length * pixel_bytes + offset
             for pixel in range(runs[r].length):
-                addresses[pixel], place = place, place + pixel_bytes
-    offset, last = 0, window.axes[len(window.axes) - 1]
-    for r in range(where.run_count):
+                addresses[pixel], place = place, place + phases * pixel_bytes
         runs[r] = Run(runs[r].array, offset, runs[r].length)
         offset += runs[r].length * pixel_bytes
 
-    row_bytes, joined = length * last.stride * last.replicas.step, where.row_count
+    run_count, joined = min(where.run_count, 1) if phases > 1 else where.run_count, where.row_count
     for i in range(1, where.row_count):  # every break between rows must fall between the new ones
-        if where.run_count != 1 or rows[i].array != rows[i - 1].array + row_bytes:
+        if run_count != 1 or rows[i].array != rows[i - 1].array + length * stride:
             joined = math.gcd(joined, i)
     count = where.row_count // max(joined, 1)
     for i in range(count):
         rows[i] = Row(rows[i * joined].array, i * joined * length * pixel_bytes)
-    if where.run_count == 1:
-        runs[0] = Run(runs[0].array, 0, joined * length)
-    return CopyList(where.rows, count, where.runs, where.run_count, is_padded=0)
+    if run_count == 1:
+        runs[0] = Run(first, 0, joined * length)
+    return CopyList(where.rows, count, where.runs, run_count, is_padded=0)
 
 
 @kernel
