@@ -8,6 +8,8 @@ from typing import NamedTuple
 from convws._core.geometry import DType, Problem
 from convws._cpu.jit import target
 
+WAY_BYTES = 4096  # addresses this far apart share a set of L1
+
 
 class Shape(NamedTuple):
     """A microkernel's accumulators."""

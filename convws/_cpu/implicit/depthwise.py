@@ -45,7 +45,6 @@ _MOST_TAPS = 1024
 # An input that meets more taps repays a copy, which is aligned and stays in L1, unless its map is
 # so small that it stays there anyway.
 _MOST_REUSE, _SMALL_MAP = 30, 256
-_WAY_BYTES = 4096  # addresses this far apart share a set of L1
 _FEW_TAPS = 9  # such a kernel waits for memory, so more lines of each pixel are copied at a time
 _COPY_SHARE = 0.5  # of a whole block's copy, since padding is left out and short rows are joined
 _LEAD_BYTES = 8192  # how far ahead a signal is fetched
@@ -191,7 +190,7 @@ def _is_crowded(problem: Problem) -> bool:
 
     Pixels a power of two apart share a few sets.
     """
-    geometry, spacing = problem.geometry, math.gcd(problem.x.strides[-1], _WAY_BYTES)
+    geometry, spacing = problem.geometry, math.gcd(problem.x.strides[-1], machine.WAY_BYTES)
     return 2 * geometry.taps * spacing > machine.current.l1_bytes and not geometry.transposed
 
 

@@ -42,7 +42,20 @@ _POSITIONS, _MOST_POSITIONS, _TILE_PRODUCTS = 384, 3072, 2**19
 # A cell's product leaves this share of a microkernel's rows unused, and takes a while to set up.
 _SPARE_ROWS, _CELL_CYCLES = 0.6, 400
 _DEEP_VECTORS = 4  # this many vectors of input channels are worth transposing into pixels
+_SHARED_SPACING, _L1_SHARE = 512, 0.75  # pixels closer together spread over enough sets
+_MOST_ROWS = 8  # of a microkernel
 _FEW_CHANNELS = 8  # planes that may be read in place: each is a stream for the prefetcher
+
+
+def _is_crowded(positions: Positions) -> bool:
+    """Whether the pixels under a microkernel's taps overflow the few sets of L1 that they share."""
+    geometry, last = positions.problem.geometry, positions.axes[-1]
+    spacing = math.gcd(positions.problem.x.strides[-1], machine.WAY_BYTES)
+    if geometry.taps <= positions.phases or spacing < _SHARED_SPACING:
+        return False
+    step = 1 if geometry.transposed else last.stride
+    row = min(_MOST_ROWS * last.kernel, (_MOST_ROWS - 1) * step + last.span)
+    return row * geometry.taps / last.kernel * spacing > _L1_SHARE * machine.current.l1_bytes
 
 
 class InputBlock:
@@ -65,10 +78,9 @@ class InputBlock:
             positions, extents, axes, pixel_bytes=pixel_bytes if is_pixels else None
         )
         self.nbytes = self.layout.nbytes * (1 if is_pixels else channels)
-        # Neighbouring taps that lie a few kilobytes apart would evict one another from L1.
-        has_neighbours = problem.geometry.taps > positions.phases
-        has_set_conflicts = has_neighbours and problem.x.strides[-1] % 512 == 0
-        is_near = (has_pixels and not has_set_conflicts) if is_pixels else channels <= _FEW_CHANNELS
+        is_near = (
+            has_pixels and not _is_crowded(positions) if is_pixels else channels <= _FEW_CHANNELS
+        )
         self.allows_in_place = problem.x.dtype == problem.dtype and is_near
         self._is_padded = any(map(positions.meets_padding, range(len(extents))))
 
