@@ -229,6 +229,14 @@ def test_the_layers_are_shared_among_threads(name):
     assert len(sizes) == 2
 
 
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+@pytest.mark.parametrize(("side", "algorithm"), [(6, "implicit"), (14, "winograd")])
+def test_auto_avoids_winograd_where_windows_are_mostly_padding(side, algorithm, target):
+    problem = conv((2, 64, side, side, side), (64, 64, 5, 5, 5), padding=2)
+    with forced_target(target):
+        assert problem.plan().algorithm == algorithm
+
+
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
 def test_autos_choice_ignores_the_thread_count(name, backward):

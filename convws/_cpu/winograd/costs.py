@@ -1,5 +1,6 @@
 """The tile sizes that Winograd may use for a problem, and what each costs."""
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import product
@@ -33,6 +34,7 @@ from convws._cpu.winograd.products import RUN, count_chains
 _MOST_ERROR = 2.5e-5
 _DOUBLING_ERROR = 0.17  # a tile's worst error over the tolerance, at which suspects double the time
 _DOUBLING_DEPTH = 256  # zeros among a point's weights, at which suspects double the time
+_ENOUGH_LIVE, _PADDING_SLOPE = 0.72, 7  # below this share of live products, time grows so fast
 _OTHER_ROUNDINGS = 10  # of a product, besides its run's, with the transforms' counted as such
 PATCH_OUTPUTS = 512  # larger patches would share more halo, but overflow L2 between the stages
 _PACKED_DEPTH = 1024  # the deepest product of packed weights; this bounds the table of steps
@@ -42,6 +44,26 @@ _PANEL_SHARE = 0.6  # the share of L2; the rest is for the sums
 def _growth(sides: Sequence[TileAxis]) -> float:
     rows, columns = sides
     return max(error_growth(*rows[:2])) * max(error_growth(*columns[:2]))
+
+
+@functools.lru_cache(maxsize=64)  # every tile asks again
+def _live_share(axis: Axis) -> float:
+    """Return the share of an axis's products that do not meet zero padding."""
+    if axis.mode != "zeros":
+        return 1
+    live = 0
+    for origin in range(-axis.before, axis.span - axis.before, axis.dilation):
+        first, stop = (ceil_div(end - origin, axis.stride) for end in (0, axis.size))
+        live += max(0, min(stop, axis.output) - max(first, 0))
+    return live / (axis.kernel * axis.output)
+
+
+def _padding_factor(problem: Problem) -> float:
+    """Near a volume's corners a large window is mostly padding, and so is summed directly."""
+    axes = problem.geometry.axes
+    if len(axes) < 3 or problem.geometry.transposed or problem.geometry.taps <= 3 ** len(axes):
+        return 1
+    return 1 + _PADDING_SLOPE * max(0, _ENOUGH_LIVE - math.prod(map(_live_share, axes)))
 
 
 def _check_factor(problem: Problem, sides: Sequence[TileAxis], depth: int) -> float:
@@ -54,7 +76,8 @@ def _check_factor(problem: Problem, sides: Sequence[TileAxis], depth: int) -> fl
     axes = () if problem.geometry.transposed else problem.geometry.axes[-2:]
     absent = 1 - math.prod(a.kernel / round_up(a.kernel, a.phases) for a in axes)
     unclear = min(absent * depth / _DOUBLING_DEPTH, 1)
-    return 1 + min((error / tolerance(problem) / _DOUBLING_ERROR) ** 2, 2) + unclear
+    suspects = min((error / tolerance(problem) / _DOUBLING_ERROR) ** 2, 2) + unclear
+    return (1 + suspects) * _padding_factor(problem)
 
 
 class TileCosts:
