@@ -62,6 +62,13 @@ def _amounts(segments: Sequence[Segment], extent: int) -> tuple[int, int]:
     return sum((s.stop - s.start) * s.taps for s in segments), sum(pieces)
 
 
+@functools.lru_cache(maxsize=64)  # every candidate asks again
+def live_share(axis: Axis) -> float:
+    """Return the share of a convolution's products, along one axis, that meet no zero padding."""
+    products, _ = _amounts(_segments(axis, False, axis.mode == "zeros"), axis.output)
+    return products / (axis.kernel * axis.output)
+
+
 class Cells(NamedTuple):
     axes: Sequence[Sequence[Segment]]
     reads_padding: bool

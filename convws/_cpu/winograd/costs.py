@@ -1,6 +1,5 @@
 """The tile sizes that Winograd may use for a problem, and what each costs."""
 
-import functools
 import math
 from collections.abc import Sequence
 from itertools import product
@@ -10,6 +9,7 @@ import numpy as np
 from convws._core.geometry import Axis, Problem, Shape, ceil_div, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
+from convws._cpu.implicit.segments import live_share
 from convws._cpu.micro import gemm
 from convws._cpu.pack.copies import Strides, copy_cycles
 from convws._cpu.pack.phases import Phase
@@ -46,24 +46,12 @@ def _growth(sides: Sequence[TileAxis]) -> float:
     return max(error_growth(*rows[:2])) * max(error_growth(*columns[:2]))
 
 
-@functools.lru_cache(maxsize=64)  # every tile asks again
-def _live_share(axis: Axis) -> float:
-    """Return the share of an axis's products that do not meet zero padding."""
-    if axis.mode != "zeros":
-        return 1
-    live = 0
-    for origin in range(-axis.before, axis.span - axis.before, axis.dilation):
-        first, stop = (ceil_div(end - origin, axis.stride) for end in (0, axis.size))
-        live += max(0, min(stop, axis.output) - max(first, 0))
-    return live / (axis.kernel * axis.output)
-
-
 def _padding_factor(problem: Problem) -> float:
     """Near a volume's corners a large window is mostly padding, and so is summed directly."""
     axes = problem.geometry.axes
     if len(axes) < 3 or problem.geometry.transposed or problem.geometry.taps <= 3 ** len(axes):
         return 1
-    return 1 + _PADDING_SLOPE * max(0, _ENOUGH_LIVE - math.prod(map(_live_share, axes)))
+    return 1 + _PADDING_SLOPE * max(0, _ENOUGH_LIVE - math.prod(map(live_share, axes)))
 
 
 def _check_factor(problem: Problem, sides: Sequence[TileAxis], depth: int) -> float:
