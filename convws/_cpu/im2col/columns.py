@@ -33,7 +33,15 @@ from convws._cpu.pack.grid import (
     find_tile,
     fit_extents,
 )
-from convws._cpu.pack.window import Window, clear, copy, list_copies, make_window, window_axis
+from convws._cpu.pack.window import (
+    Window,
+    clear,
+    copy,
+    joined_length,
+    list_copies,
+    make_window,
+    window_axis,
+)
 from convws._cpu.schedule import Schedule, single
 from convws._cpu.scratch import INDEX, PerThread, Scratch, locate, threads_or_one
 
@@ -132,7 +140,15 @@ def _schedule(
         for axis, stride, *pitch in sides
     ]
     window = make_window(
-        action, x, dtype, axes, extents, channel_pitch, is_pixels=is_pixels, epilogue=epilogue
+        action,
+        x,
+        dtype,
+        axes,
+        extents,
+        channel_pitch,
+        is_pixels=is_pixels,
+        epilogue=epilogue,
+        joins_rows=True,
     )
     unit = machine.current.lanes(dtype) if is_pixels else 1
     most = _TILE_ELEMENTS // (taps * math.prod(extents) * unit)
@@ -154,8 +170,9 @@ def _schedule(
     )
     elements = math.prod(columns_shape(geometry))
     strides = Strides(x.dtype, x.strides[1], x.strides[-1] * geometry.axes[-1].stride)
-    copying = copy_cycles(strides, dtype, is_pixels, channel_block, row)
-    cycles = elements / (channel_block * row) * copying + tasks * current.costs.task
+    run = joined_length(extents, x.strides[2:]) if taps == 1 else row
+    copying = copy_cycles(strides, dtype, is_pixels, channel_block, run)
+    cycles = elements / (channel_block * run) * copying + tasks * current.costs.task
     cycles += 2 * current.costs.array_byte * current.far_bytes(elements * dtype.itemsize)
     adds_residual = epilogue is not None and epilogue.adds_residual
     operands = conv_operands("x", "y", "residual") if adds_residual else conv_operands("x", "y")

@@ -20,7 +20,15 @@ from convws._cpu.jit.compiler import helper
 from convws._cpu.pack.copies import INTERLEAVED_STRIDES, Action, Strides, copy_cycles
 from convws._cpu.pack.grid import TaskGrid, TaskTile, fit_extents
 from convws._cpu.pack.taps import TapAxis, Taps, first_taps, make_taps, output_phase, phase_dilation
-from convws._cpu.pack.window import Replicas, Window, folded, list_bytes, make_window, window_axis
+from convws._cpu.pack.window import (
+    Replicas,
+    Window,
+    folded,
+    joined_length,
+    list_bytes,
+    make_window,
+    window_axis,
+)
 from convws._cpu.scratch import spread
 
 Item = TypeVar("Item")
@@ -207,26 +215,41 @@ class Positions:
         return runs * copy_cycles(strides, self.problem.dtype, is_pixels, channels, extents[-1])
 
     def pixel_window(self, action: Action, extents: Shape, pixel_bytes: int) -> Window:
-        """Return a window on a block that holds a tile of the output in channels-last order."""
+        """Return a window on a block that holds a tile of the output in channels-last order.
+
+        The samples are outermost there, as in the array, so that short rows join.
+        """
         problem = self.problem
         dense = [Replicas(halo=phases.step - 1, spacing=phases.step) for phases in self.outputs]
-        pitches = dense_pitches(list(map(Replicas.length, dense, extents)), pixel_bytes)
+        lengths = list(map(Replicas.length, dense, extents))
+        sample, *spatial = dense_pitches([lengths.pop(self.batch_axis), *lengths], pixel_bytes)
+        pitches = in_tile_order(sample, spatial)
         axes = [
             window_axis(Axis(axis.output, axis.output), stride, replicas, pitch)
             for axis, stride, replicas, pitch in zip(
                 self.axes, tile_strides(problem.y), dense, pitches
             )
         ]
-        y, dtype, size = problem.y, problem.dtype, problem.dtype.itemsize
         return make_window(
-            action, y, dtype, axes, extents, size, is_pixels=True, epilogue=problem.epilogue
+            action,
+            problem.y,
+            problem.dtype,
+            axes,
+            extents,
+            problem.dtype.itemsize,
+            is_pixels=True,
+            epilogue=problem.epilogue,
+            joins_rows=True,
         )
 
     def pixel_cycles(self, extents: Shape, channels: int) -> float:
         """Estimate a copy through `pixel_window`."""
-        y, (*rows, length) = self.problem.y, (n * a.step for n, a in zip(extents, self.outputs))
+        y = self.problem.y
+        lengths = [min(n * a.step, b.output) for n, a, b in zip(extents, self.outputs, self.axes)]
+        samples, length = lengths.pop(self.batch_axis), joined_length(lengths, y.strides[2:])
         strides = Strides(y.dtype, y.strides[1], y.strides[-1])
-        return math.prod(rows) * copy_cycles(strides, self.problem.dtype, True, channels, length)
+        runs = samples * math.prod(lengths) // length
+        return runs * copy_cycles(strides, self.problem.dtype, True, channels, length)
 
 
 class BlockLayout:

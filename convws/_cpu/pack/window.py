@@ -73,6 +73,7 @@ class Window(NamedTuple):
     channel_stride: int
     channel_pitch: int
     interleaved: int  # how many of the last axis's replicas the kernel interleaves at once
+    joins_rows: int  # whether rows that follow one another on both sides are listed as one
     kernel: Kernel
     lister: Kernel
     epilogue: Constants
@@ -119,6 +120,15 @@ def list_bytes(replicas: Sequence[Replicas], extents: Shape, padding: int) -> tu
     return rows, rows + _RUN_BYTES * len(last.origins) * min(last.length(extents[-1]), padding + 1)
 
 
+def joined_length(lengths: Sequence[int], strides: Shape) -> int:
+    """Return the length of a run, for a window that joins rows and a block that has no gaps."""
+    run = 1
+    for length, stride in zip(lengths[::-1], strides[::-1], strict=True):
+        if stride == run * strides[-1]:
+            run *= length
+    return run
+
+
 def make_window(
     action: Action,
     array: Layout,
@@ -130,6 +140,7 @@ def make_window(
     is_pixels: bool = False,
     epilogue: Epilogue | None = None,
     offset: int = 0,
+    joins_rows: bool = False,
 ) -> Window:
     """Return a window for tiles of up to `extents`. Only `array`'s channel stride is used."""
     last, step = axes[-1], axes[-1].replicas.step
@@ -145,6 +156,7 @@ def make_window(
         channel_stride=array.strides[1],
         channel_pitch=channel_pitch,
         interleaved=interleaved,
+        joins_rows=joins_rows and interleaved == 1,
         kernel=copy_kernel(action, strides, dtype, is_pixels, interleaved, variant(epilogue)),
         lister=list_lines(),
         epilogue=Constants.of(epilogue),
@@ -177,14 +189,32 @@ def _length(axis: WindowAxis, extent: int) -> int:
 
 
 @helper
-def _list_rows(window: Window, tile: TaskTile, table: int) -> tuple[int, bool]:
-    """Each axis, innermost first, repeats the list so far once for each of its live elements."""
-    rows, count, is_padded = records(Row, table), 1, False
-    rows[0] = Row(0, 0)
+def _continues(window: Window, axis: WindowAxis, run: Run) -> bool:
+    """Whether the next element of an outer axis begins where `run` ends, on both sides."""
+    last = window.axes[len(window.axes) - 1]
+    is_plain = axis.replicas.step == len(axis.replicas.origins) == 1
+    is_next = axis.stride == run.length * last.stride * last.replicas.step
+    return is_plain and is_next and axis.pitch == run.length * last.pitch
+
+
+@helper
+def _list_rows(window: Window, tile: TaskTile, table: int, may_join: bool) -> tuple[int, bool]:
+    """Each axis, innermost first, repeats the list so far once for each of its live elements.
+
+    If it `may_join`, the only run is listed already, and an axis that continues it lengthens it.
+    """
+    rows, runs = records(Row, table), records(Run, table + window.row_bytes)
+    rows[0], count, is_padded = Row(0, 0), 1, False
     for a in range(len(window.axes) - 2, -1, -1):
         axis, live, first = window.axes[a], 0, Row(0, 0)
         start, origins = tile.starts[a] * axis.scale, axis.replicas.origins
-        for i in range(_length(axis, tile.extents[a])):
+        length, origin = _length(axis, tile.extents[a]), start + origins[0]
+        is_inside = max(axis.low, 0) <= origin <= min(axis.high, axis.size) - length
+        if may_join and is_inside and _continues(window, axis, runs[0]):
+            run = runs[0]
+            runs[0] = Run(run.array + origin * axis.stride, run.block, run.length * length)
+            continue
+        for i in range(length):
             for replica in range(len(origins)):
                 element = _resolve(axis, start + i * axis.replicas.step + origins[replica])
                 if element < 0:
@@ -227,8 +257,8 @@ def _list_runs(window: Window, tile: TaskTile, table: int) -> tuple[int, bool]:
 
 @subroutine
 def list_copies(window: Window, tile: TaskTile, table: int) -> CopyList:
-    rows, pads_rows = _list_rows(window, tile, table)
     runs, pads_runs = _list_runs(window, tile, table + window.row_bytes)
+    rows, pads_rows = _list_rows(window, tile, table, window.joins_rows != 0 and runs == 1)
     return CopyList(table, rows, table + window.row_bytes, runs, int(pads_rows or pads_runs))
 
 
