@@ -20,7 +20,14 @@ from convws._cpu.micro.dots import dots_for
 from convws._cpu.micro.epilogue import FUSED, USUAL
 from convws._cpu.ops import elementwise, filtering, lines, moments, pooling, resampling  # noqa: F401
 from convws._cpu.ops import products as _products  # noqa: F401
-from convws._cpu.pack.copies import INTERLEAVED_STRIDES, STEPS, Action, Strides, copy_kernel
+from convws._cpu.pack.copies import (
+    CROWDED_STRIDE,
+    INTERLEAVED_STRIDES,
+    STEPS,
+    Action,
+    Strides,
+    copy_kernel,
+)
 from convws._cpu.winograd import products
 from convws._cpu.winograd.matrices import MOST_TAPS, POINT_COUNTS
 from convws._cpu.winograd.transforms import transform
@@ -111,7 +118,7 @@ def _copies(
     steps: Sequence[int] = _STEPS,
     activation: str | None = None,
 ) -> Iterator[Kernel]:
-    strides = [step * stored.itemsize for step in steps]
+    strides = [*(step * stored.itemsize for step in steps), CROWDED_STRIDE]
     for channel, element, is_pixels in product(strides, strides, (False, True)):
         if not (is_pixels and action is Action.ADD):
             array = Strides(stored, channel, element)

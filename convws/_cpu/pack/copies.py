@@ -31,10 +31,13 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import call, local_table, opaque, records, table_address
-from convws._cpu.micro.epilogue import NO_EPILOGUE, Finish, finisher
+from convws._cpu.micro.epilogue import NO_EPILOGUE, USUAL, Finish, finisher
 
 INTERLEAVED_STRIDES = (2, 4, 8)  # the strides whose phases are interleaved in registers
 STEPS = (1, 2, 3, 4)  # the strides, in elements, that vectors reach by shuffling
+CROWDED_STRIDE = (
+    1024  # lines a multiple of this apart share too few cache sets to write them at once
+)
 _LEAD_BYTES = 512  # how far ahead the lines of a transposition are fetched
 _SQUARES = 8  # squares transposed on the stack before any is stored
 
@@ -202,7 +205,7 @@ class _Strip(NamedTuple):
 
 
 @kernel
-def _copy_across(variant: CopyVariant, is_pixels: bool) -> Body:
+def _copy_across(variant: CopyVariant, is_pixels: bool, is_staged: bool) -> Body:
     (prepare, read, write), kind = _array_access(variant), Vector(variant.dtype, variant.lanes)
     lanes, loads = variant.lanes, variant.action is Action.LOAD
     span, steps_back = lanes * _SQUARES, variant.action is not Action.ADD
@@ -227,22 +230,40 @@ def _copy_across(variant: CopyVariant, is_pixels: bool) -> Body:
                 unroll()
 
     @helper
+    def last_column(strip: _Strip) -> int:
+        """Whole vectors need no mask, so the last square steps back."""
+        return strip.length - (lanes if steps_back and strip.length > lanes else 1)
+
+    @helper
+    def take_square(square: Any, strip: _Strip, column: int) -> None:
+        block, length = strip.block + column * strip.pitch, strip.length - column
+        for i in range(lanes):
+            square[i] = load_some(kind, block, strip.lines, 1) if i < length else zeros(kind)
+            block = opaque(block + strip.pitch)
+            unroll()
+        transpose(square)
+
+    @helper
     def store_strip(strip: _Strip, prepared: Any) -> None:
-        """Write several vectors to each line in turn, since the lines may share a cache set."""
-        square, squares = registers(kind, lanes), registers(kind, span)
-        # Whole vectors need no mask, so the last square steps back.
-        last = strip.length - (lanes if steps_back and strip.length > lanes else 1)
+        square, last = registers(kind, lanes), last_column(strip)
+        for first in range(0, strip.length, lanes):
+            column = min(first, last)
+            take_square(square, strip, column)
+            place = strip.array + column * strip.step
+            for i in range(lanes):
+                if i < strip.lines:
+                    write(prepared, place, square[i], strip.length - column)
+                    place = opaque(place + strip.stride)
+                unroll()
+
+    @helper
+    def stage_strip(strip: _Strip, prepared: Any) -> None:
+        """Write several vectors to each line in turn."""
+        square, squares, last = registers(kind, lanes), registers(kind, span), last_column(strip)
         for start in range(0, strip.length, span):
             stop = min(start + span, strip.length)
             for first in range(start, stop, lanes):
-                column = min(first, last)
-                block = strip.block + column * strip.pitch
-                for i in range(lanes):
-                    is_inside = column + i < stop
-                    square[i] = load_some(kind, block, strip.lines, 1) if is_inside else zeros(kind)
-                    block = opaque(block + strip.pitch)
-                    unroll()
-                transpose(square)
+                take_square(square, strip, min(first, last))
                 for i in range(lanes):
                     squares[first - start + i] = square[i]
                     unroll()
@@ -254,7 +275,7 @@ def _copy_across(variant: CopyVariant, is_pixels: bool) -> Body:
                     write(prepared, place, squares[first - start + i], stop - column)
                     first = opaque(first + lanes)
 
-    copy_strip = load_strip if loads else store_strip
+    copy_strip = load_strip if loads else stage_strip if is_staged else store_strip
 
     def copy_across(copy: CopyJob) -> None:
         rows, runs = records(Row, copy.where.rows), records(Run, copy.where.runs)
@@ -343,7 +364,19 @@ def copy_kernel(
     variant = CopyVariant(action, array.dtype, dtype, lanes, step, activation)
     if phases > 1:
         return _store_phases(variant, phases)
-    return (_copy_across if transposes else _copy_along)(variant, is_pixels)
+    if not transposes:
+        return _copy_along(variant, is_pixels)
+    is_crowded = (array.channel if is_pixels else array.element) % CROWDED_STRIDE == 0
+    is_usual = (
+        action is Action.STORE
+        and array.dtype == dtype
+        and step == 1 < lanes
+        and activation in USUAL
+    )
+    # Staging serves any store, and has only one copy of the epilogue to compile.
+    return _copy_across(
+        variant, is_pixels, action is not Action.LOAD and (is_crowded or not is_usual)
+    )
 
 
 def copy_cycles(array: Strides, dtype: DType, is_pixels: bool, channels: int, length: int) -> float:
