@@ -10,8 +10,8 @@ from algorithms import assert_matches, assert_same_bits
 from convws._core.arrays import address, aligned_bytes
 from convws._cpu import machine, select
 from convws._cpu.implicit import (
-    depthwise,
     depthwise_gradient,
+    depthwise_planning,
     pixel_planning,
     planar_planning,
     stencil,
@@ -33,6 +33,8 @@ DENSE = {
     "volume": conv((1, 5, 7, 9, 11), (18, 5, 3, 3, 3), padding=1),
     "up": deconv((2, 19, 13, 11), (19, 21, 3, 3), stride=2, padding=1, output_padding=1),
     "up-deep": deconv((1, 1021, 3, 4), (1021, 19, 5, 3), stride=(3, 2), padding=1),
+    "short rows": conv((9, 3, 20, 15), (35, 3, 3, 3), stride=3, padding=1),
+    "planes in one set": conv((2, 3, 16, 32), (35, 3, 3, 3), padding=1),
     "up-signal": deconv((1, 33, 101), (33, 18, 16), stride=8, padding=4),
 }
 NARROW = {
@@ -47,10 +49,11 @@ NARROW = {
     "wrapped": conv((1, 32, 9, 70), (32, 1, 3, 3), padding=2, padding_mode="circular", groups=32),
     "pairs": conv((2, 38, 13, 11), (38, 2, 3, 3), padding=1, groups=19),
     "crowded": conv((2, 512, 9, 13), (512, 1, 3, 3), stride=(1, 2), padding=1, groups=512),
+    "wide rows": conv((1, 392, 21, 131), (392, 1, 3, 3), stride=2, padding=1, groups=392),
     "up": deconv((2, 19, 9, 11), (19, 1, 4, 3), stride=2, padding=1, groups=19),
 }
 FORMS = [(pixel_planning, *item) for item in DENSE.items()] + [
-    (depthwise, *item) for item in NARROW.items()
+    (depthwise_planning, *item) for item in NARROW.items()
 ]
 
 

@@ -9,7 +9,7 @@ depthwise.py   the channels of several groups
 stencil.py     positions, with no packing; for small kernels on single planes
 
 planning.py chooses among them, after trimming.py and swapping.py have left out products with
-padding. planar_planning.py and pixel_planning.py cut their forms into blocks, and segments.py
+padding. The first three each have a planning module, which cuts them into blocks, and segments.py
 keeps the pixel form from the rest of the padding.
 
 gradient.py chooses how to compute the weight gradient: by dot_gradient.py, panel_gradient.py or

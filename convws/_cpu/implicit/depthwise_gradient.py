@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
-from convws._cpu.jit.simd import Vector, load, multiply_add, registers, store, unroll
+from convws._cpu.jit.simd import (
+    Vector,
+    load,
+    multiply_add,
+    prefetch_early,
+    registers,
+    store,
+    unroll,
+)
 from convws._cpu.jit.structs import local_table, opaque, table_at
 from convws._cpu.micro.lookahead import fetch
 from convws._cpu.operands import ConvOperands
@@ -124,8 +132,8 @@ def correlate_span(dtype: DType, lanes: int, run: int) -> Body:
                 count = _NEIGHBOURS
             elif table_at(y)[0]:
                 add_positions(sums, x, y, shift, offsets, 1)
-            x_ahead = fetch(x_ahead, count * x_bytes, 1)
-            y_ahead = fetch(y_ahead, count * vector_bytes, 1)
+            x_ahead = fetch(prefetch_early, x_ahead, count * x_bytes)
+            y_ahead = fetch(prefetch_early, y_ahead, count * vector_bytes)
             x, y = opaque(x + 8 * count), y + 8 * count
         for t in range(together):
             store(totals + t * vector_bytes, sums[t])

@@ -4,9 +4,10 @@ import functools
 
 from convws._core.geometry import Axis, Problem
 from convws._cpu import machine
-from convws._cpu.implicit import depthwise, stencil
+from convws._cpu.implicit import depthwise_planning as depthwise
 from convws._cpu.implicit import pixel_planning as pixel
 from convws._cpu.implicit import planar_planning as planar
+from convws._cpu.implicit import stencil
 from convws._cpu.implicit.swapping import swapped
 from convws._cpu.implicit.trimming import trimmed
 from convws._cpu.pack.blocks import flatten_pointwise, is_channels_last

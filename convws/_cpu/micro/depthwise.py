@@ -7,12 +7,11 @@ which padding points at zeros, so channels-last arrays can be read and written w
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 from convws._core.geometry import DType
-from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import (
@@ -22,6 +21,7 @@ from convws._cpu.jit.simd import (
     maximum,
     multiply_add,
     permutation,
+    prefetch,
     registers,
     splat,
     store,
@@ -60,6 +60,13 @@ class PixelTable(NamedTuple):
     shift: int
 
 
+class ComingRows(NamedTuple):
+    """The rows of x that are prefetched while one row of y is made, each in the order of memory."""
+
+    offsets: Sequence[int] = ()  # from the last tap's row
+    nbytes: int = 0  # of each, for one vector of channels of a microkernel
+
+
 class Stencil(NamedTuple):
     width: int  # pixels of one row
     channels: int
@@ -71,9 +78,8 @@ class Stencil(NamedTuple):
     input_pitch: int  # bytes between the weights of two input channels
     bias: int
     finish: Finish
-    ahead: int  # where to start fetching x, in the order of memory
-    lines: int  # cache lines that each microkernel prefetches
-    is_early: int  # whether they are needed too late to wait in L1
+    ahead: int  # where the last tap's row of x begins
+    coming: ComingRows
     probe: int  # an entry of this row in the table of x, which is padding only if all of them are
     padding: int  # the address of its zeros
 
@@ -134,10 +140,12 @@ def microkernel(
 
     def microkernel(stencil: Stencil) -> None:
         sums, last = registers(kind, pixels), max(0, stencil.channels - lanes)
-        ahead = stencil.ahead
+        ahead, coming = stencil.ahead, stencil.coming
         for first in range(0, stencil.width, pixels):
             for c in range(0, stencil.channels, lanes):
-                ahead = fetch(ahead, stencil.lines * ALIGNMENT, stencil.is_early)
+                for row in range(len(coming.offsets)):
+                    fetch(prefetch, ahead + coming.offsets[row], coming.nbytes)
+                ahead += coming.nbytes
                 channel = min(c, last) * size  # the last vector steps back rather than overrun
                 start = splat(kind, -math.inf) if takes_maximum else zeros(kind)
                 if stencil.bias:

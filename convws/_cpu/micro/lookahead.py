@@ -5,13 +5,13 @@ memory at all. So a task lists the lines of its output and of the next task's in
 of its products asks for one of them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import helper
-from convws._cpu.jit.simd import Vector, load, prefetch, prefetch_early, splat, store
+from convws._cpu.jit.simd import Vector, load, splat, store
 from convws._cpu.jit.structs import opaque, records, table_at
 
 
@@ -84,13 +84,10 @@ def take(queue: int, most: int) -> tuple[int, int]:
 
 
 @helper
-def fetch(address: int, nbytes: int, is_early: int) -> int:
+def fetch(fetch_line: Any, address: int, nbytes: int) -> int:
     """Prefetch a run of memory at once, without a queue, and return its end."""
     stop = address + nbytes
     while address < stop:
-        if is_early:
-            prefetch_early(address)
-        else:
-            prefetch(address)
+        fetch_line(address)
         address = opaque(address + ALIGNMENT)
     return stop

@@ -2,7 +2,8 @@
 
 from convws._core.geometry import DType, Problem
 from convws._cpu import machine
-from convws._cpu.implicit import depthwise, planar_planning
+from convws._cpu.implicit import depthwise_planning as depthwise
+from convws._cpu.implicit import planar_planning
 from convws._cpu.jit.compiler import Body, kernel
 from convws._cpu.jit.simd import Vector, load, maximum, registers, store_some
 from convws._cpu.jit.structs import records

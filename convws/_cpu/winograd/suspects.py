@@ -25,6 +25,7 @@ from convws._cpu.jit.simd import (
     larger,
     load,
     multiply_add,
+    prefetch_early,
     registers,
     splat,
     store,
@@ -165,7 +166,7 @@ def _check(dtype: DType, lanes: int) -> Body:
             if suspects.number == 0:
                 return
             if rank == 1 and suspects.number * _CHANNELS_PER_SUSPECT > job.inputs.sampled:
-                fetch(weights, job.inputs.sampled * len(job.pixels) * vector_bytes, 1)
+                fetch(prefetch_early, weights, job.inputs.sampled * len(job.pixels) * vector_bytes)
             inputs = outputs.inputs + rank * job.inputs.map_bytes
             products = _Round(len(job.pixels), pixels, outputs.scratch, inputs, weights)
             suspects = without_cleared(suspects, products)

@@ -1,0 +1,276 @@
+"""Cutting the depthwise form into tiles and blocks of channels that suit the caches and threads."""
+
+import math
+
+from convws._core.geometry import Problem, ceil_div, even_block, round_up
+from convws._core.plan import ALIGNMENT
+from convws._cpu import machine
+from convws._cpu.implicit.depthwise import DepthwiseJob, PixelArray, convolve_tile
+from convws._cpu.launch import TASK_CYCLES, Launch
+from convws._cpu.micro import depthwise, epilogue
+from convws._cpu.micro.depthwise import ComingRows, TapRun
+from convws._cpu.micro.gemm import STEP_BYTES
+from convws._cpu.operands import conv_operands, result_operands
+from convws._cpu.pack import weights
+from convws._cpu.pack.blocks import BlockLayout, Positions, unsplit
+from convws._cpu.pack.copies import Action
+from convws._cpu.pack.grid import Split
+from convws._cpu.schedule import Schedule, array_cycles, is_far, single, with_packing
+from convws._cpu.scratch import INDEX, Scratch, spread
+
+_MOST_TAPS = 1024
+# An input that meets more taps repays a copy, which is aligned and stays in L1, unless its map is
+# so small that it stays there anyway.
+_MOST_REUSE, _SMALL_MAP = 30, 256
+_FEW_TAPS = 9  # such a kernel waits for memory, so more lines of each pixel are copied at a time
+_COPY_SHARE = 0.5  # of a whole block's copy, since padding is left out and short rows are joined
+_LEAD_BYTES = 8192  # how far ahead a signal is fetched
+_LEAST_VECTORS = 512  # vectors in a task: enough to amortise building its tables
+_LEAST_PIXELS = 16
+_MOST_PIXELS = 1024  # pixels in a tile that is read in place, so their addresses stay in L1
+_ROWS_SHARE = 1 / 4  # of L2
+_ROW_UNIT = 8  # a row that is cut fills whole microkernels of this width
+
+
+def _covers(problem: Problem) -> bool:
+    geometry, lanes = problem.geometry, machine.current.lanes(problem.dtype)
+    group, widest = geometry.group_inputs, 1 if geometry.transposed else lanes // 2
+    is_narrow = group == geometry.group_outputs <= widest and group in depthwise.RUNS
+    return (
+        is_narrow
+        and 2 * geometry.in_channels >= lanes
+        and geometry.taps <= _MOST_TAPS
+        and not problem.fold
+    )
+
+
+def _is_crowded(problem: Problem) -> bool:
+    """Whether a microkernel's pixels, two or three to a tap, evict one another from L1.
+
+    Pixels a power of two apart share a few sets.
+    """
+    geometry, spacing = problem.geometry, math.gcd(problem.x.strides[-1], machine.WAY_BYTES)
+    return 2 * geometry.taps * spacing > machine.current.l1_bytes and not geometry.transposed
+
+
+def _microkernel_cycles(positions: Positions, pixels: int, run: TapRun) -> float:
+    geometry, costs = positions.problem.geometry, machine.current.costs
+    loads = (costs.load + costs.broadcast) * ((pixels - 1) * run.stride + 2 * run.taps)
+    step = max(costs.fma * run.taps * pixels, loads) + 0.2 * loads
+    overhead = positions.phases * (costs.accumulator * pixels + costs.run)
+    return geometry.group_inputs * geometry.taps / run.taps * step + overhead
+
+
+def _widest_row(problem: Problem) -> int:
+    """Return the positions whose rows of x stay in L2 from their prefetch to their last use."""
+    *outer, last = problem.geometry.axes
+    if not outer or problem.geometry.transposed or not is_far(problem):
+        return last.output
+    pixels = (outer[-1].span + outer[-1].stride) * last.stride
+    nbytes = pixels * problem.geometry.in_channels * problem.dtype.itemsize
+    most = max(_ROWS_SHARE * machine.current.l2_bytes / nbytes, _LEAST_PIXELS)
+    return round_up(even_block(last.output, int(most)), _ROW_UNIT)
+
+
+def _copied_block(block: BlockLayout, pixel_bytes: int) -> tuple[BlockLayout, int]:
+    """Return the layout to copy by, and how many stride phases of a row it takes at once.
+
+    The table of addresses separates them at no cost, where a copy would shuffle them.
+    """
+    positions, (*outer, own) = block.positions, block.axes
+    last, is_ascending = positions.axes[-1], positions.problem.x.strides[-1] > 0
+    is_plain = not positions.transposed and last.dilation == 1 and last.mode == "zeros"
+    has_all_phases = own == positions.compact[-1] and len(own.replicas.origins) == last.stride > 1
+    if not (is_plain and has_all_phases and is_ascending):
+        return block, 1
+    axes = [*outer, unsplit(last, False)]
+    return BlockLayout(positions, block.extents, axes, pixel_bytes=pixel_bytes), last.stride
+
+
+class _DepthwiseBlocking:
+    """A problem's tiles, microkernel and blocks of channels."""
+
+    def __init__(self, problem: Problem, budget: float, threads: int) -> None:
+        self.problem, self.positions = problem, Positions(problem)
+        geometry, size, current = problem.geometry, problem.dtype.itemsize, machine.current
+        self.lanes = lanes = current.lanes(problem.dtype)
+        self.vectors, group = ceil_div(geometry.in_channels, lanes), geometry.group_inputs
+        fills_vector = geometry.in_channels >= lanes
+        x_in_place, y_in_place = (
+            array.dtype == problem.dtype and array.strides[1] == size and fills_vector
+            for array in (problem.x, problem.y)
+        )
+        y_in_place &= group == 1 or epilogue.variant(problem.epilogue) in epilogue.USUAL
+        reuse = geometry.taps / math.prod(axis.stride for axis in geometry.axes)
+        has_room = budget / threads >= 4 * current.l1_bytes
+        is_crowded = x_in_place and y_in_place and has_room and _is_crowded(problem)
+        x_in_place &= not is_crowded and (reuse <= _MOST_REUSE or geometry.positions <= _SMALL_MAP)
+        self.x_in_place, self.y_in_place = x_in_place, y_in_place
+        part_bytes = ALIGNMENT * (4 if geometry.taps <= _FEW_TAPS else 2)
+        is_wide = is_crowded and 4 * geometry.taps * part_bytes <= current.l1_bytes
+        self.pixel_bytes = part_bytes if is_wide else lanes * size
+
+        self.block = self._choose_block(budget / threads, threads)
+        self.copied, self.copied_phases = _copied_block(self.block, self.pixel_bytes)
+        last = geometry.axes[-1]
+        run = TapRun(last.kernel, last.stride)
+        has_runs = not geometry.transposed and last.dilation == 1 < self.block.extents[-1]
+        self.run = run if has_runs and run in depthwise.RUNS[group] else TapRun()
+        self.pixels = min(depthwise.widths(self.run, group), key=self._row_cycles)
+
+        self._vector_cycles, tiles = self._tile_cycles(), self.block.grid.tiles
+        wanted_tasks = (2 if x_in_place or is_wide else 8) * threads
+        most_vectors = max(self.vectors * tiles / wanted_tasks, TASK_CYCLES / self._vector_cycles)
+        channels = lanes * even_block(self.vectors, int(min(most_vectors, 64)))
+        self.channels = round_up(channels, self.pixel_bytes // size)
+
+    def _choose_block(self, share: float, threads: int) -> BlockLayout:
+        positions, pixel_bytes, current = self.positions, self.pixel_bytes, machine.current
+        replicas = math.prod(len(axis.replicas.origins) for axis in positions.compact)
+        growth, total = max(positions.phases, replicas), math.prod(positions.sizes)
+        limits = list(positions.sizes)
+        if self.x_in_place and self.y_in_place:
+            # Whole pixels stream best, so tasks share out the rows first.
+            even = max(total / (4 * threads), min(total / threads, _LEAST_VECTORS / self.vectors))
+            most = min(_MOST_PIXELS, share / (64 * growth), even)
+            limits[-1] = _widest_row(self.problem)
+        else:
+            # Whole planes stream from memory much faster than strips do, so one may fill L2.
+            # Several samples only share their tables, and stay in L1 with their sums.
+            most = min(current.l2_bytes, share) / 4 / (pixel_bytes * growth)
+            most = min(most, total * self.vectors / threads)
+            sample_bytes = total / limits[positions.batch_axis] * pixel_bytes * growth
+            limits[positions.batch_axis] = max(1, int(current.l1_bytes / 2 / sample_bytes))
+        most = int(most)
+        while True:  # a large kernel's halo can be most of a block
+            extents = positions.tile_of(max(most, _LEAST_PIXELS), 16 * self.lanes, limits)
+            axes = positions.smallest(extents)
+            block = BlockLayout(positions, extents, axes, pixel_bytes=pixel_bytes)
+            if self.x_in_place or block.nbytes <= share / 2 or most <= _LEAST_PIXELS:
+                return block
+            most //= 2
+
+    def _row_cycles(self, pixels: int) -> float:
+        calls = ceil_div(self.block.extents[-1], pixels)
+        return calls * _microkernel_cycles(self.positions, pixels, self.run)
+
+    def _tile_cycles(self) -> float:
+        """Estimate one vector of channels."""
+        extents, sweep = self.block.extents, self.pixel_bytes // self.problem.dtype.itemsize
+        rows = math.prod(extents[:-1])
+        cycles = rows * self._row_cycles(self.pixels)
+        if not (self.x_in_place and self.y_in_place):
+            copying = 0 if self.x_in_place else _COPY_SHARE * self.copied.load_cycles(sweep)
+            cycles += (rows * machine.current.costs.call + copying) * self.lanes / sweep
+        if not self.y_in_place:
+            cycles += self.positions.store_cycles(extents, self.lanes, is_pixels=True)
+        return cycles
+
+    def _coming_rows(self) -> ComingRows:
+        """A microkernel visits a few pixels at a stride, which the hardware follows badly."""
+        problem, (*outer, last) = self.problem, self.problem.geometry.axes
+        is_linear = self.x_in_place and self.channels >= problem.geometry.in_channels
+        if problem.geometry.transposed or not (is_linear and is_far(problem)):
+            return ComingRows()
+        rows = range(1, outer[-1].stride + 1) if outer else ()
+        offsets = tuple(row * problem.x.strides[-2] for row in rows) or (_LEAD_BYTES,)
+        return ComingRows(offsets, self.pixels * last.stride * machine.current.vector_bytes)
+
+    def launch(self, threads: int, takes_maximum: bool) -> Launch:
+        problem, block, pixel_bytes = self.problem, self.block, self.pixel_bytes
+        geometry, dtype, size = problem.geometry, problem.dtype, problem.dtype.itemsize
+        tasks = block.grid.tiles * ceil_div(geometry.in_channels, self.channels)
+        scratch, costs = Scratch(min(threads, tasks)), machine.current.costs
+        # A row's last microkernel runs over, into the next row or into some spare pixels.
+        x_pixels = block.nbytes // pixel_bytes + self.pixels
+        phase_pixels = block.columns + self.pixels
+        y_pixels = self.positions.phases * phase_pixels
+        block_bytes = self.channels * size if self.x_in_place else x_pixels * pixel_bytes
+        sum_bytes = 0 if self.y_in_place else y_pixels * pixel_bytes
+        activation = epilogue.variant(problem.epilogue) if self.y_in_place else None
+        microkernel = depthwise.microkernel(
+            dtype,
+            self.lanes,
+            self.pixels,
+            self.run,
+            geometry.group_inputs,
+            activation,
+            takes_maximum,
+        )
+        table_bytes = block.list_bytes() + STEP_BYTES * geometry.taps
+        source = block.input_window()
+        result = block.output_window(Action.STORE, phase_pixels * pixel_bytes)
+        job = DepthwiseJob(
+            grid=block.grid,
+            channels=Split(geometry.in_channels, self.channels),
+            source=PixelArray(
+                window=source,
+                copier=source if self.copied is block else self.copied.input_window(),
+                phases=self.copied_phases,
+                is_in_place=self.x_in_place,
+                pixels=x_pixels,
+                block=scratch.per_thread("input block", block_bytes, dtype),
+                addresses=scratch.per_thread("input addresses", 8 * x_pixels, INDEX),
+            ),
+            result=PixelArray(
+                window=result,
+                copier=result,
+                phases=1,
+                is_in_place=self.y_in_place,
+                pixels=y_pixels,
+                block=scratch.per_thread("sums", sum_bytes, dtype),
+                addresses=scratch.per_thread("output addresses", 8 * y_pixels, INDEX),
+            ),
+            taps=block.taps(),
+            kernel_size=geometry.taps,
+            weights=weights.packed_taps(problem, _panel_width(problem) * size),
+            microkernel=microkernel,
+            lanes=self.lanes,
+            item_size=size,
+            pixel_bytes=pixel_bytes,
+            row_pixels=block.pitches[-2] // pixel_bytes,
+            phase_pixels=phase_pixels,
+            coming=self._coming_rows(),
+            skips_rows=not takes_maximum,
+            tables=scratch.per_thread("offsets", table_bytes, INDEX),
+        )
+        cycles = self._vector_cycles * self.vectors * block.grid.tiles + array_cycles(problem)
+        cycles += tasks * (costs.task + costs.element * (x_pixels + y_pixels) / 2)
+        reads = ("x",) if takes_maximum else ("x", "packed")
+        operands = conv_operands(*reads, *result_operands(problem))
+        return Launch(convolve_tile(), job, operands, tasks, scratch, cycles)
+
+
+def launch(
+    problem: Problem, budget: float, threads: int, takes_maximum: bool = False
+) -> Schedule | None:
+    """Return one launch over a single panel of all the channels, or None if it cannot run."""
+    if not _covers(problem):
+        return None
+    blocking = _DepthwiseBlocking(problem, budget, threads)
+    run = blocking.launch(threads, takes_maximum)
+    samples = blocking.block.extents[blocking.positions.batch_axis]
+    return single(run, samples) if run.scratch.nbytes <= budget else None
+
+
+def _panel_width(problem: Problem) -> int:
+    """Return the output channels, padded so that the taps fall in different cache sets."""
+    size = problem.dtype.itemsize
+    return spread(problem.geometry.out_channels * size) // size
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
+    if not _covers(problem):
+        return None
+    geometry = problem.geometry
+    # Treated as one group, the weights pack like those of a plain convolution.
+    one_group = geometry._replace(in_channels=geometry.group_inputs, groups=1, transposed=False)
+    panel = problem._replace(geometry=one_group)
+    nbytes = weights.packed_bytes(panel, width := _panel_width(problem))
+    is_kept = problem.keeps(nbytes)
+    if (left := budget if is_kept else budget - round_up(nbytes, ALIGNMENT)) <= 0:
+        return None
+    product, packing = launch(problem, left, threads), weights.packing(panel, left, 1, width)
+    if product is None or packing.schedule.nbytes > left:
+        return None
+    return with_packing(packing, product, is_kept)
