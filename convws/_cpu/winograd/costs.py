@@ -17,8 +17,8 @@ from convws._cpu.precision import tolerance
 from convws._cpu.scratch import spread
 from convws._cpu.winograd.filter_statistics import Sample
 from convws._cpu.winograd.filters import Form, PackedPanels
-from convws._cpu.winograd.groups import count_groups
-from convws._cpu.winograd.matrices import MOST_SQUARE, POINT_COUNTS, error_growth
+from convws._cpu.winograd.groups import MANY_GROUPS, count_groups
+from convws._cpu.winograd.matrices import MOST_SQUARE, POINT_COUNTS, bound_growth, error_growth
 from convws._cpu.winograd.patches import (
     TileAxis,
     as_2d,
@@ -32,9 +32,11 @@ from convws._cpu.winograd.products import RUN, count_chains
 # The largest error, relative to the largest output, is about eps / 4 * growth * sqrt(depth).
 # This limit on that estimate leaves a margin under 5e-5.
 _MOST_ERROR = 2.5e-5
-_DOUBLING_ERROR = 0.17  # a tile's worst error over the tolerance, at which suspects double the time
+# From this worst error over the tolerance, suspects add this share to the time of a 3x3 kernel.
+_DOUBTFUL_ERROR, _SUSPECT_SHARE = 0.35, 0.4
+_DOUBLING_PADDING = 0.22  # with this share of products on padding, they add the whole time again
 _DOUBLING_DEPTH = 256  # zeros among a point's weights, at which suspects double the time
-_ENOUGH_LIVE, _PADDING_SLOPE = 0.72, 7  # below this share of live products, time grows so fast
+_MANY_GROUPS_SHARE = 0.75  # of the error bound that few groups of points would give
 _OTHER_ROUNDINGS = 10  # of a product, besides its run's, with the transforms' counted as such
 PATCH_OUTPUTS = 512  # larger patches would share more halo, but overflow L2 between the stages
 _PACKED_DEPTH = 1024  # the deepest product of packed weights; this bounds the table of steps
@@ -46,26 +48,24 @@ def _growth(sides: Sequence[TileAxis]) -> float:
     return max(error_growth(*rows[:2])) * max(error_growth(*columns[:2]))
 
 
-def _padding_factor(problem: Problem) -> float:
-    """Near a volume's corners a large window is mostly padding, and so is summed directly."""
-    axes = problem.geometry.axes
-    if len(axes) < 3 or problem.geometry.transposed or problem.geometry.taps <= 3 ** len(axes):
-        return 1
-    return 1 + _PADDING_SLOPE * max(0, _ENOUGH_LIVE - math.prod(map(live_share, axes)))
-
-
 def _check_factor(problem: Problem, sides: Sequence[TileAxis], depth: int) -> float:
-    """Estimate how much its suspects slow a tile, on a trained model's activations."""
+    """Estimate how much its suspects slow a tile, between dense data and that after a ReLU."""
     if not tolerance(problem):
         return 1
     roundings = min(depth, RUN) / 2 + _OTHER_ROUNDINGS
-    error = float(np.finfo(problem.dtype).eps) * _growth(sides) * roundings
+    growth = math.prod(bound_growth(side.points, side.taps) for side in sides)
+    error = float(np.finfo(problem.dtype).eps) * growth * roundings / tolerance(problem)
+    error *= _MANY_GROUPS_SHARE if count_groups(depth) == MANY_GROUPS else 1
+    axes = () if problem.geometry.transposed else problem.geometry.axes
+    # A window that meets padding has a small S, and lies at a tile's edge, where E is largest.
+    padding = 1 - math.prod(map(live_share, axes))
+    suspects = _SUSPECT_SHARE + (padding / _DOUBLING_PADDING) ** 2
+    # The norms of a larger window vary less, and so clear more.
+    window = max(math.prod(side.taps for side in sides) / 9, 1)
+    suspects *= min(error / _DOUBTFUL_ERROR, 1) ** 2 / window**0.8
     # The zeros that fill up short stride phases keep the norms from clearing anything.
-    axes = () if problem.geometry.transposed else problem.geometry.axes[-2:]
-    absent = 1 - math.prod(a.kernel / round_up(a.kernel, a.phases) for a in axes)
-    unclear = min(absent * depth / _DOUBLING_DEPTH, 1)
-    suspects = min((error / tolerance(problem) / _DOUBLING_ERROR) ** 2, 2) + unclear
-    return (1 + suspects) * _padding_factor(problem)
+    absent = 1 - math.prod(a.kernel / round_up(a.kernel, a.phases) for a in axes[-2:])
+    return 1 + suspects + min(absent * depth / _DOUBLING_DEPTH, 1)
 
 
 class TileCosts:

@@ -14,12 +14,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-# Exact in binary, and close to the points that make `error_growth` least.
+# Exact in binary, and close to the points that make `error_growth` and the error bound least.
 _PAIRS = {
     4: (1.0,),
     5: (0.6875,),
     6: (0.6875, 1.5),
-    7: (0.625, 1.0),
+    7: (0.5625, 1.125),
     8: (1.0, 0.5, 2.0),
     10: (0.4375, 0.8125, 1.25, 2.25),
 }
@@ -80,6 +80,13 @@ def error_growth(count: int, taps: int) -> tuple[float, ...]:
     """Return how much larger each output's terms are than that output, on random data."""
     x, w, y = (matrix(role, count, taps) ** 2 for role in ("input", "weights", "output"))
     return tuple(np.sqrt(y @ (x.sum(1) * w.sum(1)) / taps).tolist())
+
+
+@functools.cache
+def bound_growth(count: int, taps: int) -> float:
+    """Like the largest `error_growth`, if all the points' errors agree, as the check assumes."""
+    x, w, y = (matrix(role, count, taps) for role in ("input", "weights", "output"))
+    return float((np.abs(y) @ np.sqrt((x**2).sum(1) * (w**2).sum(1) / taps)).max())
 
 
 def equal_points(count: int) -> list[list[int]]:
