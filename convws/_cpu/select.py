@@ -46,7 +46,7 @@ _FORWARD: dict[str, Algorithm] = {
 }
 _WEIGHT_GRADIENT: dict[str, Algorithm] = {"implicit": implicit_gradient, "im2col": im2col_gradient}
 # Estimates err by about a tenth, and the others round more or take more memory, so they must gain.
-_MARGINS = {"im2col": 1.1, "winograd": 1.08, "fft": 1.2}
+_MARGINS = {"im2col": 1.1, "winograd": 1.0, "fft": 1.2}
 _VECTOR_CYCLES = 16  # beyond a lower bound, to transform and check a vector of either array
 
 

@@ -131,20 +131,21 @@ class FftBlock:
         row_bytes = self.layout.columns * self.problem.dtype.itemsize
         vectors *= 0.9 + ALIGNMENT / row_bytes  # short rows cost more
         passes = 2.0 * math.log2(elements) + (12 if self.layout.twiddle_offset else 6)
-        step = self.outputs[-1].step * self.phase.axes[-1].stride
+        products = 5 + 8 * current.far_share((self.spectra - 1) * self.nbytes)
         moves = distance * 8 * vectors + 300
-        x = self.problem.x
-        if step * abs(x.strides[-1]) > 4 * x.dtype.itemsize:  # no vector reaches such elements
-            moves += self.elements * current.costs.element
-        y = self.problem.y
-        if abs(y.strides[-1]) > 4 * y.dtype.itemsize:  # each channel visits every line of y again
-            inputs, outputs = (
-                self.problem.geometry.group_inputs,
-                self.problem.geometry.group_outputs,
-            )
-            moves += 2 * self.elements * current.costs.element * outputs / (inputs + outputs)
-        is_far = self.spectra * self.nbytes > 8 * current.l2_bytes
-        return distance * vectors * passes + 600, moves, vectors * (15 if is_far else 5)
+        return distance * vectors * passes + 600, moves, vectors * products
+
+    @functools.cached_property
+    def _scattered_cycles(self) -> tuple[float, float]:
+        """Return what a tile's input and output add, where no vector reaches their elements."""
+        x, y, axes = self.problem.x, self.problem.y, self.phase.axes
+        step = self.outputs[-1].step * axes[-1].stride
+        inputs = min(self.elements, math.prod(axis.size for axis in axes))
+        outputs = math.prod(each.block for each in self.outputs)
+        inputs *= step * abs(x.strides[-1]) > 4 * x.dtype.itemsize
+        # Each channel visits every line of y again.
+        outputs *= 3 * (abs(y.strides[-1]) > 4 * y.dtype.itemsize)
+        return inputs * machine.current.costs.element, outputs * machine.current.costs.element
 
     @functools.cached_property
     def _check_cycles(self) -> float:
@@ -166,7 +167,8 @@ class FftBlock:
         """Estimate all tasks, on one thread."""
         (transform, moves, product), geometry = self._unit_cycles, self.problem.geometry
         rows, terms = geometry.group_outputs, self.terms * self.live_share
-        ends = (rows + ceil_div(rows, row_block) * terms) * (transform + moves)
+        loading, storing = (transform + moves + more for more in self._scattered_cycles)
+        ends = rows * storing + ceil_div(rows, row_block) * terms * loading
         weights = self.weight_cycles(self.spectra - stored) * self.live_share / geometry.groups
         return self.group_tiles * (ends + rows * (terms * product + self._check_cycles) + weights)
 
