@@ -45,8 +45,9 @@ _FORWARD: dict[str, Algorithm] = {
     "fft": fft,
 }
 _WEIGHT_GRADIENT: dict[str, Algorithm] = {"implicit": implicit_gradient, "im2col": im2col_gradient}
-# Estimates err by about a tenth, and the others round more or take more memory, so they must gain.
-_MARGINS = {"im2col": 1.1, "winograd": 1.0, "fft": 1.2}
+# Estimates err by about a tenth, and these take more memory or round more, so they must gain.
+# Winograd's estimate is already that much too high on dense data.
+_MARGINS = {"im2col": 1.1, "fft": 1.2}
 _VECTOR_CYCLES = 16  # beyond a lower bound, to transform and check a vector of either array
 
 
@@ -110,7 +111,7 @@ def arithmetic_cycles(problem: Problem, choice: str) -> float:
         if choice in ("auto", name) and not _FORWARD[name].unsupported_reason(problem):
             nbytes, cycles = _FORWARD[name].lower_bounds(problem)
             if nbytes < math.inf:
-                estimates.append(_MARGINS[name] * cycles + _VECTOR_CYCLES * vectors)
+                estimates.append(_MARGINS.get(name, 1) * cycles + _VECTOR_CYCLES * vectors)
     return min(estimates, default=direct_cycles(problem))
 
 

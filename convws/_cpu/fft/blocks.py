@@ -131,9 +131,9 @@ class FftBlock:
         row_bytes = self.layout.columns * self.problem.dtype.itemsize
         vectors *= 0.9 + ALIGNMENT / row_bytes  # short rows cost more
         passes = 2.0 * math.log2(elements) + (12 if self.layout.twiddle_offset else 6)
-        products = 5 + 8 * current.far_share((self.spectra - 1) * self.nbytes)
+        far = min(1, (self.spectra - 1) * self.nbytes / (8 * current.l2_bytes))
         moves = distance * 8 * vectors + 300
-        return distance * vectors * passes + 600, moves, vectors * products
+        return distance * vectors * passes + 600, moves, vectors * (5 + 11 * far**2)
 
     @functools.cached_property
     def _scattered_cycles(self) -> tuple[float, float]:
@@ -143,8 +143,10 @@ class FftBlock:
         inputs = min(self.elements, math.prod(axis.size for axis in axes))
         outputs = math.prod(each.block for each in self.outputs)
         inputs *= step * abs(x.strides[-1]) > 4 * x.dtype.itemsize
-        # Each channel visits every line of y again.
-        outputs *= 3 * (abs(y.strides[-1]) > 4 * y.dtype.itemsize)
+        inputs *= 3 if abs(x.strides[-1]) >= 4 * ALIGNMENT else 1  # no prefetcher follows them
+        # Each channel visits every line of y again; with few tiles, from different threads.
+        visits = 3 if self.tiles >= machine.current.nominal_threads else 6
+        outputs *= visits * (abs(y.strides[-1]) > 4 * y.dtype.itemsize)
         return inputs * machine.current.costs.element, outputs * machine.current.costs.element
 
     @functools.cached_property
