@@ -145,7 +145,7 @@ class FftBlock:
         inputs *= step * abs(x.strides[-1]) > 4 * x.dtype.itemsize
         inputs *= 3 if abs(x.strides[-1]) >= 4 * ALIGNMENT else 1  # no prefetcher follows them
         # Each channel visits every line of y again; with few tiles, from different threads.
-        visits = 3 if self.tiles >= machine.current.nominal_threads else 6
+        visits = 2 if self.tiles >= machine.current.nominal_threads else 5
         outputs *= visits * (abs(y.strides[-1]) > 4 * y.dtype.itemsize)
         return inputs * machine.current.costs.element, outputs * machine.current.costs.element
 
