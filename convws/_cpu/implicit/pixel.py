@@ -58,6 +58,7 @@ class PixelInput(NamedTuple):
     packed: InputLayout
     allows_in_place: int
     in_place: InputLayout
+    run_bytes: int = 0  # of a tile's input, if the one before it fetches that as one run
 
 
 class PixelOutput(NamedTuple):
@@ -167,6 +168,7 @@ class _TileInput(NamedTuple):
     corner: int
     cells: int
     listed: Table  # the cell whose steps are in their table, and its taps
+    next_run: int  # the next tile's input, if this panel is to fetch it; or 0
 
 
 @helper
@@ -184,12 +186,14 @@ def _multiply_panel(
     cells = records(_Cell, locate(job.buffers.cells, operands, slot))
     steps, block_bytes = locate(job.buffers.steps, operands, slot), inputs.block * w.channel_bytes
     final = w.final if columns == width else w.narrow
-    # Each cell fetches a part of the next block of weights, in proportion to its time.
-    fetch_rate = block_bytes / max(cells[x.cells - 1].products, 1) if w.is_far else 0.0
+    # Each cell fetches a part of the next weights or input, in proportion to its time.
+    coming_bytes = block_bytes if w.is_far else job.source.run_bytes if x.next_run else 0
+    fetch_rate = coming_bytes / max(cells[x.cells - 1].products, 1)
     for channel in range(0, inputs.size, inputs.block):
         channels = min(inputs.block, inputs.size - channel)
         is_last, fetched = channel + channels == inputs.size, 0
         b = operands.packed + panel * w.nbytes + channel * w.channel_bytes
+        coming = b + block_bytes if w.is_far else x.next_run
         for i in range(x.cells):
             cell = cells[i]
             if x.listed[0] != cell.number:
@@ -209,7 +213,7 @@ def _multiply_panel(
                 c=Rows(c + cell.c, a_rows + 8 * job.rows) if is_last else partial,
                 start=gemm.from_matrix(partial.address, width * size) if channel else bias,
                 finish=Finish(job.result.window.epilogue, residual_offset(operands)),
-                fetch=Prefetch(is_fetched, b + block_bytes + fetched, nbytes, queue),
+                fetch=Prefetch(is_fetched, coming + fetched, nbytes, queue),
             )
             gemm.multiply(final if is_last else w.partial, product)
             fetched += nbytes
@@ -253,12 +257,16 @@ def convolve_tile() -> Body:
             queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.nbytes)
             if not job.result.is_direct:
                 look_ahead_out(y, result, operands, output, outputs, queue)
-            if queue and panel == job.panels.size - 1:
+            next_run = 0
+            if panel == job.panels.size - 1 and (queue or x.run_bytes):
                 find_tile(job.grid, index + 1, tile)
-                coming = list_copies(x.window, tile, lists)
-                look_ahead(x.window, coming, operands.x, 0, job.inputs.size, queue)
+                if x.run_bytes:
+                    next_run = operands.x + corner_inside(x.window, tile)[1]
+                else:
+                    coming = list_copies(x.window, tile, lists)
+                    look_ahead(x.window, coming, operands.x, 0, job.inputs.size, queue)
             in_array = operands.x + corner + channel * x.window.channel_stride
-            inputs = _TileInput(a.taps, in_array if is_in_place else block, cells, listed)
+            inputs = _TileInput(a.taps, in_array if is_in_place else block, cells, listed, next_run)
             _multiply_panel(job, operands, slot, panel, inputs, queue)
             if not job.result.is_direct:
                 copy_out(y, result, operands, output, outputs, sums)

@@ -43,6 +43,7 @@ _POSITIONS, _MOST_POSITIONS, _TILE_PRODUCTS = 384, 3072, 2**19
 _SPARE_ROWS, _CELL_CYCLES = 0.6, 400
 _DEEP_VECTORS = 4  # this many vectors of input channels are worth transposing into pixels
 _SHARED_SPACING, _L1_SHARE = 512, 0.75  # pixels closer together spread over enough sets
+_NEAR_SHARE = 1 / 2  # of L2: weights that stay there from one tile to the next
 _MOST_ROWS = 8  # of a microkernel
 _FEW_CHANNELS = 8  # planes that may be read in place: each is a stream for the prefetcher
 
@@ -143,12 +144,14 @@ class _PixelBlocking:
         packing = geometry.groups * (self.block.cycles() - self.block.cycles(False))
         waste = _SPARE_ROWS * shape.rows + _CELL_CYCLES * m * passes * panels / products
         self.cells = choose_cells(positions, self.extents, waste, packing / products)
+        self._run_bytes = self._input_run() if is_far(problem) else 0
+        has_queue = is_far(problem) and not self._run_bytes
         self._sizes = {
             "copy lists": self.block.layout.list_bytes(),
             "steps": gemm.STEP_BYTES * self.channels * geometry.taps,
             "cells": CELL_BYTES * min(self.cells.number, self.count * positions.phases),
             "row offsets": 24 * self.count * positions.phases,
-            "lookahead": queue_bytes(self.block.nbytes + sum_bytes) if is_far(problem) else 0,
+            "lookahead": queue_bytes(self.block.nbytes + sum_bytes) if has_queue else 0,
             "input block": self.block.nbytes,
             "partial sums": tile_bytes if self.channels < geometry.group_inputs else 0,
             "sums": sum_bytes,
@@ -163,6 +166,24 @@ class _PixelBlocking:
         tables = self.channels * geometry.taps + self.count * positions.phases / 2
         self._task_cycles = current.costs.task + current.costs.element * tables
         self._packing_cycles = self.block.cycles(self.cells.reads_padding)
+
+    def _input_run(self) -> int:
+        """Return the bytes of a tile's input, if it is one run and nothing else needs fetching.
+
+        A run costs the microkernel less than a queue of its lines.
+        """
+        problem, layout = self.problem, self.block.layout
+        weight_bytes = weights.packed_bytes(problem, self.width)
+        is_alone = self.is_direct and weight_bytes <= _NEAR_SHARE * machine.current.l2_bytes
+        if not (is_alone and is_channels_last(problem.x) and problem.geometry.groups == 1):
+            return 0
+        axes, transposed = self.positions.axes, self.positions.transposed
+        reaches = (unsplit(a, transposed).elements(n) for a, n in zip(axes, self.extents))
+        lengths = [min(reach, axis.size) for reach, axis in zip(reaches, axes)]
+        pixel_bytes = problem.geometry.in_channels * problem.x.dtype.itemsize
+        run = pixel_bytes + sum((n - 1) * s for n, s in zip(lengths, tile_strides(problem.x)))
+        used = pixel_bytes * min(math.prod(lengths), layout.nbytes // layout.pitches[-1])
+        return run if 0 < run <= 1.2 * used else 0
 
     def cycles(self, panel_block: int) -> float:
         """Estimate the whole problem on one thread."""
@@ -199,7 +220,7 @@ class _PixelBlocking:
             per_group=self.panels // geometry.groups,
             nbytes=nbytes // self.panels,
             channel_bytes=geometry.taps * self.width * dtype.itemsize,
-            is_far=nbytes > machine.current.l2_bytes / 2 or self.tiles <= 2 * threads,
+            is_far=nbytes > _NEAR_SHARE * machine.current.l2_bytes or self.tiles <= 2 * threads,
             partial=gemm.microkernels(dtype, self.shape) if is_cut else final,
             final=final,
             narrow=gemm.microkernels(dtype, last, activation),
@@ -220,7 +241,7 @@ class _PixelBlocking:
             outputs=problem.geometry.group_outputs,
             inputs=Split(problem.geometry.group_inputs, self.channels),
             item_size=problem.dtype.itemsize,
-            source=self.block.source(),
+            source=self.block.source()._replace(run_bytes=self._run_bytes),
             weights=self._panels(threads),
             result=self._result(),
             buffers=buffers,
