@@ -17,7 +17,7 @@ from convws._cpu.implicit.pixel import (
     PixelOutput,
     convolve_tile,
 )
-from convws._cpu.implicit.segments import choose_cells
+from convws._cpu.implicit.segments import choose_cells, live_share
 from convws._cpu.launch import PART_CYCLES, Launch, worth_waking
 from convws._cpu.micro import epilogue, gemm
 from convws._cpu.micro.lookahead import queue_bytes
@@ -44,6 +44,8 @@ _SPARE_ROWS, _CELL_CYCLES = 0.6, 400
 _DEEP_VECTORS = 4  # this many vectors of input channels are worth transposing into pixels
 _SHARED_SPACING, _L1_SHARE = 512, 0.75  # pixels closer together spread over enough sets
 _NEAR_SHARE = 1 / 2  # of L2: weights that stay there from one tile to the next
+# Below this share of live products, try tiles with samples for so many microkernels' heights.
+_MOST_LIVE, _CELL_BANDS = 0.6, 4
 _MOST_ROWS = 8  # of a microkernel
 _FEW_CHANNELS = 8  # planes that may be read in place: each is a stream for the prefetcher
 
@@ -120,7 +122,9 @@ def _by_taps(positions: Positions, width: int) -> int:
 class _PixelBlocking:
     """A size of tile, with the scratch and the time that it takes."""
 
-    def __init__(self, positions: Positions, shape: machine.Shape, most_positions: int) -> None:
+    def __init__(
+        self, positions: Positions, shape: machine.Shape, most_positions: int, samples: int = 1
+    ) -> None:
         self.positions, self.shape, self.problem = positions, shape, positions.problem
         problem, current = self.problem, machine.current
         geometry, size = problem.geometry, problem.dtype.itemsize
@@ -128,7 +132,7 @@ class _PixelBlocking:
         self.width, self.is_direct = shape.vectors * lanes, _is_direct(problem)
         self.panels = geometry.groups * ceil_div(geometry.group_outputs, self.width)
         long_row = 16 if self.is_direct and is_channels_last(problem.x) else 8 * lanes
-        self.extents = positions.tile_of(most_positions, long_row)
+        self.extents = positions.tile_of(most_positions, long_row, samples=samples)
         self.channels = _block_channels(problem, self.width)
         # From a planar block, each step would take a few elements of yet another cache line.
         is_deep = geometry.group_inputs >= _DEEP_VECTORS * lanes
@@ -252,7 +256,7 @@ class _PixelBlocking:
 
 
 def _options(
-    positions: Positions, shape: machine.Shape, budget: float, threads: int
+    positions: Positions, shape: machine.Shape, budget: float, threads: int, samples: int
 ) -> Iterator[tuple[float, _PixelBlocking, int, int]]:
     """Yield the time, blocking, panels of a task and threads, for ever smaller tiles."""
     problem = positions.problem
@@ -267,7 +271,7 @@ def _options(
     wanted = max(_POSITIONS, min(thin, math.prod(positions.sizes) / (8 * threads), _MOST_POSITIONS))
     most = int(min(max(room, 16 * shape.rows), wanted))
     while most:
-        blocking = _PixelBlocking(positions, shape, most)
+        blocking = _PixelBlocking(positions, shape, most, samples)
         fitting, panel_block = int(min(threads, budget / blocking.thread_bytes)), blocking.panels
         while fitting:
             tasks = blocking.tiles * ceil_div(blocking.panels, panel_block)
@@ -285,6 +289,15 @@ def _options(
         most = blocking.count // 2 if blocking.count > shape.rows else 0
 
 
+def _sample_counts(problem: Problem, shape: machine.Shape) -> tuple[int, ...]:
+    """Where much of the work is on padding, a tile of many samples has cells of enough rows."""
+    geometry = problem.geometry
+    if geometry.transposed or geometry.batch < shape.rows - 1:
+        return (1,)
+    is_padded = math.prod(map(live_share, geometry.axes)) < _MOST_LIVE
+    return (1, even_block(geometry.batch, _CELL_BANDS * shape.rows)) if is_padded else (1,)
+
+
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     """Return None where few lanes would be used, or the panels and a small tile do not fit."""
     geometry, lanes = problem.geometry, machine.current.lanes(problem.dtype)
@@ -299,7 +312,11 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     is_kept = problem.keeps(nbytes)
     if (left := budget if is_kept else budget - round_up(nbytes, ALIGNMENT)) <= 0:
         return None
-    options = _options(positions, shape, left, threads)
+    options = (
+        option
+        for samples in _sample_counts(problem, shape)
+        for option in _options(positions, shape, left, threads, samples)
+    )
     best = min(options, key=operator.itemgetter(0), default=None)
     packing = weights.packing(problem, left, threads, width, by_taps)
     if best is None or packing.schedule.nbytes > left:
