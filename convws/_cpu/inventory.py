@@ -63,9 +63,7 @@ def _network_kernels() -> Iterator[Kernel]:
     for activation in FUSED:
         yield from _stores(FLOAT32, activation)
         yield from _microkernels(FLOAT32, lanes, activation)
-    for run in depthwise.RUNS[1]:
-        for pixels in depthwise.widths(run, 1):
-            yield depthwise.microkernel(FLOAT32, lanes, pixels, run, 1, None, True)
+    yield from _depthwise(FLOAT32, lanes, 1, None, True)
     for stored, action in product(_STORED, (Action.LOAD, Action.STORE)):
         yield from _copies(stored, FLOAT32, action, _STEPS if stored.kind == "f" else (1, 3, 9))
 
@@ -81,6 +79,7 @@ def list_kernels(dtype: DType) -> set[Kernel]:
         *(each for way in (Action.LOAD, Action.STORE) for each in _copies(dtype, FLOAT64, way)),
         *(dots_for(dtype, rows)[0] for rows in range(1, 5)),
         *_microkernels(dtype, lanes),
+        *_depthwise(dtype, min(widths), 1, None, False),
         *(
             depthwise_gradient.correlate_span(dtype, lanes, n)
             for n in depthwise_gradient.TAPS_BY_RUN
@@ -137,10 +136,17 @@ def _microkernels(dtype: DType, lanes: int, activation: str | None = None) -> It
         yield from gemm.microkernels(dtype, shape, activation)[:2]
     for (taps, stride), bands in product(stencil.SHAPES, stencil.BANDS if is_usual else ()):
         yield stencil.sweep_planes(dtype, lanes, taps, stride, bands, activation)
-    for group, runs in depthwise.RUNS.items():
-        for run in runs if group == 1 or (is_usual and 2 * group <= lanes) else ():
-            for pixels in depthwise.widths(run, group):
-                yield depthwise.microkernel(dtype, lanes, pixels, run, group, activation, False)
+    for group in depthwise.RUNS:
+        if group == 1 or (is_usual and 2 * group <= lanes):
+            yield from _depthwise(dtype, lanes, group, activation, False)
+
+
+def _depthwise(
+    dtype: DType, lanes: int, group: int, activation: str | None, takes_maximum: bool
+) -> Iterator[Kernel]:
+    for run in depthwise.RUNS[group]:
+        for pixels in depthwise.widths(run, group):
+            yield depthwise.microkernel(dtype, lanes, pixels, run, group, activation, takes_maximum)
 
 
 def _winograd(dtype: DType, lanes: int) -> Iterator[Kernel]:

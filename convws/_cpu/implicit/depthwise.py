@@ -2,8 +2,8 @@
 
     for tile of positions and block of channels:                    a task
         list the address of each pixel of x and of y
-        for phase and row of the tile:
-            run the microkernel along the row, over all the channels
+        for phase:
+            run the microkernel along each row, over all the channels
 
 An array that is not channels-last is transposed through a block of pixels, and the input of a large
 kernel is copied to one. The tile is then run for one vector of channels at a time. An input whose
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import call, local_table, records, table_at
-from convws._cpu.micro.depthwise import ComingRows, PixelTable, Stencil
+from convws._cpu.micro.depthwise import ComingRows, PixelTable, Stencil, TileRows
 from convws._cpu.micro.epilogue import Finish
 from convws._cpu.micro.gemm import STEP_BYTES, KOffsets
 from convws._cpu.operands import ConvOperands, residual_offset
@@ -125,25 +125,23 @@ def convolve_tile() -> Body:
                 copy(x.copier, source, operands.x, channel, channels, block)
             phase_steps = steps
             for phase in range(len(job.taps.per_phase)):
-                for row in range(0, columns, job.row_pixels):
-                    results = outputs + 8 * (phase * job.phase_pixels + row)
-                    stencil = Stencil(
-                        width=width if table_at(results)[0] else 0,
-                        channels=channels,
-                        x=PixelTable(inputs + 8 * row, x_shift),
-                        y=PixelTable(results, y_shift),
-                        steps=phase_steps,
-                        taps=job.taps.per_phase[phase],
-                        w=operands.packed + channel * size,
-                        input_pitch=job.weights.channel_pitch,
-                        bias=operands.bias + channel * size if operands.bias else 0,
-                        finish=Finish(y.window.epilogue, residual_offset(operands)),
-                        ahead=table_at(inputs + 8 * row + last_tap)[0],
-                        coming=job.coming,
-                        probe=inputs + 8 * (row + inside if skips_rows else row),
-                        padding=zeros if skips_rows else 0,
-                    )
-                    call(job.microkernel, stencil)
+                stencil = Stencil(
+                    rows=TileRows(columns, job.row_pixels, width),
+                    channels=channels,
+                    x=PixelTable(inputs, x_shift),
+                    y=PixelTable(outputs + 8 * phase * job.phase_pixels, y_shift),
+                    steps=phase_steps,
+                    taps=job.taps.per_phase[phase],
+                    w=operands.packed + channel * size,
+                    input_pitch=job.weights.channel_pitch,
+                    bias=operands.bias + channel * size if operands.bias else 0,
+                    finish=Finish(y.window.epilogue, residual_offset(operands)),
+                    last_tap=last_tap,
+                    coming=job.coming,
+                    probe=8 * inside if skips_rows else 0,
+                    padding=zeros if skips_rows else 0,
+                )
+                call(job.microkernel, stencil)
                 phase_steps += STEP_BYTES * job.taps.per_phase[phase]
             if not y.is_in_place:
                 copy_out(y.copier, result, operands, channel, channels, sums)

@@ -12,7 +12,7 @@ from convws._cpu.micro.depthwise import ComingRows, TapRun
 from convws._cpu.micro.gemm import STEP_BYTES
 from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack import weights
-from convws._cpu.pack.blocks import BlockLayout, Positions, unsplit
+from convws._cpu.pack.blocks import BlockLayout, Positions, is_channels_last, unsplit
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import Split
 from convws._cpu.schedule import Schedule, array_cycles, is_far, single, with_packing
@@ -29,6 +29,7 @@ _LEAST_VECTORS = 512  # vectors in a task: enough to amortise building its table
 _LEAST_PIXELS = 16
 _MOST_PIXELS = 1024  # pixels in a tile that is read in place, so their addresses stay in L1
 _ROWS_SHARE = 1 / 4  # of L2
+_ROW_CYCLES = 30  # to start a microkernel on a row
 _ROW_UNIT = 8  # a row that is cut fills whole microkernels of this width
 
 
@@ -42,6 +43,21 @@ def _covers(problem: Problem) -> bool:
         and geometry.taps <= _MOST_TAPS
         and not problem.fold
     )
+
+
+def _reuse(problem: Problem) -> float:
+    """Return the taps that meet each input."""
+    return problem.geometry.taps / math.prod(axis.stride for axis in problem.geometry.axes)
+
+
+def _lanes(problem: Problem) -> int:
+    """Pixels too short for a vector stay in place, as halves, unless that doubles much work."""
+    geometry, dtype, current = problem.geometry, problem.dtype, machine.current
+    lanes, half = current.lanes(dtype), current.narrowed(dtype, 1).lanes(dtype)
+    is_plain = geometry.group_inputs == 1 and problem.epilogue is None
+    has_pixels = all(a.dtype == dtype and is_channels_last(a) for a in (problem.x, problem.y))
+    most = lanes - 1 if _reuse(problem) <= _FEW_TAPS else half
+    return half if is_plain and has_pixels and half <= geometry.in_channels <= most else lanes
 
 
 def _is_crowded(problem: Problem) -> bool:
@@ -90,10 +106,11 @@ def _copied_block(block: BlockLayout, pixel_bytes: int) -> tuple[BlockLayout, in
 class _DepthwiseBlocking:
     """A problem's tiles, microkernel and blocks of channels."""
 
-    def __init__(self, problem: Problem, budget: float, threads: int) -> None:
+    def __init__(self, problem: Problem, budget: float, threads: int, takes_maximum: bool) -> None:
+        self.takes_maximum = takes_maximum
         self.problem, self.positions = problem, Positions(problem)
         geometry, size, current = problem.geometry, problem.dtype.itemsize, machine.current
-        self.lanes = lanes = current.lanes(problem.dtype)
+        self.lanes = lanes = current.lanes(problem.dtype) if takes_maximum else _lanes(problem)
         self.vectors, group = ceil_div(geometry.in_channels, lanes), geometry.group_inputs
         fills_vector = geometry.in_channels >= lanes
         x_in_place, y_in_place = (
@@ -101,10 +118,10 @@ class _DepthwiseBlocking:
             for array in (problem.x, problem.y)
         )
         y_in_place &= group == 1 or epilogue.variant(problem.epilogue) in epilogue.USUAL
-        reuse = geometry.taps / math.prod(axis.stride for axis in geometry.axes)
+        is_reused = _reuse(problem) > _MOST_REUSE and geometry.positions > _SMALL_MAP
         has_room = budget / threads >= 4 * current.l1_bytes
         is_crowded = x_in_place and y_in_place and has_room and _is_crowded(problem)
-        x_in_place &= not is_crowded and (reuse <= _MOST_REUSE or geometry.positions <= _SMALL_MAP)
+        x_in_place &= not (is_crowded or is_reused)
         self.x_in_place, self.y_in_place = x_in_place, y_in_place
         part_bytes = ALIGNMENT * (4 if geometry.taps <= _FEW_TAPS else 2)
         is_wide = is_crowded and 4 * geometry.taps * part_bytes <= current.l1_bytes
@@ -161,7 +178,7 @@ class _DepthwiseBlocking:
         cycles = rows * self._row_cycles(self.pixels)
         if not (self.x_in_place and self.y_in_place):
             copying = 0 if self.x_in_place else _COPY_SHARE * self.copied.load_cycles(sweep)
-            cycles += (rows * machine.current.costs.call + copying) * self.lanes / sweep
+            cycles += (rows * _ROW_CYCLES + copying) * self.lanes / sweep
         if not self.y_in_place:
             cycles += self.positions.store_cycles(extents, self.lanes, is_pixels=True)
         return cycles
@@ -173,10 +190,12 @@ class _DepthwiseBlocking:
         if problem.geometry.transposed or not (is_linear and is_far(problem)):
             return ComingRows()
         rows = range(1, outer[-1].stride + 1) if outer else ()
+        nbytes = self.pixels * last.stride * self.lanes * problem.dtype.itemsize
         offsets = tuple(row * problem.x.strides[-2] for row in rows) or (_LEAD_BYTES,)
-        return ComingRows(offsets, self.pixels * last.stride * machine.current.vector_bytes)
+        return ComingRows(offsets, nbytes)
 
-    def launch(self, threads: int, takes_maximum: bool) -> Launch:
+    def launch(self, threads: int) -> Launch:
+        takes_maximum = self.takes_maximum
         problem, block, pixel_bytes = self.problem, self.block, self.pixel_bytes
         geometry, dtype, size = problem.geometry, problem.dtype, problem.dtype.itemsize
         tasks = block.grid.tiles * ceil_div(geometry.in_channels, self.channels)
@@ -247,8 +266,8 @@ def launch(
     """Return one launch over a single panel of all the channels, or None if it cannot run."""
     if not _covers(problem):
         return None
-    blocking = _DepthwiseBlocking(problem, budget, threads)
-    run = blocking.launch(threads, takes_maximum)
+    blocking = _DepthwiseBlocking(problem, budget, threads, takes_maximum)
+    run = blocking.launch(threads)
     samples = blocking.block.extents[blocking.positions.batch_axis]
     return single(run, samples) if run.scratch.nbytes <= budget else None
 

@@ -67,8 +67,16 @@ class ComingRows(NamedTuple):
     nbytes: int = 0  # of each, for one vector of channels of a microkernel
 
 
+class TileRows(NamedTuple):
+    """A tile's rows, in entries of the tables."""
+
+    stop: int
+    pitch: int
+    width: int
+
+
 class Stencil(NamedTuple):
-    width: int  # pixels of one row
+    rows: TileRows
     channels: int
     x: PixelTable
     y: PixelTable  # an address of 0 marks a pixel that is not stored
@@ -78,9 +86,9 @@ class Stencil(NamedTuple):
     input_pitch: int  # bytes between the weights of two input channels
     bias: int
     finish: Finish
-    ahead: int  # where the last tap's row of x begins
+    last_tap: int  # its offset in the table of x
     coming: ComingRows
-    probe: int  # an entry of this row in the table of x, which is padding only if all of them are
+    probe: int  # the offset of an entry of each row of x, which is padding only if all of them are
     padding: int  # the address of its zeros
 
 
@@ -92,7 +100,7 @@ def _accumulator(
     earlier = (
         _accumulator(kind, pixels, run, group, c - 1, takes_maximum)
         if c
-        else helper(lambda sums, stencil, x, channel: None)
+        else helper(lambda sums, stencil, x, probe, channel: None)
     )
     own_input = permutation([lane - lane % group + c for lane in range(kind.lanes)])
 
@@ -100,13 +108,13 @@ def _accumulator(
         helper(lambda _, vector, total: maximum(total, vector)) if takes_maximum else multiply_add
     )
 
-    def accumulate(sums: Any, stencil: Stencil, x: int, channel: int) -> None:
-        earlier(sums, stencil, x, channel)
+    def accumulate(sums: Any, stencil: Stencil, x: int, probe: int, channel: int) -> None:
+        earlier(sums, stencil, x, probe, channel)
         weights, shift = registers(kind, taps), opaque(stencil.x.shift + channel)
         steps, w = records(KOffsets, stencil.steps), stencil.w + c * stencil.input_pitch + channel
         tap = 0
         while tap < stencil.taps:
-            if taps == 1 or table_at(stencil.probe + steps[tap].a)[0] != stencil.padding:
+            if taps == 1 or table_at(probe + steps[tap].a)[0] != stencil.padding:
                 even, odd = table_at(x + steps[tap].a), table_at(x + steps[tap + stride - 1].a)
                 for t in range(taps):  # a maximum has no weights, and leaves out their loads
                     weights[t] = load(kind, w + steps[tap + t].b)
@@ -138,10 +146,11 @@ def microkernel(
     accumulate = _accumulator(kind, pixels, run, group, group - 1, takes_maximum)
     prepare, finished = finisher(kind, activation)
 
-    def microkernel(stencil: Stencil) -> None:
+    @helper
+    def sweep_row(stencil: Stencil, x: int, y: int) -> None:
         sums, last = registers(kind, pixels), max(0, stencil.channels - lanes)
-        ahead, coming = stencil.ahead, stencil.coming
-        for first in range(0, stencil.width, pixels):
+        ahead, coming = table_at(x + stencil.last_tap)[0], stencil.coming
+        for first in range(0, stencil.rows.width, pixels):
             for c in range(0, stencil.channels, lanes):
                 for row in range(len(coming.offsets)):
                     fetch(prefetch, ahead + coming.offsets[row], coming.nbytes)
@@ -152,13 +161,18 @@ def microkernel(
                     start = load_some(kind, stencil.bias + channel, stencil.channels, 1)
                 for i in range(pixels):
                     sums[i] = start
-                accumulate(sums, stencil, stencil.x.table + 8 * first, channel)
-                addresses, shift = table_at(stencil.y.table + 8 * first), stencil.y.shift + channel
+                accumulate(sums, stencil, x + 8 * first, x + stencil.probe, channel)
+                addresses, shift = table_at(y + 8 * first), stencil.y.shift + channel
                 prepared = prepare(stencil.finish)
                 for i in range(pixels):
                     if addresses[i]:
                         place = addresses[i] + shift
                         store(place, finished(prepared, sums[i], place, lanes))
                     unroll()
+
+    def microkernel(stencil: Stencil) -> None:
+        for row in range(0, stencil.rows.stop, stencil.rows.pitch):
+            if table_at(stencil.y.table + 8 * row)[0]:  # or else the row is in a halo
+                sweep_row(stencil, stencil.x.table + 8 * row, stencil.y.table + 8 * row)
 
     return microkernel

@@ -65,7 +65,7 @@ def _check_factor(problem: Problem, sides: Sequence[TileAxis], depth: int) -> fl
     suspects *= min(error / _DOUBTFUL_ERROR, 1) ** 2 / window**0.8
     # The zeros that fill up short stride phases keep the norms from clearing anything.
     absent = 1 - math.prod(a.kernel / round_up(a.kernel, a.phases) for a in axes[-2:])
-    return 1 + suspects + min(absent * depth / _DOUBLING_DEPTH, 1)
+    return 1 + float(suspects) + min(absent * depth / _DOUBLING_DEPTH, 1)
 
 
 class TileCosts:
