@@ -136,6 +136,8 @@ def _microkernels(dtype: DType, lanes: int, activation: str | None = None) -> It
         yield from gemm.microkernels(dtype, shape, activation)[:2]
     for (taps, stride), bands in product(stencil.SHAPES, stencil.BANDS if is_usual else ()):
         yield stencil.sweep_planes(dtype, lanes, taps, stride, bands, activation)
+    for run, pixels in depthwise.paired_widths().items() if is_usual else ():
+        yield depthwise.microkernel(dtype, 2 * lanes, pixels, run, 1, activation, False)
     for group in depthwise.RUNS:
         if group == 1 or (is_usual and 2 * group <= lanes):
             yield from _depthwise(dtype, lanes, group, activation, False)

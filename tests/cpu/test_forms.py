@@ -53,6 +53,8 @@ NARROW = {
     "crowded": conv((2, 512, 9, 13), (512, 1, 3, 3), stride=(1, 2), padding=1, groups=512),
     "half a vector": conv((2, 8, 19, 23), (8, 1, 7, 7), padding=3, groups=8),
     "two halves": conv((3, 13, 19, 23), (13, 1, 5, 5), stride=2, padding=2, groups=13),
+    "pairs of vectors": conv((2, 59, 13, 35), (59, 1, 5, 5), padding=2, groups=59),
+    "strided pairs": conv((1, 125, 5, 7, 37), (125, 1, 3, 3, 3), stride=2, padding=1, groups=125),
     "wide rows": conv((1, 392, 21, 131), (392, 1, 3, 3), stride=2, padding=1, groups=392),
     "up": deconv((2, 19, 9, 11), (19, 1, 4, 3), stride=2, padding=1, groups=19),
 }

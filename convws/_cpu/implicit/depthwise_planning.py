@@ -134,11 +134,15 @@ class _DepthwiseBlocking:
         has_runs = not geometry.transposed and last.dilation == 1 < self.block.extents[-1]
         self.run = run if has_runs and run in depthwise.RUNS[group] else TapRun()
         self.pixels = min(depthwise.widths(self.run, group), key=self._row_cycles)
-
         self._vector_cycles, tiles = self._tile_cycles(), self.block.grid.tiles
+        if self._is_paired():
+            self.pixels, self.lanes = depthwise.paired_widths()[self.run], 2 * lanes
+            self.vectors = ceil_div(geometry.in_channels, self.lanes)
+            self._vector_cycles *= 2
+
         wanted_tasks = (2 if x_in_place or is_wide else 8) * threads
         most_vectors = max(self.vectors * tiles / wanted_tasks, TASK_CYCLES / self._vector_cycles)
-        channels = lanes * even_block(self.vectors, int(min(most_vectors, 64)))
+        channels = self.lanes * even_block(self.vectors, int(min(most_vectors, 64)))
         self.channels = round_up(channels, self.pixel_bytes // size)
 
     def _choose_block(self, share: float, threads: int) -> BlockLayout:
@@ -166,6 +170,22 @@ class _DepthwiseBlocking:
             if self.x_in_place or block.nbytes <= share / 2 or most <= _LEAST_PIXELS:
                 return block
             most //= 2
+
+    def _is_paired(self) -> bool:
+        """Pairs of vectors pay where long rows are read in place, with many loads to an output."""
+        problem, channels = self.problem, self.problem.geometry.in_channels
+        is_plain = problem.geometry.group_inputs == 1 and not self.takes_maximum
+        return (
+            is_plain
+            and self.x_in_place
+            and self.y_in_place
+            and self.run in depthwise.paired_widths()
+            and problem.geometry.taps * self.run.stride >= 2 * _FEW_TAPS
+            and self.block.extents[-1] >= _LEAST_PIXELS
+            and channels >= 2 * self.lanes
+            and self.vectors % 2 == 0
+            and epilogue.variant(problem.epilogue) in epilogue.USUAL
+        )
 
     def _row_cycles(self, pixels: int) -> float:
         calls = ceil_div(self.block.extents[-1], pixels)

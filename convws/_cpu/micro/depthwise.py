@@ -53,6 +53,16 @@ def widths(run: TapRun, group: int) -> tuple[int, ...]:
     return (12, 8, 7) if is_shared and machine.current.registers > 16 else (8, 7)
 
 
+def paired_widths() -> dict[TapRun, int]:
+    """Return the pixels of the microkernels that take two vectors of channels at a time.
+
+    Those look up half as many addresses, and use more of each line that a vector straddles.
+    """
+    if machine.current.name == "avx512":
+        return {TapRun(taps, stride): 8 // stride for taps, stride in product((3, 5), (1, 2))}
+    return {TapRun(3, 2): 4} if machine.current.name == "avx2" else {}
+
+
 class PixelTable(NamedTuple):
     """Pixel i lies at `table[i] + shift`."""
 
