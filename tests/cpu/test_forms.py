@@ -35,6 +35,7 @@ DENSE = {
     "up-deep": deconv((1, 1021, 3, 4), (1021, 19, 5, 3), stride=(3, 2), padding=1),
     "short rows": conv((9, 3, 20, 15), (35, 3, 3, 3), stride=3, padding=1),
     "mostly padding": conv((29, 5, 7, 6), (21, 5, 9, 9), padding=4),
+    "skipping": conv((5, 67, 13, 14), (19, 67, 3, 3), stride=4, padding=1),
     "far and thin": conv((3, 72, 83, 71), (13, 72, 1, 1)),
     "planes in one set": conv((2, 3, 16, 32), (35, 3, 3, 3), padding=1),
     "up-signal": deconv((1, 33, 101), (33, 18, 16), stride=8, padding=4),

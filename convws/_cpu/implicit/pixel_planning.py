@@ -46,6 +46,9 @@ _SHARED_SPACING, _L1_SHARE = 512, 0.75  # pixels closer together spread over eno
 _NEAR_SHARE = 1 / 2  # of L2: weights that stay there from one tile to the next
 # Below this share of live products, try tiles with samples for so many microkernels' heights.
 _MOST_LIVE, _CELL_BANDS = 0.6, 4
+# An axis is copied with the elements that its stride skips, if that makes it no longer than this;
+# or than this, in short rows whose elements would be transposed one at a time.
+_MOST_GROWTH, _SCALAR_GROWTH = 1.2, 1.5
 _MOST_ROWS = 8  # of a microkernel
 _FEW_CHANNELS = 8  # planes that may be read in place: each is a stream for the prefetcher
 
@@ -71,9 +74,15 @@ class InputBlock:
         has_pixels = is_channels_last(problem.x) and problem.geometry.group_inputs > 1
         is_pixels = has_pixels or wants_pixels
         layouts = [unsplit(axis, positions.transposed) for axis in positions.axes]
+        growths = [_MOST_GROWTH] * len(layouts)
+        is_short = positions.sizes[-1] < machine.current.lanes(problem.dtype)
+        if is_pixels != has_pixels and positions.axes[-1].stride > 2 and is_short:
+            growths[-1] = _SCALAR_GROWTH
         axes = [
-            plain if plain.elements(extent) <= 1.2 * split.elements(extent) else split
-            for plain, split, extent in zip(layouts, positions.smallest(extents), extents)
+            plain if plain.elements(extent) <= growth * split.elements(extent) else split
+            for plain, split, extent, growth in zip(
+                layouts, positions.smallest(extents), extents, growths
+            )
         ]
         pixel_bytes = channels * problem.dtype.itemsize
         pixel_bytes = pixel_bytes if pixel_bytes < 4 * ALIGNMENT else spread(pixel_bytes)
