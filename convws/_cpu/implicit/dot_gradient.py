@@ -103,7 +103,7 @@ def _correlate_tiles() -> Body:
             if turn * partials + partial >= job.tiles:
                 break
             find_tile(job.grid, turn * partials + partial, tile)
-            columns, last = count_columns(job.source, tile), len(job.grid.sizes) - 1
+            columns = count_columns(job.source, tile)
             source = list_copies(job.source, tile, tables)
             gradient = list_copies(job.gradient, tile, tables + job.source.table_bytes)
             clear(packed, job.packed_channels * job.source.channel_pitch)
@@ -129,7 +129,6 @@ def _correlate_tiles() -> Body:
                         sum_pitch=job.inputs.size * tap_bytes,
                         is_first=int(partials > 1 and turn == 0),
                         real=gradient,
-                        real_length=tile.extents[last],
                     )
                     call(job.dots, dots)
 

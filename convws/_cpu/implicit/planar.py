@@ -102,7 +102,6 @@ class _Stretches(NamedTuple):
     """A tile as stretches of equal length, each gapless in both y and the sums."""
 
     rows: int  # a table of `Row`
-    every: int  # rows in a stretch
     number: int
     length: int
     offset: int
@@ -112,18 +111,11 @@ class _Stretches(NamedTuple):
 def _direct_stretches(job: PlanarJob, where: CopyList, columns: int) -> _Stretches:
     """Return no stretches if it is cheaper to copy the sums to y than to write y directly."""
     if not (job.direct_share and where.run_count and where.row_count):
-        return _Stretches(0, 0, 0, 0, 0)
-    rows, run, joined = records(Row, where.rows), records(Run, where.runs)[0], 1
-    while joined < where.row_count and (
-        rows[joined].array - rows[0].array
-        == rows[joined].block - rows[0].block
-        == joined * run.length * job.item_size
-    ):
-        joined += 1
-    number, length, width = where.row_count // joined, joined * run.length, job.kernels.columns
-    strips = number * (blocks(length, width) + 1) - 1  # another stretch costs about another strip
+        return _Stretches(0, 0, 0, 0)
+    run, number, width = records(Run, where.runs)[0], where.row_count, job.kernels.columns
+    strips = number * (blocks(run.length, width) + 1) - 1  # a stretch costs about another strip
     pays = 100 * strips <= job.direct_share * blocks(columns, width)
-    return _Stretches(where.rows, joined, number if pays else 0, length, run.array)
+    return _Stretches(where.rows, number if pays else 0, run.length, run.array)
 
 
 @helper
@@ -156,7 +148,7 @@ def _write_output(
             microkernel = kernels.short
             stop_row = min(first_row + job.bands * (kernels.rows - 1), product.m)
         for i in range(direct.number):
-            row = records(Row, direct.rows)[i * direct.every]
+            row = records(Row, direct.rows)[i]
             final = Product(
                 m=product.m,
                 n=direct.length,

@@ -22,7 +22,7 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import local_table, opaque, records, table_at
-from convws._cpu.pack.copies import CopyList, Row
+from convws._cpu.pack.copies import CopyList, Row, Run
 
 
 class Dots(NamedTuple):
@@ -39,7 +39,6 @@ class Dots(NamedTuple):
     sum_pitch: int
     is_first: int  # whether to overwrite the sums instead of adding to them
     real: CopyList  # the gradient's copy list, which tells real columns from padding lanes
-    real_length: int  # real columns in each row
 
 
 @kernel
@@ -89,9 +88,10 @@ def _dots(dtype: DType, lanes: int, rows: int, taps: int) -> Body:
     @helper
     def real_dot(job: Dots, gradient: int, packed: int) -> Lanes:
         total, real_rows = zeros(scalar), records(Row, job.real.rows)
+        length = records(Run, job.real.runs)[0].length
         for row in range(job.real.row_count):
             start = real_rows[row].block
-            for at in range(start, start + job.real_length * size, size):
+            for at in range(start, start + length * size, size):
                 total = multiply_add(load(scalar, gradient + at), load(scalar, packed + at), total)
                 if is_nan(total):
                     return total

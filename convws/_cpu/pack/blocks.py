@@ -340,7 +340,15 @@ class BlockLayout:
         is_pixels, epilogue = self.is_pixels, problem.epilogue
         pitch = dtype.itemsize if is_pixels else spread(positions.phases * phase_pitch)
         return make_window(
-            action, y, dtype, axes, self.extents, pitch, is_pixels=is_pixels, epilogue=epilogue
+            action,
+            y,
+            dtype,
+            axes,
+            self.extents,
+            pitch,
+            is_pixels=is_pixels,
+            epilogue=epilogue,
+            joins_rows=not is_pixels,
         )
 
     def list_bytes(self) -> int:

@@ -8,6 +8,7 @@ else.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -399,7 +400,7 @@ def list_lines() -> Body:
         stride, pitch = window.axes[last].stride, window.channel_stride
         step = stride * (window.axes[last].replicas.step // window.interleaved)
         is_pixels = pitch < stride
-        low, high = window.axes[last].size * stride, 0
+        low, high = sys.maxsize, 0
         for r in range(where.run_count):
             low = min(low, runs[r].array)
             high = max(high, runs[r].array + (runs[r].length - 1) * step)
