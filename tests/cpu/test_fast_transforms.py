@@ -230,11 +230,29 @@ def test_the_layers_are_shared_among_threads(name):
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
-@pytest.mark.parametrize(("side", "algorithm"), [(6, "implicit"), (14, "winograd")])
-def test_auto_avoids_winograd_where_windows_are_mostly_padding(side, algorithm, target):
-    problem = conv((2, 64, side, side, side), (64, 64, 5, 5, 5), padding=2)
+@pytest.mark.parametrize(
+    ("taps", "side", "is_winograd"), [(5, 6, True), (5, 14, True), (7, 7, False), (7, 10, False)]
+)
+def test_auto_avoids_winograd_where_padding_spoils_its_only_tile(taps, side, is_winograd, target):
+    problem = conv((2, 64, side, side, side), (64, 64, taps, taps, taps), padding=taps // 2)
     with forced_target(target):
-        assert problem.plan().algorithm == algorithm
+        assert (problem.plan().algorithm == "winograd") == is_winograd
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+@pytest.mark.parametrize(("side", "dilation"), [(5, 1), (10, 2), (20, 4)])
+def test_a_tile_that_would_be_all_edges_is_cut_smaller(side, dilation, target):
+    """At "high", the outputs at the edges of the large tile would be summed directly."""
+    x = (256 // dilation**2, 64, side, side)
+    problem = conv(x, (192, 64, 3, 3), padding=dilation, dilation=dilation)
+    with forced_target(target):
+        high, fast = (
+            problem.layer(np.ones(problem.w_shape, "float32"), algorithm="winograd", precision=p)
+            .plan(x)
+            .prepared_bytes
+            for p in ("high", "fast")
+        )
+    assert high < 0.8 * fast
 
 
 @pytest.mark.parametrize("backward", [False, True])

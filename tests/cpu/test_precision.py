@@ -45,6 +45,14 @@ def seeded(*names):
     return np.random.default_rng(zlib.crc32(repr(names).encode()))
 
 
+@pytest.fixture
+def same_tile(monkeypatch):
+    """Have "high" take the tile of "fast", which is the larger."""
+    monkeypatch.setattr("convws._cpu.winograd.costs._DOUBTFUL_ERROR", np.inf)
+    with forced_target():
+        yield
+
+
 def check(problem, x, w, **options):
     return forward_excess(problem, x, w, problem.run(x, w, **options))
 
@@ -221,7 +229,7 @@ def test_norms_do_not_count_pixels_that_a_stride_phase_skips():
 
 @pytest.mark.parametrize("data", ["noise", "relu"])
 @pytest.mark.parametrize("channels", [32, 64, 256])
-def test_partial_sums_clear_the_outputs_that_merely_cancel(channels, data):
+def test_partial_sums_clear_the_outputs_that_merely_cancel(channels, data, same_tile):
     problem = conv((2, channels, 14, 14), (32, channels, 3, 3), padding=1)
     x, (_, w, bias) = draw(DATA, data, seeded(data), problem.x_shape, "float32"), problem.noise()
     w[3], w[4] = 0, w[4] * 1e-25  # as training leaves some filters
@@ -256,10 +264,8 @@ def test_fast_keeps_what_is_not_finite_in_its_windows(algorithm, data):
 
 @pytest.mark.parametrize("precision", ["high", "fast"])
 @pytest.mark.parametrize("algorithm", LAYERS)
-def test_clean_data_is_left_to_the_transform(algorithm, precision, monkeypatch):
+def test_clean_data_is_left_to_the_transform(algorithm, precision, same_tile):
     """A check that sent everything to direct sums would meet the bound too."""
-    # Both precisions then take the same tile, on a shape that no other test has planned.
-    monkeypatch.setattr("convws._cpu.winograd.costs._DOUBLING_ERROR", np.inf)
     own = conv((3, 32, 30, 30), (32, 32, 3, 3), padding=1)
     problem = own if algorithm == "winograd" else LAYERS[algorithm][0]
     x, w, _ = problem.noise()
