@@ -46,7 +46,7 @@ _FORWARD: dict[str, Algorithm] = {
 }
 _WEIGHT_GRADIENT: dict[str, Algorithm] = {"implicit": implicit_gradient, "im2col": im2col_gradient}
 # Estimates err by about a tenth, and these take more memory or round more, so they must gain.
-# Winograd's estimate is already that much too high on dense data.
+# Winograd needs no margin: on dense data, its estimate is already about a tenth too high.
 _MARGINS = {"im2col": 1.1, "fft": 1.2}
 _VECTOR_CYCLES = 16  # beyond a lower bound, to transform and check a vector of either array
 

@@ -93,6 +93,15 @@ def test_pixels_that_share_a_cache_set_are_copied_in_parts(channels, taps, targe
     assert_matches(np.moveaxis(y, -1, 1), problem.expected, "implicit")
 
 
+def test_a_long_stride_fetches_only_the_rows_that_taps_meet(monkeypatch):
+    problem = conv((1, 32, 512, 512), (32, 1, 3, 3), stride=(10**6, 1), padding=1, groups=32)
+    call = engine.described(
+        problem, (1, 512, 512, 32), problem.w_shape, monkeypatch, channels_last=True
+    )
+    launch = depthwise_planning.schedule(call.problem, math.inf, 1).steps[-1].action
+    assert len(launch.job.coming.offsets) == 3
+
+
 BUNDLED = {
     "two to three": conv((2, 38, 13, 21), (57, 2, 3, 3), padding=1, groups=19),
     "multiplier": conv((1, 21, 9, 70), (42, 1, 3, 3), stride=2, padding=1, groups=21),

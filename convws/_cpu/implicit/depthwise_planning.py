@@ -51,7 +51,7 @@ def _reuse(problem: Problem) -> float:
 
 
 def _lanes(problem: Problem) -> int:
-    """Pixels too short for a vector stay in place, as halves, unless that doubles much work."""
+    """Return the lanes: half as many, if short pixels then stay in place for little more work."""
     geometry, dtype, current = problem.geometry, problem.dtype, machine.current
     lanes, half = current.lanes(dtype), current.narrowed(dtype, 1).lanes(dtype)
     is_plain = geometry.group_inputs == 1 and problem.epilogue is None
@@ -209,13 +209,13 @@ class _DepthwiseBlocking:
         is_linear = self.x_in_place and self.channels >= problem.geometry.in_channels
         if problem.geometry.transposed or not (is_linear and is_far(problem)):
             return ComingRows()
-        rows = range(1, outer[-1].stride + 1) if outer else ()
+        # The rows that the next row of y adds; a long stride skips the others.
+        rows = range(1, outer[-1].stride + 1)[-outer[-1].kernel :] if outer else ()
         nbytes = self.pixels * last.stride * self.lanes * problem.dtype.itemsize
         offsets = tuple(row * problem.x.strides[-2] for row in rows) or (_LEAD_BYTES,)
         return ComingRows(offsets, nbytes)
 
     def launch(self, threads: int) -> Launch:
-        takes_maximum = self.takes_maximum
         problem, block, pixel_bytes = self.problem, self.block, self.pixel_bytes
         geometry, dtype, size = problem.geometry, problem.dtype, problem.dtype.itemsize
         tasks = block.grid.tiles * ceil_div(geometry.in_channels, self.channels)
@@ -234,7 +234,7 @@ class _DepthwiseBlocking:
             self.run,
             geometry.group_inputs,
             activation,
-            takes_maximum,
+            self.takes_maximum,
         )
         table_bytes = block.list_bytes() + STEP_BYTES * geometry.taps
         source = block.input_window()
@@ -270,12 +270,12 @@ class _DepthwiseBlocking:
             row_pixels=block.pitches[-2] // pixel_bytes,
             phase_pixels=phase_pixels,
             coming=self._coming_rows(),
-            skips_rows=not takes_maximum,
+            skips_rows=not self.takes_maximum,
             tables=scratch.per_thread("offsets", table_bytes, INDEX),
         )
         cycles = self._vector_cycles * self.vectors * block.grid.tiles + array_cycles(problem)
         cycles += tasks * (costs.task + costs.element * (x_pixels + y_pixels) / 2)
-        reads = ("x",) if takes_maximum else ("x", "packed")
+        reads = ("x",) if self.takes_maximum else ("x", "packed")
         operands = conv_operands(*reads, *result_operands(problem))
         return Launch(convolve_tile(), job, operands, tasks, scratch, cycles)
 

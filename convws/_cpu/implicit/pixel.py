@@ -186,14 +186,15 @@ def _multiply_panel(
     cells = records(_Cell, locate(job.buffers.cells, operands, slot))
     steps, block_bytes = locate(job.buffers.steps, operands, slot), inputs.block * w.channel_bytes
     final = w.final if columns == width else w.narrow
-    # Each cell fetches a part of the next weights or input, in proportion to its time.
-    coming_bytes = block_bytes if w.is_far else job.source.run_bytes if x.next_run else 0
-    fetch_rate = coming_bytes / max(cells[x.cells - 1].products, 1)
     for channel in range(0, inputs.size, inputs.block):
         channels = min(inputs.block, inputs.size - channel)
         is_last, fetched = channel + channels == inputs.size, 0
         b = operands.packed + panel * w.nbytes + channel * w.channel_bytes
-        coming = b + block_bytes if w.is_far else x.next_run
+        # Each cell fetches a part of the next weights or input, in proportion to its time.
+        coming, coming_bytes = x.next_run, job.source.run_bytes if x.next_run and is_last else 0
+        if w.is_far:
+            coming, coming_bytes = b + block_bytes, block_bytes
+        fetch_rate = coming_bytes / max(cells[x.cells - 1].products, 1)
         for i in range(x.cells):
             cell = cells[i]
             if x.listed[0] != cell.number:

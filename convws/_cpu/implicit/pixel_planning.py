@@ -46,9 +46,8 @@ _SHARED_SPACING, _L1_SHARE = 512, 0.75  # pixels closer together spread over eno
 _NEAR_SHARE = 1 / 2  # of L2: weights that stay there from one tile to the next
 # Below this share of live products, try tiles with samples for so many microkernels' heights.
 _MOST_LIVE, _CELL_BANDS = 0.6, 4
-# An axis is copied with the elements that its stride skips, if that makes it no longer than this;
-# or than this, in short rows whose elements would be transposed one at a time.
-_MOST_GROWTH, _SCALAR_GROWTH = 1.2, 1.5
+_MOST_GROWTH = 1.2  # the factor by which an axis may grow, if copied with what its stride skips
+_SCALAR_GROWTH = 1.5  # the same, for short rows that would be transposed an element at a time
 _MOST_ROWS = 8  # of a microkernel
 _FEW_CHANNELS = 8  # planes that may be read in place: each is a stream for the prefetcher
 
@@ -141,7 +140,7 @@ class _PixelBlocking:
         self.width, self.is_direct = shape.vectors * lanes, _is_direct(problem)
         self.panels = geometry.groups * ceil_div(geometry.group_outputs, self.width)
         long_row = 16 if self.is_direct and is_channels_last(problem.x) else 8 * lanes
-        self.extents = positions.tile_of(most_positions, long_row, samples=samples)
+        self.extents = positions.tile_of(most_positions, long_row, room=samples)
         self.channels = _block_channels(problem, self.width)
         # From a planar block, each step would take a few elements of yet another cache line.
         is_deep = geometry.group_inputs >= _DEEP_VECTORS * lanes
@@ -181,7 +180,7 @@ class _PixelBlocking:
         self._packing_cycles = self.block.cycles(self.cells.reads_padding)
 
     def _input_run(self) -> int:
-        """Return the bytes of a tile's input, if it is one run and nothing else needs fetching.
+        """Return the bytes of a tile's input, if it is one run, y is direct and weights are near.
 
         A run costs the microkernel less than a queue of its lines.
         """

@@ -98,8 +98,8 @@ class Stencil(NamedTuple):
     finish: Finish
     last_tap: int  # its offset in the table of x
     coming: ComingRows
-    probe: int  # the offset of an entry of each row of x, which is padding only if all of them are
-    padding: int  # the address of its zeros
+    probe: int  # bytes into a row of the table of x; that entry is padding only if all are
+    padding: int  # the address that such an entry holds
 
 
 def _accumulator(

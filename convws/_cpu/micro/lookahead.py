@@ -5,7 +5,8 @@ memory at all. So a task lists the lines of its output and of the next task's in
 of its products asks for one of them.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -84,8 +85,8 @@ def take(queue: int, most: int) -> tuple[int, int]:
 
 
 @helper
-def fetch(fetch_line: Any, address: int, nbytes: int) -> int:
-    """Prefetch a run of memory at once, without a queue, and return its end."""
+def fetch(fetch_line: Callable[[int], None], address: int, nbytes: int) -> int:
+    """Apply a prefetch to each line of a run at once, without a queue, and return its end."""
     stop = address + nbytes
     while address < stop:
         fetch_line(address)

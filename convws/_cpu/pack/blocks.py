@@ -164,18 +164,18 @@ class Positions:
         return first < 0 or first + replicas.length(self.sizes[a]) > axis.size
 
     def tile_of(
-        self, positions: int, long_row: int, limits: Sequence[int] = (), samples: int = 1
+        self, positions: int, long_row: int, limits: Sequence[int] = (), room: int = 1
     ) -> Shape:
         """Return extents of at most `positions`, which leave few samples over for a last tile.
 
-        They leave room for so many `samples`, and keep within any `limits`.
+        The spatial extents leave `room` for so many samples, and no extent exceeds its `limits`.
         """
         sizes = list(map(min, self.sizes, limits or self.sizes))
         halos = [axis.replicas.halo for axis in self.compact]
         most_samples, _ = sizes.pop(self.batch_axis), halos.pop(self.batch_axis)
         batch = self.sizes[self.batch_axis]
-        samples = min(samples, positions)
-        extents = fit_extents(sizes, halos, positions // samples, long_row if samples == 1 else 1)
+        room = min(room, positions)
+        extents = fit_extents(sizes, halos, positions // room, long_row if room == 1 else 1)
         most = min(most_samples, max(1, min(positions, _BATCHED_POSITIONS) // math.prod(extents)))
         samples = min(range(most, max(most // 2, most - 16), -1), key=lambda n: round_up(batch, n))
         return in_tile_order(samples, extents)

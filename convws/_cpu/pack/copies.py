@@ -35,9 +35,8 @@ from convws._cpu.micro.epilogue import NO_EPILOGUE, USUAL, Finish, finisher
 
 INTERLEAVED_STRIDES = (2, 4, 8)  # the strides whose phases are interleaved in registers
 STEPS = (1, 2, 3, 4)  # the strides, in elements, that vectors reach by shuffling
-CROWDED_STRIDE = (
-    1024  # lines a multiple of this apart share too few cache sets to write them at once
-)
+# Lines that are a multiple of so many bytes apart share too few cache sets to be written at once.
+CROWDED_STRIDE = 1024
 _LEAD_BYTES = 512  # how far ahead the lines of a transposition are fetched
 _SQUARES = 8  # squares transposed on the stack before any is stored
 
