@@ -48,8 +48,8 @@ RUNS = {  # by the group's size
 
 
 def widths(run: TapRun, group: int) -> tuple[int, ...]:
-    """Return the pixels that a microkernel may have. More pay if each load serves two taps."""
-    is_shared = group == 1 and run.taps >= 2 * run.stride
+    """Return the pixels that a microkernel may have. More pay where neighbours share every load."""
+    is_shared = group == 1 and run.taps > 1 == run.stride
     return (12, 8, 7) if is_shared and machine.current.registers > 16 else (8, 7)
 
 
@@ -142,6 +142,13 @@ def _accumulator(
     return helper(accumulate)
 
 
+@helper
+def _fetch_rows(coming: ComingRows, ahead: int) -> int:
+    for row in range(len(coming.offsets)):
+        fetch(prefetch, ahead + coming.offsets[row], coming.nbytes)
+    return ahead + coming.nbytes
+
+
 @kernel
 def microkernel(
     dtype: DType,
@@ -156,33 +163,28 @@ def microkernel(
     accumulate = _accumulator(kind, pixels, run, group, group - 1, takes_maximum)
     prepare, finished = finisher(kind, activation)
 
-    @helper
-    def sweep_row(stencil: Stencil, x: int, y: int) -> None:
-        sums, last = registers(kind, pixels), max(0, stencil.channels - lanes)
-        ahead, coming = table_at(x + stencil.last_tap)[0], stencil.coming
-        for first in range(0, stencil.rows.width, pixels):
-            for c in range(0, stencil.channels, lanes):
-                for row in range(len(coming.offsets)):
-                    fetch(prefetch, ahead + coming.offsets[row], coming.nbytes)
-                ahead += coming.nbytes
-                channel = min(c, last) * size  # the last vector steps back rather than overrun
-                start = splat(kind, -math.inf) if takes_maximum else zeros(kind)
-                if stencil.bias:
-                    start = load_some(kind, stencil.bias + channel, stencil.channels, 1)
-                for i in range(pixels):
-                    sums[i] = start
-                accumulate(sums, stencil, x + 8 * first, x + stencil.probe, channel)
-                addresses, shift = table_at(y + 8 * first), stencil.y.shift + channel
-                prepared = prepare(stencil.finish)
-                for i in range(pixels):
-                    if addresses[i]:
-                        place = addresses[i] + shift
-                        store(place, finished(prepared, sums[i], place, lanes))
-                    unroll()
-
     def microkernel(stencil: Stencil) -> None:
-        for row in range(0, stencil.rows.stop, stencil.rows.pitch):
-            if table_at(stencil.y.table + 8 * row)[0]:  # or else the row is in a halo
-                sweep_row(stencil, stencil.x.table + 8 * row, stencil.y.table + 8 * row)
+        sums, last = registers(kind, pixels), max(0, stencil.channels - lanes)
+        for row in range(0, 8 * stencil.rows.stop, 8 * stencil.rows.pitch):
+            x, y = stencil.x.table + row, stencil.y.table + row
+            ahead = table_at(x + stencil.last_tap)[0]
+            width = stencil.rows.width if table_at(y)[0] else 0  # a row of a halo has no outputs
+            for first in range(0, width, pixels):
+                for c in range(0, stencil.channels, lanes):
+                    ahead = _fetch_rows(stencil.coming, ahead)
+                    channel = min(c, last) * size  # the last vector steps back, not to overrun
+                    start = splat(kind, -math.inf) if takes_maximum else zeros(kind)
+                    if stencil.bias:
+                        start = load_some(kind, stencil.bias + channel, stencil.channels, 1)
+                    for i in range(pixels):
+                        sums[i] = start
+                    accumulate(sums, stencil, x + 8 * first, x + stencil.probe, channel)
+                    addresses, shift = table_at(y + 8 * first), stencil.y.shift + channel
+                    prepared = prepare(stencil.finish)
+                    for i in range(pixels):
+                        if addresses[i]:
+                            place = addresses[i] + shift
+                            store(place, finished(prepared, sums[i], place, lanes))
+                        unroll()
 
     return microkernel

@@ -203,11 +203,34 @@ class _Strip(NamedTuple):
     pitch: int
 
 
+@functools.cache
+def _square_reader(kind: Vector, steps_back: bool) -> tuple[Callable[..., Any], ...]:
+    """Return the parts of a transposing store that all its variants share."""
+    lanes = kind.lanes
+
+    @helper
+    def last_column(strip: _Strip) -> int:
+        """Whole vectors need no mask, so the last square steps back."""
+        return strip.length - (lanes if steps_back and strip.length > lanes else 1)
+
+    @helper
+    def take_square(square: Any, strip: _Strip, column: int) -> None:
+        block, length = strip.block + column * strip.pitch, strip.length - column
+        for i in range(lanes):
+            square[i] = load_some(kind, block, strip.lines, 1) if i < length else zeros(kind)
+            block = opaque(block + strip.pitch)
+            unroll()
+        transpose(square)
+
+    return last_column, take_square
+
+
 @kernel
 def _copy_across(variant: CopyVariant, is_pixels: bool, is_staged: bool) -> Body:
     (prepare, read, write), kind = _array_access(variant), Vector(variant.dtype, variant.lanes)
     lanes, loads = variant.lanes, variant.action is Action.LOAD
-    span, steps_back = lanes * _SQUARES, variant.action is not Action.ADD
+    span = lanes * _SQUARES
+    last_column, take_square = _square_reader(kind, variant.action is not Action.ADD)
 
     @helper
     def load_strip(strip: _Strip, prepared: Any) -> None:
@@ -227,20 +250,6 @@ def _copy_across(variant: CopyVariant, is_pixels: bool, is_staged: bool) -> Body
                     store_some(block, square[i], strip.lines, 1)
                     block = opaque(block + strip.pitch)
                 unroll()
-
-    @helper
-    def last_column(strip: _Strip) -> int:
-        """Whole vectors need no mask, so the last square steps back."""
-        return strip.length - (lanes if steps_back and strip.length > lanes else 1)
-
-    @helper
-    def take_square(square: Any, strip: _Strip, column: int) -> None:
-        block, length = strip.block + column * strip.pitch, strip.length - column
-        for i in range(lanes):
-            square[i] = load_some(kind, block, strip.lines, 1) if i < length else zeros(kind)
-            block = opaque(block + strip.pitch)
-            unroll()
-        transpose(square)
 
     @helper
     def store_strip(strip: _Strip, prepared: Any) -> None:
