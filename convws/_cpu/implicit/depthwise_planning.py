@@ -22,7 +22,8 @@ _MOST_TAPS = 1024
 # An input that meets more taps repays a copy, which is aligned and stays in L1, unless its map is
 # so small that it stays there anyway.
 _MOST_REUSE, _SMALL_MAP = 30, 256
-_FEW_TAPS = 9  # such a kernel waits for memory, so more lines of each pixel are copied at a time
+_FEW_TAPS = 9  # such a kernel waits for its loads more than for its arithmetic
+_PAIRED_LOADS = 18  # taps times the stride, from which pairs of vectors pay
 _COPY_SHARE = 0.5  # of a whole block's copy, since padding is left out and short rows are joined
 _LEAD_BYTES = 8192  # how far ahead a signal is fetched
 _LEAST_VECTORS = 512  # vectors in a task: enough to amortise building its tables
@@ -180,7 +181,7 @@ class _DepthwiseBlocking:
             and self.x_in_place
             and self.y_in_place
             and self.run in depthwise.paired_widths()
-            and problem.geometry.taps * self.run.stride >= 2 * _FEW_TAPS
+            and problem.geometry.taps * self.run.stride >= _PAIRED_LOADS
             and self.block.extents[-1] >= _LEAST_PIXELS
             and channels >= 2 * self.lanes
             and self.vectors % 2 == 0
