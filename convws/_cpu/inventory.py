@@ -136,8 +136,8 @@ def _microkernels(dtype: DType, lanes: int, activation: str | None = None) -> It
         yield from gemm.microkernels(dtype, shape, activation)[:2]
     for (taps, stride), bands in product(stencil.SHAPES, stencil.BANDS if is_usual else ()):
         yield stencil.sweep_planes(dtype, lanes, taps, stride, bands, activation)
-    for run, pixels in depthwise.paired_widths().items() if is_usual else ():
-        yield depthwise.microkernel(dtype, 2 * lanes, pixels, run, 1, activation, False)
+    for run, patch in depthwise.paired_patches().items() if is_usual else ():
+        yield depthwise.microkernel(dtype, 2 * lanes, patch, run, 1, activation, False)
     for group in depthwise.RUNS:
         if group == 1 or (is_usual and 2 * group <= lanes):
             yield from _depthwise(dtype, lanes, group, activation, False)
@@ -147,8 +147,8 @@ def _depthwise(
     dtype: DType, lanes: int, group: int, activation: str | None, takes_maximum: bool
 ) -> Iterator[Kernel]:
     for run in depthwise.RUNS[group]:
-        for pixels in depthwise.widths(run, group):
-            yield depthwise.microkernel(dtype, lanes, pixels, run, group, activation, takes_maximum)
+        for patch in depthwise.patches(run, group):
+            yield depthwise.microkernel(dtype, lanes, patch, run, group, activation, takes_maximum)
 
 
 def _winograd(dtype: DType, lanes: int) -> Iterator[Kernel]:

@@ -57,6 +57,10 @@ NARROW = {
     "pairs of vectors": conv((2, 59, 13, 35), (59, 1, 5, 5), padding=2, groups=59),
     "strided pairs": conv((1, 125, 5, 7, 37), (125, 1, 3, 3, 3), stride=2, padding=1, groups=125),
     "wide rows": conv((1, 392, 21, 131), (392, 1, 3, 3), stride=2, padding=1, groups=392),
+    "odd rows": conv((1, 24, 37, 13), (24, 1, 5, 3), padding=(4, 1), groups=24),
+    "rows apart": conv((2, 16, 21, 7), (16, 1, 3, 5), stride=(2, 1), padding=2, groups=16),
+    "one row of taps": conv((1, 16, 9, 14), (16, 1, 1, 7), padding=(1, 3), groups=16),
+    "signals": conv((5, 18, 7), (18, 1, 3), padding=1, groups=18),
     "up": deconv((2, 19, 9, 11), (19, 1, 4, 3), stride=2, padding=1, groups=19),
 }
 FORMS = [(pixel_planning, *item) for item in DENSE.items()] + [
@@ -99,7 +103,7 @@ def test_a_long_stride_fetches_only_the_rows_that_taps_meet(monkeypatch):
         problem, (1, 512, 512, 32), problem.w_shape, monkeypatch, channels_last=True
     )
     launch = depthwise_planning.schedule(call.problem, math.inf, 1).steps[-1].action
-    assert len(launch.job.coming.offsets) == 3
+    assert len(launch.job.source.coming.offsets) == 3
 
 
 BUNDLED = {

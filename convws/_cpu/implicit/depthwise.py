@@ -44,6 +44,7 @@ class PixelArray(NamedTuple):
     pixels: int
     block: PerThread  # a pixel of zeros (input only), then the pixels of an array that is copied
     addresses: PerThread
+    coming: ComingRows
 
 
 class DepthwiseJob(NamedTuple):
@@ -59,8 +60,9 @@ class DepthwiseJob(NamedTuple):
     item_size: int
     pixel_bytes: int  # in the blocks
     row_pixels: int
+    outer_pixels: int
     phase_pixels: int
-    coming: ComingRows
+    lag: int
     skips_rows: int  # of taps that meet only zeros
     tables: PerThread  # the two copy lists, and the steps
 
@@ -126,18 +128,18 @@ def convolve_tile() -> Body:
             phase_steps = steps
             for phase in range(len(job.taps.per_phase)):
                 stencil = Stencil(
-                    rows=TileRows(columns, job.row_pixels, width),
+                    rows=TileRows(columns, job.row_pixels, job.outer_pixels, width),
                     channels=channels,
-                    x=PixelTable(inputs, x_shift),
-                    y=PixelTable(outputs + 8 * phase * job.phase_pixels, y_shift),
+                    x=PixelTable(inputs, x_shift, x.coming),
+                    y=PixelTable(outputs + 8 * phase * job.phase_pixels, y_shift, y.coming),
                     steps=phase_steps,
                     taps=job.taps.per_phase[phase],
+                    lag=job.lag,
                     w=operands.packed + channel * size,
                     input_pitch=job.weights.channel_pitch,
                     bias=operands.bias + channel * size if operands.bias else 0,
                     finish=Finish(y.window.epilogue, residual_offset(operands)),
                     last_tap=last_tap,
-                    coming=job.coming,
                     probe=8 * inside if skips_rows else 0,
                     padding=zeros if skips_rows else 0,
                 )

@@ -1,18 +1,19 @@
 """Cutting the depthwise form into tiles and blocks of channels that suit the caches and threads."""
 
 import math
+from collections.abc import Iterable
 
-from convws._core.geometry import Problem, ceil_div, even_block, round_up
+from convws._core.geometry import Layout, Problem, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.implicit.depthwise import DepthwiseJob, PixelArray, convolve_tile
 from convws._cpu.launch import TASK_CYCLES, Launch
 from convws._cpu.micro import depthwise, epilogue
-from convws._cpu.micro.depthwise import ComingRows, TapRun
+from convws._cpu.micro.depthwise import ComingRows, Patch, TapRun
 from convws._cpu.micro.gemm import STEP_BYTES
 from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack import weights
-from convws._cpu.pack.blocks import BlockLayout, Positions, is_channels_last, unsplit
+from convws._cpu.pack.blocks import BlockLayout, Positions, is_channels_last, tile_strides, unsplit
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import Split
 from convws._cpu.schedule import Schedule, array_cycles, is_far, single, with_packing
@@ -25,7 +26,7 @@ _MOST_REUSE, _SMALL_MAP = 30, 256
 _FEW_TAPS = 9  # such a kernel waits for its loads more than for its arithmetic
 _PAIRED_LOADS = 18  # taps times the stride, from which pairs of vectors pay
 _COPY_SHARE = 0.5  # of a whole block's copy, since padding is left out and short rows are joined
-_LEAD_BYTES = 8192  # how far ahead a signal is fetched
+_ROW_LEAD, _SIGNAL_LEAD = 2048, 8192  # the least distance of a prefetch, in bytes
 _LEAST_VECTORS = 512  # vectors in a task: enough to amortise building its tables
 _LEAST_PIXELS = 16
 _MOST_PIXELS = 1024  # pixels in a tile that is read in place, so their addresses stay in L1
@@ -70,12 +71,32 @@ def _is_crowded(problem: Problem) -> bool:
     return 2 * geometry.taps * spacing > machine.current.l1_bytes and not geometry.transposed
 
 
-def _microkernel_cycles(positions: Positions, pixels: int, run: TapRun) -> float:
+def _tap_run(problem: Problem) -> TapRun:
+    geometry, last = problem.geometry, problem.geometry.axes[-1]
+    run = TapRun(last.kernel, last.stride)
+    has_runs = not geometry.transposed and last.dilation == 1 < last.output
+    return run if has_runs and run in depthwise.RUNS[geometry.group_inputs] else TapRun()
+
+
+def _lag(problem: Problem) -> int:
+    """Return `Stencil.lag`. It is all the taps, unless the rows of a patch share rows of x."""
+    geometry, (first, *others) = problem.geometry, problem.geometry.axes
+    shares = others and first.stride == first.dilation == 1
+    return geometry.taps // first.kernel if shares else geometry.taps
+
+
+def _microkernel_cycles(positions: Positions, patch: Patch, run: TapRun) -> float:
     geometry, costs = positions.problem.geometry, machine.current.costs
-    loads = (costs.load + costs.broadcast) * ((pixels - 1) * run.stride + 2 * run.taps)
-    step = max(costs.fma * run.taps * pixels, loads) + 0.2 * loads
-    overhead = positions.phases * (costs.accumulator * pixels + costs.run)
-    return geometry.group_inputs * geometry.taps / run.taps * step + overhead
+
+    def step(rows: int) -> float:
+        vectors = (patch.width - 1) * run.stride + (1 + rows) * run.taps
+        loads = (costs.load + costs.broadcast) * vectors
+        return max(costs.fma * run.taps * rows * patch.width, loads) + 0.2 * loads
+
+    shared = geometry.taps - _lag(positions.problem)
+    cycles = patch.rows * (geometry.taps - shared) * step(1) + shared * step(patch.rows)
+    overhead = positions.phases * (costs.accumulator * math.prod(patch) + costs.run)
+    return geometry.group_inputs * cycles / run.taps + overhead
 
 
 def _widest_row(problem: Problem) -> int:
@@ -128,16 +149,15 @@ class _DepthwiseBlocking:
         is_wide = is_crowded and 4 * geometry.taps * part_bytes <= current.l1_bytes
         self.pixel_bytes = part_bytes if is_wide else lanes * size
 
+        self.run = _tap_run(problem)
         self.block = self._choose_block(budget / threads, threads)
         self.copied, self.copied_phases = _copied_block(self.block, self.pixel_bytes)
-        last = geometry.axes[-1]
-        run = TapRun(last.kernel, last.stride)
-        has_runs = not geometry.transposed and last.dilation == 1 < self.block.extents[-1]
-        self.run = run if has_runs and run in depthwise.RUNS[group] else TapRun()
-        self.pixels = min(depthwise.widths(self.run, group), key=self._row_cycles)
+        if self.block.extents[-1] == 1:
+            self.run = TapRun()
+        self.patch = min(depthwise.patches(self.run, group), key=self._patches_cycles)
         self._vector_cycles, tiles = self._tile_cycles(), self.block.grid.tiles
         if self._is_paired():
-            self.pixels, self.lanes = depthwise.paired_widths()[self.run], 2 * lanes
+            self.patch, self.lanes = depthwise.paired_patches()[self.run], 2 * lanes
             self.vectors = ceil_div(geometry.in_channels, self.lanes)
             self._vector_cycles *= 2
 
@@ -163,9 +183,12 @@ class _DepthwiseBlocking:
             most = min(most, total * self.vectors / threads)
             sample_bytes = total / limits[positions.batch_axis] * pixel_bytes * growth
             limits[positions.batch_axis] = max(1, int(current.l1_bytes / 2 / sample_bytes))
-        most = int(most)
+        geometry, most = self.problem.geometry, int(most)
+        rows = max(patch.rows for patch in depthwise.patches(self.run, geometry.group_inputs))
+        rows = rows if _lag(self.problem) < geometry.taps else 1
         while True:  # a large kernel's halo can be most of a block
             extents = positions.tile_of(max(most, _LEAST_PIXELS), 16 * self.lanes, limits)
+            extents = min(round_up(extents[0], rows), positions.sizes[0]), *extents[1:]
             axes = positions.smallest(extents)
             block = BlockLayout(positions, extents, axes, pixel_bytes=pixel_bytes)
             if self.x_in_place or block.nbytes <= share / 2 or most <= _LEAST_PIXELS:
@@ -180,7 +203,8 @@ class _DepthwiseBlocking:
             is_plain
             and self.x_in_place
             and self.y_in_place
-            and self.run in depthwise.paired_widths()
+            and self.run in depthwise.paired_patches()
+            and (self.patch.rows == 1 or len(problem.geometry.axes) > 2)
             and problem.geometry.taps * self.run.stride >= _PAIRED_LOADS
             and self.block.extents[-1] >= _LEAST_PIXELS
             and channels >= 2 * self.lanes
@@ -188,15 +212,16 @@ class _DepthwiseBlocking:
             and epilogue.variant(problem.epilogue) in epilogue.USUAL
         )
 
-    def _row_cycles(self, pixels: int) -> float:
-        calls = ceil_div(self.block.extents[-1], pixels)
-        return calls * _microkernel_cycles(self.positions, pixels, self.run)
+    def _patches_cycles(self, patch: Patch) -> float:
+        first, *middle, last = self.block.extents
+        calls = ceil_div(first, patch.rows) * math.prod(middle) * ceil_div(last, patch.width)
+        return calls * _microkernel_cycles(self.positions, patch, self.run)
 
     def _tile_cycles(self) -> float:
         """Estimate one vector of channels."""
         extents, sweep = self.block.extents, self.pixel_bytes // self.problem.dtype.itemsize
         rows = math.prod(extents[:-1])
-        cycles = rows * self._row_cycles(self.pixels)
+        cycles = self._patches_cycles(self.patch)
         if not (self.x_in_place and self.y_in_place):
             copying = 0 if self.x_in_place else _COPY_SHARE * self.copied.load_cycles(sweep)
             cycles += (rows * _ROW_CYCLES + copying) * self.lanes / sweep
@@ -204,26 +229,36 @@ class _DepthwiseBlocking:
             cycles += self.positions.store_cycles(extents, self.lanes, is_pixels=True)
         return cycles
 
-    def _coming_rows(self) -> ComingRows:
-        """A microkernel visits a few pixels at a stride, which the hardware follows badly."""
+    def _coming_rows(self) -> tuple[ComingRows, ComingRows]:
+        """Return those of x and of y: what the next patch adds.
+
+        A microkernel visits a few pixels at a stride, which the hardware follows badly.
+        """
         problem, (*outer, last) = self.problem, self.problem.geometry.axes
         is_linear = self.x_in_place and self.channels >= problem.geometry.in_channels
         if problem.geometry.transposed or not (is_linear and is_far(problem)):
-            return ComingRows()
-        # The rows that the next row of y adds; a long stride skips the others.
-        rows = range(1, outer[-1].stride + 1)[-outer[-1].kernel :] if outer else ()
-        nbytes = self.pixels * last.stride * self.lanes * problem.dtype.itemsize
-        offsets = tuple(row * problem.x.strides[-2] for row in rows) or (_LEAD_BYTES,)
-        return ComingRows(offsets, nbytes)
+            return ComingRows(), ComingRows()
+
+        def coming(array: Layout, rows: Iterable[int], pixels: int) -> ComingRows:
+            lead = max(pixels * array.strides[-1], _ROW_LEAD if outer else _SIGNAL_LEAD)
+            pitch = tile_strides(array)[0]
+            offsets = (lead + row + i * pitch for row in rows for i in range(self.patch.rows))
+            return ComingRows(tuple(offsets), pixels * self.lanes * problem.dtype.itemsize)
+
+        new_rows = min(outer[-1].stride, outer[-1].kernel) if outer else 1
+        x_rows = (-row * problem.x.strides[-2] for row in range(new_rows))
+        x = coming(problem.x, x_rows, self.patch.width * last.stride)
+        return x, coming(problem.y, (0,), self.patch.width) if self.y_in_place else ComingRows()
 
     def launch(self, threads: int) -> Launch:
         problem, block, pixel_bytes = self.problem, self.block, self.pixel_bytes
         geometry, dtype, size = problem.geometry, problem.dtype, problem.dtype.itemsize
         tasks = block.grid.tiles * ceil_div(geometry.in_channels, self.channels)
         scratch, costs = Scratch(min(threads, tasks)), machine.current.costs
-        # A row's last microkernel runs over, into the next row or into some spare pixels.
-        x_pixels = block.nbytes // pixel_bytes + self.pixels
-        phase_pixels = block.columns + self.pixels
+        # A patch may run over, into the next row or into some spare pixels.
+        outer_pixels = block.pitches[0] // pixel_bytes
+        spare = self.patch.width + -block.extents[0] % self.patch.rows * outer_pixels
+        x_pixels, phase_pixels = block.nbytes // pixel_bytes + spare, block.columns + spare
         y_pixels = self.positions.phases * phase_pixels
         block_bytes = self.channels * size if self.x_in_place else x_pixels * pixel_bytes
         sum_bytes = 0 if self.y_in_place else y_pixels * pixel_bytes
@@ -231,14 +266,14 @@ class _DepthwiseBlocking:
         microkernel = depthwise.microkernel(
             dtype,
             self.lanes,
-            self.pixels,
+            self.patch,
             self.run,
             geometry.group_inputs,
             activation,
             self.takes_maximum,
         )
         table_bytes = block.list_bytes() + STEP_BYTES * geometry.taps
-        source = block.input_window()
+        source, (x_coming, y_coming) = block.input_window(), self._coming_rows()
         result = block.output_window(Action.STORE, phase_pixels * pixel_bytes)
         job = DepthwiseJob(
             grid=block.grid,
@@ -251,6 +286,7 @@ class _DepthwiseBlocking:
                 pixels=x_pixels,
                 block=scratch.per_thread("input block", block_bytes, dtype),
                 addresses=scratch.per_thread("input addresses", 8 * x_pixels, INDEX),
+                coming=x_coming,
             ),
             result=PixelArray(
                 window=result,
@@ -260,6 +296,7 @@ class _DepthwiseBlocking:
                 pixels=y_pixels,
                 block=scratch.per_thread("sums", sum_bytes, dtype),
                 addresses=scratch.per_thread("output addresses", 8 * y_pixels, INDEX),
+                coming=y_coming,
             ),
             taps=block.taps(),
             kernel_size=geometry.taps,
@@ -269,8 +306,9 @@ class _DepthwiseBlocking:
             item_size=size,
             pixel_bytes=pixel_bytes,
             row_pixels=block.pitches[-2] // pixel_bytes,
+            outer_pixels=outer_pixels,
             phase_pixels=phase_pixels,
-            coming=self._coming_rows(),
+            lag=_lag(problem),
             skips_rows=not self.takes_maximum,
             tables=scratch.per_thread("offsets", table_bytes, INDEX),
         )

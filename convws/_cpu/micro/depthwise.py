@@ -6,6 +6,7 @@ Here c' is input c of the channel's own group. Pixels are reached through tables
 which padding points at zeros, so channels-last arrays can be read and written where they lie.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -47,20 +48,35 @@ RUNS = {  # by the group's size
 }
 
 
-def widths(run: TapRun, group: int) -> tuple[int, ...]:
-    """Return the pixels that a microkernel may have. More pay where neighbours share every load."""
-    is_shared = group == 1 and run.taps > 1 == run.stride
-    return (12, 8, 7) if is_shared and machine.current.registers > 16 else (8, 7)
+class Patch(NamedTuple):
+    """The pixels of y that a microkernel makes at once. Its rows lie along the outermost axis."""
+
+    rows: int
+    width: int
 
 
-def paired_widths() -> dict[TapRun, int]:
-    """Return the pixels of the microkernels that take two vectors of channels at a time.
+def patches(run: TapRun, group: int) -> tuple[Patch, ...]:
+    """Larger ones pay where neighbours share every load."""
+    if group == 1 and run.taps > 1 == run.stride and machine.current.registers > 16:
+        return Patch(1, 12), Patch(2, 8), Patch(2, 7)
+    return Patch(1, 8), Patch(1, 7)
+
+
+def paired_patches() -> dict[TapRun, Patch]:
+    """Return those of the microkernels that take two vectors of channels at a time.
 
     Those look up half as many addresses, and use more of each line that a vector straddles.
     """
     if machine.current.name == "avx512":
-        return {TapRun(taps, stride): 8 // stride for taps, stride in product((3, 5), (1, 2))}
-    return {TapRun(3, 2): 4} if machine.current.name == "avx2" else {}
+        return {TapRun(n, stride): Patch(1, 8 // stride) for n, stride in product((3, 5), (1, 2))}
+    return {TapRun(3, 2): Patch(1, 4)} if machine.current.name == "avx2" else {}
+
+
+class ComingRows(NamedTuple):
+    """What is prefetched of an array while a microkernel runs, each row in the order of memory."""
+
+    offsets: Sequence[int] = ()  # from a patch's first pixel of y, or from that pixel's last tap
+    nbytes: int = 0  # of each, for one vector of channels
 
 
 class PixelTable(NamedTuple):
@@ -68,13 +84,7 @@ class PixelTable(NamedTuple):
 
     table: int
     shift: int
-
-
-class ComingRows(NamedTuple):
-    """The rows of x that are prefetched while one row of y is made, each in the order of memory."""
-
-    offsets: Sequence[int] = ()  # from the last tap's row
-    nbytes: int = 0  # of each, for one vector of channels of a microkernel
+    coming: ComingRows
 
 
 class TileRows(NamedTuple):
@@ -82,6 +92,7 @@ class TileRows(NamedTuple):
 
     stop: int
     pitch: int
+    outer_pitch: int  # between the rows of a patch
     width: int
 
 
@@ -92,23 +103,28 @@ class Stencil(NamedTuple):
     y: PixelTable  # an address of 0 marks a pixel that is not stored
     steps: int  # a table of `KOffsets`: each tap's offset in the table of x, and in the weights
     taps: int
+    lag: int  # taps: a patch's second row meets each row of x so much earlier than its first
     w: int
     input_pitch: int  # bytes between the weights of two input channels
     bias: int
     finish: Finish
     last_tap: int  # its offset in the table of x
-    coming: ComingRows
     probe: int  # bytes into a row of the table of x; that entry is padding only if all are
     padding: int  # the address that such an entry holds
 
 
+@functools.cache  # activations share it, and so compile it once
 def _accumulator(
-    kind: Vector, pixels: int, run: TapRun, group: int, c: int, takes_maximum: bool
+    kind: Vector, patch: Patch, run: TapRun, group: int, c: int, takes_maximum: bool
 ) -> Callable[..., None]:
-    """Return a function that adds the products of inputs up to `c` of each group."""
-    taps, stride = run
+    """Return a function that adds the products of inputs up to `c` of each group.
+
+    With two rows it has three parts: the rows of x that only the first meets, those that both
+    meet, and those that only the second meets. So each sum keeps the order of its taps.
+    """
+    (rows, width), (taps, stride), weight_count = patch, run, patch.rows * run.taps
     earlier = (
-        _accumulator(kind, pixels, run, group, c - 1, takes_maximum)
+        _accumulator(kind, patch, run, group, c - 1, takes_maximum)
         if c
         else helper(lambda sums, stencil, x, probe, channel: None)
     )
@@ -120,24 +136,33 @@ def _accumulator(
 
     def accumulate(sums: Any, stencil: Stencil, x: int, probe: int, channel: int) -> None:
         earlier(sums, stencil, x, probe, channel)
-        weights, shift = registers(kind, taps), opaque(stencil.x.shift + channel)
+        weights, shift = registers(kind, weight_count), opaque(stencil.x.shift + channel)
         steps, w = records(KOffsets, stencil.steps), stencil.w + c * stencil.input_pitch + channel
-        tap = 0
-        while tap < stencil.taps:
-            if taps == 1 or table_at(probe + steps[tap].a)[0] != stencil.padding:
-                even, odd = table_at(x + steps[tap].a), table_at(x + steps[tap + stride - 1].a)
-                for t in range(taps):  # a maximum has no weights, and leaves out their loads
-                    weights[t] = load(kind, w + steps[tap + t].b)
-                for i in range((pixels - 1) * stride + taps):
-                    address = odd[i // stride] if i % stride else even[i // stride]
-                    vector = own_input(load(kind, address + shift))
-                    for t in range(taps):
-                        if 0 <= i - t < pixels * stride and (i - t) % stride == 0:
-                            pixel = (i - t) // stride
-                            sums[pixel] = combine(weights[t], vector, sums[pixel])
+        for part in range(2 * rows - 1):
+            top, count = part // 2, taps * (1 + part % 2)
+            tap = stencil.taps - stencil.lag if top else part * stencil.lag
+            while tap < (stencil.lag if part < rows - 1 else stencil.taps):
+                down = 8 * top * stencil.rows.outer_pitch
+                if taps == 1 or table_at(probe + down + steps[tap].a)[0] != stencil.padding:
+                    even = table_at(x + down + steps[tap].a)
+                    odd = table_at(x + down + steps[tap + stride - 1].a)
+                    for t in range(weight_count):
+                        if t < count:  # a maximum has no weights, and leaves out their loads
+                            step = steps[tap + t % taps - t // taps * stencil.lag]
+                            weights[t] = load(kind, w + step.b)
                         unroll()
-                    unroll()
-            tap = opaque(tap + taps)
+                    for i in range((width - 1) * stride + taps):
+                        address = odd[i // stride] if i % stride else even[i // stride]
+                        vector = own_input(load(kind, address + shift))
+                        for t in range(weight_count):
+                            start = i - t % taps
+                            if t < count and 0 <= start < width * stride and start % stride == 0:
+                                pixel = (top + t // taps) * width + start // stride
+                                sums[pixel] = combine(weights[t], vector, sums[pixel])
+                            unroll()
+                        unroll()
+                tap = opaque(tap + taps)
+            unroll()
 
     return helper(accumulate)
 
@@ -153,25 +178,29 @@ def _fetch_rows(coming: ComingRows, ahead: int) -> int:
 def microkernel(
     dtype: DType,
     lanes: int,
-    pixels: int,
+    patch: Patch,
     run: TapRun,
     group: int,
     activation: str | None,
     takes_maximum: bool,
 ) -> Body:
     kind, size = Vector(dtype, lanes), dtype.itemsize
-    accumulate = _accumulator(kind, pixels, run, group, group - 1, takes_maximum)
+    (rows, width), pixels = patch, patch.rows * patch.width
+    accumulate = _accumulator(kind, patch, run, group, group - 1, takes_maximum)
     prepare, finished = finisher(kind, activation)
 
     def microkernel(stencil: Stencil) -> None:
         sums, last = registers(kind, pixels), max(0, stencil.channels - lanes)
-        for row in range(0, 8 * stencil.rows.stop, 8 * stencil.rows.pitch):
-            x, y = stencil.x.table + row, stencil.y.table + row
-            ahead = table_at(x + stencil.last_tap)[0]
-            width = stencil.rows.width if table_at(y)[0] else 0  # a row of a halo has no outputs
-            for first in range(0, width, pixels):
+        outer_pitch, length = stencil.rows.outer_pitch, stencil.rows.width
+        row, inner_stop = 0, outer_pitch
+        while row < stencil.rows.stop:
+            x, y = stencil.x.table + 8 * row, stencil.y.table + 8 * row
+            x_ahead, y_ahead = table_at(x + stencil.last_tap)[0], table_at(y)[0]
+            for first in range(0, length if y_ahead else 0, width):  # a halo has no outputs
                 for c in range(0, stencil.channels, lanes):
-                    ahead = _fetch_rows(stencil.coming, ahead)
+                    x_ahead = _fetch_rows(stencil.x.coming, x_ahead)
+                    if rows > 1:  # the hardware follows the stores of one row
+                        y_ahead = _fetch_rows(stencil.y.coming, y_ahead)
                     channel = min(c, last) * size  # the last vector steps back, not to overrun
                     start = splat(kind, -math.inf) if takes_maximum else zeros(kind)
                     if stencil.bias:
@@ -182,9 +211,14 @@ def microkernel(
                     addresses, shift = table_at(y + 8 * first), stencil.y.shift + channel
                     prepared = prepare(stencil.finish)
                     for i in range(pixels):
-                        if addresses[i]:
-                            place = addresses[i] + shift
+                        address = addresses[i // width * outer_pitch + i % width]
+                        # Past its end, a row's sums are wrong. A later row would replace them.
+                        if address and (rows == 1 or first + i % width < length):
+                            place = address + shift
                             store(place, finished(prepared, sums[i], place, lanes))
                         unroll()
+            row += stencil.rows.pitch
+            if row == inner_stop:
+                row, inner_stop = row + (rows - 1) * outer_pitch, inner_stop + rows * outer_pitch
 
     return microkernel
