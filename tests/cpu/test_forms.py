@@ -60,6 +60,8 @@ NARROW = {
     "odd rows": conv((1, 24, 37, 13), (24, 1, 5, 3), padding=(4, 1), groups=24),
     "rows apart": conv((2, 16, 21, 7), (16, 1, 3, 5), stride=(2, 1), padding=2, groups=16),
     "one row of taps": conv((1, 16, 9, 14), (16, 1, 1, 7), padding=(1, 3), groups=16),
+    "many samples": conv((61, 20, 5, 6), (20, 1, 3, 3), padding=1, groups=20),
+    "many samples up": deconv((47, 16, 3, 4), (16, 1, 3, 3), stride=2, padding=1, groups=16),
     "signals": conv((5, 18, 7), (18, 1, 3), padding=1, groups=18),
     "up": deconv((2, 19, 9, 11), (19, 1, 4, 3), stride=2, padding=1, groups=19),
 }

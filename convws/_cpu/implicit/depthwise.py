@@ -1,8 +1,8 @@
 """The depthwise form: the lanes of a vector hold the channels of several groups.
 
-    for tile of positions and block of channels:                    a task
+    for block of samples, tile of positions and block of channels:  a task
         list the address of each pixel of x and of y
-        for phase:
+        for sample and phase:
             run the microkernel along each row, over all the channels
 
 An array that is not channels-last is transposed through a block of pixels, and the input of a large
@@ -42,6 +42,7 @@ class PixelArray(NamedTuple):
     phases: int
     is_in_place: int
     pixels: int
+    sample_stride: int
     block: PerThread  # a pixel of zeros (input only), then the pixels of an array that is copied
     addresses: PerThread
     coming: ComingRows
@@ -49,6 +50,8 @@ class PixelArray(NamedTuple):
 
 class DepthwiseJob(NamedTuple):
     grid: TaskGrid
+    tiles: int
+    samples: Split  # for arrays in place, whose grid is that of one sample
     channels: Split
     source: PixelArray
     result: PixelArray
@@ -87,11 +90,20 @@ def _list_addresses(
     return where
 
 
+@helper
+def _move_to_next_sample(x: PixelArray, zeros: int, table: int) -> None:
+    """A shift, as y has, would move the padding away from its zeros."""
+    addresses, stride = table_at(table), x.sample_stride
+    for i in range(x.pixels):
+        addresses[i] += 0 if addresses[i] == zeros else stride
+
+
 @kernel
 def convolve_tile() -> Body:
     def convolve_tile(job: DepthwiseJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, y, lanes, size = job.source, job.result, job.lanes, job.item_size
         index, first, count = find_block(job.channels, index)
+        _, sample, samples = find_block(job.samples, index // job.tiles)
         stop = first + count
         start = max(0, min(first, stop - lanes))  # one vector or more
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
@@ -115,37 +127,43 @@ def convolve_tile() -> Body:
         inside = records(Run, source.runs)[0].block // job.pixel_bytes
         # The probe must be a pixel of the array, in the first stride phase.
         skips_rows = job.skips_rows and source.run_count > 0 and inside < job.row_pixels
-        source = _list_addresses(job, x, source, operands.x + start * size, block, zeros, inputs)
-        result = _list_addresses(job, y, result, operands.y + start * size, sums, 0, outputs)
+        x_start = operands.x + sample * x.sample_stride + start * size
+        y_start = operands.y + sample * y.sample_stride + start * size
+        source = _list_addresses(job, x, source, x_start, block, zeros, inputs)
+        result = _list_addresses(job, y, result, y_start, sums, 0, outputs)
 
         sweep = stop - start if x.is_in_place and y.is_in_place else job.pixel_bytes // size
-        for channel in range(start, stop, sweep):
-            channel = max(start, min(channel, stop - lanes))
-            channels, shift = min(sweep, stop - channel), (channel - start) * size
-            x_shift, y_shift = shift if x.is_in_place else 0, shift if y.is_in_place else 0
-            if not x.is_in_place:
-                copy(x.copier, source, operands.x, channel, channels, block)
-            phase_steps = steps
-            for phase in range(len(job.taps.per_phase)):
-                stencil = Stencil(
-                    rows=TileRows(columns, job.row_pixels, job.outer_pixels, width),
-                    channels=channels,
-                    x=PixelTable(inputs, x_shift, x.coming),
-                    y=PixelTable(outputs + 8 * phase * job.phase_pixels, y_shift, y.coming),
-                    steps=phase_steps,
-                    taps=job.taps.per_phase[phase],
-                    lag=job.lag,
-                    w=operands.packed + channel * size,
-                    input_pitch=job.weights.channel_pitch,
-                    bias=operands.bias + channel * size if operands.bias else 0,
-                    finish=Finish(y.window.epilogue, residual_offset(operands)),
-                    last_tap=last_tap,
-                    probe=8 * inside if skips_rows else 0,
-                    padding=zeros if skips_rows else 0,
-                )
-                call(job.microkernel, stencil)
-                phase_steps += STEP_BYTES * job.taps.per_phase[phase]
-            if not y.is_in_place:
-                copy_out(y.copier, result, operands, channel, channels, sums)
+        for turn in range(samples):
+            if turn:
+                _move_to_next_sample(x, zeros, inputs)
+            for channel in range(start, stop, sweep):
+                channel = max(start, min(channel, stop - lanes))
+                channels, shift = min(sweep, stop - channel), (channel - start) * size
+                x_shift, y_shift = shift if x.is_in_place else 0, shift if y.is_in_place else 0
+                y_shift += turn * y.sample_stride
+                if not x.is_in_place:
+                    copy(x.copier, source, operands.x, channel, channels, block)
+                phase_steps = steps
+                for phase in range(len(job.taps.per_phase)):
+                    stencil = Stencil(
+                        rows=TileRows(columns, job.row_pixels, job.outer_pixels, width),
+                        channels=channels,
+                        x=PixelTable(inputs, x_shift, x.coming),
+                        y=PixelTable(outputs + 8 * phase * job.phase_pixels, y_shift, y.coming),
+                        steps=phase_steps,
+                        taps=job.taps.per_phase[phase],
+                        lag=job.lag,
+                        w=operands.packed + channel * size,
+                        input_pitch=job.weights.channel_pitch,
+                        bias=operands.bias + channel * size if operands.bias else 0,
+                        finish=Finish(y.window.epilogue, residual_offset(operands)),
+                        last_tap=last_tap,
+                        probe=8 * inside if skips_rows else 0,
+                        padding=zeros if skips_rows else 0,
+                    )
+                    call(job.microkernel, stencil)
+                    phase_steps += STEP_BYTES * job.taps.per_phase[phase]
+                if not y.is_in_place:
+                    copy_out(y.copier, result, operands, channel, channels, sums)
 
     return convolve_tile

@@ -13,9 +13,15 @@ from convws._cpu.micro.depthwise import ComingRows, Patch, TapRun
 from convws._cpu.micro.gemm import STEP_BYTES
 from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack import weights
-from convws._cpu.pack.blocks import BlockLayout, Positions, is_channels_last, tile_strides, unsplit
+from convws._cpu.pack.blocks import (
+    BlockLayout,
+    Positions,
+    is_channels_last,
+    tile_strides,
+    unsplit,
+)
 from convws._cpu.pack.copies import Action
-from convws._cpu.pack.grid import Split
+from convws._cpu.pack.grid import Split, TaskGrid
 from convws._cpu.schedule import Schedule, array_cycles, is_far, single, with_packing
 from convws._cpu.scratch import INDEX, Scratch, spread
 
@@ -30,6 +36,7 @@ _ROW_LEAD, _SIGNAL_LEAD = 2048, 8192  # the least distance of a prefetch, in byt
 _LEAST_VECTORS = 512  # vectors in a task: enough to amortise building its tables
 _LEAST_PIXELS = 16
 _MOST_PIXELS = 1024  # pixels in a tile that is read in place, so their addresses stay in L1
+_MOST_TASK_PIXELS = 4096  # over the samples that share such a table
 _ROWS_SHARE = 1 / 4  # of L2
 _ROW_CYCLES = 30  # to start a microkernel on a row
 _ROW_UNIT = 8  # a row that is cut fills whole microkernels of this width
@@ -155,14 +162,17 @@ class _DepthwiseBlocking:
         if self.block.extents[-1] == 1:
             self.run = TapRun()
         self.patch = min(depthwise.patches(self.run, group), key=self._patches_cycles)
-        self._vector_cycles, tiles = self._tile_cycles(), self.block.grid.tiles
+        self.grid, self.samples = self._share_samples(threads)
+        self.tiles = self.grid.tiles * ceil_div(*self.samples)
+        self._vector_cycles = self._tile_cycles() * self.samples.block
         if self._is_paired():
             self.patch, self.lanes = depthwise.paired_patches()[self.run], 2 * lanes
             self.vectors = ceil_div(geometry.in_channels, self.lanes)
             self._vector_cycles *= 2
 
         wanted_tasks = (2 if x_in_place or is_wide else 8) * threads
-        most_vectors = max(self.vectors * tiles / wanted_tasks, TASK_CYCLES / self._vector_cycles)
+        even = self.vectors * self.tiles / wanted_tasks
+        most_vectors = max(even, TASK_CYCLES / self._vector_cycles)
         channels = self.lanes * even_block(self.vectors, int(min(most_vectors, 64)))
         self.channels = round_up(channels, self.pixel_bytes // size)
 
@@ -172,10 +182,8 @@ class _DepthwiseBlocking:
         growth, total = max(positions.phases, replicas), math.prod(positions.sizes)
         limits = list(positions.sizes)
         if self.x_in_place and self.y_in_place:
-            # Whole pixels stream best, so tasks share out the rows first.
-            even = max(total / (4 * threads), min(total / threads, _LEAST_VECTORS / self.vectors))
-            most = min(_MOST_PIXELS, share / (64 * growth), even)
-            limits[-1] = _widest_row(self.problem)
+            most = min(_MOST_PIXELS, share / (64 * growth), self._task_pixels(threads))
+            limits[-1], limits[positions.batch_axis] = _widest_row(self.problem), 1
         else:
             # Whole planes stream from memory much faster than strips do, so one may fill L2.
             # Several samples only share their tables, and stay in L1 with their sums.
@@ -185,7 +193,7 @@ class _DepthwiseBlocking:
             limits[positions.batch_axis] = max(1, int(current.l1_bytes / 2 / sample_bytes))
         geometry, most = self.problem.geometry, int(most)
         rows = max(patch.rows for patch in depthwise.patches(self.run, geometry.group_inputs))
-        rows = rows if _lag(self.problem) < geometry.taps else 1
+        rows = rows if _lag(self.problem) < geometry.taps else 1  # a tile holds whole patches
         while True:  # a large kernel's halo can be most of a block
             extents = positions.tile_of(max(most, _LEAST_PIXELS), 16 * self.lanes, limits)
             extents = min(round_up(extents[0], rows), positions.sizes[0]), *extents[1:]
@@ -194,6 +202,21 @@ class _DepthwiseBlocking:
             if self.x_in_place or block.nbytes <= share / 2 or most <= _LEAST_PIXELS:
                 return block
             most //= 2
+
+    def _task_pixels(self, threads: int) -> float:
+        """Whole pixels stream best, so arrays in place are shared out by rows first."""
+        total = math.prod(self.positions.sizes)
+        return max(total / (4 * threads), min(total / threads, _LEAST_VECTORS / self.vectors))
+
+    def _share_samples(self, threads: int) -> tuple[TaskGrid, Split]:
+        """In place, a task reuses its tables for several samples, if a tile holds all of one."""
+        grid, batch = self.block.grid, self.problem.geometry.batch
+        if not (self.x_in_place and self.y_in_place):
+            return grid, Split(1, 1)
+        sizes = tuple(1 if a == self.positions.batch_axis else n for a, n in enumerate(grid.sizes))
+        pixels = min(self._task_pixels(threads), _MOST_TASK_PIXELS) if sizes == grid.extents else 0
+        most = max(1, int(pixels) // math.prod(sizes))
+        return TaskGrid(sizes, grid.extents), Split(batch, even_block(batch, most))
 
     def _is_paired(self) -> bool:
         """Pairs of vectors pay where long rows are read in place, with many loads to an output."""
@@ -253,7 +276,7 @@ class _DepthwiseBlocking:
     def launch(self, threads: int) -> Launch:
         problem, block, pixel_bytes = self.problem, self.block, self.pixel_bytes
         geometry, dtype, size = problem.geometry, problem.dtype, problem.dtype.itemsize
-        tasks = block.grid.tiles * ceil_div(geometry.in_channels, self.channels)
+        tasks = self.tiles * ceil_div(geometry.in_channels, self.channels)
         scratch, costs = Scratch(min(threads, tasks)), machine.current.costs
         # A patch may run over, into the next row or into some spare pixels.
         outer_pixels = block.pitches[0] // pixel_bytes
@@ -276,7 +299,9 @@ class _DepthwiseBlocking:
         source, (x_coming, y_coming) = block.input_window(), self._coming_rows()
         result = block.output_window(Action.STORE, phase_pixels * pixel_bytes)
         job = DepthwiseJob(
-            grid=block.grid,
+            grid=self.grid,
+            tiles=self.grid.tiles,
+            samples=self.samples,
             channels=Split(geometry.in_channels, self.channels),
             source=PixelArray(
                 window=source,
@@ -284,6 +309,7 @@ class _DepthwiseBlocking:
                 phases=self.copied_phases,
                 is_in_place=self.x_in_place,
                 pixels=x_pixels,
+                sample_stride=problem.x.strides[0],
                 block=scratch.per_thread("input block", block_bytes, dtype),
                 addresses=scratch.per_thread("input addresses", 8 * x_pixels, INDEX),
                 coming=x_coming,
@@ -294,6 +320,7 @@ class _DepthwiseBlocking:
                 phases=1,
                 is_in_place=self.y_in_place,
                 pixels=y_pixels,
+                sample_stride=problem.y.strides[0],
                 block=scratch.per_thread("sums", sum_bytes, dtype),
                 addresses=scratch.per_thread("output addresses", 8 * y_pixels, INDEX),
                 coming=y_coming,
@@ -312,7 +339,7 @@ class _DepthwiseBlocking:
             skips_rows=not self.takes_maximum,
             tables=scratch.per_thread("offsets", table_bytes, INDEX),
         )
-        cycles = self._vector_cycles * self.vectors * block.grid.tiles + array_cycles(problem)
+        cycles = self._vector_cycles * self.vectors * self.tiles + array_cycles(problem)
         cycles += tasks * (costs.task + costs.element * (x_pixels + y_pixels) / 2)
         reads = ("x",) if self.takes_maximum else ("x", "packed")
         operands = conv_operands(*reads, *result_operands(problem))
