@@ -7,6 +7,7 @@ import pytest
 
 import convws
 from awkward import DATA, EXACT, KERNELS, draw, excess
+from convws._cpu.winograd.costs import candidates
 from fuzz_precision import (
     draw_aimed_case,
     draw_case,
@@ -49,6 +50,18 @@ def seeded(*names):
 def same_tile(monkeypatch):
     """Have "high" take the tile of "fast", which is the larger."""
     monkeypatch.setattr("convws._cpu.winograd.costs._DOUBTFUL_ERROR", np.inf)
+    with forced_target():
+        yield
+
+
+@pytest.fixture
+def largest_tile(monkeypatch):
+    """A smaller tile errs less, and which is faster depends on the CPU."""
+
+    def largest(*args, **kwargs):
+        return [max(candidates(*args, **kwargs), key=lambda tile: tile.points)]
+
+    monkeypatch.setattr("convws._cpu.winograd.planning.candidates", largest)
     with forced_target():
         yield
 
@@ -99,6 +112,7 @@ def test_adversarial_data_is_within_the_bound(algorithm, seed, dtype):
     assert check(problem, x, w, algorithm=algorithm, workspace_mb=[1024, 0.5][seed % 2]) <= 1
 
 
+@pytest.mark.usefixtures("largest_tile")
 @pytest.mark.parametrize("algorithm", LAYERS)
 def test_adversarial_data_breaks_the_bound_without_the_check(algorithm):
     cases = (draw_case(seed, algorithm) for seed in range(8))
