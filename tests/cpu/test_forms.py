@@ -144,11 +144,13 @@ PLANES = {
 @needs_mprotect
 @pytest.mark.skipif(machine.current.vector_bytes < 32, reason="it needs masked loads")
 @pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("step", [1, -1], ids=["dense", "mirrored"])
 @pytest.mark.parametrize("problem", PLANES.values(), ids=PLANES)
 def test_the_stencil_has_the_planar_bits_and_reads_only_its_arrays(
-    problem, side, dtype, monkeypatch
+    problem, step, side, dtype, monkeypatch
 ):
     x, w, bias = (guarded_copy(array, side) for array in problem.noise(dtype))
+    w = w[..., ::step, ::step]
     call = engine.described(problem, x, w, monkeypatch)
     found, planar = (
         engine.run(form.schedule(call.problem, math.inf, 3), call, x=x, w=w, bias=bias)

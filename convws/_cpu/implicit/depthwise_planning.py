@@ -367,10 +367,7 @@ def _panel_width(problem: Problem) -> int:
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     if not _covers(problem):
         return None
-    geometry = problem.geometry
-    # Treated as one group, the weights pack like those of a plain convolution.
-    one_group = geometry._replace(in_channels=geometry.group_inputs, groups=1, transposed=False)
-    panel = problem._replace(geometry=one_group)
+    panel = weights.as_one_group(problem)
     nbytes = weights.packed_bytes(panel, width := _panel_width(problem))
     is_kept = problem.keeps(nbytes)
     if (left := budget if is_kept else budget - round_up(nbytes, ALIGNMENT)) <= 0:

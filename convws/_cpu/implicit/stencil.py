@@ -10,7 +10,8 @@ Masks stand in for the padding, so nothing is packed. Each block fetches the one
 
 from typing import Any, NamedTuple
 
-from convws._core.geometry import DType, Problem, ceil_div, even_block, round_up
+from convws._core.geometry import DType, Layout, Problem, ceil_div, even_block, round_up
+from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import (
@@ -28,9 +29,10 @@ from convws._cpu.jit.structs import local_table, opaque, table_address
 from convws._cpu.launch import PART_CYCLES, TASK_CYCLES, Launch
 from convws._cpu.micro.epilogue import USUAL, Constants, Finish, finisher, variant
 from convws._cpu.operands import ConvOperands, conv_operands, residual_offset, result_operands
+from convws._cpu.pack import weights
 from convws._cpu.pack.grid import Split, find_block
 from convws._cpu.pack.window import clear
-from convws._cpu.schedule import Schedule, array_cycles, single
+from convws._cpu.schedule import Schedule, array_cycles, single, with_packing
 from convws._cpu.scratch import Scratch
 
 SHAPES = ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))  # taps and stride
@@ -138,7 +140,7 @@ def _covers(problem: Problem) -> bool:
     if len(geometry.axes) != 2 or not is_depthwise or geometry.transposed or problem.fold:
         return False
     (taps, stride, dilation), other = ((a.kernel, a.stride, a.dilation) for a in geometry.axes)
-    arrays = problem.x, problem.w, problem.y
+    arrays = problem.x, problem.y
     return (
         machine.current.vector_bytes >= 32  # narrower vectors have no masked loads
         and dtype.kind == "f"
@@ -147,13 +149,10 @@ def _covers(problem: Problem) -> bool:
         and (taps, stride) in SHAPES
         and all(axis.mode == "zeros" or not axis.is_padded for axis in geometry.axes)
         and all(array.dtype == dtype and array.strides[-1] == size for array in arrays)
-        and problem.w.strides[2] == taps * size
     )
 
 
-def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
-    if not _covers(problem):
-        return None
+def _launch(problem: Problem, threads: int) -> Schedule:
     geometry, dtype, costs = problem.geometry, problem.dtype, machine.current.costs
     (down, across), lanes = geometry.axes, machine.current.lanes(dtype)
     planes, taps, stride = geometry.batch * geometry.out_channels, down.kernel, down.stride
@@ -191,3 +190,19 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         cycles=cycles,
     )
     return single(launch)
+
+
+def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
+    """Pack the weights if their taps are not dense, as the mirrored ones of a gradient are not."""
+    if not _covers(problem):
+        return None
+    dense = Layout.contiguous(problem.dtype, problem.geometry.weight_shape)
+    if (problem.w.dtype, problem.w.strides[2:]) == (dense.dtype, dense.strides[2:]):
+        return _launch(problem, threads)
+    rows = weights.as_one_group(problem)
+    is_kept = problem.keeps(nbytes := weights.packed_bytes(rows))
+    left = budget if is_kept else budget - round_up(nbytes, ALIGNMENT)
+    if (packing := weights.packing(rows, left, 1)).schedule.nbytes > left:
+        return None
+    product = _launch(problem._replace(w=dense), threads)
+    return with_packing(packing, product.bound(w="packed"), is_kept)

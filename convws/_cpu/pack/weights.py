@@ -146,6 +146,13 @@ def _pack_all() -> Body:
     return pack_all
 
 
+def as_one_group(problem: Problem) -> Problem:
+    """Return a convolution whose weights pack like those of all the narrow groups together."""
+    geometry = problem.geometry
+    one_group = geometry._replace(in_channels=geometry.group_inputs, groups=1, transposed=False)
+    return problem._replace(geometry=one_group)
+
+
 def packed_bytes(problem: Problem, width: int | None = None, by_taps: int = 0) -> int:
     geometry = problem.geometry
     rows = ceil_div(geometry.group_outputs, width or 1) * (width or 1) * geometry.groups
