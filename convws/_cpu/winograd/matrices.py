@@ -75,18 +75,23 @@ def matrix(role: str, count: int, taps: int) -> Coefficients:
     return _evaluation(count, count - taps + 1).T / late  # type: ignore[no-any-return]
 
 
+def _squared_terms(count: int, taps: int) -> Coefficients:
+    """Return `[output, point]`: the mean square of each term, over that of the output."""
+    x, w, y = (matrix(role, count, taps) ** 2 for role in ("input", "weights", "output"))
+    terms: Coefficients = y * (x.sum(1) * w.sum(1)) / taps
+    return terms
+
+
 @functools.cache
 def error_growth(count: int, taps: int) -> tuple[float, ...]:
     """Return how much larger each output's terms are than that output, on random data."""
-    x, w, y = (matrix(role, count, taps) ** 2 for role in ("input", "weights", "output"))
-    return tuple(np.sqrt(y @ (x.sum(1) * w.sum(1)) / taps).tolist())
+    return tuple(np.sqrt(_squared_terms(count, taps).sum(1)).tolist())
 
 
 @functools.cache
 def bound_growth(count: int, taps: int) -> float:
     """Like the largest `error_growth`, if all the points' errors agree, as the check assumes."""
-    x, w, y = (matrix(role, count, taps) for role in ("input", "weights", "output"))
-    return float((np.abs(y) @ np.sqrt((x**2).sum(1) * (w**2).sum(1) / taps)).max())
+    return float(np.sqrt(_squared_terms(count, taps)).sum(1).max())
 
 
 def equal_points(count: int) -> list[list[int]]:
