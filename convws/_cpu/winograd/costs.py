@@ -41,7 +41,6 @@ _OTHER_ROUNDINGS = 10  # of a product, besides its run's, with the transforms' c
 PATCH_OUTPUTS = 512  # larger patches would share more halo, but overflow L2 between the stages
 _PACKED_DEPTH = 1024  # the deepest product of packed weights; this bounds the table of steps
 _PANEL_SHARE = 0.6  # the share of L2; the rest is for the sums
-_REREAD_COST = 0.25  # of transformed inputs, which stream while a panel's products run
 _PACKING_COST = 1.25  # of transforming weights for other cores, over doing so in a task's own L2
 
 
@@ -135,7 +134,7 @@ class TileCosts:
         self.output, vectors = phases * self.output, phases * vectors
         self.weights = vectors * geometry.group_inputs * (gathering + sweeps * sweep)
         # The rest of that time goes to their statistics.
-        self._gathered_weights = vectors * geometry.group_inputs * sweeps * sweep * 0.75
+        self._gathered_weights = vectors * geometry.group_inputs * sweeps * sweep * 0.6
 
     def loaded_share(self, tiles: int) -> float:
         """Return the share of their replicas that a task of this many tiles has to transform."""
@@ -197,7 +196,7 @@ class TileCosts:
             block += self.weights if form is Form.RAW else self._gathered_weights
             block += far * costs.scratch_byte * 2 * passes * self.phases * sums
             reads = row_blocks + self.phases * panels
-            block += _REREAD_COST * costs.scratch_byte * reads * current.far_bytes(inputs)
+            block += costs.scratch_byte * reads * current.far_bytes(inputs)
         # A write first reads its line, and the points are more streams than the hardware follows.
         block += 2 * costs.scratch_byte * row_blocks * current.far_bytes(inputs)
         return self.problem.geometry.groups * self.tiles / tiles * block * self._check_factor
