@@ -88,11 +88,13 @@ def vector_spills(loop):
 @pytest.mark.parametrize("name", machine.TARGETS)
 def test_microkernels_stay_in_registers(name, dtype):
     chosen, dtype = machine.TARGETS[name], np.dtype(dtype)
-    lanes = chosen.lanes(dtype)
+    lanes, patches = chosen.lanes(dtype), [(depthwise.Patch(1, 8), depthwise.TapRun(3))]
+    if chosen.registers > 16:
+        patches.append((depthwise.Patch(2, 8), depthwise.TapRun(7)))
     for kernel in (
         dots._dots(dtype, lanes, *chosen.dot_shape),
         *(gemm._microkernel(dtype, lanes, *shape, None) for shape in chosen.shapes),
-        depthwise.microkernel(dtype, lanes, 8, depthwise.TapRun(3), 1, None, False),
+        *(depthwise.microkernel(dtype, lanes, *each, 1, None, False) for each in patches),
     ):
         loops = innermost_loops(kernel, name)
         assert loops
