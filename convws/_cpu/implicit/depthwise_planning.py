@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from convws._core.geometry import Layout, Problem, ceil_div, even_block, round_up
+from convws._core.geometry import Layout, Problem, Shape, ceil_div, even_block, round_up
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.implicit.depthwise import DepthwiseJob, PixelArray, convolve_tile
@@ -88,8 +88,8 @@ def _tap_run(problem: Problem) -> TapRun:
 def _lag(problem: Problem) -> int:
     """Return `Stencil.lag`. It is all the taps, unless the rows of a patch share rows of x."""
     geometry, (first, *others) = problem.geometry, problem.geometry.axes
-    shares = others and first.stride == first.dilation == 1
-    return geometry.taps // first.kernel if shares else geometry.taps
+    shares = others and first.dilation == 1 and first.stride < first.kernel
+    return first.stride * geometry.taps // first.kernel if shares else geometry.taps
 
 
 def _microkernel_cycles(positions: Positions, patch: Patch, run: TapRun) -> float:
@@ -196,7 +196,8 @@ class _DepthwiseBlocking:
         rows = rows if _lag(self.problem) < geometry.taps else 1  # a tile holds whole patches
         while True:  # a large kernel's halo can be most of a block
             extents = positions.tile_of(max(most, _LEAST_PIXELS), 16 * self.lanes, limits)
-            extents = min(round_up(extents[0], rows), positions.sizes[0]), *extents[1:]
+            if most > _LEAST_PIXELS:
+                extents = min(round_up(extents[0], rows), positions.sizes[0]), *extents[1:]
             axes = positions.smallest(extents)
             block = BlockLayout(positions, extents, axes, pixel_bytes=pixel_bytes)
             if self.x_in_place or block.nbytes <= share / 2 or most <= _LEAST_PIXELS:
@@ -257,21 +258,21 @@ class _DepthwiseBlocking:
 
         A microkernel visits a few pixels at a stride, which the hardware follows badly.
         """
-        problem, (*outer, last) = self.problem, self.problem.geometry.axes
+        problem, outer = self.problem, self.problem.geometry.axes[:-1]
         is_linear = self.x_in_place and self.channels >= problem.geometry.in_channels
         if problem.geometry.transposed or not (is_linear and is_far(problem)):
             return ComingRows(), ComingRows()
 
-        def coming(array: Layout, rows: Iterable[int], pixels: int) -> ComingRows:
+        def coming(array: Layout, rows: Iterable[int], strides: Shape) -> ComingRows:
+            pixels, pitch = self.patch.width * strides[-1], tile_strides(array)[0] * strides[0]
             lead = max(pixels * array.strides[-1], _ROW_LEAD if outer else _SIGNAL_LEAD)
-            pitch = tile_strides(array)[0]
             offsets = (lead + row + i * pitch for row in rows for i in range(self.patch.rows))
             return ComingRows(tuple(offsets), pixels * self.lanes * problem.dtype.itemsize)
 
         new_rows = min(outer[-1].stride, outer[-1].kernel) if outer else 1
         x_rows = (-row * problem.x.strides[-2] for row in range(new_rows))
-        x = coming(problem.x, x_rows, self.patch.width * last.stride)
-        return x, coming(problem.y, (0,), self.patch.width) if self.y_in_place else ComingRows()
+        x = coming(problem.x, x_rows, tuple(axis.stride for axis in self.positions.axes))
+        return x, coming(problem.y, (0,), (1,)) if self.y_in_place else ComingRows()
 
     def launch(self, threads: int) -> Launch:
         problem, block, pixel_bytes = self.problem, self.block, self.pixel_bytes

@@ -56,10 +56,12 @@ class Patch(NamedTuple):
 
 
 def patches(run: TapRun, group: int) -> tuple[Patch, ...]:
-    """Larger ones pay where neighbours share every load."""
-    if group == 1 and run.taps > 1 == run.stride and machine.current.registers > 16:
-        return Patch(1, 12), Patch(2, 8), Patch(2, 7)
-    return Patch(1, 8), Patch(1, 7)
+    """Larger ones pay where neighbours share most of their loads."""
+    if group > 1 or run.taps < 2 * run.stride or machine.current.registers <= 16:
+        return Patch(1, 8), Patch(1, 7)
+    if run.stride > 1:
+        return Patch(1, 8), Patch(2, 7)
+    return Patch(1, 12), Patch(2, 8), Patch(2, 7)
 
 
 def paired_patches() -> dict[TapRun, Patch]:
@@ -68,7 +70,7 @@ def paired_patches() -> dict[TapRun, Patch]:
     Those look up half as many addresses, and use more of each line that a vector straddles.
     """
     if machine.current.name == "avx512":
-        return {TapRun(n, stride): Patch(1, 8 // stride) for n, stride in product((3, 5), (1, 2))}
+        return {TapRun(3): Patch(1, 8), TapRun(5): Patch(1, 8), TapRun(3, 2): Patch(1, 4)}
     return {TapRun(3, 2): Patch(1, 4)} if machine.current.name == "avx2" else {}
 
 
