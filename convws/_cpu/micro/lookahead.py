@@ -12,8 +12,8 @@ import numpy as np
 
 from convws._core.plan import ALIGNMENT
 from convws._cpu.jit.compiler import helper
-from convws._cpu.jit.simd import Vector, load, splat, store
-from convws._cpu.jit.structs import opaque, records, table_at
+from convws._cpu.jit.simd import Vector, from_bits, load, splat, store
+from convws._cpu.jit.structs import opaque, records
 
 
 class Queue(NamedTuple):
@@ -27,6 +27,7 @@ class Queue(NamedTuple):
 _HEADER = 8 * len(Queue._fields)
 _BATCH = 8  # entries that are written at once, perhaps past the last
 _ENTRIES = Vector(np.dtype(np.int64), _BATCH)
+_line_offsets = from_bits(_ENTRIES, range(0, _BATCH * ALIGNMENT, ALIGNMENT))
 
 
 def queue_bytes(array_bytes: float) -> int:
@@ -48,10 +49,10 @@ def add_run(queue: int, address: int, nbytes: int) -> None:
     first, stop, end = records(Queue, queue)[0]
     line = address & -ALIGNMENT
     lines = min((address + nbytes - line + ALIGNMENT - 1) // ALIGNMENT, (end - stop) // 8)
-    for at in range(stop, stop + 8 * lines, 8 * _BATCH):
-        for i in range(_BATCH):
-            table_at(at)[i] = line + i * ALIGNMENT
-        line = opaque(line + _BATCH * ALIGNMENT)
+    entries, at = splat(_ENTRIES, line) + _line_offsets(), stop
+    while at < stop + 8 * lines:
+        store(at, entries)
+        entries, at = entries + splat(_ENTRIES, _BATCH * ALIGNMENT), opaque(at + 8 * _BATCH)
     records(Queue, queue)[0] = Queue(first, stop + 8 * lines, end)
 
 
