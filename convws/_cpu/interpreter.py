@@ -7,6 +7,7 @@ of every loop. A call runs any range of those numbers, so Python can stop betwee
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from convws._core.plan import ALIGNMENT
 from convws._cpu.jit import team
 from convws._cpu.jit.compiler import Body, Kernel, helper, kernel
 from convws._cpu.jit.structs import call, stack_table, table_address, table_at
@@ -36,6 +37,8 @@ class NativeStep(NamedTuple):
     first_task: int = 0
     turn_tasks: int = 0  # how far `first_task` moves on with each turn
     slot_pitch: int = 1
+    slots: int = 0  # none in a loop, whose tasks are told the thread's number
+    shared_bytes: int = 0  # before the first slot
 
 
 class NativeLoop(NamedTuple):
@@ -67,8 +70,11 @@ def _bind(step: NativeStep, outer: int, turn: int, slot: int, operands: int) -> 
 
 @helper
 def _launch(step: NativeStep, operands: int, first: int, part: TaskRange) -> None:
-    work = team.Work(step.task, step.job, operands, step.slot_pitch)
-    threads = step.threads if part.team else 1
+    threads, pitch = step.threads if part.team else 1, step.slot_pitch
+    workspace, end = table_at(operands)[0], table_at(operands)[len(step.operands) - 1]
+    if step.slots > 1 and end:
+        pitch = (end - workspace - step.shared_bytes) // step.slots & -ALIGNMENT
+    work = team.Work(step.task, step.job, operands, pitch)
     for start in range(part.start, part.stop, team.MOST_TASKS):
         stop = min(part.stop, start + team.MOST_TASKS)
         team.share(part.team, work, first + start, first + stop, threads)

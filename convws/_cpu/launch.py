@@ -22,6 +22,7 @@ class Launch:
 
     `operands` is the address of the workspace, followed by those of the operands named here, with 0
     for each None. Indices start at `first_task`, and `slot` is an offset in bytes (see `Scratch`).
+    Given the operand "workspace end", the slots are spread over all the room up to it.
     Tasks that may run for too long to wait for take the operand "halt", for `team.is_halted`.
     """
 
@@ -36,7 +37,7 @@ class Launch:
         *,
         first_task: int = 0,
     ) -> None:
-        self.task, self.job, self.operands = task, job, ("workspace", *operands)
+        self.task, self.job, self.operands = task, job, ("workspace", *operands, "workspace end")
         self.tasks, self.scratch, self.cycles = tasks, scratch, cycles
         self.first_task = first_task
         self.threads = worth_waking(cycles, min(scratch.threads, max(tasks, 1)))

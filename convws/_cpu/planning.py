@@ -2,12 +2,29 @@
 
 import contextlib
 
+import numpy as np
+
 from convws._args.call import Planned, Request, check_request, make_plan
 from convws._args.settings import ALGORITHMS
-from convws._core.plan import Selection
+from convws._core.plan import Buffer, Selection
 from convws._cpu import tuning
 from convws._cpu.program import Program
+from convws._cpu.schedule import Loop, Schedule
 from convws._cpu.select import select_backward, select_forward
+
+# The hardware prefetches up to so far past the end of a thread's buffers. Where cores share no
+# cache, taking the next thread's lines in that way can cost a small layer a third of its time.
+_GAP_BYTES = 65536
+
+
+def _with_gaps(schedule: Schedule, budget: float) -> Schedule:
+    """Keep the threads' scratch apart, if the budget has room."""
+    threads = Loop(schedule.steps).most_threads
+    gaps = Buffer("gaps", (threads, _GAP_BYTES), np.dtype(np.uint8))
+    if threads == 1 or not 0 < schedule.nbytes <= budget - gaps.nbytes:
+        return schedule
+    schedule = schedule._replace(buffers=(*schedule.buffers, gaps))
+    return schedule.spread_over(schedule.nbytes)
 
 
 def plan(request: Request, limit: float, threads: int) -> Planned:
@@ -20,9 +37,9 @@ def plan(request: Request, limit: float, threads: int) -> Planned:
         return select_backward(call.problem, call.dx, request.needs, algorithm, budget, threads)
 
     def planned(selection: Selection) -> Planned:
-        return make_plan(
-            call, selection._replace(schedule=Program(selection.schedule)), budget, limit
-        )
+        schedule = _with_gaps(selection.schedule, budget)
+        selection = selection._replace(buffers=schedule.buffers, schedule=Program(schedule))
+        return make_plan(call, selection, budget, limit)
 
     if request.settings.algorithm != "tune":
         return planned(select(request.settings.algorithm, budget))

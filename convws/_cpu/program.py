@@ -60,8 +60,12 @@ def _native(loop: Loop, known: dict[Loop, NativeLoop]) -> NativeLoop:
             shared = operands, earlier, action.tasks, _is_nested(action), action.threads, *active
             if isinstance(action, Launch):
                 turns = action.first_task, action.tasks if loop.continues and not steps else 0
-                pitch = action.scratch.slot_bytes
-                steps.append(NativeStep(action.task, action.job, *shared, *turns, pitch))
+                slots = (
+                    action.scratch.slot_bytes,
+                    action.scratch.threads,
+                    action.scratch.shared_bytes,
+                )
+                steps.append(NativeStep(action.task, action.job, *shared, *turns, *slots))
             else:
                 task = run_loop() if _is_nested(action) else run_loop_task()
                 steps.append(NativeStep(task, _native(action, known), *shared))

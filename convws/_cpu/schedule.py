@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 from convws._core.arrays import Array
-from convws._core.geometry import Problem, ceil_div
+from convws._core.geometry import Problem, ceil_div, round_up
 from convws._core.plan import ALIGNMENT, Buffer, PlanningError, total_bytes
 from convws._cpu import machine
 from convws._cpu.launch import Launch
 
 _TURN_CYCLES = 300  # to bind a loop's operands and start its launches
-_OPTIONAL = {None, "bias", "halt", "phase"}  # operands that may be absent
+_OPTIONAL = {None, "bias", "halt", "phase", "workspace end"}  # operands that may be absent
 
 
 class Place(NamedTuple):
@@ -131,6 +131,10 @@ class Schedule(NamedTuple):
         held = tuple(buffer for buffer in held if buffer.nbytes)
         return self.bound(**places)._replace(buffers=held + self.buffers)
 
+    def spread_over(self, nbytes: int) -> "Schedule":
+        """Return the schedule with its slots as far apart as a workspace of this size allows."""
+        return self.bound(**{"workspace end": Place("workspace", nbytes)})
+
     def _inside(self, loop: Loop, cycles: float) -> "Schedule":
         step = Step(loop, {name: Place(name) for name in loop.operands})
         return self._replace(steps=(step,), cycles=cycles)
@@ -229,6 +233,11 @@ def in_turn(*schedules: Schedule) -> Schedule:
         batch_tile=schedules[-1].batch_tile if schedules else 1,
         packing=next(iter(packings), None),
     )
+
+
+def beside_packed(problem: Problem, nbytes: int, budget: float) -> float:
+    """Return what is left of a budget, perhaps nothing, beside packed weights of this size."""
+    return budget if problem.keeps(nbytes) else max(budget - round_up(nbytes, ALIGNMENT), 0)
 
 
 def with_packing(packing: Packing, product: Schedule, is_kept: bool) -> Schedule:

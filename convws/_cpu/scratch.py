@@ -35,7 +35,7 @@ class Scratch:
     def __init__(self, threads: int, shared: Buffer | None = None) -> None:
         """A `shared` buffer comes before the slots."""
         self.threads, self.slot_bytes = threads, 0
-        self._shared_bytes = round_up(shared.nbytes, ALIGNMENT) if shared else 0
+        self.shared_bytes = round_up(shared.nbytes, ALIGNMENT) if shared else 0
         self._declared: list[tuple[str, Shape, DType]] = []
         if shared and shared.nbytes:
             self._declared.append((shared.name, shared.shape, shared.dtype))
@@ -46,10 +46,10 @@ class Scratch:
 
     @property
     def nbytes(self) -> int:
-        return self._shared_bytes + self.threads * self.slot_bytes
+        return self.shared_bytes + self.threads * self.slot_bytes
 
     def per_thread(self, name: str, nbytes: int, dtype: DType) -> PerThread:
-        buffer = PerThread(self._shared_bytes + self.slot_bytes, round_up(nbytes, ALIGNMENT))
+        buffer = PerThread(self.shared_bytes + self.slot_bytes, round_up(nbytes, ALIGNMENT))
         if nbytes:
             self._declared.append((name, (self.threads, buffer.nbytes // dtype.itemsize), dtype))
         self.slot_bytes += buffer.nbytes
