@@ -28,6 +28,7 @@ from convws._cpu.pack.copies import (
     Strides,
     copy_kernel,
 )
+from convws._cpu.paired import planning as paired
 from convws._cpu.winograd import products
 from convws._cpu.winograd.matrices import MOST_TAPS, POINT_COUNTS
 from convws._cpu.winograd.transforms import transform
@@ -85,6 +86,7 @@ def list_kernels(dtype: DType) -> set[Kernel]:
             for n in depthwise_gradient.TAPS_BY_RUN
         ),
         *(each for n in widths for each in _winograd(dtype, n)),
+        *(paired.kernels(dtype) if dtype == FLOAT32 else ()),
         sweep(machine.current.lanes(FLOAT64), dtype),
         *(butterflies(dtype, lanes, radix, way) for radix in RADICES for way in (True, False)),
         *(

@@ -79,6 +79,7 @@ class Machine(NamedTuple):
     # the number of cores, capped to suit a process that has only a small share of a server.
     nominal_threads: int = 2
     costs: Costs = Costs()
+    has_own_adders: bool = False  # beside the multiply-adders, and registers enough to feed both
 
     @property
     def registers(self) -> int:
@@ -159,6 +160,7 @@ def detect() -> Machine:
         name = next((each for each in needs if needs[each] <= {*features.split(",")}), "sse2")
     return TARGETS[name]._replace(
         costs=_HALF_WIDTH_COSTS if (cpu, name) in _HALF_WIDTH else TARGETS[name].costs,
+        has_own_adders=cpu.startswith("znver") and name == "avx512",
         nominal_threads=min(os.cpu_count() or 1, 8),
         **cache_sizes(),  # type: ignore[arg-type]
     )

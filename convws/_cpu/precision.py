@@ -4,13 +4,13 @@ import numpy as np
 
 from convws._core.geometry import DType, Problem
 
-_TOLERANCES = {4: 1e-3, 8: 1e-10}  # by the size of a float
+TOLERANCES = {4: 1e-3, 8: 1e-10}  # by the size of a float
 _HEADROOM = 28  # binary digits that a transform's sums may grow by
 
 
 def tolerance(problem: Problem) -> float:
     """Return the error allowed, as a share of a window's sum of |w * x|, or 0 for no limit."""
-    return 0 if problem.precision == "fast" else _TOLERANCES[problem.dtype.itemsize]
+    return 0 if problem.precision == "fast" else TOLERANCES[problem.dtype.itemsize]
 
 
 def huge(dtype: DType) -> float:

@@ -16,6 +16,7 @@ from convws._cpu.implicit import gradient as implicit_gradient
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.operands import result_operands
 from convws._cpu.pack.weights import packed_bytes
+from convws._cpu.paired import planning as paired
 from convws._cpu.schedule import Place, Schedule, array_cycles, cold_cycles, direct_cycles, in_turn
 from convws._cpu.winograd import planning as winograd
 
@@ -42,13 +43,22 @@ _FORWARD: dict[str, Algorithm] = {
     "implicit": implicit,
     "im2col": im2col,
     "winograd": winograd,
+    "paired": paired,
     "fft": fft,
 }
+_PUBLIC = {"paired": "winograd"}  # both are his, and both save multiplications
 _WEIGHT_GRADIENT: dict[str, Algorithm] = {"implicit": implicit_gradient, "im2col": im2col_gradient}
 # Estimates err by about a tenth, and these take more memory or round more, so they must gain.
 # Winograd needs no margin: on dense data, its estimate is already about a tenth too high.
-_MARGINS = {"im2col": 1.1, "fft": 1.2}
+_MARGINS = {"im2col": 1.1, "paired": 1.08, "fft": 1.2}
 _VECTOR_CYCLES = 16  # beyond a lower bound, to transform and check a vector of either array
+
+
+def _forced(problem: Problem, choice: str) -> str:
+    """Return the algorithm that a public name stands for. Transforms come before pairs."""
+    wants_pairs = problem.packed_like == paired.CHOICES or winograd.unsupported_reason(problem)
+    has_pairs = choice == "winograd" and not paired.unsupported_reason(problem)
+    return "paired" if has_pairs and wants_pairs else choice
 
 
 class _Candidates:
@@ -57,7 +67,7 @@ class _Candidates:
     def __init__(self, role: str, problem: Problem, choice: str) -> None:
         algorithms = _FORWARD if role == "forward" else _WEIGHT_GRADIENT
         if choice != "auto":
-            choice = choice if choice in algorithms else "implicit"
+            choice = _forced(problem, choice) if choice in algorithms else "implicit"
             algorithms = {choice: algorithms[choice]}
             if reason := algorithms[choice].unsupported_reason(problem):
                 raise ValueError(
@@ -96,9 +106,9 @@ class _Candidates:
         if not best:
             raise PlanningError(f"no algorithm fits {budget} bytes, though that is their minimum")
         name = min(best, key=with_margin)
-        if alone or threads == nominal:
-            return name, best[name]
-        return name, self._algorithms[name].schedule(self._problem, budget, threads)
+        if not alone and threads != nominal:
+            best[name] = self._algorithms[name].schedule(self._problem, budget, threads)
+        return _PUBLIC.get(name, name), best[name]
 
 
 def arithmetic_cycles(problem: Problem, choice: str) -> float:
@@ -124,7 +134,7 @@ _candidates = functools.lru_cache(maxsize=128)(_Candidates)  # a search for a ti
 
 
 def can_run(problem: Problem, algorithm: str, budget: float) -> bool:
-    is_covered = not _FORWARD[algorithm].unsupported_reason(problem)
+    is_covered = not _FORWARD[_forced(problem, algorithm)].unsupported_reason(problem)
     return is_covered and forward_minimum(problem, algorithm) <= budget
 
 

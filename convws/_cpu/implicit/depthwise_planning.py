@@ -22,7 +22,7 @@ from convws._cpu.pack.blocks import (
 )
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import Split, TaskGrid
-from convws._cpu.schedule import Schedule, array_cycles, is_far, single, with_packing
+from convws._cpu.schedule import Schedule, array_cycles, beside_packed, is_far, single, with_packing
 from convws._cpu.scratch import INDEX, Scratch, spread
 
 _MOST_TAPS = 1024
@@ -370,10 +370,9 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
         return None
     panel = weights.as_one_group(problem)
     nbytes = weights.packed_bytes(panel, width := _panel_width(problem))
-    is_kept = problem.keeps(nbytes)
-    if (left := budget if is_kept else budget - round_up(nbytes, ALIGNMENT)) <= 0:
+    if not (left := beside_packed(problem, nbytes, budget)):
         return None
     product, packing = launch(problem, left, threads), weights.packing(panel, left, 1, width)
     if product is None or packing.schedule.nbytes > left:
         return None
-    return with_packing(packing, product, is_kept)
+    return with_packing(packing, product, problem.keeps(nbytes))

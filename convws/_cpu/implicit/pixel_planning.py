@@ -1,12 +1,13 @@
 """Cutting the pixel form into tiles and panels that suit the caches, the budget and the threads."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterator
 
-from convws._core.geometry import Problem, Shape, ceil_div, even_block, round_up
+from convws._core.geometry import Problem, Shape, ceil_div, even_block
 from convws._core.plan import ALIGNMENT
-from convws._cpu import machine
+from convws._cpu import machine, panel_tasks
 from convws._cpu.implicit.pixel import (
     CELL_BYTES,
     InputLayout,
@@ -18,7 +19,7 @@ from convws._cpu.implicit.pixel import (
     convolve_tile,
 )
 from convws._cpu.implicit.segments import choose_cells, live_share
-from convws._cpu.launch import PART_CYCLES, Launch, worth_waking
+from convws._cpu.launch import Launch
 from convws._cpu.micro import epilogue, gemm
 from convws._cpu.micro.lookahead import queue_bytes
 from convws._cpu.operands import conv_operands, result_operands
@@ -33,7 +34,14 @@ from convws._cpu.pack.blocks import (
 )
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import Split
-from convws._cpu.schedule import Schedule, array_cycles, busiest, is_far, single, with_packing
+from convws._cpu.schedule import (
+    Schedule,
+    array_cycles,
+    beside_packed,
+    is_far,
+    single,
+    with_packing,
+)
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread
 
 _BLOCK_SHARE, _PANEL_SHARE = 1 / 4, 1 / 4  # shares of L2; the rest is for the sums and the arrays
@@ -93,10 +101,10 @@ class InputBlock:
             has_pixels and not _is_crowded(positions) if is_pixels else channels <= _FEW_CHANNELS
         )
         self.allows_in_place = problem.x.dtype == problem.dtype and is_near
-        self._is_padded = any(map(positions.meets_padding, range(len(extents))))
+        self.is_padded = any(map(positions.meets_padding, range(len(extents))))
 
     def cycles(self, reads_padding: bool = True) -> float:
-        is_packed = (self._is_padded and reads_padding) or not self.allows_in_place
+        is_packed = (self.is_padded and reads_padding) or not self.allows_in_place
         return self.layout.load_cycles(self.channels) if is_packed else 0
 
     def source(self) -> PixelInput:
@@ -198,14 +206,12 @@ class _PixelBlocking:
         return run if 0 < run <= 1.2 * used else 0
 
     def cycles(self, panel_block: int) -> float:
-        """Estimate the whole problem on one thread."""
         tasks, groups = ceil_div(self.panels, panel_block), self.problem.geometry.groups
         packing = max(tasks, groups) * self._packing_cycles
         tile = self._tile_cycles + tasks * self._task_cycles + packing
         return self.tiles * tile + array_cycles(self.problem, max(tasks / groups, 1))
 
     def largest_share(self, panel_block: int) -> float:
-        """Return the share of the work that a task of a whole tile and whole panels has."""
         outputs = min(panel_block * self.width / self.problem.geometry.out_channels, 1)
         return outputs * self.count / math.prod(self.positions.sizes)
 
@@ -265,8 +271,7 @@ class _PixelBlocking:
 
 def _options(
     positions: Positions, shape: machine.Shape, budget: float, threads: int, samples: int
-) -> Iterator[tuple[float, _PixelBlocking, int, int]]:
-    """Yield the time, blocking, panels of a task and threads, for ever smaller tiles."""
+) -> Iterator[panel_tasks.Option]:
     problem = positions.problem
     replicas = math.prod(len(axis.replicas.origins) for axis in positions.compact)
     panel_bytes = shape.vectors * machine.current.vector_bytes
@@ -278,23 +283,8 @@ def _options(
     thin = min(_TILE_PRODUCTS / max(products, 1), machine.current.l2_bytes / 2 / touched)
     wanted = max(_POSITIONS, min(thin, math.prod(positions.sizes) / (8 * threads), _MOST_POSITIONS))
     most = int(min(max(room, 16 * shape.rows), wanted))
-    while most:
-        blocking = _PixelBlocking(positions, shape, most, samples)
-        fitting, panel_block = int(min(threads, budget / blocking.thread_bytes)), blocking.panels
-        while fitting:
-            tasks = blocking.tiles * ceil_div(blocking.panels, panel_block)
-            cycles = blocking.cycles(panel_block)
-            is_short = cycles / tasks < PART_CYCLES / 2
-            if is_short or panel_block == 1:
-                largest = tasks * blocking.largest_share(panel_block)
-                time = busiest(cycles, tasks, worth_waking(cycles, fitting), largest)
-                yield time, blocking, panel_block, fitting
-            if panel_block == 1 or (is_short and tasks >= 16 * fitting):
-                break
-            panel_block = ceil_div(panel_block, 2)
-        if fitting == threads and blocking.tiles >= 16 * threads and is_short:
-            return
-        most = blocking.count // 2 if blocking.count > shape.rows else 0
+    tile_of = functools.partial(_PixelBlocking, positions, shape, samples=samples)
+    return panel_tasks.options(tile_of, most, shape.rows, budget, threads)
 
 
 def _sample_counts(problem: Problem, shape: machine.Shape) -> tuple[int, ...]:
@@ -317,17 +307,15 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     shape = gemm.panel_shape(problem.dtype, geometry.group_outputs)
     positions, width = Positions(problem), shape.vectors * lanes
     nbytes = weights.packed_bytes(problem, width, by_taps := _by_taps(positions, width))
-    is_kept = problem.keeps(nbytes)
-    if (left := budget if is_kept else budget - round_up(nbytes, ALIGNMENT)) <= 0:
+    if not (left := beside_packed(problem, nbytes, budget)):
         return None
     options = (
         option
         for samples in _sample_counts(problem, shape)
         for option in _options(positions, shape, left, threads, samples)
     )
-    best = min(options, key=operator.itemgetter(0), default=None)
+    best = panel_tasks.fastest(options)
     packing = weights.packing(problem, left, threads, width, by_taps)
     if best is None or packing.schedule.nbytes > left:
         return None
-    _, blocking, panel_block, fitting = best
-    return with_packing(packing, blocking.launch(panel_block, fitting), is_kept)
+    return with_packing(packing, best.launch(), problem.keeps(nbytes))

@@ -24,7 +24,15 @@ from convws._cpu.pack.blocks import (
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import Split
 from convws._cpu.pack.taps import weight_taps
-from convws._cpu.schedule import Schedule, array_cycles, busiest, is_far, single, with_packing
+from convws._cpu.schedule import (
+    Schedule,
+    array_cycles,
+    beside_packed,
+    busiest,
+    is_far,
+    single,
+    with_packing,
+)
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread, threads_that_fit
 
 _SUMS_SHARE, _BLOCK_SHARE = 3 / 8, 1 / 4  # shares of L2; the rest is for the weights and the arrays
@@ -337,13 +345,12 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule:
         return launch(problem, budget, threads)
 
     nbytes = weights.packed_bytes(problem)
-    is_kept = problem.keeps(nbytes)
-    left = budget if is_kept else budget - round_up(nbytes, ALIGNMENT)
+    left = beside_packed(problem, nbytes, budget)
     ample = min(budget / 2, threads * _SUMS_SHARE * machine.current.l2_bytes)
     if left < max(minimum_bytes(problem), ample):
         return launch(problem, budget, threads)
     packing = weights.packing(problem, left, threads)
-    if not is_kept and packing.schedule.nbytes > left:
+    if not problem.keeps(nbytes) and packing.schedule.nbytes > left:
         return launch(problem, budget, threads)
     product = launch(problem, left, threads, is_packed=True)
-    return with_packing(packing, product.bound(w="packed"), is_kept)
+    return with_packing(packing, product.bound(w="packed"), problem.keeps(nbytes))

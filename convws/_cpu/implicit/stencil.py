@@ -11,7 +11,6 @@ Masks stand in for the padding, so nothing is packed. Each block fetches the one
 from typing import Any, NamedTuple
 
 from convws._core.geometry import DType, Layout, Problem, ceil_div, even_block, round_up
-from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import (
@@ -32,7 +31,7 @@ from convws._cpu.operands import ConvOperands, conv_operands, residual_offset, r
 from convws._cpu.pack import weights
 from convws._cpu.pack.grid import Split, find_block
 from convws._cpu.pack.window import clear
-from convws._cpu.schedule import Schedule, array_cycles, single, with_packing
+from convws._cpu.schedule import Schedule, array_cycles, beside_packed, single, with_packing
 from convws._cpu.scratch import Scratch
 
 SHAPES = ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))  # taps and stride
@@ -200,9 +199,8 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     if (problem.w.dtype, problem.w.strides[2:]) == (dense.dtype, dense.strides[2:]):
         return _launch(problem, threads)
     rows = weights.as_one_group(problem)
-    is_kept = problem.keeps(nbytes := weights.packed_bytes(rows))
-    left = budget if is_kept else budget - round_up(nbytes, ALIGNMENT)
+    left = beside_packed(problem, nbytes := weights.packed_bytes(rows), budget)
     if (packing := weights.packing(rows, left, 1)).schedule.nbytes > left:
         return None
     product = _launch(problem._replace(w=dense), threads)
-    return with_packing(packing, product.bound(w="packed"), is_kept)
+    return with_packing(packing, product.bound(w="packed"), problem.keeps(nbytes))

@@ -15,6 +15,7 @@ from llvmlite import ir
 
 from convws._core.geometry import DType
 from convws._core.loading import LateModule
+from convws._cpu.jit import target
 from convws._cpu.jit.compiler import intrinsic
 from convws._cpu.jit.convert import convert
 
@@ -242,9 +243,9 @@ def zeros(typing: Any, kind: Any) -> Any:
 
 @intrinsic
 def cast(typing: Any, kind: Any, vector: Any) -> Any:
-    target = kind.instance_type
+    result = kind.instance_type
     return emits(
-        target(kind, vector), lambda b, _, value: convert(b, value, vector.element, target.element)
+        result(kind, vector), lambda b, _, value: convert(b, value, vector.element, result.element)
     )
 
 
@@ -300,6 +301,23 @@ def multiply_add(typing: Any, first: Any, second: Any, addend: Any) -> Any:
         if first.element.kind == "f":
             return _llvm_call(builder, "fmuladd", a, b, c)
         return builder.add(builder.mul(a, b), c)
+
+    return emits(first(first, first, first), emit)
+
+
+@intrinsic
+def accumulate(typing: Any, first: Any, second: Any, total: Any) -> Any:
+    """Like `multiply_add`, for floats, but in the register of `total` on AVX-512.
+
+    LLVM would overwrite a factor that is not needed again, and then spend a move on each sum.
+    """
+
+    def emit(builder: Any, a: Any, b: Any, c: Any) -> Any:
+        result = _llvm_call(builder, "fmuladd", a, b, c)
+        if "+avx512f" not in target.current.features.split(","):
+            return result
+        kind = ir.FunctionType(first.llvm, [first.llvm] * 3)
+        return builder.asm(kind, "", "=v,0,v,v", [result, a, b], True)
 
     return emits(first(first, first, first), emit)
 

@@ -28,8 +28,11 @@ class Constants(NamedTuple):
     @classmethod
     def of(cls, epilogue: Epilogue | None) -> "Constants":
         if epilogue and epilogue.activation == "identity":
-            return cls(-math.inf, math.inf, epilogue.adds_residual)
+            return IDENTITY._replace(adds_residual=epilogue.adds_residual)
         return cls(epilogue.first, epilogue.second, epilogue.adds_residual) if epilogue else cls()
+
+
+IDENTITY = Constants(-math.inf, math.inf)  # for the kernel that clips
 
 
 class Finish(NamedTuple):

@@ -222,13 +222,19 @@ class Positions:
         runs = self.phases * math.prod(extents[:-1])
         return runs * copy_cycles(strides, self.problem.dtype, is_pixels, channels, extents[-1])
 
-    def pixel_window(self, action: Action, extents: Shape, pixel_bytes: int) -> Window:
+    def pixel_window(
+        self, action: Action, extents: Shape, pixel_bytes: int, is_cropped: bool = False
+    ) -> Window:
         """Return a window on a block that holds a tile of the output in channels-last order.
 
-        The samples are outermost there, as in the array, so that short rows join.
+        The samples are outermost there, as in the array, so that short rows join. If it
+        `is_cropped`, the tiles are those of a transposed layer's output before its padding is cut.
         """
         problem = self.problem
-        dense = [Replicas(halo=phases.step - 1, spacing=phases.step) for phases in self.outputs]
+        dense = [
+            Replicas(1, (-axis.before if is_cropped else 0,), phases.step - 1, phases.step)
+            for axis, phases in zip(self.axes, self.outputs)
+        ]
         lengths = list(map(Replicas.length, dense, extents))
         sample, *spatial = dense_pitches([lengths.pop(self.batch_axis), *lengths], pixel_bytes)
         pitches = in_tile_order(sample, spatial)

@@ -29,6 +29,10 @@ class TapAxis(NamedTuple):
     starts: Sequence[int]
     step: int
 
+    def offset(self, tap: int) -> int:
+        turn, place = divmod(tap, len(self.starts))
+        return self.starts[place] + turn * self.step
+
 
 class Taps(NamedTuple):
     axes: Sequence[TapAxis]

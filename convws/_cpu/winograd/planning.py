@@ -21,6 +21,7 @@ from convws._cpu.schedule import (
     Packing,
     Schedule,
     array_cycles,
+    beside_packed,
     busiest,
     cold_cycles,
     in_turn,
@@ -447,8 +448,7 @@ def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | 
     problem = plans[0].costs.problem
     sizes = (plan.costs.packed_bytes(plan.width, plan.form) for plan in plans)
     *offsets, nbytes = itertools.accumulate(sizes, initial=0)
-    is_kept = problem.keeps(nbytes)
-    left = budget if is_kept else max(budget - nbytes, 0)
+    left = beside_packed(problem, nbytes, budget)
     blocks = [best for plan in plans if (best := plan.best(left, threads))]
     if len(blocks) < len(plans):
         return None
@@ -463,7 +463,8 @@ def _packed(plans: list[_PhasePlan], budget: float, threads: int) -> Schedule | 
             tuple(plan.shape.vectors for plan in plans),
         ),
     )
-    return with_packing(packing, in_turn(*map(_PhasePlan.launch, plans, blocks, offsets)), is_kept)
+    product = in_turn(*map(_PhasePlan.launch, plans, blocks, offsets))
+    return with_packing(packing, product, problem.keeps(nbytes))
 
 
 def _unpacked(costs: TileCosts, outputs: int, budget: float, threads: int) -> Schedule:
