@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from convws._core.arrays import address
+from convws._core.arrays import address, aligned_bytes
 from convws._core.chain import MOST_VALUES, Instruction
 from convws._core.geometry import Layout
-from convws._core.plan import PlanningError
+from convws._core.plan import Buffer, PlanningError
 from convws._cpu import program as programs
 from convws._cpu.jit.compiler import kernel
 from convws._cpu.jit.structs import table_at
@@ -98,3 +98,27 @@ def test_a_chain_that_is_too_long_is_refused():
     x, steps = Layout(np.dtype("f"), (4,)), [Instruction("tanh")] * MOST_VALUES
     with pytest.raises(PlanningError, match="at most"):
         elementwise.schedule((9,), [x], steps, x, x.dtype, 2**20, 1)
+
+
+@kernel
+def note_slot():
+    def note_slot(job: SumJob, operands: int, index: int, slot: int) -> None:
+        table_at(table_at(operands)[1])[index] = slot
+
+    return note_slot
+
+
+@pytest.mark.parametrize(("room", "pitch"), [(None, 64), (448, 64), (1000, 192), (4352, 1344)])
+def test_slots_spread_over_the_room_that_is_left(room, pitch):
+    """The workspace begins with a held buffer and a shared one, of 128 bytes each."""
+    held = Buffer("held", (128,), np.dtype("u1"))
+    scratch, slots = Scratch(3, shared=held), np.zeros(10**6, int)
+    scratch.per_thread("block", 64, held.dtype)
+    launch = Launch(note_slot(), SumJob(0), ["y"], len(slots), scratch, 1e6)
+    schedule = single(launch).holding(other=held)
+    schedule = schedule.spread_over(room) if room else schedule
+    for _ in range(500):  # the caller takes the tasks of a thread that is late
+        run(schedule, y=slots, workspace=aligned_bytes(4352))
+        if slots.any():
+            break
+    assert set(np.unique(slots)) - {0} in ({pitch}, {2 * pitch}, {pitch, 2 * pitch})
