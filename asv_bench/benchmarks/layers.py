@@ -17,7 +17,7 @@ class Function:
 
 
 class Winograd:
-    params = ["resnet-56", "resnet-7", "f64-resnet-56", "grad-resnet-56"]
+    params = ["resnet-56", "resnet-7", "bottleneck-expand", "f64-resnet-56", "grad-resnet-56"]
     param_names = ["layer"]
 
     def setup(self, name):

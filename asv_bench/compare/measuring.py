@@ -6,6 +6,8 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 from time import perf_counter
 
+import numpy as np
+
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -35,6 +37,14 @@ def level_child_processes(threads):
 def new_process():
     """Spawned, because malloc reads its settings only at start-up."""
     return ProcessPoolExecutor(1, SPAWN)
+
+
+def relative_times(calls, rounds):
+    """Return each call's time over the first one's, as the median of some turns."""
+    for call in calls:  # to plan and to compile
+        call()
+    turns = np.array([[median_seconds(call, 0.02) for call in calls] for _ in range(rounds)])
+    return np.median(turns[:, 1:] / turns[:, :1], axis=0)
 
 
 def markdown_table(header, rows):

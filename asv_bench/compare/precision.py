@@ -7,7 +7,7 @@ import numpy as np
 
 import convws
 
-from .measuring import markdown_table, median_seconds
+from .measuring import markdown_table, relative_times
 
 LAYERS = (
     (32, 112),
@@ -19,14 +19,6 @@ LAYERS = (
     (256, 14),
 )  # channels, side
 BATCH = 8
-
-
-def relative_times(calls, rounds):
-    """Return each call's time over the first one's, as the median of some turns."""
-    for call in calls:  # to plan and to compile
-        call()
-    turns = np.array([[median_seconds(call, 0.02) for call in calls] for _ in range(rounds)])
-    return np.median(turns[:, 1:] / turns[:, :1], axis=0)
 
 
 def high_over_fast(x, w, rounds):
