@@ -37,7 +37,7 @@ class NativeStep(NamedTuple):
     first_task: int = 0
     turn_tasks: int = 0  # how far `first_task` moves on with each turn
     slot_pitch: int = 1
-    slots: int = 0  # none in a loop, whose tasks are told the thread's number
+    thread_slots: int = 0  # none in a loop, whose tasks are told the thread's number
     shared_bytes: int = 0  # before the first slot
 
 
@@ -70,10 +70,11 @@ def _bind(step: NativeStep, outer: int, turn: int, slot: int, operands: int) -> 
 
 @helper
 def _launch(step: NativeStep, operands: int, first: int, part: TaskRange) -> None:
+    """A launch's first operand is the workspace, and its last is the end of that, if known."""
     threads, pitch = step.threads if part.team else 1, step.slot_pitch
     workspace, end = table_at(operands)[0], table_at(operands)[len(step.operands) - 1]
-    if step.slots > 1 and end:
-        pitch = (end - workspace - step.shared_bytes) // step.slots & -ALIGNMENT
+    if step.thread_slots > 1 and end:
+        pitch = (end - workspace - step.shared_bytes) // step.thread_slots & -ALIGNMENT
     work = team.Work(step.task, step.job, operands, pitch)
     for start in range(part.start, part.stop, team.MOST_TASKS):
         stop = min(part.stop, start + team.MOST_TASKS)

@@ -5,12 +5,11 @@ import contextlib
 import numpy as np
 
 from convws._args.call import Planned, Request, check_request, make_plan
-from convws._args.settings import ALGORITHMS
 from convws._core.plan import Buffer, Selection
 from convws._cpu import tuning
 from convws._cpu.program import Program
 from convws._cpu.schedule import Loop, Schedule
-from convws._cpu.select import select_backward, select_forward
+from convws._cpu.select import FORWARD_NAMES, select_backward, select_forward
 
 # The hardware prefetches up to so far past the end of a thread's buffers. Where cores share no
 # cache, taking the next thread's lines in that way can cost a small layer a third of its time.
@@ -23,8 +22,7 @@ def _with_gaps(schedule: Schedule, budget: float) -> Schedule:
     gaps = Buffer("gaps", (threads, _GAP_BYTES), np.dtype(np.uint8))
     if threads == 1 or not 0 < schedule.nbytes <= budget - gaps.nbytes:
         return schedule
-    schedule = schedule._replace(buffers=(*schedule.buffers, gaps))
-    return schedule.spread_over(schedule.nbytes)
+    return schedule._replace(buffers=(*schedule.buffers, gaps)).spread_out()
 
 
 def plan(request: Request, limit: float, threads: int) -> Planned:
@@ -49,9 +47,12 @@ def plan(request: Request, limit: float, threads: int) -> Planned:
     if winner := tuning.winners.get(key):
         return planned(select(winner, room)._replace(minimum=auto.minimum))
     candidates, max_cycles = {"auto": planned(auto)}, tuning.MAX_SLOWDOWN * auto.schedule.cycles
-    for name in set(ALGORITHMS) - {"auto", "tune", auto.algorithm}:
+    seen = {(auto.algorithm, auto.buffers)}
+    for name in FORWARD_NAMES:
         with contextlib.suppress(ValueError):  # it does not cover this case
             other = select(name, room)
-            if other.minimum <= room and other.schedule.cycles < max_cycles:
+            is_new = (other.algorithm, other.buffers) not in seen
+            if is_new and other.minimum <= room and other.schedule.cycles < max_cycles:
+                seen.add((other.algorithm, other.buffers))
                 candidates[name] = planned(other._replace(minimum=auto.minimum))
     raise tuning.UntunedError(key, candidates)

@@ -131,9 +131,9 @@ class Schedule(NamedTuple):
         held = tuple(buffer for buffer in held if buffer.nbytes)
         return self.bound(**places)._replace(buffers=held + self.buffers)
 
-    def spread_over(self, nbytes: int) -> "Schedule":
-        """Return the schedule with its slots as far apart as a workspace of this size allows."""
-        return self.bound(**{"workspace end": Place("workspace", nbytes)})
+    def spread_out(self) -> "Schedule":
+        """Return the schedule with the slots of each launch as far apart as its buffers allow."""
+        return self.bound(**{"workspace end": Place("workspace", self.nbytes)})
 
     def _inside(self, loop: Loop, cycles: float) -> "Schedule":
         step = Step(loop, {name: Place(name) for name in loop.operands})

@@ -28,8 +28,8 @@ class Algorithm(Protocol):
     def lower_bounds(self, problem: Problem) -> tuple[float, float]:
         """Return quick lower bounds on its bytes and its cycles, to spare planning a loser.
 
-        The cycles leave out the wait for the arrays. Infinite bytes leave the algorithm
-        to callers who ask for it.
+        The cycles leave out the wait for the arrays. In a budget below those bytes, the algorithm
+        is left to callers who ask for it.
         """
 
     def minimum_bytes(self, problem: Problem) -> int:
@@ -46,7 +46,8 @@ _FORWARD: dict[str, Algorithm] = {
     "paired": paired,
     "fft": fft,
 }
-_PUBLIC = {"paired": "winograd"}  # both are his, and both save multiplications
+FORWARD_NAMES = tuple(_FORWARD)
+_PUBLIC = {"paired": "winograd"}  # to users, both of Winograd's algorithms have his name
 _WEIGHT_GRADIENT: dict[str, Algorithm] = {"implicit": implicit_gradient, "im2col": im2col_gradient}
 # Estimates err by about a tenth, and these take more memory or round more, so they must gain.
 # Winograd needs no margin: on dense data, its estimate is already about a tenth too high.
@@ -55,7 +56,10 @@ _VECTOR_CYCLES = 16  # beyond a lower bound, to transform and check a vector of 
 
 
 def _forced(problem: Problem, choice: str) -> str:
-    """Return the algorithm that a public name stands for. Transforms come before pairs."""
+    """Return the algorithm that a public name stands for.
+
+    "winograd" means the transforms if they apply, unless the weights are already packed for pairs.
+    """
     wants_pairs = problem.packed_like == paired.CHOICES or winograd.unsupported_reason(problem)
     has_pairs = choice == "winograd" and not paired.unsupported_reason(problem)
     return "paired" if has_pairs and wants_pairs else choice
@@ -70,6 +74,8 @@ class _Candidates:
             choice = _forced(problem, choice) if choice in algorithms else "implicit"
             algorithms = {choice: algorithms[choice]}
             if reason := algorithms[choice].unsupported_reason(problem):
+                if choice == "winograd":
+                    reason += f" (to pair products instead, {paired.unsupported_reason(problem)})"
                 raise ValueError(
                     f"algorithm {choice!r} does not cover this case: {reason}; use 'auto'"
                 )
@@ -83,8 +89,8 @@ class _Candidates:
         first, *others = self._bounds
         self.minimum = self._minimum(first)
         for name in others:
-            if self._bounds[name][0] < self.minimum:
-                self.minimum = min(self.minimum, self._minimum(name))
+            if (bound := self._bounds[name][0]) < self.minimum:
+                self.minimum = min(self.minimum, max(math.ceil(bound), self._minimum(name)))
 
     def winner(self, budget: float, threads: int) -> tuple[str, Schedule]:
         alone, nominal = len(self._bounds) == 1, machine.current.nominal_threads
@@ -127,7 +133,7 @@ def arithmetic_cycles(problem: Problem, choice: str) -> float:
 
 def _named(algorithm: str) -> str:
     """Return what a plan reports where there is no arithmetic to choose an algorithm for."""
-    return "implicit" if algorithm == "auto" else algorithm
+    return "implicit" if algorithm == "auto" else _PUBLIC.get(algorithm, algorithm)
 
 
 _candidates = functools.lru_cache(maxsize=128)(_Candidates)  # a search for a tile repeats them

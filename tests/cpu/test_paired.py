@@ -13,6 +13,7 @@ from convws import nn
 from convws._core.geometry import Epilogue
 from convws._cpu import machine, select
 from convws._cpu.paired import error_bound
+from convws._cpu.tuning import UntunedError
 from engine import in_layout
 from fuzz_precision import forward_excess
 from gradients import check_gradients_on_declared_scratch
@@ -75,7 +76,7 @@ def test_gradients():
     for problem in (
         LAYERS["pointwise"],
         LAYERS["up"],
-        conv((2, 5, 8, 12), (64, 5, 4, 4), stride=4),
+        conv((2, 17, 8, 12), (64, 17, 2, 2), stride=2),
     ):
         check_gradients_on_declared_scratch(problem, "float32", workspace_mb=1024, **FORCED)
 
@@ -110,6 +111,15 @@ def test_bits_do_not_depend_on_threads_or_budget(name):
         assert_same_bits(results[-1], results[0])
 
 
+def test_a_huge_row_changes_no_bit_of_another():
+    """The other rows' products are subnormal, and so depend on the scale of the weights."""
+    x, w = np.full((1, 64, 40), 0.13, "float32"), np.full((64, 64, 1), 1.3e-40, "float32")
+    x[0, 0], w[:, 0] = 1e9, 0
+    before = convws.conv(x, w, **FORCED)
+    x[0, 5, 0] = np.nan
+    assert_same_bits(convws.conv(x, w, **FORCED)[..., 1:], before[..., 1:])
+
+
 @pytest.mark.parametrize("scale", [1e-15, 1, 1e6])
 def test_dense_rows_are_paired_and_sparse_ones_are_summed_directly(scale):
     problem = LAYERS["pointwise"]
@@ -120,7 +130,7 @@ def test_dense_rows_are_paired_and_sparse_ones_are_summed_directly(scale):
     found, direct = (problem.run(x, w, algorithm=name) for name in ("winograd", "implicit"))
     assert_same_bits(found[0], direct[0])
     assert (found[1:] != direct[1:]).any(axis=1).all()
-    assert not found[:, 3].any()
+    assert_same_bits(found[:, 3], np.zeros_like(found[:, 3]))
     errors = np.abs(found - direct).max(axis=(0, 2, 3))
     assert (errors <= 5e-6 * np.abs(direct).max(axis=(0, 2, 3))).all()
 
@@ -191,6 +201,27 @@ def test_auto_pairs_only_where_adders_are_free(has_own_adders):
     with forced_target("avx512", has_own_adders=has_own_adders):
         assert wide.plan().algorithm == ("winograd" if has_own_adders else "implicit")
         assert narrow.plan().algorithm == wide.plan(dtype="float64").algorithm == "implicit"
+
+
+def test_auto_runs_in_its_minimum_where_pairs_need_less():
+    problem = deconv((1, 64, 32, 32), (64, 16, 4, 4), stride=4)
+    x, w, bias = problem.integers()
+    with forced_target(has_own_adders=True):
+        layer = problem.layer(w, bias, workspace_mb=0)
+        assert_matches(layer(x), problem.expected)
+        assert layer.plan(x).workspace_bytes == layer.plan(x).minimum_bytes
+
+
+def test_tune_times_both_pairs_and_transforms():
+    with pytest.raises(UntunedError) as raised:
+        conv((2, 64, 28, 28), (128, 64, 3, 3), stride=2, padding=1).plan(algorithm="tune")
+    plans = [each.plan for each in raised.value._candidates.values()]
+    assert [plan.algorithm for plan in plans].count("winograd") == 2
+
+
+def test_a_refusal_says_why_pairs_do_not_apply():
+    with pytest.raises(ValueError, match=r"2 to 7 taps.*64 to 4096 products"):
+        conv((1, 32, 9), (64, 32, 1)).plan(**FORCED)
 
 
 def test_a_network_in_tiles():

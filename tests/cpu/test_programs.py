@@ -108,7 +108,9 @@ def note_slot():
     return note_slot
 
 
-@pytest.mark.parametrize(("room", "pitch"), [(None, 64), (448, 64), (1000, 192), (4352, 1344)])
+@pytest.mark.parametrize(
+    ("room", "pitch"), [(None, 64), (448, 64), (1024, 256), (1152, 256), (4352, 1344)]
+)
 def test_slots_spread_over_the_room_that_is_left(room, pitch):
     """The workspace begins with a held buffer and a shared one, of 128 bytes each."""
     held = Buffer("held", (128,), np.dtype("u1"))
@@ -116,7 +118,11 @@ def test_slots_spread_over_the_room_that_is_left(room, pitch):
     scratch.per_thread("block", 64, held.dtype)
     launch = Launch(note_slot(), SumJob(0), ["y"], len(slots), scratch, 1e6)
     schedule = single(launch).holding(other=held)
-    schedule = schedule.spread_over(room) if room else schedule
+    schedule = (
+        schedule._replace(buffers=(Buffer("all", (room,), held.dtype),)).spread_out()
+        if room
+        else schedule
+    )
     for _ in range(500):  # the caller takes the tasks of a thread that is late
         run(schedule, y=slots, workspace=aligned_bytes(4352))
         if slots.any():

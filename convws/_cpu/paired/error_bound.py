@@ -2,12 +2,13 @@
 
 Let S be the sum of |w * x|, and X and W the sums of |x0 * x1| and |w0 * w1| over the pairs. The
 paired products add up to at most S + X + W in magnitude. If no term meets more than r roundings of
-u each, in its sum and its correction together, the error beyond a direct sum's is at most
+u each, in its sum and its correction together, the error is at most
 
-    r * u * (X + W),
+    r * u * (S + X + W).
 
-which must not exceed `tolerance * S`. Take any LEVEL and CLIP, and let a weight's *deficit* be
-max(LEVEL - |w|, 0). Then |w * x| >= (LEVEL - deficit) * min(|x|, CLIP), and so
+That must not exceed `tolerance * S`. Its part in S is about a hundredth of this, which a margin
+covers. Take any LEVEL and CLIP, and let a weight's *deficit* be max(LEVEL - |w|, 0). Then
+|w * x| >= (LEVEL - deficit) * min(|x|, CLIP), and so
 
     S >= LEVEL * sum of min(|x|, CLIP) - CLIP * sum of deficits.
 
@@ -31,7 +32,7 @@ from convws._cpu.precision import TOLERANCES
 # large that operands need only ever be scaled up, which is exact.
 MAGNITUDE = 2.0**24
 LEVEL, CLIP = MAGNITUDE / 8, 1.5 * MAGNITUDE  # these pass the most rows of trained ResNets
-_MARGIN = 1.02  # for the roundings of these sums, and the errors of errors
+_MARGIN = 1.03  # for the part in S, and the roundings of these sums
 
 
 class Roundings(NamedTuple):

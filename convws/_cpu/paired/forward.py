@@ -2,9 +2,9 @@
 
     for tile of positions and block of panels:                      a task
         pack the tile's input, unless it can be read in place
-        gather its rows, and scale those that may be paired
+        gather and scale its rows
         for panel of output channels, stride phase, and chain of products:
-            multiply the paired rows, and then the others
+            multiply the rows that the panel may pair, and then the others
 
 A transposed layer's kernel is as large as its stride, so all its phases have the same rows.
 """
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from convws._cpu.implicit.pixel import PixelInput
 from convws._cpu.jit.compiler import Body, helper, kernel
-from convws._cpu.jit.simd import Vector, any_less, broadcast, splat
+from convws._cpu.jit.simd import Lanes, Vector, any_less, broadcast, splat
 from convws._cpu.jit.structs import local_table
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import Constants, Finish
@@ -41,8 +41,8 @@ from convws._cpu.pack.window import (
     look_ahead,
     look_ahead_out,
 )
-from convws._cpu.paired.products import HUGE, PAIRED, PLAIN, Product, Result
-from convws._cpu.paired.rows import Gathered, Matrix, Source, gatherer, sort_rows
+from convws._cpu.paired.products import HUGE, WAYS, Product, Result
+from convws._cpu.paired.rows import Matrix, Source, gatherer, sort_rows
 from convws._cpu.paired.weights import Panels
 from convws._cpu.scratch import PerThread, locate
 
@@ -94,6 +94,14 @@ class PairedJob(NamedTuple):
     buffers: PairedBuffers
 
 
+class _Rows(NamedTuple):
+    number: int
+    ordinary: int  # those that are not huge
+    order: int  # a table of them all, with the huge ones last
+    spare: int  # room for another
+    least_allowance: Lanes
+
+
 @helper
 def _find_rows(job: PairedJob, operands: ConvOperands, slot: int, tile: TaskTile) -> Source:
     x, buffers = job.source, job.buffers
@@ -122,13 +130,16 @@ def convolve_tile(kind: Vector) -> Body:
     gather, size = gatherer(kind), kind.element.itemsize
 
     @helper
-    def gather_rows(job: PairedJob, operands: ConvOperands, slot: int, tile: TaskTile) -> Gathered:
-        w, may_scale = job.weights, True
+    def gather_rows(job: PairedJob, operands: ConvOperands, slot: int, tile: TaskTile) -> _Rows:
+        w, a, may_scale = job.weights, _matrix(job, operands, slot, 0), True
         for panel in range(w.number):  # a huge filter would overflow with a scaled row
             demand = broadcast(kind, operands.packed + w.demands + panel * size)
             may_scale &= any_less(demand, splat(kind, math.inf))
-        source = _find_rows(job, operands, slot, tile)
-        return gather(source, _matrix(job, operands, slot, 0), w.errors, may_scale)
+        x = _find_rows(job, operands, slot, tile)
+        least = gather(x, a, w.errors, may_scale)
+        order, spare = x.starts, gemm.list_rows(x.results, x.rows, 1)
+        ordinary = sort_rows(kind, a.headers, splat(kind, -math.inf), spare, x.rows, order)
+        return _Rows(x.rows, ordinary, order, spare, least)
 
     @helper
     def multiply_panel(
@@ -136,25 +147,24 @@ def convolve_tile(kind: Vector) -> Body:
         operands: ConvOperands,
         slot: int,
         panel: int,
-        a: Gathered,
+        a: _Rows,
         y: Result,
         queue: int,
     ) -> None:
-        w, order, paired = job.weights, locate(job.buffers.tables, operands, slot), a.rows
+        w, order, paired = job.weights, a.order, a.ordinary
         demand = broadcast(kind, operands.packed + w.demands + panel * size)
         if not any_less(demand, a.least_allowance):
-            order += 8 * a.rows
-            paired = sort_rows(
-                kind, locate(job.buffers.headers, operands, slot), a.rows, demand, order
-            )
+            headers, order = locate(job.buffers.headers, operands, slot), a.spare
+            paired = sort_rows(kind, headers, demand, a.order, a.ordinary, order)
+        borders = 0, paired, a.ordinary, a.number
         for k in range(0, w.depth, job.chain):
-            for part in range(2):
+            for way in range(WAYS):
                 product = Product(
-                    m=a.rows - paired if part else paired,
+                    m=borders[way + 1] - borders[way],
                     k=min(job.chain, w.depth - k),
-                    way=(HUGE if a.has_huge else PLAIN) if part else PAIRED,
+                    way=way,
                     a=_matrix(job, operands, slot, k),
-                    order=order + 8 * paired * part,
+                    order=(a.order if way == HUGE else order) + 8 * borders[way],
                     b=operands.packed + (panel * w.depth + k) * w.line_bytes,
                     terms=operands.packed + w.terms + 2 * panel * w.line_bytes,
                     partial_sums=locate(job.buffers.partial_sums, operands, slot),
@@ -163,7 +173,8 @@ def convolve_tile(kind: Vector) -> Body:
                     result=y,
                     queue=queue,
                 )
-                gemm.multiply(job.kernels, product)
+                if product.m:
+                    gemm.multiply(job.kernels, product)
 
     def convolve_tile(job: PairedJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, w, y, buffers = job.source, job.weights, job.result, job.buffers
@@ -171,12 +182,9 @@ def convolve_tile(kind: Vector) -> Body:
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         find_tile(job.grid, index, tile)
         a = gather_rows(job, operands, slot, tile)
-        gemm.list_rows(locate(buffers.tables, operands, slot), a.rows, 1)
 
-        lists, sums = (
-            locate(buffers.copy_lists, operands, slot),
-            locate(buffers.sums, operands, slot),
-        )
+        lists = locate(buffers.copy_lists, operands, slot)
+        sums = locate(buffers.sums, operands, slot)
         corner, result = operands.y, CopyList(0, 0, 0, 0, is_padded=0)
         for axis in range(len(y.pitches)):
             corner += tile.starts[axis] * y.pitches[axis]

@@ -49,7 +49,7 @@ from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread
 CHOICES = "paired"  # its `Packing.choices`
 
 _LEAST_SIDE, _MOST_DEPTH = 64, 4096  # of the matrix of weights
-_LEAST_CHANNELS = 16  # of a pixel that is a run of its own
+_LEAST_CHANNELS = 16  # that are worth vectors of their own
 _CHAIN = 258  # products between fresh sums: that limits their roundings, and keeps a panel in L1
 _TIME_SHARE = 0.77  # of plain products; two thirds would need six instructions in every cycle
 _ROWS_SHARE = 1 / 3  # of L2
@@ -76,8 +76,10 @@ def unsupported_reason(problem: Problem) -> str | None:
     geometry, (depth, phases) = problem.geometry, _sides(problem.geometry)
     if problem.dtype.char != "f" or geometry.groups > 1:
         return "it takes float32, in one group"
-    if min(depth, geometry.out_channels * phases) < _LEAST_SIDE or depth > _MOST_DEPTH:
-        return f"it takes {_LEAST_SIDE} to {_MOST_DEPTH} products for each of as many outputs"
+    if not _LEAST_SIDE <= depth <= _MOST_DEPTH:
+        return f"an output must be a sum of {_LEAST_SIDE} to {_MOST_DEPTH} products"
+    if geometry.out_channels < (least := max(ceil_div(_LEAST_SIDE, phases), _LEAST_CHANNELS)):
+        return f"it takes at least {least} output channels"
     if geometry.transposed and not all(map(_is_tiled, geometry.axes)):
         return "a transposed kernel must be as large as its stride"
     return None

@@ -30,7 +30,7 @@ from convws._cpu.paired.rows import CORRECTION, HEADER_BYTES, INVERSE, Matrix
 from convws._cpu.paired.weights import VECTORS
 
 # How rows are multiplied. Huge ones could overflow, so their weights go back to their own scale.
-PAIRED, PLAIN, HUGE = range(3)
+PAIRED, PLAIN, HUGE, WAYS = range(4)
 _FETCHES = 2  # lines of the queue, for every three products
 
 
@@ -171,13 +171,12 @@ def _microkernel(dtype: DType, lanes: int, mr: int) -> Body:
     def unscale(sums: Any, product: Product, rows: Table) -> None:
         for v in range(VECTORS):
             terms = product.terms + v * vector_bytes
+            correction = load(kind, terms + line)
             inverse = splat(kind, 1) if product.way == HUGE else load(kind, terms)
             for m in range(mr):
                 i, header = m * VECTORS + v, product.a.headers + rows[m] * HEADER_BYTES
                 if product.way == PAIRED:
-                    sums[i] = (
-                        sums[i] - broadcast(kind, header + CORRECTION) - load(kind, terms + line)
-                    )
+                    sums[i] = sums[i] - broadcast(kind, header + CORRECTION) - correction
                 sums[i] = sums[i] * inverse * broadcast(kind, header + INVERSE)
                 unroll()
             unroll()
@@ -188,13 +187,13 @@ def _microkernel(dtype: DType, lanes: int, mr: int) -> Body:
         for i in range(count):
             places[i] = result_of(product, rows[i // VECTORS]) + i % VECTORS * vector_bytes
             unroll()
-        if y.bias:
-            for i in range(count):
-                v = i % VECTORS
-                sums[i] = sums[i] + load_some(
-                    kind, y.bias + v * vector_bytes, y.columns - v * lanes, 1
-                )
+        for v in range(VECTORS):  # adding zeros turns -0 into the +0 of a direct sum
+            at, left = y.bias + v * vector_bytes, y.columns - v * lanes
+            bias = load_some(kind, at, left, 1) if y.bias else zeros(kind)
+            for m in range(mr):
+                sums[m * VECTORS + v] = sums[m * VECTORS + v] + bias
                 unroll()
+            unroll()
         if y.finish.constants.adds_residual:  # before any store, since a row may be repeated
             for i in range(count):
                 left = y.columns - i % VECTORS * lanes

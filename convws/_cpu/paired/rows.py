@@ -36,7 +36,7 @@ from convws._cpu.paired.error_bound import CLIP, MAGNITUDE, Roundings, allowance
 # A row's header has the offset of its result in a word, and then these floats.
 CORRECTION, INVERSE, _ALLOWANCE, HEADER_BYTES = 8, 12, 16, 24
 _TOGETHER = 4  # rows, so that no sum waits for its last addition
-_MOST_SCALE = 2.0**80  # which no element overflows whose square has underflowed
+_MOST_SCALE = 2.0**80  # for a row whose squares underflow; it stays finite
 
 
 class Source(NamedTuple):
@@ -54,12 +54,6 @@ class Matrix(NamedTuple):
     address: int
     pitch: int  # with room for a vector after each row
     headers: int
-
-
-class Gathered(NamedTuple):
-    rows: int
-    least_allowance: Lanes
-    has_huge: bool  # whether the squares of any row overflow, or hold a NaN
 
 
 def _pair_sums(kind: Vector) -> Callable[[int, int], tuple[Lanes, Lanes]]:
@@ -98,8 +92,11 @@ def _pair_sums(kind: Vector) -> Callable[[int, int], tuple[Lanes, Lanes]]:
 
 
 @functools.cache
-def gatherer(kind: Vector) -> Callable[..., Gathered]:
-    """Return a function that fills a matrix, with rows that are scaled only if it `may_scale`."""
+def gatherer(kind: Vector) -> Callable[..., Lanes]:
+    """Return a function that fills a matrix, and returns the least allowance of its rows.
+
+    That of a *huge* row, whose squares overflow or hold a NaN, is minus infinity.
+    """
     lanes, size, lane_sum = kind.lanes, kind.element.itemsize, every_lane(adds=True)
     pair_sums = _pair_sums(kind)
 
@@ -127,7 +124,7 @@ def gatherer(kind: Vector) -> Callable[..., Gathered]:
                     unroll()
                 i = opaque(i + lanes)
 
-    def gather(x: Source, to: Matrix, errors: Roundings, may_scale: bool) -> Gathered:
+    def gather(x: Source, to: Matrix, errors: Roundings, may_scale: bool) -> Lanes:
         squares, clipped = registers(kind, _TOGETHER), registers(kind, _TOGETHER)
         scales, starts, rows = (
             registers(kind, _TOGETHER),
@@ -136,7 +133,7 @@ def gatherer(kind: Vector) -> Callable[..., Gathered]:
         )
         one, infinity, depth = splat(kind, 1), splat(kind, math.inf), len(x.runs) * x.length
         norm = splat(kind, 2 * MAGNITUDE) * square_root(splat(kind, depth))
-        most_scale, has_huge = splat(kind, _MOST_SCALE if may_scale else 1), False
+        most_scale = splat(kind, _MOST_SCALE if may_scale else 1)
         for first in range(0, x.rows, _TOGETHER):
             for m in range(_TOGETHER):
                 row = min(first + m, x.rows - 1)  # those past the end repeat the last one
@@ -155,9 +152,8 @@ def gatherer(kind: Vector) -> Callable[..., Gathered]:
             for m in range(_TOGETHER):
                 header = to.headers + min(first + m, x.rows - 1) * HEADER_BYTES
                 total = where_less(squares[m], infinity, lane_sum(clipped[m]), negative(infinity))
-                has_huge |= not any_less(squares[m], infinity)
                 store_some(header + INVERSE, one / scales[m], 1, 1)
-                store_some(header + _ALLOWANCE, total, 1, 1)
+                store_some(header + _ALLOWANCE, total, 1, 1)  # until the pairs are summed
                 unroll()
 
         least = infinity
@@ -169,16 +165,16 @@ def gatherer(kind: Vector) -> Callable[..., Gathered]:
             table_at(header)[0], least = table_at(x.results)[row], smaller(least, own)
             store_some(header + CORRECTION, correction, 1, 1)
             store_some(header + _ALLOWANCE, own, 1, 1)
-        return Gathered(x.rows, least, has_huge)
+        return least
 
     return helper(gather)
 
 
 @helper
-def sort_rows(kind: Vector, headers: int, rows: int, demand: Lanes, order: int) -> int:
-    """List the rows that may be paired and then the others, and return how many the first are."""
-    paired, table = 0, table_at(order)
-    for row in range(rows):
-        table[paired] = table[rows - 1 - row + paired] = row
-        paired += any_less(demand, broadcast(kind, headers + row * HEADER_BYTES + _ALLOWANCE))
-    return paired
+def sort_rows(kind: Vector, headers: int, demand: Lanes, rows: int, count: int, order: int) -> int:
+    """Copy a table of rows, with those that exceed a demand first. Return how many those are."""
+    passed, table = 0, table_at(order)
+    for i in range(count):
+        row = table[passed] = table[count - 1 - i + passed] = table_at(rows)[i]
+        passed += any_less(demand, broadcast(kind, headers + row * HEADER_BYTES + _ALLOWANCE))
+    return passed

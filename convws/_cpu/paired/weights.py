@@ -40,7 +40,7 @@ class Panels(NamedTuple):
     depth: int
     line_bytes: int
     terms: int  # the offset of the first panel's inverse scales, which its corrections follow
-    demands: int  # likewise
+    demands: int  # the offset of the first demand
     errors: Roundings
 
 
@@ -52,14 +52,14 @@ def scale_panel(kind: Vector) -> Body:
 
     @helper
     def scale_filters(panels: Panels, first: int, terms: int) -> Lanes:
-        """Scale a vector of filters, and return their demands."""
+        """Scale a vector of filters, and return their demands. A huge one's is infinite."""
         zero, one, infinity = zeros(kind), splat(kind, 1), splat(kind, math.inf)
         stop, total = first + panels.depth * line, zero
         for at in range(first, stop, line):
             total = total + absolute(load(kind, at))
-        mean, most = total / splat(kind, panels.depth), splat(kind, MAGNITUDE)
+        mean, magnitude = total / splat(kind, panels.depth), splat(kind, MAGNITUDE)
         scale = smaller(splat(kind, MAGNITUDE * math.sqrt(2)) / mean, splat(kind, most_scale))
-        scale = where_less(mean, most, both_bits(scale, infinity), one)  # its exponent
+        scale = where_less(mean, magnitude, both_bits(scale, infinity), one)  # its exponent
 
         deficits = zero
         for at in range(first, stop, line):
@@ -76,7 +76,7 @@ def scale_panel(kind: Vector) -> Body:
         store(terms, where_equal(total, zero, zero, one / scale))
         store(terms + line, cast(kind, correction))
         own = demand(kind, panels.errors, deficits, pairs)
-        return where_equal(total, zero, zero, where_less(mean, most, own, infinity))
+        return where_equal(total, zero, zero, where_less(mean, magnitude, own, infinity))
 
     def scale_panel(panels: Panels, operands: ConvOperands, index: int, slot: int) -> None:
         first, most = operands.packed + index * panels.depth * line, zeros(kind)

@@ -119,7 +119,7 @@ class TileProgram:
         if turn.calls:
             whole = self._rolled(whole)
         whole.check([*self.operands, "arena", "spill"], math.inf)
-        self.schedule = whole.spread_over(scratch).bound(workspace=workspace)
+        self.schedule = whole.spread_out().bound(workspace=workspace)
         self.program = Program(self.schedule)
 
     def rows_of(self, tensor: Tensor, turns: range) -> Span | None:
