@@ -141,7 +141,7 @@ def _microkernels(dtype: DType, lanes: int, activation: str | None = None) -> It
     for run, patch in depthwise.paired_patches().items() if is_usual else ():
         yield depthwise.microkernel(dtype, 2 * lanes, patch, run, 1, activation, False)
     for group in depthwise.RUNS:
-        if group == 1 or (is_usual and 2 * group <= lanes):
+        if group == 1 or 2 * group <= lanes:
             yield from _depthwise(dtype, lanes, group, activation, False)
 
 
@@ -149,7 +149,9 @@ def _depthwise(
     dtype: DType, lanes: int, group: int, activation: str | None, takes_maximum: bool
 ) -> Iterator[Kernel]:
     for run in depthwise.RUNS[group]:
-        for patch in depthwise.patches(run, group):
+        for patch in (
+            depthwise.patches(run, group) if depthwise.fuses(run, group, activation) else ()
+        ):
             yield depthwise.microkernel(dtype, lanes, patch, run, group, activation, takes_maximum)
 
 

@@ -17,6 +17,7 @@ LAYERS = {
     "wide": conv((2, 19, 21, 23), (37, 19, 3, 3), padding=1),
     "narrow": conv((1, 2, 9, 301), (3, 2, 3, 3), padding=1),
     "depthwise": conv((2, 35, 13, 11), (35, 1, 3, 3), padding=1, groups=35),
+    "long rows": conv((1, 17, 9, 19), (17, 1, 9, 9), padding=4, groups=17),
     "pairs": conv((1, 36, 9, 11), (36, 2, 3, 3), padding=1, groups=18),
     "mostly padding": conv((1, 3, 2, 2), (5, 3, 3, 3), padding=9),
     "small input": conv((2, 1, 2, 2), (2, 1, 30, 30), padding="full"),

@@ -89,6 +89,10 @@ def vector_spills(loop):
 def test_microkernels_stay_in_registers(name, dtype):
     chosen, dtype = machine.TARGETS[name], np.dtype(dtype)
     lanes, patches = chosen.lanes(dtype), [(depthwise.Patch(1, 8), depthwise.TapRun(3))]
+    for stride in (1, 2) if chosen.fuses else ():  # a product that is not fused takes a register
+        run = depthwise.TapRun(depthwise.SLIDING, stride)
+        with forced_target(name):
+            patches.append((depthwise.patches(run, 1)[-1], run))
     if chosen.registers > 16:
         patches.append((depthwise.Patch(2, 8), depthwise.TapRun(7)))
     for kernel in (

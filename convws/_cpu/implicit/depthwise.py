@@ -65,6 +65,7 @@ class DepthwiseJob(NamedTuple):
     row_pixels: int
     outer_pixels: int
     phase_pixels: int
+    row_taps: int
     lag: int
     skips_rows: int  # of taps that meet only zeros
     tables: PerThread  # the two copy lists, and the steps
@@ -152,6 +153,7 @@ def convolve_tile() -> Body:
                         y=PixelTable(outputs + 8 * phase * job.phase_pixels, y_shift, y.coming),
                         steps=phase_steps,
                         taps=job.taps.per_phase[phase],
+                        row_taps=job.row_taps,
                         lag=job.lag,
                         w=operands.packed + channel * size,
                         input_pitch=job.weights.channel_pitch,

@@ -78,11 +78,12 @@ def _is_crowded(problem: Problem) -> bool:
     return 2 * geometry.taps * spacing > machine.current.l1_bytes and not geometry.transposed
 
 
-def _tap_run(problem: Problem) -> TapRun:
+def _tap_run(problem: Problem, columns: int) -> TapRun:
     geometry, last = problem.geometry, problem.geometry.axes[-1]
-    run = TapRun(last.kernel, last.stride)
-    has_runs = not geometry.transposed and last.dilation == 1 < last.output
-    return run if has_runs and run in depthwise.RUNS[geometry.group_inputs] else TapRun()
+    if geometry.transposed or last.dilation > 1 or columns == 1 or last.kernel <= last.stride:
+        return TapRun()
+    runs = (TapRun(taps, last.stride) for taps in (last.kernel, depthwise.SLIDING))
+    return next((run for run in runs if run in depthwise.RUNS[geometry.group_inputs]), TapRun())
 
 
 def _lag(problem: Problem) -> int:
@@ -94,6 +95,7 @@ def _lag(problem: Problem) -> int:
 
 def _microkernel_cycles(positions: Positions, patch: Patch, run: TapRun) -> float:
     geometry, costs = positions.problem.geometry, machine.current.costs
+    run = run._replace(taps=geometry.axes[-1].kernel) if run.taps == depthwise.SLIDING else run
 
     def step(rows: int) -> float:
         vectors = (patch.width - 1) * run.stride + (1 + rows) * run.taps
@@ -146,7 +148,8 @@ class _DepthwiseBlocking:
             array.dtype == problem.dtype and array.strides[1] == size and fills_vector
             for array in (problem.x, problem.y)
         )
-        y_in_place &= group == 1 or epilogue.variant(problem.epilogue) in epilogue.USUAL
+        run = _tap_run(problem, geometry.axes[-1].output)
+        y_in_place &= depthwise.fuses(run, group, epilogue.variant(problem.epilogue))
         is_reused = _reuse(problem) > _MOST_REUSE and geometry.positions > _SMALL_MAP
         has_room = budget / threads >= 4 * current.l1_bytes
         is_crowded = x_in_place and y_in_place and has_room and _is_crowded(problem)
@@ -156,11 +159,9 @@ class _DepthwiseBlocking:
         is_wide = is_crowded and 4 * geometry.taps * part_bytes <= current.l1_bytes
         self.pixel_bytes = part_bytes if is_wide else lanes * size
 
-        self.run = _tap_run(problem)
-        self.block = self._choose_block(budget / threads, threads)
+        self.block = self._choose_block(run, budget / threads, threads)
         self.copied, self.copied_phases = _copied_block(self.block, self.pixel_bytes)
-        if self.block.extents[-1] == 1:
-            self.run = TapRun()
+        self.run = _tap_run(problem, self.block.extents[-1])
         self.patch = min(depthwise.patches(self.run, group), key=self._patches_cycles)
         self.grid, self.samples = self._share_samples(threads)
         self.tiles = self.grid.tiles * ceil_div(*self.samples)
@@ -176,7 +177,7 @@ class _DepthwiseBlocking:
         channels = self.lanes * even_block(self.vectors, int(min(most_vectors, 64)))
         self.channels = round_up(channels, self.pixel_bytes // size)
 
-    def _choose_block(self, share: float, threads: int) -> BlockLayout:
+    def _choose_block(self, run: TapRun, share: float, threads: int) -> BlockLayout:
         positions, pixel_bytes, current = self.positions, self.pixel_bytes, machine.current
         replicas = math.prod(len(axis.replicas.origins) for axis in positions.compact)
         growth, total = max(positions.phases, replicas), math.prod(positions.sizes)
@@ -192,7 +193,7 @@ class _DepthwiseBlocking:
             sample_bytes = total / limits[positions.batch_axis] * pixel_bytes * growth
             limits[positions.batch_axis] = max(1, int(current.l1_bytes / 2 / sample_bytes))
         geometry, most = self.problem.geometry, int(most)
-        rows = max(patch.rows for patch in depthwise.patches(self.run, geometry.group_inputs))
+        rows = max(patch.rows for patch in depthwise.patches(run, geometry.group_inputs))
         rows = rows if _lag(self.problem) < geometry.taps else 1  # a tile holds whole patches
         while True:  # a large kernel's halo can be most of a block
             extents = positions.tile_of(max(most, _LEAST_PIXELS), 16 * self.lanes, limits)
@@ -336,6 +337,7 @@ class _DepthwiseBlocking:
             row_pixels=block.pitches[-2] // pixel_bytes,
             outer_pixels=outer_pixels,
             phase_pixels=phase_pixels,
+            row_taps=geometry.axes[-1].kernel,
             lag=_lag(problem),
             skips_rows=not self.takes_maximum,
             tables=scratch.per_thread("offsets", table_bytes, INDEX),

@@ -16,6 +16,7 @@ from convws._core.geometry import DType
 from convws._cpu import machine
 from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.simd import (
+    Lanes,
     Vector,
     load,
     load_some,
@@ -30,7 +31,7 @@ from convws._cpu.jit.simd import (
     zeros,
 )
 from convws._cpu.jit.structs import opaque, records, table_at
-from convws._cpu.micro.epilogue import Finish, finisher
+from convws._cpu.micro.epilogue import USUAL, Finish, finisher
 from convws._cpu.micro.gemm import KOffsets
 from convws._cpu.micro.lookahead import fetch
 
@@ -42,10 +43,17 @@ class TapRun(NamedTuple):
     stride: int = 1
 
 
+SLIDING = 0  # taps: any number, whose pixels pass through a ring of registers
 RUNS = {  # by the group's size
-    1: (TapRun(), *map(TapRun._make, product((3, 5, 7), (1, 2)))),
+    1: (TapRun(), *map(TapRun._make, product((3, 5, 7, SLIDING), (1, 2)))),
     **dict.fromkeys((2, 4, 8), (TapRun(), TapRun(3))),
 }
+
+
+def fuses(run: TapRun, group: int, activation: str | None) -> bool:
+    """Whether there is such a microkernel. The rarer ones are not compiled for every activation."""
+    is_common = group == 1 and run.taps != SLIDING and run != TapRun(7, 2)
+    return is_common or activation in USUAL
 
 
 class Patch(NamedTuple):
@@ -57,7 +65,11 @@ class Patch(NamedTuple):
 
 def patches(run: TapRun, group: int) -> tuple[Patch, ...]:
     """Larger ones pay where neighbours share most of their loads."""
-    if group > 1 or run.taps < 2 * run.stride or machine.current.registers <= 16:
+    has_room = machine.current.registers > 16
+    if run.taps == SLIDING:  # a pixel takes a sum, and `stride` places in the ring
+        widths = ((8, 14), (8,)) if has_room else ((7,), (5,))
+        return tuple(Patch(1, width) for width in widths[run.stride - 1])
+    if group > 1 or run.taps < 2 * run.stride or not has_room:
         return Patch(1, 8), Patch(1, 7)
     if run.stride > 1:
         return Patch(1, 8), Patch(2, 7)
@@ -105,6 +117,7 @@ class Stencil(NamedTuple):
     y: PixelTable  # an address of 0 marks a pixel that is not stored
     steps: int  # a table of `KOffsets`: each tap's offset in the table of x, and in the weights
     taps: int
+    row_taps: int
     lag: int  # taps: a patch's second row meets each row of x so much earlier than its first
     w: int
     input_pitch: int  # bytes between the weights of two input channels
@@ -113,6 +126,47 @@ class Stencil(NamedTuple):
     last_tap: int  # its offset in the table of x
     probe: int  # bytes into a row of the table of x; that entry is padding only if all are
     padding: int  # the address that such an entry holds
+
+
+def _combiner(takes_maximum: bool) -> Any:
+    return helper(lambda _, x, total: maximum(total, x)) if takes_maximum else multiply_add
+
+
+@functools.cache
+def _sliding_accumulator(
+    kind: Vector, width: int, stride: int, takes_maximum: bool
+) -> Callable[..., None]:
+    """Each tap loads one new pixel. The loop is unrolled for one turn of the ring."""
+    combine, places, ahead = _combiner(takes_maximum), width * stride, (width - 1) * stride
+
+    @helper
+    def pixel(even: int, odd: int, i: int, shift: int) -> Lanes:
+        return load(kind, table_at(odd if i % stride else even)[i // stride] + shift)
+
+    def accumulate(sums: Any, stencil: Stencil, x: int, probe: int, channel: int) -> None:
+        ring, shift = registers(kind, places), opaque(stencil.x.shift + channel)
+        steps, w = records(KOffsets, stencil.steps), stencil.w + channel
+        for first in range(0, stencil.taps, stencil.row_taps):
+            if table_at(probe + steps[first].a)[0] == stencil.padding:
+                continue
+            even, odd = x + steps[first].a, x + steps[first + stride - 1].a
+            for i in range(ahead):
+                ring[i] = pixel(even, odd, i, shift)
+                unroll()
+            tap, stop = first, first + stencil.row_taps
+            while tap < stop:
+                for t in range(places):
+                    if tap + t == stop:
+                        break
+                    ring[(t + ahead) % places] = pixel(even, odd, t + ahead, shift)
+                    weight = load(kind, w + steps[tap + t].b)
+                    for i in range(width):
+                        sums[i] = combine(weight, ring[(t + i * stride) % places], sums[i])
+                        unroll()
+                    unroll()
+                even, odd, tap = even + 8 * width, odd + 8 * width, opaque(tap + places)
+
+    return helper(accumulate)
 
 
 @functools.cache  # activations share it, and so compile it once
@@ -131,10 +185,7 @@ def _accumulator(
         else helper(lambda sums, stencil, x, probe, channel: None)
     )
     own_input = permutation([lane - lane % group + c for lane in range(kind.lanes)])
-
-    combine = (
-        helper(lambda _, vector, total: maximum(total, vector)) if takes_maximum else multiply_add
-    )
+    combine = _combiner(takes_maximum)
 
     def accumulate(sums: Any, stencil: Stencil, x: int, probe: int, channel: int) -> None:
         earlier(sums, stencil, x, probe, channel)
@@ -188,7 +239,10 @@ def microkernel(
 ) -> Body:
     kind, size = Vector(dtype, lanes), dtype.itemsize
     (rows, width), pixels = patch, patch.rows * patch.width
-    accumulate = _accumulator(kind, patch, run, group, group - 1, takes_maximum)
+    if run.taps == SLIDING:
+        accumulate = _sliding_accumulator(kind, width, run.stride, takes_maximum)
+    else:
+        accumulate = _accumulator(kind, patch, run, group, group - 1, takes_maximum)
     prepare, finished = finisher(kind, activation)
 
     def microkernel(stencil: Stencil) -> None:
