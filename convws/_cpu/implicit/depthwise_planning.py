@@ -10,7 +10,7 @@ from convws._cpu.implicit.depthwise import DepthwiseJob, PixelArray, convolve_ti
 from convws._cpu.launch import TASK_CYCLES, Launch
 from convws._cpu.micro import depthwise, epilogue
 from convws._cpu.micro.depthwise import ComingRows, Patch, TapRun
-from convws._cpu.micro.gemm import STEP_BYTES
+from convws._cpu.micro.gemm import STEP_BYTES, misses_caches
 from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import (
@@ -84,6 +84,21 @@ def _tap_run(problem: Problem, columns: int) -> TapRun:
         return TapRun()
     runs = (TapRun(taps, last.stride) for taps in (last.kernel, depthwise.SLIDING))
     return next((run for run in runs if run in depthwise.RUNS[geometry.group_inputs]), TapRun())
+
+
+def _with_taps_last(problem: Problem) -> Problem:
+    """Turn a column of taps into a row, which shares its loads. The taps keep their order."""
+    geometry, arrays = problem.geometry, (problem.x, problem.w, problem.y)
+    tapped = [a for a, axis in enumerate(geometry.axes) if axis.kernel > 1]
+    has_pixels = is_channels_last(problem.x) and is_channels_last(problem.y)
+    is_long = tapped and geometry.axes[tapped[-1]].output >= _ROW_UNIT
+    if not (has_pixels and is_long) or misses_caches(problem):  # main memory serves columns badly
+        return problem
+    order = sorted(range(len(geometry.axes)), key=lambda a: a == tapped[-1])
+    x, w, y = (Layout(dtype, (*s[:2], *(s[2 + a] for a in order))) for dtype, s in arrays)
+    geometry = geometry._replace(axes=tuple(geometry.axes[a] for a in order))
+    turned = problem._replace(geometry=geometry, x=x, w=w, y=y)
+    return problem if _tap_run(turned, geometry.axes[-1].output) == TapRun() else turned
 
 
 def _lag(problem: Problem) -> int:
@@ -355,7 +370,7 @@ def launch(
     """Return one launch over a single panel of all the channels, or None if it cannot run."""
     if not _covers(problem):
         return None
-    blocking = _DepthwiseBlocking(problem, budget, threads, takes_maximum)
+    blocking = _DepthwiseBlocking(_with_taps_last(problem), budget, threads, takes_maximum)
     run = blocking.launch(threads)
     samples = blocking.block.extents[blocking.positions.batch_axis]
     return single(run, samples) if run.scratch.nbytes <= budget else None
