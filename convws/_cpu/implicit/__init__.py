@@ -9,8 +9,8 @@ depthwise.py   the channels of several groups
 stencil.py     positions, with no packing; for small kernels on single planes
 
 planning.py chooses among them, after trimming.py and swapping.py have left out products with
-padding. The first three each have a planning module, which cuts them into blocks, and segments.py
-keeps the pixel form from the rest of the padding.
+padding. The first three each have a planning module, which cuts them into blocks. segments.py
+keeps the pixel form from the rest of the padding, and depthwise_runs.py groups the taps of a row.
 
 gradient.py chooses how to compute the weight gradient: by dot_gradient.py, panel_gradient.py or
 depthwise_gradient.py, or as a convolution.

@@ -7,10 +7,11 @@ from convws._core.geometry import Layout, Problem, Shape, ceil_div, even_block, 
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.implicit.depthwise import DepthwiseJob, PixelArray, convolve_tile
+from convws._cpu.implicit.depthwise_runs import microkernel_cycles, row_lag, tap_run, with_taps_last
 from convws._cpu.launch import TASK_CYCLES, Launch
 from convws._cpu.micro import depthwise, epilogue
 from convws._cpu.micro.depthwise import ComingRows, Patch, TapRun
-from convws._cpu.micro.gemm import STEP_BYTES, misses_caches
+from convws._cpu.micro.gemm import STEP_BYTES
 from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import (
@@ -78,51 +79,6 @@ def _is_crowded(problem: Problem) -> bool:
     return 2 * geometry.taps * spacing > machine.current.l1_bytes and not geometry.transposed
 
 
-def _tap_run(problem: Problem, columns: int) -> TapRun:
-    geometry, last = problem.geometry, problem.geometry.axes[-1]
-    if geometry.transposed or last.dilation > 1 or columns == 1 or last.kernel <= last.stride:
-        return TapRun()
-    runs = (TapRun(taps, last.stride) for taps in (last.kernel, depthwise.SLIDING))
-    return next((run for run in runs if run in depthwise.RUNS[geometry.group_inputs]), TapRun())
-
-
-def _with_taps_last(problem: Problem) -> Problem:
-    """Turn a column of taps into a row, which shares its loads. The taps keep their order."""
-    geometry, arrays = problem.geometry, (problem.x, problem.w, problem.y)
-    tapped = [a for a, axis in enumerate(geometry.axes) if axis.kernel > 1]
-    has_pixels = is_channels_last(problem.x) and is_channels_last(problem.y)
-    is_long = tapped and geometry.axes[tapped[-1]].output >= _ROW_UNIT
-    if not (has_pixels and is_long) or misses_caches(problem):  # main memory serves columns badly
-        return problem
-    order = sorted(range(len(geometry.axes)), key=lambda a: a == tapped[-1])
-    x, w, y = (Layout(dtype, (*s[:2], *(s[2 + a] for a in order))) for dtype, s in arrays)
-    geometry = geometry._replace(axes=tuple(geometry.axes[a] for a in order))
-    turned = problem._replace(geometry=geometry, x=x, w=w, y=y)
-    return problem if _tap_run(turned, geometry.axes[-1].output) == TapRun() else turned
-
-
-def _lag(problem: Problem) -> int:
-    """Return `Stencil.lag`. It is all the taps, unless the rows of a patch share rows of x."""
-    geometry, (first, *others) = problem.geometry, problem.geometry.axes
-    shares = others and first.dilation == 1 and first.stride < first.kernel
-    return first.stride * geometry.taps // first.kernel if shares else geometry.taps
-
-
-def _microkernel_cycles(positions: Positions, patch: Patch, run: TapRun) -> float:
-    geometry, costs = positions.problem.geometry, machine.current.costs
-    run = run._replace(taps=geometry.axes[-1].kernel) if run.taps == depthwise.SLIDING else run
-
-    def step(rows: int) -> float:
-        vectors = (patch.width - 1) * run.stride + (1 + rows) * run.taps
-        loads = (costs.load + costs.broadcast) * vectors
-        return max(costs.fma * run.taps * rows * patch.width, loads) + 0.2 * loads
-
-    shared = geometry.taps - _lag(positions.problem)
-    cycles = patch.rows * (geometry.taps - shared) * step(1) + shared * step(patch.rows)
-    overhead = positions.phases * (costs.accumulator * math.prod(patch) + costs.run)
-    return geometry.group_inputs * cycles / run.taps + overhead
-
-
 def _widest_row(problem: Problem) -> int:
     """Return the positions whose rows of x stay in L2 from their prefetch to their last use."""
     *outer, last = problem.geometry.axes
@@ -163,7 +119,7 @@ class _DepthwiseBlocking:
             array.dtype == problem.dtype and array.strides[1] == size and fills_vector
             for array in (problem.x, problem.y)
         )
-        run = _tap_run(problem, geometry.axes[-1].output)
+        run = tap_run(problem, geometry.axes[-1].output)
         y_in_place &= depthwise.fuses(run, group, epilogue.variant(problem.epilogue))
         is_reused = _reuse(problem) > _MOST_REUSE and geometry.positions > _SMALL_MAP
         has_room = budget / threads >= 4 * current.l1_bytes
@@ -176,7 +132,7 @@ class _DepthwiseBlocking:
 
         self.block = self._choose_block(run, budget / threads, threads)
         self.copied, self.copied_phases = _copied_block(self.block, self.pixel_bytes)
-        self.run = _tap_run(problem, self.block.extents[-1])
+        self.run = tap_run(problem, self.block.extents[-1])
         self.patch = min(depthwise.patches(self.run, group), key=self._patches_cycles)
         self.grid, self.samples = self._share_samples(threads)
         self.tiles = self.grid.tiles * ceil_div(*self.samples)
@@ -209,7 +165,7 @@ class _DepthwiseBlocking:
             limits[positions.batch_axis] = max(1, int(current.l1_bytes / 2 / sample_bytes))
         geometry, most = self.problem.geometry, int(most)
         rows = max(patch.rows for patch in depthwise.patches(run, geometry.group_inputs))
-        rows = rows if _lag(self.problem) < geometry.taps else 1  # a tile holds whole patches
+        rows = rows if row_lag(self.problem) < geometry.taps else 1  # a tile holds whole patches
         while True:  # a large kernel's halo can be most of a block
             extents = positions.tile_of(max(most, _LEAST_PIXELS), 16 * self.lanes, limits)
             if most > _LEAST_PIXELS:
@@ -255,7 +211,7 @@ class _DepthwiseBlocking:
     def _patches_cycles(self, patch: Patch) -> float:
         first, *middle, last = self.block.extents
         calls = ceil_div(first, patch.rows) * math.prod(middle) * ceil_div(last, patch.width)
-        return calls * _microkernel_cycles(self.positions, patch, self.run)
+        return calls * microkernel_cycles(self.positions, patch, self.run)
 
     def _tile_cycles(self) -> float:
         """Estimate one vector of channels."""
@@ -353,7 +309,7 @@ class _DepthwiseBlocking:
             outer_pixels=outer_pixels,
             phase_pixels=phase_pixels,
             row_taps=geometry.axes[-1].kernel,
-            lag=_lag(problem),
+            lag=row_lag(problem),
             skips_rows=not self.takes_maximum,
             tables=scratch.per_thread("offsets", table_bytes, INDEX),
         )
@@ -370,7 +326,7 @@ def launch(
     """Return one launch over a single panel of all the channels, or None if it cannot run."""
     if not _covers(problem):
         return None
-    blocking = _DepthwiseBlocking(_with_taps_last(problem), budget, threads, takes_maximum)
+    blocking = _DepthwiseBlocking(with_taps_last(problem), budget, threads, takes_maximum)
     run = blocking.launch(threads)
     samples = blocking.block.extents[blocking.positions.batch_axis]
     return single(run, samples) if run.scratch.nbytes <= budget else None
