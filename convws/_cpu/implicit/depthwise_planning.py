@@ -189,7 +189,7 @@ class _DepthwiseBlocking:
         sizes = tuple(1 if a == self.positions.batch_axis else n for a, n in enumerate(grid.sizes))
         pixels = min(self._task_pixels(threads), _MOST_TASK_PIXELS) if sizes == grid.extents else 0
         most = max(1, int(pixels) // math.prod(sizes))
-        return TaskGrid(sizes, grid.extents), Split(batch, even_block(batch, most))
+        return grid._replace(sizes=sizes), Split(batch, even_block(batch, most))
 
     def _is_paired(self) -> bool:
         """Pairs of vectors pay where long rows are read in place, with many loads to an output."""

@@ -283,7 +283,9 @@ class BlockLayout:
         pixel_bytes: int | None = None,
     ) -> None:
         self.positions, self.extents, self.axes = positions, extents, axes
-        self.grid, self.is_pixels = TaskGrid(positions.sizes, extents), pixel_bytes is not None
+        # A sample's tiles follow one another, so that threads never write beside each other.
+        self.grid = TaskGrid(positions.sizes, extents, positions.batch_axis)
+        self.is_pixels = pixel_bytes is not None
         size = pixel_bytes or positions.problem.dtype.itemsize
         lengths = [axis.replicas.length(extent) for axis, extent in zip(axes, extents, strict=True)]
         self._row = lengths[-1]

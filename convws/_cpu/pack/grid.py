@@ -14,6 +14,7 @@ MAX_AXES = MAX_RANK + 3  # the batch is an axis too, and Winograd adds two of ph
 class TaskGrid(NamedTuple):
     sizes: Sequence[int]
     extents: Sequence[int]  # the shape of a whole tile
+    outermost: int = 0  # the axis that changes slowest from one tile to the next
 
     @property
     def tiles(self) -> int:
@@ -49,7 +50,8 @@ def find_block(split: Split, index: int) -> tuple[int, int, int]:
 
 @helper
 def find_tile(grid: TaskGrid, index: int, tile: TaskTile) -> None:
-    for axis in range(len(grid.sizes) - 1, -1, -1):
+    for level in range(len(grid.sizes) - 1, -1, -1):
+        axis = level - (level <= grid.outermost) if level else grid.outermost
         size, extent = grid.sizes[axis], grid.extents[axis]
         index, place = divmod(index, blocks(size, extent))
         tile.starts[axis] = place * extent
