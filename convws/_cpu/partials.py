@@ -67,7 +67,7 @@ class Spans:
     def __init__(self, problem: Problem, grid: TaskGrid) -> None:
         most_tiles = _SPAN_POSITIONS // math.prod(grid.extents)
         self.tiles = Split(grid.tiles, even_block(grid.tiles, most_tiles))
-        self.count, self._dtype = ceil_div(*self.tiles), problem.dtype
+        self.count, self._dtype = self.tiles.blocks, problem.dtype
         result_bytes = math.prod(problem.geometry.weight_shape) * problem.dtype.itemsize
         number = even_block(self.count, min(_MOST_SPANS, PARTIAL_BYTES // result_bytes))
         self.partials = Partials(number, result_bytes if self.count > 1 else 0)

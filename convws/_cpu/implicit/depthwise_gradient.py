@@ -229,7 +229,7 @@ def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
     dtypes, thread_bytes = [INDEX] * 4 + [dtype] * 2, aligned_total(sizes.values())
     most = min(_MOST_VECTORS, vectors * spans.partials.number // (2 * threads))
     channels = Split(geometry.groups, lanes * even_block(vectors, most))
-    tasks = ceil_div(*channels)  # in each span
+    tasks = channels.blocks  # in each span
     if not (fitting := spans.threads(threads, budget, tasks, thread_bytes)):
         return None
     scratch = spans.new_scratch(fitting)

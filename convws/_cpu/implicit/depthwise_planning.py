@@ -135,7 +135,7 @@ class _DepthwiseBlocking:
         self.run = tap_run(problem, self.block.extents[-1])
         self.patch = min(depthwise.patches(self.run, group), key=self._patches_cycles)
         self.grid, self.samples = self._share_samples(threads)
-        self.tiles = self.grid.tiles * ceil_div(*self.samples)
+        self.tiles = self.grid.tiles * self.samples.blocks
         self._vector_cycles = self._tile_cycles() * self.samples.block
         if self._is_paired():
             self.patch, self.lanes = depthwise.paired_patches()[self.run], 2 * lanes

@@ -166,7 +166,7 @@ class _PanelBlocking:
         tiles, m = self.block.layout.grid.tiles, channels * geometry.taps
         self.pixel_bytes = width * size
         self.spans = Spans(problem, self.block.layout.grid)
-        self.span_tasks = geometry.groups * ceil_div(*self.outputs) * ceil_div(*self.inputs)
+        self.span_tasks = geometry.groups * self.outputs.blocks * self.inputs.blocks
         self.packer = weights.make_packer(
             problem, channels, panel_pitch=self.pixel_bytes, action=Action.STORE
         )
@@ -184,7 +184,7 @@ class _PanelBlocking:
 
         depth, outputs = math.prod(positions.sizes) / tiles, min(width, geometry.group_outputs)
         vectors = ceil_div(geometry.group_outputs, current.lanes(dtype))
-        tile = (vectors / shape.vectors / ceil_div(*self.outputs)) * (
+        tile = (vectors / shape.vectors / self.outputs.blocks) * (
             gemm.product_cycles(shape, m, shape.vectors, depth)
             + positions.pixel_cycles(extents, outputs)
         )
@@ -193,7 +193,7 @@ class _PanelBlocking:
         self.cycles = self.span_tasks * tiles * tile + self.spans.count * (
             geometry.groups * storing
         )
-        self.cycles += array_cycles(problem, ceil_div(*self.outputs), ceil_div(*self.inputs))
+        self.cycles += array_cycles(problem, self.outputs.blocks, self.inputs.blocks)
 
     def threads(self, budget: float, most: int) -> int:
         return self.spans.threads(most, budget, self.span_tasks, self.thread_bytes)

@@ -224,6 +224,7 @@ def _multiply_panel(
 def convolve_tile() -> Body:
     def convolve_tile(job: PixelJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, w, y, buffers = job.source, job.weights, job.result.window, job.buffers
+        next_tile, next_first, _ = find_block(job.panels, index + 1)
         index, first, panels = find_block(job.panels, index)
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         find_tile(job.grid, index, tile)
@@ -259,13 +260,14 @@ def convolve_tile() -> Body:
             if not job.result.is_direct:
                 look_ahead_out(y, result, operands, output, outputs, queue)
             next_run = 0
-            if panel == job.panels.size - 1 and (queue or x.run_bytes):
-                find_tile(job.grid, index + 1, tile)
+            if panel == first + panels - 1 and next_tile != index and (queue or x.run_bytes):
+                find_tile(job.grid, next_tile, tile)
                 if x.run_bytes:
                     next_run = operands.x + corner_inside(x.window, tile)[1]
                 else:
                     coming = list_copies(x.window, tile, lists)
-                    look_ahead(x.window, coming, operands.x, 0, job.inputs.size, queue)
+                    next_channel = next_first // w.per_group * job.inputs.size
+                    look_ahead(x.window, coming, operands.x, next_channel, job.inputs.size, queue)
             in_array = operands.x + corner + channel * x.window.channel_stride
             inputs = _TileInput(a.taps, in_array if is_in_place else block, cells, listed, next_run)
             _multiply_panel(job, operands, slot, panel, inputs, queue)

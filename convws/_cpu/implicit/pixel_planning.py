@@ -255,7 +255,7 @@ class _PixelBlocking:
             batch_axis=self.positions.batch_axis,
             cells=self.cells.number,
             reads_padding=self.cells.reads_padding,
-            panels=Split(self.panels, panel_block),
+            panels=self.block.layout.split_channels(self.panels, panel_block),
             outputs=problem.geometry.group_outputs,
             inputs=Split(problem.geometry.group_inputs, self.channels),
             item_size=problem.dtype.itemsize,

@@ -170,6 +170,7 @@ def convolve_tile() -> Body:
     def convolve_tile(job: PlanarJob, operands: ConvOperands, index: int, slot: int) -> None:
         (groups, outputs, inputs), buffers = (job.groups, job.outputs, job.inputs), job.buffers
         x, w, y, size = job.source, job.weights, job.result, job.item_size
+        next_tile = find_block(outputs, index + 1)[0]  # if there is one group
         index, first_row, rows = find_block(outputs, index)
         index, first_group, task_groups = find_block(groups, index)
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
@@ -219,8 +220,8 @@ def convolve_tile() -> Body:
                     look_ahead(x.window, source, operands.x, first + channels, more, queue)
                 elif not direct.number:
                     look_ahead_out(y, result, operands, output, rows, queue)
-                if queue and is_last and groups.size == 1 and first_row + rows == outputs.size:
-                    find_tile(job.grid, index + 1, tile)
+                if queue and is_last and groups.size == 1 and next_tile != index:
+                    find_tile(job.grid, next_tile, tile)
                     coming = list_copies(x.window, tile, lists)
                     look_ahead(x.window, coming, operands.x, 0, inputs.block, queue)
 

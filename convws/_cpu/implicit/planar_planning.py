@@ -303,7 +303,7 @@ def launch(
         grid=block.grid,
         groups=Split(geometry.groups, group_block),
         bundle=blocking.bundle,
-        outputs=Split(geometry.group_outputs, blocking.rows),
+        outputs=block.split_channels(geometry.group_outputs, blocking.rows),
         inputs=Split(geometry.group_inputs, blocking.channels),
         source=PlanarInput(
             window=block.input_window(),

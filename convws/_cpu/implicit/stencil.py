@@ -184,7 +184,7 @@ def _launch(problem: Problem, threads: int) -> Schedule:
         sweep_planes(dtype, lanes, taps, stride, bands, variant(problem.epilogue)),
         job,
         operands=conv_operands("x", "w", *result_operands(problem)),
-        tasks=ceil_div(*runs) * ceil_div(*strips),
+        tasks=runs.blocks * strips.blocks,
         scratch=Scratch(threads),
         cycles=cycles,
     )

@@ -216,7 +216,7 @@ def schedule(
 
     nbytes = math.prod(shape) * dtype.itemsize
     tiles = Split(grid.tiles, ceil_div(_TASK_BYTES * grid.tiles, nbytes))
-    tasks = ceil_div(*tiles)
+    tasks = tiles.blocks
     scratch = Scratch(threads_or_one(min(threads, tasks), budget, max(blocks * block_bytes, 1)))
     job = _ChainJob(
         grid=grid,

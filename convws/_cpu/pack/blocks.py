@@ -18,7 +18,7 @@ from convws._core.plan import ALIGNMENT
 from convws._cpu import machine
 from convws._cpu.jit.compiler import helper
 from convws._cpu.pack.copies import INTERLEAVED_STRIDES, Action, Strides, copy_cycles
-from convws._cpu.pack.grid import TaskGrid, TaskTile, fit_extents
+from convws._cpu.pack.grid import Split, TaskGrid, TaskTile, fit_extents
 from convws._cpu.pack.taps import TapAxis, Taps, first_taps, make_taps, output_phase, phase_dilation
 from convws._cpu.pack.window import (
     Replicas,
@@ -305,6 +305,19 @@ class BlockLayout:
             return 0
         after = last.origins[0] + self._row - positions.axes[-1].size
         return max(0, min(-last.origins[0], after, last.halo))
+
+    def split_channels(self, size: int, block: int) -> Split:
+        """Cut y's channels, or its panels, so that tasks come in the order of memory.
+
+        Threads then share few planes of y. But x is read again for each block, so it must be near.
+        """
+        problem, batch_axis = self.positions.problem, self.positions.batch_axis
+        geometry, samples = problem.geometry, self.extents[batch_axis]
+        elements = samples * geometry.group_inputs * math.prod(axis.size for axis in geometry.axes)
+        is_near = elements * problem.x.dtype.itemsize <= machine.current.l2_bytes
+        if not is_near or is_channels_last(problem.x) or is_channels_last(problem.y):
+            return Split(size, block)
+        return Split(size, block, repeats=self.grid.tiles // ceil_div(geometry.batch, samples))
 
     def input_window(self) -> Window:
         problem, dtype = self.positions.problem, self.positions.problem.dtype

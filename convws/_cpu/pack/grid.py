@@ -26,6 +26,11 @@ class Split(NamedTuple):
 
     size: int
     block: int
+    repeats: int = 1  # tasks in a row that take the same block
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.size, self.block)
 
 
 class TaskTile(NamedTuple):
@@ -44,8 +49,10 @@ def blocks(size: int, block: int) -> int:
 @helper
 def find_block(split: Split, index: int) -> tuple[int, int, int]:
     """Return what is left of a task's index, and the first item and the length of its block."""
+    index, repeat = divmod(index, split.repeats)
     index, place = divmod(index, blocks(split.size, split.block))
-    return index, place * split.block, min(split.block, split.size - place * split.block)
+    first = place * split.block
+    return index * split.repeats + repeat, first, min(split.block, split.size - first)
 
 
 @helper

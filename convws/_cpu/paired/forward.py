@@ -178,6 +178,7 @@ def convolve_tile(kind: Vector) -> Body:
 
     def convolve_tile(job: PairedJob, operands: ConvOperands, index: int, slot: int) -> None:
         x, w, y, buffers = job.source, job.weights, job.result, job.buffers
+        next_tile = find_block(job.panels, index + 1)[0]
         index, first, panels = find_block(job.panels, index)
         tile = TaskTile(local_table(MAX_AXES), local_table(MAX_AXES))
         find_tile(job.grid, index, tile)
@@ -200,8 +201,8 @@ def convolve_tile(kind: Vector) -> Body:
                 add_run(queue, operands.packed + following * panel_bytes, panel_bytes)
             if job.is_far and not y.is_direct:
                 look_ahead_out(y.window, result, operands, output, columns, queue)
-            if job.is_far and panel == job.panels.size - 1:
-                find_tile(job.grid, index + 1, tile)
+            if job.is_far and panel == first + panels - 1 and next_tile != index:
+                find_tile(job.grid, next_tile, tile)
                 coming = list_copies(x.window, tile, lists)
                 look_ahead(x.window, coming, operands.x, 0, job.inputs, queue)
             c = corner + output * size if y.is_direct else sums

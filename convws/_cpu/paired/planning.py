@@ -27,7 +27,6 @@ from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import Positions, flatten_pointwise, is_channels_last
 from convws._cpu.pack.copies import Action
-from convws._cpu.pack.grid import Split
 from convws._cpu.pack.taps import Taps
 from convws._cpu.paired import error_bound, products
 from convws._cpu.paired.forward import PairedBuffers, PairedJob, PairedOutput, Runs, convolve_tile
@@ -233,7 +232,7 @@ class _PairedBlocking:
         buffers = PairedBuffers(*map(scratch.per_thread, self._sizes, self._sizes.values(), dtypes))
         job = PairedJob(
             grid=self.block.layout.grid,
-            panels=Split(self.panels, panel_block),
+            panels=self.block.layout.split_channels(self.panels, panel_block),
             source=x._replace(allows_in_place=layer.allows_in_place),
             inputs=problem.geometry.in_channels,
             runs=Runs(layer.run_length, *map(layer.run_offsets, (x.packed.taps, x.in_place.taps))),
