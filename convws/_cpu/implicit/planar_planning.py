@@ -52,10 +52,20 @@ _DIRECT_COST = 0.3  # of writing y from the registers, as a share of a copy's
 _NULL: Any = 0  # a null pointer
 
 
-def _square_channels(problem: Problem) -> int:
-    """Return how many input channels one square transposes, for the cost of a single one."""
-    lanes = machine.current.lanes(problem.dtype) if is_channels_last(problem.x) else 1
-    return max(1, min(lanes, problem.geometry.group_inputs))
+def _channel_units(problem: Problem) -> tuple[int, ...]:
+    """Return the input channels that are best copied together, then the next best.
+
+    One square transposes a vector of them for the cost of a single one. And the further away a
+    pixel lies, the more of its lines should be fetched at once.
+    """
+    geometry, current, size = problem.geometry, machine.current, problem.x.dtype.itemsize
+    if not is_channels_last(problem.x):
+        return (1,)
+    is_in_memory = current.far_share(math.prod(geometry.input_shape) * size) > 1
+    lines = (4, 2) if is_in_memory else (2,) if is_far(problem) else (1,)
+    lanes = current.lanes(problem.dtype)
+    units = *(round_up(n * ALIGNMENT // size, lanes) for n in lines), lanes
+    return tuple(max(1, min(unit, geometry.group_inputs)) for unit in units)
 
 
 def _bundle(problem: Problem) -> int:
@@ -105,11 +115,12 @@ class _PlanarBlocking:
             _BLOCK_SHARE * current.l2_bytes // block.nbytes,
         )
         self.channels = even_block(max(geometry.group_inputs, 1), int(most_channels))
-        square = _square_channels(problem)
-        is_allowed = square * geometry.taps <= most_depth * positions.phases
-        has_room = is_allowed and square * block.nbytes <= current.l2_bytes / 2
-        if has_room and self.channels < geometry.group_inputs:
-            self.channels = max(self.channels // square, 1) * square
+        room = min(
+            most_depth * positions.phases / geometry.taps, current.l2_bytes / 2 / block.nbytes
+        )
+        unit = next((unit for unit in _channel_units(problem) if unit <= room), 1)
+        if self.channels < geometry.group_inputs:
+            self.channels = max(self.channels // unit, 1) * unit
         overrun = _WIDEST * lanes * size  # the last strip reads past the block
         is_whole = (self.channels, self.rows) == (geometry.group_inputs, geometry.group_outputs)
         self.bundle = bundle if is_whole else 1
@@ -217,14 +228,14 @@ def _largest(positions: Positions) -> _PlanarBlocking:
     rows = even_block(geometry.group_outputs, max(_ROWS // positions.phases, 8))
     replicas = math.prod(len(axis.replicas.origins) for axis in positions.compact)
     channels = min(geometry.group_inputs, ceil_div(_SHALLOW * positions.phases, geometry.taps))
-    channels = max(channels, square := _square_channels(positions.problem))
-    depth = max(_DEPTH, ceil_div(square * geometry.taps, positions.phases))
+    channels = max(channels, unit := _channel_units(positions.problem)[0])
+    depth = max(_DEPTH, ceil_div(unit * geometry.taps, positions.phases))
     room = l2 / (bundle := _bundle(positions.problem))
     packed_row = max(_SHORT_ROW_BYTES, _BLOCK_SHARE * room / max(1, channels * replicas))
     row_bytes = min(_PLANE_BYTES, packed_row, _SUMS_SHARE * room / (rows * positions.phases))
     sizes = [_PlanarBlocking(positions, max(int(row_bytes / size), 32), rows, depth, bundle)]
-    # A large halo can leave no room for a whole square of channels.
-    while sizes[-1].channels < square and (smaller := sizes[-1].halved(depth_too=False)):
+    # A large halo can leave no room for a whole unit of channels.
+    while sizes[-1].channels < unit and (smaller := sizes[-1].halved(depth_too=False)):
         sizes.append(smaller)
     return min(sizes, key=lambda each: each.tasks * each.task_cycles()) if sizes[1:] else sizes[0]
 
