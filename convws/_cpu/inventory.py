@@ -15,7 +15,7 @@ from convws._cpu.filters.sweep import sweep
 from convws._cpu.implicit import depthwise_gradient, stencil
 from convws._cpu.jit import compiler, target
 from convws._cpu.jit.compiler import Kernel
-from convws._cpu.micro import activations, depthwise, gemm
+from convws._cpu.micro import activations, channel_dots, depthwise, gemm
 from convws._cpu.micro.dots import dots_for
 from convws._cpu.micro.epilogue import FUSED, USUAL
 from convws._cpu.ops import elementwise, filtering, lines, moments, pooling, resampling  # noqa: F401
@@ -86,7 +86,7 @@ def list_kernels(dtype: DType) -> set[Kernel]:
             for n in depthwise_gradient.TAPS_BY_RUN
         ),
         *(each for n in widths for each in _winograd(dtype, n)),
-        *(paired.kernels(dtype) if dtype == FLOAT32 else ()),
+        *(_float32_only() if dtype == FLOAT32 else ()),
         sweep(machine.current.lanes(FLOAT64), dtype),
         *(butterflies(dtype, lanes, radix, way) for radix in RADICES for way in (True, False)),
         *(
@@ -102,6 +102,11 @@ def list_kernels(dtype: DType) -> set[Kernel]:
             for each, has_vectors in product((resampling, filtering), (False, True))
         ),
     }
+
+
+def _float32_only() -> Iterator[Kernel]:
+    yield from paired.kernels(FLOAT32)
+    yield from (channel_dots.microkernel(FLOAT32, shape) for shape in channel_dots.shapes())
 
 
 def _without_variants(dtype: DType, lanes: int) -> Iterator[Kernel]:

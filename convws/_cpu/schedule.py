@@ -280,6 +280,12 @@ def cold_cycles(problem: Problem, weight_bytes: float) -> float:
     return current.costs.cold_byte * weight_bytes / current.nominal_threads
 
 
+def is_in_memory(problem: Problem) -> bool:
+    """Whether the input is too large for L3."""
+    nbytes = math.prod(problem.geometry.input_shape) * problem.x.dtype.itemsize
+    return machine.current.far_share(nbytes) > 1
+
+
 def is_far(problem: Problem) -> bool:
     """Whether the arrays are too large for the L2 of a few cores, and so worth fetching ahead."""
     geometry = problem.geometry

@@ -12,6 +12,7 @@ from convws._cpu import machine
 from convws._cpu.fft import planning as fft
 from convws._cpu.im2col import forward as im2col
 from convws._cpu.im2col import gradient as im2col_gradient
+from convws._cpu.implicit import channel_dots
 from convws._cpu.implicit import gradient as implicit_gradient
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.operands import result_operands
@@ -41,17 +42,18 @@ class Algorithm(Protocol):
 
 _FORWARD: dict[str, Algorithm] = {
     "implicit": implicit,
+    "dots": channel_dots,
     "im2col": im2col,
     "winograd": winograd,
     "paired": paired,
     "fft": fft,
 }
 FORWARD_NAMES = tuple(_FORWARD)
-_PUBLIC = {"paired": "winograd"}  # to users, both of Winograd's algorithms have his name
+_PUBLIC = {"dots": "implicit", "paired": "winograd"}  # the names that users see
 _WEIGHT_GRADIENT: dict[str, Algorithm] = {"implicit": implicit_gradient, "im2col": im2col_gradient}
 # Estimates err by about a tenth, and these take more memory or round more, so they must gain.
 # Winograd needs no margin: on dense data, its estimate is already about a tenth too high.
-_MARGINS = {"im2col": 1.1, "paired": 1.08, "fft": 1.2}
+_MARGINS = {"dots": 1.2, "im2col": 1.1, "paired": 1.08, "fft": 1.2}
 _VECTOR_CYCLES = 16  # beyond a lower bound, to transform and check a vector of either array
 
 
@@ -59,7 +61,10 @@ def _forced(problem: Problem, choice: str) -> str:
     """Return the algorithm that a public name stands for.
 
     "winograd" means the transforms if they apply, unless the weights are already packed for pairs.
+    Likewise, "implicit" means dots only where the weights are packed for those.
     """
+    if choice == "implicit" and problem.packed_like == channel_dots.CHOICES:
+        return choice if channel_dots.unsupported_reason(problem) else "dots"
     wants_pairs = problem.packed_like == paired.CHOICES or winograd.unsupported_reason(problem)
     has_pairs = choice == "winograd" and not paired.unsupported_reason(problem)
     return "paired" if has_pairs and wants_pairs else choice

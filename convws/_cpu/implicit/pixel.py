@@ -17,7 +17,7 @@ from convws._cpu.jit.compiler import Body, helper, kernel
 from convws._cpu.jit.structs import Table, local_table, records
 from convws._cpu.micro import gemm
 from convws._cpu.micro.epilogue import Finish
-from convws._cpu.micro.gemm import Microkernels, Prefetch, Product, Rows
+from convws._cpu.micro.gemm import Microkernels, PixelRun, Prefetch, Product, Rows
 from convws._cpu.micro.lookahead import new_queue
 from convws._cpu.operands import ConvOperands, residual_offset
 from convws._cpu.pack.copies import CopyList
@@ -102,7 +102,8 @@ class PixelJob(NamedTuple):
     reads_padding: int
     panels: Split  # the panels of all groups, in blocks
     outputs: int  # output channels of a group
-    inputs: Split
+    channels: int  # input channels of a group
+    inputs: Split  # those, in blocks; or a single step, if the microkernel reads whole pixels
     item_size: int
     source: PixelInput
     weights: Panels
@@ -215,6 +216,7 @@ def _multiply_panel(
                 start=gemm.from_matrix(partial.address, width * size) if channel else bias,
                 finish=Finish(job.result.window.epilogue, residual_offset(operands)),
                 fetch=Prefetch(is_fetched, coming + fetched, nbytes, queue),
+                run=PixelRun(job.channels, w.taps.channel_pitch),
             )
             gemm.multiply(final if is_last else w.partial, product)
             fetched += nbytes
@@ -252,10 +254,10 @@ def convolve_tile() -> Body:
 
         for panel in range(first, first + panels):
             group, place = divmod(panel, w.per_group)
-            channel, output = group * job.inputs.size, group * job.outputs + place * width
+            channel, output = group * job.channels, group * job.outputs + place * width
             outputs = min(width, job.outputs - place * width)
             if not is_in_place and (place == 0 or panel == first):
-                copy(x.window, source, operands.x, channel, job.inputs.size, block)
+                copy(x.window, source, operands.x, channel, job.channels, block)
             queue = new_queue(locate(buffers.queue, operands, slot), buffers.queue.nbytes)
             if not job.result.is_direct:
                 look_ahead_out(y, result, operands, output, outputs, queue)
@@ -266,8 +268,8 @@ def convolve_tile() -> Body:
                     next_run = operands.x + corner_inside(x.window, tile)[1]
                 else:
                     coming = list_copies(x.window, tile, lists)
-                    next_channel = next_first // w.per_group * job.inputs.size
-                    look_ahead(x.window, coming, operands.x, next_channel, job.inputs.size, queue)
+                    next_channel = next_first // w.per_group * job.channels
+                    look_ahead(x.window, coming, operands.x, next_channel, job.channels, queue)
             in_array = operands.x + corner + channel * x.window.channel_stride
             inputs = _TileInput(a.taps, in_array if is_in_place else block, cells, listed, next_run)
             _multiply_panel(job, operands, slot, panel, inputs, queue)

@@ -5,25 +5,24 @@ import math
 import operator
 from collections.abc import Iterator
 
-from convws._core.geometry import Problem, Shape, ceil_div, even_block
+from convws._core.geometry import Geometry, Problem, Shape, ceil_div, even_block
 from convws._core.plan import ALIGNMENT
 from convws._cpu import machine, panel_tasks
 from convws._cpu.implicit.pixel import (
     CELL_BYTES,
     InputLayout,
-    Panels,
     PixelBuffers,
     PixelInput,
     PixelJob,
     PixelOutput,
     convolve_tile,
 )
+from convws._cpu.implicit.pixel_products import Broadcasts, Products, has_native_pixels
 from convws._cpu.implicit.segments import choose_cells, live_share
 from convws._cpu.launch import Launch
-from convws._cpu.micro import epilogue, gemm
+from convws._cpu.micro.gemm import STEP_BYTES
 from convws._cpu.micro.lookahead import queue_bytes
 from convws._cpu.operands import conv_operands, result_operands
-from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import (
     BlockLayout,
     Positions,
@@ -33,25 +32,22 @@ from convws._cpu.pack.blocks import (
     unsplit,
 )
 from convws._cpu.pack.copies import Action
-from convws._cpu.pack.grid import Split
 from convws._cpu.schedule import (
     Schedule,
     array_cycles,
     beside_packed,
-    is_far,
     single,
     with_packing,
 )
 from convws._cpu.scratch import INDEX, Scratch, aligned_total, spread
 
-_BLOCK_SHARE, _PANEL_SHARE = 1 / 4, 1 / 4  # shares of L2; the rest is for the sums and the arrays
+_BLOCK_SHARE, _NEAR_SHARE = 1 / 4, 1 / 2  # shares of L2
 # A tile has enough positions to amortise each panel's fetch. Thin ones need more, for its tables.
 _POSITIONS, _MOST_POSITIONS, _TILE_PRODUCTS = 384, 3072, 2**19
 # A cell's product leaves this share of a microkernel's rows unused, and takes a while to set up.
 _SPARE_ROWS, _CELL_CYCLES = 0.6, 400
 _DEEP_VECTORS = 4  # this many vectors of input channels are worth transposing into pixels
 _SHARED_SPACING, _L1_SHARE = 512, 0.75  # pixels closer together spread over enough sets
-_NEAR_SHARE = 1 / 2  # of L2: weights that stay there from one tile to the next
 # Below this share of live products, try tiles with samples for so many microkernels' heights.
 _MOST_LIVE, _CELL_BANDS = 0.6, 4
 _MOST_GROWTH = 1.2  # the factor by which an axis may grow, if copied with what its stride skips
@@ -120,82 +116,65 @@ class InputBlock:
         )
 
 
-def _is_direct(problem: Problem) -> bool:
-    return problem.y.dtype == problem.dtype and problem.y.strides[1] == problem.dtype.itemsize
-
-
-def _block_channels(problem: Problem, width: int) -> int:
-    """Return the input channels of a block of a panel, which stays in L2 as positions pass."""
-    channel_bytes = problem.geometry.taps * width * problem.dtype.itemsize
-    most = _PANEL_SHARE * machine.current.l2_bytes // channel_bytes
-    return even_block(problem.geometry.group_inputs, int(most))
-
-
-def _by_taps(positions: Positions, width: int) -> int:
-    return _block_channels(positions.problem, width) if positions.phases > 1 else 0
+def _are_near(products: Products) -> bool:
+    """Whether the weights stay in L2 from one tile to the next."""
+    return products.nbytes <= _NEAR_SHARE * machine.current.l2_bytes
 
 
 class _PixelBlocking:
     """A size of tile, with the scratch and the time that it takes."""
 
-    def __init__(
-        self, positions: Positions, shape: machine.Shape, most_positions: int, samples: int = 1
-    ) -> None:
-        self.positions, self.shape, self.problem = positions, shape, positions.problem
-        problem, current = self.problem, machine.current
-        geometry, size = problem.geometry, problem.dtype.itemsize
-        lanes = current.lanes(problem.dtype)
-        self.width, self.is_direct = shape.vectors * lanes, _is_direct(problem)
+    def __init__(self, products: Products, most_positions: int, samples: int = 1) -> None:
+        self.products, self.positions = products, products.positions
+        self.problem = problem = (positions := products.positions).problem
+        geometry, size, current = problem.geometry, problem.dtype.itemsize, machine.current
+        lanes, steps = current.lanes(problem.dtype), products.inputs.block * geometry.taps
+        self.width, self.is_direct = products.width, products.is_direct
         self.panels = geometry.groups * ceil_div(geometry.group_outputs, self.width)
         long_row = 16 if self.is_direct and is_channels_last(problem.x) else 8 * lanes
         self.extents = positions.tile_of(most_positions, long_row, room=samples)
-        self.channels = _block_channels(problem, self.width)
         # From a planar block, each step would take a few elements of yet another cache line.
-        is_deep = geometry.group_inputs >= _DEEP_VECTORS * lanes
-        self.block = InputBlock(positions, self.extents, geometry.group_inputs, is_deep)
+        wants_pixels = products.reads_pixels or geometry.group_inputs >= _DEEP_VECTORS * lanes
+        self.block = InputBlock(positions, self.extents, geometry.group_inputs, wants_pixels)
+        if products.reads_pixels:  # it runs along them, so it does not mind if they share sets
+            self.block.allows_in_place = has_native_pixels(problem, problem.x)
         self.count, self.tiles = math.prod(self.extents), self.block.layout.grid.tiles
         tile_bytes = positions.phases * self.count * self.width * size
         sum_bytes = 0 if self.is_direct else tile_bytes
-        passes = ceil_div(geometry.group_inputs, self.channels) * positions.phases
-        m = ceil_div(math.prod(positions.sizes), self.tiles)
-        depth = geometry.group_inputs * geometry.taps
-        panels = geometry.groups * ceil_div(geometry.group_outputs, lanes) / shape.vectors
-        products = passes * panels * gemm.product_cycles(shape, m, shape.vectors, depth / passes)
+        cycles = products.cycles(m := ceil_div(math.prod(positions.sizes), self.tiles))
         packing = geometry.groups * (self.block.cycles() - self.block.cycles(False))
-        waste = _SPARE_ROWS * shape.rows + _CELL_CYCLES * m * passes * panels / products
-        self.cells = choose_cells(positions, self.extents, waste, packing / products)
-        self._run_bytes = self._input_run() if is_far(problem) else 0
-        has_queue = is_far(problem) and not self._run_bytes
+        waste = _SPARE_ROWS * products.rows + _CELL_CYCLES * m * products.calls / cycles
+        self.cells = choose_cells(positions, self.extents, waste, packing / cycles)
+        self._run_bytes = self._input_run() if products.fetches_run else 0
+        has_queue = products.has_queue and not self._run_bytes
         self._sizes = {
             "copy lists": self.block.layout.list_bytes(),
-            "steps": gemm.STEP_BYTES * self.channels * geometry.taps,
+            "steps": STEP_BYTES * steps,
             "cells": CELL_BYTES * min(self.cells.number, self.count * positions.phases),
             "row offsets": 24 * self.count * positions.phases,
             "lookahead": queue_bytes(self.block.nbytes + sum_bytes) if has_queue else 0,
             "input block": self.block.nbytes,
-            "partial sums": tile_bytes if self.channels < geometry.group_inputs else 0,
+            "partial sums": tile_bytes if products.inputs.blocks > 1 else 0,
             "sums": sum_bytes,
         }
         self.thread_bytes = aligned_total(self._sizes.values())
 
-        far = current.far_bytes(weights.packed_bytes(problem, self.width))
-        self._tile_cycles = products * self.cells.share + current.costs.weight_byte * far
+        far = current.far_bytes(products.nbytes)
+        self._tile_cycles = cycles * self.cells.share + current.costs.weight_byte * far
         if not self.is_direct:
             columns = min(self.width, geometry.group_outputs)
             self._tile_cycles += self.panels * positions.pixel_cycles(self.extents, columns)
-        tables = self.channels * geometry.taps + self.count * positions.phases / 2
+        tables = steps + self.count * positions.phases / 2
         self._task_cycles = current.costs.task + current.costs.element * tables
         self._packing_cycles = self.block.cycles(self.cells.reads_padding)
 
     def _input_run(self) -> int:
-        """Return the bytes of a tile's input, if it is one run, y is direct and weights are near.
+        """Return the bytes of a tile's input, if it is one run and the weights are near.
 
         A run costs the microkernel less than a queue of its lines.
         """
         problem, layout = self.problem, self.block.layout
-        weight_bytes = weights.packed_bytes(problem, self.width)
-        is_alone = self.is_direct and weight_bytes <= _NEAR_SHARE * machine.current.l2_bytes
-        if not (is_alone and is_channels_last(problem.x) and problem.geometry.groups == 1):
+        if not (is_channels_last(problem.x) and _are_near(self.products)):
             return 0
         axes, transposed = self.positions.axes, self.positions.transposed
         reaches = (unsplit(a, transposed).elements(n) for a, n in zip(axes, self.extents))
@@ -221,28 +200,7 @@ class _PixelBlocking:
         block_pitches = tuple(a.pitch for a in window.axes)
         strides = tile_strides(self.problem.y) if self.is_direct else block_pitches
         pitches = tuple(map(operator.mul, strides, (phases.step for phases in positions.outputs)))
-        depth = self.channels * self.problem.geometry.taps // positions.phases
-        is_fetched = self.is_direct and gemm.fetches_result(self.problem, self.shape, depth)
-        return PixelOutput(window, self.is_direct, is_fetched, strides, pitches)
-
-    def _panels(self, threads: int) -> Panels:
-        problem, geometry, dtype = self.problem, self.problem.geometry, self.problem.dtype
-        activation = epilogue.variant(problem.epilogue) if self.is_direct else None
-        final = gemm.microkernels(dtype, self.shape, activation)
-        last = gemm.last_shape(dtype, self.shape, geometry.group_outputs)
-        by_taps = _by_taps(self.positions, self.width)
-        nbytes = weights.packed_bytes(problem, self.width, by_taps)
-        is_cut = self.channels < geometry.group_inputs
-        return Panels(
-            taps=weights.packed_taps(problem, self.width * dtype.itemsize, by_taps),
-            per_group=self.panels // geometry.groups,
-            nbytes=nbytes // self.panels,
-            channel_bytes=geometry.taps * self.width * dtype.itemsize,
-            is_far=nbytes > _NEAR_SHARE * machine.current.l2_bytes or self.tiles <= 2 * threads,
-            partial=gemm.microkernels(dtype, self.shape) if is_cut else final,
-            final=final,
-            narrow=gemm.microkernels(dtype, last, activation),
-        )
+        return PixelOutput(window, self.is_direct, self.products.fetches_result, strides, pitches)
 
     def launch(self, panel_block: int, threads: int) -> Schedule:
         problem, tasks = self.problem, self.tiles * ceil_div(self.panels, panel_block)
@@ -257,10 +215,11 @@ class _PixelBlocking:
             reads_padding=self.cells.reads_padding,
             panels=self.block.layout.split_channels(self.panels, panel_block),
             outputs=problem.geometry.group_outputs,
-            inputs=Split(problem.geometry.group_inputs, self.channels),
+            channels=problem.geometry.group_inputs,
+            inputs=self.products.inputs,
             item_size=problem.dtype.itemsize,
             source=self.block.source()._replace(run_bytes=self._run_bytes),
-            weights=self._panels(threads),
+            weights=self.products.panels(not _are_near(self.products) or self.tiles <= 2 * threads),
             result=self._result(),
             buffers=buffers,
         )
@@ -270,52 +229,60 @@ class _PixelBlocking:
 
 
 def _options(
-    positions: Positions, shape: machine.Shape, budget: float, threads: int, samples: int
+    products: Products, budget: float, threads: int, samples: int
 ) -> Iterator[panel_tasks.Option]:
-    problem = positions.problem
+    positions, problem, current = products.positions, products.positions.problem, machine.current
     replicas = math.prod(len(axis.replicas.origins) for axis in positions.compact)
-    panel_bytes = shape.vectors * machine.current.vector_bytes
-    sums = 0 if _is_direct(problem) else positions.phases * panel_bytes
-    position_bytes = max(problem.geometry.group_inputs * problem.dtype.itemsize * replicas, sums)
-    room = _BLOCK_SHARE * machine.current.l2_bytes / position_bytes
-    products = problem.geometry.group_inputs * problem.geometry.taps * shape.vectors
+    geometry, panel_bytes = problem.geometry, products.width * problem.dtype.itemsize
+    sums = 0 if products.is_direct else positions.phases * panel_bytes
+    channels = geometry.in_channels if products.fetches_run else geometry.group_inputs
+    position_bytes = max(channels * problem.dtype.itemsize * replicas, sums)
+    room = _BLOCK_SHARE * current.l2_bytes / position_bytes
+    fmas = geometry.group_inputs * geometry.taps * panel_bytes / current.vector_bytes
     touched = 2 * (position_bytes + positions.phases * panel_bytes)  # each comes and goes
-    thin = min(_TILE_PRODUCTS / max(products, 1), machine.current.l2_bytes / 2 / touched)
+    thin = min(_TILE_PRODUCTS / max(fmas, 1), current.l2_bytes / 2 / touched)
     wanted = max(_POSITIONS, min(thin, math.prod(positions.sizes) / (8 * threads), _MOST_POSITIONS))
-    most = int(min(max(room, 16 * shape.rows), wanted))
-    tile_of = functools.partial(_PixelBlocking, positions, shape, samples=samples)
-    return panel_tasks.options(tile_of, most, shape.rows, budget, threads)
+    most = int(min(max(room, 16 * products.rows), wanted))
+    tile_of = functools.partial(_PixelBlocking, products, samples=samples)
+    return panel_tasks.options(tile_of, most, products.rows, budget, threads)
 
 
-def _sample_counts(problem: Problem, shape: machine.Shape) -> tuple[int, ...]:
+def _sample_counts(geometry: Geometry, rows: int) -> tuple[int, ...]:
     """Where much of the work is on padding, a tile of many samples has cells of enough rows."""
-    geometry = problem.geometry
-    if geometry.transposed or geometry.batch < shape.rows - 1:
+    if geometry.transposed or geometry.batch < rows - 1:
         return (1,)
     is_padded = math.prod(map(live_share, geometry.axes)) < _MOST_LIVE
-    return (1, even_block(geometry.batch, _CELL_BANDS * shape.rows)) if is_padded else (1,)
+    return (1, even_block(geometry.batch, _CELL_BANDS * rows)) if is_padded else (1,)
+
+
+def least(products: Products) -> Schedule:
+    """Return the launch that takes one position at a time."""
+    blocking = _PixelBlocking(products, 1)
+    return blocking.launch(blocking.panels, 1)
+
+
+def with_products(products: Products, budget: float, threads: int) -> Schedule | None:
+    """Return None where the panels and a small tile do not fit."""
+    problem = products.positions.problem
+    if not (left := beside_packed(problem, products.nbytes, budget)):
+        return None
+    options = (
+        option
+        for samples in _sample_counts(problem.geometry, products.rows)
+        for option in _options(products, left, threads, samples)
+    )
+    best, packing = panel_tasks.fastest(options), products.packing(left, threads)
+    if best is None or packing.schedule.nbytes > left:
+        return None
+    return with_packing(packing, best.launch(), problem.keeps(products.nbytes))
 
 
 def schedule(problem: Problem, budget: float, threads: int) -> Schedule | None:
-    """Return None where few lanes would be used, or the panels and a small tile do not fit."""
+    """Return None also where few lanes would be used."""
     geometry, lanes = problem.geometry, machine.current.lanes(problem.dtype)
-    leaves_holes = geometry.has_gaps and not _is_direct(problem)
+    leaves_holes = geometry.has_gaps and not has_native_pixels(problem, problem.y)
     # The planar form deals each row into its stride's phases; many cost more than idle lanes.
     is_dealt = geometry.axes[-1].stride > 2 and geometry.groups == 1 and not geometry.transposed
     if problem.fold or leaves_holes or (4 * geometry.group_outputs < lanes and not is_dealt):
         return None
-    shape = gemm.panel_shape(problem.dtype, geometry.group_outputs)
-    positions, width = Positions(problem), shape.vectors * lanes
-    nbytes = weights.packed_bytes(problem, width, by_taps := _by_taps(positions, width))
-    if not (left := beside_packed(problem, nbytes, budget)):
-        return None
-    options = (
-        option
-        for samples in _sample_counts(problem, shape)
-        for option in _options(positions, shape, left, threads, samples)
-    )
-    best = panel_tasks.fastest(options)
-    packing = weights.packing(problem, left, threads, width, by_taps)
-    if best is None or packing.schedule.nbytes > left:
-        return None
-    return with_packing(packing, best.launch(), problem.keeps(nbytes))
+    return with_products(Broadcasts(Positions(problem)), budget, threads)

@@ -16,7 +16,7 @@ cut never changes its bits.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from convws._core.geometry import DType, Problem, ceil_div
 from convws._core.plan import ALIGNMENT
@@ -80,6 +80,13 @@ class Prefetch(NamedTuple):
     queue: int  # see `lookahead`
 
 
+class PixelRun(NamedTuple):
+    """For `channel_dots`: the elements of one step, and the bytes between the columns of B."""
+
+    channels: int
+    pitch: int
+
+
 class Product(NamedTuple):
     m: int
     n: int  # B is read up to a whole microkernel's width, but C is not written past n
@@ -91,6 +98,7 @@ class Product(NamedTuple):
     start: Start
     finish: Finish
     fetch: Prefetch
+    run: PixelRun = cast(PixelRun, 0)
 
 
 class _Ahead(NamedTuple):
