@@ -280,8 +280,7 @@ def cold_cycles(problem: Problem, weight_bytes: float) -> float:
     return current.costs.cold_byte * weight_bytes / current.nominal_threads
 
 
-def is_in_memory(problem: Problem) -> bool:
-    """Whether the input is too large for L3."""
+def input_misses_l3(problem: Problem) -> bool:
     nbytes = math.prod(problem.geometry.input_shape) * problem.x.dtype.itemsize
     return machine.current.far_share(nbytes) > 1
 

@@ -12,17 +12,22 @@ from convws._cpu import machine
 from convws._cpu.implicit import pixel_planning
 from convws._cpu.implicit import planning as implicit
 from convws._cpu.implicit.pixel import Panels
-from convws._cpu.implicit.pixel_products import has_native_pixels
 from convws._cpu.micro import channel_dots, gemm
 from convws._cpu.pack import weights
-from convws._cpu.pack.blocks import Positions, flatten_pointwise, is_channels_last
+from convws._cpu.pack.blocks import (
+    Positions,
+    flatten_pointwise,
+    has_native_pixels,
+    is_channels_last,
+)
 from convws._cpu.pack.grid import Split
-from convws._cpu.schedule import Packing, Schedule, is_in_memory, with_packing
+from convws._cpu.schedule import Packing, Schedule, input_misses_l3, with_packing
 from convws._cpu.scratch import spread
 
 CHOICES = "dots"  # its `Packing.choices`
 
 _LONG_PIXEL = 1024  # bytes, from which the hardware follows each pixel as a stream of its own
+_WHOLE_BANDS = 48  # positions, which the height of every microkernel divides
 
 
 class _Dots:
@@ -32,15 +37,18 @@ class _Dots:
     fetches_result = has_queue = False
 
     def __init__(self, problem: Problem) -> None:
-        self.positions = Positions(problem := flatten_pointwise(problem))
+        problem = flatten_pointwise(problem)
+        self.positions = Positions(problem)
         geometry, size = problem.geometry, problem.dtype.itemsize
-        self.width, self.calls = geometry.group_outputs, float(geometry.groups)
-        self.calls *= self.positions.phases
-        self._shape = min(channel_dots.shapes(), key=lambda shape: self._cycles(shape, 48))
+        self.width = geometry.group_outputs
+        self.calls: float = geometry.groups * self.positions.phases
+        self._shape = min(
+            channel_dots.shapes(), key=lambda shape: self._cycles(shape, _WHOLE_BANDS)
+        )
         self.rows = self._shape.rows
         self.is_direct = has_native_pixels(problem, problem.y) and problem.epilogue is None
         is_short = is_channels_last(problem.x) and geometry.group_inputs * size < _LONG_PIXEL
-        self.fetches_run = is_short and is_in_memory(problem)
+        self.fetches_run = is_short and input_misses_l3(problem)
         # Such a panel is an ordinary one of the opposite operation.
         self._opposite = problem._replace(geometry=geometry.adjoint())
         self._run = spread(geometry.group_inputs * size) // size
@@ -83,6 +91,7 @@ def lower_bounds(problem: Problem) -> tuple[float, float]:
 
 @functools.lru_cache(maxsize=16)
 def minimum_bytes(problem: Problem) -> int:
+    """It exceeds the implicit algorithm's, so that an enlarged call never comes here."""
     dots = _Dots(problem)
     held = 0 if problem.keeps(dots.nbytes) else dots.nbytes
     least = max(pixel_planning.least(dots).nbytes, dots.packing(0, 1).schedule.nbytes)

@@ -28,7 +28,7 @@ from convws._cpu.jit.simd import (
 from convws._cpu.jit.structs import local_table, opaque, table_at
 from convws._cpu.micro.lookahead import fetch
 from convws._cpu.operands import ConvOperands
-from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns
+from convws._cpu.pack.blocks import BlockLayout, Positions, count_columns, has_native_pixels
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.grid import MAX_AXES, Split, TaskGrid, TaskTile, blocks, find_block, find_tile
 from convws._cpu.pack.taps import Taps, list_taps
@@ -202,7 +202,7 @@ def _covers(problem: Problem) -> bool:
         geometry.in_channels == geometry.out_channels == geometry.groups
         and geometry.groups >= machine.current.lanes(dtype)
         and geometry.taps <= _MOST_TAPS
-        and all(a.dtype == dtype and a.strides[1] == dtype.itemsize for a in (problem.x, problem.y))
+        and all(has_native_pixels(problem, a) for a in (problem.x, problem.y))
     )
 
 

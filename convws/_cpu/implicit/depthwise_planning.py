@@ -17,6 +17,7 @@ from convws._cpu.pack import weights
 from convws._cpu.pack.blocks import (
     BlockLayout,
     Positions,
+    has_native_pixels,
     is_channels_last,
     tile_strides,
     unsplit,
@@ -116,8 +117,7 @@ class _DepthwiseBlocking:
         self.vectors, group = ceil_div(geometry.in_channels, lanes), geometry.group_inputs
         fills_vector = geometry.in_channels >= lanes
         x_in_place, y_in_place = (
-            array.dtype == problem.dtype and array.strides[1] == size and fills_vector
-            for array in (problem.x, problem.y)
+            has_native_pixels(problem, array) and fills_vector for array in (problem.x, problem.y)
         )
         run = tap_run(problem, geometry.axes[-1].output)
         y_in_place &= depthwise.fuses(run, group, epilogue.variant(problem.epilogue))

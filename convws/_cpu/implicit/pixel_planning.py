@@ -17,7 +17,7 @@ from convws._cpu.implicit.pixel import (
     PixelOutput,
     convolve_tile,
 )
-from convws._cpu.implicit.pixel_products import Broadcasts, Products, has_native_pixels
+from convws._cpu.implicit.pixel_products import Broadcasts, Products
 from convws._cpu.implicit.segments import choose_cells, live_share
 from convws._cpu.launch import Launch
 from convws._cpu.micro.gemm import STEP_BYTES
@@ -26,6 +26,7 @@ from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack.blocks import (
     BlockLayout,
     Positions,
+    has_native_pixels,
     is_channels_last,
     taps_in_place,
     tile_strides,

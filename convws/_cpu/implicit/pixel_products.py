@@ -2,12 +2,12 @@
 
 from typing import Protocol
 
-from convws._core.geometry import Layout, Problem, ceil_div, even_block
+from convws._core.geometry import ceil_div, even_block
 from convws._cpu import machine
 from convws._cpu.implicit.pixel import Panels
 from convws._cpu.micro import epilogue, gemm
 from convws._cpu.pack import weights
-from convws._cpu.pack.blocks import Positions
+from convws._cpu.pack.blocks import Positions, has_native_pixels
 from convws._cpu.pack.grid import Split
 from convws._cpu.schedule import Packing, is_far
 
@@ -34,10 +34,6 @@ class Products(Protocol):
     def panels(self, are_far: bool) -> Panels: ...
 
     def packing(self, budget: float, threads: int) -> Packing: ...
-
-
-def has_native_pixels(problem: Problem, array: Layout) -> bool:
-    return array.dtype == problem.dtype and array.strides[1] == problem.dtype.itemsize
 
 
 class Broadcasts:

@@ -29,8 +29,8 @@ from convws._cpu.schedule import (
     array_cycles,
     beside_packed,
     busiest,
+    input_misses_l3,
     is_far,
-    is_in_memory,
     single,
     with_packing,
 )
@@ -62,7 +62,7 @@ def _channel_units(problem: Problem) -> tuple[int, ...]:
     geometry, current, size = problem.geometry, machine.current, problem.x.dtype.itemsize
     if not is_channels_last(problem.x):
         return (1,)
-    lines = (4, 2) if is_in_memory(problem) else (2,) if is_far(problem) else (1,)
+    lines = (4, 2) if input_misses_l3(problem) else (2,) if is_far(problem) else (1,)
     lanes = current.lanes(problem.dtype)
     units = *(round_up(n * ALIGNMENT // size, lanes) for n in lines), lanes
     return tuple(max(1, min(unit, geometry.group_inputs)) for unit in units)

@@ -91,7 +91,7 @@ def _microkernel(dtype: DType, lanes: int, mr: int, nr: int) -> Body:
 
 
 def shapes() -> list[Shape]:
-    """Positions by output channels. Each channel takes the register of a vector of `gemm`'s."""
+    """Return those of `gemm`, whose `vectors` are here output channels: each takes a register."""
     return [gemm.tallest(n + 1) for n in range(machine.current.shapes[0].vectors)]
 
 

@@ -98,7 +98,7 @@ class Product(NamedTuple):
     start: Start
     finish: Finish
     fetch: Prefetch
-    run: PixelRun = cast(PixelRun, 0)
+    run: PixelRun = cast(PixelRun, 0)  # a null pointer, for the microkernels that never read it
 
 
 class _Ahead(NamedTuple):

@@ -96,6 +96,11 @@ def is_channels_last(array: Layout) -> bool:
     return array.strides[1] == array.dtype.itemsize != array.strides[-1]
 
 
+def has_native_pixels(problem: Problem, array: Layout) -> bool:
+    """Whether a microkernel can take its channels as vectors, where they lie."""
+    return array.dtype == problem.dtype and array.strides[1] == problem.dtype.itemsize
+
+
 def flatten_pointwise(problem: Problem) -> Problem:
     """Merge trailing axes that no tap spans, where memory allows: longer rows move faster."""
     while len(problem.geometry.axes) > 1 and not problem.fold:

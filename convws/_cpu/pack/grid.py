@@ -58,6 +58,7 @@ def find_block(split: Split, index: int) -> tuple[int, int, int]:
 @helper
 def find_tile(grid: TaskGrid, index: int, tile: TaskTile) -> None:
     for level in range(len(grid.sizes) - 1, -1, -1):
+        # Level 0 is the outermost axis, and the other axes follow in their order.
         axis = level - (level <= grid.outermost) if level else grid.outermost
         size, extent = grid.sizes[axis], grid.extents[axis]
         index, place = divmod(index, blocks(size, extent))

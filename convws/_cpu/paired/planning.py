@@ -25,7 +25,12 @@ from convws._cpu.micro.epilogue import IDENTITY, USUAL, Constants, variant
 from convws._cpu.micro.lookahead import queue_bytes
 from convws._cpu.operands import conv_operands, result_operands
 from convws._cpu.pack import weights
-from convws._cpu.pack.blocks import Positions, flatten_pointwise, is_channels_last
+from convws._cpu.pack.blocks import (
+    Positions,
+    flatten_pointwise,
+    has_native_pixels,
+    is_channels_last,
+)
 from convws._cpu.pack.copies import Action
 from convws._cpu.pack.taps import Taps
 from convws._cpu.paired import error_bound, products
@@ -99,9 +104,8 @@ def _row_positions(problem: Problem) -> Positions:
 
 def _is_direct(problem: Problem) -> bool:
     """Whether the microkernel can store the result itself."""
-    geometry, y = problem.geometry, problem.y
+    geometry, has_pixels = problem.geometry, has_native_pixels(problem, problem.y)
     is_cropped = geometry.transposed and any(a.output < a.size * a.stride for a in geometry.axes)
-    has_pixels = y.dtype == problem.dtype and y.strides[1] == y.dtype.itemsize
     return has_pixels and not is_cropped and variant(problem.epilogue) in USUAL
 
 

@@ -19,8 +19,8 @@ from convws._network.planning.tile_program import TileProgram
 def find_held(graph: Graph, operands: Mapping[Tensor, Spec], room: float) -> Tensor | None:
     """Return the latest such tensor from which alone the result follows, through some moments."""
     result, stored = graph.outputs[0], operands[graph.outputs[0]]
-    is_in_memory = not isinstance(stored.strides, Chunks) and stored.dtype == result.dtype
-    if len(graph.outputs) > 1 or not is_in_memory or 2 * result.nbytes < room:
+    input_misses_l3 = not isinstance(stored.strides, Chunks) and stored.dtype == result.dtype
+    if len(graph.outputs) > 1 or not input_misses_l3 or 2 * result.nbytes < room:
         return None
     meets_moments = False
     for step in reversed(graph.steps):
