@@ -53,8 +53,9 @@ _PUBLIC = {"dots": "implicit", "paired": "winograd"}  # the names that users see
 _WEIGHT_GRADIENT: dict[str, Algorithm] = {"implicit": implicit_gradient, "im2col": im2col_gradient}
 # Estimates err by about a tenth, and these take more memory or round more, so they must gain.
 # The estimate for dots errs by more, since it ignores which cache holds their pixels.
+# Pairs need all of a core's issue slots, and so gain less on a busy host.
 # Winograd needs no margin: on dense data, its estimate is already about a tenth too high.
-_MARGINS = {"dots": 1.2, "im2col": 1.1, "paired": 1.08, "fft": 1.2}
+_MARGINS = {"dots": 1.2, "im2col": 1.1, "paired": 1.2, "fft": 1.2}
 _VECTOR_CYCLES = 16  # beyond a lower bound, to transform and check a vector of either array
 
 
