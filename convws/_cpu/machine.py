@@ -1,7 +1,9 @@
 """All that describes a CPU: its vector registers, its caches, and what its operations cost."""
 
+import math
 import os
 import platform
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -106,6 +108,9 @@ class Machine(NamedTuple):
         """
         size = nbytes / self.l2_bytes
         return min(1, max(0, size - 0.5)) + min(1, max(0, size / 16 - 1))
+
+    def misses_l3(self, shape: Sequence[int], dtype: DType) -> bool:
+        return self.far_share(math.prod(shape) * dtype.itemsize) > 1
 
     def far_bytes(self, nbytes: float) -> float:
         return nbytes * self.far_share(nbytes)

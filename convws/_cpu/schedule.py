@@ -281,8 +281,7 @@ def cold_cycles(problem: Problem, weight_bytes: float) -> float:
 
 
 def input_misses_l3(problem: Problem) -> bool:
-    nbytes = math.prod(problem.geometry.input_shape) * problem.x.dtype.itemsize
-    return machine.current.far_share(nbytes) > 1
+    return machine.current.misses_l3(problem.geometry.input_shape, problem.x.dtype)
 
 
 def is_far(problem: Problem) -> bool:

@@ -9,7 +9,6 @@ import convws
 import engine
 from algorithms import assert_matches, assert_same_bits
 from convws import nn
-from convws._core.geometry import Epilogue
 from convws._cpu import machine, select
 from convws._cpu.implicit import channel_dots
 from engine import in_layout
@@ -101,14 +100,7 @@ def test_a_wild_value_stays_in_its_pixel(wild, channel, monkeypatch):
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("name", ["to RGB", "grouped", "up"])
 def test_a_residual_and_a_clip(name, channels_last, monkeypatch):
-    problem = LAYERS[name]
-    x, w, bias = problem.integers()
-    x, residual = (in_layout(array, channels_last) for array in (x, problem.gradient()))
-    call = engine.described(problem, x, w, monkeypatch, channels_last=channels_last)
-    fused = call.problem._replace(epilogue=Epilogue("clip", -2, 50, adds_residual=True))
-    schedule = select.select_forward(fused, "dots", math.inf, 2).schedule
-    expected = np.clip(in_layout(problem.expected, channels_last) + residual, -2, 50)
-    assert_matches(engine.run(schedule, call, x=x, w=w, bias=bias, residual=residual), expected)
+    engine.check_residual_and_clip(LAYERS[name], "dots", channels_last, monkeypatch)
 
 
 def test_auto_takes_dots_and_implicit_keeps_its_bits_in_any_layout(monkeypatch):

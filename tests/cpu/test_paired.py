@@ -1,7 +1,5 @@
 """Winograd's inner product: its values, its scratch, its bits, and which rows it may pair."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -10,8 +8,7 @@ import engine
 from algorithms import assert_matches, assert_same_bits
 from awkward import DATA, KERNELS, draw
 from convws import nn
-from convws._core.geometry import Epilogue
-from convws._cpu import machine, select
+from convws._cpu import machine
 from convws._cpu.paired import error_bound
 from convws._cpu.tuning import UntunedError
 from engine import in_layout
@@ -84,14 +81,7 @@ def test_gradients():
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("name", ["pointwise", "several chains", "up"])
 def test_a_residual_and_a_clip(name, channels_last, monkeypatch):
-    problem = LAYERS[name]
-    x, w, bias = problem.integers()
-    x, residual = (in_layout(array, channels_last) for array in (x, problem.gradient()))
-    call = engine.described(problem, x, w, monkeypatch, channels_last=channels_last)
-    fused = call.problem._replace(epilogue=Epilogue("clip", -2, 50, adds_residual=True))
-    schedule = select.select_forward(fused, "winograd", math.inf, 2).schedule
-    expected = np.clip(in_layout(problem.expected, channels_last) + residual, -2, 50)
-    assert_matches(engine.run(schedule, call, x=x, w=w, bias=bias, residual=residual), expected)
+    engine.check_residual_and_clip(LAYERS[name], "winograd", channels_last, monkeypatch)
 
 
 def mixed(problem):

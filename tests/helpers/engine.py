@@ -5,10 +5,12 @@ import math
 import numpy as np
 
 import convws
+from algorithms import assert_matches
 from convws._api import dispatch
 from convws._args.call import check_request
 from convws._core.arrays import address, aligned_bytes
-from convws._cpu import planning
+from convws._core.geometry import Epilogue
+from convws._cpu import planning, select
 from convws._cpu.program import Program
 
 
@@ -35,3 +37,13 @@ def run(schedule, call, **arrays):
 
 def in_layout(array, channels_last):
     return np.ascontiguousarray(np.moveaxis(array, 1, -1) if channels_last else array)
+
+
+def check_residual_and_clip(problem, algorithm, channels_last, monkeypatch):
+    x, w, bias = problem.integers()
+    x, residual = (in_layout(array, channels_last) for array in (x, problem.gradient()))
+    call = described(problem, x, w, monkeypatch, channels_last=channels_last)
+    fused = call.problem._replace(epilogue=Epilogue("clip", -2, 50, adds_residual=True))
+    schedule = select.select_forward(fused, algorithm, math.inf, 2).schedule
+    expected = np.clip(in_layout(problem.expected, channels_last) + residual, -2, 50)
+    assert_matches(run(schedule, call, x=x, w=w, bias=bias, residual=residual), expected)

@@ -27,7 +27,7 @@ from convws._cpu.scratch import spread
 CHOICES = "dots"  # its `Packing.choices`
 
 _LONG_PIXEL = 1024  # bytes, from which the hardware follows each pixel as a stream of its own
-_WHOLE_BANDS = 48  # positions, which the height of every microkernel divides
+_WHOLE_BANDS = 48  # positions, which leave the microkernels few spare rows or none
 
 
 class _Dots:

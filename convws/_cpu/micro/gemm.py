@@ -374,8 +374,7 @@ def fetches_result(problem: Problem, shape: Shape, depth: int) -> bool:
 
 def misses_caches(problem: Problem) -> bool:
     """Whether the result is too large for L3."""
-    nbytes = math.prod(problem.geometry.output_shape) * problem.y.dtype.itemsize
-    return machine.current.far_share(nbytes) > 1
+    return machine.current.misses_l3(problem.geometry.output_shape, problem.y.dtype)
 
 
 def tallest(vectors: int) -> Shape:
